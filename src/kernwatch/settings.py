@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from kernwatch import paths
+from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.alert import AlertSettings
 
@@ -22,6 +22,7 @@ class Settings:
     branch: str = ""
     repo: str = ""
     url: str = "http://localhost:8501"
+    webhook: str = field(default="", repr=False)
     # Backend name to toolchain name or path.
     toolchains: dict[str, str] = field(default_factory=dict)
     alerts: AlertSettings = field(default_factory=AlertSettings)
@@ -34,6 +35,10 @@ class Settings:
     def base_url(self) -> str:
         return (os.environ.get("KERNWATCH_URL") or self.url).rstrip("/")
 
+    @property
+    def webhook_url(self) -> str:
+        return (os.environ.get("KERNWATCH_WEBHOOK") or self.webhook).strip()
+
 
 def load_settings() -> Settings:
     path = _find_file()
@@ -43,6 +48,7 @@ def load_settings() -> Settings:
         values: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the settings in {path}: {error}") from error
+    secrecy.hide(str(values.get("webhook", "")))
     defaults = {item.name: getattr(Settings(), item.name) for item in fields(Settings)}
     for key, value in values.items():
         if key not in defaults:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernwatch.formats.csv_writer import write_csv
+from kernwatch.secrecy import redact
 
 Record = Mapping[str, Any]
 # A table's columns: each heading with the text of its cell. `>` before a heading aligns right.
@@ -23,7 +24,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):  # A closed terminal must not cost the run.
-        print(printable(message), file=sys.stderr, flush=True)
+        print(printable(redact(message)), file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:

@@ -11,6 +11,7 @@ from kernwatch.cli.output import printable, say
 from kernwatch.collect.progress import Progress
 from kernwatch.model.run import FAILURES, Measurement
 from kernwatch.model.units import format_duration
+from kernwatch.secrecy import redact
 
 _LINE_SECONDS = 30
 _MAX_FAILURE_LINES = 20
@@ -23,7 +24,7 @@ class ConsoleProgress(Progress):
 
     def say(self, message: str) -> None:
         if self._bar:
-            self._bar.console.out(printable(message), highlight=False)
+            self._bar.console.out(printable(redact(message)), highlight=False)
         else:
             say(message)
 

@@ -24,6 +24,7 @@ from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.run import STATUSES, Measurement, Revision, RunData, parse_date
 from kernwatch.model.units import count_of
+from kernwatch.secrecy import redact
 from kernwatch.settings import load_settings
 
 Device = Annotated[
@@ -146,7 +147,7 @@ def build_job(
 
 def command_line() -> str:
     program = Path(sys.argv[0]).name.replace("__main__.py", "kernwatch")
-    return shlex.join([program, *sys.argv[1:]])
+    return shlex.join(map(redact, [program, *sys.argv[1:]]))
 
 
 def summarise(data: RunData) -> None:

@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-from kernwatch import paths
+from kernwatch import paths, secrecy
 
 _LOG_LIMIT = 4000
 _START_SECONDS = 300
@@ -78,7 +78,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **(environment or {})},
+                env={**secrecy.public_environment(), **(environment or {})},
                 process_group=0,
             )
         self.call(service, *arguments, timeout=_START_SECONDS)
@@ -137,7 +137,7 @@ class Worker:
 
     def _read_log(self) -> str:
         self._log.seek(0)
-        return shorten(self._log.read(1 << 20).decode(errors="replace"))
+        return shorten(secrecy.redact(self._log.read(1 << 20).decode(errors="replace")))
 
 
 def shorten(log: str) -> str:
