@@ -35,6 +35,10 @@ class Revision:
     order_source: str
     # First-parent ancestors, nearest first, where a checkout was given.
     ancestors: list[str] = field(default_factory=list)
+    # A pull request's runs are in no branch's history.
+    pull_request: int | None = None
+    # Its merge base, followed by that commit's first-parent ancestors.
+    base_line: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,6 +48,7 @@ def add_commit(connection: Connection, revision: Revision) -> str:
                 [revision.order_source, date, project, commit],
             )
     _add_ancestry(connection, project, [commit, *revision.ancestors])
+    _add_ancestry(connection, project, revision.base_line)
     return commit
 
 

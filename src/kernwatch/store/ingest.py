@@ -188,6 +188,8 @@ def _run_row(run: _Run, part: Run, commit: str) -> _Row:
         "date": timestamp(part.date),
         "run_group": part.group,
         "shards": part.shards,
+        "pull_request": part.revision.pull_request,
+        "merge_base": next(iter(part.revision.base_line), None),
     }
 
 

@@ -13,7 +13,8 @@ CREATE TABLE runs (
     run_key INTEGER NOT NULL, run TEXT NOT NULL, kind TEXT NOT NULL,
     project TEXT NOT NULL, branch TEXT NOT NULL, commit TEXT NOT NULL,
     device TEXT NOT NULL, target TEXT, method INTEGER NOT NULL,
-    date TIMESTAMP NOT NULL, run_group TEXT, shards INTEGER NOT NULL
+    date TIMESTAMP NOT NULL, run_group TEXT, shards INTEGER NOT NULL,
+    pull_request BIGINT, merge_base TEXT
 );
 
 CREATE TABLE parts (
@@ -92,6 +93,8 @@ CREATE TABLE confirmations (
     evidence TEXT[] NOT NULL, last_run_key INTEGER NOT NULL
 );
 
+CREATE TABLE notifications (channel TEXT NOT NULL, alert TEXT NOT NULL, time TIMESTAMP NOT NULL);
+
 CREATE VIEW run_summary AS
 SELECT
     runs.* EXCLUDE (run_group), commits.date AS commit_date, order_source, position,
@@ -111,7 +114,7 @@ JOIN (
 
 CREATE VIEW measurements AS
 SELECT
-    runs.* EXCLUDE (target, run_group, shards), kernels.*,
+    runs.* EXCLUDE (target, run_group, shards, merge_base), kernels.*,
     problems.* EXCLUDE (problem), results.* EXCLUDE (run_key, kernel_key),
     flops / time_us / 1e6 AS tflops
 FROM results
