@@ -92,7 +92,9 @@ def install(environment: Path) -> None:
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
         file.write(constraints)
         file.flush()
-        pip(python, "install", "--quiet", "--constraint", file.name, "--editable", ".[dev]")
+        # The Makefile compiles the bytecode, on every core.
+        options = "--quiet", "--no-compile", "--constraint", file.name
+        pip(python, "install", *options, "--editable", ".[dev]")
 
 
 if __name__ == "__main__":
