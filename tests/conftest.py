@@ -1,5 +1,7 @@
 """Every test gets a store of its own. Builds and toolchains are shared, and kept between runs."""
 
+import functools
+import gc
 import json
 import os
 import subprocess
@@ -12,8 +14,27 @@ from hypothesis import settings
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
+# These run last, so that no core waits at the end while another works through a long file.
+SHORT_FILES = ("alerts", "store", "analysis", "measure", "formats", "model")
+
+# Idle threads of OpenMP and OpenBLAS would spin on the core that another test needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Toolchains come without bytecode, which each worker would otherwise compile again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    places = {folder: place for place, folder in enumerate(SHORT_FILES)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, -1))
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector all that torch, Streamlit and the rest made on import."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +47,29 @@ def isolated_from_the_user(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(CHECKOUT / ".test_cache"))
         patch.setenv("KERNWATCH_CONFIG", str(home / "kernwatch.toml"))
         patch.setenv("KERNWATCH_DB", str(home / "unused.duckdb"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_measuring():
+    """Commands in this process take fewer samples, and measure the same peaks only once.
+
+    Those in a fresh process, such as `cli_process` starts, measure in full.
+    """
+    from kernwatch.collect import cards
+    from kernwatch.measure import worker
+
+    survey = cards._survey
+    peaks = functools.cache(lambda card, *dtypes: survey("peaks", card, list(dtypes)))
+
+    def remembering(method, *given):
+        return peaks(given[0], *given[1]) if method == "peaks" else survey(method, *given)
+
+    shorter = "\nimport kernwatch.measure.sampling as sampling; sampling.SAMPLING_SECONDS = 0.04"
+    start, _, serve = worker._BOOTSTRAP.rpartition("\nserve(")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cards, "_survey", remembering)
+        patch.setattr(worker, "_BOOTSTRAP", f"{start}{shorter}\nserve({serve}")
         yield
 
 
