@@ -54,14 +54,18 @@ def export(
     unless the selection leaves only one.
     """
     from kernwatch.query.export import export_tables
-    from kernwatch.query.runs import find_runs, list_runs
+    from kernwatch.query.runs import find_runs, list_runs, tracked_if_any
 
     chosen, selection = _format(output, output_format), selecting.parse()
     store, scope = reading.open()
     _require_targets(store, output, notes)
     runs = list_runs(store, scope)
     counts: Counter[str] = Counter()
-    tables = export_tables(store, find_runs(runs, commit) if commit else runs, selection)
+    runs = find_runs(runs, commit) if commit else runs
+    if chosen == _TOOL and (others := len(runs) - len(tracked_if_any(runs))):
+        runs = tracked_if_any(runs)
+        say(f"Left out {count_of(others, 'run')} of pull requests, which would pass for nights.")
+    tables = export_tables(store, runs, selection)
     if chosen == _TOOL:
         _write_tool_files(tables, selection, output)
     else:

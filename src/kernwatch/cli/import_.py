@@ -10,6 +10,7 @@ from typer import Argument, Option
 from kernwatch.cli.options import Db, Format, Naming, open_store, refresh_alerts
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import InputError, KernwatchError
+from kernwatch.formats.addresses import public_address
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import parse_commit, parse_date
@@ -34,6 +35,7 @@ _COLUMNS: Columns = {
     "run": lambda row: "".join(row["runs"]) if len(row["runs"]) < 2 else f"{len(row['runs'])} runs",
 }
 _LONGEST_TABLE = 50
+_NOT_PRINTED = ("passed_over", "left", "why_not_whole")
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ def import_(
     It reads iree-kernel-benchmark, rocm-gemm-benchmark, dispatch_profiler, Triton's perf_report
     and tune_gemm, iree-benchmark-module, rocblas-bench, hipblaslt-bench, and tables in the columns
     of `kernwatch export`. A folder named DATE.sha_SHA.timestamp_EPOCH gives its commit and date.
+    Of what `kernwatch publish` wrote, it fetches only the runs that are new and whole.
     """
     from kernwatch.formats.foreign.labels import Defaults
     from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT
@@ -97,7 +100,7 @@ def import_(
         cleanup.callback(_summarise, reports, output_format, dry_run)
         for report in Importer(store, hints, defaults, journal=not dry_run).run(sources):
             reports.append(report)
-            if len(reports) % 500 == 0:
+            if len(reports) % 500 == 0 and not report.left:
                 say(f"{len(reports):,} files so far.")
     if not dry_run and any(report.results for report in reports):
         refresh_alerts(store)
@@ -123,9 +126,9 @@ def _summarise(reports: list["Report"], output_format: str, dry_run: bool) -> No
 
     for line in remarks(reports):
         say(line)
-    files = [report for report in reports if not report.passed_over]
+    files = [report for report in reports if not (report.passed_over or report.left)]
     records = [
-        {key: value for key, value in vars(report).items() if key != "passed_over"}
+        {key: value for key, value in vars(report).items() if key not in _NOT_PRINTED}
         | {"error": report.error and str(report.error)}
         for report in files
     ]
@@ -136,6 +139,8 @@ def _summarise(reports: list["Report"], output_format: str, dry_run: bool) -> No
     print_records(records, output_format, _COLUMNS)
     if any(report.read for report in files):
         say(_totals(files, dry_run))
+    elif not files and any(report.left for report in reports):
+        say("Nothing new to store.")
 
 
 def _totals(reports: list["Report"], dry_run: bool) -> str:
@@ -173,5 +178,6 @@ def _require_success(reports: list["Report"], sources: list[str]) -> None:
         kinds = (type(r.error) for r in reports if r.error and not isinstance(r.error, InputError))
         kind: type[KernwatchError] = next(kinds, InputError)
         raise kind("\n".join(f"{which_files(files, 3)}: {why}" for why, files in errors.items()))
-    if not any(report.runs or report.stored or report.known for report in reports):
-        raise InputError(f"There are no results in {which_files(sources, 3)}.")
+    if not any(report.runs or report.stored or report.known or report.left for report in reports):
+        shown = [public_address(source) if "://" in source else source for source in sources]
+        raise InputError(f"There are no results in {which_files(shown, 3)}.")

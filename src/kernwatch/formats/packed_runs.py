@@ -2,28 +2,46 @@
 
 import gzip
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from kernwatch.formats.records import to_record
 from kernwatch.formats.runfile import FORMAT
+from kernwatch.model.hashing import digest
 from kernwatch.model.run import RunData
 
 _BETWEEN = '},{"kernwatch":'
 _ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+def packed_name(run_id: str) -> str:
+    """An id from a file is not trusted to be a file name."""
+    safe = re.fullmatch(r"\w[\w.-]{0,100}", run_id, re.ASCII)
+    return f"{run_id if safe else digest(run_id)}.jsonl.gz"
+
+
 def write_packed(path: Path, data: RunData) -> None:
     """The file is whole, or it is not there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}")
+    unfinished.write_bytes(packed([data]))
+    unfinished.replace(path)
+
+
+def packed(runs: Iterable[RunData]) -> bytes:
+    text = "".join(_lines(_records(data)) for data in runs)
+    return gzip.compress(text.encode(), compresslevel=1, mtime=0)
+
+
+def _records(data: RunData) -> list[dict[str, Any]]:
     records = [{"kernwatch": "run", "format": FORMAT, **to_record(data.run)}]
     records += [{"kernwatch": "result", **vars(result)} for result in data.measurements]
     records += [{"kernwatch": "checkpoint", **to_record(point)} for point in data.checkpoints]
     if data.finished:
         records.append({"kernwatch": "end", "time": data.finished, "complete": data.complete})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}")
-    unfinished.write_bytes(gzip.compress(_lines(records).encode(), compresslevel=1, mtime=0))
-    unfinished.replace(path)
+    return records
 
 
 def _lines(records: list[dict[str, Any]]) -> str:

@@ -4,10 +4,9 @@ import gzip
 import io
 import lzma
 import os
-import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.formats.addresses import public_address, require_client
 from kernwatch.model.units import format_bytes
+from kernwatch.secrecy import redact
 
 MAX_FILE_BYTES = 512 << 20
 MAX_UNPACKED_BYTES = 4 << 30
@@ -26,7 +27,7 @@ _ENDINGS = (
     *("", ".csv", ".tsv", ".txt", ".log", ".out", ".json", ".jsonl", ".open", ".parquet"),
     *(".gz", ".zip"),
 )
-_DAMAGED = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+DAMAGED = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,17 @@ class File:
     open: Callable[[], IO[bytes]]
     # Whether the user named this very file, and not a folder or an archive that holds it.
     named: bool = False
+    # The run file of a whole upload of `publish`.
+    published: bool = False
 
     @property
     def may_hold_results(self) -> bool:
         path = PurePosixPath(self.name)
         hidden = path.name.startswith((".", "~$")) or "__MACOSX" in path.parts
         return self.named or (path.suffix.lower() in _ENDINGS and not hidden)
+
+
+Chooser = Callable[[list[File]], Iterable[File]]
 
 
 def list_files(source: str) -> list[File]:
@@ -79,10 +85,10 @@ def _printable(name: str) -> str:
 def _bucket_files(url: str) -> list[File]:
     from fsspec.core import url_to_fs
 
-    # A password or a signature must reach neither the screen nor the store.
-    shown = re.sub(r"(?<=://)[^/@]*@|\?.*", "", url).rstrip("/")
+    require_client(url)
+    shown = public_address(url)
     with _reaching(shown):
-        system, root = url_to_fs(url)
+        system, root = url_to_fs(url, skip_instance_cache=True)
         if (info := system.info(root))["type"] != "directory":
             opener = partial(_open_remote, system, root, shown)
             return [File(shown, shown, info.get("size") or 0, opener, named=True)]
@@ -108,18 +114,19 @@ def _reaching(url: str) -> Iterator[None]:
     except ImportError as error:
         raise JobError(f"Cannot open {url}: {error}.") from None
     except ValueError as error:
-        raise InputError(f"Cannot open {url}: {error}.") from None
+        raise InputError(redact(f"Cannot open {url}: {error}.")) from None
     except Exception as error:  # Each bucket's client has errors of its own.
-        raise JobError(f"Cannot read {url}: {error}. Check the address and the login.") from None
+        why = redact(str(error))
+        raise JobError(f"Cannot read {url}: {why}. Check the address and the login.") from None
 
 
-def contents(file: File) -> Iterator[tuple[File, bytes | KernwatchError | None]]:
-    """The file's bytes, or each member's. A file that is not worth opening has None."""
-    return _contents(file, _NESTED_ARCHIVES, [MAX_UNPACKED_BYTES])
+def contents(file: File, choose: Chooser) -> Iterator[tuple[File, bytes | KernwatchError | None]]:
+    """The file's bytes, or each chosen member's. A file that is not worth opening has None."""
+    return _contents(file, choose, _NESTED_ARCHIVES, [MAX_UNPACKED_BYTES])
 
 
 def _contents(
-    file: File, depth: int, allowance: list[int]
+    file: File, choose: Chooser, depth: int, allowance: list[int]
 ) -> Iterator[tuple[File, bytes | KernwatchError | None]]:
     if not file.may_hold_results:
         yield file, None
@@ -133,13 +140,13 @@ def _contents(
     except OSError as error:
         yield file, InputError(f"Cannot read it: {error.strerror or error}.")
         return
-    except _DAMAGED as error:
+    except DAMAGED as error:
         yield file, InputError(f"Cannot unpack it: {error}. Copy it again, with no password.")
         return
     if members is None:
         yield file, data
-    for member in members or ():
-        yield from _contents(member, depth - 1, allowance)
+    for member in choose(members or []):
+        yield from _contents(member, choose, depth - 1, allowance)
 
 
 def _read(file: File) -> bytes:

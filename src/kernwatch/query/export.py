@@ -11,7 +11,7 @@ from kernwatch.query.results import load_results
 from kernwatch.store.database import Store
 
 _ROWS_AT_ONCE = 50_000
-_OF_THE_RUN = ["run_key", "commit_date", "order_source", "state", "target", "host"]
+_OF_THE_RUN = ["run_key", "commit_date", "order_source", "state", "target", "host", "merge_base"]
 
 
 def export_tables(store: Store, runs: pd.DataFrame, selection: Selection) -> Iterator[pa.Table]:

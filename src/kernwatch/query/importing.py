@@ -1,7 +1,6 @@
 """Bringing files into a store, and accounting for every row of them."""
 
 import gc
-import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -16,12 +15,13 @@ from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.labels import Defaults, Labelled, label
 from kernwatch.formats.foreign.names import night_in
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
-from kernwatch.formats.packed_runs import write_packed
+from kernwatch.formats.packed_runs import packed_name, write_packed
+from kernwatch.formats.published import NotWholeError, Upload
 from kernwatch.formats.sources import File, contents, list_files
 from kernwatch.model.alert import Triage
-from kernwatch.model.hashing import digest
-from kernwatch.model.run import FAILURES, RunData
+from kernwatch.model.run import FAILURES
 from kernwatch.model.units import count_of
+from kernwatch.query.news import News
 from kernwatch.store.database import LOCK_SECONDS, Connection, Store
 from kernwatch.store.ingest import Stored, add_runs
 from kernwatch.store.joining import Joiner, Placed
@@ -54,6 +54,9 @@ class Report:
     error: KernwatchError | None = None
     # A file in a folder or an archive that holds no results.
     passed_over: bool = False
+    # An upload of `publish` that was not read: the store has it, or it is not whole.
+    left: bool = False
+    why_not_whole: str | None = None
 
 
 @dataclass
@@ -83,17 +86,20 @@ class Importer:
     def _run(self, listed: list[tuple[str, list[File]]]) -> Iterator[Report]:
         batch: list[_Pending] = []
         nights: dict[str, set[str]] = {"commit": set(), "date": set()}
-        rows = 0
+        # A look at files wants each one's runs, also those that an earlier file has given.
+        news, rows = News(None if self.hints.lenient else self.store), 0
         for source, files in listed:
-            for file in files:
-                for member, content in contents(file):
-                    _require_one_night(self.hints, member, nights)
+            for file in news.choose(files):
+                for member, content in contents(file, news.choose):
+                    if not member.published:
+                        _require_one_night(self.hints, member, nights)
                     batch.append(self._read(member, content, _near(member, source)))
                     if (rows := rows + batch[-1].report.read) >= _BATCH_ROWS:
                         yield from self._store(batch)
                         batch, rows = [], 0
                         gc.collect(0)
         yield from self._store(batch)
+        yield from (_left(upload, why) for upload, why in news.left)
 
     def _read(self, file: File, content: bytes | KernwatchError | None, near: str) -> _Pending:
         report = Report(file.name, passed_over=content is None)
@@ -102,7 +108,9 @@ class Importer:
             report.error = content
             return pending
         hints = self.hints
-        if hints.lenient and not file.named:  # A backend then picks among a folder's files.
+        if file.published:  # The flags are for other tools' files in the same bucket.
+            hints = Hints(lenient=hints.lenient)
+        elif hints.lenient and not file.named:  # A backend then picks among a folder's files.
             hints = replace(hints, backend=None, likely_backend=hints.backend)
         try:
             sheet = read_sheet(file.name, content, hints)
@@ -116,6 +124,10 @@ class Importer:
         report.refused = len(sheet.refused)
         report.refusals = [f"{sheet.counting} {line}: {why}" for line, why in sheet.refused]
         report.assumptions = list(sheet.assumptions)
+        if file.published and hints != self.hints and not hints.lenient:
+            report.assumptions.append(
+                "A published run keeps its own labels. To relabel it, name its run file."
+            )
         return pending
 
     def _store(self, batch: list[_Pending]) -> list[Report]:
@@ -144,13 +156,7 @@ class Importer:
             stored = next(outcomes) if place.part else Stored(place.run, 0)
             _account(pending.report, part, place, stored.run, stored.added)
             if place.part and stored.added and self.journal and not pending.journaled:
-                write_packed(self._journal_path(place.part), place.part)
-
-    def _journal_path(self, data: RunData) -> Path:
-        """An id from a file is not trusted to be a file name."""
-        name = data.run.id
-        safe = re.fullmatch(r"\w[\w.-]{0,100}", name, re.ASCII)
-        return self.store.journal_folder / f"{name if safe else digest(name)}.jsonl.gz"
+                write_packed(self.store.journal_folder / packed_name(place.part.run.id), place.part)
 
 
 @contextmanager
@@ -163,6 +169,13 @@ def _without_collector() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _left(upload: Upload, why: KernwatchError | None) -> Report:
+    name = f"{upload.folder}/*.{upload.mark}.*"
+    if isinstance(why, NotWholeError):
+        return Report(name, left=True, why_not_whole=str(why))
+    return Report(name, left=why is None, error=why)
 
 
 def _require_one_night(hints: Hints, file: File, seen: dict[str, set[str]]) -> None:
@@ -249,7 +262,14 @@ def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:
     if others := [report.file for report in reports if report.passed_over]:
         others.sort(key=lambda name: not name.lower().endswith(".csv"))
         lines.append(f"Passed over, as not results: {which_files(others, 5)}.")
+    if known := sum(report.left and not report.why_not_whole for report in reports):
+        lines.append(f"Not read again, as the store has them: {count_of(known, 'published run')}.")
     for report in reports:
+        if why := report.why_not_whole:
+            lines.append(
+                f"Skipped {report.file}: it is half uploaded ({why}). An import takes it once "
+                "`kernwatch publish` has finished it."
+            )
         lines += [f"Refused {report.file}, {why}" for why in report.refusals[:most_refusals]]
         if (more := len(report.refusals) - most_refusals) > 0:
             lines.append(f"Refused {count_of(more, 'more row')} of {report.file}.")

@@ -1,5 +1,6 @@
 """The roofline as a file. Images come from matplotlib, which needs no browser."""
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,11 @@ def save_roofline(picture: Picture, path: Path) -> None:
     (_save_page if path.suffix.lower() == ".html" else _save_image)(picture, path)
 
 
+def roofline_png(picture: Picture) -> bytes:
+    _save_image(picture, image := io.BytesIO())
+    return image.getvalue()
+
+
 def _save_page(picture: Picture, path: Path) -> None:
     figure = roofline_figure(picture)
     figure.update_layout(
@@ -40,7 +46,7 @@ def _save_page(picture: Picture, path: Path) -> None:
     figure.write_html(path, include_plotlyjs=True, config={"displaylogo": False})
 
 
-def _save_image(picture: Picture, path: Path) -> None:
+def _save_image(picture: Picture, target: Path | io.BytesIO) -> None:
     """16:9, to fill a slide."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -53,7 +59,7 @@ def _save_image(picture: Picture, path: Path) -> None:
         _frame(axes, picture)
         _draw_roofs(axes, picture)
         _draw_points(axes, picture)
-        figure.savefig(path)
+        figure.savefig(target, format=None if isinstance(target, Path) else "png")
 
 
 def _frame(axes: "Axes", picture: Picture) -> None:

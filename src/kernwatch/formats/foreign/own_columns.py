@@ -33,6 +33,7 @@ from kernwatch.model.run import (
 NAME = "kernwatch"
 CLOCK = "imported"
 _RUN_COLUMNS = ("run", "date", "project", "branch", "commit", "device")
+_OF_A_RUN = (*_RUN_COLUMNS, "clock", "backend", "status")
 _PLAIN = {
     *(*SHAPE_COLUMNS, *Stated._fields, "problem", "op", "backend", "variant", "tag", "tags"),
     *("status", "reason", "time_us", "tflops", "suspect", "code_hash"),
@@ -73,7 +74,7 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
     sheet.format = NAME
     for table in tables:
         table.rows = [(line, list(map(unguarded, cells))) for line, cells in table.rows]
-        if {*_RUN_COLUMNS, "clock", "backend", "status"}.issubset(table.columns):
+        if set(_OF_A_RUN).issubset(table.columns):
             sheet.runs += _restore(sheet, table)
         else:
             if unused := [name for name in table.columns if name and name not in _PLAIN]:
@@ -82,6 +83,11 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
 
 
 def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
+    if "pull_request" in cells:
+        raise InputError(
+            f"A pull request's row needs the columns {', '.join(_OF_A_RUN)}, or it would enter a "
+            "branch's history."
+        )
     if "problem" not in cells and "dtype" not in cells:
         cells["dtype"] = sheet.dtype("f16")
     clock = cells.get("clock", CLOCK)
@@ -172,7 +178,11 @@ def _run(cells: Cells, exact: dict[str, str]) -> RunData:
         commit=parse_commit(cells["commit"]),
         commit_date=read_date(cells.get("commit_date", date)),
         order_source=_choice(cells.get("order_source", "measured"), "order_source", ORDER_SOURCES),
+        pull_request=cells.whole("pull_request") if "pull_request" in cells else None,
+        base_line=[parse_commit(cells["merge_base"])] if "merge_base" in cells else [],
     )
+    if not 0 <= (revision.pull_request or 0) < 1 << 63:
+        raise InputError(f"There is no pull request {revision.pull_request}.")
     method = cells.whole("method") if "method" in cells else METHOD
     if not 0 <= method < 1 << 31:
         raise InputError(f"There is no method {method}.")
@@ -196,7 +206,8 @@ def _with_kind(data: RunData) -> RunData:
     if any(clock.startswith(_TOOL_CLOCKS) for clock in clocks):
         kind = "imported"
     else:
-        kind = "built" if any(r.status == "built" for r in data.measurements) else "measured"
+        statuses = {result.status for result in data.measurements}
+        kind = "built" if "built" in statuses and "ok" not in statuses else "measured"
     run = replace(data.run, kind=data.run.kind or kind, planned=len(data.measurements))
     return replace(data, run=run)
 

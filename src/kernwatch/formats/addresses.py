@@ -1,0 +1,51 @@
+"""A bucket's URL. A password or a signature in it must reach neither the screen nor the store."""
+
+import re
+from urllib.parse import unquote
+
+from kernwatch.errors import InputError, JobError
+from kernwatch.secrecy import hide
+
+# A key may hold a slash. Digits between the colon and a slash are a port.
+_LOGIN = re.compile(
+    r"(?<=://)(?:(?P<user>[^/:]*):(?!\d+/)(?P<password>[^@]*(?:@[^/]*)?)|(?P<alone>[^/]*))@"
+)
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+def public_address(url: str) -> str:
+    return _LOGIN.sub("", url).partition("?")[0].rstrip("/")
+
+
+def user_in(url: str) -> str:
+    login = _LOGIN.search(url)
+    return (login["user"] or login["alone"] or "") if login else ""
+
+
+def require_client(url: str) -> None:
+    """That fsspec can open such a URL here. Nothing is sent."""
+    from fsspec import get_filesystem_class
+
+    login, shown = _LOGIN.search(url), public_address(url)
+    password = (login and login["password"]) or ""
+    for secret in (password, unquote(password), url.partition("?")[2]):
+        hide(secret)
+    for protocol in url.partition("://")[0].split("::"):
+        if login and protocol in _EXTRAS:
+            raise InputError(
+                f"{shown} takes no login in its URL. Leave it out, and set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY for S3, or GOOGLE_APPLICATION_CREDENTIALS for GCS."
+            )
+        try:
+            get_filesystem_class(protocol)
+        except ValueError:
+            raise InputError(
+                f"Cannot open {shown}: the protocol is not known. Give a folder, s3://BUCKET/PATH, "
+                "gs://BUCKET/PATH or another URL of fsspec's."
+            ) from None
+        except ImportError as error:
+            extra = _EXTRAS.get(protocol)
+            fix = f"Run `pip install 'kernwatch[{extra}]'`" if extra else str(error).rstrip(".")
+            raise JobError(f"Cannot open {shown}: a package is missing. {fix}.") from None
+    if re.search("[/?#]", password):
+        raise InputError(f"In the password for {shown}, write / as %2F, ? as %3F and # as %23.")

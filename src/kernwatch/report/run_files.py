@@ -1,0 +1,82 @@
+"""The files that `publish` sends for one run."""
+
+import io
+from dataclasses import replace
+
+import pandas as pd
+
+from kernwatch.errors import InputError
+from kernwatch.formats.csv_writer import write_csv
+from kernwatch.formats.export_writer import write_as_csv
+from kernwatch.formats.packed_runs import packed
+from kernwatch.formats.published import RUN_FILE
+from kernwatch.model.problem import OPS
+from kernwatch.model.run import RunData
+from kernwatch.model.selection import Selection
+from kernwatch.query.compare import Comparison, compare_commits, row_records
+from kernwatch.query.export import export_tables
+from kernwatch.query.roofline import load_roofline
+from kernwatch.query.runs import Scope, list_runs
+from kernwatch.query.sides import usual_sides
+from kernwatch.report.roofline import lay_out
+from kernwatch.report.roofline_file import roofline_png
+from kernwatch.report.run_page import Chart, run_page
+from kernwatch.report.style import OP_NAMES
+from kernwatch.store.database import Store
+
+
+def run_files(store: Store, name: str, parts: list[RunData]) -> dict[str, bytes]:
+    """By their plain names. The run file comes first, as it matters most."""
+    runs = list_runs(store, Scope())
+    own = runs[runs["run"] == name]
+    if own.empty:
+        raise InputError(f"The run {name} is hidden. `kernwatch unhide` brings it back.")
+    files = {RUN_FILE: packed(parts)} | _results(store, own)
+    comparison = _comparison(store, own.iloc[0])
+    if comparison:
+        write_csv(row_records(comparison.rows), text := io.StringIO())
+        files["compare.csv"] = text.getvalue().encode()
+    charts = _rooflines(store, own)
+    files |= {f"roofline_{subject}.png": chart.png for subject, chart in charts.items()}
+    distinct = list(dict.fromkeys(charts.values()))
+    return files | {"report.html": run_page(store, own, comparison, distinct).encode()}
+
+
+def _results(store: Store, own: pd.DataFrame) -> dict[str, bytes]:
+    files = {}
+    for op in OPS:
+        if tables := list(export_tables(store, own, Selection(op=(op,)))):
+            write_as_csv(tables, text := io.StringIO())
+            files[f"results_{op}.csv"] = text.getvalue().encode()
+    return files
+
+
+def _comparison(store: Store, run: pd.Series) -> Comparison | None:
+    scope = Scope(run["project"], device=run["device"])
+    base, head = usual_sides(store, scope, run["run"])
+    return compare_commits(store, scope, Selection(), base, head) if base else None
+
+
+def _rooflines(store: Store, own: pd.DataFrame) -> dict[str, Chart]:
+    """Combined, by op and by type. Selections with the same kernels share one drawing."""
+    whole = load_roofline(store, own, Selection())
+    if whole.points.empty:
+        return {}
+    run = own.iloc[0]
+    source = f"{run['project']} {run['commit'][:8]}"
+    if pd.notna(run["pull_request"]):
+        source += f", pull request {int(run['pull_request'])}"
+    subjects = [("combined", "All kernels", whole.points)]
+    subjects += [(op, OP_NAMES[op], whole.points[whole.points["op"] == op]) for op in OPS]
+    subjects += [(name, name, whole.points[whole.points["dtype"] == name]) for name in whole.dtypes]
+    drawn: dict[tuple[int, ...], Chart] = {}
+    charts = {}
+    for subject, heading, points in subjects:
+        if (kernels := tuple(points.index)) and kernels not in drawn:
+            peaks = [peak for peak in whole.peaks if peak.dtype in set(points["dtype"])]
+            ops = ", ".join(OP_NAMES[op] for op in OPS if op in set(points["op"]))
+            picture = lay_out(replace(whole, points=points, peaks=peaks), f"{ops} · {source}")
+            drawn[kernels] = Chart(heading, picture.title, roofline_png(picture))
+        if kernels:
+            charts[subject] = drawn[kernels]
+    return charts

@@ -1,0 +1,126 @@
+"""One run as an HTML page that needs no other file, no script and no network."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from markupsafe import Markup
+from PIL import Image
+
+from kernwatch.model.run import FAILURES, now
+from kernwatch.model.selection import Selection
+from kernwatch.model.units import count_of, format_ratio, format_time
+from kernwatch.query.alerts import alert_url, list_alerts
+from kernwatch.query.compare import Comparison
+from kernwatch.query.records import to_records
+from kernwatch.query.results import load_results
+from kernwatch.query.runs import Scope
+from kernwatch.report.markdown import left_out_sentence
+from kernwatch.report.style import STATUS_NAMES, implementation
+from kernwatch.secrecy import redact
+from kernwatch.store.database import Store
+
+_TEMPLATE = Path(__file__).with_name("run_page.html")
+_MOST_ROWS, _MOST_GROUPS, _LONGEST_TEXT = 100, 20, 600
+_CHART_SIZE = 1280, 720
+_SIGNS = {
+    **dict.fromkeys(("slower", "regression"), "▲"),
+    **dict.fromkeys(("faster", "improvement"), "▼"),
+    **dict.fromkeys(("broken", "failure"), "✖"),
+    **dict.fromkeys(("worse", "codegen"), "◆"),
+    "fixed": "✔",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    heading: str
+    description: str
+    png: bytes
+
+    @property
+    def address(self) -> Markup:
+        """Smaller and with fewer colours, it takes a fifth of the bytes."""
+        image = Image.open(io.BytesIO(self.png)).convert("RGB").resize(_CHART_SIZE)
+        image.quantize(128, Image.Quantize.FASTOCTREE).save(small := io.BytesIO(), "png")
+        return Markup(f"data:image/png;base64,{base64.b64encode(small.getvalue()).decode()}")
+
+
+def run_page(
+    store: Store, own: pd.DataFrame, comparison: Comparison | None, charts: Sequence[Chart]
+) -> str:
+    """`own` is the run's row of `list_runs`."""
+    (run,) = to_records(own)
+    results = load_results(store, own, Selection())
+    statuses = results["status"].mask(results["suspect"].notna(), "suspect")
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"count_of": count_of, "time": format_time, "ratio": format_ratio}
+    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
+        run=run,
+        comparison=comparison,
+        **_changes(comparison),
+        alerts=_alerts(store, run),
+        failures=_failures(results),
+        statuses=statuses.value_counts().to_dict(),
+        charts=charts,
+        written=now(),
+        most_groups=_MOST_GROUPS,
+        signs=_SIGNS,
+        status_names=STATUS_NAMES,
+        implementation=implementation,
+        alert_url=alert_url,
+    )
+
+
+def _shown(value: Any) -> Any:
+    if type(value) is not str:
+        return value
+    text = redact(value)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+
+def _changes(comparison: Comparison | None) -> dict[str, Any]:
+    if comparison is None:
+        return {"mood": "unknown", "rows": [], "changed": 0, "notes": []}
+    rows = comparison.rows[comparison.rows["verdict"] != "same"]
+    sound = "unknown" if comparison.verdict.startswith("No baseline") else "good"
+    return {
+        "mood": "bad" if comparison.has_regression else sound,
+        "rows": to_records(rows.head(_MOST_ROWS)),
+        "changed": len(rows),
+        "notes": list(filter(None, [*comparison.notes, left_out_sentence(comparison)])),
+    }
+
+
+def _alerts(store: Store, run: dict[str, Any]) -> list[Any] | None:
+    """A pull request has none. That the collector is overdue says nothing of this run."""
+    if run["pull_request"] is not None:
+        return None
+    alerts = list_alerts(store, Scope(run["project"], run["branch"], run["device"]))
+    return [alert for alert in alerts if alert.kind != "stale"]
+
+
+def _failures(results: pd.DataFrame) -> list[dict[str, Any]]:
+    """By reason, the commonest first."""
+    failed = results[results["status"].isin([*FAILURES, "invalid"])]
+    groups = failed.groupby(["status", failed["reason"].fillna("")], sort=False)
+    return [
+        {
+            "status": status,
+            "reason": reason,
+            "count": len(rows),
+            "kernels": to_records(rows[["problem", "backend", "variant"]].head(3)),
+        }
+        for (status, reason), rows in sorted(groups, key=lambda group: -len(group[1]))
+    ]

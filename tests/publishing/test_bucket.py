@@ -1,0 +1,99 @@
+"""`publish` and `import` against an S3 server."""
+
+import socket
+
+import fsspec
+import pytest
+
+from kernwatch.cli.publish import publish_runs, require_publishable
+from kernwatch.errors import InputError, JobError
+from kernwatch.query.whole_runs import whole_run
+from kernwatch.store.ingest import ingest
+from made_up import gemm, result, run, sha
+
+URL = "s3://team/nights"
+
+
+def test_a_cut_upload_is_skipped_and_then_finished_by_the_next_publish(cli, s3, runner, host):
+    first = run("a", [result(gemm(64))], 1)
+    second = run("b", [result(gemm(64), status="built")], 2, kind="built")
+    ingest(runner, [first])
+    s3.cut_at = "roofline_gemm"
+    assert "1 run not published" in cli("publish", URL, status=3).err
+    assert s3.dead
+    s3.cut_at, s3.dead = None, False
+    (folder,) = s3.system.ls("team/nights")
+    assert folder == f"team/nights/2025-01-01.sha_{sha('a')}.timestamp_1735696800"
+    arrived = {path.rpartition("/")[2].partition(".")[0] for path in s3.system.ls(folder)}
+    assert {"run", "results_gemm"} <= arrived and not {"report", "manifest"} & arrived
+
+    assert "half uploaded" in cli("import", URL, "--db", host.path).err
+    assert not host.exists
+
+    ingest(runner, [second])
+    assert "Also sending 1 run" in cli("publish", URL).err
+    s3.fetched()
+    reports = cli("import", URL, "--db", host.path, "--format", "json").json()
+    assert [report["runs"] for report in reports] == [[first.run.id], [second.run.id]]
+    assert [name.partition(".")[0] for name in s3.fetched()] == ["manifest", "run"] * 2
+    assert whole_run(host, first.run.id) == [first]
+
+    assert "Nothing new" in cli("import", URL, "--db", host.path).err
+    assert s3.fetched() == []
+    again = cli("publish", URL).err
+    assert "already in" in again and "Also" not in again
+    assert "PUT" not in dict(s3.requests)
+
+
+def test_a_missing_bucket_is_not_made(cli, s3, runner):
+    ingest(runner, [run("a", [])])
+    assert "Cannot write to s3://mistyped" in cli("publish", "s3://mistyped/x", status=3).err
+    assert s3.system.ls("") == ["team"]
+
+
+def test_a_silent_server_is_given_up_on_and_the_password_is_kept_nowhere(cli, runner, monkeypatch):
+    monkeypatch.setattr("kernwatch.formats.destination.PATIENCE_SECONDS", 0.2)
+    ingest(runner, [run("a", [])])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}/x"
+        with pytest.raises(JobError, match=f"^ftp://{address} did not answer") as raised:
+            publish_runs(runner, f"ftp://me:p@ss-w0rd@{address}", ["run-a-1"])
+        # With a new password it is still the same place.
+        with pytest.raises(JobError, match="1 run not published"):
+            publish_runs(runner, f"ftp://me:another@{address}/", [])
+    kept = [str(raised.value).encode()]
+    kept += [bytes(f) + f.read_bytes() for f in runner.path.parent.rglob("*") if f.is_file()]
+    assert not any(b"w0rd" in data for data in kept)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("", "neither a folder nor a URL"),
+        ("s3:/team", "neither a folder nor a URL"),
+        ("s3://", "names no bucket"),
+        ("s4://team", "protocol is not known"),
+        ("https://127.0.0.1/team?sig=w0rd", "web address"),
+        ("s3://id:pass/w0rd@team/x", "^s3://team/x takes no login"),
+        ("ftp://me:w0rd/more@127.0.0.1/x", "write / as %2F"),
+    ],
+)
+def test_a_bad_url_is_refused_before_the_job(url, message):
+    with pytest.raises(InputError, match=message) as raised:
+        require_publishable(url)
+    assert "w0rd" not in str(raised.value)
+
+
+def test_a_missing_package_names_the_extra(monkeypatch):
+    def missing(protocol):
+        raise ImportError(protocol)
+
+    monkeypatch.setattr(fsspec, "get_filesystem_class", missing)
+    with pytest.raises(JobError, match=r"kernwatch\[gcs\]"):
+        require_publishable("gs://team/x")
+
+
+def test_a_file_is_no_place_to_publish(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(JobError, match="Cannot write into"):
+        require_publishable(str(tmp_path / "file"))

@@ -1,0 +1,199 @@
+"""What goes into a folder, and what comes back. Runs that only built cost no drawing."""
+
+import csv
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from kernwatch.cli.publish import publish_runs
+from kernwatch.formats.packed_runs import packed_name, write_packed
+from kernwatch.model.device import Card, Peak
+from kernwatch.model.run import Checkpoint
+from kernwatch.query.runs import Scope, list_runs
+from kernwatch.query.whole_runs import stored_parts, whole_run
+from kernwatch.store.database import Store
+from kernwatch.store.ingest import ingest
+from made_up import gemm, result, run, sha
+
+HOSTILE = "<script>alert(1)</script>"
+CONV = "conv-1x34x34x64-3x3x64-s1p0-nhwc-f16-f32"
+
+
+def built(commit, *sizes, **header):
+    return run(commit, [result(gemm(n), status="built") for n in sizes], kind="built", **header)
+
+
+def plain_names(folder):
+    return sorted(re.sub(r"\.[\w-]*\.kw-[\w-]+", "", file.name) for file in folder.iterdir())
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Do not change it."""
+    home = tmp_path_factory.mktemp("published")
+    ingest(store := Store(home / "store.duckdb"), [built("a", 8, 16)])
+    publish_runs(store, str(home / "out"), ["run-a-1"])
+    return home / "out"
+
+
+def test_a_night_has_its_files_and_a_report_with_the_verdict_first(cli, runner, host, out):
+    def night(day):
+        slow, luck = 1 + (day == 8), 1 + day % 3 / 500
+        rows = [result(gemm(n), n * slow * luck, code_hash=f"h{slow}") for n in (512, 1024)]
+        rows += [result(CONV, 50 * luck, samples_us=[50.5], toolchain={"iree": "3"})]
+        rows += [result(gemm(64, "bf16"), status="build_failed", reason=HOSTILE)]
+        extras = {"cards": [Card("x", "cpu")], "peaks": [Peak("f16", 600.0, 3000.0, "measured")]}
+        data = run(f"c{day}", rows, day, ancestors=[f"c{day - 1}"] * (day == 8), **extras)
+        data.checkpoints.append(Checkpoint(card="x", phase="start", time=data.run.date))
+        return data
+
+    ingest(runner, map(night, range(1, 9)))
+    cli("publish", out)
+    (folder,) = out.iterdir()
+    rooflines = [f"roofline_{name}.png" for name in ("combined", "conv", "f16", "gemm")]
+    assert plain_names(folder) == [
+        *("compare.csv", "manifest.json", "report.html", "results_conv.csv", "results_gemm.csv"),
+        *(*rooflines, "run.jsonl.gz"),
+    ]
+    assert all(file.read_bytes().startswith(b"\x89PNG") for file in folder.glob("*.png"))
+    page = next(folder.glob("*.html")).read_text()
+    assert re.search("<h1>Regression: 2 kernels slower", page)
+    assert re.findall("<h2>(.*)</h2>", page) == [
+        *("What changed", "Open alerts", "Failures", "Rooflines")
+    ]
+    assert "/alerts?id=" in page and "&lt;script&gt;" in page and "<script" not in page
+    assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * 3
+    assert len(page) < 200_000
+
+    (report,) = cli("import", out, "--db", host.path, "--format", "json").json()
+    assert (report["format"], report["stored"]) == ("run file", 4)
+    assert whole_run(host, "run-c8-8") == [night(8)]
+
+
+def test_devices_repeats_and_shards_from_two_machines_share_a_folder(cli, runner, host, out):
+    shard = {"group": "g", "shards": 2}
+    other = Store(out.with_name("other.duckdb"))
+    ingest(runner, [built("a", 8, id="one", **shard), built("a", 8, id="again")])
+    ingest(other, [built("a", 16, id="two", shard=2, **shard), built("a", 8, device="B/../x")])
+    for store in (runner, other):
+        cli("publish", out, "--commit", sha("a")[:7], "--db", store.path)
+    (folder,) = out.iterdir()
+    assert len(list(folder.glob("report.*"))) == 4
+    cli("import", out, "--db", host.path)
+    runs = list_runs(host, Scope())
+    assert sorted(runs["kernels"]) == [1, 1, 2] and set(runs["state"]) == {"complete"}
+    assert "4 published runs" in cli("import", out, "--db", host.path).err
+
+
+def test_a_resumed_run_replaces_its_partial_upload_and_never_the_reverse(cli, runner, host, out):
+    partial, whole = built("a", 8, complete=False, planned=2), built("a", 8, 16, plan_hash="p")
+    ingest(runner, [partial])
+    cli("publish", out)
+    assert "1 of 2 kernels" in next(out.glob("*/report.*")).read_text()
+    cli("import", out, "--db", host.path)
+    ingest(behind := Store(out.with_name("behind.duckdb")), [partial])
+
+    ingest(runner, [whole])
+    write_packed(runner.journal_folder / packed_name(whole.run.id), whole)
+    cli("publish", out, "--run", whole.run.id)
+    assert "already in" in cli("publish", out, "--db", behind.path).err
+    assert len(list(out.glob("*/run.*"))) == 1
+    (report,) = cli("import", out, "--db", host.path, "--format", "json").json()
+    assert (report["stored"], report["known"]) == (1, 1)
+    # Only the journal knows the plan.
+    assert whole_run(host, whole.run.id) == [whole]
+
+
+def test_a_pull_request_stays_one_by_folder_run_file_and_csv(cli, runner, host, out):
+    data = run("p", [result(gemm(8), status="built", code_hash="h")], 2)
+    revision = replace(data.run.revision, pull_request=12, base_line=[sha("a"), sha("before")])
+    data.run = replace(data.run, revision=revision)
+    ingest(runner, [run("a", [result(gemm(8), code_hash="h")]), data])
+    cli("publish", out)
+    assert [path.name for path in out.iterdir()] == ["pull-requests"]
+    (folder,) = (out / "pull-requests/12").iterdir()
+    page = next(folder.glob("report.pr-12-*")).read_text()
+    assert "pull request 12" in page and "Skipped as identical" in page and sha("a")[:12] in page
+    cli("import", out, "--db", host.path)
+    assert whole_run(host, data.run.id) == [data]
+
+    (table,) = folder.glob("results_gemm.*")
+    cli("import", table, "--db", by_csv := out.with_name("csv.duckdb"))
+    (row,) = list_runs(Store(by_csv), Scope()).itertuples()
+    assert (row.pull_request, row.merge_base, row.kind) == (12, sha("a"), "measured")
+    (row,) = csv.DictReader(table.read_text().splitlines())
+    cut_down = out.with_name("cut.csv")
+    columns = ("problem", "backend", "time_us", "commit", "device", "pull_request")
+    cut_down.write_text(f"{','.join(columns)}\n{','.join(row[name] for name in columns)}\n")
+    assert "A pull request's row" in cli("import", cut_down, "--db", by_csv, status=2).err
+    exported = cli("export", "--format", "iree-kernel-benchmark")
+    assert "Left out 1 run of pull requests" in exported.err
+
+
+def _only_a_csv(folder):
+    for file in folder.iterdir():
+        if file.suffix != ".csv":
+            file.unlink()
+
+
+def _halve(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+def _reverse(file):
+    file.write_bytes(file.read_bytes()[::-1])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        _only_a_csv,
+        lambda folder: next(folder.glob("run.*")).unlink(),
+        lambda folder: _halve(next(folder.glob("manifest.*"))),
+        lambda folder: _halve(next(folder.glob("report.*"))),
+        lambda folder: _reverse(next(folder.glob("run.*"))),
+    ],
+)
+def test_a_folder_that_is_not_whole_is_skipped(cli, runner, published, out, damage):
+    shutil.copytree(published, out)
+    damage(next(out.iterdir()))
+    assert "half uploaded" in cli("import", out).err
+    assert not runner.exists
+
+
+def test_another_tools_nights_import_beside_it_and_can_be_published(
+    cli, runner, host, published, out
+):
+    shutil.copytree(published, out)
+    night = out / "2024-10-15.sha_709e3fd.timestamp_1728950400"
+    night.mkdir()
+    for size in (8, 16):
+        (night / f"iree_{size}.csv").write_text(f"problem,status,time_us\n{gemm(size)},built,\n")
+    archive = shutil.make_archive(str(out), "zip", out)
+    done = cli("import", archive, "--device", "MI300X")
+    assert "keeps its own labels" in done.err and "read from 3 files" in done.err
+    runs = list_runs(runner, Scope()).set_index("kind")
+    assert runs["device"].to_dict() == {"imported": "MI300X", "built": "Made-up device"}
+
+    from_journals = whole_run(runner, name := runs["run"]["imported"])
+    shutil.rmtree(runner.journal_folder)
+    assert [part.run for part in whole_run(runner, name)] == [part.run for part in from_journals]
+    cli("publish", back := out.with_name("back"), "--run", name)
+    assert next(back.iterdir()).name == night.name
+    cli("import", back, "--db", host.path)
+    assert stored_parts(host) == {name: stored_parts(runner)[name]}
+
+
+def test_choosing_nothing_is_bad_input(cli, runner, out):
+    assert "no run to publish" in cli("publish", out, status=2).err
+    ingest(runner, [built("a", 8)])
+    assert "run-a-1" in cli("publish", out, "--run", "run-a-2", status=2).err
+    assert "not both" in cli("publish", out, "--run", "x", "--commit", "abcd", status=2).err
+    assert not out.exists()
