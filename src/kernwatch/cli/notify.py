@@ -1,0 +1,153 @@
+"""`kernwatch notify`"""
+
+import os
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from kernwatch.cli.options import Reading
+from kernwatch.cli.output import print_json, say
+from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.model.alert import Alert
+from kernwatch.model.units import count_of
+from kernwatch.secrecy import redact
+from kernwatch.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from kernwatch.query.runs import Scope
+    from kernwatch.report.webhook import Webhook
+    from kernwatch.store.database import Store
+
+JSON_BATCH = 100
+_SLACK_VARIABLE = "SLACK_WEBHOOK_URL"
+
+
+def notify(
+    reading: Reading,
+    url: Annotated[
+        str | None,
+        Option("--webhook", metavar="URL", help="Where to post; also KERNWATCH_WEBHOOK."),
+    ] = None,
+    style: Annotated[
+        Literal["slack", "json"] | None,
+        Option(help="Slack's blocks, or plain JSON. [default: by the address]"),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would be sent.")] = False,
+) -> None:
+    """Post the new alerts to Slack or another webhook, each once.
+
+    An alert is sent when it is confirmed, and again later if the sending failed. An overdue
+    collector is an alert too.
+    """
+    webhook = None if dry_run and url is None and not _configured() else _webhook(url)
+    slack = style == "slack" if style else webhook is None or _is_slack(webhook)
+    store, scope = reading.open()
+    if webhook and not dry_run:
+        _send(store, scope, webhook, slack)
+    elif alerts := _news(store, scope, webhook.channel if webhook else ""):
+        for _, message in _messages(store, scope, alerts, slack):
+            print_json(message)
+        say(f"{count_of(len(alerts), 'new alert')} would be sent. This was a dry run.")
+
+
+def require_webhook() -> None:
+    """Asked before a long job, so that it does not end with nobody to tell."""
+    _webhook()
+
+
+def send_digest(store: "Store", scope: "Scope") -> None:
+    webhook = _webhook()
+    _send(store, scope, webhook, _is_slack(webhook))
+
+
+def send_failure(message: str) -> None:
+    """It raises nothing of its own, which would hide the error that it tells of."""
+    from kernwatch.report.chat import failure_message
+
+    try:
+        webhook = _webhook()
+        webhook.post(
+            failure_message(socket.gethostname(), redact(message), slack=_is_slack(webhook))
+        )
+    except KernwatchError as error:
+        say(f"The webhook was not told of the failure. {error}")
+    else:
+        say("Told the webhook of the failure.")
+
+
+def _configured() -> str:
+    return load_settings().webhook_url or os.environ.get(_SLACK_VARIABLE, "")
+
+
+def _webhook(flag: str | None = None) -> "Webhook":
+    from kernwatch.report.webhook import Webhook
+
+    if url := (_configured() if flag is None else flag).strip():
+        return Webhook(url)
+    raise InputError(
+        "There is no webhook. Set KERNWATCH_WEBHOOK, or webhook in kernwatch.toml, or give "
+        "`kernwatch notify` an address with --webhook."
+    )
+
+
+def _is_slack(webhook: "Webhook") -> bool:
+    return webhook.is_slack or webhook.url == os.environ.get(_SLACK_VARIABLE, "").strip()
+
+
+def _send(store: "Store", scope: "Scope", webhook: "Webhook", slack: bool) -> None:
+    from kernwatch.query.untold import mark_told
+    from kernwatch.store.notifications import senders_turn
+
+    if not store.exists:
+        return
+    store.require_writable()
+    with senders_turn(store):
+        if not (alerts := _news(store, scope, webhook.channel)):
+            return
+        # A store that cannot record the sending would have them sent at every call.
+        mark_told(store, webhook.channel, [])
+        for told, message in _messages(store, scope, alerts, slack):
+            count = count_of(len(told), "new alert")
+            try:
+                webhook.post(message)
+            except JobError as error:
+                again = "The next `kernwatch notify` tries again."
+                raise JobError(f"Could not send {count}. {error} {again}") from None
+            say(f"Sent {count} to {'Slack' if slack else 'the webhook'}.")
+            mark_told(store, webhook.channel, told)
+    if load_settings().base_url == Settings.url:
+        say(f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address.")
+
+
+def _news(store: "Store", scope: "Scope", channel: str) -> list[Alert]:
+    from kernwatch.query.untold import untold_alerts
+
+    untold = untold_alerts(store, scope, channel)
+    alerts = [alert for alert in untold if alert.confirmed]
+    if waiting := len(untold) - len(alerts):
+        say(
+            f"Holding back {count_of(waiting, 'unconfirmed alert')}, for another run or "
+            "`kernwatch confirm` to bear out."
+        )
+    if not alerts:
+        say("No new alerts to send.")
+    return alerts
+
+
+def _messages(
+    store: "Store", scope: "Scope", alerts: list[Alert], slack: bool
+) -> Iterator[tuple[list[Alert], dict[str, Any]]]:
+    """Each with the alerts that it tells of. People get one message; a program gets every alert."""
+    from kernwatch.query.alerts import alert_records
+    from kernwatch.query.links import page_url
+    from kernwatch.report.chat import json_digest, slack_digest
+
+    inbox = page_url("alerts", vars(scope))
+    if slack:
+        yield alerts, slack_digest(alerts, inbox)
+        return
+    for start in range(0, len(alerts), JSON_BATCH):
+        batch = alerts[start : start + JSON_BATCH]
+        yield batch, json_digest(batch, alert_records(store, batch), inbox)

@@ -1,0 +1,128 @@
+"""`kernwatch notify`: what is told, and that it is told once."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kernwatch.cli.notify import require_webhook, send_digest, send_failure
+from kernwatch.errors import InputError
+from kernwatch.query.runs import Scope
+from kernwatch.query.untold import mark_told, untold_alerts
+from kernwatch.store.database import Store
+from kernwatch.store.ingest import ingest
+from made_up import sha
+from nights import alerts, hashes, large_by, night
+
+
+def test_each_alert_is_sent_once_to_each_channel(cli, store, hook):
+    assert "Sent 2 new alerts to Slack" in cli("notify").err
+    assert "No new alerts" in cli("notify").err
+    (message,) = hook.messages
+    assert message["text"].startswith("kernwatch: 1 regression, 1 overdue run")
+    _, stale, regression = (block["text"]["text"] for block in message["blocks"])
+    assert "No results from Made-up device" in stale
+    listed = cli("alerts", "--format", "json").json()[0]
+    assert listed["title"] in regression
+    assert f"|{sha('c8')[:8]}..{sha('c9')[:8]}> · cause: code" in regression
+    assert f"<http://localhost:8501/alerts?id={listed['id']}|" in regression
+
+    cli("notify", "--webhook", f"{hook.origin}/other")
+    del listed["kernels"]
+    assert hook.messages[1]["alerts"][1] == listed
+    assert listed["url"] in hook.messages[1]["text"]
+    assert hook.secret.encode() not in store.path.read_bytes()
+
+
+def test_a_dry_run_prints_the_message_and_a_failure_leaves_it_to_be_sent(cli, store, hook):
+    planned = cli("notify", "--dry-run").json()
+    assert not hook.messages
+    hook.answers.append((404, {}, "no_service"))
+    assert "answered 404 (no_service)" in cli("notify", status=3).err
+    cli("notify")
+    assert hook.messages == [planned, planned]
+
+
+def test_an_unconfirmed_alert_waits_until_it_is_confirmed(cli, db, hook):
+    slower = {"factor": large_by(1.4), "fields": hashes(lambda kernel: kernel.large)}
+    ingest(Store(db), [*(night(day, fields=hashes()) for day in (1, 2, 3)), night(4, **slower)])
+    assert "Holding back 1 unconfirmed alert" in cli("notify").err
+    assert not hook.messages
+    ingest(Store(db), [night(day, **slower) for day in (5, 6)])
+    cli("notify", "--style", "json")
+    assert [alert["kind"] for alert in hook.messages[0]["alerts"]] == ["stale", "regression"]
+
+
+def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(store):
+    (told,) = alerts(store)
+    mark_told(store, "channel", [told])
+    with store.write() as connection:
+        connection.execute(
+            """INSERT INTO alerts SELECT alerts.* REPLACE (name AS id, source AS split_from)
+               FROM alerts, (VALUES ('heir', NULL), ('part', 'heir'), ('seen', NULL), ('new', NULL))
+                   AS copies(name, source);
+               INSERT INTO triage VALUES ('seen', '2025-02-01', 'acknowledged', '', '');
+               UPDATE alerts SET merged_into = 'heir' WHERE id = ?""",
+            [told.id],
+        )
+    stale, *others = untold_alerts(store, Scope(), "channel")
+    assert (stale.kind, [alert.id for alert in others]) == ("stale", ["new"])
+
+
+def test_years_of_alerts_make_one_message_with_the_recent_ones_first(cli, store, hook):
+    with store.write() as connection:
+        connection.execute(
+            """INSERT INTO alerts SELECT alerts.* REPLACE (
+                   'old' || n AS id, '2020-01-01T00:00:00Z' AS date, 1e9 AS time_lost_us
+               ) FROM alerts, range(150) AS numbers(n)"""
+        )
+    cli("notify")
+    (message,) = hook.messages
+    texts = [block["text"]["text"] for block in message["blocks"]]
+    assert "id=old" not in texts[2] and "id=old" in texts[3]
+    assert texts[-1].startswith("And 132 more alerts")
+
+    hook.answers += [(200, {}, ""), (400, {}, "")]
+    cli("notify", "--webhook", f"{hook.origin}/other", status=3)
+    cli("notify", "--webhook", f"{hook.origin}/other")
+    assert [len(message["alerts"]) for message in hook.messages[1:]] == [100, 52, 52]
+
+
+def test_two_at_once_send_one_message(store, hook):
+    both_sending = threading.Barrier(2)
+
+    def held():
+        with pytest.raises(threading.BrokenBarrierError):
+            both_sending.wait(0.7)
+        return 200, {}, "ok"
+
+    hook.answers += [held, held]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(send_digest, [store, store], [Scope(), Scope()]))
+    assert len(hook.messages) == 1
+
+
+def test_without_a_webhook_there_is_only_a_dry_run(cli, hook, monkeypatch):
+    monkeypatch.delenv("KERNWATCH_WEBHOOK")
+    assert "KERNWATCH_WEBHOOK" in cli("notify", status=2).err
+    assert "No new alerts" in cli("notify", "--dry-run").err
+    with pytest.raises(InputError, match="no webhook"):
+        require_webhook()
+
+
+def test_without_a_store_nothing_is_sent_or_made(cli, db, hook):
+    assert "no store" in cli("notify").err
+    assert not hook.messages and not list(db.parent.iterdir())
+
+
+def test_a_failed_night_is_told_without_its_secrets(hook, monkeypatch, capsys):
+    monkeypatch.delenv("KERNWATCH_WEBHOOK")
+    monkeypatch.setenv("SLACK_WEBHOOK_URL", f"{hook.origin}/relay")
+    monkeypatch.setenv("GITHUB_TOKEN", "ghp_0123456789")
+    hook.answers.append((410, {}, "channel_is_archived"))
+    send_failure("No GPU answered to ghp_0123456789")
+    (message,) = hook.messages
+    assert "failed. No GPU answered" in message["blocks"][0]["text"]["text"]
+    assert "ghp_" not in json.dumps(message)
+    assert "was not told" in capsys.readouterr().err
