@@ -1,9 +1,13 @@
 """The dashboard's first page: is the data fresh, and did anything get slower?
 
-`kernwatch dashboard` serves it, and so does `streamlit run app.py`.
+`kernwatch dashboard` serves it, and so does `streamlit run app.py`. Streamlit imports this file
+once for the server, `app`, and then runs it as `__main__` each time that it draws the page.
 """
 
-from kernwatch.web import overview
+import streamlit as st
+
+from kernwatch.web import api, overview
+from kernwatch.web.access import stay_inside
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
@@ -17,4 +21,8 @@ def page(view: View) -> None:
     overview.charts(view, runs)
 
 
-run_page("", page, ["commit", "last"])
+if __name__ == "__main__":
+    run_page("", page, ["commit", "last"])
+else:
+    stay_inside()
+    app = st.App(__file__, routes=api.routes())

@@ -19,7 +19,7 @@ def dashboard(
     sample: Annotated[bool, Option("--sample", help="Show the shipped sample runs.")] = False,
     db: Db = None,
 ) -> None:
-    """Serve the pages."""
+    """Serve the pages, and their JSON under /api/."""
     from kernwatch.query.sample import sample_store
 
     if sample and db:
@@ -38,5 +38,5 @@ def dashboard(
     # The other options stand in .streamlit/config.toml, which `streamlit run app.py` reads too.
     options = {"server.address": host, "server.port": port, "logger.hideWelcomeMessage": "true"}
     flags = [f"--{name}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "kernwatch.web", "run", str(paths.ROOT / "app.py"), *flags]
+    command = [sys.executable, "-m", "streamlit", "run", str(paths.ROOT / "app.py"), *flags]
     os.execve(sys.executable, command, os.environ | {"KERNWATCH_DB": str(store.path)})

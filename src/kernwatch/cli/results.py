@@ -47,24 +47,14 @@ def results(
     output_format: Format = "table",
 ) -> None:
     """Show the results of a commit: one row for each kernel and run."""
-    from kernwatch.query.records import to_records
-    from kernwatch.query.results import best_variants, load_results, result_records
-    from kernwatch.query.runs import LATEST, find_runs, list_runs
+    from kernwatch.query.results import commit_results, result_records
 
-    store, scope = reading.open()
-    runs = list_runs(store, scope)
-    if commit or not runs.empty:
-        runs = find_runs(runs, commit or LATEST)
-    rows = load_results(store, runs, selecting.parse(), detail=True)
-    rows = best_variants(rows) if best else rows
-    records = result_records(rows)
-    if best:
-        records = [a | b for a, b in zip(records, to_records(rows[["default_us"]]), strict=True)]
+    runs, rows = commit_results(*reading.open(), selecting.parse(), commit, best=best)
     columns = dict(_COLUMNS)
     for name in ("run", "device"):
         if rows[name].nunique() > 1:
             columns = {name: itemgetter(name)} | columns
-    print_records(records, output_format, columns)
+    print_records(result_records(rows), output_format, columns)
     if output_format == "table" and not runs.empty:
         devices = ", ".join(runs["device"].unique())
         say(f"{count_of(len(rows), 'result')} of {runs['commit'].iloc[0][:12]} on {devices}.")

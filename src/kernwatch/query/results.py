@@ -12,6 +12,7 @@ from kernwatch.model.kernel import DEFAULT_VARIANT, parse_variant, variant_name
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
 from kernwatch.query.records import to_records
+from kernwatch.query.runs import LATEST, Scope, find_runs, list_runs
 from kernwatch.store import queries
 from kernwatch.store.database import Store
 
@@ -30,6 +31,17 @@ def load_results(
         require_known_backends(selection, queries.read_names(connection, "backend"))
         results = queries.read_results(connection, runs["run_key"], detail=detail)
     return select_rows(results, selection)
+
+
+def commit_results(
+    store: Store, scope: Scope, selection: Selection, commit: str | None, *, best: bool = False
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The runs of a commit, by default the latest, and their results in detail."""
+    runs = list_runs(store, scope)
+    if commit or not runs.empty:
+        runs = find_runs(runs, commit or LATEST)
+    rows = load_results(store, runs, selection, detail=True)
+    return runs, best_variants(rows) if best else rows
 
 
 def require_known_backends(selection: Selection, stored: list[str]) -> None:
@@ -75,7 +87,8 @@ def best_variants(results: pd.DataFrame) -> pd.DataFrame:
 
 def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
     """The JSON of `kernwatch results`, from rows loaded with `detail`."""
-    records = with_problem_keys(results, RESULT_KEYS)
+    of_sweeps = ("default_us",) if "default_us" in results else ()
+    records = with_problem_keys(results, (*RESULT_KEYS, *of_sweeps))
     for record in records:
         record["toolchain"] = json.loads(record["toolchain"])
         record["codegen"] = json.loads(record["codegen"] or "null")

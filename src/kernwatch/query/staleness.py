@@ -18,10 +18,7 @@ _RECENT = 20
 
 def stale_alerts(runs: pd.DataFrame, now: datetime, settings: AlertSettings) -> Iterator[Alert]:
     """One for each silence on a main branch. Those that a later run ended are `recovered`."""
-    runs = main_branches(runs[(runs["ok"] > 0) | (runs["kind"] == "built")])
-    # A backfill measures old commits today; an import brings old measurements today.
-    runs = runs.assign(at=runs["date"].where(runs["kind"] == "imported", runs["started"]))
-    for _, own in runs.sort_values(["at", "run_key"]).groupby(["project", "device"]):
+    for _, own in _signs_of_life(runs).groupby(["project", "device"]):
         days = own[~own["at"].dt.floor("D").duplicated(keep="last")]
         seconds = days["at"].diff().dt.total_seconds().rolling(_RECENT, min_periods=MIN_DAYS - 1)
         # A schedule that rests at weekends is not overdue on Sunday.
@@ -35,18 +32,51 @@ def stale_alerts(runs: pd.DataFrame, now: datetime, settings: AlertSettings) -> 
             yield _alert(days.loc[index], silence, limits[index], pd.notna(ends[index]))
 
 
+def filled_silence(runs: pd.DataFrame, alert_id: str) -> Alert | None:
+    """For an id that is no longer listed, since runs that arrived late have filled its gap."""
+    runs = _signs_of_life(runs)
+    ids = map(_id, runs["project"], runs["device"], runs["run"])
+    found = runs.loc[[name == alert_id.strip().lower() for name in ids]]
+    if found.empty:
+        return None
+    last = found.iloc[0]
+    title = f"The results from {last['device']} are no longer overdue"
+    why = (
+        f"Closed: none had arrived after the run of {last['at']:%Y-%m-%d %H:%M} UTC, but runs "
+        "that were stored later have filled the gap."
+    )
+    return _after(last, "recovered", title, why)
+
+
+def _signs_of_life(runs: pd.DataFrame) -> pd.DataFrame:
+    runs = main_branches(runs[(runs["ok"] > 0) | (runs["kind"] == "built")])
+    # A backfill measures old commits today; an import brings old measurements today.
+    runs = runs.assign(at=runs["date"].where(runs["kind"] == "imported", runs["started"]))
+    return runs.sort_values(["at", "run_key"])
+
+
+def _id(project: str, device: str, run: str) -> str:
+    return digest("stale", project, device, run)[:10]
+
+
 def _alert(last: pd.Series, silence: timedelta, limit: float, ended: bool) -> Alert:
+    title = f"No results from {last['device']} for {format_duration(silence.total_seconds())}"
+    why = (
+        f"Its last run with results was at {last['at']:%Y-%m-%d %H:%M} UTC, and the next was "
+        f"due within {format_duration(limit)}. Check the collector's schedule and its log."
+    )
+    return _after(last, "recovered" if ended else "open", title, why)
+
+
+def _after(last: pd.Series, state: str, title: str, evidence: str) -> Alert:
     return Alert(
-        id=digest("stale", last["project"], last["device"], last["run"])[:10],
+        id=_id(last["project"], last["device"], last["run"]),
         kind="stale",
-        state="recovered" if ended else "open",
+        state=state,
         confirmed=True,
         cause="unknown",
-        title=f"No results from {last['device']} for {format_duration(silence.total_seconds())}",
-        evidence=[
-            f"Its last run with results was at {last['at']:%Y-%m-%d %H:%M} UTC, and the next was "
-            f"due within {format_duration(limit)}. Check the collector's schedule and its log."
-        ],
+        title=title,
+        evidence=[evidence],
         project=last["project"],
         branch=last["branch"],
         device=last["device"],

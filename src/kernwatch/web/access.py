@@ -1,4 +1,4 @@
-"""Who may change the store from a browser. Everyone who can reach the pages may read them."""
+"""Who may change the store over HTTP. Everyone who can reach the pages may read them."""
 
 import hmac
 import ipaddress
@@ -33,21 +33,31 @@ def _is_loopback(host: str | None) -> bool:
         return False
 
 
+def server_token() -> str:
+    return os.environ.get("KERNWATCH_TOKEN", "").strip()
+
+
+def is_token(given: bytes) -> bool:
+    """In constant time. With no token set, nothing fits."""
+    return bool(given) and hmac.compare_digest(given, os.fsencode(server_token()))
+
+
 def may_write() -> bool:
     """Where the answer is no, it shows how to get in."""
-    token = os.environ.get("KERNWATCH_TOKEN")
+    token = server_token()
     if st.user.get("is_logged_in") or (token and st.session_state.get("token") == token):
         return True
+    has_login = "is_logged_in" in st.user
+    if has_login:
+        st.button("Log in to triage", on_click=st.login)
     if token:
         typed = st.text_input("Token, to triage", type="password", width=280)
-        if hmac.compare_digest(typed.encode(), token.encode()):
+        if is_token(typed.strip().encode()):
             st.session_state["token"] = token
             st.rerun()
         if typed:
             st.caption("That is not this server's token.")
-        return False
-    if "is_logged_in" in st.user:
-        st.button("Log in to triage", on_click=st.login)
+    if token or has_login:
         return False
     if is_local(st.get_option("server.address"), st.context.headers):
         return True

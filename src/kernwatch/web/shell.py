@@ -10,7 +10,6 @@ from kernwatch.errors import KernwatchError
 from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
-from kernwatch.web.access import stay_inside
 from kernwatch.web.markup import commands, joined, link, muted, notice, show, tag
 from kernwatch.web.view import SCOPE_KEYS, View
 
@@ -41,7 +40,6 @@ def run_page(
     filters: Iterable[str] = SELECTION_KEYS,
 ) -> None:
     """Every page starts here, since a link opened cold does not pass through `app.py`."""
-    stay_inside()
     st.set_page_config(f"{PAGES[page]} · kernwatch", layout="wide")
     given = {key: list(filter(None, st.query_params.get_all(key))) for key in st.query_params}
     known = {*parameters, *filters, *SCOPE_KEYS, "sort", "more"}
