@@ -8,10 +8,17 @@ from typer import Argument, Option
 
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
-from kernwatch.cli.running import Measuring, Working, command_line, require_results, summarise
+from kernwatch.cli.running import (
+    Measuring,
+    Working,
+    command_line,
+    require_results,
+    runs_to_measure,
+    summarise,
+)
 from kernwatch.collect.cards import cards_for_target
 from kernwatch.collect.folder import read_folder
-from kernwatch.collect.job import measure_run, start_run
+from kernwatch.collect.job import measure_run
 from kernwatch.formats.runfile import RunWriter, existing_runs
 
 
@@ -28,17 +35,14 @@ def measure(
     earlier = existing_runs(output)
     toolchains = working.toolchains()
     cards = cards_for_target(job.build.target, measuring.gpus)
-    resumed = (
-        earlier[-1] if measuring.resume and earlier and job.continues(earlier[-1], cards) else None
-    )
-    if measuring.resume and not resumed:
+    goes_on = measuring.resume and earlier and job.continues(earlier[-1], cards, measuring.repeat)
+    if measuring.resume and not goes_on:
         say(f"{output} ends in no unfinished run of this folder, so a new run starts.")
-    for repeat in range(measuring.repeat):
-        data = resumed or start_run(job, cards, repeat)
+    last = earlier[-1] if goes_on else None
+    for data, resumed in runs_to_measure(job, cards, measuring.repeat, last):
         with RunWriter(output) as writer:
             if not resumed:
                 writer.write(data.run)
-            resumed = None
             try:
                 measure_run(
                     data, job.build, cards, writer, toolchains, ConsoleProgress(), working.timeout

@@ -2,9 +2,8 @@
 
 import shlex
 import sys
-import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +11,18 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from kernwatch import paths
 from kernwatch.cli.options import Names, Naming, Selecting
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.collect.build import build_kernels, compiler_versions
-from kernwatch.collect.job import Job
+from kernwatch.collect.cache import cold_root
+from kernwatch.collect.job import Job, repeat_of, start_run
 from kernwatch.collect.plan import Plan, Request, make_plan, parse_shard
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
+from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError, JobError
+from kernwatch.model.device import Card
 from kernwatch.model.run import STATUSES, Measurement, Revision, RunData, parse_date
 from kernwatch.model.units import count_of
 from kernwatch.secrecy import redact
@@ -48,6 +49,9 @@ class Working:
     ] = 300
 
     def toolchains(self) -> Toolchains:
+        return Toolchains(self.chosen(), say)
+
+    def chosen(self) -> dict[str, str]:
         chosen = dict(load_settings().toolchains)
         for text in self.toolchain or ():
             backend, _, reference = text.partition("=")
@@ -56,7 +60,7 @@ class Working:
                     f"--toolchain {text!r} is not BACKEND=NAME, such as iree=iree-3.9."
                 )
             chosen[backend] = reference
-        return Toolchains(chosen, say)
+        return chosen
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,7 @@ def build_job(
     timeout: float,
     cleanup: ExitStack,
     named: tuple[Revision, str] | None = None,
+    site: Site = HERE,
 ) -> Job:
     """Plan, name the commit unless it is `named`, and build. `cleanup` removes cold builds."""
     shard = parse_shard(building.shard)
@@ -127,11 +132,6 @@ def build_job(
     say(
         f"{count_of(len(plan.kernels), 'kernel')} for {target}: {backends or 'none in this shard'}."
     )
-    root = None
-    if building.cold:
-        paths.cache_folder().mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="cold-", dir=paths.cache_folder())
-        root = Path(cleanup.enter_context(scratch))
     build = build_kernels(
         plan.kernels,
         target,
@@ -139,10 +139,27 @@ def build_job(
         ConsoleProgress(),
         timeout=timeout,
         jobs=building.jobs,
-        root=root,
+        root=Path(cleanup.enter_context(cold_root())) if building.cold else None,
+        make_pool=site.pool,
     )
     date = parse_date(naming.date) if naming.date else None
     return Job(build, revision, plan.hash, shard, date, command_line())
+
+
+def runs_to_measure(
+    job: Job, cards: Sequence[Card], repeats: int, earlier: RunData | None, site: Site = HERE
+) -> Iterator[tuple[RunData, bool]]:
+    """Each with whether it is resumed. `earlier` is the job's run that --resume goes on from."""
+    first = repeat_of(earlier.run) + 1 if earlier else 0
+    if earlier and not earlier.complete:
+        which = f", repeat {first} of {max(first, repeats)}," if max(first, repeats) > 1 else ""
+        done = count_of(len(earlier.measurements), "kernel")
+        say(f"Resuming the run {earlier.run.id}{which} after {done}.")
+        yield earlier, True
+    elif earlier:
+        say(f"Resuming after repeat {first} of {repeats}.")
+    for repeat in range(first, repeats):
+        yield start_run(job, cards, repeat, site), False
 
 
 def command_line() -> str:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -60,10 +60,11 @@ def build_kernels(
     timeout: float,
     jobs: int | None = None,
     root: Path | None = None,
+    make_pool: "Callable[[Order], Pool] | None" = None,
 ) -> Build:
     """`root` replaces the shared cache; an empty folder there makes every build cold."""
     root = root or cache.cache_root()
-    pool = _Pool(target, root, toolchains, progress, timeout)
+    pool = (make_pool or Pool)(Order(target, root, toolchains, progress, timeout, jobs))
     waiting = []
     for kernel in kernels:
         if reason := why_unsupported(kernel, target):
@@ -75,8 +76,7 @@ def build_kernels(
             waiting.append(kernel)
     if waiting:
         root.mkdir(parents=True, exist_ok=True)
-        jobs = jobs or min(host.usable_cores(), max(1, host.free_memory() // _BYTES_FOR_A_JOB))
-        pool.run(waiting, jobs)
+        pool.run(waiting)
         cache.prune(root)
     # Equal kernels may differ in their tags, which are labels.
     entries = [replace(pool.done[kernel], tags=list(kernel.tags)) for kernel in kernels]
@@ -84,11 +84,20 @@ def build_kernels(
 
 
 def compiler_versions(backend: str, target: str, toolchains: Toolchains) -> dict[str, str]:
-    with _builder(backend, target, toolchains) as worker:
+    with start_builder(backend, target, toolchains) as worker:
         return dict(worker.call("versions", timeout=60))
 
 
-def _builder(
+def affordable_jobs() -> int:
+    return min(host.usable_cores(), max(1, host.free_memory() // _BYTES_FOR_A_JOB))
+
+
+def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
+    status = "timeout" if isinstance(error, WorkerTimeout) else "build_failed"
+    return Measurement.of(kernel, status, reason=f"while building, {error}", log=error.log)
+
+
+def start_builder(
     backend: str, target: str, toolchains: Toolchains, stop: threading.Event | None = None
 ) -> Worker:
     toolchain = toolchains.ensure(backend)
@@ -108,24 +117,33 @@ def _builder(
         ) from error
 
 
-class _Pool:
-    def __init__(
-        self, target: str, root: Path, toolchains: Toolchains, progress: Progress, timeout: float
-    ) -> None:
-        self._target, self._root, self._timeout = target, root, timeout
-        self._toolchains, self._progress = toolchains, progress
+@dataclass(frozen=True)
+class Order:
+    """How a pool is to build."""
+
+    target: str
+    root: Path
+    toolchains: Toolchains
+    progress: Progress
+    timeout: float
+    jobs: int | None
+
+
+class Pool:
+    """Builds on this machine."""
+
+    def __init__(self, order: Order) -> None:
+        self._order, self._progress = order, order.progress
         self._stop = threading.Event()
         self._queues: dict[str, deque[Kernel]] = {}
         self._cached: list[bool] = []
         self.done: dict[Kernel, Measurement] = {}
 
-    def run(self, kernels: Sequence[Kernel], jobs: int) -> None:
-        for kernel in kernels:
-            self._queues.setdefault(kernel.backend, deque()).append(kernel)
+    def run(self, kernels: Sequence[Kernel]) -> None:
         started = time.monotonic()
-        self._progress.begin(f"Building for {self._target}", len(kernels))
+        self._progress.begin(f"Building for {self._order.target}", len(kernels))
         try:
-            run_together([self._work] * min(jobs, len(kernels)), self._stop)
+            self._build(kernels)
         finally:
             self._progress.end()
         cached = sum(self._cached)
@@ -135,10 +153,17 @@ class _Pool:
             f"{cached:,} {'was' if cached == 1 else 'were'} cached."
         )
 
+    def _build(self, kernels: Sequence[Kernel]) -> None:
+        for kernel in kernels:
+            self._queues.setdefault(kernel.backend, deque()).append(kernel)
+        jobs = self._order.jobs or affordable_jobs()
+        run_together([self._work] * min(jobs, len(kernels)), self._stop)
+
     def _work(self) -> None:
+        order = self._order
         for backend, queue in self._queues.items():
             while queue:
-                with _builder(backend, self._target, self._toolchains, self._stop) as worker:
+                with start_builder(backend, order.target, order.toolchains, self._stop) as worker:
                     self._drain(queue, worker)
 
     def _drain(self, queue: deque[Kernel], worker: Worker) -> None:
@@ -150,12 +175,10 @@ class _Pool:
                 return
             try:
                 result, cached = worker.call(
-                    "build", kernel, str(self._root), timeout=self._timeout
+                    "build", kernel, str(self._order.root), timeout=self._order.timeout
                 )
             except WorkerError as error:
-                status = "timeout" if isinstance(error, WorkerTimeout) else "build_failed"
-                reason = f"while building, {error}"
-                self._record(kernel, Measurement.of(kernel, status, reason=reason, log=error.log))
+                self._record(kernel, failed_build(kernel, error))
                 return
             self._cached.append(cached)
             self._record(kernel, result)

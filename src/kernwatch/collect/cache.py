@@ -33,9 +33,18 @@ _OUTCOME = "outcome.json"
 RECIPE_FILE = "recipe.json.gz"
 _DAY = 86400
 
+# An entry's files, by their paths within it.
+Files = dict[str, bytes]
+
 
 def cache_root() -> Path:
     return paths.cache_folder() / "builds"
+
+
+def cold_root() -> tempfile.TemporaryDirectory[str]:
+    """An empty stand-in for the cache."""
+    paths.cache_folder().mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="cold-", dir=paths.cache_folder())
 
 
 def entry_name(result: Measurement, target: str) -> str:
@@ -56,25 +65,31 @@ class Builder:
     def versions(self) -> dict[str, str]:
         return self._versions
 
+    def name(self, kernel: Kernel) -> tuple[Measurement, str | None]:
+        """What is known before compiling, and the entry's name if there is anything to compile."""
+        result, source = self._prepare(kernel)
+        return result, entry_name(result, self._target) if source else None
+
     def build(self, kernel: Kernel, root: str) -> tuple[Measurement, bool]:
         """The outcome, and whether it came from the cache."""
+        result, source = self._prepare(kernel)
+        if source is None:
+            return result, False
+        folder = Path(root) / entry_name(result, self._target)
+        if cached := look_up(result, folder):
+            return cached, True
+        return _with_outcome(result, self._compile(kernel, source, folder), folder), False
+
+    def _prepare(self, kernel: Kernel) -> tuple[Measurement, Source | None]:
         result = Measurement.of(kernel, "built", toolchain=self._versions)
         try:
             source = self._backend.source(kernel, self._target)
         except Unsupported as error:
-            return replace(result, status="unsupported", reason=str(error)), False
+            return replace(result, status="unsupported", reason=str(error)), None
         if source is None:
-            return result, False
+            return result, None
         flags = list(source.flags)
-        result = replace(result, source_hash=digest(source.text), flags_hash=digest(flags))
-        folder = Path(root) / entry_name(result, self._target)
-        try:
-            outcome, cached = json.loads((folder / _OUTCOME).read_text()), True
-            os.utime(folder)
-        except (OSError, ValueError):
-            outcome, cached = self._compile(kernel, source, folder), False
-        result = replace(result, **outcome)
-        return replace(result, artifact=folder.name if result.status == "built" else None), cached
+        return replace(result, source_hash=digest(source.text), flags_hash=digest(flags)), source
 
     def _compile(self, kernel: Kernel, source: Source, folder: Path) -> dict[str, Any]:
         scratch = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder.parent))
@@ -93,11 +108,7 @@ class Builder:
             recipe = {"source": source.text, "flags": list(source.flags)}
             write_compressed(scratch / RECIPE_FILE, json.dumps(recipe).encode())
             (scratch / _OUTCOME).write_text(json.dumps(outcome))
-            scratch.chmod(0o755)
-            if folder.exists() and not (folder / _OUTCOME).exists():
-                shutil.rmtree(folder)
-            with contextlib.suppress(OSError):  # Another builder was quicker.
-                scratch.rename(folder)
+            _put_in_place(scratch, folder)
         except Exception as error:
             # Not the compiler's verdict on this source, so it is not kept.
             log = shorten(traceback.format_exc())
@@ -105,6 +116,54 @@ class Builder:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         return outcome
+
+
+def look_up(result: Measurement, folder: Path) -> Measurement | None:
+    """`result` with the outcome that the entry `folder` holds, which now counts as used."""
+    try:
+        outcome = json.loads((folder / _OUTCOME).read_text())
+        os.utime(folder)
+    except (OSError, ValueError):
+        return None
+    return _with_outcome(result, outcome, folder)
+
+
+def holds(folder: Path) -> bool:
+    """Whether the entry `folder` is there. It then counts as used."""
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+    return (folder / _OUTCOME).exists()
+
+
+def pack(folder: Path) -> Files:
+    """An entry, for another machine's cache."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def unpack(files: Files, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder.parent))
+    try:
+        for name, content in files.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_bytes(content)
+        _put_in_place(scratch, folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _put_in_place(scratch: Path, folder: Path) -> None:
+    scratch.chmod(0o755)
+    if folder.exists() and not (folder / _OUTCOME).exists():
+        shutil.rmtree(folder)
+    with contextlib.suppress(OSError):  # Another builder was quicker.
+        scratch.rename(folder)
+
+
+def _with_outcome(result: Measurement, outcome: dict[str, Any], folder: Path) -> Measurement:
+    result = replace(result, **outcome)
+    return replace(result, artifact=folder.name if result.status == "built" else None)
 
 
 def _file_stamp(path: str) -> str | None:

@@ -2,15 +2,14 @@
 
 import os
 import platform
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernwatch.collect.build import Build
-from kernwatch.collect.cards import measured_peaks
 from kernwatch.collect.lane import Shared
-from kernwatch.collect.preload import preload
 from kernwatch.collect.progress import Progress
-from kernwatch.collect.schedule import Scheduler
+from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import RunWriter
@@ -38,7 +37,7 @@ class Job:
         same_job = (revision.project, revision.branch, revision.commit, device, self.plan_hash)
         workflow = os.environ.get("GITHUB_RUN_ID")
         return Run(
-            id=new_run_id(),
+            id=new_run_id() + (f"-r{repeat + 1}" if repeat else ""),
             kind="measured" if cards else "built",
             revision=revision,
             device=device,
@@ -55,15 +54,26 @@ class Job:
             origin=self.origin,
         )
 
-    def continues(self, data: RunData, cards: Sequence[Card]) -> bool:
-        """Whether `data` is an unfinished run of this very job."""
+    def made(self, earlier: Run, cards: Sequence[Card]) -> bool:
+        """Whether `earlier` is a run of this very job."""
 
         def identity(run: Run) -> tuple[object, ...]:
             revision = run.revision
             where = (revision.project, revision.branch, revision.commit, run.device, run.method)
             return *where, run.plan_hash, run.shard, run.shards
 
-        return not data.complete and identity(data.run) == identity(self.new_run(cards))
+        return identity(earlier) == identity(self.new_run(cards))
+
+    def continues(self, data: RunData, cards: Sequence[Card], repeats: int = 1) -> bool:
+        """Whether this job left off at `data`: within that run, or before its last repeat."""
+        more = not data.complete or repeat_of(data.run) + 1 < repeats
+        return more and self.made(data.run, cards)
+
+
+def repeat_of(run: Run) -> int:
+    """Counted from 0. The id of each repeat after the first ends in its number."""
+    number = re.search(r"-r(\d+)$", run.id)
+    return int(number[1]) - 1 if number else 0
 
 
 def built_run(job: Job) -> RunData:
@@ -73,14 +83,14 @@ def built_run(job: Job) -> RunData:
     return RunData(run, entries, complete=True)
 
 
-def start_run(job: Job, cards: Sequence[Card], repeat: int = 0) -> RunData:
+def start_run(job: Job, cards: Sequence[Card], repeat: int = 0, site: Site = HERE) -> RunData:
     if job.build.target != cards[0].target:
         raise InputError(
             f"These kernels were built for {job.build.target}, and {cards[0].device} is "
             f"{cards[0].target}. Build with --target {cards[0].target}."
         )
-    dtypes = (entry.kernel.problem.dtype for entry in job.build.entries)
-    return RunData(replace(job.new_run(cards, repeat), peaks=measured_peaks(cards[0], dtypes)))
+    dtypes = {entry.kernel.problem.dtype for entry in job.build.entries}
+    return RunData(replace(job.new_run(cards, repeat), peaks=site.peaks(cards[0], dtypes)))
 
 
 def measure_run(
@@ -91,6 +101,7 @@ def measure_run(
     toolchains: Toolchains,
     progress: Progress,
     timeout: float,
+    site: Site = HERE,
 ) -> None:
     """Measure what `data` still lacks, adding each result to it and to the run file."""
 
@@ -107,9 +118,8 @@ def measure_run(
     try:
         writer.write(*not_built)
         data.measurements += not_built
-        preload(ready, build.root, cards[0], toolchains, progress)
         shared = Shared(toolchains, build.root, timeout, clocks)
-        Scheduler(cards, shared, record, progress).run(ready)
+        site.measure(ready, cards, shared, record, progress)
         data.complete = True
     finally:
         writer.end(complete=data.complete)

@@ -34,6 +34,7 @@ class Shared:
 class Lane:
     def __init__(self, card: Card, shared: Shared) -> None:
         self.card, self._shared = card, shared
+        self.label = card.label
         self._worker: Worker | None = None
         self._backend = ""
         self._fresh = True

@@ -25,6 +25,10 @@ _MODULES_FOR_A_WORKER = 4
 _SECONDS_FOR_A_MODULE = 60
 
 
+def needs_preloading(entry: Measurement, card: Card) -> bool:
+    return card.vendor == "nvidia" and entry.backend == "iree" and bool(entry.artifact)
+
+
 def preload(
     entries: Sequence[Measurement],
     root: Path,
@@ -32,9 +36,9 @@ def preload(
     toolchains: Toolchains,
     progress: Progress,
 ) -> None:
-    modules = [entry for entry in entries if entry.backend == "iree" and entry.artifact]
+    modules = [entry for entry in entries if needs_preloading(entry, card)]
     workers = min(_MAX_WORKERS, host.usable_cores(), len(modules) // _MODULES_FOR_A_WORKER)
-    if card.vendor != "nvidia" or workers < 2:
+    if workers < 2:
         return
     python, stop = toolchains.ensure("iree").python, threading.Event()
 

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 from kernwatch.collect.lane import CardLost, Lane, Shared
 from kernwatch.collect.progress import Progress
@@ -15,6 +16,17 @@ from kernwatch.model.hashing import digest
 from kernwatch.model.run import Checkpoint, Measurement
 
 Record = Callable[[Measurement | Checkpoint], None]
+
+
+class AnyLane(Protocol):
+    """A `Lane`, here or on another machine."""
+
+    card: Card
+    label: str
+
+    def measure(self, entry: Measurement) -> Measurement: ...
+    def checkpoint(self, phase: str, backend: str) -> Checkpoint | None: ...
+    def close(self) -> None: ...
 
 
 def card_for(problem: str, cards: Sequence[Card]) -> Card:
@@ -43,11 +55,11 @@ class Scheduler:
         self._changed = threading.Condition()
 
     def run(self, entries: Sequence[Measurement]) -> None:
-        cards = list(self._queues)
+        lanes = [Lane(card, self._shared) for card in self._queues]
         self._assign(entries)
-        self._progress.begin(f"Measuring on {cards[0].device}", len(entries))
+        self._progress.begin(f"Measuring on {lanes[0].card.device}", len(entries))
         try:
-            run_together([partial(self._serve, card) for card in cards], self._shared.stop)
+            run_together([partial(self._serve, lane) for lane in lanes], self._shared.stop)
         finally:
             self._progress.end()
 
@@ -58,13 +70,13 @@ class Scheduler:
         for entry in sorted(entries, key=lambda entry: backends.index(entry.backend)):
             self._queues[card_for(entry.problem, cards)].append(entry)
 
-    def _serve(self, card: Card) -> None:
-        lane, queue = Lane(card, self._shared), self._queues[card]
+    def _serve(self, lane: AnyLane) -> None:
+        queue = self._queues[lane.card]
         try:
             while self._wait_for_work(queue):
                 self._work_through(lane, queue)
         except CardLost as error:
-            self._hand_on(card, str(error))
+            self._hand_on(lane, error)
         finally:
             lane.close()
 
@@ -78,7 +90,7 @@ class Scheduler:
                 self._changed.wait(0.5)
             return bool(queue)
 
-    def _work_through(self, lane: Lane, queue: deque[Measurement]) -> None:
+    def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
         """An entry leaves its queue only when it is recorded."""
         middle, done, backend = len(queue) // 2, 0, queue[0].backend
         self._checkpoint(lane, "start", backend)
@@ -96,20 +108,20 @@ class Scheduler:
             done += 1
         self._checkpoint(lane, "end", backend)
 
-    def _checkpoint(self, lane: Lane, phase: str, backend: str) -> None:
+    def _checkpoint(self, lane: AnyLane, phase: str, backend: str) -> None:
         if checkpoint := lane.checkpoint(phase, backend):
             with self._changed:
                 self._record(checkpoint)
             if phase == "start" and (others := checkpoint.telemetry.get("other_processes")):
                 self._progress.say(
-                    f"{lane.card.label} has other processes on it ({others}), which can slow "
+                    f"{lane.label} has other processes on it ({others}), which can slow "
                     "the kernels. Choose a free one with --gpus."
                 )
 
-    def _hand_on(self, card: Card, reason: str) -> None:
+    def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
         with self._changed:
-            orphans = self._queues.pop(card)
-            name = card.label
+            orphans = self._queues.pop(lane.card)
+            name = lane.label
             if not self._queues:
                 raise JobError(f"{name} cannot be used: {reason}. `kernwatch doctor` tells more.")
             self._progress.say(f"{name} is lost ({reason}); the others take over its work.")

@@ -17,7 +17,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -54,6 +56,19 @@ class Stopped(Exception):
     """The job was asked to stop."""
 
 
+@dataclass(frozen=True)
+class Guest:
+    """For the workers of a thread that runs inside another program, such as Dask."""
+
+    # Once true, every call raises `Stopped`.
+    abandoned: Callable[[], bool]
+    # Variables that the other program set for itself.
+    withheld: Collection[str]
+
+
+guest: ContextVar[Guest | None] = ContextVar("guest", default=None)
+
+
 class Worker:
     """Use and close it in the thread that made it: Linux ends it when that thread ends."""
 
@@ -66,6 +81,10 @@ class Worker:
         stop: threading.Event | None = None,
     ) -> None:
         self._stop = stop or threading.Event()
+        self._guest = guest.get() or Guest(lambda: False, ())
+        inherited = secrecy.public_environment()
+        for name in self._guest.withheld:
+            inherited.pop(name, None)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
@@ -78,7 +97,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**secrecy.public_environment(), **(environment or {})},
+                env={**inherited, **(environment or {})},
                 process_group=0,
             )
         self.call(service, *arguments, timeout=_START_SECONDS)
@@ -88,7 +107,7 @@ class Worker:
         try:
             self._connection.send((method, arguments))
             while not self._connection.poll(0.2):
-                if self._stop.is_set():
+                if self._stop.is_set() or self._guest.abandoned():
                     raise Stopped
                 if time.monotonic() > deadline:
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())

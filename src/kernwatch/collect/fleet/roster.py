@@ -1,0 +1,218 @@
+"""Which of a cluster's workers may build, and which cards may measure."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+
+from kernwatch.collect.fleet import services
+from kernwatch.collect.fleet.cluster import RESOURCE, Cluster, Lost, Peer, Unfit
+from kernwatch.collect.fleet.patience import Patience
+from kernwatch.collect.fleet.session import Session
+from kernwatch.collect.threads import run_together
+from kernwatch.measure.worker import WorkerError
+from kernwatch.model.device import Card
+from kernwatch.model.units import count_of
+
+# A kernel that was in flight on this many lost workers is taken for the cause.
+TRIES = 3
+# The scheduler may still list a worker that has just died.
+_REST_SECONDS = 2
+
+
+@dataclass
+class Member:
+    """A worker that has been looked at."""
+
+    peer: Peer
+    machine: services.Machine
+    cards: list[Card]
+    # The backends whose compiler is known to be the collector's.
+    checked: set[str] = field(default_factory=set)
+
+    def __str__(self) -> str:
+        return f"{self.machine.name} ({self.peer.address})"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A card, as one worker numbers it."""
+
+    member: Member
+    card: Card
+
+    def __str__(self) -> str:
+        return f"{self.card.label} of {self.member}"
+
+
+class Roster:
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: services.Settings,
+        on_cpu: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        self._cluster, self._settings, self._on_cpu, self._say = cluster, settings, on_cpu, say
+        self._members: dict[Peer, Member] = {}
+        self._left_out: dict[Peer, str] = {}
+        self._resting: dict[Peer, float] = {}
+        # Each card as it was first seen, whichever worker has it now.
+        self._cards: dict[tuple[str, str, int], Card] = {}
+        self._retired: dict[Card, str] = {}
+        self._chosen: Seat | None = None
+        self._compilers: dict[str, dict[str, str]] = {}
+
+    def session(self, member: Member, stop: threading.Event, *, on_card: bool = False) -> Session:
+        return Session(self._cluster, member.peer, self._settings, stop, on_card=on_card)
+
+    def choose(self, model: str | None) -> list[Card]:
+        """The cards of the run's one device: `model`, or else the one with the most cards."""
+        patience = self.patience(measuring=True, model=model)
+        while True:
+            found = self._seats(self._fit(lambda peer: peer.gpus > 0))
+            counts = Counter(card.device for card in found)
+            if patience.is_met(model in counts if model else bool(counts)):
+                break
+            time.sleep(0.2)
+        device = model or min(counts, key=lambda name: (-counts[name], name))
+        if not model and len(counts) > 1:
+            listing = ", ".join(f"{count} of {name!r}" for name, count in sorted(counts.items()))
+            self._say(
+                f"The workers have unlike devices: {listing}. One run takes one kind, so this one "
+                f"takes {device!r}; --model NAME chooses another."
+            )
+        cards = [card for card in found if card.device == device]
+        self._chosen = found[cards[0]]
+        hosts = ", ".join(sorted({found[card].member.machine.name for card in cards}))
+        self._say(f"Measuring on {count_of(len(cards), 'card')} of {device}, on {hosts}.")
+        return cards
+
+    def require(self, compilers: dict[str, dict[str, str]]) -> None:
+        """From now on a worker must have these versions of each backend's compiler."""
+        self._compilers |= compilers
+
+    def seats(self) -> dict[Card, Seat]:
+        """The chosen device's cards that can be reached now, each through one worker."""
+        assert self._chosen
+        device, found = self._chosen.card.device, self._seats(self._able(lambda p: p.gpus > 0))
+        return {
+            c: seat for c, seat in found.items() if c.device == device and c not in self._retired
+        }
+
+    def builders(self) -> list[Member]:
+        """Workers without a GPU, or for want of any, those with one: none measures yet."""
+        return self._able(lambda peer: not peer.gpus) or self._able(lambda peer: peer.gpus > 0)
+
+    def lose(self, member: Member, error: Lost) -> None:
+        if isinstance(error, Unfit):
+            self._leave_out(member.peer, str(member), str(error))
+        else:
+            self._resting[member.peer] = time.monotonic() + _REST_SECONDS
+
+    def retire(self, card: Card, why: str) -> None:
+        self._retired[card] = why
+
+    def patience(self, *, measuring: bool, model: str | None = None) -> Patience:
+        wanted = f"a worker with a {RESOURCE} resource" if measuring else "a worker to build on"
+        if measuring and (model := model or (self._chosen and self._chosen.card.device)):
+            wanted += f" and the device {model!r}"
+        return Patience(wanted, self._cluster.wait, partial(self._explain, measuring), self._say)
+
+    def _explain(self, measuring: bool) -> tuple[bool, str]:
+        """Whether every worker that could have served is unfit, and what the user should know."""
+        peers = self._cluster.peers()
+        candidates = [peer for peer in peers if peer.gpus or not measuring]
+        reasons = [self._left_out[peer] for peer in candidates if peer in self._left_out]
+        hopeless = bool(candidates) and len(reasons) == len(candidates)
+        lines = [f"The cluster at {self._cluster.address} has {count_of(len(peers), 'worker')}."]
+        if measuring and (devices := sorted({card.device for card in self._cards.values()})):
+            lines.append(f"Devices seen: {', '.join(map(repr, devices))}.")
+        lines += [*reasons[:3], *list(self._retired.values())[:3]]
+        if not hopeless:
+            resource = f" --resources {RESOURCE}=1" if measuring else ""
+            lines.append(
+                f"Start one with `dask worker {self._cluster.address}{resource}`, or raise --wait."
+            )
+        return hopeless, " ".join(lines)
+
+    def _seats(self, members: Iterable[Member]) -> dict[Card, Seat]:
+        seats: dict[Card, Seat] = {}
+        for member in members:
+            for number, card in enumerate(member.cards):
+                # The partitions of one card may all report its UUID.
+                partition = sum(other.uuid == card.uuid for other in member.cards[:number])
+                known = self._cards.setdefault((card.device, card.uuid, partition), card)
+                seats.setdefault(known, Seat(member, card))
+        return seats
+
+    def _able(self, wanted: Callable[[Peer], bool]) -> list[Member]:
+        """Those that can make and run the chosen device's code."""
+        assert self._chosen
+        chosen, members = self._chosen, self._fit(wanted)
+        if chosen.card.target != "cpu":
+            return members
+        # IREE compiles for the very CPU that it runs on.
+        for member in members:
+            if member.machine.cpu_features != chosen.member.machine.cpu_features:
+                why = f"its CPU is not of the kind that {chosen.member.machine.name} has"
+                self._leave_out(member.peer, str(member), why)
+        return [member for member in members if member.peer not in self._left_out]
+
+    def _fit(self, wanted: Callable[[Peer], bool]) -> list[Member]:
+        def available() -> list[Peer]:
+            moment = time.monotonic()
+            usable = (p for p in peers if p not in self._left_out)
+            return [p for p in usable if self._resting.get(p, moment) <= moment]
+
+        peers = [peer for peer in self._cluster.peers() if wanted(peer)]
+        if new := [peer for peer in available() if not self._is_examined(peer)]:
+            stop = threading.Event()
+            run_together([partial(self._examine, peer, stop) for peer in new], stop)
+        return [self._members[peer] for peer in available() if self._is_examined(peer)]
+
+    def _is_examined(self, peer: Peer) -> bool:
+        return peer in self._members and self._members[peer].checked >= self._compilers.keys()
+
+    def _examine(self, peer: Peer, stop: threading.Event) -> None:
+        try:
+            theirs = self._cluster.run(peer, services.release, stop=stop)
+            if theirs != services.RELEASE:
+                raise Unfit(
+                    f"it has kernwatch {theirs}, and the collector has {services.RELEASE}. "
+                    "Install the same on both, and restart the worker"
+                )
+            with closing(Session(self._cluster, peer, self._settings, stop)) as session:
+                if peer not in self._members:
+                    cards = session.call("cards", self._on_cpu) if peer.gpus else []
+                    held = cards[: max(1, int(peer.gpus))]
+                    self._members[peer] = Member(peer, session.call("machine"), held)
+                self._check_compilers(self._members[peer], session)
+        except (Unfit, WorkerError) as error:
+            self._leave_out(peer, str(self._members.get(peer, peer.address)), str(error))
+        except Lost:
+            self._resting[peer] = time.monotonic() + _REST_SECONDS
+
+    def _check_compilers(self, member: Member, session: Session) -> None:
+        for backend in self._compilers.keys() - member.checked:
+            assert self._chosen
+            ours = self._compilers[backend]
+            theirs = session.call("compiler", backend, self._chosen.card.target, ours)
+            if theirs != ours:
+                raise Unfit(
+                    f"its {backend} compiler is {_spell(theirs)}, and the collector's is "
+                    f"{_spell(ours)}. Install the same on both, or name it with --toolchain"
+                )
+            member.checked.add(backend)
+
+    def _leave_out(self, peer: Peer, name: str, why: str) -> None:
+        if peer not in self._left_out:
+            self._left_out[peer] = f"The worker {name} is left out: {why}."
+            self._say(self._left_out[peer])
+
+
+def _spell(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())

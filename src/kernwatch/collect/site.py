@@ -1,0 +1,36 @@
+"""Where a job's kernels are built and measured."""
+
+from collections.abc import Collection, Sequence
+
+from kernwatch.collect.build import Order, Pool
+from kernwatch.collect.cards import measured_peaks
+from kernwatch.collect.lane import Shared
+from kernwatch.collect.preload import preload
+from kernwatch.collect.progress import Progress
+from kernwatch.collect.schedule import Record, Scheduler
+from kernwatch.model.device import Card, Peak
+from kernwatch.model.run import Measurement
+
+
+class Site:
+    """This machine. A fleet overrides each method."""
+
+    def pool(self, order: Order) -> Pool:
+        return Pool(order)
+
+    def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
+        return measured_peaks(card, dtypes)
+
+    def measure(
+        self,
+        entries: Sequence[Measurement],
+        cards: Sequence[Card],
+        shared: Shared,
+        record: Record,
+        progress: Progress,
+    ) -> None:
+        preload(entries, shared.artifacts, cards[0], shared.toolchains, progress)
+        Scheduler(cards, shared, record, progress).run(entries)
+
+
+HERE = Site()
