@@ -1,8 +1,6 @@
-import os
-import subprocess
-
 import pytest
 
+from fake_github import Repository, pull_request_variables
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.errors import InputError
 
@@ -11,6 +9,19 @@ WHEEL = {"iree-compiler": "3.5.0rc20250609", "iree-compiler-commit": "ab" * 20}
 
 def resolve(**flags):
     return resolve_revision(RevisionFlags(**flags), lambda: WHEEL)[0]
+
+
+def source(**flags):
+    return resolve_revision(RevisionFlags(**flags), lambda: WHEEL)[1]
+
+
+@pytest.fixture
+def workflow(monkeypatch):
+    def enter(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return enter
 
 
 def test_the_wheel_names_the_commit_and_its_date():
@@ -26,18 +37,53 @@ def test_another_project_does_not_borrow_irees_commit():
 
 
 def test_a_checkout_gives_commit_branch_and_ancestry(tmp_path):
-    def git(*arguments):
-        command = ["git", "-C", tmp_path, "-c", "user.name=t", "-c", "user.email=t@example.com"]
-        environment = os.environ | {"GIT_COMMITTER_DATE": "2025-03-01T00:00:00Z"}
-        return subprocess.check_output([*command, *arguments], text=True, env=environment).split()
-
-    git("init", "--quiet", "--initial-branch=trunk")
-    for message in "abc":
-        git("commit", "--quiet", "--allow-empty", "--message", message)
-    head, *ancestors = git("rev-list", "HEAD")
+    repo = Repository(tmp_path)
+    repo.git("switch", "--quiet", "--create", "trunk")
+    head, *ancestors = reversed([repo.commit() for _ in range(3)])
     revision = resolve(repo=tmp_path)
     assert (revision.commit, revision.ancestors, revision.branch) == (head, ancestors, "trunk")
-    assert (revision.order_source, revision.commit_date) == ("git", "2025-03-01T00:00:00Z")
+    assert (revision.order_source, revision.commit_date) == ("git", "2025-03-01T00:03:00Z")
     assert resolve(repo=tmp_path, commit=ancestors[0][:8]).commit == ancestors[0]
     with pytest.raises(InputError, match="no one commit"):
         resolve(repo=tmp_path, commit="--all")
+
+
+def test_a_pull_request_is_its_head_and_knows_its_merge_base(tmp_path, workflow):
+    repo = Repository(tmp_path / "repo")
+    root, fork, tip = (repo.commit() for _ in range(3))
+    repo.git("switch", "--quiet", "--detach", fork)
+    inner, head = repo.commit(), repo.commit()
+    repo.git("switch", "--quiet", "--detach", tip)
+    repo.git("merge", "--quiet", "--no-ff", "--message", "merge", head)
+    merge = repo.git("rev-parse", "HEAD")
+    workflow(pull_request_variables(tmp_path, head, tip))
+    assert (resolve().commit, resolve().base_line) == (head, [tip])
+    assert "fetch-depth: 0" in source()
+
+    workflow({"GITHUB_WORKSPACE": repo.folder, "GITHUB_SHA": merge})
+    for flags in ({}, {"repo": repo.folder}, {"commit": merge}, {"branch": "main"}):
+        revision = resolve(**flags)
+        assert (revision.commit, revision.branch, revision.pull_request) == (head, "topic", 7)
+        assert revision.base_line == [fork, root]
+    assert "merge commit" in source()
+    assert resolve(commit=inner).pull_request == 7
+    assert (resolve(commit=fork).pull_request, resolve(commit=fork).branch) == (None, "main")
+
+
+def test_a_forks_main_is_not_ours(tmp_path, workflow):
+    workflow(pull_request_variables(tmp_path, "a" * 40, "b" * 40, 3, "main", "visitor/compiler"))
+    assert (resolve().branch, resolve().pull_request) == ("visitor:main", 3)
+    (tmp_path / "event.json").write_text("{}")
+    with pytest.raises(InputError, match="GITHUB_EVENT_PATH"):
+        resolve()
+
+
+def test_a_push_names_its_commit_and_a_schedule_leaves_that_to_the_wheel(workflow):
+    workflow({"GITHUB_EVENT_NAME": "push", "GITHUB_SHA": "c" * 40, "GITHUB_REF_NAME": "release"})
+    assert (resolve().commit, resolve().branch) == ("c" * 40, "release")
+    workflow({"GITHUB_EVENT_NAME": "schedule"})
+    assert (resolve().commit, resolve().branch) == ("ab" * 20, "main")
+    assert resolve(project="triton").commit == "c" * 40
+    workflow({"GITHUB_EVENT_NAME": "push", "GITHUB_SHA": "0" * 40})
+    with pytest.raises(InputError, match="all-zero"):
+        resolve()

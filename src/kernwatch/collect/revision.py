@@ -1,22 +1,27 @@
 """Whose commit a run belongs to, and its place in history."""
 
+import os
 import re
-import subprocess
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernwatch.errors import InputError, JobError
+from kernwatch.collect import checkout
+from kernwatch.errors import InputError
+from kernwatch.formats.github_event import Event, PullRequest, current_event
 from kernwatch.model.run import (
     DEFAULT_BRANCH,
     DEFAULT_PROJECT,
+    MAIN_BRANCHES,
     Revision,
     now,
     parse_commit,
     parse_date,
 )
 
-_MAX_ANCESTORS = 2000
+# These are about one commit. A schedule only happens to start on one, perhaps of another project.
+_COMMIT_EVENTS = ("push", "merge_group")
 
 
 @dataclass(frozen=True)
@@ -32,66 +37,91 @@ def resolve_revision(
     flags: RevisionFlags, iree_versions: Callable[[], dict[str, str]]
 ) -> tuple[Revision, str]:
     """The revision, and where its commit came from, in words."""
-    date = parse_date(flags.date) if flags.date else None
-    project, branch = flags.project or DEFAULT_PROJECT, flags.branch
-    ancestors: list[str] = []
-    order_source = "date" if date else "measured"
-    if flags.repo:
-        commit, date, ancestors = _from_checkout(flags.repo, flags.commit or "HEAD")
-        branch = branch or git(flags.repo, "branch", "--show-current")
-        order_source = "git"
+    event = current_event()
+    if event and event.pull_request:
+        return _of_pull_request(flags, event, event.pull_request)
+    is_iree = (flags.project or DEFAULT_PROJECT).lower() == DEFAULT_PROJECT
+    if flags.commit or flags.repo:
+        revision = _named(flags)
         source = "from --commit" if flags.commit else f"the HEAD of {flags.repo}"
-    elif flags.commit:
-        commit, source = parse_commit(flags.commit), "from --commit"
-    elif project.lower() != DEFAULT_PROJECT:
-        raise InputError(f"Which commit of {project} is this? Give --commit SHA or --repo DIR.")
+    elif event and (event.name in _COMMIT_EVENTS or not is_iree):
+        repo = checkout_with(event.commit, None, event)
+        revision = _named(replace(flags, commit=event.commit, repo=repo))
+        source = "from GitHub Actions"
+    elif is_iree:
+        return _of_wheel(flags, iree_versions())
     else:
-        versions = iree_versions()
-        if "iree-compiler-commit" not in versions:
-            raise InputError("The IREE compiler names no commit. Give --commit SHA or --repo DIR.")
-        commit = parse_commit(versions["iree-compiler-commit"])
-        source = f"from the IREE compiler {versions['iree-compiler']}"
-        if not date and (stamp := re.search(r"rc(20\d{6})", versions["iree-compiler"])):
-            date, order_source = parse_date(stamp[1]), "wheel"
-    revision = Revision(
-        project=project,
+        raise InputError(
+            f"Which commit of {flags.project} is this? Give --commit SHA or --repo DIR."
+        )
+    if event and event.branch and event.commit.startswith(revision.commit):
+        revision = replace(revision, branch=_branch(flags, event.branch))
+    return revision, source
+
+
+def checkout_with(commit: str, repo: Path | None, event: Event | None) -> Path | None:
+    """`repo`, or else the workflow's own checkout, if it has the commit."""
+    folders = (repo, event.workspace if event and shutil.which("git") else None)
+    return next((f for f in folders if f and checkout.find_commit(f, commit)), None)
+
+
+def _branch(flags: RevisionFlags, of_event: str) -> str:
+    """A runner's settings may name main for its nights, which must not rename other branches."""
+    return flags.branch if flags.branch and flags.branch not in MAIN_BRANCHES else of_event
+
+
+def _named(flags: RevisionFlags) -> Revision:
+    date = parse_date(flags.date) if flags.date else None
+    order_source, branch = "date" if date else "measured", flags.branch
+    if flags.repo:
+        commit = checkout.checkout_commit(flags.repo, flags.commit or "HEAD")
+        date, order_source = checkout.commit_date(flags.repo, commit), "git"
+        branch = branch or checkout.git(flags.repo, "branch", "--show-current")
+    else:
+        commit = parse_commit(flags.commit or "")
+    return Revision(
+        project=flags.project or DEFAULT_PROJECT,
         branch=branch or DEFAULT_BRANCH,
         commit=commit,
         commit_date=date or now(),
         order_source=order_source,
-        ancestors=ancestors,
+        ancestors=checkout.first_parents(flags.repo, commit)[1:] if flags.repo else [],
     )
-    return revision, source
 
 
-def checkout_commit(repo: Path, name: str) -> str:
-    """The full SHA of a commit, branch or tag."""
-    if re.fullmatch("0{40,}", name):
-        parse_commit(name)
-    if not git(repo, "rev-parse", "--git-dir"):
-        raise InputError(
-            f"--repo {repo} is not a git checkout that this user may read. Give the checkout of "
-            "the project under test."
+def _of_wheel(flags: RevisionFlags, versions: dict[str, str]) -> tuple[Revision, str]:
+    if "iree-compiler-commit" not in versions:
+        raise InputError("The IREE compiler names no commit. Give --commit SHA or --repo DIR.")
+    revision = _named(replace(flags, commit=versions["iree-compiler-commit"]))
+    if not flags.date and (stamp := re.search(r"rc(20\d{6})", versions["iree-compiler"])):
+        revision = replace(revision, commit_date=parse_date(stamp[1]), order_source="wheel")
+    return revision, f"from the IREE compiler {versions['iree-compiler']}"
+
+
+def _of_pull_request(flags: RevisionFlags, event: Event, pull: PullRequest) -> tuple[Revision, str]:
+    """Only a commit that the base branch has may enter a history from here."""
+    merge = os.environ.get("GITHUB_SHA") if event.name == "pull_request" else None
+    repo = checkout_with(flags.commit or event.commit, flags.repo, event)
+    name = flags.commit and ((repo and checkout.find_commit(repo, flags.commit)) or flags.commit)
+    commit = name if name and name != merge else event.commit
+    repo = checkout_with(commit, repo, event)
+    revision = _named(replace(flags, commit=commit, repo=repo))
+    base = pull.base_commit or f"origin/{pull.base_branch}"
+    line = checkout.fork_line(repo, base, revision.commit) if repo else []
+    if commit != event.commit and (line[0] if line else base).startswith(revision.commit):
+        branch = flags.branch or pull.base_branch or DEFAULT_BRANCH
+        return replace(revision, branch=branch), "from --commit"
+    source = f"of pull request #{pull.number}"
+    if not line:
+        source += "; its merge base is unknown, so check it out with `fetch-depth: 0`"
+    if repo and merge and merge != event.commit and checkout.find_commit(repo, "HEAD") == merge:
+        source += (
+            "; the checkout is at GitHub's merge commit, which also has the base branch's newer "
+            "changes, so give it `ref: ${{ github.event.pull_request.head.sha }}`"
         )
-    commit = git(repo, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    if not commit:
-        raise InputError(f"{repo} has no one commit {name!r}. Fetch it, or give more of its SHA.")
-    return commit
-
-
-def _from_checkout(repo: Path, name: str) -> tuple[str, str, list[str]]:
-    commit = checkout_commit(repo, name)
-    date = git(repo, "show", "--no-patch", "--no-show-signature", "--format=%cI", commit)
-    line = git(repo, "rev-list", "--first-parent", f"--max-count={_MAX_ANCESTORS + 1}", commit)
-    return commit, parse_date(date), line.split()[1:]
-
-
-def git(repo: Path, *arguments: str) -> str:
-    """Empty if the command fails."""
-    try:
-        done = subprocess.run(
-            ["git", "-C", repo, *arguments], capture_output=True, text=True, errors="replace"
-        )
-    except FileNotFoundError:
-        raise JobError("--repo needs git, which is not on PATH. Install it.") from None
-    return "" if done.returncode else done.stdout.strip()
+    return replace(
+        revision,
+        branch=_branch(flags, pull.branch),
+        pull_request=pull.number,
+        base_line=line or list(filter(None, [pull.base_commit])),
+    ), source

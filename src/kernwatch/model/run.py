@@ -16,6 +16,7 @@ METHOD = 1
 
 DEFAULT_PROJECT = "iree"
 DEFAULT_BRANCH = "main"
+MAIN_BRANCHES = (DEFAULT_BRANCH, "master")
 
 FAILURES = ("build_failed", "run_failed", "timeout", "wrong")
 STATUSES = ("ok", "built", "unsupported", *FAILURES, "invalid")

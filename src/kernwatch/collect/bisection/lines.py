@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Protocol
 
 from kernwatch.collect import cache, toolchains
+from kernwatch.collect.checkout import checkout_commit, git
 from kernwatch.collect.releases import Release, Releases, parse_release
-from kernwatch.collect.revision import checkout_commit, git
 from kernwatch.collect.toolchains import Toolchain
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.run import Measurement
