@@ -13,6 +13,7 @@ from kernwatch.analysis.fitting import muted
 from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, STATES, Grid
 from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs
+from kernwatch.analysis.skipped import IDENTICAL, with_skipped_times
 from kernwatch.analysis.thresholds import Past, ratio_noise, recall, thresholds
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.units import count_of
@@ -38,6 +39,7 @@ def judge_sides(
     grid: Grid, past: Grid | None, settings: AlertSettings, *, across_devices: bool = False
 ) -> Judged:
     """`grid` has two points, the base and the head; `past` has the nights up to the base."""
+    grid = with_skipped_times(grid, past)
     first = np.zeros(len(grid.kernels), int)
     pairs = Pairs(grid, first, first + 1, grid.time[:, 0], grid.time[:, 1], first)
     return _judge(pairs, recall(grid, past, settings), settings, "machine" * across_devices)
@@ -99,13 +101,15 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
     )
     real = np.isin(verdicts, ("slower", "worse")) & np.isin(causes, ("code", "unknown"))
     silent = muted(grid, settings)
+    head_status = np.array(STATES)[pairs.head(grid.status)]
+    skipped = grid.measured & (head_status == "built") & pairs.same_code
     rows = cause.row_table(pairs, np.arange(len(moved)), verdicts, causes, threshold).assign(
         code=pd.Series(np.select([pairs.same_code, pairs.new_code], [1, 2])).map(
             {1: "same", 2: "changed"}
         ),
         regression=(real | (verdicts == "broken")) & ~silent,
         base_status=np.array(STATES)[pairs.base(grid.status)],
-        head_status=np.array(STATES)[pairs.head(grid.status)],
+        head_status=np.where(skipped, IDENTICAL, head_status),
     )
     hushed = int(((real | (verdicts == "broken")) & silent).sum())
     return Judged(pairs, machine, rows, list(_notes(pairs, past, machine, hushed)))
@@ -121,7 +125,7 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
         "faster": moved & (pairs.move < 0),
         "broken": worked & fails,
         "worse": pairs.faults != "",
-        "fixed": failed & works,
+        "fixed": failed & works & ~((head == BUILT) & pairs.same_code),
         "added": np.isin(base, _ABSENT) & ~np.isin(head, _ABSENT),
         "removed": np.isin(head, _ABSENT) & ~np.isin(base, _ABSENT),
         "same": (np.abs(pairs.move) < doubtful)
@@ -134,7 +138,7 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
 
 def _notes(pairs: Pairs, past: Past, machine: MachineMove, hushed: int) -> Iterator[str]:
     grid = pairs.grid
-    if (grid.status == BUILT).any():
+    if not grid.measured and (grid.status == BUILT).any():
         yield "Kernels that were only built have no times."
         if changed := int(pairs.new_code.sum()):
             yield f"The code of {count_of(changed, 'kernel')} changed."

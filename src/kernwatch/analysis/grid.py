@@ -49,6 +49,8 @@ class Grid:
     point_of_run: dict[str, int]
     project: str
     imported: bool
+    # Whether the runs timed kernels: then one that is only `built` was skipped as identical.
+    measured: bool
     on_cpu: bool
     names: dict[int, Any]
     # One row a point, and one column a canary.
@@ -137,6 +139,7 @@ def make_grid(cells: Cells, runs: pd.DataFrame, point_of_run: Array, width: int)
         point_of_run=dict(zip(runs["run"], point_of_run.tolist(), strict=True)),
         project=next(iter(runs["project"]), ""),
         imported=bool((runs["kind"] == "imported").any()),
+        measured=bool((runs["kind"] == "measured").any()),
         on_cpu=bool((runs["target"] == "cpu").any()),
         names=cells.names,
         canaries=canaries.groupby(point_of_run).median().reindex(range(width)),

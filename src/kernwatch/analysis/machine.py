@@ -16,7 +16,7 @@ AGREE = 0.75
 SMALLEST = 0.01
 MAX_OVERHEAD_US = 50
 MIN_SMALL_KERNELS = 6
-CANARY_NOISE, HOST_CANARY_NOISE = 0.02, 0.15
+CANARY_NOISE, HOST_CANARY_NOISE, LAUNCH_CANARY_NOISE = 0.02, 0.15, 0.1
 # Wave compiles with IREE, so one commit can move both.
 _KIN = {"wave": "iree"}
 
@@ -37,13 +37,16 @@ def machine_move(pairs: Pairs, canaries: pd.Series) -> MachineMove:
     """`canaries` are the ratios of the canaries' times."""
     backends, controls = pairs.grid.backends, pairs.timed & pairs.same_code
     canary = _canary_move(canaries, pairs.grid.on_cpu)
+    launches_held = abs(np.log(canaries.get("launch", np.nan))) < LAUNCH_CANARY_NOISE
     names = np.unique(backends[pairs.timed]).tolist()
     moves = {name: _common_move(pairs, backends == name) for name in names}
     expected, evidence, overheads = np.zeros(len(backends)), {}, {}
     for name in names:
         own = pairs.timed & (backends == name)
         witnesses = controls & own if (controls & own).sum() >= MIN_WITNESSES else controls
-        if overhead := _overhead(pairs, own, witnesses):
+        # With only changed kernels timed, the canary alone can say that launches cost the same.
+        vouched = launches_held and not witnesses.any() and pairs.new_code[own].all()
+        if not vouched and (overhead := _overhead(pairs, own, witnesses)):
             expected[own], overheads[name] = _added(overhead, pairs.base_us[own]), overhead
             evidence[name] = (
                 f"Small kernels all take about {format_time(abs(overhead))} "

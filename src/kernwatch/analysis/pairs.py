@@ -77,6 +77,7 @@ class Pairs:
         """How each kernel's code got worse, or "". Where there are times, they are the judge."""
         status = self.grid.status
         only_built = (self.base(status) == BUILT) & (self.head(status) == BUILT)
+        only_built &= not self.grid.measured
         rows, faults = np.flatnonzero(only_built & self.new_code), np.full(len(status), "", object)
         faults[rows] = [fault_of(*sides) or "" for sides in self.code_stats(rows)]
         return faults

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from kernwatch.analysis.skipped import IDENTICAL
 from kernwatch.model.run import FAILURES
 from kernwatch.model.units import count_of, format_ratio
+
+NO_BASELINE = "No baseline"
 
 
 def geomean(rows: pd.DataFrame) -> float | None:
@@ -21,18 +24,21 @@ def left_out(rows: pd.DataFrame) -> Iterator[str]:
     for verdict, base, head in rest.itertuples(index=False):
         if verdict in ("added", "removed", "broken", "fixed"):
             yield verdict
+        elif head == IDENTICAL:
+            yield "skipped as identical"
         elif base in FAILURES and head in FAILURES:
             yield "failing on both sides"
         else:
             doubted = (status for status in (base, head) if status in ("suspect", "invalid"))
-            other = {"built": "only built", "ok": "on different clocks"}.get(head, "unsupported")
+            other = "on different clocks" if head == "ok" else "unsupported"
+            other = "only built" if "built" in (base, head) else other
             yield next(doubted, other)
 
 
 def summary(rows: pd.DataFrame, kind: str, base: str, head: str, *, has_baseline: bool) -> str:
     """It says "No regression" only where something was compared."""
     if not has_baseline:
-        return f"No baseline: nothing can be said of {head}."
+        return f"{NO_BASELINE}: nothing can be said of {head}."
     counts, mean = rows["verdict"].value_counts(), geomean(rows)
     compared, broken = int(rows["ratio"].notna().sum()), int(counts.get("broken", 0))
     change = format_ratio(mean or 1).replace("no change", "unchanged")
@@ -43,12 +49,13 @@ def summary(rows: pd.DataFrame, kind: str, base: str, head: str, *, has_baseline
     real = int((slower & rows["regression"]).sum())
     only_built = (rows["base_status"] == "built") & (rows["head_status"] == "built")
     built, unclear = int(only_built.sum()), rows["verdict"] == "unclear"
+    identical = int((rows["head_status"] == IDENTICAL).sum())
     if rows["regression"].any():
         worse = {"slower": real, "with worse code": int(counts.get("worse", 0)), "broken": broken}
         lead = "Regression: " + " and ".join(
             f"{count_of(count, 'kernel')} {word}" for word, count in worse.items() if count
         )
-    elif compared:
+    elif compared or (identical and not unclear.any()):
         lead = "No regression"
     elif built:
         return (
@@ -56,13 +63,14 @@ def summary(rows: pd.DataFrame, kind: str, base: str, head: str, *, has_baseline
             "none was timed."
         )
     else:
-        return "No baseline: no kernel has a time on both sides."
+        return f"{NO_BASELINE}: no kernel has a time on both sides."
     rest = {
         "slower by the machine": (slower & (rows["cause"] == "machine")).sum(),
         "slower by noise": (slower & (rows["cause"] == "noise")).sum(),
         **{word: counts.get(word, 0) for word in ("faster", "fixed")},
         "unclear": (unclear & ~only_built).sum(),
         "with other new code": (unclear & only_built).sum(),
+        "skipped as identical": identical,
     }
     others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)
     return "; ".join(part for part in (lead, others, overall) if part) + "."

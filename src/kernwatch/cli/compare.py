@@ -1,10 +1,10 @@
 """`kernwatch compare`"""
 
+import os
 from operator import itemgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from kernwatch.cli.options import Reading, Selecting
 from kernwatch.cli.output import (
@@ -16,9 +16,9 @@ from kernwatch.cli.output import (
     printable,
     say,
 )
-from kernwatch.errors import InputError
+from kernwatch.cli.sides import Sides
+from kernwatch.errors import JobError
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.selection import Selection
 from kernwatch.model.units import count_of, format_ratio, format_time
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 REGRESSION_STATUS = 1
 SHOWN_ROWS = 20
-_SUFFIXES = (".csv", ".json", ".jsonl", ".gz", ".zip")
 
 
 def _verdict(row: Record) -> str:
@@ -53,15 +52,15 @@ KERNEL_COLUMNS: Columns = {
 
 
 def compare(
-    base: Annotated[
-        str, Argument(metavar="BASE", help="A commit, a run's id, latest~N, or a result file.")
-    ],
-    head: Annotated[str, Argument(metavar="HEAD", help="The same, for the side under test.")],
+    sides: Sides,
     selecting: Selecting,
     reading: Reading,
     fail_on_regression: Annotated[
         bool,
         Option("--fail-on-regression", help="Exit with 1 on a slowdown, worse code or a failure."),
+    ] = False,
+    fail_on_no_baseline: Annotated[
+        bool, Option("--fail-on-no-baseline", help="Exit with 3 if there is nothing to compare.")
     ] = False,
     every: Annotated[bool, Option("--all", help="List every kernel in the table.")] = False,
     output_format: Annotated[
@@ -69,11 +68,14 @@ def compare(
         Option("--format", help="How to print it. Markdown fits a pull request's comment."),
     ] = "table",
 ) -> None:
-    """Compare two commits, or two result files with no store."""
+    """Compare two commits, or two result files with no store.
+
+    With neither side, it compares a pull request's head with its merge base.
+    """
     from kernwatch.query.compare import comparison_record
     from kernwatch.report.markdown import comparison_markdown
 
-    comparison = _comparison(base, head, selecting.parse(), reading)
+    comparison = sides.compare(selecting.parse(), reading)
     if output_format == "markdown":
         print(comparison_markdown(comparison), end="")
     elif output_format == "table":
@@ -88,26 +90,21 @@ def compare(
             say(line)
     if fail_on_regression and comparison.has_regression:
         raise Exit(REGRESSION_STATUS)
+    if not comparison.has_baseline:
+        _no_baseline(comparison, fail_on_no_baseline, fail_on_regression)
 
 
-def _comparison(base: str, head: str, selection: Selection, reading: Reading) -> "Comparison":
-    from kernwatch.query.compare import compare_commits
-    from kernwatch.query.compare_files import compare_files
-
-    files = [side for side in (base, head) if _is_path(side)]
-    if len(files) == 2:
-        return compare_files(base, head, selection, reading.device)
-    if files:
-        raise InputError(
-            f"{files[0]} names a file, and the other side does not. Give two files, or store it "
-            "with `kernwatch import` and give two commits."
+def _no_baseline(comparison: "Comparison", fail: bool, gating: bool) -> None:
+    advice = f"Measure the base on the same device as {comparison.head_label}."
+    if fail:
+        raise JobError(f"There is no baseline. {advice}")
+    if gating:
+        # GitHub shows such a line on the pull request's checks.
+        lead = "::warning::" if os.environ.get("GITHUB_ACTIONS") else "Warning: "
+        say(
+            f"{lead}NO BASELINE, so this passes without a check. {advice} --fail-on-no-baseline "
+            "makes it fail."
         )
-    return compare_commits(*reading.open(), selection, base, head)
-
-
-def _is_path(side: str) -> bool:
-    """A folder that is named after a commit takes `./` before it."""
-    return "/" in side or (len(side) < 256 and Path(side).is_file()) or side.endswith(_SUFFIXES)
 
 
 def _print_summary(comparison: "Comparison", every: bool) -> None:

@@ -1,13 +1,14 @@
 """Which runs stand on the two sides of a comparison, and which tell their noise."""
 
+import re
 from dataclasses import dataclass
 
 import pandas as pd
 
 from kernwatch.errors import InputError
 from kernwatch.model.units import count_of
-from kernwatch.query.lines import ancestors, without_orphans
-from kernwatch.query.runs import LATEST, Scope, find_runs, list_runs, main_line
+from kernwatch.query.lines import ancestors, trunk_of, without_orphans
+from kernwatch.query.runs import LATEST, Scope, find_runs, list_runs, tracked
 from kernwatch.store.commits import ambiguous, read_parents
 from kernwatch.store.database import Store
 
@@ -36,7 +37,8 @@ class Matched:
     notes: list[str]
 
 
-def match_runs(store: Store, scope: Scope, base: str, head: str) -> Matched:
+def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Matched:
+    """With no `base`, that is the head's merge base, or else its parent."""
     runs = list_runs(store, scope)
     head_runs = _find(store, runs, head)
     project, head_commit = head_runs.iloc[-1][["project", "commit"]]
@@ -46,11 +48,20 @@ def match_runs(store: Store, scope: Scope, base: str, head: str) -> Matched:
     # A pull request's base is on another branch, and may have run only on another device.
     everywhere = list_runs(store, Scope(project))
     others = everywhere[~everywhere["run"].isin(head_runs["run"])]
+    trunk = trunk_of(store, everywhere)
+    merge_base = next(reversed(head_runs["merge_base"].dropna().tolist()), None)
+    base, notes = _base_to_use(base, merge_base, everywhere, parents)
+    if not (base := base or parents.get(head_commit)):
+        matches = [Match(own[:0], own, own[:0]) for _, own in head_runs.groupby(_ALIKE)]
+        notes = [
+            "No baseline: the commit's ancestors are unknown. Collect it from a full checkout."
+        ]
+        return Matched(matches, None, head_commit, "", head_commit, notes)
     if base.startswith(LATEST) or (everywhere["run"] == base).any():
         named = _find(store, runs if base.startswith(LATEST) else everywhere, base)
         asked = named["commit"].iloc[0]
     else:
-        asked = _known_commit(everywhere, parents, base)
+        asked = base if base == merge_base else known_commit(everywhere, parents, base)
         named = everywhere[everywhere["commit"] == asked]
     base_reference = base if (named["run"] == base).any() else asked
     head_reference = head if (head_runs["run"] == head).any() else head_commit
@@ -62,10 +73,9 @@ def match_runs(store: Store, scope: Scope, base: str, head: str) -> Matched:
     if base_reference == base and base != asked:
         head_runs, others = head_runs[head_runs["run"] != base], everywhere
     named = named[named["run"].isin(others["run"])]
-    trunk = without_orphans(store, main_line(everywhere))
     lineage = [] if base_reference != asked else list(ancestors(asked, parents))
 
-    matches, notes = [], []
+    matches = []
     for _, own in head_runs.groupby(_ALIKE):
         found, note = _baseline(own, named, others, lineage, trunk, asked)
         matches.append(Match(found, own, _past(own, found, trunk)))
@@ -86,7 +96,35 @@ def _find(store: Store, runs: pd.DataFrame, reference: str) -> pd.DataFrame:
     return find_runs(without_orphans(store, runs) if counted else runs, reference)
 
 
-def _known_commit(runs: pd.DataFrame, parents: dict[str, str], reference: str) -> str:
+def _base_to_use(
+    base: str | None, merge_base: str | None, runs: pd.DataFrame, parents: dict[str, str]
+) -> tuple[str | None, list[str]]:
+    """What the base branch gained after a pull request forked is not the pull request's doing."""
+    if merge_base is None or (runs["run"] == base).any():
+        return base, []
+    if base is None or base in set(tracked(runs)["branch"]):
+        return merge_base, []
+    try:
+        counted = base.startswith(LATEST)
+        asked = (
+            find_runs(runs, base)["commit"].iloc[0]
+            if counted
+            else known_commit(runs, parents, base)
+        )
+    except InputError:
+        if not re.fullmatch("[0-9a-f]{40,64}", base):
+            raise
+        asked = base
+    else:
+        before = set(ancestors(merge_base, parents))
+        of_a_pull_request = runs.loc[runs["commit"] == asked, "pull_request"].notna().any()
+        if asked in before or of_a_pull_request or before.isdisjoint(runs["commit"]):
+            return base, []
+    note = f"The pull request lacks {asked[:12]}, so the base is its merge base, {merge_base[:12]}."
+    return merge_base, [note] * (asked != merge_base)
+
+
+def known_commit(runs: pd.DataFrame, parents: dict[str, str], reference: str) -> str:
     """A commit that has a run, or that is an ancestor of one that has."""
     wanted = reference.strip().lower()
     unmeasured = {c for c in (*parents, *parents.values()) if wanted and c.startswith(wanted)}
@@ -114,7 +152,7 @@ def _baseline(
     device, kind = head.iloc[0][["device", "kind"]]
     found, notes = _like(named, head), []
     if found.empty:
-        candidates = _like(others, head)
+        candidates = _like(tracked(others), head)
         candidates = candidates[candidates["commit"] != head["commit"].iloc[0]]
         # The branch under test is no baseline for itself.
         under_test = set(head["branch"]) - set(trunk["branch"])

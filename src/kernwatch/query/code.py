@@ -81,8 +81,17 @@ def _results(
     return results.merge(places, on="run_key").sort_values("order")
 
 
+def to_measurements(results: pd.DataFrame) -> list[Measurement]:
+    """From rows that were loaded with `detail`."""
+    return [
+        Measurement(
+            **record | {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}
+        )
+        for record in to_records(results[[item.name for item in fields(Measurement)]])
+    ]
+
+
 def _stored(row: pd.Series) -> Stored:
-    (record,) = to_records(row.to_frame().T)
-    values = {item.name: record[item.name] for item in fields(Measurement)}
-    values |= {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}
-    return Stored(Measurement(**values), record["commit"], record["run"], record["target"])
+    (result,) = to_measurements(row.to_frame().T)
+    target = row["target"] if pd.notna(row["target"]) else None
+    return Stored(result, row["commit"], row["run"], target)

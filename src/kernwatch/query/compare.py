@@ -1,7 +1,7 @@
 """Comparing two commits, two devices or two variants."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import pandas as pd
 from kernwatch.analysis.cause import Finding
 from kernwatch.analysis.compare import Judged, findings, judge_sides, judge_variants
 from kernwatch.analysis.grid import Grid
-from kernwatch.analysis.verdicts import geomean, left_out, summary
+from kernwatch.analysis.skipped import untimed_changes
+from kernwatch.analysis.verdicts import NO_BASELINE, geomean, left_out, summary
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.alert import VERDICTS
 from kernwatch.model.selection import Selection
@@ -26,6 +27,10 @@ from kernwatch.store.database import Store
 ROW_KEYS = (
     *("device", "clock", "backend", "variant", "base_us", "head_us", "ratio", "verdict", "cause"),
     *("noise", "threshold", "reason", "explanation", "worse_code"),
+)
+_JSON_KEYS = (
+    *("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url"),
+    "has_baseline",
 )
 _FINDING_KEYS = ("title", "device", "cause", "ratio", "kernel_count", "explanation", "evidence")
 _ROW_COLUMNS = (
@@ -46,7 +51,7 @@ class Comparison:
     reason                    why a side has no time, else None
     explanation               what changed in its code, else None
     worse_code                with the verdict `worse`, a key of `analysis.codegen.FAULTS`
-    base_status, head_status  a run's status, `suspect` or `not_run`
+    base_status, head_status  a run's status, `suspect`, `not_run` or `identical`
     code                      "same" or "changed" by the code hash, else None
     regression                whether it fails the gate
     finding                   its index in `findings`, else -1
@@ -67,6 +72,10 @@ class Comparison:
     # The answer in one sentence, and what else a reader should know.
     verdict: str
     notes: list[str]
+    # Those of the notes that limit what the verdict covers.
+    caveats: list[str]
+    # False if some device's runs had nothing to be held against.
+    has_baseline: bool
     url: str
     rows: pd.DataFrame = field(repr=False)
     # The kernels that moved or broke, grouped and titled as alerts are, the worst first.
@@ -79,15 +88,20 @@ class Comparison:
 
 
 def compare_commits(
-    store: Store, scope: Scope, selection: Selection, base: str, head: str
+    store: Store, scope: Scope, selection: Selection, base: str | None, head: str
 ) -> Comparison:
-    """`base` and `head` are SHAs, run ids or `latest~N`. `base` may be an unmeasured ancestor."""
+    """`base` and `head` are SHAs, run ids or `latest~N`. `base` may be an unmeasured ancestor.
+
+    With no `base`, that is the head's merge base, or else its parent.
+    """
     matched = match_runs(store, scope, base, head)
     parts = [_judge_match(store, match) for match in matched.matches]
     link = {"base": matched.base_reference, "head": matched.head_reference} | vars(scope)
     labels = _short(matched.base_reference), _short(matched.head_reference)
     sides = Sides("commits", matched.base_commit, matched.head_commit, labels, link)
-    return summarise(store, sides, selection, parts, matched.notes)
+    comparison = summarise(store, sides, selection, parts, matched.notes)
+    everywhere = all(len(match.base) for match in matched.matches)
+    return replace(comparison, has_baseline=comparison.has_baseline and everywhere)
 
 
 def compare_devices(
@@ -132,8 +146,7 @@ def compare_variants(
 
 def comparison_record(comparison: Comparison) -> dict[str, Any]:
     """The JSON of `kernwatch compare`."""
-    keys = ("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url")
-    return {key: getattr(comparison, key) for key in keys} | {
+    return {key: getattr(comparison, key) for key in _JSON_KEYS} | {
         "regression": comparison.has_regression,
         "findings": [
             {key: getattr(finding, key) for key in _FINDING_KEYS} for finding in comparison.findings
@@ -176,7 +189,7 @@ def summarise(
     """Kernels are judged before they are selected, so that a filter changes no verdict."""
     with store.read() as connection:
         require_known_backends(selection, queries.read_names(connection, "backend"))
-    frames, found = [], list[Finding]()
+    frames, found, caveats = [], list[Finding](), list(notes)
     for device, judged in parts:
         rows = select_rows(judged.rows, selection).assign(device=device, finding=-1)
         for finding, members in findings(judged, rows.index.to_numpy(), device):
@@ -184,11 +197,14 @@ def summarise(
             found.append(finding)
         frames.append(rows)
         notes = [*notes, *(judged.notes if len(rows) else ())]
+        if judged.pairs.grid.measured:
+            caveats += untimed_changes(rows)
     rows = pd.concat(frames, ignore_index=True)[list(_ROW_COLUMNS)]
     if sides.kind in ("devices", "variants"):
         rows["regression"] = False
     order = sorted(range(len(found)), key=lambda index: found[index].rank)
     rows["finding"] = np.append(np.argsort(order), -1).astype(int)[rows["finding"].to_numpy(int)]
+    verdict = summary(rows, sides.kind, *sides.labels, has_baseline=sides.base is not None)
     return Comparison(
         kind=sides.kind,
         base=sides.base,
@@ -198,8 +214,10 @@ def summarise(
         geomean_ratio=geomean(rows),
         compared=int(rows["ratio"].notna().sum()),
         left_out=dict(Counter(left_out(rows)).most_common()),
-        verdict=summary(rows, sides.kind, *sides.labels, has_baseline=sides.base is not None),
-        notes=list(dict.fromkeys(notes)),
+        verdict=verdict,
+        notes=list(dict.fromkeys([*caveats, *notes])),
+        caveats=list(dict.fromkeys(caveats)),
+        has_baseline=not verdict.startswith(NO_BASELINE),
         url=page_url("compare", sides.link | selection.parameters()) if sides.link else "",
         rows=_worst_first(rows),
         findings=[found[index] for index in order],

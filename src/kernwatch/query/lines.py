@@ -8,7 +8,7 @@ import pandas as pd
 
 from kernwatch.analysis.grid import Grid, make_grid, night_of_runs
 from kernwatch.model.hashing import digest
-from kernwatch.query.runs import main_line
+from kernwatch.query.runs import main_line, tracked, tracked_if_any
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
 from kernwatch.store.history import read_cells
@@ -31,7 +31,7 @@ class Line:
 
 
 def list_lines(store: Store, runs: pd.DataFrame) -> list[Line]:
-    grouped = without_orphans(store, runs).groupby(
+    grouped = without_orphans(store, tracked_if_any(runs)).groupby(
         ["project", "branch", "device", "kind", "method"]
     )
     return [
@@ -42,7 +42,12 @@ def list_lines(store: Store, runs: pd.DataFrame) -> list[Line]:
 
 def main_branches(runs: pd.DataFrame) -> pd.DataFrame:
     """The runs on each project's main branch."""
-    return pd.concat([runs[:0], *(main_line(own) for _, own in runs.groupby("project"))])
+    return pd.concat([runs[:0], *(main_line(own) for _, own in tracked(runs).groupby("project"))])
+
+
+def trunk_of(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
+    """The history that comparisons take their noise from."""
+    return without_orphans(store, main_line(tracked(runs)))
 
 
 def without_orphans(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
@@ -50,7 +55,7 @@ def without_orphans(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
     with store.read() as connection:
         parents = {name: read_parents(connection, name) for name in runs["project"].unique()}
     keep = pd.Series(True, index=runs.index)
-    for (project, _), own in runs.groupby(["project", "branch"]):
+    for (project, _), own in tracked(runs).groupby(["project", "branch"]):
         if parents[project]:
             commits = own.sort_values(["started", "run_key"])["commit"].unique().tolist()
             keep[own.index] = ~own["commit"].isin(_orphans(commits, parents[project]))

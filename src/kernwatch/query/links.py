@@ -2,11 +2,12 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
-from urllib.parse import urlencode
+from urllib.parse import parse_qs, urlencode
 
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.settings import load_settings
 
+_NO_DASHBOARD = "none"
 Parameters = Mapping[str, str | Iterable[str] | None]
 
 
@@ -17,7 +18,15 @@ def page_path(page: str, parameters: Parameters) -> str:
 
 
 def page_url(page: str, parameters: Parameters) -> str:
-    return f"{load_settings().base_url}/{page_path(page, parameters)}"
+    """Empty where the settings say that there is no dashboard."""
+    base = load_settings().base_url
+    return "" if base == _NO_DASHBOARD else f"{base}/{page_path(page, parameters)}"
+
+
+def narrowed(url: str, parameters: Parameters) -> str:
+    """A page's link with these parameters in place of its own of the same names."""
+    page, _, query = url.partition("?")
+    return page_path(page, {**parse_qs(query), **parameters})
 
 
 def reproduce_command(problem: str, backend: str, variant: str, *, on_cpu: bool = False) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.store import queries
 from kernwatch.store.commits import ambiguous
 from kernwatch.store.database import Store
@@ -14,9 +15,8 @@ LATEST = "latest"
 RUN_KEYS = (
     *("run", "date", "project", "branch", "commit", "commit_date", "order_source", "device"),
     *("kind", "state", "host", "started", "finished", "shards", "planned", "kernels", "ok"),
-    "failed",
+    *("failed", "pull_request", "merge_base"),
 )
-_MAIN_BRANCHES = ("main", "master")
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,23 @@ def list_runs(store: Store, scope: Scope) -> pd.DataFrame:
     return chosen
 
 
+def tracked(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs that are in a branch's history, which a pull request's are not."""
+    return runs[runs["pull_request"].isna()]
+
+
+def tracked_if_any(runs: pd.DataFrame) -> pd.DataFrame:
+    """Whoever has narrowed the runs to those of pull requests means them."""
+    return runs if runs["pull_request"].notna().all() else tracked(runs)
+
+
 def main_line(runs: pd.DataFrame) -> pd.DataFrame:
     """Of several projects the one that ran last, and of several branches the main one."""
     if runs.empty:
         return runs
+    runs = tracked_if_any(runs)
     runs = runs[runs["project"] == runs.loc[runs["run_key"].idxmax(), "project"]]
-    mains = (name for name in _MAIN_BRANCHES if (runs["branch"] == name).any())
+    mains = (name for name in MAIN_BRANCHES if (runs["branch"] == name).any())
     return runs[runs["branch"] == next(mains, runs.loc[runs["run_key"].idxmax(), "branch"])]
 
 

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from kernwatch.query.lines import ancestors, without_orphans
-from kernwatch.query.runs import LATEST, Scope, find_runs, list_runs, main_line
+from kernwatch.query.lines import ancestors, trunk_of, without_orphans
+from kernwatch.query.runs import LATEST, Scope, find_runs, list_runs
 from kernwatch.store import browse
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
@@ -12,12 +12,15 @@ from kernwatch.store.database import Store
 def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | None, str]:
     """The head, by default the latest commit, and the main branch's last commit before it.
 
-    A first commit that ran twice gives its last two runs. With nothing before it, there is no base.
+    A pull request's base is its merge base. A first commit that ran twice gives its last two runs.
+    With nothing before the head, there is no base.
     """
     runs = list_runs(store, scope)
     own = find_runs(runs, head) if head else find_runs(without_orphans(store, runs), LATEST)
     last = own.iloc[-1]
-    trunk = without_orphans(store, main_line(list_runs(store, Scope(last["project"]))))
+    if pd.notna(last["merge_base"]):
+        return last["merge_base"], head or last["commit"]
+    trunk = trunk_of(store, list_runs(store, Scope(last["project"])))
     trunk = trunk[trunk["device"].isin(own["device"]) & trunk["kind"].isin(own["kind"])]
     with store.read() as connection:
         parents = read_parents(connection, last["project"])
