@@ -8,17 +8,17 @@ from urllib.parse import quote
 
 import pandas as pd
 
-from kernwatch.analysis.cause import Finding
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.units import count_of, format_ratio, format_time
 from kernwatch.query.alerts import alert_url, reproduce_alert
 from kernwatch.query.compare import Comparison
+from kernwatch.query.links import narrowed
 
 MAX_COMMENT = 65_536
 # Leaves room for whatever is posted with it.
 _BUDGET = MAX_COMMENT - 2_000
-_MAX_FINDINGS, _MAX_NOTES, _OPEN_ROWS, _MAX_TEXT, _MAX_URL = 10, 10, 15, 300, 2_000
+_MAX_FINDINGS, _MAX_NOTES, _MAX_TEXT, _MAX_URL = 10, 10, 300, 2_000
 _SIGNS = {"worse": "◆ ", "slower": "▲ ", "faster": "▼ ", "broken": "✖ "}
 _TIME_HEADINGS = ("Base", "Head", "Change", "Noise")
 _MARKUP = re.compile(r"([\\`*_\[\]|~$!])")
@@ -36,19 +36,21 @@ def inert(text: object) -> str:
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    """The verdict first. Rows are cut from the end, where the mildest are, until it fits."""
-    findings = comparison.findings
-    sides = f"Head {inert(comparison.head_label)} against base {inert(comparison.base_label)}"
+    """The verdict, then what fails the gate, and the rest folded. Mild rows are cut to fit."""
+    rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
+    sides = f"Head {inert(comparison.head_label)}"
+    if comparison.base_label:
+        sides += f" against base {inert(comparison.base_label)}"
     lines = [f"### {inert(comparison.verdict)}", "", f"{sides} · {_link(comparison.url)}", ""]
-    several = comparison.rows["device"].nunique() > 1
-    blocks = [_finding(finding, several) for finding in findings[:_MAX_FINDINGS]]
-    lines += _fitting(blocks, _BUDGET // 3)
-    if len(findings) > (shown := len(lines) - 4):
-        lines.append(f"- And {count_of(len(findings) - shown, 'smaller group')}.")
-    notes = [*comparison.notes[:_MAX_NOTES], left_out_sentence(comparison)]
-    lines += _fitting((f"\n> {inert(note)}" for note in notes if note), _BUDGET // 6)
-    rows = comparison.rows[comparison.rows["verdict"] != "same"]
-    return _with_table(lines, rows, several, comparison.url)
+    failing = set(rows.loc[rows["regression"], "finding"])
+    numbers = range(len(comparison.findings))
+    lines += _findings(comparison, [number for number in numbers if number in failing], several)
+    lines += _notes(comparison.caveats, "> ")
+    rest = _findings(comparison, [number for number in numbers if number not in failing], several)
+    notes = [note for note in comparison.notes if note not in comparison.caveats]
+    rest += _notes([left_out_sentence(comparison), *notes], "")
+    rows = rows[rows["verdict"] != "same"]
+    return _with_fold(lines, rest, rows, several, comparison.url)
 
 
 def alert_markdown(alert: Alert, kernels: pd.DataFrame) -> str:
@@ -60,7 +62,7 @@ def alert_markdown(alert: Alert, kernels: pd.DataFrame) -> str:
     lines += _fitting((f"- {inert(line)}" for line in alert.evidence), _BUDGET // 3)
     if (command := reproduce_alert(kernels)) and len(command) < _MAX_URL and command.isprintable():
         lines += ["", "To run the worst kernel again:", "", f"    {command}"]
-    return _with_table(lines, kernels, False, url)
+    return _with_fold([*lines, ""], [], kernels, False, url)
 
 
 def left_out_sentence(comparison: Comparison) -> str:
@@ -70,17 +72,39 @@ def left_out_sentence(comparison: Comparison) -> str:
     return counts and f"Left out of the geomean: {counts}."
 
 
-def _link(url: str) -> str:
+def _link(url: str, text: str = "open in kernwatch") -> str:
     """Comparisons of files have no page."""
     if not url or len(url) > _MAX_URL:
         return "`--format csv` lists every kernel"
-    return f"[open in kernwatch]({quote(url, safe=':/?&=%+#')})"
+    return f"[{text}]({quote(url, safe=':/?&=%+#')})"
 
 
-def _finding(finding: Finding, with_device: bool) -> str:
+def _findings(comparison: Comparison, numbers: list[int], with_device: bool) -> list[str]:
+    blocks = (_finding(comparison, number, with_device) for number in numbers[:_MAX_FINDINGS])
+    lines = list(_fitting(blocks, _BUDGET // 5))
+    if more := len(numbers) - len(lines):
+        lines.append(f"- And {count_of(more, 'smaller group')}.")
+    return lines + [""] * bool(lines)
+
+
+def _finding(comparison: Comparison, number: int, with_device: bool) -> str:
+    finding, rows = comparison.findings[number], comparison.rows
     where = f" on {inert(finding.device)}" if with_device else ""
     title = f"{_SIGNS.get(finding.verdict, '')}**{inert(finding.title)}**{where}"
-    return f"- {title} (cause: {finding.cause}). {' '.join(map(inert, finding.evidence))}".rstrip()
+    line = f"- {title} (cause: {finding.cause})"
+    if comparison.url:
+        own = rows[rows["finding"] == number]
+        filters = {name: own[name].unique().tolist() for name in ("backend", "op")}
+        if with_device and comparison.kind == "commits":
+            filters["device"] = [finding.device]
+        url = narrowed(comparison.url, {**filters, "verdict": finding.verdict})
+        line += f" · {_link(url, 'see them')}"
+    return f"{line}<br>{' '.join(map(inert, finding.evidence))}".removesuffix("<br>")
+
+
+def _notes(notes: list[str], lead: str) -> list[str]:
+    lines = (f"{lead}{inert(note)}\n" for note in list(filter(None, notes))[:_MAX_NOTES])
+    return list(_fitting(lines, _BUDGET // 10))
 
 
 def _fitting(lines: Iterable[str], room: int) -> Iterator[str]:
@@ -92,21 +116,23 @@ def _fitting(lines: Iterable[str], room: int) -> Iterator[str]:
         yield line
 
 
-def _with_table(lines: list[str], rows: pd.DataFrame, with_device: bool, url: str) -> str:
-    if rows.empty:
-        return "\n".join(lines).rstrip() + "\n"
-    folded = len(rows) > _OPEN_ROWS
-    opening = [f"<details><summary>{count_of(len(rows), 'kernel')}</summary>", ""] * folded
-    headings = _headings(rows)
-    aligned = "|".join("--:" if heading in _TIME_HEADINGS else "---" for heading in headings)
-    lines = [*lines, *[""] * bool(lines[-1]), *opening, _line(headings), f"|{aligned}|"]
-    room = _BUDGET - len("\n".join(lines).encode()) - 3 * _MAX_URL
-    cells = (_cells(row, with_device) for row in rows.itertuples())
-    table = list(_fitting((_line(own[name] for name in headings) for own in cells), room))
-    lines += [*table, *["", "</details>"] * folded]
-    if cut := len(rows) - len(table):
-        lines += ["", f"{count_of(cut, 'milder row')} cut to fit a comment: {_link(url)}."]
-    return "\n".join(lines) + "\n"
+def _with_fold(
+    lines: list[str], folded: list[str], rows: pd.DataFrame, with_device: bool, url: str
+) -> str:
+    if len(rows):
+        headings = _headings(rows)
+        aligned = "|".join("--:" if heading in _TIME_HEADINGS else "---" for heading in headings)
+        folded = [*folded, _line(headings), f"|{aligned}|"]
+        room = _BUDGET - len("\n".join([*lines, *folded]).encode()) - 3 * _MAX_URL
+        cells = (_cells(row, with_device) for row in rows.itertuples())
+        table = list(_fitting((_line(own[name] for name in headings) for own in cells), room))
+        folded += [*table, ""]
+        if cut := len(rows) - len(table):
+            folded += [f"{count_of(cut, 'milder row')} cut to fit a comment: {_link(url)}.", ""]
+    if folded:
+        label = f"Details of {count_of(len(rows), 'kernel')}" if len(rows) else "Details"
+        lines = [*lines, f"<details><summary>{label}</summary>", "", *folded, "</details>"]
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def _headings(rows: pd.DataFrame) -> list[str]:

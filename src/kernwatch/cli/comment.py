@@ -1,0 +1,103 @@
+"""`kernwatch comment`"""
+
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kernwatch.cli.options import Reading, Selecting
+from kernwatch.cli.output import say
+from kernwatch.cli.sides import Sides
+from kernwatch.errors import InputError, JobError
+from kernwatch.formats.github_event import current_event
+
+_API = "https://api.github.com"
+
+
+def comment(
+    sides: Sides,
+    selecting: Selecting,
+    reading: Reading,
+    repository: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="[default: GITHUB_REPOSITORY]")
+    ] = None,
+    key: Annotated[
+        str, Option(metavar="NAME", help="Each key has a comment of its own.")
+    ] = "default",
+    dry_run: Annotated[bool, Option("--dry-run", help="Print it, and post nothing.")] = False,
+) -> None:
+    """Put a comparison on its pull request, as one comment that is updated in place.
+
+    It takes the sides as `compare` does, and its token from GITHUB_TOKEN. Where it may not post,
+    as for a fork, the report goes to the step summary.
+    """
+    from kernwatch.query.pull_requests import descends_from, head_facts
+    from kernwatch.report.github import Head, PullRequestComment, ReadOnlyToken
+    from kernwatch.report.markdown import comparison_markdown
+
+    if not re.fullmatch(r"\w+([.-]\w+){0,9}", key, re.ASCII) or len(key) > 60:
+        raise InputError(f"--key {key[:60]!r} is not a name. Write it like mi300x or gfx942-code.")
+    comparison = sides.compare(selecting.parse(), reading)
+    text = comparison_markdown(comparison)
+    if dry_run:
+        print(text, end="")
+        return
+    if comparison.kind != "commits":
+        raise InputError("A comment is about commits. Store the files with `kernwatch import`.")
+    store, _ = reading.open()
+    date, stored_number = head_facts(store, comparison.head)
+    event = current_event()
+    number = sides.pr or (event and event.pull_request and event.pull_request.number)
+    if not (number := number or stored_number):
+        raise InputError(f"{comparison.head_label} is of no known pull request. Give --pr N.")
+    try:
+        where = _api(), _repository(repository), number, key
+        sticky = PullRequestComment(*where, _token(), say, partial(descends_from, store))
+        action, detail = sticky.put(Head(comparison.head, date), text)
+    except JobError as error:
+        if not _add_to_summary(text):
+            raise
+        if isinstance(error, ReadOnlyToken) or not _given_token():
+            say(f"{error} The report is in the step summary instead.")
+            return
+        raise JobError(f"{error} The report is in the step summary.") from error
+    if action == "outdated":
+        _add_to_summary(text)
+        say(f"Not posted: #{number} has moved on to {detail[:12]}, whose report stands.")
+    else:
+        say(f"The comment on #{number} is {action}. {detail}".rstrip())
+
+
+def _api() -> str:
+    api = os.environ.get("GITHUB_API_URL") or _API
+    if not re.fullmatch(r"https?://[\w.\[\]:-]+(/[\w./-]*)?", api, re.ASCII):
+        raise InputError(f"GITHUB_API_URL={api!r} is not an address like {_API}.")
+    return api
+
+
+def _repository(flag: str | None) -> str:
+    name = flag or os.environ.get("GITHUB_REPOSITORY", "")
+    if not re.fullmatch(r"\w[\w-]*/(?!\.+$)[\w.-]+", name, re.ASCII):
+        raise InputError("Which repository is it? Give --repository OWNER/NAME.")
+    return name
+
+
+def _given_token() -> str:
+    return (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
+
+
+def _token() -> str:
+    if not re.fullmatch(r"[!-~]+", token := _given_token()):
+        raise JobError("GITHUB_TOKEN holds no token. Give it one that may write pull requests.")
+    return token
+
+
+def _add_to_summary(text: str) -> bool:
+    """A comment is far smaller than the 1 MiB that a step's summary holds."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.write(f"\n{text}")
+    return bool(path)
