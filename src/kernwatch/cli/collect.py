@@ -1,36 +1,32 @@
 """`kernwatch collect`"""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from kernwatch.cli import changed
+from kernwatch.cli.night import Night, NightOptions
 from kernwatch.cli.options import Db, Naming, Selecting, open_store, refresh_alerts
 from kernwatch.cli.output import say
-from kernwatch.cli.progress import ConsoleProgress
-from kernwatch.cli.running import (
-    Building,
-    Device,
-    Measuring,
-    Working,
-    build_job,
-    require_results,
-    summarise,
-)
+from kernwatch.cli.running import Building, Device, Measuring, Working, build_job, require_results
+from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.collect.cards import choose_cards
-from kernwatch.collect.job import Job, measure_run, start_run
-from kernwatch.collect.toolchains import Toolchains
+from kernwatch.collect.job import start_run
+from kernwatch.collect.turns import only_start, turn_on
 from kernwatch.errors import JobError
 from kernwatch.formats.csv_writer import write_csv
-from kernwatch.formats.runfile import RunWriter, existing_runs
-from kernwatch.model.device import Card
-from kernwatch.model.run import RunData
+from kernwatch.formats.github_event import current_event
+from kernwatch.formats.runfile import existing_runs
+from kernwatch.model.run import Measurement, RunData
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
 from kernwatch.paths import require_writable
+from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
+    from kernwatch.cli.collecting import Collection
     from kernwatch.store.database import Store
 
 
@@ -40,7 +36,12 @@ def collect(
     building: Building,
     measuring: Measuring,
     working: Working,
+    night_options: NightOptions,
     device: Device = None,
+    changed_since: Annotated[
+        str | None,
+        Option(metavar="BASE", help="Time only the kernels whose code differs from this commit's."),
+    ] = None,
     output: Annotated[
         Path | None,
         Option(metavar="FILE", help="Also add the run to this run file, or write it as a .csv."),
@@ -51,96 +52,79 @@ def collect(
     ] = 120,
     db: Db = None,
 ) -> None:
-    """Build, check and time kernels, store the results, and confirm new slowdowns."""
-    from kernwatch.store.journal import open_journal
+    """Build, check and time kernels, store the results, and confirm new slowdowns.
 
-    store = open_store(db)
-    store.require_writable()
-    as_csv = output is not None and output.suffix.lower() == ".csv"
-    run_file = None if as_csv else output
-    if run_file:
-        existing_runs(run_file)
-    if output:
-        require_writable(output)
-    toolchains = working.toolchains()
-    cards = choose_cards(device, measuring.gpus)
-    stored: list[str] = []
-    with ExitStack() as cleanup:
-        target, timeout = cards[0].target, working.timeout
-        job = build_job(target, selecting, naming, building, toolchains, timeout, cleanup)
-        resumed = _unfinished(store, job, cards) if measuring.resume else None
-        for repeat in range(measuring.repeat):
-            data = resumed or start_run(job, cards, repeat)
-            with RunWriter(open_journal(store, data.run.id)) as writer:
-                if not resumed:
-                    writer.write(data.run)
-                resumed = None
-                try:
-                    measure_run(
-                        data, job.build, cards, writer, toolchains, ConsoleProgress(), timeout
-                    )
-                finally:
-                    summarise(data)
-                    stored.append(_keep(store, writer.path, run_file))
-            require_results(data, "ok")
+    With --update-iree, --time-budget, --publish and --notify it is a whole night. In GitHub
+    Actions it takes the commit, branch and pull request from the event.
+    """
+    from kernwatch.cli.collecting import Collection
+
+    night = Night(night_options)
+    with night.watched(), ExitStack() as cleanup:
+        store = open_store(db)
+        store.require_writable()
+        as_csv = output is not None and output.suffix.lower() == ".csv"
+        run_file = None if as_csv else output
+        if run_file:
+            existing_runs(run_file)
+        if output:
+            require_writable(output)
+        cards, event = choose_cards(device, measuring.gpus), current_event()
+        asked = selecting, naming, building, working.toolchain, cards, event and event.pull_request
+        cleanup.enter_context(only_start(store.path, repr(asked)))
+        turn = cleanup.enter_context(ExitStack())
+        try:
+            toolchains = night.with_nightly(working).toolchains()
+            target, timeout = cards[0].target, working.timeout
+            with night.budget.enforced():
+                if target == "cpu":  # There a build would disturb another job's times.
+                    turn.enter_context(turn_on(store.path, cards, say))
+                job = build_job(target, selecting, naming, building, toolchains, timeout, cleanup)
+                if target != "cpu":
+                    turn.enter_context(turn_on(store.path, cards, say))
+        except OutOfTime:
+            raise JobError(
+                "--time-budget ran out before anything was measured. The builds so far are "
+                "cached; give it more time, or select fewer kernels."
+            ) from None
+        collection, skipped = Collection(store, job, cards, toolchains, timeout, run_file), []
+        if changed_since is not None:
+            repo = building.repo or (Path(text) if (text := load_settings().repo) else None)
+            line = changed.base_line(store, job.revision, changed_since, repo)
+            skipped = changed.unchanged(store, job.new_run(cards), job.build, line, toolchains)
+        _measure(collection, measuring, skipped, night)
         say(f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it.")
         if building.sweep:
             say("`kernwatch results --best` shows the winner of each sweep.")
+        if refresh_alerts(store) and confirm_seconds and night.budget.left > 0:
+            collection.confirm(night.budget.at_most(confirm_seconds))
+        turn.close()
         if output and as_csv:
-            _write_table(store, stored, output)
-        if refresh_alerts(store) and confirm_seconds:
-            _confirm(store, job, stored, cards, toolchains, confirm_seconds)
+            night.attempt(partial(_write_table, store, collection.stored, output))
+        night.deliver(store, collection.scope, collection.stored)
 
 
-def _confirm(
-    store: "Store",
-    job: Job,
-    runs: list[str],
-    cards: list[Card],
-    toolchains: Toolchains,
-    seconds: float,
+def _measure(
+    collection: "Collection", measuring: Measuring, skipped: list[Measurement], night: Night
 ) -> None:
-    """The run is stored by now, and nothing that goes wrong here may fail it."""
-    from kernwatch.cli.confirming import confirm_suspects
-    from kernwatch.query.confirmations import new_suspects
-    from kernwatch.query.runs import Scope
-
-    try:
-        scope = Scope(job.revision.project, job.revision.branch, cards[0].device)
-        suspects = new_suspects(store, scope, runs)
-        confirm_suspects(store, suspects, cards, toolchains, job.build.root, seconds)
-    except Exception as error:
-        say(f"Confirming stopped: {error}. `kernwatch confirm ALERT` tries it again.")
-
-
-def _unfinished(store: "Store", job: Job, cards: list[Card]) -> RunData | None:
-    from kernwatch.store.journal import partial_runs
-
-    for data in partial_runs(store, job.revision.commit):
-        if job.continues(data, cards):
-            done = count_of(len(data.measurements), "kernel")
-            say(f"Resuming the run {data.run.id} after {done}.")
-            return data
-    say("No unfinished run has this commit, device and selection, so a new run starts.")
-    return None
-
-
-def _keep(store: "Store", journal: Path, run_file: Path | None) -> str:
-    """Gives the id of the stored run. Trouble with one destination does not cost the other."""
-    from kernwatch.store.journal import close_journal
-
-    try:
-        if run_file:
-            with RunWriter(run_file) as writer:
-                writer.copy(journal)
-    finally:
+    resumed = collection.unfinished() if measuring.resume else None
+    for repeat in range(measuring.repeat):
+        job, cards = collection.job, collection.cards
+        # The base's run has measured the device's peaks.
+        data = resumed or (
+            RunData(job.new_run(cards, repeat)) if skipped else start_run(job, cards, repeat)
+        )
         try:
-            stored = close_journal(store, journal)
-        except JobError as error:
-            raise JobError(
-                f"{error} The run is safe in {journal}, and the next command stores it."
-            ) from error
-    return stored[0].run
+            collection.measure(data, night.budget, resumed=bool(resumed), skipped=skipped)
+        except OutOfTime:
+            say("--time-budget has run out, so measuring ends here.")
+            night.budget = Budget(0)
+        resumed = None
+        # A first run in which nothing worked is still published, and its alerts are sent.
+        if not (skipped or repeat or night.attempt(partial(require_results, data, "ok"))):
+            return
+        if night.budget.left <= 0:
+            return
 
 
 def _write_table(store: "Store", run_ids: list[str], path: Path) -> None:

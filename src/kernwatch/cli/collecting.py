@@ -1,0 +1,132 @@
+"""Measuring a job's runs into the store, and looking again at what seems slower."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kernwatch.cli.confirming import confirm_suspects
+from kernwatch.cli.output import say
+from kernwatch.cli.progress import ConsoleProgress
+from kernwatch.cli.running import summarise
+from kernwatch.collect.budget import Budget, OutOfTime
+from kernwatch.collect.job import Job, measure_run
+from kernwatch.collect.toolchains import Toolchains
+from kernwatch.errors import JobError
+from kernwatch.formats.runfile import RunWriter
+from kernwatch.model.device import Card
+from kernwatch.model.hashing import digest
+from kernwatch.model.run import Measurement, RunData
+from kernwatch.model.selection import Selection
+from kernwatch.model.units import count_of
+from kernwatch.query.compare import compare_commits
+from kernwatch.query.confirmations import new_suspects
+from kernwatch.query.runs import Scope
+from kernwatch.store.database import Store
+from kernwatch.store.journal import close_journal, open_journal, partial_runs
+
+# With the first, three times: their median passes over one that is wild.
+_RETIMINGS = 2
+
+
+@dataclass
+class Collection:
+    store: Store
+    job: Job
+    cards: list[Card]
+    toolchains: Toolchains
+    timeout: float
+    # Also gets each run.
+    run_file: Path | None
+    stored: list[str] = field(default_factory=list)
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.job.revision.project, self.job.revision.branch, self.cards[0].device)
+
+    def unfinished(self) -> RunData | None:
+        for data in partial_runs(self.store, self.job.revision.commit):
+            if self.job.continues(data, self.cards):
+                done = count_of(len(data.measurements), "kernel")
+                say(f"Resuming the run {data.run.id} after {done}.")
+                return data
+        say("No unfinished run has this commit, device and selection, so a new run starts.")
+        return None
+
+    def measure(
+        self,
+        data: RunData,
+        budget: Budget,
+        *,
+        resumed: bool = False,
+        skipped: Sequence[Measurement] = (),
+    ) -> None:
+        """Stores the run however it ends."""
+        done = {result.kernel for result in data.measurements}
+        skipped = [result for result in skipped if result.kernel not in done]
+        with RunWriter(open_journal(self.store, data.run.id)) as writer:
+            writer.write(*[data.run] * (not resumed), *skipped)
+            data.measurements += skipped
+            try:
+                with budget.enforced():
+                    measure_run(
+                        data,
+                        self.job.build,
+                        self.cards,
+                        writer,
+                        self.toolchains,
+                        ConsoleProgress(),
+                        self.timeout,
+                    )
+            finally:
+                summarise(data)
+                self._keep(writer.path)
+
+    def confirm(self, budget: Budget) -> None:
+        """The run is stored by now, and nothing that goes wrong here may fail it."""
+        try:
+            if self.job.revision.pull_request:
+                self._retime(budget)
+            else:
+                suspects = new_suspects(self.store, self.scope, self.stored)
+                root = self.job.build.root
+                confirm_suspects(
+                    self.store, suspects, self.cards, self.toolchains, root, budget.left
+                )
+        except OutOfTime:
+            say("There is no time left for confirming; --confirm-seconds gives it more.")
+        except Exception as error:
+            say(f"Confirming stopped: {error}. The run is stored.")
+
+    def _retime(self, budget: Budget) -> None:
+        """A pull request has no next night to tell a spike from a slowdown, so it gets repeats."""
+        job, revision = self.job, self.job.revision
+        base = next(iter(revision.base_line), None)
+        rows = compare_commits(self.store, self.scope, Selection(), base, revision.commit).rows
+        ready = {
+            (e.problem, e.backend, e.variant): e for e in job.build.entries if e.status == "built"
+        }
+        keys = rows.loc[rows["regression"], ["problem", "backend", "variant"]]
+        entries = [ready[key] for key in keys.itertuples(index=False, name=None) if key in ready]
+        if not entries:
+            return
+        say(f"{count_of(len(entries), 'kernel')} got worse; timing again, to rule out noise.")
+        build = replace(job.build, entries=entries)
+        again = replace(job, build=build, plan_hash=digest(job.plan_hash, "again"), shard=(1, 1))
+        for _ in range(_RETIMINGS):
+            if budget.left <= 0:
+                raise OutOfTime
+            replace(self, job=again).measure(RunData(again.new_run(self.cards)), budget)
+
+    def _keep(self, journal: Path) -> None:
+        """Trouble with one destination does not cost the other."""
+        try:
+            if self.run_file:
+                with RunWriter(self.run_file) as writer:
+                    writer.copy(journal)
+        finally:
+            try:
+                self.stored.append(close_journal(self.store, journal)[0].run)
+            except JobError as error:
+                raise JobError(
+                    f"{error} The run is safe in {journal}, and the next command stores it."
+                ) from error
