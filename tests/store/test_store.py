@@ -10,7 +10,7 @@ import pytest
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.run import Checkpoint
 from kernwatch.query.runs import Scope, find_runs, list_runs
-from kernwatch.store import database
+from kernwatch.store import connecting
 from kernwatch.store.commits import in_order
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -111,7 +111,7 @@ def test_older_duckdb_releases_can_open_the_file(store):
 
 
 def test_a_user_who_holds_the_file_open_is_named(store, monkeypatch):
-    monkeypatch.setattr(database, "OUTSIDER_SECONDS", 0.1)
+    monkeypatch.setattr(connecting, "OUTSIDER_SECONDS", 0.1)
     ingest(store, [run("a", [])])
     code = f"import duckdb; c = duckdb.connect({str(store.path)!r}); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -1,6 +1,6 @@
 """Carries a line's alerts from one update to the next, so that their ids and links last."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,11 +55,17 @@ class _Entry:
     carried: Array | None = None
 
 
-def revise(old: Ledger, window: Window, settings: AlertSettings) -> Ledger:
-    """The line's alerts, with those of the window's unsettled part worked out afresh."""
+def revise(
+    old: Ledger, window: Window, settings: AlertSettings, hidden: Mapping[str, str] | None = None
+) -> Ledger:
+    """The line's alerts, with those of the window's unsettled part worked out afresh.
+
+    `hidden` gives for each hidden run the one that now stands in its place, if any.
+    """
+    hidden = hidden or {}
     grid, smallest = window.grid, float(np.log1p(settings.min_change))
     detection = fit_grid(grid, settings)
-    known = list(_entries(old, window))
+    known = list(_entries(old, window, hidden))
     settled = [entry for entry in known if entry.alert.run in window.settled_runs]
     earlier = [entry for entry in known if entry.alert.run not in window.settled_runs]
     for entry in settled:
@@ -84,18 +90,21 @@ def revise(old: Ledger, window: Window, settings: AlertSettings) -> Ledger:
     alive = {entry.alert.id for entry in fresh}
     gone = [entry for entry in earlier if entry.alert.id not in alive]
     for entry in gone:
-        entry.alert = _withdrawn(entry, fresh, window, settings)
+        entry.alert = _withdrawn(entry, fresh, window, settings, hidden)
     return _ledger([*settled, *gone, *fresh], old, window)
 
 
-def _entries(ledger: Ledger, window: Window) -> Iterator[_Entry]:
+def _entries(ledger: Ledger, window: Window, hidden: Mapping[str, str]) -> Iterator[_Entry]:
     keys = ledger.kernels[_SERIES].astype(object).fillna("")
     series = pd.MultiIndex.from_frame(window.grid.kernels[_SERIES].astype(object))
     rows = series.get_indexer(pd.MultiIndex.from_frame(keys))
     by_alert = dict(list(ledger.kernels.set_axis(rows).groupby("alert", sort=False)))
     for alert in ledger.alerts:
         kernels = by_alert[alert.id]
-        yield _Entry(alert, kernels, _span(alert, window), kernels["verdict"].iloc[0])
+        # A lasting change outlives its first run. The id of one that has passed goes to no other.
+        passed = alert.state == "recovered" and not alert.confirmed
+        placed = alert if passed else replace(alert, run=hidden.get(alert.run, alert.run))
+        yield _Entry(alert, kernels, _span(placed, window), kernels["verdict"].iloc[0])
 
 
 def _span(alert: Alert, window: Window) -> tuple[int, int] | None:
@@ -197,7 +206,13 @@ def _distance(new: _Entry, old: _Entry) -> int:
     return abs(new.span[1] - old.span[1]) if new.span and old.span else 0
 
 
-def _withdrawn(old: _Entry, fresh: list[_Entry], window: Window, settings: AlertSettings) -> Alert:
+def _withdrawn(
+    old: _Entry,
+    fresh: list[_Entry],
+    window: Window,
+    settings: AlertSettings,
+    hidden: Collection[str],
+) -> Alert:
     """An alert that the data no longer shows. It stays, so that its link still says so."""
     alert, rows = old.alert, old.kernels.index.to_numpy()
     heir = max(fresh, key=lambda new: _overlap(new, old), default=None)
@@ -206,7 +221,9 @@ def _withdrawn(old: _Entry, fresh: list[_Entry], window: Window, settings: Alert
     if alert.state == "recovered" and not alert.merged_into:
         return alert
     cause = alert.cause
-    if old.span is None:
+    if alert.run in hidden or alert.base_run in hidden:
+        why = "Without its hidden run, the results do not show it."
+    elif old.span is None:
         why = "Closed: its commit is no longer on the branch."
     elif (rows >= 0).all() and muted(window.grid, settings)[rows].all():
         why = "Closed: its kernels are muted."

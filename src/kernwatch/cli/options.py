@@ -35,14 +35,19 @@ Names = list[str] | None
 
 
 def open_store(db: Path | None, *, for_reading: bool = False) -> "Store":
-    """The store, with whatever a collector that died had left in its journal."""
+    """The store in the present format, with what a dead collector left in its journal."""
     from kernwatch.store.database import Store
     from kernwatch.store.journal import recover
 
     store = Store(load_settings().store_path(db))
+    if backup := store.try_upgrade():
+        say(f"Upgraded the store {store.path}. Its backup from before is {backup}.")
+    lost = not store.exists and store.logbook_folder.is_dir()
+    if lost:
+        say(f"{store.path} is gone, but its journal is there; `kernwatch rebuild` brings it back.")
     for message in recover(store):
         say(message)
-    if for_reading and not store.exists:
+    if for_reading and not store.exists and not lost:
         say(f"There is no store at {store.path} yet; `kernwatch collect` or `import` makes it.")
     return store
 

@@ -1,7 +1,12 @@
 """`kernwatch runs`"""
 
+from typing import Annotated
+
+from typer import Option
+
 from kernwatch.cli.options import Format, Reading
-from kernwatch.cli.output import Columns, print_records
+from kernwatch.cli.output import Columns, print_records, say
+from kernwatch.model.units import count_of
 
 _COLUMNS: Columns = {
     "run": lambda row: row["run"],
@@ -15,12 +20,25 @@ _COLUMNS: Columns = {
     ">kernels": lambda row: row["kernels"],
     ">ok": lambda row: row["ok"] if row["kind"] != "built" else None,
     ">failed": lambda row: row["failed"],
+    "hidden because": lambda row: row.get("hidden_reason"),
 }
 
 
-def runs(reading: Reading, output_format: Format = "table") -> None:
+def runs(
+    reading: Reading,
+    hidden: Annotated[bool, Option("--hidden", help="List the hidden runs instead.")] = False,
+    output_format: Format = "table",
+) -> None:
     """List the stored runs, in the order of history."""
+    from kernwatch.query.hiding import HIDDEN_KEYS, list_hidden
     from kernwatch.query.records import to_records
     from kernwatch.query.runs import RUN_KEYS, list_runs
 
-    print_records(to_records(list_runs(*reading.open())[list(RUN_KEYS)]), output_format, _COLUMNS)
+    store, scope = reading.open()
+    others = list_hidden(store, scope)
+    listed = others[[*RUN_KEYS, *HIDDEN_KEYS]] if hidden else list_runs(store, scope)[[*RUN_KEYS]]
+    print_records(to_records(listed), output_format, _COLUMNS)
+    if hidden and others.empty:
+        say("No run is hidden.")
+    elif len(others) and not hidden:
+        say(f"Left out: {count_of(len(others), 'hidden run')}, which --hidden lists.")

@@ -34,6 +34,9 @@ from kernwatch.model.run import (
 FORMAT = 1
 MAX_BYTES = 1 << 30
 _MAX_LINE = 16 << 20
+# What the store's columns hold.
+_MAX_INTEGER = 2**31 - 1
+_MAX_SAMPLE = 3e38
 _GZIP = b"\x1f\x8b"
 _TYPES = {Run: "run", Measurement: "result", Checkpoint: "checkpoint"}
 
@@ -58,6 +61,7 @@ class RunWriter:
             self._file.close()
             raise JobError(f"Another collector is writing {path}; wait for it to end.") from None
         self._drop_cut_line()
+        _sync_name(path)
 
     def write(self, *items: Run | Measurement | Checkpoint) -> None:
         """On disk when this returns."""
@@ -99,6 +103,16 @@ class RunWriter:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+
+def _sync_name(path: Path) -> None:
+    """Syncing a new file does not save its name from a power cut."""
+    with contextlib.suppress(OSError):  # Not every file system syncs folders.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def is_run_file(start: bytes) -> bool:
@@ -149,7 +163,21 @@ def read_runs(file: IO[bytes], name: str) -> list[RunData]:
                 f"{name}, line {number}: {str(error).rstrip('.')}. Nothing of the file was stored; "
                 "copy it again, or delete that line if it is damaged."
             ) from error
+    for data in runs:
+        data.measurements = _without_copies(data.measurements)
     return runs
+
+
+def _without_copies(results: list[Measurement]) -> list[Measurement]:
+    """A line that a bad copy has doubled is one result."""
+    first: dict[tuple[str, str, str], int] = {}
+    return [
+        result
+        for index, result in enumerate(results)
+        if (at := first.setdefault((result.problem, result.backend, result.variant), index))
+        == index
+        or results[at] != result
+    ]
 
 
 def _lines(file: IO[bytes], name: str, compressed: bool) -> Iterable[bytes]:
@@ -192,8 +220,10 @@ def _read_run(record: dict[str, Any]) -> Run:
     revision = run.revision
     if run.kind not in RUN_KINDS or revision.order_source not in ORDER_SOURCES:
         raise ValueError(f"unknown kind {run.kind!r} or order_source {revision.order_source!r}")
-    if not 1 <= run.shard <= run.shards:
+    if not 1 <= run.shard <= run.shards <= _MAX_INTEGER:
         raise ValueError(f"there is no shard {run.shard} of {run.shards}")
+    if not (0 <= run.method <= _MAX_INTEGER and 0 <= run.planned <= _MAX_INTEGER):
+        raise ValueError(f"method {run.method} or planned {run.planned} is out of range")
     revision = replace(
         revision, commit=parse_commit(revision.commit), commit_date=parse_date(revision.commit_date)
     )
@@ -213,4 +243,6 @@ def _read_measurement(record: dict[str, Any]) -> Measurement:
     parse_problem(result.problem)
     if result.status not in STATUSES:
         raise ValueError(f"unknown status {result.status!r}")
+    if max(map(abs, result.samples_us), default=0) > _MAX_SAMPLE:
+        raise ValueError("samples_us: one is too large to be a time")
     return result

@@ -25,6 +25,7 @@ from kernwatch.settings import load_settings
 from kernwatch.store import triage
 from kernwatch.store.confirmations import read_confirmations
 from kernwatch.store.database import Store
+from kernwatch.store.hiding import read_hidden_names
 
 __all__ = [
     "alert_kernels",
@@ -43,6 +44,7 @@ __all__ = [
 
 MAX_NOTE = 10_000
 MAX_LINK = 2_000
+_HIDDEN = "Closed: a run that it rests on is hidden."
 _JSON_KEYS = (
     *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
     *("project", "branch", "device", "date", "time_lost_us", "changed", "evidence", "explanation"),
@@ -73,6 +75,7 @@ def list_alerts(
         if (alert.project, alert.branch, alert.device) in places
         and (include_closed or alert.state in ACTIVE_STATES)
         and not alert.merged_into
+        and _HIDDEN not in alert.evidence
         and (alert.undoes not in every or every[alert.undoes].state == "accepted")
     ]
     if selection and selection != Selection():
@@ -204,7 +207,7 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
 def _with_states(store: Store, today: datetime | None) -> dict[str, Alert]:
     """Every alert by its id, with its confirmations and its triage applied."""
     runs = list_runs(store, Scope())
-    found = _confirmed(store, current_alerts(store).alerts, runs)
+    found = _as_they_stand(store, current_alerts(store).alerts, runs)
     moment = (today or datetime.now(UTC)).astimezone(UTC).replace(tzinfo=None)
     stale = stale_alerts(runs, moment, load_settings().alerts)
     decided = {decision.alert: decision.state for decision in triage_history(store)}
@@ -216,14 +219,18 @@ def _with_states(store: Store, today: datetime | None) -> dict[str, Alert]:
     return alerts
 
 
-def _confirmed(store: Store, alerts: list[Alert], runs: pd.DataFrame) -> list[Alert]:
+def _as_they_stand(store: Store, alerts: list[Alert], runs: pd.DataFrame) -> list[Alert]:
+    """With their confirmations, or closed where a run of theirs is hidden."""
     tries = defaultdict(list)
     with store.read() as connection:
+        hidden = read_hidden_names(connection)
         for confirmation in read_confirmations(connection):
             tries[confirmation.alert].append(confirmation)
     newest = runs.groupby(["project", "branch", "device"])["run_key"].max().to_dict()
     return [
-        with_confirmations(a, tries[a.id], newest.get((a.project, a.branch, a.device), 0))
+        replace(a, state="recovered", blames_commits=False, evidence=[_HIDDEN, *a.evidence])
+        if a.run in hidden or a.base_run in hidden
+        else with_confirmations(a, tries[a.id], newest.get((a.project, a.branch, a.device), 0))
         for a in alerts
     ]
 

@@ -17,6 +17,7 @@ from kernwatch.settings import load_settings
 from kernwatch.store import alerts as stored
 from kernwatch.store.alerts import Cover
 from kernwatch.store.database import Store
+from kernwatch.store.hiding import read_hidden_runs
 
 # Raise this when the rules change, so that stored alerts are worked out again.
 RULES = 2
@@ -52,6 +53,7 @@ def current_alerts(store: Store) -> Ledger:
 def _update(store: Store, settings: AlertSettings) -> Ledger:
     with store.read() as connection:
         covered, ledger = stored.read_covers(connection), stored.read_ledger(connection)
+        hidden = read_hidden_runs(connection)
     rules = digest(RULES, settings.min_change, settings.mute)
     revised, covers = {}, {}
     for line in list_lines(store, list_runs(store, Scope())):
@@ -60,7 +62,8 @@ def _update(store: Store, settings: AlertSettings) -> Ledger:
         if covered.get(line.key) != cover:
             first = _first_difference(covered.get(line.key), cover)
             own = ledger.only({alert.id for alert in ledger.alerts if alert.line == line.key})
-            revised[line.key] = revise(own, _window(store, line, first), settings)
+            window = _window(store, line, first)
+            revised[line.key] = revise(own, window, settings, _stand_ins(line, hidden))
             covers[line.key] = cover
     if not revised:
         return ledger
@@ -78,6 +81,15 @@ def _first_difference(old: Cover | None, new: Cover) -> int:
         return 0
     same = [a == b for a, b in zip(old.runs, new.runs, strict=False)]
     return min([*same, False].index(False), len(new.runs) - 1)
+
+
+def _stand_ins(line: Line, hidden: pd.DataFrame) -> dict[str, str]:
+    """For each hidden run, the line's first from its night on; else the empty name."""
+    runs, names = line.runs, {}
+    for run, position, date in hidden[["run", "position", "date"]].itertuples(index=False):
+        same_commit = (runs["position"] == position) & (runs["date"] >= date.floor("D"))
+        names[run] = next(iter(runs.loc[same_commit | (runs["position"] > position), "run"]), "")
+    return names
 
 
 def _window(store: Store, line: Line, first_new: int) -> Window:

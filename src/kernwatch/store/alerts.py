@@ -7,11 +7,9 @@ from typing import NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from kernwatch.analysis.cause import CODE_COLUMNS
 from kernwatch.analysis.ledger import Ledger
 from kernwatch.model.alert import Alert
 from kernwatch.store.database import Connection
-from kernwatch.store.upgrade import add_what_is_missing
 
 _FIELDS = [item.name for item in fields(Alert)]
 
@@ -32,8 +30,7 @@ def read_ledger(connection: Connection) -> Ledger:
     names = [column[0] for column in connection.execute("FROM alerts ORDER BY rowid").description]
     rows = [dict(zip(names, row, strict=True)) for row in connection.fetchall()]
     kernels = connection.execute("FROM alert_kernels ORDER BY rowid").df()
-    kernels = kernels.assign(**{name: None for name in CODE_COLUMNS if name not in kernels})
-    alerts = [Alert(**{name: row[name] for name in _FIELDS if name in row}) for row in rows]
+    alerts = [Alert(**{name: row[name] for name in _FIELDS}) for row in rows]
     return Ledger(alerts, kernels.assign(tags=kernels["tags"].map(list)))
 
 
@@ -41,7 +38,6 @@ def write_lines(
     connection: Connection, ledgers: Mapping[str, Ledger], covers: Mapping[str, Cover]
 ) -> None:
     """Replaces the alerts of these lines."""
-    add_what_is_missing(connection)
     for line, ledger in ledgers.items():
         for statement in (
             "DELETE FROM alert_kernels WHERE alert IN (SELECT id FROM alerts WHERE line = ?)",

@@ -24,10 +24,18 @@ def read_problems(connection: Connection) -> pd.DataFrame:
             FROM problems LEFT JOIN tagged USING (problem) JOIN (
                 SELECT problem, list_sort(list(DISTINCT backend)) AS backends,
                     list(DISTINCT variant) AS variants
-                FROM kernels GROUP BY problem
+                FROM kernels WHERE {_shown(connection)} GROUP BY problem
             ) USING (problem)
             ORDER BY flops DESC, problem"""
     ).df()
+
+
+def _shown(connection: Connection) -> str:
+    """A condition that leaves out the kernels which only hidden runs have."""
+    query = "SELECT run_key FROM runs JOIN hidden_runs USING (run)"
+    if not (hidden := [key for (key,) in connection.execute(query).fetchall()]):
+        return "true"
+    return f"kernel_key IN (SELECT kernel_key FROM results WHERE NOT ({runs_in(hidden)}))"
 
 
 def read_parts(connection: Connection, run_key: int) -> pd.DataFrame:
@@ -36,7 +44,7 @@ def read_parts(connection: Connection, run_key: int) -> pd.DataFrame:
 
 def read_toolchains(connection: Connection, run_key: int) -> pd.DataFrame:
     return connection.execute(
-        """SELECT DISTINCT backend, toolchain, driver, clock FROM measurements
+        """SELECT DISTINCT backend, toolchain, driver, clock FROM all_measurements
            WHERE run_key = ? ORDER BY ALL""",
         [int(run_key)],
     ).df()
@@ -48,7 +56,7 @@ def read_troubles(connection: Connection, run_keys: Iterable[int]) -> pd.DataFra
         f"""SELECT problem, backend, variant, device, log,
                 CASE WHEN status = 'ok' THEN 'suspect' ELSE status END AS status,
                 coalesce(reason, suspect, '') AS reason, list_contains(?, status) AS failed
-            FROM measurements
+            FROM all_measurements
             WHERE {runs_in(run_keys)} AND (status NOT IN ('ok', 'built') OR suspect IS NOT NULL)
             ORDER BY problem, backend, variant""",
         [list(FAILURES)],
@@ -71,7 +79,7 @@ def read_problem_results(
     connection: Connection, run_keys: Iterable[int], problem: str
 ) -> pd.DataFrame:
     return connection.execute(
-        f"""FROM measurements WHERE {runs_in(run_keys)} AND problem = ?
+        f"""FROM all_measurements WHERE {runs_in(run_keys)} AND problem = ?
             ORDER BY time_us NULLS LAST, backend, variant, date""",
         [problem],
     ).df()

@@ -1,42 +1,41 @@
 """Opening the store. Connections are short, so that readers and the writer take turns."""
 
-import re
-import time
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import duckdb
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.paths import require_writable
-from kernwatch.store.lock import fair_lock
+from kernwatch.store import logbook, upgrade
+from kernwatch.store.connecting import connect, explained, newer_store, not_a_store
+from kernwatch.store.files import copy_database, dated_name, put_in_place, remove_database, wal_of
+from kernwatch.store.lock import fair_lock, has_lock_files, make_lock_files
 
 Connection = duckdb.DuckDBPyConnection
 
-FORMAT = 1
 LOCK_SECONDS = 120.0
-# How long to wait for a program that holds the file without our lock, such as `duckdb`.
-OUTSIDER_SECONDS = 5.0
-
-SCHEMA = Path(__file__).with_name("schema.sql")
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
-    "storage_compatibility_version": "v1.4.0",
-    "autoinstall_known_extensions": False,
-}
+_first_look = threading.Lock()
 
 
 class Store:
     """A store's file. One that does not exist yet reads as empty; the first write makes it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_be_damaged: bool = False) -> None:
         self.path = path.resolve()
+        self._may_upgrade = True
+        # The revision at which it was last found to be of the present format.
+        self._found_current: tuple[int, ...] | None = None
         if self.path.is_dir():
             raise InputError(
                 f"{path} is a folder, not a store. Give a file, such as {path}/x.duckdb."
             )
-        if self.exists:
-            self._require_duckdb_file()
+        if not may_be_damaged:
+            self.require_duckdb_file()
 
     @property
     def exists(self) -> bool:
@@ -48,10 +47,22 @@ class Store:
         return self.path.with_name(f"{self.path.name.removesuffix('.duckdb')}.runs")
 
     @property
+    def logbook_folder(self) -> Path:
+        """Its dot keeps `kernwatch import` of the journal folder out of it."""
+        return self.journal_folder / ".logbook"
+
+    @property
     def revision(self) -> tuple[int, ...]:
         """Changes whenever the store's content does, without opening it: a key for caches."""
-        files = (self.path, Path(f"{self.path}.wal"))
-        return tuple(number for file in files for number in _stamp(file))
+        return tuple(number for file in (self.path, wal_of(self.path)) for number in _stamp(file))
+
+    def require_duckdb_file(self) -> None:
+        if not self.exists:
+            return
+        with explained(self.path, "read"), self.path.open("rb") as file:
+            magic = file.read(12)[8:]
+        if magic != b"DUCK":
+            raise not_a_store(self.path, damaged=self.journal_folder.is_dir())
 
     def require_writable(self) -> None:
         """Asked before a long job. A store that is only busy will do: the journal can wait."""
@@ -64,98 +75,160 @@ class Store:
         """A connection for one thread. Do not open another inside it: a writer may be between."""
         if not self.exists:
             with closing(duckdb.connect()) as empty:
-                yield _initialise(empty)
+                yield upgrade.initialise(empty)
             return
-        with (
-            self._explained("read"),
-            fair_lock(self.path, write=False, seconds=LOCK_SECONDS),
-            closing(self._connect(read_only=True)) as connection,
-        ):
-            self._require_format(connection)
-            yield connection
+        with self.as_it_is() as connection:
+            if self._is_current(connection):
+                yield connection
+                return
+        self.try_upgrade()
+        with self.as_it_is() as connection:
+            if self._is_current(connection):
+                yield connection
+                return
+            folder = _upgraded_copy(self.path, self.revision)
+            with closing(connect(Path(folder.name, "copy"), read_only=True)) as copy:
+                yield copy
+
+    @contextmanager
+    def as_it_is(self) -> Iterator[Connection]:
+        """Reading with no upgrade. Nobody writes to the file or its logbook meanwhile."""
+        with explained(self.path, "read"):
+            with _first_look:
+                # A file that is refused must not even gain lock files.
+                if not has_lock_files(self.path):
+                    with closing(connect(self.path, read_only=True)) as connection:
+                        self._require_format(connection)
+                    make_lock_files(self.path)
+            with self._turn(write=False), closing(connect(self.path, read_only=True)) as connection:
+                self._require_format(connection)
+                yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """One transaction: all of it is stored, or none."""
-        with self.read():
-            pass  # Refuses a file that is not ours before anything opens it for writing.
-        with self._explained("write"):
+        self.upgrade()  # It also refuses a file that is not ours, before any writer opens it.
+        with explained(self.path, "write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with fair_lock(self.path, write=True, seconds=LOCK_SECONDS):
+            with self._turn(write=True):
                 if not self.exists:
                     self._create()
-                with closing(self._connect(read_only=False)) as connection:
+                with closing(connect(self.path, read_only=False)) as connection:
+                    self._require_format(connection)
                     connection.begin()
                     yield connection
-                    connection.commit()
-
-    def _create(self) -> None:
-        unfinished = Path(f"{self.path}.new")
-        for leftover in (unfinished, Path(f"{unfinished}.wal"), Path(f"{self.path}.wal")):
-            leftover.unlink(missing_ok=True)
-        with closing(duckdb.connect(f"duckdb:{unfinished}", config=_CONFIG)) as connection:
-            _initialise(connection)
-        unfinished.replace(self.path)
-
-    def _connect(self, *, read_only: bool) -> Connection:
-        deadline = time.monotonic() + OUTSIDER_SECONDS
-        while True:
-            try:
-                return duckdb.connect(f"duckdb:{self.path}", read_only=read_only, config=_CONFIG)
-            except duckdb.IOException as error:
-                if "Could not set lock" not in str(error):
-                    raise
-                if time.monotonic() > deadline:
-                    holder = re.search(r"held in (.*? \(PID \d+\))", str(error))
-                    raise JobError(
-                        f"{self.path} is open in {holder[1] if holder else 'another program'}. "
-                        "Close it there and try again."
-                    ) from error
-                time.sleep(0.1)
+                    with logbook.following(connection, self.logbook_folder):
+                        connection.commit()
 
     @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (duckdb.OperationalError, duckdb.FatalException, OSError) as error:
-            raise JobError(
-                f"Cannot {action} the store {self.path}: {str(error).splitlines()[0]}. Check the "
-                "folder's permissions and free space. A damaged store can be made again by "
-                f"importing {self.journal_folder} into a new one."
-            ) from error
+    def alone(self) -> Iterator["Store"]:
+        """Keeps every other kernwatch process out. Use only the store that it gives meanwhile."""
+        with explained(self.path, "write"), self._turn(write=True):
+            yield _Held(self.path)
 
-    def _require_duckdb_file(self) -> None:
-        with self._explained("read"), self.path.open("rb") as file:
-            magic = file.read(12)[8:]
-        if magic != b"DUCK":
-            raise self._not_a_store()
+    def upgrade(self) -> Path | None:
+        """Brings an older store to the present format, and gives the backup that it made first."""
+        if not self._is_outdated():
+            return None
+        with self.alone() as held:
+            return self._migrate() if held._is_outdated() else None
+
+    def try_upgrade(self) -> Path | None:
+        """For readers. Where it fails, they read an upgraded copy."""
+        if self._may_upgrade:
+            try:
+                return self.upgrade()
+            except JobError:
+                self._may_upgrade = False
+        return None
+
+    def _is_outdated(self) -> bool:
+        if not self.exists or self._found_current == self.revision:
+            return False
+        with self.as_it_is() as connection:
+            return not self._is_current(connection)
+
+    def _is_current(self, connection: Connection) -> bool:
+        if self._found_current != self.revision and upgrade.is_outdated(connection):
+            return False
+        self._found_current = self.revision
+        return True
+
+    def _migrate(self) -> Path:
+        """The file is replaced in one step, so a crash leaves the old store or the new."""
+        backup = dated_name(self.path, "before-upgrade")
+        # Fails unless the file may be written, and leaves no log for the new file to replay.
+        with closing(connect(self.path, read_only=False)) as connection:
+            connection.execute("CHECKPOINT")
+        with self._unfinished() as unfinished:
+            copy_database(self.path, unfinished)
+            put_in_place(unfinished, backup)
+        try:
+            with self._unfinished() as unfinished:
+                _copy_upgraded(self.path, unfinished)
+                unfinished.chmod(self.path.stat().st_mode)
+                with (
+                    closing(connect(unfinished, read_only=True)) as connection,
+                    logbook.following(connection, self.logbook_folder),
+                ):
+                    pass
+                put_in_place(unfinished, self.path)
+        except (OSError, duckdb.Error):
+            backup.unlink()  # The store is as it was, and each try would leave another.
+            raise
+        return backup
+
+    def _create(self) -> None:
+        wal_of(self.path).unlink(missing_ok=True)
+        with self._unfinished() as unfinished:
+            with closing(connect(unfinished, read_only=False)) as connection:
+                upgrade.initialise(connection).execute("CHECKPOINT")
+            put_in_place(unfinished, self.path)
+
+    @contextmanager
+    def _unfinished(self) -> Iterator[Path]:
+        remove_database(path := Path(f"{self.path}.new"))
+        try:
+            yield path
+        finally:
+            remove_database(path)
+
+    def _turn(self, *, write: bool) -> AbstractContextManager[None]:
+        return fair_lock(self.path, write=write, seconds=LOCK_SECONDS)
 
     def _require_format(self, connection: Connection) -> None:
-        try:
-            row = connection.execute(
-                "SELECT value FROM meta WHERE key = 'kernwatch_format'"
-            ).fetchone()
-        except duckdb.ProgrammingError:
-            row = None
-        if row is None:
-            raise self._not_a_store()
-        if row[0] != str(FORMAT):
-            raise InputError(
-                f"{self.path} has format {row[0]}, and this kernwatch reads format {FORMAT}. "
-                "Upgrade kernwatch; the file was not touched."
-            )
-
-    def _not_a_store(self) -> InputError:
-        return InputError(
-            f"{self.path} is not a kernwatch store. Give --db a store or a new file name; to load "
-            "a file of results, use `kernwatch import`."
-        )
+        version = upgrade.read_format(connection)
+        if version is None:
+            raise not_a_store(self.path, damaged=False)
+        if not upgrade.is_known(version):
+            reads = f"this kernwatch reads format {upgrade.FORMAT}"
+            raise newer_store(self.path, f"has format {version[:20]}, and {reads}")
 
 
-def _initialise(connection: Connection) -> Connection:
-    connection.execute(SCHEMA.read_text(encoding="utf-8"))
-    connection.execute("INSERT INTO meta VALUES ('kernwatch_format', ?)", [str(FORMAT)])
-    return connection
+class _Held(Store):
+    """A store whose lock the caller holds. Reading it changes nothing."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, may_be_damaged=True)
+        self._may_upgrade = False
+
+    def _turn(self, *, write: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+@lru_cache(maxsize=2)
+def _upgraded_copy(path: Path, _revision: tuple[int, ...]) -> "TemporaryDirectory[str]":
+    """The folder goes when it leaves the cache, or the process ends."""
+    folder = TemporaryDirectory(prefix="kernwatch-")
+    _copy_upgraded(path, Path(folder.name, "copy"))
+    return folder
+
+
+def _copy_upgraded(source: Path, target: Path) -> None:
+    copy_database(source, target)
+    with closing(connect(target, read_only=False)) as connection:
+        upgrade.migrate(connection)
+        connection.execute("CHECKPOINT")
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

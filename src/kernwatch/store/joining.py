@@ -14,6 +14,7 @@ from kernwatch.model.hashing import digest
 from kernwatch.model.run import Measurement, RunData, iso
 from kernwatch.store.commits import timestamp
 from kernwatch.store.database import Connection
+from kernwatch.store.hiding import read_hidden_names
 from kernwatch.store.ingest import INTO, ONE_NIGHT
 
 _UNDATED = "import"
@@ -50,6 +51,7 @@ class Joiner:
     def __init__(self, connection: Connection, closed: Collection[str] = ()) -> None:
         """`closed` names runs that take no more of other tools' results."""
         self._connection = connection
+        self._hidden = read_hidden_names(connection)
         self._named: dict[str, _Known] = {}
         self._imported: dict[tuple[str, str, str, str], list[_Known]] = {}
         query = "SELECT run, commit, date, run_key, kind, project, branch, device FROM runs"
@@ -89,6 +91,8 @@ class Joiner:
             if apart or known.commit[:shared] != revision.commit[:shared]:
                 continue
             same, differing = self._overlap(known, data.measurements)
+            if known.name in self._hidden and same < len(data.measurements):
+                continue  # New results must not vanish into it.
             if differing:
                 repeats = repeats or known.name
             elif same > most and (same or not (dated and undated)):

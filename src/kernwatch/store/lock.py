@@ -9,7 +9,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kernwatch.errors import JobError
@@ -23,6 +23,16 @@ def fair_lock(store: Path, *, write: bool, seconds: float) -> Iterator[None]:
             mode = fcntl.LOCK_EX if write else fcntl.LOCK_SH
             held.enter_context(_locked(store, "lock", write, mode, deadline))
         yield
+
+
+def has_lock_files(store: Path) -> bool:
+    return Path(f"{store}.lock").exists()
+
+
+def make_lock_files(store: Path) -> None:
+    """Where the folder allows it."""
+    with suppress(OSError):
+        Path(f"{store}.lock").touch()
 
 
 @contextmanager

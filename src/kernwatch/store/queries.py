@@ -15,17 +15,17 @@ def runs_in(run_keys: Iterable[int]) -> str:
 
 
 def read_runs(connection: Connection) -> pd.DataFrame:
-    """In the order of history: by commit, and then by time."""
+    """In the order of history: by commit, and then by time. Hidden runs are left out."""
     return connection.execute("FROM run_summary ORDER BY project, position, date, run_key").df()
 
 
 def read_results(
     connection: Connection, run_keys: Iterable[int], *, detail: bool = False
 ) -> pd.DataFrame:
-    """Rows of the `measurements` view. `detail` adds the bulky columns."""
+    """Rows as in the `measurements` view. `detail` adds the bulky columns."""
     columns = "*" if detail else "* EXCLUDE (samples_us, log, device_kernels)"
     return connection.execute(
-        f"""SELECT {columns}, len(samples_us) AS samples FROM measurements
+        f"""SELECT {columns}, len(samples_us) AS samples FROM all_measurements
             WHERE {runs_in(run_keys)} ORDER BY date, run_key, op, problem, backend, variant"""
     ).df()
 
@@ -44,7 +44,7 @@ def read_measured_peaks(connection: Connection, device: str, last_run_key: int) 
     """The best seen on the device up to a run, so that later runs do not move its roofline."""
     rows = connection.execute(
         """SELECT dtype, max(tflops), max(max(bandwidth_gbs)) OVER ()
-           FROM peaks JOIN runs USING (run_key) WHERE device = ? AND run_key <= ?
+           FROM peaks JOIN run_summary USING (run_key) WHERE device = ? AND run_key <= ?
            GROUP BY dtype ORDER BY dtype""",
         [device, int(last_run_key)],
     ).fetchall()
@@ -55,7 +55,9 @@ def read_partial_parts(connection: Connection, commit: str) -> list[str]:
     """The ids of a commit's unfinished run files, the newest first."""
     rows = connection.execute(
         """SELECT part FROM parts JOIN runs USING (run_key)
-           WHERE starts_with(commit, ?) AND NOT complete ORDER BY started DESC""",
+           WHERE starts_with(commit, ?) AND NOT complete
+               AND run NOT IN (SELECT run FROM hidden_runs)
+           ORDER BY started DESC""",
         [commit],
     ).fetchall()
     return [row[0] for row in rows]

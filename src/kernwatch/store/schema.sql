@@ -95,12 +95,21 @@ CREATE TABLE confirmations (
 
 CREATE TABLE notifications (channel TEXT NOT NULL, alert TEXT NOT NULL, time TIMESTAMP NOT NULL);
 
-CREATE VIEW run_summary AS
+CREATE TABLE hiding (
+    run TEXT NOT NULL, time TIMESTAMP NOT NULL, hidden BOOLEAN NOT NULL, reason TEXT NOT NULL
+);
+
+CREATE VIEW hidden_runs AS
+SELECT run, time AS hidden_at, reason AS hidden_reason FROM hiding
+WHERE hidden AND rowid IN (SELECT max(rowid) FROM hiding GROUP BY run);
+
+CREATE VIEW all_runs AS
 SELECT
     runs.* EXCLUDE (run_group), commits.date AS commit_date, order_source, position,
     CASE WHEN complete_shards = shards THEN 'complete' ELSE 'partial' END AS state,
-    totals.* EXCLUDE (run_key, complete_shards)
+    totals.* EXCLUDE (run_key, complete_shards), hidden_at, hidden_reason
 FROM runs
+LEFT JOIN hidden_runs USING (run)
 JOIN commits USING (project, commit)
 JOIN (
     SELECT
@@ -112,7 +121,10 @@ JOIN (
     FROM parts GROUP BY run_key
 ) AS totals USING (run_key);
 
-CREATE VIEW measurements AS
+CREATE VIEW run_summary AS
+SELECT * EXCLUDE (hidden_at, hidden_reason) FROM all_runs WHERE hidden_at IS NULL;
+
+CREATE VIEW all_measurements AS
 SELECT
     runs.* EXCLUDE (target, run_group, shards, merge_base), kernels.*,
     problems.* EXCLUDE (problem), results.* EXCLUDE (run_key, kernel_key),
@@ -121,3 +133,5 @@ FROM results
 JOIN runs USING (run_key)
 JOIN kernels USING (kernel_key)
 JOIN problems USING (problem);
+
+CREATE VIEW measurements AS FROM all_measurements WHERE run NOT IN (SELECT run FROM hidden_runs);

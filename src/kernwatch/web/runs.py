@@ -3,15 +3,16 @@
 import pandas as pd
 from markupsafe import Markup
 
-from kernwatch.errors import unknown
+from kernwatch.errors import InputError, unknown
 from kernwatch.model.units import count_of, format_bytes, format_duration
 from kernwatch.query.details import RunDetail, run_detail
+from kernwatch.query.hiding import list_hidden
 from kernwatch.query.runs import find_runs
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.web import controls
 from kernwatch.web.cache import cached
 from kernwatch.web.cells import BACKEND, PROBLEM, age, moment, sha, source_link, time_column
-from kernwatch.web.markup import facts, joined, link, muted, section, show, tag
+from kernwatch.web.markup import facts, joined, link, muted, notice, section, show, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import Column, Row, download, number, table, text
 from kernwatch.web.view import View
@@ -36,9 +37,15 @@ def _listed(view: View) -> pd.DataFrame:
 def chosen(view: View) -> pd.Series:
     runs, wanted = _listed(view), view.get("run")
     if wanted and (runs := view.all_runs[view.all_runs["run"] == wanted]).empty:
+        if wanted in set(_hidden(view)["run"]):
+            raise InputError(f"The run {wanted} is hidden; `kernwatch unhide` brings it back.")
         raise unknown("run", wanted, view.all_runs["run"])
     view.pins["run"] = runs["run"].iloc[0]
     return runs.iloc[0]
+
+
+def _hidden(view: View) -> pd.DataFrame:
+    return cached(list_hidden, view.store, view.scope)
 
 
 def _detail(view: View, run: pd.Series) -> RunDetail:
@@ -89,6 +96,13 @@ def listing(view: View) -> None:
         ok=runs["ok"].astype("Int64").mask(runs["kind"] == "built"),
     )
     table(view, "runs", rows, columns, first=8)
+    if len(hidden := _hidden(view)):
+        notice(
+            f"{count_of(len(hidden), 'run')} {'is' if len(hidden) == 1 else 'are'} hidden, and on ",
+            "no page. See which and why with ",
+            tag("code", "kernwatch runs --hidden"),
+            ".",
+        )
 
 
 def _state(row: Row) -> object:

@@ -1,0 +1,281 @@
+"""Does harm to a store, and checks that nothing acknowledged is lost or doubled.
+
+    python benchmarks/faults.py [--quick] [--seed N] [FAULT...]
+
+The commands are the real ones, forked from this process to save their start-up. Besides the rows,
+it requires that nothing hangs, that there is no traceback, and that each refusal says what to do.
+At the end the store's file is overwritten, and `rebuild` must give the same rows, notes and alert
+ids. The seed fixes every choice, but not the scheduler. The exit status is 1 on any violation.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from faults_process import Command, drop_privileges
+from faults_world import Job, World
+
+from kernwatch.cli.output import print_table
+
+_DISK_MB = 96
+_HOLDER = """import duckdb, sys
+connection = duckdb.connect(sys.argv[1], read_only=sys.argv[2] == "True")
+print(flush=True)
+input()"""
+
+
+def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
+    """Each is aimed at a random moment of a random write, as timed in an undisturbed run."""
+    job = make(world)
+    writes = world.must(*job.arguments).writes
+    world.acknowledged[job.key] = job.rows
+    # A journal has many short writes, and the store a few long ones. Each kind gets half.
+    kinds = Counter(kind for kind, _ in writes)
+    weights, landed = [1 / kinds[kind] for kind, _ in writes], Counter[str]()
+    for _ in range(trials):
+        job, (index,) = make(world), world.luck.choices(range(len(writes)), weights)
+        delay = world.luck.uniform(0, 1.1) * writes[index][1]
+        done = Command(*job.arguments, "--db", world.db).kill_in_write(index, delay)
+        world.require_orderly(done, job.arguments[0])
+        landed.update({"killed": done.status == -9, "mid-write": done.mid_write})
+        if job.arguments[0] == "collect":
+            world.must("runs")  # Any command stores a dead collector's journal.
+        promised = job.rows if done.status == 0 else done.journaled
+        world.require(world.stored()[job.key] >= promised, f"lost some of {promised} synced rows")
+        world.finish(job)
+    return f"{landed['killed']} killed, {landed['mid-write']} in the middle of a write"
+
+
+def full_disk(world: World, trials: int) -> str:
+    def backup() -> Job:
+        return Job(["backup", f"{world.db.parent}/backups/"], "", 0)
+
+    makers = [world.any_import, world.triage, world.any_import, backup]
+    makers += [lambda: Job(["rebuild"], "", 0), world.collect]
+    refused = 0
+    with _small_disk(world) as disk:
+        for trial in range(trials):
+            job = makers[trial % len(makers)]()
+            room = 0 if trial == 0 else int(2 ** world.luck.uniform(11, 22 if job.rows else 24))
+            with _leaving(room, disk) as prepare:
+                done = world.attempt(*job.arguments, prepare=prepare)
+                world.must("results")
+            if done.status:
+                refused += 1
+                world.must_refuse(done, "[Mm]ake room|free space")
+            world.must("runs")
+            promised = job.rows if done.status == 0 else done.journaled
+            world.require(world.stored()[job.key] >= promised, f"{job.arguments[0]} lost rows")
+            world.finish(job) if job.rows else world.audit()
+            shutil.rmtree(world.db.parent / "backups", ignore_errors=True)
+            for kept in world.db.parent.glob("*.before-rebuild-*"):
+                kept.unlink()
+    world.require(refused, "the disk was never full")
+    return f"{refused} refused, by {'a full tmpfs' if disk else 'RLIMIT_FSIZE'}"
+
+
+@contextmanager
+def _small_disk(world: World) -> Iterator[Path | None]:
+    """Moves the store to a file system of its own, where this user may mount one."""
+    disk = world.folder / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={_DISK_MB}m", "tmpfs", disk]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        yield None
+        return
+    try:
+        world.move_to(disk)
+        yield disk
+    finally:
+        try:
+            world.move_to(world.folder)
+        finally:
+            subprocess.run(["umount", disk], check=True)
+
+
+@contextmanager
+def _leaving(room: int, disk: Path | None) -> Iterator[Callable[[], None] | None]:
+    if disk is None:
+        # The limit holds for the file that takes the command's messages too.
+        yield partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room + 2048, room + 2048))
+        return
+    with (disk / "filler").open("wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, max(1, shutil.disk_usage(disk).free - room))
+    try:
+        yield None
+    finally:
+        (disk / "filler").unlink()
+
+
+def read_only(world: World, trials: int) -> str:
+    """The first trials have the lock files that a writer has left, and the later ones have none."""
+    jobs = [world.any_import(), world.triage(), world.collect()]
+    others = [["hide", "latest"], ["rebuild"]]
+    for trial in range(trials):
+        for path in world.db.parent.glob("*.duckdb.*") if trial else ():
+            path.unlink()
+        modes = {p: p.stat().st_mode for p in (world.db.parent, *world.db.parent.rglob("*"))}
+        for path, mode in modes.items():
+            path.chmod(mode & ~0o222)
+        try:
+            for arguments in (*(job.arguments for job in jobs), *others):
+                done = world.attempt(*arguments, prepare=drop_privileges)
+                world.must_refuse(done, "permissions|may write to")
+            for arguments in (["alerts"], ["check"], ["backup", f"{world.folder}/backups/"]):
+                world.must(*arguments, prepare=drop_privileges)
+        finally:
+            for path, mode in modes.items():
+                path.chmod(mode)
+        world.audit()
+    return f"{5 * trials} writing commands refused, {3 * trials} reading ones answered"
+
+
+def damaged_run_file(world: World, trials: int) -> str:
+    """A damaged copy is imported, and then the sound one."""
+    outcomes = Counter[str]()
+    for trial in range(trials):
+        job, damaged = world.run_file(), world.folder / "damaged.jsonl"
+        packed = Path(str(job.arguments[1])).read_bytes()
+        text = gzip.decompress(packed)
+        at, lines = world.luck.randrange(1, len(text)), text.splitlines(keepends=True)
+        line = world.luck.randrange(1, len(lines) - 1)
+        versions = [
+            text[:at],
+            text[:at] + b"\0" * 40 + text[at + 40 :],
+            packed[: at % len(packed) or 1],
+            b"".join(lines[: line + 1] + lines[line:]),
+            text[:at] + world.luck.randbytes(200) + text[at:],
+        ]
+        damaged.write_bytes(versions[trial % len(versions)])
+        done, found = world.attempt("import", damaged), world.stored()[job.key]
+        if done.status:
+            world.must_refuse(done, "[Cc]opy it again|import --help|Save it")
+            world.require(not found, "a refused file left rows")
+        outcomes["refused" if done.status else "in part" if found < job.rows else "whole"] += 1
+        world.must(*job.arguments)
+        world.acknowledged[job.key] = job.rows
+        world.audit()
+    return ", ".join(f"{number} {outcome}" for outcome, number in sorted(outcomes.items()))
+
+
+def crowd(world: World, readers: int) -> str:
+    """Two collectors and an import, while the readers start anew in waves."""
+    jobs = [world.collect(), world.collect(), world.any_import()]
+    writers = [Command(*job.arguments, "--db", world.db) for job in jobs]
+    sizes = {job.key: job.rows for job in jobs} | world.acknowledged
+    questions = [["runs"], ["results"], ["alerts"], ["check"], ["runs"]]
+    waves = 0
+    while not waves or any(writer.running for writer in writers):
+        asked = [questions[index % len(questions)] for index in range(readers)]
+        wave = [Command(*question, "--format", "json", "--db", world.db) for question in asked]
+        for (name,), reader in zip(asked, wave, strict=True):
+            world.require_orderly(done := reader.wait(), name)
+            world.require(done.status == 0, f"{name} failed: {done.err[-400:]}")
+            for row in json.loads(done.out) if name == "runs" and not done.status else ():
+                world.require(row["kernels"] == sizes[row["commit"]], "a reader saw half a run")
+        waves += 1
+        time.sleep(1)
+    for job, writer in zip(jobs, writers, strict=True):
+        world.require_orderly(done := writer.wait(), job.arguments[0])
+        world.require(done.status == 0, f"{job.arguments[0]} failed: {done.err[-400:]}")
+        world.acknowledged[job.key] = job.rows
+    world.audit()
+    return f"2 collectors, 1 import and {waves} waves of {readers} readers"
+
+
+def held_open(world: World, trials: int) -> str:
+    """First read-only. Then for writing, when readers are refused too and a collector ends."""
+    longest, advice = 0.0, r"PID \d+.*Close it"
+    for trial in range(trials):
+        jobs = [world.triage(), *([world.any_import(), world.collect()] if trial else [])]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command = [sys.executable, "-c", _HOLDER, str(world.db), str(not trial)]
+        with subprocess.Popen(command, **pipes) as holder:
+            holder.stdout.readline()
+            for job in jobs:
+                start = time.monotonic()
+                world.must_refuse(world.attempt(*job.arguments), advice)
+                longest = max(longest, time.monotonic() - start)
+            if trial:
+                world.must_refuse(world.attempt("rebuild"), advice)
+                world.must_refuse(world.attempt("runs"), advice)
+            holder.communicate(b"\n")
+        world.must("runs")
+        if trial:
+            world.require(world.stored()[jobs[-1].key] == jobs[-1].rows, "the run was not kept")
+            world.acknowledged[jobs[-1].key] = jobs[-1].rows
+        for job in jobs:
+            world.finish(job)
+    return f"writers refused, naming the holder; the slowest took {longest:.0f} s"
+
+
+def destroyed(world: World, _trials: int) -> str:
+    world.audit_journal()
+    notes = sum(key.startswith("note") for key in world.acknowledged)
+    return f"{world.acknowledged.total() - notes:,} results and {notes} notes after the rebuild"
+
+
+# Each fault, with its trials in full and with --quick.
+FAULTS: dict[str, tuple[Callable[[World, int], str], int, int]] = {
+    "kill-collect": (partial(kills, World.collect), 30, 0),
+    "kill-import": (partial(kills, World.any_import), 35, 2),
+    "kill-triage": (partial(kills, World.triage), 35, 2),
+    "full-disk": (full_disk, 18, 1),
+    "read-only": (read_only, 2, 1),
+    "damaged-run-file": (damaged_run_file, 15, 2),
+    "crowd": (crowd, 20, 0),
+    "held-open": (held_open, 2, 0),
+    "destroyed": (destroyed, 1, 1),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(FAULTS))
+    parser.add_argument("--quick", action="store_true", help="The few trials that CI makes.")
+    parser.add_argument("--trials", type=int, help="For each fault, in place of its own number.")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if odd := set(arguments.faults) - set(FAULTS):
+        parser.error(f"unknown fault {min(odd)}; choose from {', '.join(FAULTS)}")
+    rows = []
+    with tempfile.TemporaryDirectory(prefix="kernwatch-faults-") as name:
+        _isolate(Path(name))
+        world = World(Path(name), arguments.seed)
+        for fault, (harm, *sizes) in FAULTS.items():
+            trials = arguments.trials or sizes[arguments.quick]
+            if trials and fault in (arguments.faults or FAULTS):
+                print(f"{fault}...", file=sys.stderr, flush=True)
+                before = len(world.violations)
+                seen = harm(world, trials)
+                rows.append((fault, trials, len(world.violations) - before, seen))
+                for violation in world.violations[before:]:
+                    print(f"  VIOLATION: {violation}", file=sys.stderr, flush=True)
+    headings = ("fault", ">trials", ">violations", "seen")
+    columns = {heading: lambda row, key=heading: row[key] for heading in headings}
+    print_table([dict(zip(headings, row, strict=True)) for row in rows], columns)
+    return int(bool(world.violations))
+
+
+def _isolate(folder: Path) -> None:
+    """The user's own settings could send a notice, or publish these made-up runs."""
+    for name in [name for name in os.environ if name.startswith(("KERNWATCH_", "GITHUB_"))]:
+        del os.environ[name]
+    (folder / "kernwatch.toml").touch()
+    os.environ["KERNWATCH_CONFIG"] = str(folder / "kernwatch.toml")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,147 @@
+"""For faults.py: kernwatch commands in forked processes, which tell when they are writing."""
+
+import ctypes
+import importlib
+import os
+import select
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kernwatch.cli.main import main
+from kernwatch.formats.runfile import RunWriter
+from kernwatch.store.database import Store
+
+# A command that takes longer counts as hanging.
+PATIENCE = 300
+_PRELOADED = ("query.alerts", "query.importing", "query.hiding", "store.journal", "store.rebuild")
+for _name in (*_PRELOADED, "store.backup", "cli.collecting", "cli.confirming"):
+    importlib.import_module(f"kernwatch.{_name}")
+
+
+class Done(NamedTuple):
+    # None for a command that hung, and below zero for one that a signal ended.
+    status: int | None
+    out: str
+    err: str
+    # For each write that ended: `journal` or `store`, and its seconds.
+    writes: list[tuple[str, float]]
+    # The results that a run file had taken and synced.
+    journaled: int
+    mid_write: bool
+
+
+class Command:
+    def __init__(self, *arguments: object, prepare: Callable[[], None] | None = None) -> None:
+        self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
+        self._pipe, theirs = os.pipe()
+        self._marks = b""
+        self._deadline = time.monotonic() + PATIENCE
+        sys.stdout.flush()
+        self._pid = os.fork()
+        if not self._pid:
+            try:
+                for number, file in enumerate(self._files, 1):
+                    os.dup2(file.fileno(), number)
+                os._exit(_as_child([*map(str, arguments)], theirs, prepare))
+            finally:
+                os._exit(99)
+        os.close(theirs)
+
+    def kill_in_write(self, index: int, after: float) -> Done:
+        """`kill -9`, so many seconds after its write of that index has begun."""
+        while self._marks.count(b"begin") <= index and self._listen():
+            pass
+        time.sleep(after)
+        os.kill(self._pid, signal.SIGKILL)
+        return self.wait()
+
+    @property
+    def running(self) -> bool:
+        ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ended is None and time.monotonic() < self._deadline
+
+    def wait(self) -> Done:
+        while self._listen():
+            pass
+        if hung := time.monotonic() >= self._deadline:
+            os.kill(self._pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        os.close(self._pipe)
+        texts = []
+        for file in self._files:
+            with file:
+                file.seek(0)
+                texts.append(file.read())
+        marks = [line.split() for line in self._marks.decode().splitlines()]
+        ends = [mark[1:] for mark in marks if mark[0] == "end"]
+        return Done(
+            None if hung else status,
+            *texts,
+            [(kind, float(seconds)) for kind, seconds, _ in ends],
+            sum(int(results) for *_, results in ends),
+            len(marks) > 2 * len(ends),
+        )
+
+    def _listen(self) -> bool:
+        ready, _, _ = select.select([self._pipe], [], [], max(0, self._deadline - time.monotonic()))
+        heard = os.read(self._pipe, 1 << 16) if ready else b""
+        self._marks += heard
+        return bool(heard)
+
+
+def run(*arguments: object, prepare: Callable[[], None] | None = None) -> Done:
+    return Command(*arguments, prepare=prepare).wait()
+
+
+def drop_privileges() -> None:
+    """Root may write anywhere, until it gives its capabilities up."""
+    if not os.getuid():
+        version_3, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        if ctypes.CDLL(None, use_errno=True).capset(version_3, none):
+            raise OSError(ctypes.get_errno(), "capset failed")
+
+
+def _as_child(arguments: list[str], pipe: int, prepare: Callable[[], None] | None) -> int:
+    _mark_writes(pipe)
+    try:
+        if prepare:
+            prepare()
+        main(arguments)
+    except SystemExit as stopped:
+        return int(stopped.code or 0)
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    return 0
+
+
+def _mark_writes(pipe: int) -> None:
+    write, append = Store.write, RunWriter._append
+
+    @contextmanager
+    def marked(kind: str, results: int = 0) -> Iterator[None]:
+        os.write(pipe, b"begin\n")
+        start = time.perf_counter()
+        yield
+        os.write(pipe, f"end {kind} {time.perf_counter() - start} {results}\n".encode())
+
+    @contextmanager
+    def marked_write(store: Store) -> Iterator[object]:
+        store.upgrade()  # The look that comes before a write is no part of it.
+        with marked("store"), write(store) as connection:
+            yield connection
+
+    def marked_append(writer: RunWriter, data: bytes) -> None:
+        with marked("journal", data.count(b'"kernwatch":"result"')):
+            append(writer, data)
+
+    Store.write, RunWriter._append = marked_write, marked_append

@@ -1,0 +1,53 @@
+"""Files that must outlast a crash or a power cut."""
+
+import os
+import shutil
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """A file's content, or a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def put_in_place(unfinished: Path, path: Path) -> None:
+    sync(unfinished)
+    unfinished.replace(path)
+    sync(path.parent)
+
+
+def wal_of(database: Path) -> Path:
+    """DuckDB's write-ahead log. After a crash it holds transactions that the file lacks."""
+    return Path(f"{database}.wal")
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """The log goes first: closing the file itself drops this process's DuckDB lock on it."""
+    with suppress(FileNotFoundError):
+        shutil.copyfile(wal_of(source), wal_of(target))
+    shutil.copyfile(source, target)
+
+
+def remove_database(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    wal_of(path).unlink(missing_ok=True)
+
+
+def dated_name(store: Path, label: str) -> Path:
+    """A free name beside `store`, such as kernwatch.LABEL-20250314T020000.duckdb."""
+    stem = f"{store.name.removesuffix('.duckdb')}.{label}-{datetime.now(UTC):%Y%m%dT%H%M%S}"
+    names = (store.with_name(f"{stem}{f'-{n}' * (n > 1)}.duckdb") for n in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a damaged file, under a name that nothing reads."""
+    names = (Path(f"{path}{f'.{n}' * (n > 1)}.damaged") for n in count(1))
+    path.rename(next(name for name in names if not name.exists()))

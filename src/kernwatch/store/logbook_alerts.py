@@ -1,0 +1,86 @@
+"""Each line's alerts in the logbook, as LINE.NUMBER.HASH.parquet.
+
+An alert's id depends on how its nights arrived. Working the alerts out afresh would give some of
+them other ids, and so part them from their notes and links.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from duckdb import DuckDBPyConnection as Connection
+
+_HASHES = """
+    SELECT line, md5(concat(rules, runs::TEXT, own))[:12] FROM alert_cover LEFT JOIN (
+        SELECT line, string_agg(concat(id, state, run, merged_into), '' ORDER BY id) AS own
+        FROM alerts GROUP BY line
+    ) USING (line)"""
+_ROWS = """
+    SELECT rowid AS place, alert_cover AS cover FROM alert_cover WHERE line = $1
+    UNION ALL BY NAME SELECT rowid AS place, alerts AS found FROM alerts WHERE line = $1
+    UNION ALL BY NAME SELECT rowid AS place, alert_kernels AS kernel FROM alert_kernels
+        WHERE alert IN (SELECT id FROM alerts WHERE line = $1)"""
+
+
+def changed(connection: Connection, folder: Path) -> Iterator[tuple[Path, bytes, list[Path]]]:
+    """The files to write, each with those that it supersedes."""
+    files = _by_line(folder)
+    for line, mark in connection.execute(_HASHES).fetchall():
+        own = files[line]
+        if own and own[-1].name.split(".")[2] == mark:
+            continue
+        rows = connection.sql(_ROWS, params=[line]).to_arrow_table()
+        content = pa.BufferOutputStream()
+        pq.write_table(rows, content, compression="zstd", write_page_checksum=True)
+        number = int(own[-1].name.split(".")[1]) + 1 if own else 1
+        # A store drops no alert. So a file with other ids is from a store that was lost, and stays.
+        ids = _ids(rows)
+        older = [path for path in own if _ids(_read(path, ["found"])) <= ids]
+        yield folder / f"{line}.{number:08}.{mark}.parquet", content.getvalue().to_pybytes(), older
+
+
+def damaged(folder: Path) -> list[Path]:
+    return [path for own in _by_line(folder).values() for path in own if _read(path) is None]
+
+
+def restore(connection: Connection, folder: Path) -> None:
+    """The alerts of several stores are left without a cover, so that the next update joins them."""
+    for paths in _by_line(folder).values():
+        tables = [table for table in map(_read, paths) if table is not None]
+        for table in tables:
+            connection.register("kept", table)
+            connection.execute(
+                """INSERT INTO alert_kernels BY NAME SELECT kernel.* FROM kept
+                   WHERE kernel.alert IS NOT NULL AND kernel.alert NOT IN (SELECT id FROM alerts)
+                   ORDER BY place;
+                   INSERT INTO alerts BY NAME SELECT found.* FROM kept
+                   WHERE found.id IS NOT NULL AND found.id NOT IN (SELECT id FROM alerts)
+                   ORDER BY place"""
+            )
+        if len(tables) == 1:
+            connection.execute(
+                "INSERT INTO alert_cover BY NAME SELECT cover.* FROM kept WHERE cover IS NOT NULL"
+            )
+
+
+def _by_line(folder: Path) -> dict[str, list[Path]]:
+    """The oldest first."""
+    files = defaultdict(list)
+    for path in sorted(folder.glob(f"*.{'[0-9]' * 8}.*.parquet")):
+        files[path.name.split(".")[0]].append(path)
+    return files
+
+
+def _read(path: Path, columns: list[str] | None = None) -> pa.Table | None:
+    content = pa.BufferReader(path.read_bytes())
+    try:
+        file = pq.ParquetFile(content, page_checksum_verification=True)
+        return file.read(columns, use_threads=False)
+    except (pa.ArrowException, OSError, UnicodeError):
+        return None
+
+
+def _ids(rows: pa.Table | None) -> set[str]:
+    return set() if rows is None else set(rows.select(["found"]).flatten()["found.id"].to_pylist())

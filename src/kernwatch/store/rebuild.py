@@ -1,0 +1,166 @@
+"""Making a store again from its run files and its logbook."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import duckdb
+
+from kernwatch.errors import InputError
+from kernwatch.formats.runfile import read_run_file
+from kernwatch.model.hashing import digest
+from kernwatch.model.run import RunData
+from kernwatch.model.units import count_of
+from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store.connecting import DamagedError, connect
+from kernwatch.store.database import Store
+from kernwatch.store.files import dated_name, put_in_place, set_aside, sync, wal_of
+from kernwatch.store.ingest import INTO, add_runs, ingest
+from kernwatch.store.joining import Joiner
+from kernwatch.store.salvage import salvage
+from kernwatch.store.survey import part_named_by, read_stored_parts, run_files, survey
+
+# Runs are stored together up to this many results, which bounds memory.
+_BATCH_RESULTS = 100_000
+
+
+@dataclass
+class Rebuilt:
+    runs: int = 0
+    results: int = 0
+    notes: int = 0
+    # Where the file that was replaced is kept.
+    old_file: Path | None = None
+    # The runs whose files had to be written from the old store.
+    salvaged: list[str] = field(default_factory=list)
+    # A sentence on each thing that could not be brought back.
+    losses: list[str] = field(default_factory=list)
+
+
+def rebuild_store(store: Store) -> Rebuilt:
+    """The new file takes the old one's place in one step, at the end."""
+    if not run_files(store.journal_folder):
+        if not store.exists:
+            raise InputError(
+                f"There is no store at {store.path}, and no run file in {store.journal_folder}. "
+                "Give --db the store to rebuild."
+            )
+        store.require_duckdb_file()
+    with suppress(DamagedError):
+        store.require_duckdb_file()
+        if store.exists:
+            with store.as_it_is():
+                pass  # Refuses a newer store, or another program's file.
+    done = Rebuilt()
+    folder = store.path.with_name(f".{store.path.name}.rebuilding")
+    with store.alone() as old:
+        readable = old.exists and _save_what_it_has(old, done)
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            new = Store(folder / "new.duckdb")
+            _store_runs(old, new, done)
+            _restore_logbook(old, new, done, readable)
+            # Closing a file would hide a failure to fold its log in.
+            with closing(connect(new.path, read_only=False)) as connection:
+                connection.execute("CHECKPOINT")
+            done.old_file = _keep(old.path) if old.exists else None
+            wal_of(old.path).unlink(missing_ok=True)
+            put_in_place(new.path, old.path)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+    return done
+
+
+def _save_what_it_has(old: Store, done: Rebuilt) -> bool:
+    """Copies to the journal whatever only the store has. Gives whether its notes could be read."""
+    for path in logbook_alerts.damaged(old.logbook_folder):
+        set_aside(path)
+    readable = False
+    with suppress(DamagedError, duckdb.Error):
+        old.require_duckdb_file()
+        with old.read() as connection, logbook.following(connection, old.logbook_folder):
+            readable = True
+    with suppress(DamagedError, duckdb.Error):
+        old.require_duckdb_file()
+        with old.read() as connection:
+            found = survey(run_files(old.journal_folder))
+            for run in salvage(connection, old.journal_folder, found):
+                done.salvaged.append(run)
+    return readable
+
+
+def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
+    """In the order in which they first arrived, which gives runs their names."""
+    with new.read() as connection:
+        entries = logbook.read(connection, old.logbook_folder, logbook.ARRIVALS)
+    arrived = list(dict.fromkeys(row["part"] for row in entries.rows))
+    places = {name: place for place, part in enumerate(arrived) for name in (part, digest(part))}
+    paths = run_files(old.journal_folder)
+    known = [path for path in paths if part_named_by(path) in places]
+    known.sort(key=lambda path: places[part_named_by(path)])
+    # The next command stores an open file, if its collector is dead.
+    others = [p for p in paths if part_named_by(p) not in places and p.suffix != ".open"]
+    for batch in _batches(known, done):
+        ingest(new, batch)
+    for batch in _batches(others, done):
+        with new.write() as connection:
+            joiner = Joiner(connection)
+            add_runs(connection, [d for d in batch if not (arrived and _stored_since(joiner, d))])
+    with new.read() as connection:
+        parts = read_stored_parts(connection)
+    done.runs, done.results = len({p.run for p in parts}), sum(p.results for p in parts)
+    seen = {part.part for part in parts} | set(map(part_named_by, paths))
+    done.losses += [
+        f"The run file of {part} is missing. Copy it from a backup into {old.journal_folder}."
+        for part in arrived
+        if part not in seen and digest(part) not in seen
+    ]
+
+
+def _stored_since(joiner: Joiner, data: RunData) -> bool:
+    """An import that was killed leaves a file, whose rows a later try may have put in another."""
+    if data.run.kind != "imported" or not (data.run.group or "").startswith(INTO):
+        return False
+    return joiner.place(data, dated=True).part is None
+
+
+def _batches(paths: list[Path], done: Rebuilt) -> Iterator[list[RunData]]:
+    batch: list[RunData] = []
+    for path in paths:
+        try:
+            batch += read_run_file(path)
+        except InputError as error:
+            done.losses.append(str(error))
+        if sum(len(data.measurements) for data in batch) >= _BATCH_RESULTS:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _restore_logbook(old: Store, new: Store, done: Rebuilt, readable: bool) -> None:
+    with new.write() as connection:
+        for table in logbook.DECISIONS:
+            path, rows, damaged = logbook.read(connection, old.logbook_folder, table)
+            logbook.restore(connection, table, rows)
+            done.notes += len(rows) if table == "triage" else 0
+            if damaged and not readable:
+                lines = count_of(len(damaged), "damaged line")
+                done.losses.append(f"{path} has {lines}, from line {damaged[0]}. Mend it.")
+        logbook_alerts.restore(connection, old.logbook_folder)
+
+
+def _keep(path: Path) -> Path:
+    """A second name for the file, so that the store's own name is never without one."""
+    kept = dated_name(path, "before-rebuild")
+    with suppress(FileNotFoundError):
+        shutil.copyfile(wal_of(path), wal_of(kept))
+    try:
+        os.link(path, kept)
+    except OSError:  # Not every file system has links.
+        shutil.copyfile(path, kept)
+        sync(kept)
+    return kept

@@ -1,0 +1,72 @@
+"""What the journal folder holds, and what the store expects of it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kernwatch.errors import InputError
+from kernwatch.formats.runfile import read_run_file
+from kernwatch.store.database import Connection
+
+
+class Held(NamedTuple):
+    results: int
+    complete: bool
+    path: Path
+
+
+class StoredPart(NamedTuple):
+    part: str
+    run: str
+    results: int
+    complete: bool
+
+
+@dataclass
+class Survey:
+    # By a part's id, the file that has the most of it.
+    parts: dict[str, Held] = field(default_factory=dict)
+    unreadable: dict[Path, str] = field(default_factory=dict)
+
+    def covers(self, stored: StoredPart) -> bool:
+        held = self.parts.get(stored.part)
+        return held is not None and held[:2] >= (stored.results, stored.complete)
+
+
+def survey(paths: list[Path]) -> Survey:
+    """Reads every line. A file that a collector has renamed meanwhile is followed."""
+    found = Survey()
+    for listed in paths:
+        path = present_name(listed)
+        try:
+            if path.suffix == ".open" and not path.stat().st_size:
+                continue
+            for data in read_run_file(path):
+                held = Held(len(data.measurements), data.complete, path)
+                found.parts[data.run.id] = max(held, found.parts.get(data.run.id, held))
+        except (InputError, OSError) as error:
+            found.unreadable[path] = str(error)
+    return found
+
+
+def run_files(folder: Path) -> list[Path]:
+    paths = (
+        path for ending in ("jsonl", "jsonl.gz", "open") for path in folder.glob(f"*.{ending}")
+    )
+    return sorted(path for path in paths if not path.name.startswith("."))
+
+
+def present_name(path: Path) -> Path:
+    """A collector renames its file as it ends, and back as it resumes."""
+    other = path.with_suffix({".open": ".jsonl", ".jsonl": ".open"}.get(path.suffix, path.suffix))
+    return other if not path.exists() and other.exists() else path
+
+
+def part_named_by(path: Path) -> str:
+    return path.name.removesuffix(".gz").removesuffix(".jsonl").removesuffix(".open")
+
+
+def read_stored_parts(connection: Connection) -> list[StoredPart]:
+    query = """SELECT part, run, results, complete FROM parts JOIN runs USING (run_key)
+               ORDER BY parts.rowid"""
+    return [StoredPart(*row) for row in connection.execute(query).fetchall()]

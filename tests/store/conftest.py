@@ -1,0 +1,71 @@
+"""One history that was stored night by night, and a copy of it for each test."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from kernwatch.formats.packed_runs import packed_name, write_packed
+from kernwatch.query.alerts import set_triage, update_alerts
+from kernwatch.query.confirmations import record_confirmation
+from kernwatch.store.database import Store
+from kernwatch.store.hiding import set_hidden
+from kernwatch.store.ingest import ingest
+from kernwatch.store.notifications import add_sent
+from nights import alerts, kernels, large_by, night
+
+FEW = [kernel for kernel in kernels() if kernel.size % 256 == 0]
+
+
+def arrive(store, runs):
+    for data in runs:
+        write_packed(store.journal_folder / packed_name(data.run.id), data)
+    ingest(store, runs)
+    update_alerts(store)
+
+
+@pytest.fixture(scope="session")
+def first_history(tmp_path_factory):
+    """A slowdown from night 9, which was first seen on night 11: its id comes from that night."""
+
+    def made(day, **header):
+        return night(day, large_by(1.3 if day >= 9 else 1), of=FEW, **header)
+
+    def shard(name, index):
+        data = made(14, id=name, group="night", shard=index, shards=2)
+        return replace(data, measurements=data.measurements[index - 1 :: 2])
+
+    store = Store(tmp_path_factory.mktemp("history") / "store.duckdb")
+    arrive(store, [made(day) for day in (*range(1, 8), 11)])
+    (alert,) = alerts(store)
+    set_triage(store, alert.id, "acknowledged", "on it\n“µ”", "https://example.com/1")
+    record_confirmation(store, alert, "code", ["Made up."])
+    add_sent(store, "channel", [alert.id])
+    arrive(store, [made(12), made(13), shard("z-first", 2), shard("a-second", 1)])
+    write_packed(store.journal_folder / "spare.jsonl.gz", spare := made(8, id="spare"))
+    ingest(store, [spare])
+    set_hidden(store, "spare", hidden=True, reason="a hot card")
+    arrive(store, [made(8), made(9), made(10)])
+    return store.path.parent
+
+
+@pytest.fixture
+def history(first_history, db):
+    shutil.copytree(first_history, db.parent, dirs_exist_ok=True)
+    return Store(db)
+
+
+@pytest.fixture
+def contents():
+    """Every row of a store that a rebuild must bring back."""
+
+    def read(store):
+        queries = [
+            "SELECT * EXCLUDE (kernel_key) FROM all_measurements",
+            *(f"FROM {name}" for name in ("all_runs", "parts", "alerts", "alert_kernels")),
+            *(f"FROM {name}" for name in ("triage", "confirmations", "hiding", "notifications")),
+        ]
+        with store.read() as connection:
+            return {query: sorted(map(str, connection.sql(query).fetchall())) for query in queries}
+
+    return read

@@ -1,0 +1,58 @@
+import pytest
+
+from kernwatch.errors import InputError
+from kernwatch.query.alerts import get_alert
+from kernwatch.query.hiding import hide_run
+from kernwatch.store.browse import read_problems
+from kernwatch.store.ingest import ingest
+from made_up import gemm, result, run, sha
+from nights import alerts, kernels, night
+
+
+def test_a_bad_night_leaves_every_answer_and_comes_back_with_its_alert(history, cli):
+    few = [kernel for kernel in kernels() if kernel.size % 256 == 0]
+    bad = night(15, lambda kernel: 3 if kernel.dtype == "bf16" else 1.3**kernel.large, of=few)
+    bad.measurements.append(result(gemm(7)))
+    ingest(history, [bad])
+    before = {alert.id for alert in alerts(history)}
+    (own,) = (alert.id for alert in alerts(history) if alert.run == "run-c15-15")
+
+    cli("hide", "latest", "--reason", "the fan had stopped")
+    assert {alert.id for alert in alerts(history, include_closed=True)} == before - {own}
+    assert "hidden" in get_alert(history, own).evidence[0]
+    assert {row["commit"] for row in cli("results", "--format", "json").json()} == {sha("c14")}
+    with history.read() as connection:
+        assert gemm(7) not in set(read_problems(connection)["problem"])
+        assert not connection.execute("FROM measurements WHERE run = 'run-c15-15'").fetchall()
+    ingest(history, [bad])
+    hidden = cli("runs", "--hidden", "--format", "json").json()
+    assert [row["hidden_reason"] for row in hidden] == ["a hot card", "the fan had stopped"]
+
+    cli("unhide", sha("c15")[:8])
+    assert {alert.id for alert in alerts(history)} == before
+
+
+def test_a_lasting_slowdown_keeps_its_id_and_note_without_its_first_night(history):
+    (alert,) = alerts(history)
+    hide_run(history, alert.run)
+    (moved,) = alerts(history)
+    assert (moved.id, moved.state, moved.commit) == (alert.id, "acknowledged", sha("c10"))
+
+
+def test_a_name_must_fit_one_run(history):
+    ingest(history, [run("c1", [], id="again")])
+    for name, message in (("run-c1", "fits 5 runs"), (sha("c1"), "fits 2 runs"), ("", "Unknown")):
+        with pytest.raises(InputError, match=message):
+            hide_run(history, name)
+
+
+def test_an_import_neither_revives_a_hidden_run_nor_vanishes_into_it(cli, tmp_path):
+    def load(size):
+        (tmp_path / "a.csv").write_text(f"problem,time_us\n{gemm(size)},900\n")
+        cli("import", tmp_path / "a.csv", "--commit", "abcd", "--device", "D", "--backend", "b")
+
+    load(8)
+    cli("hide", "abcd")
+    load(8)
+    load(16)
+    assert [row["problem"] for row in cli("results", "--format", "json").json()] == [gemm(16)]
