@@ -49,6 +49,8 @@ def test_an_unconfirmed_alert_waits_until_it_is_confirmed(cli, db, hook):
     ingest(Store(db), [*(night(day, fields=hashes()) for day in (1, 2, 3)), night(4, **slower)])
     assert "Holding back 1 unconfirmed alert" in cli("notify").err
     assert not hook.messages
+    early = cli("notify", "--unconfirmed", "--dry-run").json()
+    assert "· unconfirmed ·" in early["blocks"][1]["text"]["text"]
     ingest(Store(db), [night(day, **slower) for day in (5, 6)])
     cli("notify", "--style", "json")
     assert [alert["kind"] for alert in hook.messages[0]["alerts"]] == ["stale", "regression"]
@@ -70,23 +72,24 @@ def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(store):
     assert (stale.kind, [alert.id for alert in others]) == ("stale", ["new"])
 
 
-def test_years_of_alerts_make_one_message_with_the_recent_ones_first(cli, store, hook):
+def test_years_of_alerts_make_one_message_recent_first(cli, store, hook, monkeypatch):
     with store.write() as connection:
         connection.execute(
             """INSERT INTO alerts SELECT alerts.* REPLACE (
                    'old' || n AS id, '2020-01-01T00:00:00Z' AS date, 1e9 AS time_lost_us
-               ) FROM alerts, range(150) AS numbers(n)"""
+               ) FROM alerts, range(21) AS numbers(n)"""
         )
     cli("notify")
     (message,) = hook.messages
     texts = [block["text"]["text"] for block in message["blocks"]]
     assert "id=old" not in texts[2] and "id=old" in texts[3]
-    assert texts[-1].startswith("And 132 more alerts")
+    assert texts[-1].startswith("And 3 more alerts")
 
+    monkeypatch.setattr("kernwatch.cli.notify.JSON_BATCH", 20)
     hook.answers += [(200, {}, ""), (400, {}, "")]
     cli("notify", "--webhook", f"{hook.origin}/other", status=3)
     cli("notify", "--webhook", f"{hook.origin}/other")
-    assert [len(message["alerts"]) for message in hook.messages[1:]] == [100, 52, 52]
+    assert [len(message["alerts"]) for message in hook.messages[1:]] == [20, 3, 3]
 
 
 def test_two_at_once_send_one_message(store, hook):

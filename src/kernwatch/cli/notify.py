@@ -34,6 +34,9 @@ def notify(
         Literal["slack", "json"] | None,
         Option(help="Slack's blocks, or plain JSON. [default: by the address]"),
     ] = None,
+    unconfirmed: Annotated[
+        bool, Option("--unconfirmed", help="Do not wait until an alert is confirmed.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be sent.")] = False,
 ) -> None:
     """Post the new alerts to Slack or another webhook, each once.
@@ -45,8 +48,8 @@ def notify(
     slack = style == "slack" if style else webhook is None or _is_slack(webhook)
     store, scope = reading.open()
     if webhook and not dry_run:
-        _send(store, scope, webhook, slack)
-    elif alerts := _news(store, scope, webhook.channel if webhook else ""):
+        _send(store, scope, webhook, slack=slack, unconfirmed=unconfirmed)
+    elif alerts := _news(store, scope, webhook.channel if webhook else "", unconfirmed):
         for _, message in _messages(store, scope, alerts, slack):
             print_json(message)
         say(f"{count_of(len(alerts), 'new alert')} would be sent. This was a dry run.")
@@ -59,7 +62,7 @@ def require_webhook() -> None:
 
 def send_digest(store: "Store", scope: "Scope") -> None:
     webhook = _webhook()
-    _send(store, scope, webhook, _is_slack(webhook))
+    _send(store, scope, webhook, slack=_is_slack(webhook), unconfirmed=False)
 
 
 def send_failure(message: str) -> None:
@@ -96,7 +99,9 @@ def _is_slack(webhook: "Webhook") -> bool:
     return webhook.is_slack or webhook.url == os.environ.get(_SLACK_VARIABLE, "").strip()
 
 
-def _send(store: "Store", scope: "Scope", webhook: "Webhook", slack: bool) -> None:
+def _send(
+    store: "Store", scope: "Scope", webhook: "Webhook", *, slack: bool, unconfirmed: bool
+) -> None:
     from kernwatch.query.untold import mark_told
     from kernwatch.store.notifications import senders_turn
 
@@ -104,7 +109,7 @@ def _send(store: "Store", scope: "Scope", webhook: "Webhook", slack: bool) -> No
         return
     store.require_writable()
     with senders_turn(store):
-        if not (alerts := _news(store, scope, webhook.channel)):
+        if not (alerts := _news(store, scope, webhook.channel, unconfirmed)):
             return
         # A store that cannot record the sending would have them sent at every call.
         mark_told(store, webhook.channel, [])
@@ -121,15 +126,15 @@ def _send(store: "Store", scope: "Scope", webhook: "Webhook", slack: bool) -> No
         say(f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address.")
 
 
-def _news(store: "Store", scope: "Scope", channel: str) -> list[Alert]:
+def _news(store: "Store", scope: "Scope", channel: str, unconfirmed: bool) -> list[Alert]:
     from kernwatch.query.untold import untold_alerts
 
     untold = untold_alerts(store, scope, channel)
-    alerts = [alert for alert in untold if alert.confirmed]
+    alerts = [alert for alert in untold if alert.confirmed or unconfirmed]
     if waiting := len(untold) - len(alerts):
         say(
             f"Holding back {count_of(waiting, 'unconfirmed alert')}, for another run or "
-            "`kernwatch confirm` to bear out."
+            "`kernwatch confirm` to bear out. `kernwatch notify --unconfirmed` does not wait."
         )
     if not alerts:
         say("No new alerts to send.")

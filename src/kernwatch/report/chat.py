@@ -36,7 +36,7 @@ _TRIGGERS = re.compile(r"@|:(?=//)")
 
 def inert(text: str, room: int = 400) -> str:
     """One line that shows as typed. Slack has no escape for markup, so such words become code."""
-    words = []
+    words: list[str] = []
     for word in text.split():
         word = "".join(filter(str.isprintable, word))
         if len(word) > _LONGEST_WORD:
@@ -107,6 +107,8 @@ def _entry(alert: Alert, link: _Link) -> str:
         lines.append(inert(alert.evidence[0]))
     else:
         facts += [f"since {_since(alert, link)}", f"cause: {alert.cause}"]
+    if not alert.confirmed:
+        facts.append("unconfirmed")
     if alert.explanation:
         lines.append(f"In the code: {inert(alert.explanation)}")
     return "\n".join([*lines, " · ".join([*facts, link("open the alert", alert_url(alert))])])
