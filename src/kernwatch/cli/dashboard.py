@@ -38,5 +38,5 @@ def dashboard(
     # The other options stand in .streamlit/config.toml, which `streamlit run app.py` reads too.
     options = {"server.address": host, "server.port": port, "logger.hideWelcomeMessage": "true"}
     flags = [f"--{name}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "streamlit", "run", str(paths.ROOT / "app.py"), *flags]
+    command = [sys.executable, "-m", "kernwatch.web", "run", str(paths.ROOT / "app.py"), *flags]
     os.execve(sys.executable, command, os.environ | {"KERNWATCH_DB": str(store.path)})
