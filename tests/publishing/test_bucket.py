@@ -7,6 +7,8 @@ import pytest
 
 from kernwatch.cli.publish import publish_runs, require_publishable
 from kernwatch.errors import InputError, JobError
+from kernwatch.formats.destination import Destination
+from kernwatch.formats.published import Place
 from kernwatch.query.whole_runs import whole_run
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run, sha
@@ -15,17 +17,17 @@ URL = "s3://team/nights"
 
 
 def test_a_cut_upload_is_skipped_and_then_finished_by_the_next_publish(cli, s3, runner, host):
-    first = run("a", [result(gemm(64))], 1)
-    second = run("b", [result(gemm(64), status="built")], 2, kind="built")
+    first = run("a", [result(gemm(64), status="build_failed", log="long " * 9000)], kind="built")
+    second = run("b", [], 2, device="Another")
     ingest(runner, [first])
-    s3.cut_at = "roofline_gemm"
+    s3.cut_at = "results_gemm"
     assert "1 run not published" in cli("publish", URL, status=3).err
     assert s3.dead
     s3.cut_at, s3.dead = None, False
     (folder,) = s3.system.ls("team/nights")
     assert folder == f"team/nights/2025-01-01.sha_{sha('a')}.timestamp_1735696800"
     arrived = {path.rpartition("/")[2].partition(".")[0] for path in s3.system.ls(folder)}
-    assert {"run", "results_gemm"} <= arrived and not {"report", "manifest"} & arrived
+    assert arrived - {"results_gemm"} == {"run"}
 
     assert "half uploaded" in cli("import", URL, "--db", host.path).err
     assert not host.exists
@@ -45,13 +47,13 @@ def test_a_cut_upload_is_skipped_and_then_finished_by_the_next_publish(cli, s3, 
     assert "PUT" not in dict(s3.requests)
 
 
-def test_a_missing_bucket_is_not_made(cli, s3, runner):
-    ingest(runner, [run("a", [])])
-    assert "Cannot write to s3://mistyped" in cli("publish", "s3://mistyped/x", status=3).err
+def test_a_missing_bucket_is_not_made(s3):
+    with pytest.raises(JobError, match="Cannot write to s3://mistyped/x"):
+        Destination("s3://mistyped/x").send(Place.of("a", [run("a", [])]), {})
     assert s3.system.ls("") == ["team"]
 
 
-def test_a_silent_server_is_given_up_on_and_the_password_is_kept_nowhere(cli, runner, monkeypatch):
+def test_a_silent_server_is_given_up_on_and_the_password_is_kept_nowhere(runner, monkeypatch):
     monkeypatch.setattr("kernwatch.formats.destination.PATIENCE_SECONDS", 0.2)
     ingest(runner, [run("a", [])])
     with socket.create_server(("127.0.0.1", 0)) as silent:

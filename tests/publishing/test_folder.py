@@ -8,9 +8,13 @@ from dataclasses import replace
 import pytest
 
 from kernwatch.cli.publish import publish_runs
-from kernwatch.formats.packed_runs import packed_name, write_packed
+from kernwatch.formats.destination import Destination
+from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.formats.packed_runs import packed
+from kernwatch.formats.published import RUN_FILE, Place
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.run import Checkpoint
+from kernwatch.query.importing import Importer
 from kernwatch.query.runs import Scope, list_runs
 from kernwatch.query.whole_runs import stored_parts, whole_run
 from kernwatch.store.database import Store
@@ -23,6 +27,18 @@ CONV = "conv-1x34x34x64-3x3x64-s1p0-nhwc-f16-f32"
 
 def built(commit, *sizes, **header):
     return run(commit, [result(gemm(n), status="built") for n in sizes], kind="built", **header)
+
+
+def send(folder, data):
+    """The run file alone, with no report to write."""
+    place = Place.of(data.run.id, [data])
+    Destination(str(folder)).send(place, {RUN_FILE: packed([data])})
+    return place
+
+
+def fetch(store, source):
+    """The import alone, without the command's update of the alerts."""
+    return list(Importer(store, Hints()).run([str(source)]))
 
 
 def plain_names(folder):
@@ -38,7 +54,7 @@ def out(tmp_path):
 def published(tmp_path_factory):
     """Do not change it."""
     home = tmp_path_factory.mktemp("published")
-    ingest(store := Store(home / "store.duckdb"), [built("a", 8, 16)])
+    ingest(store := Store(home / "store.duckdb"), [built("a", 8, 16, planned=3, complete=False)])
     publish_runs(store, str(home / "out"), ["run-a-1"])
     return home / "out"
 
@@ -49,6 +65,7 @@ def test_a_night_has_its_files_and_a_report_with_the_verdict_first(cli, runner, 
         rows = [result(gemm(n), n * slow * luck, code_hash=f"h{slow}") for n in (512, 1024)]
         rows += [result(CONV, 50 * luck, samples_us=[50.5], toolchain={"iree": "3"})]
         rows += [result(gemm(64, "bf16"), status="build_failed", reason=HOSTILE)]
+        rows += [result(gemm(n), status="wrong", reason=f"{n} values are off") for n in (8, 16)]
         extras = {"cards": [Card("x", "cpu")], "peaks": [Peak("f16", 600.0, 3000.0, "measured")]}
         data = run(f"c{day}", rows, day, ancestors=[f"c{day - 1}"] * (day == 8), **extras)
         data.checkpoints.append(Checkpoint(card="x", phase="start", time=data.run.date))
@@ -70,45 +87,42 @@ def test_a_night_has_its_files_and_a_report_with_the_verdict_first(cli, runner, 
     ]
     assert "/alerts?id=" in page and "&lt;script&gt;" in page and "<script" not in page
     assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * 3
-    assert len(page) < 200_000
+    assert "Wrong answer: 2 kernels" in page and len(page) < 200_000
 
-    (report,) = cli("import", out, "--db", host.path, "--format", "json").json()
-    assert (report["format"], report["stored"]) == ("run file", 4)
+    (report,) = fetch(host, out)
+    assert (report.format, report.stored) == ("run file", 6)
     assert whole_run(host, "run-c8-8") == [night(8)]
 
 
-def test_devices_repeats_and_shards_from_two_machines_share_a_folder(cli, runner, host, out):
-    shard = {"group": "g", "shards": 2}
-    other = Store(out.with_name("other.duckdb"))
-    ingest(runner, [built("a", 8, id="one", **shard), built("a", 8, id="again")])
-    ingest(other, [built("a", 16, id="two", shard=2, **shard), built("a", 8, device="B/../x")])
-    for store in (runner, other):
-        cli("publish", out, "--commit", sha("a")[:7], "--db", store.path)
+def test_devices_repeats_and_shards_from_several_machines_share_a_folder(host, out):
+    shards = [built("a", 8 * n, id=f"s{n}", shard=n, shards=2, group="g") for n in (1, 2)]
+    for data in (*shards, built("a", 8), built("a", 8, id="elsewhere", device="B/../x")):
+        send(out, data)
     (folder,) = out.iterdir()
-    assert len(list(folder.glob("report.*"))) == 4
-    cli("import", out, "--db", host.path)
-    runs = list_runs(host, Scope())
+    assert len(list(folder.glob("manifest.*"))) == 4
+    fetch(host, out)
+    runs = list_runs(host, Scope()).set_index("run")
     assert sorted(runs["kernels"]) == [1, 1, 2] and set(runs["state"]) == {"complete"}
-    assert "4 published runs" in cli("import", out, "--db", host.path).err
+    joined = whole_run(host, runs["kernels"].idxmax())
+    assert sorted(joined, key=lambda part: part.run.shard) == shards
+    assert [report.left for report in fetch(host, out)] == [True] * 4
 
 
-def test_a_resumed_run_replaces_its_partial_upload_and_never_the_reverse(cli, runner, host, out):
-    partial, whole = built("a", 8, complete=False, planned=2), built("a", 8, 16, plan_hash="p")
-    ingest(runner, [partial])
-    cli("publish", out)
-    assert "1 of 2 kernels" in next(out.glob("*/report.*")).read_text()
-    cli("import", out, "--db", host.path)
-    ingest(behind := Store(out.with_name("behind.duckdb")), [partial])
-
-    ingest(runner, [whole])
-    write_packed(runner.journal_folder / packed_name(whole.run.id), whole)
-    cli("publish", out, "--run", whole.run.id)
-    assert "already in" in cli("publish", out, "--db", behind.path).err
-    assert len(list(out.glob("*/run.*"))) == 1
-    (report,) = cli("import", out, "--db", host.path, "--format", "json").json()
-    assert (report["stored"], report["known"]) == (1, 1)
+def test_a_resumed_run_replaces_its_partial_upload_and_never_the_reverse(host, out):
+    partial, whole = built("a", 8, complete=False), built("a", 8, 16, plan_hash="p")
+    early = send(out, partial)
+    fetch(host, out)
+    assert not Destination(str(out)).has(Place.of(whole.run.id, [whole]))
+    send(out, whole)
+    assert len(list(out.glob("*/run.*"))) == 1 and Destination(str(out)).has(early)
+    (report,) = fetch(host, out)
+    assert (report.stored, report.known) == (1, 1)
     # Only the journal knows the plan.
     assert whole_run(host, whole.run.id) == [whole]
+
+
+def test_a_partial_run_says_so(published):
+    assert "2 of 3 kernels" in next(published.glob("*/report.*")).read_text()
 
 
 def test_a_pull_request_stays_one_by_folder_run_file_and_csv(cli, runner, host, out):
@@ -121,18 +135,18 @@ def test_a_pull_request_stays_one_by_folder_run_file_and_csv(cli, runner, host, 
     (folder,) = (out / "pull-requests/12").iterdir()
     page = next(folder.glob("report.pr-12-*")).read_text()
     assert "pull request 12" in page and "Skipped as identical" in page and sha("a")[:12] in page
-    cli("import", out, "--db", host.path)
+    fetch(host, out)
     assert whole_run(host, data.run.id) == [data]
 
     (table,) = folder.glob("results_gemm.*")
-    cli("import", table, "--db", by_csv := out.with_name("csv.duckdb"))
-    (row,) = list_runs(Store(by_csv), Scope()).itertuples()
+    fetch(by_csv := Store(out.with_name("csv.duckdb")), table)
+    (row,) = list_runs(by_csv, Scope()).itertuples()
     assert (row.pull_request, row.merge_base, row.kind) == (12, sha("a"), "measured")
     (row,) = csv.DictReader(table.read_text().splitlines())
     cut_down = out.with_name("cut.csv")
     columns = ("problem", "backend", "time_us", "commit", "device", "pull_request")
     cut_down.write_text(f"{','.join(columns)}\n{','.join(row[name] for name in columns)}\n")
-    assert "A pull request's row" in cli("import", cut_down, "--db", by_csv, status=2).err
+    assert "A pull request's row" in fetch(host, cut_down)[0].refusals[0]
     exported = cli("export", "--format", "iree-kernel-benchmark")
     assert "Left out 1 run of pull requests" in exported.err
 
@@ -161,11 +175,11 @@ def _reverse(file):
         lambda folder: _reverse(next(folder.glob("run.*"))),
     ],
 )
-def test_a_folder_that_is_not_whole_is_skipped(cli, runner, published, out, damage):
+def test_a_folder_that_is_not_whole_is_skipped(runner, published, out, damage):
     shutil.copytree(published, out)
     damage(next(out.iterdir()))
-    assert "half uploaded" in cli("import", out).err
-    assert not runner.exists
+    (report,) = fetch(runner, out)
+    assert report.why_not_whole and not report.error and not runner.exists
 
 
 def test_another_tools_nights_import_beside_it_and_can_be_published(
@@ -185,15 +199,15 @@ def test_another_tools_nights_import_beside_it_and_can_be_published(
     from_journals = whole_run(runner, name := runs["run"]["imported"])
     shutil.rmtree(runner.journal_folder)
     assert [part.run for part in whole_run(runner, name)] == [part.run for part in from_journals]
-    cli("publish", back := out.with_name("back"), "--run", name)
+    cli("publish", back := out.with_name("back"), "--commit", "709e3fd")
     assert next(back.iterdir()).name == night.name
-    cli("import", back, "--db", host.path)
+    fetch(host, back)
     assert stored_parts(host) == {name: stored_parts(runner)[name]}
 
 
-def test_choosing_nothing_is_bad_input(cli, runner, out):
+def test_choosing_nothing_is_bad_input(cli, published, out):
     assert "no run to publish" in cli("publish", out, status=2).err
-    ingest(runner, [built("a", 8)])
-    assert "run-a-1" in cli("publish", out, "--run", "run-a-2", status=2).err
+    store = published.with_name("store.duckdb")
+    assert "run-a-1" in cli("publish", out, "--run", "run-a-2", "--db", store, status=2).err
     assert "not both" in cli("publish", out, "--run", "x", "--commit", "abcd", status=2).err
     assert not out.exists()

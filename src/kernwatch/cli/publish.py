@@ -56,20 +56,26 @@ def publish_runs(store: "Store", url: str, run_ids: list[str]) -> None:
     from kernwatch.formats.destination import Destination
     from kernwatch.query.runs import Scope, list_runs
     from kernwatch.query.unsent import Unsent
-    from kernwatch.query.whole_runs import runs_holding
+    from kernwatch.query.whole_runs import run_names
 
     destination = Destination(url)
-    unsent, asked = Unsent(store, destination.key), runs_holding(store, run_ids)
-    # Noted first, so that they are sent again even if this process is killed.
+    unsent = Unsent(store, destination.key)
+    # Noted first, so that they are sent later even if the store is busy or this process is killed.
     try:
-        unsent.add(asked)
+        unsent.add(run_ids)
         next_time = "the next publish to this URL sends what is left"
     except OSError:
         next_time = "publish again"
-    runs = list_runs(store, Scope())
-    if earlier := [run for run in unsent.among(runs["run"]) if run not in asked]:
-        say(f"Also sending {count_of(len(earlier), 'run')} that did not arrive earlier.")
-    waiting = [*asked, *earlier]
+    names = run_names(store)
+    if missing := [name for name in run_ids if name not in names]:
+        raise unknown("run", missing[0], names)
+    waiting = dict.fromkeys(names[name] for name in run_ids)
+    noted = unsent.among(names)
+    if earlier := {names[name] for name in noted}.difference(waiting):
+        shown = [run for run in list_runs(store, Scope())["run"] if run in earlier]
+        waiting |= dict.fromkeys(shown)
+        if shown:
+            say(f"Also sending {count_of(len(shown), 'run')} that did not arrive earlier.")
     for done, run in enumerate(waiting):
         try:
             _publish_run(store, destination, run)
@@ -79,7 +85,7 @@ def publish_runs(store: "Store", url: str, run_ids: list[str]) -> None:
                 f"from the store; {next_time}."
             ) from None
         with suppress(OSError):
-            unsent.remove(run)
+            unsent.remove(name for name in noted if names[name] == run)
 
 
 def _chosen(runs: "pd.DataFrame", commit: str | None, ids: list[str]) -> list[str]:

@@ -121,7 +121,8 @@ class Destination:
     def _opened(self) -> tuple[Any, str]:
         from fsspec.core import url_to_fs
 
-        return self._ask(partial(url_to_fs, self._url, skip_instance_cache=True))
+        system, root = self._ask(partial(url_to_fs, self._url, skip_instance_cache=True))
+        return system, root
 
     def _ask(self, request: Callable[[], T], size: int = 0) -> T:
         """In a thread that can be left behind: not every client, or mount, has a time limit."""

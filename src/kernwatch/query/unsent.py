@@ -28,5 +28,6 @@ class Unsent:
         noted = {note.name for note in self._folder.glob("*")}
         return [run for run in runs if digest(run) in noted] if noted else []
 
-    def remove(self, run: str) -> None:
-        (self._folder / digest(run)).unlink(missing_ok=True)
+    def remove(self, runs: Iterable[str]) -> None:
+        for run in runs:
+            (self._folder / digest(run)).unlink(missing_ok=True)

@@ -1,14 +1,13 @@
 """Stored runs as their run files had them."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import InputError
 from kernwatch.formats.packed_runs import packed_name
 from kernwatch.formats.published import Progress, progress_of
 from kernwatch.formats.runfile import read_run_file
@@ -33,13 +32,9 @@ def stored_parts(store: Store) -> dict[str, dict[str, Progress]]:
     return runs
 
 
-def runs_holding(store: Store, ids: Sequence[str]) -> list[str]:
-    """Each id is a run's, or that of a part of one."""
-    names = {name: run for run, parts in stored_parts(store).items() for name in (*parts, run)}
-    for name in ids:
-        if name not in names:
-            raise unknown("run", name, names)
-    return list(dict.fromkeys(names[name] for name in ids))
+def run_names(store: Store) -> dict[str, str]:
+    """The run that each id means: its own, or that of one of its parts."""
+    return {name: run for run, parts in stored_parts(store).items() for name in (*parts, run)}
 
 
 def whole_run(store: Store, name: str) -> list[RunData]:

@@ -4,10 +4,12 @@ import io
 from dataclasses import replace
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from kernwatch.errors import InputError
 from kernwatch.formats.csv_writer import write_csv
-from kernwatch.formats.export_writer import write_as_csv
+from kernwatch.formats.export_writer import SCHEMA, write_as_csv
 from kernwatch.formats.packed_runs import packed
 from kernwatch.formats.published import RUN_FILE
 from kernwatch.model.problem import OPS
@@ -31,22 +33,23 @@ def run_files(store: Store, name: str, parts: list[RunData]) -> dict[str, bytes]
     own = runs[runs["run"] == name]
     if own.empty:
         raise InputError(f"The run {name} is hidden. `kernwatch unhide` brings it back.")
-    files = {RUN_FILE: packed(parts)} | _results(store, own)
+    results = pa.concat_tables([SCHEMA.empty_table(), *export_tables(store, own, Selection())])
+    files = {RUN_FILE: packed(parts)} | _by_op(results)
     comparison = _comparison(store, own.iloc[0])
     if comparison:
         write_csv(row_records(comparison.rows), text := io.StringIO())
         files["compare.csv"] = text.getvalue().encode()
-    charts = _rooflines(store, own)
+    charts = _rooflines(store, own) if own["ok"].any() else {}
     files |= {f"roofline_{subject}.png": chart.png for subject, chart in charts.items()}
-    distinct = list(dict.fromkeys(charts.values()))
-    return files | {"report.html": run_page(store, own, comparison, distinct).encode()}
+    page = run_page(store, own, results.to_pandas(), comparison, [*dict.fromkeys(charts.values())])
+    return files | {"report.html": page.encode()}
 
 
-def _results(store: Store, own: pd.DataFrame) -> dict[str, bytes]:
+def _by_op(results: pa.Table) -> dict[str, bytes]:
     files = {}
     for op in OPS:
-        if tables := list(export_tables(store, own, Selection(op=(op,)))):
-            write_as_csv(tables, text := io.StringIO())
+        if len(rows := results.filter(pc.field("op") == op)):
+            write_as_csv([rows], text := io.StringIO())
             files[f"results_{op}.csv"] = text.getvalue().encode()
     return files
 

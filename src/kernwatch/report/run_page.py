@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,12 @@ import pandas as pd
 from markupsafe import Markup
 from PIL import Image
 
+from kernwatch.model.alert import Alert
 from kernwatch.model.run import FAILURES, now
-from kernwatch.model.selection import Selection
 from kernwatch.model.units import count_of, format_ratio, format_time
 from kernwatch.query.alerts import alert_url, list_alerts
 from kernwatch.query.compare import Comparison
 from kernwatch.query.records import to_records
-from kernwatch.query.results import load_results
 from kernwatch.query.runs import Scope
 from kernwatch.report.markdown import left_out_sentence
 from kernwatch.report.style import STATUS_NAMES, implementation
@@ -27,7 +27,6 @@ from kernwatch.store.database import Store
 
 _TEMPLATE = Path(__file__).with_name("run_page.html")
 _MOST_ROWS, _MOST_GROUPS, _LONGEST_TEXT = 100, 20, 600
-_CHART_SIZE = 1280, 720
 _SIGNS = {
     **dict.fromkeys(("slower", "regression"), "▲"),
     **dict.fromkeys(("faster", "improvement"), "▼"),
@@ -45,28 +44,23 @@ class Chart:
 
     @property
     def address(self) -> Markup:
-        """Smaller and with fewer colours, it takes a fifth of the bytes."""
-        image = Image.open(io.BytesIO(self.png)).convert("RGB").resize(_CHART_SIZE)
+        """With fewer colours it takes a third of the bytes."""
+        image = Image.open(io.BytesIO(self.png)).convert("RGB")
         image.quantize(128, Image.Quantize.FASTOCTREE).save(small := io.BytesIO(), "png")
         return Markup(f"data:image/png;base64,{base64.b64encode(small.getvalue()).decode()}")
 
 
 def run_page(
-    store: Store, own: pd.DataFrame, comparison: Comparison | None, charts: Sequence[Chart]
+    store: Store,
+    own: pd.DataFrame,
+    results: pd.DataFrame,
+    comparison: Comparison | None,
+    charts: Sequence[Chart],
 ) -> str:
     """`own` is the run's row of `list_runs`."""
     (run,) = to_records(own)
-    results = load_results(store, own, Selection())
     statuses = results["status"].mask(results["suspect"].notna(), "suspect")
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_shown,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"count_of": count_of, "time": format_time, "ratio": format_ratio}
-    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
+    return _template().render(
         run=run,
         comparison=comparison,
         **_changes(comparison),
@@ -81,6 +75,19 @@ def run_page(
         implementation=implementation,
         alert_url=alert_url,
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"count_of": count_of, "time": format_time, "ratio": format_ratio}
+    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
 
 
 def _shown(value: Any) -> Any:
@@ -103,7 +110,7 @@ def _changes(comparison: Comparison | None) -> dict[str, Any]:
     }
 
 
-def _alerts(store: Store, run: dict[str, Any]) -> list[Any] | None:
+def _alerts(store: Store, run: dict[str, Any]) -> list[Alert] | None:
     """A pull request has none. That the collector is overdue says nothing of this run."""
     if run["pull_request"] is not None:
         return None
@@ -112,15 +119,17 @@ def _alerts(store: Store, run: dict[str, Any]) -> list[Any] | None:
 
 
 def _failures(results: pd.DataFrame) -> list[dict[str, Any]]:
-    """By reason, the commonest first."""
+    """By reason, the commonest first. Reasons that differ only in their numbers are one."""
     failed = results[results["status"].isin([*FAILURES, "invalid"])]
-    groups = failed.groupby(["status", failed["reason"].fillna("")], sort=False)
+    failed = failed.assign(reason=failed["reason"].fillna("").astype(str))
+    wording = failed["reason"].str.replace(r"-?\b\d[\d,.]*(e[+-]\d+)?", "", regex=True)
+    groups = failed.groupby(["status", wording], sort=False)
     return [
         {
             "status": status,
-            "reason": reason,
+            "reason": "The first: " * (rows["reason"].nunique() > 1) + rows["reason"].iloc[0],
             "count": len(rows),
             "kernels": to_records(rows[["problem", "backend", "variant"]].head(3)),
         }
-        for (status, reason), rows in sorted(groups, key=lambda group: -len(group[1]))
+        for (status, _), rows in sorted(groups, key=lambda group: -len(group[1]))
     ]
