@@ -1,6 +1,7 @@
 """`kernwatch collect`"""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,13 +9,23 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from kernwatch.cli import changed
+from kernwatch.cli.fleet import FleetOptions
 from kernwatch.cli.night import Night, NightOptions
 from kernwatch.cli.options import Db, Naming, Selecting, open_store, refresh_alerts
 from kernwatch.cli.output import say
-from kernwatch.cli.running import Building, Device, Measuring, Working, build_job, require_results
+from kernwatch.cli.running import (
+    Building,
+    Device,
+    Measuring,
+    Working,
+    build_job,
+    require_results,
+    runs_to_measure,
+)
 from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.collect.cards import choose_cards
 from kernwatch.collect.job import start_run
+from kernwatch.collect.site import HERE
 from kernwatch.collect.turns import only_start, turn_on
 from kernwatch.errors import JobError
 from kernwatch.formats.csv_writer import write_csv
@@ -37,6 +48,7 @@ def collect(
     measuring: Measuring,
     working: Working,
     night_options: NightOptions,
+    fleet: FleetOptions,
     device: Device = None,
     changed_since: Annotated[
         str | None,
@@ -60,6 +72,7 @@ def collect(
     from kernwatch.cli.collecting import Collection
 
     night = Night(night_options)
+    fleet.check(measuring.gpus)
     with night.watched(), ExitStack() as cleanup:
         store = open_store(db)
         store.require_writable()
@@ -69,29 +82,37 @@ def collect(
             existing_runs(run_file)
         if output:
             require_writable(output)
-        cards, event = choose_cards(device, measuring.gpus), current_event()
-        asked = selecting, naming, building, working.toolchain, cards, event and event.pull_request
+        site, event = HERE, current_event()
+        cards = [] if fleet.scheduler else choose_cards(device, measuring.gpus)
+        where = cards or (fleet.scheduler, fleet.model, device)
+        asked = selecting, naming, building, working.toolchain, where, event and event.pull_request
         cleanup.enter_context(only_start(store.path, repr(asked)))
         turn = cleanup.enter_context(ExitStack())
         try:
-            toolchains = night.with_nightly(working).toolchains()
-            target, timeout = cards[0].target, working.timeout
+            working = night.with_nightly(working)
+            toolchains, timeout = working.toolchains(), working.timeout
             with night.budget.enforced():
-                if target == "cpu":  # There a build would disturb another job's times.
+                if fleet.scheduler:
+                    site, cards = fleet.open(turn, device, working, building.cold, night_options)
+                target = cards[0].target
+                if site is HERE and target == "cpu":  # A build would disturb another job's times.
                     turn.enter_context(turn_on(store.path, cards, say))
-                job = build_job(target, selecting, naming, building, toolchains, timeout, cleanup)
-                if target != "cpu":
+                job = build_job(
+                    target, selecting, naming, building, toolchains, timeout, cleanup, site=site
+                )
+                if site is HERE and target != "cpu":
                     turn.enter_context(turn_on(store.path, cards, say))
         except OutOfTime:
             raise JobError(
                 "--time-budget ran out before anything was measured. The builds so far are "
                 "cached; give it more time, or select fewer kernels."
             ) from None
-        collection, skipped = Collection(store, job, cards, toolchains, timeout, run_file), []
+        collection = Collection(store, job, cards, toolchains, timeout, run_file, site)
+        skipped = []
         if changed_since is not None:
             repo = building.repo or (Path(text) if (text := load_settings().repo) else None)
             line = changed.base_line(store, job.revision, changed_since, repo)
-            skipped = changed.unchanged(store, job.new_run(cards), job.build, line, toolchains)
+            skipped = _unchanged(collection, line)
         _measure(collection, measuring, skipped, night)
         say(f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it.")
         if building.sweep:
@@ -104,24 +125,35 @@ def collect(
         night.deliver(store, collection.scope, collection.stored)
 
 
+def _unchanged(collection: "Collection", line: list[str]) -> list[Measurement]:
+    job, build = collection.job, collection.job.build
+    if collection.site is not HERE:
+        # A library counts as unchanged by its version, and this machine's is not the workers'.
+        hashed = [entry for entry in build.entries if entry.code_hash or entry.status != "built"]
+        if libraries := len(build.entries) - len(hashed):
+            say(f"On a cluster, libraries' kernels ({libraries:,} here) are always timed.")
+        build = replace(build, entries=hashed)
+    run = job.new_run(collection.cards)
+    return changed.unchanged(collection.store, run, build, line, collection.toolchains)
+
+
 def _measure(
     collection: "Collection", measuring: Measuring, skipped: list[Measurement], night: Night
 ) -> None:
-    resumed = collection.unfinished() if measuring.resume else None
-    for repeat in range(measuring.repeat):
-        job, cards = collection.job, collection.cards
-        # The base's run has measured the device's peaks.
-        data = resumed or (
-            RunData(job.new_run(cards, repeat)) if skipped else start_run(job, cards, repeat)
-        )
+    def start(repeat: int) -> RunData:
+        if skipped:  # The base's run has measured the device's peaks.
+            return RunData(collection.job.new_run(collection.cards, repeat))
+        return start_run(collection.job, collection.cards, repeat, collection.site)
+
+    earlier = collection.left_off(measuring.repeat) if measuring.resume else None
+    for later, (data, resumed) in enumerate(runs_to_measure(start, measuring.repeat, earlier)):
         try:
-            collection.measure(data, night.budget, resumed=bool(resumed), skipped=skipped)
+            collection.measure(data, night.budget, resumed=resumed, skipped=skipped)
         except OutOfTime:
             say("--time-budget has run out, so measuring ends here.")
             night.budget = Budget(0)
-        resumed = None
         # A first run in which nothing worked is still published, and its alerts are sent.
-        if not (skipped or repeat or night.attempt(partial(require_results, data, "ok"))):
+        if not (skipped or later or night.attempt(partial(require_results, data, "ok"))):
             return
         if night.budget.left <= 0:
             return

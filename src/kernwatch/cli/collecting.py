@@ -1,5 +1,7 @@
 """Measuring a job's runs into the store, and looking again at what seems slower."""
 
+import contextlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,9 +12,10 @@ from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.cli.running import summarise
 from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.collect.job import Job, measure_run
+from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
-from kernwatch.errors import JobError
-from kernwatch.formats.runfile import RunWriter
+from kernwatch.errors import InputError, JobError
+from kernwatch.formats.runfile import RunWriter, read_runs
 from kernwatch.model.device import Card
 from kernwatch.model.hashing import digest
 from kernwatch.model.run import Measurement, RunData
@@ -37,19 +40,31 @@ class Collection:
     timeout: float
     # Also gets each run.
     run_file: Path | None
+    site: Site = HERE
     stored: list[str] = field(default_factory=list)
 
     @property
     def scope(self) -> Scope:
         return Scope(self.job.revision.project, self.job.revision.branch, self.cards[0].device)
 
-    def unfinished(self) -> RunData | None:
+    def left_off(self, repeats: int) -> RunData | None:
+        """The job's unfinished run, or its last finished one if repeats were still to come."""
         for data in partial_runs(self.store, self.job.revision.commit):
             if self.job.continues(data, self.cards):
-                done = count_of(len(data.measurements), "kernel")
-                say(f"Resuming the run {data.run.id} after {done}.")
                 return data
+        last = self._last_finished() if repeats > 1 else None
+        if last and self.job.continues(last, self.cards, repeats):
+            return last
         say("No unfinished run has this commit, device and selection, so a new run starts.")
+        return None
+
+    def _last_finished(self) -> RunData | None:
+        """Without its results: only the first line of each journal is read."""
+        for path in sorted(self.store.journal_folder.glob("*.jsonl"), reverse=True):
+            with contextlib.suppress(InputError, OSError), path.open("rb") as file:
+                (data,) = read_runs(io.BytesIO(file.readline()), str(path))
+                if self.job.made(data.run, self.cards):
+                    return replace(data, complete=True)
         return None
 
     def measure(
@@ -76,6 +91,7 @@ class Collection:
                         self.toolchains,
                         ConsoleProgress(),
                         self.timeout,
+                        self.site,
                     )
             finally:
                 summarise(data)
@@ -86,6 +102,9 @@ class Collection:
         try:
             if self.job.revision.pull_request:
                 self._retime(budget)
+            elif self.site is not HERE:
+                if new_suspects(self.store, self.scope, self.stored):
+                    say("A cluster confirms no slowdown; `kernwatch confirm ALERT` does.")
             else:
                 suspects = new_suspects(self.store, self.scope, self.stored)
                 root = self.job.build.root

@@ -2,15 +2,16 @@
 
 import importlib.util
 import math
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Option
 
+from kernwatch.cli.night import NIGHTLY_LINKS, NIGHTLY_TOOLCHAIN, NightOptions
 from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
+from kernwatch.collect import toolchains
 from kernwatch.collect.site import Site
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import Card
@@ -61,12 +62,15 @@ class FleetOptions:
         device: str | None,
         working: Working,
         cold: bool,
-        updates: Mapping[str, tuple[Sequence[str], Sequence[str]]],
+        night: NightOptions,
     ) -> tuple[Site, list[Card]]:
         """The cluster is this collector's until `turn` closes."""
         from kernwatch.collect.fleet.services import Settings
         from kernwatch.collect.fleet.site import open_fleet
 
+        nightly = toolchains.find(NIGHTLY_TOOLCHAIN) if night.update_iree else None
+        links = night.find_links or [NIGHTLY_LINKS]
+        updates = {"iree": (nightly.requirements, links)} if nightly else {}
         settings = Settings(working.chosen(), working.timeout, cold, updates)
         address, wait = str(self.scheduler), self.wait or _WAIT_SECONDS
         opened = open_fleet(address, settings, on_cpu=device == "cpu", wait=wait, say=say)

@@ -1,6 +1,7 @@
 """`kernwatch measure`. It must work with no compiler, DuckDB, pandas or Streamlit installed."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from kernwatch.cli.running import (
 )
 from kernwatch.collect.cards import cards_for_target
 from kernwatch.collect.folder import read_folder
-from kernwatch.collect.job import measure_run
+from kernwatch.collect.job import measure_run, start_run
 from kernwatch.formats.runfile import RunWriter, existing_runs
 
 
@@ -39,7 +40,7 @@ def measure(
     if measuring.resume and not goes_on:
         say(f"{output} ends in no unfinished run of this folder, so a new run starts.")
     last = earlier[-1] if goes_on else None
-    for data, resumed in runs_to_measure(job, cards, measuring.repeat, last):
+    for data, resumed in runs_to_measure(partial(start_run, job, cards), measuring.repeat, last):
         with RunWriter(output) as writer:
             if not resumed:
                 writer.write(data.run)

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +16,12 @@ from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.collect.build import build_kernels, compiler_versions
 from kernwatch.collect.cache import cold_root
-from kernwatch.collect.job import Job, repeat_of, start_run
+from kernwatch.collect.job import Job, repeat_of
 from kernwatch.collect.plan import Plan, Request, make_plan, parse_shard
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.device import Card
 from kernwatch.model.run import STATUSES, Measurement, Revision, RunData, parse_date
 from kernwatch.model.units import count_of
 from kernwatch.secrecy import redact
@@ -147,7 +146,7 @@ def build_job(
 
 
 def runs_to_measure(
-    job: Job, cards: Sequence[Card], repeats: int, earlier: RunData | None, site: Site = HERE
+    start: Callable[[int], RunData], repeats: int, earlier: RunData | None
 ) -> Iterator[tuple[RunData, bool]]:
     """Each with whether it is resumed. `earlier` is the job's run that --resume goes on from."""
     first = repeat_of(earlier.run) + 1 if earlier else 0
@@ -159,7 +158,7 @@ def runs_to_measure(
     elif earlier:
         say(f"Resuming after repeat {first} of {repeats}.")
     for repeat in range(first, repeats):
-        yield start_run(job, cards, repeat, site), False
+        yield start(repeat), False
 
 
 def command_line() -> str:

@@ -78,7 +78,7 @@ class Cluster:
 
     def close(self) -> None:
         if self._has_turn:
-            self.try_briefly(self._turn.release)
+            self._try_briefly(self._turn.release)
         with contextlib.suppress(Exception):
             self.client.close(timeout=_CLOSE_SECONDS)
         self.client.status = "closed"  # Or it would wait for a lost scheduler again at exit.
@@ -119,7 +119,11 @@ class Cluster:
                 "Python, kernwatch and Dask there"
             ) from error
 
-    def try_briefly(self, request: Callable[[], Awaitable[Any]]) -> None:
+    def tidy(self, peer: Peer, function: Callable[..., Any], *arguments: Any) -> None:
+        if self._peers.get(peer.address) == peer:
+            self._try_briefly(lambda: self.client.run(function, *arguments, workers=[peer.address]))
+
+    def _try_briefly(self, request: Callable[[], Awaitable[Any]]) -> None:
         """For cleaning up, which Dask does by itself a little later if this fails."""
         if not self._gone:
             concurrent.futures.wait([self._begin(request)], _CLOSE_SECONDS)
@@ -170,8 +174,20 @@ class Cluster:
 
 
 def _connect(address: str, seconds: float) -> Client:
+    """In a thread, since Dask waits for ever on a port that accepts and then says nothing."""
+    outcome: concurrent.futures.Future[Client] = concurrent.futures.Future()
+
+    def connect() -> None:
+        try:
+            outcome.set_result(Client(address, timeout=seconds, set_as_default=False))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    if not concurrent.futures.wait([outcome], seconds + 1).done:
+        raise JobError(f"Cannot reach a Dask scheduler at {address}: that port does not answer.")
     try:
-        return Client(address, timeout=seconds, set_as_default=False)
+        return outcome.result()
     except ValueError as error:
         raise InputError(
             f"--scheduler {address!r} is not an address: {error}. Write it like tcp://head:8786."

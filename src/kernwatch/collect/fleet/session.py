@@ -48,9 +48,8 @@ class Session:
         return self._send(method, arguments)
 
     def close(self) -> None:
-        client, workers = self._cluster.client, [self._peer.address]
         if self._task is not None:
-            self._cluster.try_briefly(lambda: client.run(hosting.close, self._key, workers=workers))
+            self._cluster.tidy(self._peer, hosting.close, self._key)
             self._task.release()
         self._task = None
 
