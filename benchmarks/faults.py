@@ -30,6 +30,8 @@ from faults_world import Job, World
 from kernwatch.cli.output import print_table
 
 _DISK_MB = 96
+# A collector takes seconds to start, so only some of the killed runs are finished.
+_RESUME_EVERY = 3
 _HOLDER = """import duckdb, sys
 connection = duckdb.connect(sys.argv[1], read_only=sys.argv[2] == "True")
 print(flush=True)
@@ -44,7 +46,7 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
     # A journal has many short writes, and the store a few long ones. Each kind gets half.
     kinds = Counter(kind for kind, _ in writes)
     weights, landed = [1 / kinds[kind] for kind, _ in writes], Counter[str]()
-    for _ in range(trials):
+    for trial in range(trials):
         job, (index,) = make(world), world.luck.choices(range(len(writes)), weights)
         delay = world.luck.uniform(0, 1.1) * writes[index][1]
         done = Command(*job.arguments, "--db", world.db).kill_in_write(index, delay)
@@ -54,7 +56,11 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
             world.must("runs")  # Any command stores a dead collector's journal.
         promised = job.rows if done.status == 0 else done.journaled
         world.require(world.stored()[job.key] >= promised, f"lost some of {promised} synced rows")
-        world.finish(job)
+        if job.arguments[0] == "collect" and trial % _RESUME_EVERY:
+            world.acknowledged[job.key] = min(world.stored()[job.key], job.rows)
+            world.audit()
+        else:
+            world.finish(job)
     return f"{landed['killed']} killed, {landed['mid-write']} in the middle of a write"
 
 
@@ -171,13 +177,16 @@ def damaged_run_file(world: World, trials: int) -> str:
 
 
 def crowd(world: World, readers: int) -> str:
-    """Two collectors and an import, while the readers start anew in waves."""
+    """Two collectors and an import, with a wave of readers whenever one of them writes."""
     jobs = [world.collect(), world.collect(), world.any_import()]
     writers = [Command(*job.arguments, "--db", world.db) for job in jobs]
     sizes = {job.key: job.rows for job in jobs} | world.acknowledged
     questions = [["runs"], ["results"], ["alerts"], ["check"], ["runs"]]
     waves = 0
     while not waves or any(writer.running for writer in writers):
+        if waves and not sum(writer.has_written_since_asked() for writer in writers):
+            time.sleep(0.01)
+            continue
         asked = [questions[index % len(questions)] for index in range(readers)]
         wave = [Command(*question, "--format", "json", "--db", world.db) for question in asked]
         for (name,), reader in zip(asked, wave, strict=True):
@@ -186,7 +195,6 @@ def crowd(world: World, readers: int) -> str:
             for row in json.loads(done.out) if name == "runs" and not done.status else ():
                 world.require(row["kernels"] == sizes[row["commit"]], "a reader saw half a run")
         waves += 1
-        time.sleep(1)
     for job, writer in zip(jobs, writers, strict=True):
         world.require_orderly(done := writer.wait(), job.arguments[0])
         world.require(done.status == 0, f"{job.arguments[0]} failed: {done.err[-400:]}")
@@ -229,10 +237,10 @@ def destroyed(world: World, _trials: int) -> str:
 
 # Each fault, with its trials in full and with --quick.
 FAULTS: dict[str, tuple[Callable[[World, int], str], int, int]] = {
-    "kill-collect": (partial(kills, World.collect), 30, 0),
-    "kill-import": (partial(kills, World.any_import), 35, 2),
-    "kill-triage": (partial(kills, World.triage), 35, 2),
-    "full-disk": (full_disk, 18, 1),
+    "kill-collect": (partial(kills, World.collect), 24, 0),
+    "kill-import": (partial(kills, World.any_import), 38, 2),
+    "kill-triage": (partial(kills, World.triage), 38, 2),
+    "full-disk": (full_disk, 12, 1),
     "read-only": (read_only, 2, 1),
     "damaged-run-file": (damaged_run_file, 15, 2),
     "crowd": (crowd, 20, 0),

@@ -66,6 +66,9 @@ class Command:
         ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return ended is None and time.monotonic() < self._deadline
 
+    def has_written_since_asked(self) -> bool:
+        return bool(select.select([self._pipe], [], [], 0)[0]) and self._listen()
+
     def wait(self) -> Done:
         while self._listen():
             pass

@@ -46,6 +46,7 @@ def test_what_only_the_store_has_is_found_by_check_and_saved_by_rebuild(history,
     cut.write_bytes(gzip.compress(gzip.decompress(cut.read_bytes())[:-20]))
     with duckdb.connect(history.path) as connection:
         connection.execute("INSERT INTO results FROM results WHERE run_key = 4 LIMIT 2")
+        connection.execute("UPDATE results SET time_us = time_us + 0.01 WHERE run_key = 6")
         connection.execute("DELETE FROM commits WHERE commit = ?", [sha("c5")])
 
     findings = cli("check", "--format", "json", status=3).json()
@@ -53,6 +54,7 @@ def test_what_only_the_store_has_is_found_by_check_and_saved_by_rebuild(history,
         ("run_files", "z-first"),
         ("run_files", str(folder / "run-c2-2.jsonl.gz")),
         ("run_files", "run-c3-3"),
+        ("run_files", "run-c6-6"),
         ("counts", "run-c4-4"),
         ("doubled", "run-c4-4"),
         ("references", "runs"),

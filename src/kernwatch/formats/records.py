@@ -47,7 +47,7 @@ def _fields(cls: Any) -> list[tuple[str, Reader, bool]]:
 def _reader(annotation: Any) -> Reader:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation is Any:
-        return lambda value: value
+        return _any
     if is_dataclass(annotation) and isinstance(annotation, type):
         return lambda value: from_record(annotation, value)
     if origin is None:
@@ -58,6 +58,16 @@ def _reader(annotation: Any) -> Reader:
     if origin is list:
         return lambda value: [inner(item) for item in _expect(list, value)]
     return lambda value: {key: inner(item) for key, item in _expect(dict, value).items()}
+
+
+def _any(value: Any) -> Any:
+    """Python reads NaN as JSON, but nothing could print it as JSON again."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _any(item)
+    elif isinstance(value, float | str):
+        _expect(type(value), value)
+    return value
 
 
 def _expect(kind: Any, value: Any) -> Any:

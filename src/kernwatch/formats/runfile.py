@@ -235,7 +235,7 @@ def _read_run(record: dict[str, Any]) -> Run:
 def _read_measurement(record: dict[str, Any]) -> Measurement:
     time_us = record.get("time_us")
     if record.get("status") == "ok" and not (
-        isinstance(time_us, int | float) and 0 < time_us < 1e15
+        isinstance(time_us, int | float) and 1e-15 < time_us < 1e15
     ):
         reason = f"{time_us!r:.40} µs cannot be a time"
         record = record | {"status": "invalid", "reason": reason, "time_us": None}

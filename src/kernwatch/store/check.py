@@ -1,5 +1,7 @@
 """Whether a store is whole, and whether its journal could make it again."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,7 @@ from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.survey import (
+    Held,
     StoredPart,
     Survey,
     part_named_by,
@@ -47,6 +50,8 @@ _DOUBLED = """
         SELECT run_key, count(*) - list_unique(list(kernel_key)) AS doubled
         FROM results GROUP BY ALL
     ) USING (run_key) WHERE doubled > 0 ORDER BY run_key"""
+_TOTALS = """SELECT run, count(*), coalesce(sum(time_us), 0)
+             FROM results JOIN runs USING (run_key) GROUP BY run"""
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ def check_store(store: Store) -> Checked:
     findings: list[Finding] = []
     parts: list[StoredPart] | None = None
     arrived: set[str] = set()
+    totals: dict[str, tuple[int, float]] = {}
     try:
         store.require_duckdb_file()
         with store.read() as connection:
@@ -82,6 +88,7 @@ def check_store(store: Store) -> Checked:
             paths, parts = run_files(store.journal_folder), read_stored_parts(connection)
             entries = logbook.read(connection, store.logbook_folder, logbook.ARRIVALS)
             arrived = {row["part"] for row in entries.rows}
+            totals = {row[0]: row[1:] for row in connection.execute(_TOTALS).fetchall()}
     except (DamagedError, duckdb.Error) as error:
         why = str(error.__cause__ or error).splitlines()[0].partition(". `kernwatch")[0]
         findings.append(_error("readable", str(store.path), f"It cannot be read: {why}."))
@@ -89,7 +96,8 @@ def check_store(store: Store) -> Checked:
     if not store.exists:
         findings.append(_error("readable", str(store.path), "It is missing or empty."))
         parts = None
-    findings += _of_run_files(survey(paths), parts, arrived)
+    found = survey(paths)
+    findings += [*_of_run_files(found, parts, arrived), *_of_times(found, parts or [], totals)]
     runs, results = {part.run for part in parts or ()}, sum(part.results for part in parts or ())
     return Checked(findings, len(runs), results, len(paths))
 
@@ -170,3 +178,20 @@ def _of_run_files(
             else:
                 fix = "An import that was stopped leaves such a file. Import its source again."
                 yield Finding("warning", "run_files", str(held.path), problem, fix)
+
+
+def _of_times(
+    found: Survey, parts: list[StoredPart], totals: dict[str, tuple[int, float]]
+) -> Iterator[Finding]:
+    """A changed digit shows in the sum of a run's times."""
+    files: dict[str, list[Held]] = defaultdict(list)
+    for part in (part for part in parts if part.part in found.parts):
+        files[part.run].append(found.parts[part.part])
+    for run, (results, total_us) in totals.items():
+        same_count = results == sum(held.results for held in files[run])
+        if same_count and not math.isclose(
+            total_us, sum(held.total_us for held in files[run]), rel_tol=1e-11
+        ):
+            problem = f"Its times differ from those in {files[run][0].path}."
+            fix = f"{_REBUILD} To keep the store's times, move the file away first."
+            yield _error("run_files", run, problem, fix)

@@ -66,7 +66,9 @@ def rebuild_store(store: Store) -> Rebuilt:
             # Closing a file would hide a failure to fold its log in.
             with closing(connect(new.path, read_only=False)) as connection:
                 connection.execute("CHECKPOINT")
-            done.old_file = _keep(old.path) if old.exists else None
+            if old.exists:
+                shutil.copymode(old.path, new.path)
+                done.old_file = _keep(old.path)
             wal_of(old.path).unlink(missing_ok=True)
             put_in_place(new.path, old.path)
         finally:

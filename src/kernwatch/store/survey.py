@@ -13,6 +13,7 @@ class Held(NamedTuple):
     results: int
     complete: bool
     path: Path
+    total_us: float
 
 
 class StoredPart(NamedTuple):
@@ -42,7 +43,8 @@ def survey(paths: list[Path]) -> Survey:
             if path.suffix == ".open" and not path.stat().st_size:
                 continue
             for data in read_run_file(path):
-                held = Held(len(data.measurements), data.complete, path)
+                total = sum(result.time_us or 0 for result in data.measurements)
+                held = Held(len(data.measurements), data.complete, path, total)
                 found.parts[data.run.id] = max(held, found.parts.get(data.run.id, held))
         except (InputError, OSError) as error:
             found.unreadable[path] = str(error)
