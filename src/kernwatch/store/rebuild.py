@@ -21,7 +21,7 @@ from kernwatch.store.files import dated_name, put_in_place, set_aside, sync, wal
 from kernwatch.store.ingest import INTO, add_runs, ingest
 from kernwatch.store.joining import Joiner
 from kernwatch.store.salvage import salvage
-from kernwatch.store.survey import part_named_by, read_stored_parts, run_files, survey
+from kernwatch.store.survey import part_named_by, present_name, read_stored_parts, run_files, survey
 
 # Runs are stored together up to this many results, which bounds memory.
 _BATCH_RESULTS = 100_000
@@ -133,7 +133,7 @@ def _batches(paths: list[Path], done: Rebuilt) -> Iterator[list[RunData]]:
     batch: list[RunData] = []
     for path in paths:
         try:
-            batch += read_run_file(path)
+            batch += read_run_file(present_name(path))
         except InputError as error:
             done.losses.append(str(error))
         if sum(len(data.measurements) for data in batch) >= _BATCH_RESULTS:

@@ -18,7 +18,7 @@ from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Connection
 from kernwatch.store.files import set_aside, sync
 from kernwatch.store.ingest import INTO
-from kernwatch.store.survey import Survey, part_named_by, read_stored_parts
+from kernwatch.store.survey import StoredPart, Survey, part_named_by, read_stored_parts
 
 _Row = dict[str, Any]
 _RESULT_FIELDS = [item.name for item in fields(Measurement)]
@@ -27,62 +27,53 @@ _MOST_ANCESTORS = 2000
 
 def salvage(connection: Connection, folder: Path, found: Survey) -> Iterator[str]:
     """Gives the name of each run as its files are written. Damaged ones are set aside."""
-    lost: dict[str, set[str]] = {}
+    runs: dict[str, list[StoredPart]] = {}
     for stored in read_stored_parts(connection):
-        if not found.covers(stored):
-            lost.setdefault(stored.run, set()).add(stored.part)
-    for run, parts in lost.items():
-        for data in _lost_parts(connection, run, parts, found):
+        runs.setdefault(stored.run, []).append(stored)
+    for run, parts in runs.items():
+        sound = {part.part: found.parts[part.part].path for part in parts if found.covers(part)}
+        if len(sound) == len(parts):
+            continue
+        at_hand = [d for name in sound for d in read_run_file(sound[name]) if d.run.id == name]
+        for data in other_parts(connection, run, at_hand):
             name = data.run.id
             short = [found.parts[name].path] if name in found.parts else []
             for path in (*short, *found.unreadable):
                 if part_named_by(path) in (name, digest(name)):
                     set_aside(path)
-            path = folder / packed_name(name)
-            write_packed(path, data)
+            write_packed(path := folder / packed_name(name), data)
             sync(path)
         yield run
 
 
-def _lost_parts(
-    connection: Connection, name: str, lost: set[str], found: Survey
-) -> Iterator[RunData]:
-    """The store does not say which part a result came in, so the lost ones share what is left."""
+def other_parts(connection: Connection, name: str, at_hand: list[RunData]) -> Iterator[RunData]:
+    """A run's parts besides those at hand. Rows do not name their part, so they are dealt out."""
     query = """SELECT runs.*, commits.date AS commit_date, order_source
                FROM runs JOIN commits USING (project, commit) WHERE run = ?"""
     for run in _rows(connection, query, name)[:1]:
         key = run["run_key"]
         parts = _rows(connection, "FROM parts WHERE run_key = ? ORDER BY rowid", key)
-        results, checkpoints = _results(connection, key), _checkpoints(connection, key)
-        sound = {part["part"] for part in parts} - lost
-        files = {found.parts[part].path for part in sound}
-        kept = [data for file in files for data in read_run_file(file) if data.run.id in sound]
-        held = {_kernel(result) for data in kept for result in data.measurements}
-        times = {(point.card, point.time) for data in kept for point in data.checkpoints}
-        other_results = (result for kernel, result in results.items() if kernel not in held)
-        other_points = (point for point in checkpoints if (point.card, point.time) not in times)
+        held = {_kernel(result) for data in at_hand for result in data.measurements}
+        times = {(point.card, point.time) for data in at_hand for point in data.checkpoints}
+        results = (one for kernel, one in _results(connection, key).items() if kernel not in held)
+        points = (one for one in _checkpoints(connection, key) if (one.card, one.time) not in times)
         revision, peaks = _revision(connection, run), _peaks(connection, key)
-        for part in (part for part in parts if part["part"] in lost):
-            yield RunData(
-                _header(run, part, revision, peaks),
-                list(islice(other_results, part["results"])),
-                list(islice(other_points, part["checkpoints"])),
-                part["finished"],
-                part["complete"],
+        # An import adds parts to a run under such ids, and each counts as a shard.
+        added = {part["part"] for part in parts if part["part"].startswith(f"{name}.")}
+        for part in (p for p in parts if all(data.run.id != p["part"] for data in at_hand)):
+            joins = part["part"] in added
+            header = Run(
+                **{item: run[item] for item in ("kind", "device", "date", "target", "method")},
+                **{item: part[item] for item in ("started", "host", "planned", "shard", "origin")},
+                id=part["part"],
+                revision=revision,
+                group=INTO + name if joins else run["run_group"],
+                shards=1 if joins else max(part["shard"], run["shards"] - len(added)),
+                cards=[from_record(Card, card) for card in json.loads(part["cards"])],
+                peaks=peaks,
             )
-
-
-def _header(run: _Row, part: _Row, revision: Revision, peaks: list[Peak]) -> Run:
-    return Run(
-        **{name: run[name] for name in ("kind", "device", "date", "target", "method")},
-        **{name: part[name] for name in ("started", "host", "planned", "shard", "origin")},
-        id=part["part"],
-        revision=revision,
-        group=run["run_group"],
-        shards=1 if (run["run_group"] or "").startswith(INTO) else run["shards"],
-        cards=[from_record(Card, card) for card in json.loads(part["cards"])],
-        peaks=peaks,
-    )
+            own = list(islice(results, part["results"])), list(islice(points, part["checkpoints"]))
+            yield RunData(header, *own, part["finished"], part["complete"])
 
 
 def _revision(connection: Connection, run: _Row) -> Revision:

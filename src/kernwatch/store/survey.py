@@ -8,6 +8,8 @@ from kernwatch.errors import InputError
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.store.database import Connection
 
+_ENDINGS = (".jsonl", ".jsonl.gz", ".open")
+
 
 class Held(NamedTuple):
     results: int
@@ -52,10 +54,9 @@ def survey(paths: list[Path]) -> Survey:
 
 
 def run_files(folder: Path) -> list[Path]:
-    paths = (
-        path for ending in ("jsonl", "jsonl.gz", "open") for path in folder.glob(f"*.{ending}")
-    )
-    return sorted(path for path in paths if not path.name.startswith("."))
+    """Listed twice, since one listing can miss a file that a collector renames just then."""
+    paths = {*folder.glob("[!.]*"), *folder.glob("[!.]*")}
+    return sorted({present_name(path) for path in paths if path.name.endswith(_ENDINGS)})
 
 
 def present_name(path: Path) -> Path:
