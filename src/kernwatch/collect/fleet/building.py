@@ -79,17 +79,20 @@ class FleetPool(Pool):
     def _build_one(self, session: Session, kernel: Kernel) -> Measurement:
         """The collector's cache is asked first, since a batch job's may be new every night."""
         target, root = self._order.target, self._order.root
-        result: Measurement
         try:
-            result, name = session.call("name", kernel, target)
+            named: tuple[Measurement, str | None] = session.call("name", kernel, target)
+            result, name = named
             if name is None:
                 return result
             if known := cache.look_up(result, root / name):
                 self._cached.append(True)
                 return known
-            result, cached, files = session.call("build", kernel, target, name)
+            built: tuple[Measurement, bool, cache.Files] = session.call(
+                "build", kernel, target, name
+            )
         except WorkerError as error:
             return failed_build(kernel, error)
+        result, cached, files = built
         if files:
             cache.unpack(files, root / name)
         self._cached.append(cached)

@@ -81,7 +81,6 @@ class Cluster:
             self._try_briefly(self._turn.release)
         with contextlib.suppress(Exception):
             self.client.close(timeout=_CLOSE_SECONDS)
-        self.client.status = "closed"  # Or it would wait for a lost scheduler again at exit.
 
     def peers(self, max_age: float = 1) -> list[Peer]:
         """The workers that are alive."""
@@ -173,13 +172,18 @@ class Cluster:
         return asyncio.run_coroutine_threadsafe(on_loop(), self.client.loop.asyncio_loop)
 
 
+class _Client(Client):  # type: ignore[misc]
+    def __del__(self) -> None:
+        """Dask's would wait again for a scheduler that was not reached, and print a traceback."""
+
+
 def _connect(address: str, seconds: float) -> Client:
     """In a thread, since Dask waits for ever on a port that accepts and then says nothing."""
     outcome: concurrent.futures.Future[Client] = concurrent.futures.Future()
 
     def connect() -> None:
         try:
-            outcome.set_result(Client(address, timeout=seconds, set_as_default=False))
+            outcome.set_result(_Client(address, timeout=seconds, set_as_default=False))
         except Exception as error:
             outcome.set_exception(error)
 

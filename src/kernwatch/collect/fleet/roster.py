@@ -118,7 +118,8 @@ class Roster:
 
     def patience(self, *, measuring: bool, model: str | None = None) -> Patience:
         wanted = f"a worker with a {RESOURCE} resource" if measuring else "a worker to build on"
-        if measuring and (model := model or (self._chosen and self._chosen.card.device)):
+        model = self._chosen.card.device if self._chosen else model
+        if measuring and model:
             wanted += f" and the device {model!r}"
         return Patience(wanted, self._cluster.wait, partial(self._explain, measuring), self._say)
 

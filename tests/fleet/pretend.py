@@ -1,0 +1,17 @@
+"""Preloaded into a Dask worker, so that one machine can stand for several."""
+
+import os
+import platform
+from dataclasses import replace
+
+from kernwatch.collect.fleet import services
+from kernwatch.measure import host, worker
+
+CARD = replace(host.cpu_card(), uuid=os.environ["PRETEND_HOST"], compute_units=1)
+platform.node = lambda: CARD.uuid
+host.cpu_card = lambda: replace(CARD, device=os.environ["PRETEND_DEVICE"])
+services.RELEASE = os.environ.get("PRETEND_RELEASE", services.RELEASE)
+# Fewer samples, as for the commands that run in the tests' own process.
+worker._BOOTSTRAP = worker._BOOTSTRAP.replace(
+    "\nserve(", "\nfrom kernwatch.measure import sampling; sampling.SAMPLING_SECONDS = 0.04\nserve("
+)

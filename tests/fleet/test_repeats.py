@@ -1,0 +1,45 @@
+"""`--resume --repeat N` makes only the runs that are still missing."""
+
+from dataclasses import replace
+
+import pytest
+
+from kernwatch.cli.collecting import Collection
+from kernwatch.cli.running import runs_to_measure
+from kernwatch.collect.build import Build
+from kernwatch.collect.job import Job, repeat_of
+from kernwatch.formats.runfile import RunWriter
+from kernwatch.model.device import Card
+from kernwatch.model.run import Revision, RunData, now
+from kernwatch.store.database import Store
+from kernwatch.store.journal import close_journal, open_journal
+
+CARDS = [Card("MI300X", "gfx942")]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ([True, False], [(1, True), (2, False)]),
+        ([True, True], [(2, False)]),
+        ([True, True, False], [(2, True)]),
+        ([True, True, True], [(0, False), (1, False), (2, False)]),
+    ],
+)
+def test_finished_repeats_count(db, stored, expected):
+    revision = Revision(
+        project="iree", branch="main", commit="abcd1234", commit_date=now(), order_source="date"
+    )
+    store, job = Store(db), Job(Build("gfx942", [], db.parent), revision, "plan")
+    for repeat, complete in enumerate(stored):
+        run = job.new_run(CARDS, repeat)
+        # All start within one second here, so their ids need help to sort by age.
+        run = replace(run, id=f"{repeat}{run.id}")
+        with RunWriter(open_journal(store, run.id)) as writer:
+            writer.write(run)
+            writer.end(complete=complete)
+            close_journal(store, writer.path)
+
+    earlier = Collection(store, job, CARDS, None, 1, None).left_off(3)
+    runs = runs_to_measure(lambda repeat: RunData(job.new_run(CARDS, repeat)), 3, earlier)
+    assert [(repeat_of(data.run), resumed) for data, resumed in runs] == expected
