@@ -12,6 +12,14 @@ from pathlib import Path
 import pytest
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+# Dask's watch on itself would take more of the CPU than the tests do.
+IDLE = {
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "2s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "1h",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "1h",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING": "False",
+}
 
 
 def wait_until(condition):
@@ -67,7 +75,7 @@ class Cluster:
         with (self.folder / f"{len(self._processes)}.log").open("w") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", f"distributed.cli.{program}", *arguments, *LOOPBACK],
-                env=os.environ | environment,
+                env=os.environ | IDLE | environment,
                 stdout=log,
                 stderr=log,
                 process_group=0,
