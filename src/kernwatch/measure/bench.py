@@ -115,8 +115,9 @@ class Bench:
                 suspect = f"{error}, so this time is from the {self._fallback} clock"
         self._clock = self._clock or "profiler"
         samples = timing.samples
-        # A library's code cannot be hashed; its kernels' names and its version stand in.
-        stand_in = digest(samples.names, self._versions) if samples.names else None
+        # A library's code cannot be hashed; its version and any kernel names stand in.
+        known = samples.names or self._versions
+        stand_in = digest(samples.names, self._versions) if known else None
         return replace(
             checked,
             clock=self._clock,
