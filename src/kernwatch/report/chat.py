@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote
 
-from kernwatch.model.alert import KINDS, Alert
+from kernwatch.model.alert import Alert
 from kernwatch.model.units import count_of
 from kernwatch.query.alerts import alert_url
 from kernwatch.report.source_host import source_url
+from kernwatch.report.style import KIND_WORDS, counted
 
 Message = dict[str, Any]
 _Link = Callable[[str, str], str]
@@ -21,14 +22,6 @@ _SLACK_BYTES = 10_000
 # Other chats stop at about 4,000 characters.
 _TEXT_BYTES = 3_200
 _LONGEST_WORD = 120
-_KINDS = {
-    "failure": ("✕", "new failure"),
-    "regression": ("▲", "regression"),
-    "codegen": ("◆", "code warning"),
-    "machine": ("■", "machine change"),
-    "stale": ("●", "overdue run"),
-    "improvement": ("▼", "improvement"),
-}
 # Emphasis, mentions, channels, Markdown's links, emoji and addresses; not a time of day.
 _ACTIVE = re.compile(r"[*_~`@#\[\]\\]|:(?!\d\d$)\S|\w\.[^\W\d]")
 _TRIGGERS = re.compile(r"@|:(?=//)")
@@ -53,14 +46,17 @@ def inert(text: str, room: int = 400) -> str:
 
 def slack_digest(alerts: list[Alert], inbox_url: str) -> Message:
     """One message, however many alerts there are: the first are shown and the rest counted."""
-    summary = _summary(alerts)
+    summary = f"kernwatch: {counted(alerts)}"
     parts = [f"*{summary}*", *_entries(alerts, inbox_url, _slack_link, _SLACK_BYTES)]
     return _slack_message(f"{summary}. {inert(alerts[0].title)}", parts)
 
 
 def json_digest(alerts: list[Alert], records: list[dict[str, Any]], inbox_url: str) -> Message:
     """`records` are the alerts' JSON. Their kernels, which may be thousands, are left out."""
-    parts = [_summary(alerts), *_entries(alerts, inbox_url, _plain_link, _TEXT_BYTES)]
+    parts = [
+        f"kernwatch: {counted(alerts)}",
+        *_entries(alerts, inbox_url, _plain_link, _TEXT_BYTES),
+    ]
     brief = [{key: record[key] for key in record if key != "kernels"} for record in records]
     return {"event": "alerts", "text": "\n\n".join(parts), "alerts": brief}
 
@@ -82,12 +78,6 @@ def _slack_message(notice: str, sections: Iterable[str]) -> Message:
     return {"text": notice, "blocks": blocks, "unfurl_links": False, "unfurl_media": False}
 
 
-def _summary(alerts: list[Alert]) -> str:
-    kinds = [alert.kind for alert in alerts]
-    counts = (count_of(kinds.count(kind), _KINDS[kind][1]) for kind in KINDS if kind in kinds)
-    return f"kernwatch: {', '.join(counts)}"
-
-
 def _entries(alerts: list[Alert], inbox_url: str, link: _Link, room: int) -> list[str]:
     entries = []
     for alert in alerts[:MOST_SHOWN]:
@@ -101,7 +91,7 @@ def _entries(alerts: list[Alert], inbox_url: str, link: _Link, room: int) -> lis
 
 
 def _entry(alert: Alert, link: _Link) -> str:
-    lines = [f"{_KINDS[alert.kind][0]} {inert(alert.title)}"]
+    lines = [f"{KIND_WORDS[alert.kind].sign} {inert(alert.title)}"]
     facts = [inert(f"{alert.project} {alert.branch} on {alert.device}", 200)]
     if alert.kind == "stale":
         lines.append(inert(alert.evidence[0]))
@@ -123,11 +113,11 @@ def _since(alert: Alert, link: _Link) -> str:
 
 
 def _slack_link(text: str, url: str) -> str:
-    return f"<{html.escape(_quoted(url))}|{text}>"
+    return f"<{html.escape(_quoted(url))}|{text}>" if url else "see `kernwatch alerts`"
 
 
 def _plain_link(text: str, url: str) -> str:
-    return f"{text}: {_quoted(url)}"
+    return f"{text}: {_quoted(url)}" if url else "see `kernwatch alerts`"
 
 
 def _quoted(url: str) -> str:

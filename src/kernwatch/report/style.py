@@ -1,10 +1,12 @@
-"""Colours, markers and names that every chart shares. The palette is Okabe and Ito's."""
+"""Colours, markers and names that charts and messages share. The palette is Okabe and Ito's."""
 
 import html
 import zlib
 from typing import NamedTuple
 
+from kernwatch.model.alert import KINDS, Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.units import count_of
 
 SLOWER, FASTER, NEUTRAL = "#D55E00", "#0072B2", "#8A8F98"
 _GREEN, _PINK, _ORANGE, _SKY, _OLIVE = "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933"
@@ -17,6 +19,21 @@ class Mark(NamedTuple):
     marker: str
 
 
+class KindWords(NamedTuple):
+    sign: str
+    name: str
+    # In a count.
+    noun: str
+
+
+KIND_WORDS = {
+    "failure": KindWords("✕", "Failure", "new failure"),
+    "regression": KindWords("▲", "Regression", "regression"),
+    "codegen": KindWords("◆", "Worse code", "code warning"),
+    "machine": KindWords("■", "Machine", "machine change"),
+    "stale": KindWords("●", "Overdue", "overdue run"),
+    "improvement": KindWords("▼", "Improvement", "improvement"),
+}
 _BACKENDS = {
     "iree": Mark(_GREEN, "circle", "o"),
     "torch": Mark(_ORANGE, "square", "s"),
@@ -46,6 +63,13 @@ STATUS_NAMES = {
     "suspect": "Suspect time",
 }
 OP_NAMES = {"gemm": "GEMM", "conv": "Convolution", "attention": "Attention"}
+
+
+def counted(alerts: list[Alert]) -> str:
+    """Such as "1 new failure and 2 regressions"."""
+    kinds = [alert.kind for alert in alerts]
+    *others, last = (count_of(kinds.count(k), KIND_WORDS[k].noun) for k in KINDS if k in kinds)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def backend_mark(backend: str) -> Mark:

@@ -6,9 +6,10 @@ from dataclasses import asdict
 import pandas as pd
 
 from kernwatch.model.alert import ACTIVE_STATES, KINDS, Alert
-from kernwatch.model.units import count_of, format_time
+from kernwatch.model.units import format_time
 from kernwatch.query.alerts import list_alerts
 from kernwatch.query.runs import Scope
+from kernwatch.report.style import KIND_WORDS, counted
 from kernwatch.web import controls
 from kernwatch.web.cache import remembered
 from kernwatch.web.cells import CAUSE_NAMES, source_link
@@ -25,15 +26,6 @@ STATE_NAMES = {
     "fixed": "Fixed",
     "recovered": "Recovered",
 }
-# Each kind's sign, its name, and its noun in a count.
-_KINDS = {
-    "failure": ("✕", "Failure", "new failure"),
-    "regression": ("▲", "Regression", "regression"),
-    "codegen": ("◆", "Worse code", "code warning"),
-    "machine": ("■", "Machine", "machine change"),
-    "stale": ("●", "Overdue", "overdue run"),
-    "improvement": ("▼", "Improvement", "improvement"),
-}
 
 
 def load(view: View, scope: Scope, *, closed: bool = False) -> list[Alert]:
@@ -45,13 +37,6 @@ def load(view: View, scope: Scope, *, closed: bool = False) -> list[Alert]:
     )
 
 
-def counted(alerts: list[Alert]) -> str:
-    """Such as "1 new failure and 2 regressions"."""
-    kinds = [alert.kind for alert in alerts]
-    *others, last = (count_of(kinds.count(k), _KINDS[k][2]) for k in KINDS if k in kinds)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
 def no_alerts(runs: pd.DataFrame) -> str:
     """Having nothing to compare with is not good news."""
     commits = runs.groupby(["project", "device", "kind"])["commit"].nunique()
@@ -59,7 +44,7 @@ def no_alerts(runs: pd.DataFrame) -> str:
 
 
 def kind_label(kind: str) -> object:
-    sign, name, _ = _KINDS[kind]
+    sign, name, _ = KIND_WORDS[kind]
     css = {"failure": "kw-slower", "regression": "kw-slower", "improvement": "kw-faster"}.get(kind)
     return tag("span", f"{sign} {name}", css=css)
 
@@ -86,7 +71,7 @@ def inbox(view: View) -> None:
     headline(view, verdict, states[state], "failures first, then by the time that a change costs")
     with controls.bar():
         controls.choose("State", "state", states, state)
-        kinds = {"": "All", **{key: names[1] for key, names in _KINDS.items()}}
+        kinds = {"": "All", **{key: words.name for key, words in KIND_WORDS.items()}}
         controls.choose("Kind", "kind", kinds, kind)
         controls.choose_scope(view)
         controls.choose_filters(view)

@@ -9,9 +9,10 @@ from kernwatch.model.units import count_of
 from kernwatch.query.runs import LATEST, find_runs, main_line
 from kernwatch.query.trends import Times, time_trends
 from kernwatch.report.roofline import about_peaks
+from kernwatch.report.style import counted
 from kernwatch.report.trend_figures import heat_map
 from kernwatch.web import controls, roofline, trends
-from kernwatch.web.alerts import alert_table, counted, load, no_alerts
+from kernwatch.web.alerts import alert_table, load, no_alerts
 from kernwatch.web.cache import remembered
 from kernwatch.web.cells import age, moment, source_link
 from kernwatch.web.charts import chart
