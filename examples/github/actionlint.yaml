@@ -1,0 +1,3 @@
+# Goes into .github/, to tell actionlint of the runner's label.
+self-hosted-runner:
+  labels: [mi300]
