@@ -83,6 +83,8 @@ def install(environment: Path) -> None:
     python = environment / "bin/python"
     if not (environment / "bin/pip").exists():
         venv.create(environment, with_pip=True, symlinks=True)
+        # The pip that comes with Python 3.11 takes twice as long to read an index.
+        pip(python, "install", "--quiet", "--upgrade", "--constraint", "constraints.txt", "pip")
     constraints = (CHECKOUT / "constraints.txt").read_text()
     (tested,) = re.findall(r"^torch==(\S+)", constraints, re.MULTILINE)
     if kept := provide_torch(environment, tested):
