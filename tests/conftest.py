@@ -1,7 +1,6 @@
 """Every test gets a store of its own. Builds and toolchains are shared, and kept between runs."""
 
 import functools
-import gc
 import json
 import os
 import subprocess
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import typer.main
 from hypothesis import settings
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -30,11 +30,6 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     places = {folder: place for place, folder in enumerate(SHORT_FILES)}
     items.sort(key=lambda item: places.get(item.path.parent.name, -1))
-
-
-def pytest_collection_finish():
-    """Spares the garbage collector all that torch, Streamlit and the rest made on import."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -96,12 +91,17 @@ def _checked(done, status):
     return done
 
 
+# Typer would read the signature of every command again for each call.
+_command_of = functools.cache(typer.main.get_command)
+
+
 @pytest.fixture
 def cli(db, capsys, monkeypatch):
     """Runs `kernwatch ARGUMENTS` in this process, and requires the exit status `status`."""
     from kernwatch.cli.main import main
 
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(typer.main, "get_command", _command_of)
 
     def run(*arguments, status=0):
         capsys.readouterr()

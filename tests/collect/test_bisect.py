@@ -85,7 +85,7 @@ def test_a_timeout_counts_as_slow_and_a_broken_commit_is_skipped(repo, tmp_path)
     kernel = Kernel(parse_problem(PROBLEM), "iree")
     with (
         Session(line, kernel, "cpu", None, 120, print) as session,
-        Interleaver(host.cpu_card(), timeout=8) as timer,
+        Interleaver(host.cpu_card(), timeout=5) as timer,
     ):
         finding = TimeBisection(session, timer, min_change=0.1).run()
     assert (finding.outcome, finding.step) == ("range", (0, 2))
@@ -113,12 +113,12 @@ def test_an_interrupted_bisection_resumes(cli_process, repo, tmp_path):
     [
         ("echo no ninja; exit 7", "no ninja"),
         ("true", "put nothing into $KERNWATCH_TOOLCHAIN"),
-        ("sleep 60", "took over 3 s"),
+        ("sleep 60", "took over 1 s"),
     ],
 )
 def test_an_end_that_does_not_build_stops_it(bisect, repo, command, cause):
     commits = make_repository(repo, 3, harmless={1}, slow=NEVER)
-    limit = ("--build-timeout", 3) if "sleep" in command else ()
+    limit = ("--build-timeout", 1) if "sleep" in command else ()
     assert cause in bisect(commits, *ON_HASH, *limit, command=command, status=3).err
 
 

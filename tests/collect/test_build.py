@@ -46,20 +46,13 @@ def test_a_type_that_the_target_lacks_is_unsupported(cli):
 
 
 def test_the_users_flags_reach_the_compiler(cli):
-    _, plain = build(cli, "gfx942", problems=PROBLEMS[2:])
-    flag = "--iree-rocm-waves-per-eu=8"
-    _, flagged = build(cli, "gfx942", "--compiler-flag", flag, problems=PROBLEMS[2:])
-    assert flagged[PROBLEMS[2]]["variant"] == f"flags={flag}"
-    assert flagged[PROBLEMS[2]]["code_hash"] != plain[PROBLEMS[2]]["code_hash"]
-    done = cli(
-        "build",
-        "--target",
-        "gfx942",
-        "--problem",
-        PROBLEMS[2],
-        "--compiler-flag=--no-such",
-        status=3,
-    )
+    problem, flag = "gemm-1024x1024x1024-nt-f16-f32-f32", "--iree-llvmgpu-prefetch-num-stages=0"
+    _, plain = build(cli, "gfx942", problems=[problem])
+    _, flagged = build(cli, "gfx942", "--compiler-flag", flag, problems=[problem])
+    assert flagged[problem]["variant"] == f"flags={flag}"
+    assert flagged[problem]["code_hash"] != plain[problem]["code_hash"]
+    selection = "--target", "gfx942", "--problem", problem
+    done = cli("build", *selection, "--compiler-flag=--no-such", status=3)
     assert "Unknown command line argument '--no-such'" in done.err
 
 
