@@ -51,7 +51,7 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
         delay = world.luck.uniform(0, 1.1) * writes[index][1]
         done = Command(*job.arguments, "--db", world.db).kill_in_write(index, delay)
         world.require_orderly(done, job.arguments[0])
-        landed.update({"killed": done.status == -9, "mid-write": done.mid_write})
+        landed.update({"killed": int(done.status == -9), "mid-write": int(done.mid_write)})
         if job.arguments[0] == "collect":
             world.must("runs")  # Any command stores a dead collector's journal.
         promised = job.rows if done.status == 0 else done.journaled
@@ -130,8 +130,8 @@ def read_only(world: World, trials: int) -> str:
     jobs = [world.any_import(), world.triage(), world.collect()]
     others = [["hide", "latest"], ["rebuild"]]
     for trial in range(trials):
-        for path in world.db.parent.glob("*.duckdb.*") if trial else ():
-            path.unlink()
+        for ending in ("lock", "gate") if trial else ():
+            Path(f"{world.db}.{ending}").unlink(missing_ok=True)
         modes = {p: p.stat().st_mode for p in (world.db.parent, *world.db.parent.rglob("*"))}
         for path, mode in modes.items():
             path.chmod(mode & ~0o222)
@@ -180,7 +180,7 @@ def crowd(world: World, readers: int) -> str:
     """Two collectors and an import, with a wave of readers whenever one of them writes."""
     jobs = [world.collect(), world.collect(), world.any_import()]
     writers = [Command(*job.arguments, "--db", world.db) for job in jobs]
-    sizes = {job.key: job.rows for job in jobs} | world.acknowledged
+    sizes = world.acknowledged + Counter({job.key: job.rows for job in jobs})
     questions = [["runs"], ["results"], ["alerts"], ["check"], ["runs"]]
     waves = 0
     while not waves or any(writer.running for writer in writers):
@@ -265,10 +265,10 @@ def main() -> int:
         for fault, (harm, *sizes) in FAULTS.items():
             trials = arguments.trials or sizes[arguments.quick]
             if trials and fault in (arguments.faults or FAULTS):
-                print(f"{fault}...", file=sys.stderr, flush=True)
                 before = len(world.violations)
                 seen = harm(world, trials)
                 rows.append((fault, trials, len(world.violations) - before, seen))
+                print(f"{fault}: {seen}", file=sys.stderr, flush=True)
                 for violation in world.violations[before:]:
                     print(f"  VIOLATION: {violation}", file=sys.stderr, flush=True)
     headings = ("fault", ">trials", ">violations", "seen")
