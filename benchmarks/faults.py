@@ -39,18 +39,22 @@ input()"""
 
 
 def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
-    """Each is aimed at a random moment of a random write, as timed in an undisturbed run."""
+    """Each is aimed at a random moment of a random write, as timed so far. A miss is made up."""
     job = make(world)
     writes = world.must(*job.arguments).writes
     world.acknowledged[job.key] = job.rows
     # A journal has many short writes, and the store a few long ones. Each kind gets half.
     kinds = Counter(kind for kind, _ in writes)
     weights, landed = [1 / kinds[kind] for kind, _ in writes], Counter[str]()
-    for trial in range(trials):
+    for trial in range(3 * trials + 10):
+        if landed["killed"] == trials:
+            break
         job, (index,) = make(world), world.luck.choices(range(len(writes)), weights)
         delay = world.luck.uniform(0, 1.1) * writes[index][1]
         done = Command(*job.arguments, "--db", world.db).kill_in_write(index, delay)
         world.require_orderly(done, job.arguments[0])
+        for at, (known, seen) in enumerate(zip(writes, done.writes, strict=False)):
+            writes[at] = known[0], min(known[1], seen[1])
         landed.update({"killed": int(done.status == -9), "mid-write": int(done.mid_write)})
         if job.arguments[0] == "collect":
             world.must("runs")  # Any command stores a dead collector's journal.
@@ -61,6 +65,7 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
             world.audit()
         else:
             world.finish(job)
+    world.require(landed["killed"] == trials, "too many kills came after the command had ended")
     return f"{landed['killed']} killed, {landed['mid-write']} in the middle of a write"
 
 
