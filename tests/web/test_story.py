@@ -19,6 +19,7 @@ from playwright.sync_api import expect
 from fake_github import TOKEN, GitHub, Repository, pull_request_variables, serving
 from kernwatch import paths
 from kernwatch.store.database import Store
+from public_surface import require_pinned_json
 
 GEMMS = [f"gemm-{size}x128x256-nn-f16-f32-f32" for size in (96, 128)]
 CONV = "conv-1x14x14x32-3x3x32-s1p1-nhwc-f32-f32"
@@ -160,7 +161,7 @@ def test_from_nights_on_main_to_a_link_in_a_pull_request(
         assert gate.out.startswith("No regression; 3 skipped as identical.")
 
 
-def test_the_code_check_needs_no_gpu_and_no_history(db, tmp_path, project, github, runner):
+def test_the_code_check_needs_no_gpu_and_no_history(cli, tmp_path, project, github, runner):
     event = pull_request_variables(tmp_path, project.slow, project.main[-1])
     own = {"SELECTION": f"--backend iree --problem {GEMMS[0]},{CONV} --cold"}
     steps = run_workflow("code-check.yml", project.folder, runner | event | own)
@@ -168,3 +169,4 @@ def test_the_code_check_needs_no_gpu_and_no_history(db, tmp_path, project, githu
     body = github.comments[0]["body"]
     assert "Regression: 1 kernel broken" in body and "no GEMM for this target" in body
     assert "](" not in body and GEMMS[0] in (tmp_path / "kernels.csv").read_text()
+    require_pinned_json("toolchain list", cli("toolchain", "list", "--format", "json").json())
