@@ -22,7 +22,6 @@ def test_a_bad_spell_is_shared_noise(times, nights):
     times[:, 30 : 30 + nights] *= np.linspace(1.1, 1.3, 60)[:, None]
     result = detect(History(times, GROUP, ["a"] * 60))
     assert (result.changes, result.shifts) == ((), ())
-    assert result.shared["a"][[29, 30]] == pytest.approx([1, 1.2], abs=0.01)
 
 
 def test_two_spells_in_a_row_are_the_machine_too(times):

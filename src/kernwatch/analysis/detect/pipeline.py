@@ -1,19 +1,18 @@
 """The detector from end to end."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from kernwatch.analysis.detect.arrays import Array, Packing, members
 from kernwatch.analysis.detect.drifts import Move, added_up, leaning, with_drifts, with_landings
 from kernwatch.analysis.detect.evidence import Block, Fit, Steps
-from kernwatch.analysis.detect.inputs import Inputs, prepare
+from kernwatch.analysis.detect.inputs import prepare
 from kernwatch.analysis.detect.latest import latest_moves
 from kernwatch.analysis.detect.machines import arrange, pool_offsets
 from kernwatch.analysis.detect.noise import Noise
 from kernwatch.analysis.detect.rounds import Rounds
-from kernwatch.analysis.detect.shared import MIN_SERIES
 from kernwatch.analysis.detect.shift_reports import apart_from, describe_shift, describe_swaps
 from kernwatch.analysis.detect.shifts import take_out_shifts
 from kernwatch.analysis.detect.types import Change, Detection, History, Settings
@@ -24,7 +23,7 @@ def detect(history: History, settings: Settings | None = None) -> Detection:
     inputs = prepare(history)
     logs = inputs.logs
     if not logs.size:
-        return Detection((), (), np.full(len(logs), np.nan), logs, np.zeros(len(logs), bool), {})
+        return Detection((), (), np.full(len(logs), np.nan), logs, np.zeros(len(logs), bool))
     smallest = float(np.log1p((settings or Settings()).min_change))
     machines = arrange(inputs.machine, logs)
     if len(pooled := machines.pooled):
@@ -52,7 +51,6 @@ def detect(history: History, settings: Settings | None = None) -> Detection:
     levels = rounds.levels
     del rounds
 
-    shared = _shared(inputs, levels)
     alike = [move for move in broad if move.alike]
     for move in alike:
         levels[move.rows, move.night :] += move.size
@@ -71,7 +69,6 @@ def detect(history: History, settings: Settings | None = None) -> Detection:
         noise=np.where(estimator.count > 0, noise, np.nan),
         levels=levels,
         unstable=unstable,
-        shared=shared,
     )
 
 
@@ -123,18 +120,3 @@ def _changes(
                 evidence=move.evidence,
                 confirmed=move.confirmed,
             )
-
-
-def _shared(inputs: Inputs, levels: Array) -> dict[Hashable, Array]:
-    """Per machine and night, the median ratio of time to level."""
-    ratios = np.full((len(inputs.machine_names), levels.shape[1]), np.nan, np.float32)
-    for night in range(levels.shape[1]):
-        residuals = inputs.logs[:, night] - levels[:, night]
-        measured = ~np.isnan(residuals)
-        codes = inputs.machine[measured, night]
-        count = np.bincount(codes, minlength=len(ratios))
-        ordered = np.sort(codes * 4096.0 + residuals[measured])
-        busy = np.flatnonzero(count >= MIN_SERIES)
-        middle = (np.cumsum(count) - (count + 1) // 2)[busy]
-        ratios[busy, night] = np.exp(ordered[middle] - busy * 4096.0)
-    return dict(zip(inputs.machine_names, ratios, strict=True))

@@ -94,5 +94,3 @@ class Detection:
     """Per cell: the fitted time, NaN in gaps. It follows shifts and unconfirmed changes."""
     unstable: Array
     """Per series: whether it flips between two levels."""
-    shared: dict[Hashable, Array]
-    """Per machine and night: the typical ratio of time to level, NaN with too few series."""
