@@ -1,7 +1,5 @@
 """What got slower or broke, and what is being done about it?"""
 
-from kernwatch.errors import InputError
-from kernwatch.query.staleness import filled_silence
 from kernwatch.web import alert, alerts
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
@@ -21,13 +19,8 @@ def page(view: View) -> None:
     if not (alert_id := view.get("id")):
         alerts.inbox(view)
         return
-    try:
-        shown, sections = alert.load(view, alert_id), [*SECTIONS]
-    except InputError:
-        if not (silence := filled_silence(view.all_runs, alert_id)):
-            raise
-        shown, sections = silence, [alert.summary, alert.evidence]
-    for draw in sections:
+    shown = alert.load(view, alert_id)
+    for draw in SECTIONS:
         draw(view, shown)
 
 

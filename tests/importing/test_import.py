@@ -159,10 +159,15 @@ def test_nothing_readable_is_status_2(content, message, cli, write, db):
 
 def test_a_dry_run_tells_the_same_and_changes_nothing(load, write, db):
     load(write("iree.csv", csv(8)))
-    before = {path: path.read_bytes() for path in db.parent.glob("store*/**/*")}, db.read_bytes()
+
+    def kept():
+        files = db, *db.parent.glob("store*/**/*")
+        return {path: path.read_bytes() for path in files if path.is_file()}
+
+    before = kept()
     file = write("iree.csv", csv(8, 16))
     foretold = load(file, "--dry-run")
-    assert before == ({p: p.read_bytes() for p in db.parent.glob("store*/**/*")}, db.read_bytes())
+    assert before == kept()
     assert foretold == load(file)
     assert foretold[0]["stored"] == 1
 

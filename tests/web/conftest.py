@@ -69,8 +69,8 @@ def site(story_store):
 
 @pytest.fixture(scope="module")
 def browser():
+    # With none on PATH, Playwright takes its own.
     program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "These tests need Chromium on PATH, such as Debian's `chromium`."
     expect.set_options(timeout=PATIENCE_SECONDS * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)

@@ -10,7 +10,7 @@ from kernwatch.secrecy import hide
 _LOGIN = re.compile(
     r"(?<=://)(?:(?P<user>[^/:]*):(?!\d+/)(?P<password>[^@]*(?:@[^/]*)?)|(?P<alone>[^/]*))@"
 )
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 def public_address(url: str) -> str:
@@ -31,7 +31,7 @@ def require_client(url: str) -> None:
     for secret in (password, unquote(password), url.partition("?")[2]):
         hide(secret)
     for protocol in url.partition("://")[0].split("::"):
-        if login and protocol in _EXTRAS:
+        if login and protocol in _PACKAGES:
             raise InputError(
                 f"{shown} takes no login in its URL. Leave it out, and set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY for S3, or GOOGLE_APPLICATION_CREDENTIALS for GCS."
@@ -44,8 +44,8 @@ def require_client(url: str) -> None:
                 "gs://BUCKET/PATH or another URL of fsspec's."
             ) from None
         except ImportError as error:
-            extra = _EXTRAS.get(protocol)
-            fix = f"Run `pip install 'kernwatch[{extra}]'`" if extra else str(error).rstrip(".")
+            package = _PACKAGES.get(protocol)
+            fix = f"Run `pip install {package}`" if package else str(error).rstrip(".")
             raise JobError(f"Cannot open {shown}: a package is missing. {fix}.") from None
     if re.search("[/?#]", password):
         raise InputError(f"In the password for {shown}, write / as %2F, ? as %3F and # as %23.")

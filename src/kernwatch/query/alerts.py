@@ -20,7 +20,7 @@ from kernwatch.query.lines import main_branches
 from kernwatch.query.links import build_command, page_url, reproduce_command
 from kernwatch.query.results import select_rows
 from kernwatch.query.runs import Scope, list_runs
-from kernwatch.query.staleness import stale_alerts
+from kernwatch.query.staleness import filled_silence, stale_alerts
 from kernwatch.settings import load_settings
 from kernwatch.store import triage
 from kernwatch.store.confirmations import read_confirmations
@@ -92,6 +92,8 @@ def get_alert(store: Store, alert_id: str) -> Alert:
         listing = ", ".join(sorted(matches)[:12])
         raise InputError(f"{alert_id} fits several alerts: {listing}. Give more of the id.")
     if not matches:
+        if silence := filled_silence(list_runs(store, Scope()), alert_id):
+            return silence
         raise unknown("alert", alert_id, every)
     alert = every[matches[0]]
     while alert.merged_into:

@@ -32,7 +32,9 @@ def connect(path: Path, *, read_only: bool) -> duckdb.DuckDBPyConnection:
     deadline = time.monotonic() + OUTSIDER_SECONDS
     while True:
         try:
-            return duckdb.connect(f"duckdb:{path}", read_only=read_only, config=_CONFIG)
+            connection = duckdb.connect(f"duckdb:{path}", read_only=read_only, config=_CONFIG)
+            # In a notebook or under `python -c`, DuckDB would draw one on stdout.
+            return connection.execute("SET enable_progress_bar = false")
         except duckdb.IOException as error:
             if "database file with version number" in str(error):
                 raise newer_store(path, "was written by a newer DuckDB") from error
