@@ -32,6 +32,10 @@ class Settings:
         return Path(chosen).expanduser().absolute()
 
     @property
+    def checkout(self) -> Path | None:
+        return Path(self.repo) if self.repo else None
+
+    @property
     def base_url(self) -> str:
         return (os.environ.get("KERNWATCH_URL") or self.url).rstrip("/")
 

@@ -27,7 +27,7 @@ def test_bad_options(cli, options, message):
 
 def test_without_dask(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "kernwatch[dask]" in cli("collect", "--scheduler", "tcp://127.0.0.1:1", status=3).err
+    assert "install distributed" in cli("collect", "--scheduler", "tcp://127.0.0.1:1", status=3).err
 
 
 def test_one_machine_never_imports_dask():

@@ -1,5 +1,6 @@
 """`kernwatch backfill`"""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,18 +11,20 @@ from typer import Argument, Option
 from kernwatch.cli import running
 from kernwatch.cli.options import Db, Names, Naming, Selecting, open_store
 from kernwatch.cli.output import say
-from kernwatch.cli.progress import ConsoleProgress
+from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import Building, Device, Gpus, Working
 from kernwatch.collect import folder
+from kernwatch.collect.budget import Budget
 from kernwatch.collect.build import compiler_versions, has_source
 from kernwatch.collect.cards import choose_cards
-from kernwatch.collect.job import Job, built_run, measure_run, start_run
+from kernwatch.collect.job import Job, built_run, start_run
 from kernwatch.collect.releases import Release, Releases, parse_release
 from kernwatch.collect.revision import RevisionFlags
 from kernwatch.collect.toolchains import Toolchains
+from kernwatch.collect.turns import turn_on
 from kernwatch.errors import InputError, JobError, KernwatchError
-from kernwatch.formats.runfile import RunWriter, existing_runs
-from kernwatch.model.device import Card, vendor_of
+from kernwatch.formats.runfile import existing_runs
+from kernwatch.model.device import Card, parse_target
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import DEFAULT_BRANCH, Revision, RunData
 from kernwatch.model.selection import Selection
@@ -46,9 +49,7 @@ def choose_target(
         return cards[0].target, cards
     if device or gpus:
         raise InputError("--target only builds, so it does not go with --device or --gpus.")
-    target = target.partition(":")[0].lower()
-    vendor_of(target)
-    return target, []
+    return parse_target(target), []
 
 
 def backfill(
@@ -92,11 +93,9 @@ def backfill(
         raise InputError("No IREE kernel is selected. Add iree to --backend.")
     settings = load_settings()
     # The checkout in the settings may be of another project.
-    repo = building.repo or (settings.repo if settings.project in ("", "iree") else None)
+    repo = building.repo or (settings.checkout if settings.project in ("", "iree") else None)
     branch = naming.branch or settings.branch or DEFAULT_BRANCH
-    flags = RevisionFlags(
-        naming.project, naming.commit, branch, naming.date, Path(repo) if repo else None
-    )
+    flags = RevisionFlags(naming.project, naming.commit, branch, naming.date, repo)
     filler = _Filler(
         store, Releases(find_links or (), say), flags, selecting, building, working,
         target, cards, [] if again else kernels, out, output,
@@ -172,26 +171,18 @@ class _Filler:
         return bool(needed) and all((k.problem.id, k.backend, k.variant) in have for k in needed)
 
     def _collect(self, job: Job, toolchains: Toolchains) -> None:
-        from kernwatch.store import journal
+        from kernwatch.cli.collecting import Collection, store_built
 
-        data = start_run(job, self.cards) if self.cards else built_run(job)
-        with RunWriter(journal.open_journal(self.store, data.run.id)) as writer:
-            writer.write(data.run, *data.measurements)
-            try:
-                if self.cards:
-                    progress, timeout = ConsoleProgress(), self.working.timeout
-                    measure_run(data, job.build, self.cards, writer, toolchains, progress, timeout)
-                else:
-                    writer.end(complete=True)
-            finally:
-                if self.output:
-                    with RunWriter(self.output) as copy:
-                        copy.copy(writer.path)
-                journal.close_journal(self.store, writer.path)
-        running.summarise(data)
+        if self.cards:
+            where = self.cards, toolchains, self.working.timeout, self.output
+            with turn_on(self.store.path, self.cards, say):
+                data = start_run(job, self.cards)
+                Collection(self.store, job, *where).measure(data, Budget(math.inf))
+        else:
+            store_built(self.store, data := built_run(job), self.output)
         # torch working beside it must not hide a release that ran nothing.
         own = [result for result in data.measurements if result.backend == "iree"]
         try:
-            running.require_results(RunData(data.run, own), "ok" if self.cards else "built")
+            require_results(RunData(data.run, own), "ok" if self.cards else "built")
         except JobError as error:
             raise JobError(f"{error} The run is stored all the same.") from error

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +25,7 @@ from kernwatch.collect.build import has_source, why_unsupported
 from kernwatch.collect.interleave import Interleaver, smallest_change
 from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.collect.toolchains import Toolchains
+from kernwatch.collect.turns import turn_on
 from kernwatch.errors import InputError
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.units import format_time
@@ -61,14 +63,14 @@ class Walking:
     ] = 4 * 3600
 
     def line(self, revisions: list[str], lead: "Lead | None") -> Line:
-        repo = self.repo or (load_settings().repo if self.build_command else None)
+        repo = self.repo or (load_settings().checkout if self.build_command else None)
         if bool(repo) != bool(self.build_command):
             raise InputError("--repo DIR and --build-command COMMAND go together. Give both.")
         if repo and self.build_command:
             ends = revisions or ([lead.alert.base_commit, lead.alert.commit] if lead else [])
             if len(ends) != 2:
                 raise InputError("Give two commits, the older first, or --alert ID.")
-            return GitLine(Path(repo), ends[0], ends[1], self.build_command, self.build_timeout)
+            return GitLine(repo, ends[0], ends[1], self.build_command, self.build_timeout)
         releases = Releases(self.find_links or (), say)
         if lead and not revisions:
             return ReleaseLine(releases, lead.releases())
@@ -138,7 +140,8 @@ def bisect(
         if lead and not revisions:
             lead.require_same_ends(session)
         if card:
-            timer = cleanup.enter_context(Interleaver(card, timeout))
+            turn = partial(turn_on, load_settings().store_path(db), [card], say)
+            timer = cleanup.enter_context(Interleaver(card, timeout, turn))
             min_change = smallest_change(card, load_settings().alerts.min_change)
             finding = TimeBisection(session, timer, min_change).run(fewest_builds=fewest_builds)
         else:

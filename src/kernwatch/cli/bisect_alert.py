@@ -13,7 +13,7 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
 from kernwatch.query import alerts
-from kernwatch.query.results import load_results, select_rows
+from kernwatch.query.results import load_results
 from kernwatch.query.runs import Scope, list_runs
 from kernwatch.store.database import Store
 
@@ -24,13 +24,7 @@ class Lead:
     def __init__(self, store: Store, alert_id: str, selection: Selection) -> None:
         store.require_writable()
         self._store, self.alert = store, alerts.get_alert(store, alert_id)
-        rows = select_rows(alerts.alert_kernels(store, [self.alert]), selection)
-        if rows.empty:
-            raise InputError(
-                f"The alert {self.alert.id} has no kernel"
-                f"{' in this selection' * (selection != Selection())}, so there is none to bisect."
-            )
-        row = rows.iloc[0]
+        row = alerts.selected_kernels(store, self.alert, selection).iloc[0]
         self.kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
         # What a codegen alert is about. Other statistics may have moved at other revisions.
         self.statistic = row.worse_code if isinstance(row.worse_code, str) else None

@@ -8,11 +8,11 @@ from typer import Option
 
 from kernwatch.cli.options import Db, Naming, Selecting, open_store
 from kernwatch.cli.output import say
-from kernwatch.cli.running import Building, Working, build_job, require_results, summarise
+from kernwatch.cli.run_summary import require_results
+from kernwatch.cli.running import Building, Working, build_job
 from kernwatch.collect import folder
 from kernwatch.collect.job import built_run
-from kernwatch.formats.runfile import RunWriter
-from kernwatch.model.device import vendor_of
+from kernwatch.model.device import parse_target
 
 
 def build(
@@ -29,10 +29,9 @@ def build(
     db: Db = None,
 ) -> None:
     """Build kernels without a GPU, and store their code's hash and statistics."""
-    from kernwatch.store import journal
+    from kernwatch.cli.collecting import store_built
 
-    target = target.partition(":")[0].lower()  # As in gfx942:sramecc+:xnack-.
-    vendor_of(target)
+    target = parse_target(target)
     store = open_store(db)
     store.require_writable()
     if out:
@@ -48,10 +47,6 @@ def build(
     if not data.measurements and data.run.shards == 1:
         say("These kernels have nothing to compile, so nothing was stored.")
         return
-    with RunWriter(journal.open_journal(store, data.run.id)) as writer:
-        writer.write(data.run, *data.measurements)
-        writer.end(complete=True)
-        journal.close_journal(store, writer.path)
-    summarise(data)
+    store_built(store, data)
     say(f"Stored in {store.path}.")
     require_results(data, "built")

@@ -13,13 +13,13 @@ from kernwatch.cli.fleet import FleetOptions
 from kernwatch.cli.night import Night, NightOptions
 from kernwatch.cli.options import Db, Naming, Selecting, open_store, refresh_alerts
 from kernwatch.cli.output import say
+from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import (
     Building,
     Device,
     Measuring,
     Working,
     build_job,
-    require_results,
     runs_to_measure,
 )
 from kernwatch.collect.budget import Budget, OutOfTime
@@ -110,7 +110,7 @@ def collect(
         collection = Collection(store, job, cards, toolchains, timeout, run_file, site)
         skipped = []
         if changed_since is not None:
-            repo = building.repo or (Path(text) if (text := load_settings().repo) else None)
+            repo = building.repo or load_settings().checkout
             line = changed.base_line(store, job.revision, changed_since, repo)
             skipped = _unchanged(collection, line)
         _measure(collection, measuring, skipped, night)

@@ -1,4 +1,4 @@
-"""Measuring a job's runs into the store, and looking again at what seems slower."""
+"""Putting a job's runs into the store, and looking again at what seems slower."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from pathlib import Path
 from kernwatch.cli.confirming import confirm_suspects
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
-from kernwatch.cli.running import summarise
+from kernwatch.cli.run_summary import summarise
 from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.collect.job import Job, measure_run
 from kernwatch.collect.site import HERE, Site
@@ -95,7 +95,7 @@ class Collection:
                     )
             finally:
                 summarise(data)
-                self._keep(writer.path)
+                self.stored.append(_keep(self.store, writer.path, self.run_file))
 
     def confirm(self, budget: Budget) -> None:
         """The run is stored by now, and nothing that goes wrong here may fail it."""
@@ -136,16 +136,26 @@ class Collection:
                 raise OutOfTime
             replace(self, job=again).measure(RunData(again.new_run(self.cards)), budget)
 
-    def _keep(self, journal: Path) -> None:
-        """Trouble with one destination does not cost the other."""
+
+def store_built(store: Store, data: RunData, run_file: Path | None = None) -> None:
+    with RunWriter(open_journal(store, data.run.id)) as writer:
+        writer.write(data.run, *data.measurements)
+        writer.end(complete=True)
+        _keep(store, writer.path, run_file)
+    summarise(data)
+
+
+def _keep(store: Store, journal: Path, run_file: Path | None) -> str:
+    """Gives the stored run's id. Trouble with one destination does not cost the other."""
+    try:
+        if run_file:
+            with RunWriter(run_file) as writer:
+                writer.copy(journal)
+    finally:
         try:
-            if self.run_file:
-                with RunWriter(self.run_file) as writer:
-                    writer.copy(journal)
-        finally:
-            try:
-                self.stored.append(close_journal(self.store, journal)[0].run)
-            except JobError as error:
-                raise JobError(
-                    f"{error} The run is safe in {journal}, and the next command stores it."
-                ) from error
+            run = close_journal(store, journal)[0].run
+        except JobError as error:
+            raise JobError(
+                f"{error} The run is safe in {journal}, and the next command stores it."
+            ) from error
+    return run

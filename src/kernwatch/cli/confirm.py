@@ -1,5 +1,6 @@
 """`kernwatch confirm`"""
 
+from functools import partial
 from operator import itemgetter
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from kernwatch.cli.options import Db, Format, Names, Selecting, open_store
 from kernwatch.cli.output import Columns, print_json, print_records, printable, say
 from kernwatch.cli.running import Working
 from kernwatch.collect.confirm import USUAL_KERNELS
+from kernwatch.collect.turns import turn_on
 from kernwatch.errors import JobError
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.units import format_ratio, format_time
@@ -64,7 +66,7 @@ def confirm(
     cards = cards_here(store, alert, gpus)
     case = find_case(store, alert, selecting.parse(), kernels, toolchains, old_toolchain=old)
     card = card_for(case, cards)
-    with Interleaver(card, working.timeout) as timer:
+    with Interleaver(card, working.timeout, partial(turn_on, store.path, [card], say)) as timer:
         judge = make_judge(timer, card, Releases(find_links or (), say))
         cause, rows = settle(store, case, judge)
     alert = get_alert(store, alert.id)

@@ -15,7 +15,7 @@ from kernwatch.cli.options import Reading, Selecting
 from kernwatch.cli.output import print_records, say
 from kernwatch.errors import InputError
 from kernwatch.formats.csv_writer import write_csv, write_rows
-from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.selection import Selection
 from kernwatch.model.units import count_of
 
@@ -150,10 +150,8 @@ def _write_tool_files(
 ) -> None:
     from kernwatch.formats.export_writer import records_of
     from kernwatch.formats.kernel_benchmark_writer import tool_files
-    from kernwatch.model.kernel import parse_variant, variant_name
 
-    variant = selection.variant[0] if len(selection.variant) == 1 else DEFAULT_VARIANT
-    variant = variant_name(parse_variant(variant)) if "=" in variant else variant
+    variant = usual_name(selection.variant[0]) if len(selection.variant) == 1 else DEFAULT_VARIANT
     left_out: Counter[str] = Counter()
     files = tool_files(records_of(tables), variant, left_out)
     targets: Iterable[tuple[Path | None, list[dict[str, Any]]]]

@@ -8,10 +8,11 @@ from typing import Annotated
 
 from typer import Option
 
-from kernwatch.cli.night import NIGHTLY_LINKS, NIGHTLY_TOOLCHAIN, NightOptions
+from kernwatch.cli.night import NIGHTLY_TOOLCHAIN, NightOptions
 from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
 from kernwatch.collect import toolchains
+from kernwatch.collect.releases import NIGHTLY_LINKS
 from kernwatch.collect.site import Site
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import Card
@@ -54,7 +55,7 @@ class FleetOptions:
                 "with ROCR_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."
             )
         if importlib.util.find_spec("distributed") is None:
-            raise JobError("--scheduler needs Dask. Install it with pip install 'kernwatch[dask]'.")
+            raise JobError("--scheduler needs Dask. Install it with `pip install distributed`.")
 
     def open(
         self,

@@ -9,13 +9,12 @@ from typer import Argument, Option
 
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
+from kernwatch.cli.run_summary import require_results, summarise
 from kernwatch.cli.running import (
     Measuring,
     Working,
     command_line,
-    require_results,
     runs_to_measure,
-    summarise,
 )
 from kernwatch.collect.cards import cards_for_target
 from kernwatch.collect.folder import read_folder

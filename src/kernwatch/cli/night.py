@@ -15,6 +15,7 @@ from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
 from kernwatch.collect import toolchains
 from kernwatch.collect.budget import Budget, parse_duration
+from kernwatch.collect.releases import NIGHTLY_LINKS, PACKAGES
 from kernwatch.errors import InputError, JobError, KernwatchError
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from kernwatch.store.database import Store
 
 NIGHTLY_TOOLCHAIN = "iree-nightly"
-NIGHTLY_LINKS = "https://iree.dev/pip-release-links.html"
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,9 @@ class Night:
         if any(choice.startswith("iree=") for choice in working.toolchain or ()):
             raise InputError("--update-iree has its own toolchain; leave out --toolchain iree=….")
         say(f"Updating the toolchain {NIGHTLY_TOOLCHAIN}.")
-        packages = ["iree-base-compiler", "iree-base-runtime"]
         with self._step("Updating IREE"), self.budget.enforced():
             links = self._options.find_links or [NIGHTLY_LINKS]
-            toolchains.create(NIGHTLY_TOOLCHAIN, packages, links)
+            toolchains.create(NIGHTLY_TOOLCHAIN, PACKAGES, links)
         if toolchains.find(NIGHTLY_TOOLCHAIN) is None:
             return working
         return replace(working, toolchain=[*(working.toolchain or ()), f"iree={NIGHTLY_TOOLCHAIN}"])

@@ -1,9 +1,8 @@
-"""What `build`, `measure` and `collect` share: their options and their first and last steps."""
+"""What `build`, `measure` and `collect` share: their options, and the job that those ask for."""
 
 import shlex
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +20,8 @@ from kernwatch.collect.plan import Plan, Request, make_plan, parse_shard
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
-from kernwatch.errors import InputError, JobError
-from kernwatch.model.run import STATUSES, Measurement, Revision, RunData, parse_date
+from kernwatch.errors import InputError
+from kernwatch.model.run import Revision, RunData, parse_date
 from kernwatch.model.units import count_of
 from kernwatch.secrecy import redact
 from kernwatch.settings import load_settings
@@ -117,7 +116,7 @@ def build_job(
             commit=naming.commit,
             branch=naming.branch or settings.branch,
             date=naming.date,
-            repo=building.repo or (Path(settings.repo) if settings.repo else None),
+            repo=building.repo or settings.checkout,
         ),
         lambda: compiler_versions("iree", target, toolchains),
     )
@@ -164,47 +163,3 @@ def runs_to_measure(
 def command_line() -> str:
     program = Path(sys.argv[0]).name.replace("__main__.py", "kernwatch")
     return shlex.join(map(redact, [program, *sys.argv[1:]]))
-
-
-def summarise(data: RunData) -> None:
-    counts = Counter(result.status for result in data.measurements)
-    listing = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
-    # Shards join under the id of the first one stored, so a shard's own id may name no run.
-    run = data.run
-    name = f"Shard {run.shard}/{run.shards}" if run.shards > 1 else f"Run {run.id}"
-    say(f"{name} on {run.device}: {listing or 'no kernels'}.")
-    if counts["unsupported"] and counts["ok"] + counts["built"]:
-        reason = _commonest_reason(r for r in data.measurements if r.status == "unsupported")
-        say(f"Most often unsupported: {reason}. `kernwatch results` gives each reason.")
-    if not data.complete:
-        say(f"It is partial, of {data.run.planned:,} kernels; --resume finishes it.")
-    if unsettled := sum(result.settled is False for result in data.measurements):
-        say(f"{unsettled:,} of the times did not settle within 1%; each is stored with its noise.")
-    if gaps := sum(result.suspect is not None for result in data.measurements):
-        say(f"The profiler lost events of {count_of(gaps, 'kernel')}, now marked suspect.")
-    fallbacks = {
-        (r.backend, r.clock) for r in data.measurements if r.clock not in (None, "profiler")
-    }
-    for backend, clock in sorted(fallbacks) if data.run.target != "cpu" else ():
-        say(f"The profiler does not see {backend} here, so it was timed with the {clock} clock.")
-
-
-def require_results(data: RunData, status: str) -> None:
-    """A run in which nothing worked must fail its cron job. An empty shard has nothing to do."""
-    results = data.measurements
-    if any(result.status == status for result in results):
-        return
-    unsupported = all(result.status == "unsupported" for result in results)
-    if data.run.shards > 1 and unsupported:
-        return
-    # Kernels that were never tried must not hide why the others failed.
-    tried = [result for result in results if unsupported or result.status != "unsupported"]
-    why = f" The commonest reason: {_commonest_reason(tried)}." if tried else ""
-    fix = "Change the selection." if unsupported else "`kernwatch doctor` checks this machine."
-    if tried and all(result.status == "build_failed" for result in tried):
-        fix = "The compiler's logs are in the store, and on the dashboard's Runs page."
-    raise JobError(f"No kernel is {status}.{why} {fix}")
-
-
-def _commonest_reason(results: Iterable[Measurement]) -> str | None:
-    return Counter(result.reason for result in results).most_common(1)[0][0]

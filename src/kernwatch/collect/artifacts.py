@@ -10,11 +10,9 @@ from pathlib import Path
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
 from kernwatch.collect import cache
-from kernwatch.collect.releases import Release, release_of
+from kernwatch.collect.releases import NIGHTLY_LINKS, Release, release_of
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.run import Measurement
-
-_NIGHTLIES = "https://iree.dev/pip-release-links.html"
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def rebuild_command(result: Measurement, target: str) -> str:
     """With the result's own IREE release, where it names one. It stores into a scratch file."""
     if release := _release(result):
         words = ["backfill", str(release), "--again"]
-        words += ["--find-links", _NIGHTLIES] * (not release.final)
+        words += ["--find-links", NIGHTLY_LINKS] * (not release.final)
     else:
         words = ["build"]
     words += ["--target", target, "--problem", result.problem, "--backend", result.backend]
@@ -68,7 +66,7 @@ def install_command(result: Measurement) -> str | None:
     """A release's compiler calls itself by its last nightly, a version that pip's index lacks."""
     if (release := _release(result)) is None:
         return None
-    links = ["--find-links", _NIGHTLIES] * (not release.final)
+    links = ["--find-links", NIGHTLY_LINKS] * (not release.final)
     return shlex.join(["pip", "install", f"iree-base-compiler=={release}", *links])
 
 

@@ -103,7 +103,7 @@ def start_builder(
     toolchain = toolchains.ensure(backend)
     try:
         return Worker(
-            "kernwatch.collect.cache:Builder",
+            "kernwatch.collect.builder:Builder",
             backend_classes()[backend],
             target,
             python=toolchain.python,

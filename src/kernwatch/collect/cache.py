@@ -1,4 +1,4 @@
-"""The build cache, and the worker that builds into it.
+"""The build cache.
 
 An entry is a folder named by the hash of the source, flags, target and compiler versions. It
 appears whole or not at all, so collectors can share the cache.
@@ -10,25 +10,20 @@ import os
 import shutil
 import tempfile
 import time
-import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kernwatch import paths
-from kernwatch.backends.assembly import write_compressed
-from kernwatch.backends.base import BuildError, Source, Unsupported
-from kernwatch.backends.registry import instantiate
 from kernwatch.measure import host
-from kernwatch.measure.worker import describe, shorten
 from kernwatch.model.hashing import digest
-from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
 
 MAX_BYTES = 10 << 30
 # Raise this when an entry's files, code hash or statistics change.
 _LAYOUT = 2
-_OUTCOME = "outcome.json"
+OUTCOME_FILE = "outcome.json"
 # The source and the flags, as the backend gave them.
 RECIPE_FILE = "recipe.json.gz"
 _DAY = 86400
@@ -55,84 +50,21 @@ def entry_name(result: Measurement, target: str) -> str:
     return digest(_LAYOUT, result.backend, target, machine, result.toolchain, inputs)
 
 
-class Builder:
-    """Runs in a worker, in the backend's toolchain."""
-
-    def __init__(self, backend: str, target: str) -> None:
-        self._backend, self._target = instantiate(backend), target
-        self._versions = self._backend.compiler_versions()
-
-    def versions(self) -> dict[str, str]:
-        return self._versions
-
-    def name(self, kernel: Kernel) -> tuple[Measurement, str | None]:
-        """What is known before compiling, and the entry's name if there is anything to compile."""
-        result, source = self._prepare(kernel)
-        return result, entry_name(result, self._target) if source else None
-
-    def build(self, kernel: Kernel, root: str) -> tuple[Measurement, bool]:
-        """The outcome, and whether it came from the cache."""
-        result, source = self._prepare(kernel)
-        if source is None:
-            return result, False
-        folder = Path(root) / entry_name(result, self._target)
-        if cached := look_up(result, folder):
-            return cached, True
-        return _with_outcome(result, self._compile(kernel, source, folder), folder), False
-
-    def _prepare(self, kernel: Kernel) -> tuple[Measurement, Source | None]:
-        result = Measurement.of(kernel, "built", toolchain=self._versions)
-        try:
-            source = self._backend.source(kernel, self._target)
-        except Unsupported as error:
-            return replace(result, status="unsupported", reason=str(error)), None
-        if source is None:
-            return result, None
-        flags = list(source.flags)
-        return replace(result, source_hash=digest(source.text), flags_hash=digest(flags)), source
-
-    def _compile(self, kernel: Kernel, source: Source, folder: Path) -> dict[str, Any]:
-        scratch = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder.parent))
-        outcome: dict[str, Any]
-        try:
-            try:
-                code = self._backend.compile(kernel, source, self._target, scratch)
-                outcome = {"code_hash": code.hash, "codegen": code.stats}
-            except Unsupported as error:
-                outcome = {"status": "unsupported", "reason": str(error)}
-            except BuildError as error:
-                if "No space left on device" in error.log:
-                    raise OSError(f"no space left in {folder.parent}") from error
-                reason = str(error)[:400]
-                outcome = {"status": "build_failed", "reason": reason, "log": shorten(error.log)}
-            recipe = {"source": source.text, "flags": list(source.flags)}
-            write_compressed(scratch / RECIPE_FILE, json.dumps(recipe).encode())
-            (scratch / _OUTCOME).write_text(json.dumps(outcome))
-            _put_in_place(scratch, folder)
-        except Exception as error:
-            # Not the compiler's verdict on this source, so it is not kept.
-            log = shorten(traceback.format_exc())
-            outcome = {"status": "build_failed", "reason": describe(error), "log": log}
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        return outcome
-
-
 def look_up(result: Measurement, folder: Path) -> Measurement | None:
     """`result` with the outcome that the entry `folder` holds, which now counts as used."""
     try:
-        outcome = json.loads((folder / _OUTCOME).read_text())
+        outcome = json.loads((folder / OUTCOME_FILE).read_text())
         os.utime(folder)
     except (OSError, ValueError):
         return None
-    return _with_outcome(result, outcome, folder)
+    return with_outcome(result, outcome, folder)
 
 
 def holds(folder: Path) -> bool:
     """Whether the entry `folder` is there. It then counts as used."""
     with contextlib.suppress(OSError):
         os.utime(folder)
-    return (folder / _OUTCOME).exists()
+    return (folder / OUTCOME_FILE).exists()
 
 
 def pack(folder: Path) -> Files:
@@ -143,25 +75,31 @@ def pack(folder: Path) -> Files:
 
 def unpack(files: Files, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder.parent))
-    try:
+    with scratch_for(folder) as scratch:
         for name, content in files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
-        _put_in_place(scratch, folder)
+        put_in_place(scratch, folder)
+
+
+@contextlib.contextmanager
+def scratch_for(folder: Path) -> Iterator[Path]:
+    scratch = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder.parent))
+    try:
+        yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _put_in_place(scratch: Path, folder: Path) -> None:
+def put_in_place(scratch: Path, folder: Path) -> None:
     scratch.chmod(0o755)
-    if folder.exists() and not (folder / _OUTCOME).exists():
+    if folder.exists() and not (folder / OUTCOME_FILE).exists():
         shutil.rmtree(folder)
     with contextlib.suppress(OSError):  # Another builder was quicker.
         scratch.rename(folder)
 
 
-def _with_outcome(result: Measurement, outcome: dict[str, Any], folder: Path) -> Measurement:
+def with_outcome(result: Measurement, outcome: dict[str, Any], folder: Path) -> Measurement:
     result = replace(result, **outcome)
     return replace(result, artifact=folder.name if result.status == "built" else None)
 

@@ -7,6 +7,7 @@ no compiler and no store: a built folder will do.
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -92,11 +93,16 @@ def smallest_change(card: Card, wanted: float) -> float:
 class Interleaver:
     """Keeps its workers from one comparison to the next, since starting one takes seconds.
 
-    Use it in one thread, and close it.
+    Use it in one thread, and close it. It holds `turn` for each comparison, and not between them.
     """
 
-    def __init__(self, card: Card, timeout: float) -> None:
-        self._card, self._timeout = card, timeout
+    def __init__(
+        self,
+        card: Card,
+        timeout: float,
+        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._card, self._timeout, self._turn = card, timeout, turn
         # By toolchain, backend, and a count that tells two binaries of one toolchain apart.
         self._workers: dict[tuple[Path, str, int], Worker] = {}
 
@@ -122,16 +128,17 @@ class Interleaver:
         keys = [(*kind, kinds[:place].count(kind)) for place, kind in enumerate(kinds)]
         for unused in self._workers.keys() - set(keys):
             self._workers.pop(unused).close()
-        timed = [Timed(self._check(*pair)) for pair in zip(keys, binaries, strict=True)]
-        turns = list(zip(keys, timed, strict=True))
-        for number in range(MAX_ROUNDS):
-            if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
-                break
-            for key, one in turns:
-                one.result = self._call(key, one.result, "time")
-                if one.ok and not one.result.suspect:
-                    one.times_us[number] = self._time_of(one.result)
-            turns.reverse()  # So that a steady drift favours neither.
+        with self._turn():
+            timed = [Timed(self._check(*pair)) for pair in zip(keys, binaries, strict=True)]
+            turns = list(zip(keys, timed, strict=True))
+            for number in range(MAX_ROUNDS):
+                if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
+                    break
+                for key, one in turns:
+                    one.result = self._call(key, one.result, "time")
+                    if one.ok and not one.result.suspect:
+                        one.times_us[number] = self._time_of(one.result)
+                turns.reverse()  # So that a steady drift favours neither.
         return timed
 
     def close(self) -> None:

@@ -18,7 +18,8 @@ from kernwatch.collect.toolchains import OWN, Toolchain
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.run import Revision, parse_date
 
-_COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
+PACKAGES = _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
+NIGHTLY_LINKS = "https://iree.dev/pip-release-links.html"
 # Wheels that are built to be reproducible carry a made-up day before this year.
 _FIRST_YEAR = 2022
 

@@ -29,6 +29,8 @@ def only_start(store: Path, job: object) -> Iterator[None]:
 def turn_on(store: Path, cards: Sequence[Card], say: Callable[[str], None]) -> Iterator[None]:
     """Waits for the cards. All take them in one order, so no two wait for each other."""
     with ExitStack() as held:
+        # A bisection needs no store, and may be run by someone who cannot write to it.
+        cards = cards if os.access(store.parent, os.W_OK) else []
         for uuid, label in sorted({card.uuid: card.label for card in cards}.items()):
 
             def tell(holder: str, label: str = label) -> None:

@@ -63,6 +63,13 @@ def vendor_of(target: str) -> str:
     )
 
 
+def parse_target(text: str) -> str:
+    """Without the features of a name like gfx942:sramecc+:xnack-."""
+    target = text.partition(":")[0].lower()
+    vendor_of(target)
+    return target
+
+
 def missing_type(dtype: str, target: str) -> str | None:
     """Why `target` cannot compute in `dtype`, or None if it can."""
     if dtype not in FP8 or target == "cpu":

@@ -59,3 +59,8 @@ def variant_name(params: Mapping[str, object]) -> str:
     """The one name of a set of settings, whatever their order."""
     keys = sorted(params, key=lambda key: (key == "flags", key))
     return "+".join(f"{key}={params[key]}" for key in keys) or DEFAULT_VARIANT
+
+
+def usual_name(variant: str) -> str:
+    """Settings in their usual order. An imported variant may have any other name."""
+    return variant_name(parse_variant(variant)) if "=" in variant else variant

@@ -8,7 +8,7 @@ import pandas as pd
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import unknown
 from kernwatch.formats.suites import named_problems
-from kernwatch.model.kernel import DEFAULT_VARIANT, parse_variant, variant_name
+from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
 from kernwatch.query.records import to_records
@@ -57,17 +57,12 @@ def select_rows(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
         if wanted := getattr(selection, column):
             keep &= rows[column].isin(wanted)
     if selection.variant:
-        keep &= rows["variant"].isin([_usual_name(name) for name in selection.variant])
+        keep &= rows["variant"].isin([usual_name(name) for name in selection.variant])
     if (problems := named_problems(selection)) is not None:
         keep &= rows["problem"].isin([problem.id for problem in problems])
     if tags := set(selection.tag):
         keep &= rows["tags"].map(lambda own: not tags.isdisjoint(own)).astype(bool)
     return rows[keep]
-
-
-def _usual_name(variant: str) -> str:
-    """An imported variant may have any name."""
-    return variant_name(parse_variant(variant)) if "=" in variant else variant
 
 
 def usable(results: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,53 @@
+"""What a run came to, in words and as an exit status."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from kernwatch.cli.output import say
+from kernwatch.errors import JobError
+from kernwatch.model.run import STATUSES, Measurement, RunData
+from kernwatch.model.units import count_of
+
+
+def summarise(data: RunData) -> None:
+    counts = Counter(result.status for result in data.measurements)
+    listing = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
+    # Shards join under the id of the first one stored, so a shard's own id may name no run.
+    run = data.run
+    name = f"Shard {run.shard}/{run.shards}" if run.shards > 1 else f"Run {run.id}"
+    say(f"{name} on {run.device}: {listing or 'no kernels'}.")
+    if counts["unsupported"] and counts["ok"] + counts["built"]:
+        reason = _commonest_reason(r for r in data.measurements if r.status == "unsupported")
+        say(f"Most often unsupported: {reason}. `kernwatch results` gives each reason.")
+    if not data.complete:
+        say(f"It is partial, of {data.run.planned:,} kernels; --resume finishes it.")
+    if unsettled := sum(result.settled is False for result in data.measurements):
+        say(f"{unsettled:,} of the times did not settle within 1%; each is stored with its noise.")
+    if gaps := sum(result.suspect is not None for result in data.measurements):
+        say(f"The profiler lost events of {count_of(gaps, 'kernel')}, now marked suspect.")
+    fallbacks = {
+        (r.backend, r.clock) for r in data.measurements if r.clock not in (None, "profiler")
+    }
+    for backend, clock in sorted(fallbacks) if data.run.target != "cpu" else ():
+        say(f"The profiler does not see {backend} here, so it was timed with the {clock} clock.")
+
+
+def require_results(data: RunData, status: str) -> None:
+    """A run in which nothing worked must fail its cron job. An empty shard has nothing to do."""
+    results = data.measurements
+    if any(result.status == status for result in results):
+        return
+    unsupported = all(result.status == "unsupported" for result in results)
+    if data.run.shards > 1 and unsupported:
+        return
+    # Kernels that were never tried must not hide why the others failed.
+    tried = [result for result in results if unsupported or result.status != "unsupported"]
+    why = f" The commonest reason: {_commonest_reason(tried)}." if tried else ""
+    fix = "Change the selection." if unsupported else "`kernwatch doctor` checks this machine."
+    if tried and all(result.status == "build_failed" for result in tried):
+        fix = "The compiler's logs are in the store, and on the dashboard's Runs page."
+    raise JobError(f"No kernel is {status}.{why} {fix}")
+
+
+def _commonest_reason(results: Iterable[Measurement]) -> str | None:
+    return Counter(result.reason for result in results).most_common(1)[0][0]
