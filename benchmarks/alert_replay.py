@@ -58,6 +58,7 @@ def window_of(kernels: pd.DataFrame, times: Array) -> Window:
         point_of_run={name: point for point, name in enumerate(names)},
         project="iree",
         imported=True,
+        measured=False,
         on_cpu=False,
         names={},
         canaries=pd.DataFrame(index=range(len(names))),

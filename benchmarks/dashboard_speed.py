@@ -16,27 +16,21 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import psutil
+from made_up_history import History, problem
 from playwright.sync_api import sync_playwright
 from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from websockets.sync.client import connect
 
-from kernwatch.model.hashing import digest
-from kernwatch.model.problem import make_problem
-from kernwatch.model.run import Measurement, Revision, Run, RunData, iso
 from kernwatch.query.alerts import list_alerts
 from kernwatch.query.runs import Scope
 from kernwatch.store.database import Store
-from kernwatch.store.ingest import ingest
 
-PROBLEMS, BACKENDS, NIGHTS = 2000, ("iree", "triton", "torch"), 365
 BARE_PAGE = """
 import numpy as np, plotly.graph_objects as go, streamlit as st
 x, y = np.random.default_rng(0).random((2, 6000))
@@ -44,65 +38,6 @@ st.plotly_chart(go.Figure(go.Scattergl(x=x, y=y, mode="markers")))
 """
 QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 CHART, TABLE = ".js-plotly-plot .main-svg .xtick", ".kw-table"
-# Night 1 is copied to the others with 1% of noise. Every 60 nights a group of kernels slows.
-COPY_NIGHTS = """
-INSERT INTO results SELECT r.* EXCLUDE (night, slowed) REPLACE (
-    night AS run_key,
-    time_us * (1 + 0.02 * (random() - 0.5) + 0.1 * slowed::INT) AS time_us,
-    md5(kernel_key || '-' || slowed) AS code_hash)
-FROM (SELECT *, night > 55 + 60 * (kernel_key % 199) AS slowed
-      FROM results, range(2, $nights + 1) AS nights(night)) AS r
-ORDER BY night, kernel_key
-"""
-
-
-def problem(index):
-    size, dtype = 64 * (1 + index // 12), ("f16", "bf16", "f32", "i8")[index % 4]
-    op, columns = (
-        ("gemm", {"m": size, "n": 4096, "k": 1024}),
-        ("conv", {"h_in": 34, "c": size, "kh": 3, "f": 64}),
-        ("attention", {"batch": 1 + index % 4, "seq_q": size, "head_dim_qk": 64}),
-    )[index // 4 % 3]
-    return make_problem(op, columns | {"dtype": "f16" if op == "attention" else dtype})
-
-
-def empty_night(night):
-    date = iso(datetime.now(UTC) - timedelta(days=NIGHTS - night))
-    revision = Revision(
-        project="made-up",
-        branch="main",
-        commit=digest(night),
-        commit_date=date,
-        order_source="date",
-    )
-    run = Run(
-        id=f"night-{night}",
-        kind="measured",
-        revision=revision,
-        device="Made-up device",
-        date=date,
-        started=date,
-        planned=PROBLEMS * len(BACKENDS),
-    )
-    return RunData(run, finished=date, complete=True)
-
-
-def generate(store):
-    results = []
-    for own in map(problem, range(PROBLEMS)):
-        for rank, backend in enumerate(BACKENDS):
-            time_us = (5 + own.flops / 1e8) * (1.4 - 0.2 * rank)
-            values = {"status": "ok", "clock": "profiler", "noise": 0.003, "time_us": time_us}
-            results.append(
-                Measurement(problem=own.id, backend=backend, samples_us=[time_us] * 10, **values)
-            )
-    first, *rest = map(empty_night, range(1, NIGHTS + 1))
-    ingest(store, [replace(first, measurements=results), *rest])
-    with store.write() as connection:
-        connection.execute("SELECT setseed(0)")
-        connection.execute("UPDATE results SET code_hash = md5(kernel_key || '-false')")
-        connection.execute(COPY_NIGHTS, {"nights": NIGHTS})
-        connection.execute("UPDATE parts SET results = planned, ok = planned")
 
 
 @contextmanager
@@ -154,6 +89,18 @@ def peak_bytes(server):
     return psutil.Process(server.pid).memory_info().rss
 
 
+def every_page(store):
+    """Each one's path, and what shows that it is drawn."""
+    worst = next(alert for alert in list_alerts(store, Scope()) if alert.kind == "regression")
+    charts = ("", f"alerts?id={worst.id}", "compare", f"kernel?problem={problem(0).id}")
+    pages = dict.fromkeys((*charts, "roofline", "backends"), CHART)
+    return pages | dict.fromkeys(("alerts", "runs"), TABLE)
+
+
+def page_name(path):
+    return "/" + path.partition("=")[0].removesuffix("?problem")
+
+
 def measure(folder, store, pages, rounds):
     (folder / "bare.py").write_text(BARE_PAGE)
     options = ("headless=true", "address=127.0.0.1", "fileWatcherType=none", "port")
@@ -189,21 +136,17 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         store = Store(arguments.store or Path(name) / "large.duckdb")
         if not store.exists:
-            generate(store)
+            History(365).fill(store)
         # A collector works out the alerts when it stores a run, so the pages find them done.
-        worst = list_alerts(store, Scope())[0]
-        charts = ("", f"alerts?id={worst.id}", "compare", f"kernel?problem={problem(0).id}")
-        pages = dict.fromkeys((*charts, "roofline", "backends"), CHART)
-        pages |= dict.fromkeys(("alerts", "runs"), TABLE)
+        pages = every_page(store)
         first, warm, drawn, memory = measure(Path(name), store, pages, arguments.rounds)
     print(f"{'page':12}{'drawn':>9}{'/ bare':>8}{'server, warm (CPU)':>22}{'first (CPU)':>22}")
     for path in pages:
-        label = "/" + path.partition("=")[0].removesuffix("?problem")
         times = f"{drawn[path]:7.2f} s{drawn[path] / drawn['bare']:8.2f}"
         shares = "".join(
             f"{wall:11.2f} s ({cpu:4.2f} s)" for wall, cpu in (warm[path], first[path])
         )
-        print(f"{label:12}{times}{shares}")
+        print(f"{page_name(path):12}{times}{shares}")
     print(f"{'bare':12}{drawn['bare']:7.2f} s")
     print(f"Peak memory of the server: {memory / 1e6:,.0f} MB. Load: {os.getloadavg()[0]:.1f}.")
 

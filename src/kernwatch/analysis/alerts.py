@@ -30,7 +30,7 @@ from kernwatch.model.run import iso
 
 @dataclass(frozen=True)
 class Window:
-    """The latest stretch of a line."""
+    """A stretch of a line, mostly its latest."""
 
     grid: Grid
     settled_runs: frozenset[str]
@@ -40,6 +40,8 @@ class Window:
     project: str
     branch: str
     device: str
+    later_runs: frozenset[str] = frozenset()
+    """The runs near and past its end, if a later stretch is to judge them."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def candidates(window: Window, detection: Detection, settings: AlertSettings) ->
     """In the order of history."""
     grid, smallest = window.grid, float(np.log1p(settings.min_change))
     heard, found = ~muted(grid, settings), list[Candidate]()
-    settled = grid.points["run"].isin(window.settled_runs).to_numpy()
+    settled = grid.points["run"].isin(window.settled_runs | window.later_runs).to_numpy()
     for event in timing_events(grid, detection, smallest):
         if not settled[event.head]:
             found += _of_timing(event_pairs(grid, event, detection.noise), event, heard, smallest)

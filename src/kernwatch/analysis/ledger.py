@@ -1,6 +1,6 @@
 """Carries a line's alerts from one update to the next, so that their ids and links last."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from kernwatch.analysis.detect import Detection
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.fitting import fit_grid, muted
 from kernwatch.analysis.recovery import recovery, tolerance
+from kernwatch.analysis.resting import stirring
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.hashing import digest
 
@@ -65,7 +66,10 @@ def revise(
     hidden = hidden or {}
     grid, smallest = window.grid, float(np.log1p(settings.min_change))
     detection = fit_grid(grid, settings)
-    known = list(_entries(old, window, hidden))
+    kernels = _by_series(old.kernels, window)
+    resting = _resting(old.alerts, kernels, window, detection, smallest, hidden)
+    awake = [alert for alert in old.alerts if alert.id not in resting]
+    known = list(_entries(awake, kernels[~kernels["alert"].isin(resting)], window, hidden))
     settled = [entry for entry in known if entry.alert.run in window.settled_runs]
     earlier = [entry for entry in known if entry.alert.run not in window.settled_runs]
     for entry in settled:
@@ -77,8 +81,8 @@ def revise(
     undone: list[tuple[_Entry, _Entry]] = []
     for found in candidates(window, detection, settings):
         for part, undoes in _apart_from_returns(found, [*settled, *fresh], smallest):
-            alert, kernels = to_alert(window, part)
-            entry = _Entry(alert, kernels, _span(alert, window), part.verdict)
+            alert, own = to_alert(window, part)
+            entry = _Entry(alert, own, _span(alert, window), part.verdict)
             if not any(_overlap(entry, other) for other in settled):
                 _check_recovery(entry, window, detection, smallest)
                 fresh.append(entry)
@@ -91,15 +95,40 @@ def revise(
     gone = [entry for entry in earlier if entry.alert.id not in alive]
     for entry in gone:
         entry.alert = _withdrawn(entry, fresh, window, settings, hidden)
-    return _ledger([*settled, *gone, *fresh], old, window)
+    return _ledger([*settled, *gone], fresh, old, resting, window)
 
 
-def _entries(ledger: Ledger, window: Window, hidden: Mapping[str, str]) -> Iterator[_Entry]:
-    keys = ledger.kernels[_SERIES].astype(object).fillna("")
-    series = pd.MultiIndex.from_frame(window.grid.kernels[_SERIES].astype(object))
-    rows = series.get_indexer(pd.MultiIndex.from_frame(keys))
-    by_alert = dict(list(ledger.kernels.set_axis(rows).groupby("alert", sort=False)))
-    for alert in ledger.alerts:
+def _by_series(kernels: pd.DataFrame, window: Window) -> pd.DataFrame:
+    """Indexed by the window's series; -1 for one that it lacks."""
+    keys = kernels[_SERIES].fillna("").astype(str)
+    series = pd.MultiIndex.from_frame(window.grid.kernels[_SERIES].astype(str))
+    return kernels.set_axis(series.get_indexer(pd.MultiIndex.from_frame(keys)))
+
+
+def _resting(
+    alerts: list[Alert],
+    kernels: pd.DataFrame,
+    window: Window,
+    detection: Detection,
+    smallest: float,
+    hidden: Mapping[str, str],
+) -> set[str]:
+    """The ids of the alerts that this window leaves as they are."""
+    before = window.settled_runs.difference(window.grid.point_of_run)
+    old = {alert.id for alert in alerts if alert.run in before}
+    later = {alert.id for alert in alerts if hidden.get(alert.run, alert.run) in window.later_runs}
+    # Their return is still being revised.
+    old -= {alert.undoes for alert in alerts if alert.run not in window.settled_runs}
+    rows = kernels[kernels["alert"].isin(old & {a.id for a in alerts if a.state == "open"})]
+    stirs = stirring(window.grid, detection, rows, smallest)
+    return later | old.difference(rows.loc[stirs, "alert"].unique())
+
+
+def _entries(
+    alerts: list[Alert], rows: pd.DataFrame, window: Window, hidden: Mapping[str, str]
+) -> Iterator[_Entry]:
+    by_alert = dict(list(rows.groupby("alert", sort=False)))
+    for alert in alerts:
         kernels = by_alert[alert.id]
         # A lasting change outlives its first run. The id of one that has passed goes to no other.
         passed = alert.state == "recovered" and not alert.confirmed
@@ -242,12 +271,19 @@ def _withdrawn(
     )
 
 
-def _ledger(entries: Iterable[_Entry], old: Ledger, window: Window) -> Ledger:
-    parts = [old.only(())]
-    for entry in entries:
-        # A short SHA may have been completed since.
-        alert, commits = entry.alert, window.commit_of_run
-        base, head = commits.get(alert.base_run), commits.get(alert.run)
-        alert = replace(alert, base_commit=base or alert.base_commit, commit=head or alert.commit)
-        parts.append(Ledger([alert], entry.kernels.assign(alert=alert.id)))
-    return Ledger.joined(parts)
+def _ledger(
+    kept: list[_Entry], fresh: list[_Entry], old: Ledger, resting: set[str], window: Window
+) -> Ledger:
+    """The old alerts that remain keep their order, and the fresh ones follow."""
+    revised = {entry.alert.id: entry.alert for entry in kept}
+    alerts = [revised.get(a.id, a) for a in old.alerts if a.id in resting or a.id in revised]
+    alerts += [entry.alert for entry in fresh]
+    frames = [Ledger([], entry.kernels.assign(alert=entry.alert.id)) for entry in (*kept, *fresh)]
+    kernels = Ledger.joined([old.only(resting), *frames]).kernels
+    return Ledger([_with_full_shas(alert, window.commit_of_run) for alert in alerts], kernels)
+
+
+def _with_full_shas(alert: Alert, commits: Mapping[str, str]) -> Alert:
+    """A short SHA may have been completed since."""
+    base, head = commits.get(alert.base_run), commits.get(alert.run)
+    return replace(alert, base_commit=base or alert.base_commit, commit=head or alert.commit)

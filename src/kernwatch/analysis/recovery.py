@@ -16,7 +16,7 @@ from kernwatch.analysis.grid import BUILT, OK, Grid
 REMAINS = 1 / 3
 """A kernel is back once no more than this share of its move remains, and no more than noise."""
 NOT_YET = 1 << 30
-_ABSENT_NIGHTS = 7
+ABSENT_NIGHTS = 7
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,6 @@ def recovery(
     back_at = np.where(works.any(axis=1), works.argmax(axis=1), NOT_YET)
     back |= kernels["recovered"].to_numpy(bool)
     # Once most are back, neither a dropped kernel nor a move near its noise keeps it open.
-    gone = ~status[:, -_ABSENT_NIGHTS:].any(axis=1)
+    gone = ~status[:, -ABSENT_NIGHTS:].any(axis=1)
     closed = (back | gone | vague).all() and back.sum() >= max((~gone).sum() * 0.75, 1)
     return Recovery(back_at, back, bool(closed), pick(carried, works.argmax(axis=1)))

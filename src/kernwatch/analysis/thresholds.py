@@ -1,6 +1,6 @@
 """How far a kernel must move between two runs before a comparison believes it.
 
-docs/compare.md states the rule. Noise and thresholds are of the log of the ratio.
+docs/reference/compare.md states the rule. Noise and thresholds are of the log of the ratio.
 """
 
 from collections.abc import Iterator

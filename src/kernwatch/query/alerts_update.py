@@ -1,6 +1,7 @@
 """Keeps the stored alerts in step with the stored results."""
 
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from os import W_OK, access
 from pathlib import Path
@@ -25,6 +26,8 @@ REVISED_NIGHTS = 60
 """New results may revise the alerts of this many nights before them."""
 CONTEXT_NIGHTS = 40
 """The nights before those, read only to know levels and noise."""
+STRETCH_RESULTS = 1_800_000
+"""About how many new results are worked through at a time."""
 
 _KEPT_STORES = 4
 _kept: dict[Path, tuple[object, Ledger]] = {}
@@ -62,9 +65,11 @@ def _update(store: Store, settings: AlertSettings) -> Ledger:
         if covered.get(line.key) != cover:
             first = _first_difference(covered.get(line.key), cover)
             own = ledger.only({alert.id for alert in ledger.alerts if alert.line == line.key})
-            window = _window(store, line, first)
-            revised[line.key] = revise(own, window, settings, _stand_ins(line, hidden))
-            covers[line.key] = cover
+            stand_ins = _stand_ins(line, hidden)
+            for window in _windows(store, line, first):
+                own = revise(own, window, settings, stand_ins)
+                del window  # Before the next is loaded.
+            revised[line.key], covers[line.key] = own, cover
     if not revised:
         return ledger
     if access(store.path, W_OK):
@@ -92,16 +97,25 @@ def _stand_ins(line: Line, hidden: pd.DataFrame) -> dict[str, str]:
     return names
 
 
-def _window(store: Store, line: Line, first_new: int) -> Window:
+def _windows(store: Store, line: Line, first_new: int) -> Iterator[Window]:
+    """One, unless years are new, as after an import: those go in stretches, which bounds memory."""
     runs: pd.DataFrame = line.runs
     night = runs.groupby(["position", runs["date"].dt.floor("D")]).ngroup()
-    start = night.iloc[first_new] - REVISED_NIGHTS
-    return Window(
-        grid=load_grid(store, runs[night >= start - CONTEXT_NIGHTS]),
-        settled_runs=frozenset(runs.loc[night < start, "run"]),
-        commit_of_run=dict(zip(runs["run"], runs["commit"], strict=True)),
-        line=line.key,
-        project=line.project,
-        branch=line.branch,
-        device=line.device,
-    )
+    results_before = runs["kernels"].groupby(night).sum().cumsum()
+    first, nights = int(night.iloc[first_new]), len(results_before)
+    while first < nights:
+        fitting = int(results_before.searchsorted(results_before[first] + STRETCH_RESULTS)) + 1
+        start, stop = first - REVISED_NIGHTS, max(fitting, first + REVISED_NIGHTS)
+        # A change near the end of a stretch is left to the next, which sees what follows it.
+        judged = stop - REVISED_NIGHTS // 2 if stop < nights else nights
+        yield Window(
+            grid=load_grid(store, runs[night.between(start - CONTEXT_NIGHTS, stop - 1)]),
+            settled_runs=frozenset(runs.loc[night < start, "run"]),
+            later_runs=frozenset(runs.loc[night >= judged, "run"]),
+            commit_of_run=dict(zip(runs["run"], runs["commit"], strict=True)),
+            line=line.key,
+            project=line.project,
+            branch=line.branch,
+            device=line.device,
+        )
+        first = stop

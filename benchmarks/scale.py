@@ -1,0 +1,113 @@
+"""What a night, a comparison and each page cost at 6,000 series by 365 nights, and by 3,650.
+
+    python benchmarks/scale.py [--folder DIR] [--nights 365 3650] [--rounds 3]
+
+Each job runs in a fresh process, and its imports are not timed. A page is the server's share of its
+first visit, with nothing cached. `--folder` keeps the generated stores for the next time. Exits
+with 1 if a night costs over twice as much in the longer history, or any job takes 2 GB.
+"""
+
+import argparse
+import multiprocessing
+import shutil
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+from dashboard_speed import every_page, page_name, peak_bytes, serve, server_seconds
+from made_up_history import History
+
+from kernwatch.formats.runfile import RunWriter, read_run_file
+from kernwatch.model.selection import Selection
+from kernwatch.query.alerts import list_alerts, update_alerts
+from kernwatch.query.compare import compare_commits
+from kernwatch.query.runs import Scope
+from kernwatch.store.database import Store
+from kernwatch.store.ingest import ingest
+
+NIGHT, MOST_GROWTH, MOST_BYTES = "A night: both", 2, 2e9
+
+
+def fill(store, nights):
+    History(nights).fill(store)
+
+
+def ingest_file(store, path):
+    ingest(store, read_run_file(path))
+
+
+def compare_last(store):
+    compare_commits(store, Scope(), Selection(), "latest~1", "latest")
+
+
+def timed(job, path, *arguments):
+    start, busy = time.perf_counter(), time.process_time()
+    job(Store(path), *arguments)
+    return time.perf_counter() - start, time.process_time() - busy, peak_bytes(psutil.Process())
+
+
+def fresh(job, path, *arguments):
+    """Seconds by the clock and on the CPU, and the peak of memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(timed, job, path, *arguments).result()
+
+
+def measure(kept, scratch, nights, rounds):
+    original, path = kept / f"{nights}.duckdb", scratch / f"copy-{nights}.duckdb"
+    if not original.exists():
+        fresh(fill, original, nights)
+    shutil.copy(original, path)
+    costs, history = defaultdict(list), History(nights)
+    costs["All alerts, from nothing"].append(fresh(update_alerts, path))
+    for night in range(1, rounds + 1):
+        data, file = history.whole_run(night), scratch / f"{nights}-{night}.jsonl"
+        with RunWriter(file) as writer:
+            writer.write(data.run, *data.checkpoints, *data.measurements)
+            writer.end(complete=True)
+        both = fresh(ingest_file, path, file), fresh(update_alerts, path)
+        costs["A night: ingest"].append(both[0])
+        costs["A night: alerts"].append(both[1])
+        costs[NIGHT].append((*np.sum(both, axis=0)[:2], max(cost[2] for cost in both)))
+        costs["Compare"].append(fresh(compare_last, path))
+    pages = every_page(store := Store(path))
+    for _ in range(rounds):
+        with serve(scratch, "kernwatch", "dashboard", "--db", path, "--port") as (address, server):
+            server_seconds(address, server, "kernel")  # Pays for the imports.
+            for page in pages:
+                seconds = server_seconds(address, server, page)
+                costs[f"Page {page_name(page)}"].append((*seconds, peak_bytes(server)))
+    alerts = len(list_alerts(store, Scope(), include_closed=True))
+    print(f"{nights:,} nights: {path.stat().st_size / 1e6:,.0f} MB, {alerts:,} alerts.", flush=True)
+    path.unlink()
+    return {
+        job: (*np.median(own, axis=0)[:2], np.max(own, axis=0)[2]) for job, own in costs.items()
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--nights", type=int, nargs=2, default=[365, 3650])
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folders = arguments.folder or Path(name), Path(name)
+        short, long = (measure(*folders, nights, arguments.rounds) for nights in arguments.nights)
+    headings = (f"{nights:,} nights: clock, CPU, peak" for nights in arguments.nights)
+    print(f"{'':26}{''.join(f'{heading:>32}' for heading in headings)}{'ratio: clock, CPU':>20}")
+    for job in short:
+        cells = (f"{a:11.2f} s{b:7.2f} s{c / 1e6:7,.0f} MB" for a, b, c in (short[job], long[job]))
+        ratios = "".join(f"{long[job][at] / short[job][at]:10.2f}" for at in (0, 1))
+        print(f"{job:26}{''.join(cells)}{ratios}")
+    growth = max(long[NIGHT][at] / short[NIGHT][at] for at in (0, 1))
+    peak = max(cost[2] for costs in (short, long) for cost in costs.values())
+    sys.exit(bool(growth > MOST_GROWTH or peak > MOST_BYTES))
+
+
+if __name__ == "__main__":
+    main()
