@@ -53,7 +53,10 @@ def export(
     In iree-kernel-benchmark's columns, each run, backend and op is a file, so --output is a folder
     unless the selection leaves only one.
     """
+    import pandas as pd
+
     from kernwatch.query.export import export_tables
+    from kernwatch.query.hiding import list_hidden
     from kernwatch.query.runs import find_runs, list_runs, tracked_if_any
 
     chosen, selection = _format(output, output_format), selecting.parse()
@@ -61,6 +64,9 @@ def export(
     _require_targets(store, output, notes)
     runs = list_runs(store, scope)
     counts: Counter[str] = Counter()
+    if chosen != _TOOL and not commit and len(hidden := list_hidden(store, scope)):
+        say(f"This includes {count_of(len(hidden), 'hidden run')}; `runs --hidden` says which.")
+        runs = pd.concat([runs, hidden[runs.columns]], ignore_index=True)
     runs = find_runs(runs, commit) if commit else runs
     if chosen == _TOOL and (others := len(runs) - len(tracked_if_any(runs))):
         runs = tracked_if_any(runs)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,7 +27,10 @@ def write_packed(path: Path, data: RunData) -> None:
     """The file is whole, or it is not there."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}")
-    unfinished.write_bytes(packed([data]))
+    with unfinished.open("wb") as file:
+        file.write(packed([data]))
+        file.flush()
+        os.fsync(file.fileno())
     unfinished.replace(path)
 
 

@@ -155,7 +155,7 @@ class Importer:
         for pending, part, place in placed:
             stored = next(outcomes) if place.part else Stored(place.run, 0)
             _account(pending.report, part, place, stored.run, stored.added)
-            if place.part and stored.added and self.journal and not pending.journaled:
+            if place.part and stored.changed and self.journal and not pending.journaled:
                 write_packed(self.store.journal_folder / packed_name(place.part.run.id), place.part)
 
 

@@ -33,6 +33,8 @@ class Stored:
     # The run that the data became or joined.
     run: str
     added: int
+    # Also where the part is new but empty, or has only gained its end.
+    changed: bool = False
 
 
 @dataclass
@@ -91,7 +93,8 @@ class _Arrivals:
     def add(self, data: RunData) -> Stored:
         """A run file only ever grows, so what is new is what lies past the stored counts."""
         self._projects.add(data.run.revision.project)
-        run, results, checkpoints, complete = self._parts.get(data.run.id) or self._begin(data.run)
+        known = self._parts.get(data.run.id)
+        run, results, checkpoints, complete = known or self._begin(data.run)
         counts = len(data.measurements), len(data.checkpoints)
         if complete or counts[0] < results or counts[1] < checkpoints:
             return Stored(run.name, 0)
@@ -110,7 +113,7 @@ class _Arrivals:
         ]
         self._keys += [run.key] * (counts[0] - results)
         self._results += data.measurements[results:]
-        return Stored(run.name, counts[0] - results)
+        return Stored(run.name, counts[0] - results, self._parts[data.run.id] != known)
 
     def _begin(self, part: Run) -> _Part:
         if part.revision != self._revision[0]:
