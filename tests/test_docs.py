@@ -11,7 +11,7 @@ from kernwatch.model.problem import OP_COLUMNS, OPS
 from kernwatch.store.database import Store
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
 
 
 def test_the_command_reference_is_current():
@@ -23,7 +23,7 @@ def test_the_command_reference_is_current():
 def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
     for target in re.findall(r"\]\((?!\w+:|#)([^)#]+)", re.sub("`[^`]*`", "", page.read_text())):
         assert (page.parent / target).exists(), target
-    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page == PAGES[0] or str(page.relative_to(CHECKOUT)) in PAGES[0].read_text()
 
 
 def test_every_table_and_column_is_documented(db):
@@ -38,7 +38,7 @@ def test_every_table_and_column_is_documented(db):
 
 @pytest.mark.parametrize("suite", suite_names())
 def test_the_suite_table_has_the_real_counts(suite):
-    row = re.search(rf"^\| `{suite}` \|(.*)", (CHECKOUT / "docs/problems.md").read_text(), re.M)
+    row = re.search(rf"^\| `{suite}` \|(.*)", (CHECKOUT / "docs/reference/problems.md").read_text(), re.M)
     counts = [int(cell.replace(",", "").strip() or 0) for cell in row[1].split("|")[:3]]
     ops = [problem.op for problem in suite_problems([suite])]
     assert counts == [ops.count(op) for op in OPS]

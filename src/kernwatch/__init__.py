@@ -1,6 +1,6 @@
 """Track GEMM, convolution and attention kernel performance by commit.
 
-The names here and in `kernwatch.backends` are the public interface; see docs/python.md. Every
+The names here and in `kernwatch.backends` are the public interface; see docs/reference/python.md. Every
 other module is private and may change.
 """
 

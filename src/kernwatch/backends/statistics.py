@@ -1,4 +1,4 @@
-"""What a GPU kernel's assembly says of it. docs/codegen.md describes every key."""
+"""What a GPU kernel's assembly says of it. docs/reference/codegen.md describes every key."""
 
 import re
 from collections import Counter

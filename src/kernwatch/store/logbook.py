@@ -1,7 +1,7 @@
 """A copy, beside the run files, of what they cannot give back: decisions, ids and arrival order.
 
 Each transaction brings it up to date. It only ever gains, so that a new store in the place of a
-lost one cannot wipe it. docs/care.md describes its files.
+lost one cannot wipe it. docs/reference/care.md describes its files.
 """
 
 import json

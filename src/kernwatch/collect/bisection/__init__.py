@@ -1,1 +1,1 @@
-"""Finding the release or commit at which one kernel changed. See docs/bisect.md."""
+"""Finding the release or commit at which one kernel changed. See docs/reference/bisect.md."""
