@@ -144,9 +144,15 @@ def _best_ramp(values: Array, weights: Array) -> tuple[int, int, Array]:
     size = len(values)
     corners = np.linspace(0, size - 1, min(GRID, size)).astype(int)
     first, last, _ = _least_squares(smooth, weights, corners, corners)
-    near = np.arange(-(size // GRID), size // GRID + 1)
-    firsts, lasts = (np.unique((corner + near).clip(0, size - 1)) for corner in (first, last))
-    return _least_squares(smooth, weights, firsts, lasts)
+    reach = size // GRID
+    while True:
+        # Trying every pair within reach costs the cube of the size, so years narrow in by stages.
+        stride = 1 if reach < 2 * GRID else reach // (GRID // 2)
+        near = np.arange(-(reach // stride), reach // stride + 1) * stride
+        firsts, lasts = (np.unique((corner + near).clip(0, size - 1)) for corner in (first, last))
+        first, last, ramp = _least_squares(smooth, weights, firsts, lasts)
+        if (reach := stride) == 1:
+            return first, last, ramp
 
 
 def _least_squares(
