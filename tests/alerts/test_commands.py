@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def test_a_long_report_keeps_the_verdict_and_the_worst_rows(cli, store):
     assert MAX_COMMENT / 2 < len(text.encode()) < MAX_COMMENT
     assert text.startswith("### Regression: 3,000 kernels slower") and "gemm-96000x" in text
     shown = text.count("\n| `gemm")
-    assert f"{3000 - shown:,} milder rows cut" in text and text.count("/compare?base=") == 2
+    assert f"{3000 - shown:,} milder rows cut" in text and text.count("[open in kernwatch](") == 2
 
 
 def test_users_text_is_inert_in_markdown(cli, store):
@@ -96,9 +97,9 @@ def test_users_text_is_inert_in_markdown(cli, store):
     ):
         page = MarkdownIt("commonmark").enable("table").render(text)
         assert "&lt;img src=x&gt; [a]" in page and page.count("<td") == 7 * len(LARGE)
-        assert page.count("<a ") == 1
+        assert page.count("<a ") == page.count('<a href="http://localhost:8501/') > 0
         for live in ("<img", "<em>", "<h1>", "@octocat", "#12", "http://b", "www.e"):
-            assert live not in page
+            assert live not in re.sub('href="[^"]*"', "", page)
 
 
 def test_alerts_prints_the_promised_json_and_how_to_reproduce(cli, slowed):

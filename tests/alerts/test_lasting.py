@@ -143,6 +143,24 @@ def test_an_old_alert_outlives_the_window_and_still_recovers(store, alert, monke
     ]
 
 
+def test_a_long_import_gives_the_same_alerts_in_stretches(store, tmp_path, monkeypatch):
+    def factor(day):
+        steps = {"f16": 1.3 if 25 <= day < 58 else 1, "bf16": 1.2 if day >= 39 else 1}
+        return lambda kernel: steps[kernel.dtype] if kernel.size >= 1024 else 1
+
+    def told(target):
+        ingest(target, [night(day, factor(day)) for day in range(1, 80)])
+        return [
+            (a.id, a.state, a.commit, a.kernel_count) for a in alerts(target, include_closed=True)
+        ]
+
+    whole = told(store)
+    assert [found[1:3] for found in whole] == [("open", sha("c39")), ("recovered", sha("c25"))]
+    for name, value in (("REVISED_NIGHTS", 20), ("CONTEXT_NIGHTS", 12), ("STRETCH_RESULTS", 1)):
+        monkeypatch.setattr(alerts_update, name, value)
+    assert told(Store(tmp_path / "stretched.duckdb")) == whole
+
+
 def test_a_store_made_again_has_the_same_ids(store, alert, tmp_path):
     again = Store(tmp_path / "again.duckdb")
     ingest(again, [night(day, large_by(1.3 if day > 12 else 1)) for day in range(16, 0, -1)])

@@ -1,9 +1,11 @@
 import pytest
 
+from kernwatch import paths
 from kernwatch.errors import InputError
 from kernwatch.query.alerts import get_alert
 from kernwatch.query.hiding import hide_run
 from kernwatch.store.browse import read_problems
+from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run, sha
 from nights import alerts, kernels, night
@@ -37,6 +39,19 @@ def test_a_lasting_slowdown_keeps_its_id_and_note_without_its_first_night(histor
     hide_run(history, alert.run)
     (moved,) = alerts(history)
     assert (moved.id, moved.state, moved.commit) == (alert.id, "acknowledged", sha("c10"))
+
+
+def test_alerts_that_a_hidden_run_had_joined_get_their_own_ids_back(cli, db):
+    def titles():
+        return {alert.id: alert.title for alert in alerts(Store(db))}
+
+    cli("import", *(paths.ROOT / "data/sample").glob("h100-sxm-iree-*"))
+    before = titles()
+    middle = cli("runs", "--format", "json").json()[3]["run"]
+    cli("hide", middle)
+    assert titles() != before
+    cli("unhide", middle)
+    assert titles() == before
 
 
 def test_a_name_must_fit_one_run(history):

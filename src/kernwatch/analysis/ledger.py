@@ -9,20 +9,13 @@ import pandas as pd
 from kernwatch.analysis.alerts import Candidate, Window, candidates, to_alert
 from kernwatch.analysis.cause import UNCONFIRMED
 from kernwatch.analysis.detect import Detection
-from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.fitting import fit_grid, muted
+from kernwatch.analysis.identity import EXACT, SAME_EVENT, SERIES, Entry, give_ids, overlap
 from kernwatch.analysis.recovery import recovery, tolerance
 from kernwatch.analysis.resting import stirring
 from kernwatch.model.alert import Alert, AlertSettings
-from kernwatch.model.hashing import digest
 
 __all__ = ["Ledger", "Window", "revise"]
-
-SAME_EVENT = 3
-"""By how many nights an alert's range may move and still be the same alert."""
-_SERIES = ["problem", "backend", "variant", "clock"]
-# No noise blurs these.
-_EXACT = ("broken", "worse")
 
 
 @dataclass(frozen=True)
@@ -41,19 +34,6 @@ class Ledger:
         frames = [part.kernels for part in parts if len(part.kernels)] or [parts[0].kernels]
         kernels = pd.concat(frames, ignore_index=True)[parts[0].kernels.columns]
         return cls([alert for part in parts for alert in part.alerts], kernels)
-
-
-@dataclass
-class _Entry:
-    """An alert with its kernels, which are indexed by the window's series."""
-
-    alert: Alert
-    kernels: pd.DataFrame
-    # Its range in the window's points; None if it lies before them, or on a commit that is gone.
-    span: tuple[int, int] | None
-    verdict: str
-    back_at: Array | None = None
-    carried: Array | None = None
 
 
 def revise(
@@ -77,17 +57,17 @@ def revise(
             # Nothing revises this verdict later, so one good night is not enough for it.
             _check_recovery(entry, window, detection, smallest, nights=3)
 
-    fresh: list[_Entry] = []
-    undone: list[tuple[_Entry, _Entry]] = []
+    fresh: list[Entry] = []
+    undone: list[tuple[Entry, Entry]] = []
     for found in candidates(window, detection, settings):
         for part, undoes in _apart_from_returns(found, [*settled, *fresh], smallest):
             alert, own = to_alert(window, part)
-            entry = _Entry(alert, own, _span(alert, window), part.verdict)
-            if not any(_overlap(entry, other) for other in settled):
+            entry = Entry(alert, own, _span(alert, window), part.verdict)
+            if not any(overlap(entry, other) for other in settled):
                 _check_recovery(entry, window, detection, smallest)
                 fresh.append(entry)
                 undone += [(entry, undoes)] if undoes else []
-    _name(fresh, earlier, {alert.id for alert in old.alerts})
+    give_ids(fresh, earlier, {alert.id for alert in old.alerts})
     for entry, undoes in undone:
         entry.alert = replace(entry.alert, undoes=undoes.alert.id)
 
@@ -100,8 +80,8 @@ def revise(
 
 def _by_series(kernels: pd.DataFrame, window: Window) -> pd.DataFrame:
     """Indexed by the window's series; -1 for one that it lacks."""
-    keys = kernels[_SERIES].fillna("").astype(str)
-    series = pd.MultiIndex.from_frame(window.grid.kernels[_SERIES].astype(str))
+    keys = kernels[SERIES].fillna("").astype(str)
+    series = pd.MultiIndex.from_frame(window.grid.kernels[SERIES].astype(str))
     return kernels.set_axis(series.get_indexer(pd.MultiIndex.from_frame(keys)))
 
 
@@ -126,14 +106,14 @@ def _resting(
 
 def _entries(
     alerts: list[Alert], rows: pd.DataFrame, window: Window, hidden: Mapping[str, str]
-) -> Iterator[_Entry]:
+) -> Iterator[Entry]:
     by_alert = dict(list(rows.groupby("alert", sort=False)))
     for alert in alerts:
         kernels = by_alert[alert.id]
         # A lasting change outlives its first run. The id of one that has passed goes to no other.
         passed = alert.state == "recovered" and not alert.confirmed
         placed = alert if passed else replace(alert, run=hidden.get(alert.run, alert.run))
-        yield _Entry(alert, kernels, _span(placed, window), kernels["verdict"].iloc[0])
+        yield Entry(alert, kernels, _span(placed, window), kernels["verdict"].iloc[0])
 
 
 def _span(alert: Alert, window: Window) -> tuple[int, int] | None:
@@ -144,13 +124,18 @@ def _span(alert: Alert, window: Window) -> tuple[int, int] | None:
 
 
 def _check_recovery(
-    entry: _Entry, window: Window, detection: Detection, smallest: float, nights: int = 1
+    entry: Entry, window: Window, detection: Detection, smallest: float, nights: int = 1
 ) -> None:
     after = entry.span[1] if entry.span else -1
     nights = 1 if entry.verdict == "worse" else nights
     found = recovery(window.grid, detection, entry.kernels, after, smallest, nights)
     entry.back_at, entry.carried = found.back_at, found.carried
     if entry.alert.state == "recovered":
+        return
+    # The next stretch judges a return near this one's end, and must find its alert open.
+    horizon = len(window.grid.points) - window.grid.points["run"].isin(window.later_runs).sum()
+    soon = found.back & (found.back_at >= horizon) & ~entry.kernels["recovered"].to_numpy(bool)
+    if window.later_runs and soon.any():
         return
     entry.kernels = entry.kernels.assign(recovered=found.back)
     entry.alert = replace(
@@ -161,8 +146,8 @@ def _check_recovery(
 
 
 def _apart_from_returns(
-    found: Candidate, earlier: list[_Entry], smallest: float
-) -> Iterator[tuple[Candidate, _Entry | None]]:
+    found: Candidate, earlier: list[Entry], smallest: float
+) -> Iterator[tuple[Candidate, Entry | None]]:
     """Splits off the kernels that only came back from an earlier alert, each part with that alert.
 
     Losing a confirmed improvement is a regression, and no mere return.
@@ -188,69 +173,23 @@ def _apart_from_returns(
         yield replace(found, rows=rows), None
 
 
-def _overlap(new: _Entry, old: _Entry) -> int:
-    """How many kernels two alerts share, if they tell of the same move at about the same time."""
-    if new.verdict != old.verdict or new.span is None or old.span is None:
-        return 0
-    # A slowdown soon after a bad night that has closed is news.
-    passed = old.alert.state == "recovered" and not old.alert.confirmed
-    near = 0 if passed or new.verdict in _EXACT else SAME_EVENT
-    if new.span[0] - near >= old.span[1] or old.span[0] - near >= new.span[1]:
-        return 0
-    return len(np.intersect1d(new.kernels.index, old.kernels.index))
-
-
-def _name(fresh: list[_Entry], earlier: list[_Entry], taken: set[str]) -> None:
-    """Each old id goes to the new alert that is most like its owner. The rest get new ids."""
-    claims = [
-        (bool(old.alert.merged_into), _distance(new, old) > 0, -shared, _distance(new, old), i, j)
-        for i, new in enumerate(fresh)
-        for j, old in enumerate(earlier)
-        # A merged id leads to its heir, and must not pass to another event on a night nearby.
-        if (shared := _overlap(new, old)) and not (old.alert.merged_into and _distance(new, old))
-    ]
-    heirs: dict[int, _Entry] = {}
-    for *_, i, j in sorted(claims):
-        new, old = fresh[i], earlier[j].alert
-        if not new.alert.id and j not in heirs:
-            heirs[j] = new
-            new.alert = replace(new.alert, id=old.id, split_from=old.split_from)
-    for _, _, shared, _, i, j in sorted(claims):
-        new = fresh[i]
-        # A second step of the same kernels is news, and must not inherit the first one's triage.
-        again = j in heirs and len(np.intersect1d(heirs[j].kernels.index, new.kernels.index))
-        if not (new.alert.id or new.alert.split_from or again) and -2 * shared > len(new.kernels):
-            new.alert = replace(new.alert, split_from=earlier[j].alert.id)
-    for entry in (entry for entry in fresh if not entry.alert.id):
-        # From what it is about, so that a store made again from the same files has the same ids.
-        alert, first = entry.alert, entry.kernels.sort_index().iloc[0]
-        name = digest(alert.line, alert.commit, entry.verdict, *first[_SERIES[:3]], alert.date[:10])
-        while name[:10] in taken:
-            name = digest(name)
-        taken.add(name[:10])
-        entry.alert = replace(alert, id=name[:10])
-
-
-def _distance(new: _Entry, old: _Entry) -> int:
-    return abs(new.span[1] - old.span[1]) if new.span and old.span else 0
-
-
 def _withdrawn(
-    old: _Entry,
-    fresh: list[_Entry],
+    old: Entry,
+    fresh: list[Entry],
     window: Window,
     settings: AlertSettings,
     hidden: Collection[str],
 ) -> Alert:
     """An alert that the data no longer shows. It stays, so that its link still says so."""
     alert, rows = old.alert, old.kernels.index.to_numpy()
-    heir = max(fresh, key=lambda new: _overlap(new, old), default=None)
-    if heir and _overlap(heir, old):
+    heir = max(fresh, key=lambda new: overlap(new, old), default=None)
+    lost_a_run = alert.run in hidden or alert.base_run in hidden
+    if heir and overlap(heir, old) and not (lost_a_run and heir.alert.kind != alert.kind):
         return replace(alert, merged_into=heir.alert.id)
     if alert.state == "recovered" and not alert.merged_into:
         return alert
     cause = alert.cause
-    if alert.run in hidden or alert.base_run in hidden:
+    if lost_a_run:
         why = "Without its hidden run, the results do not show it."
     elif old.span is None:
         why = "Closed: its commit is no longer on the branch."
@@ -258,7 +197,7 @@ def _withdrawn(
         why = "Closed: its kernels are muted."
     else:
         why = "Closed: later runs do not bear it out."
-        cause = cause if old.verdict in _EXACT or cause == "machine" else "noise"
+        cause = cause if old.verdict in EXACT or cause == "machine" else "noise"
     evidence = [why, *(line for line in alert.evidence if line != UNCONFIRMED)]
     return replace(
         alert,
@@ -272,7 +211,7 @@ def _withdrawn(
 
 
 def _ledger(
-    kept: list[_Entry], fresh: list[_Entry], old: Ledger, resting: set[str], window: Window
+    kept: list[Entry], fresh: list[Entry], old: Ledger, resting: set[str], window: Window
 ) -> Ledger:
     """The old alerts that remain keep their order, and the fresh ones follow."""
     revised = {entry.alert.id: entry.alert for entry in kept}

@@ -23,8 +23,8 @@ def stirring(grid: Grid, detection: Detection, kernels: pd.DataFrame, smallest: 
     nearest = (np.log(extremes / kernels["base_us"].to_numpy(float)) * way).min(axis=0)
     limit = tolerance(kernels, smallest)
     shifted = sum(abs(np.log(shift.ratio)) for shift in detection.shifts)
-    works = np.isin(grid.status, (OK, BUILT)).any(axis=1)[rows]
+    works = np.asarray(np.isin(grid.status, (OK, BUILT)).any(axis=1))[rows]
     may_be_back = known & np.where(np.isnan(way), works, nearest <= limit + shifted)
-    gone = ~known | ~grid.status[:, -ABSENT_NIGHTS:].any(axis=1)[rows]
+    gone = ~known | ~grid.status[rows, -ABSENT_NIGHTS:].any(axis=1)
     partly_back = kernels.groupby("alert")["recovered"].transform("any").to_numpy(bool)
     return np.asarray((may_be_back & ~recovered) | (gone & partly_back))
