@@ -97,3 +97,12 @@ def test_the_token_stays_secret_and_with_its_host(comment, github, push, monkeyp
         assert "another host" in comment(head, status=3).err and not other.requests
     monkeypatch.setenv("GITHUB_TOKEN", f"{TOKEN}-expired")
     assert "Bad credentials: Bearer ***" in comment(head, status=3).err
+
+
+def test_a_head_with_no_run_does_not_leave_the_last_verdict_standing(comment, github, push):
+    github.head = push("good")
+    comment(github.head)
+    github.head = sha("never measured")
+    comment(github.head, status=2)
+    (only,) = github.comments
+    assert "Not measured" in only["body"] and "No regression" not in only["body"]

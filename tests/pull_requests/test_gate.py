@@ -2,7 +2,7 @@ import pytest
 
 from kernwatch.store.ingest import ingest
 from made_up import sha
-from nights import LARGE, alerts, compare, hashes, large_by, night, with_verdict
+from nights import KERNELS, LARGE, alerts, compare, hashes, large_by, night, with_verdict
 
 GATE = ("compare", "--pr", 7, "--fail-on-regression")
 
@@ -66,3 +66,15 @@ def test_a_base_that_skipped_a_kernel_lends_the_last_time_of_that_code(store):
     assert with_verdict(compare(store, "c14", "c15"), "slower") == LARGE
     assert "one side skipped them" in compare(store, "c10", "c14").caveats[0]
     assert not compare(store, "c10", "c14").has_baseline
+
+
+def test_a_base_that_was_cut_short_does_not_turn_the_gate_off(cli, store, push):
+    ancestors = [f"c{day}" for day in range(10, 0, -1)]
+    ingest(store, [night(11, None, hashes(), of=KERNELS[:3], ancestors=ancestors, complete=False)])
+    push("slow", 1.3)
+    found = cli(*GATE, "--format", "json", status=1).json()
+    assert found["base"] == sha("c11")
+    assert {row["problem"] for row in found["rows"] if row["verdict"] == "slower"} == LARGE
+    assert any(f"no result for {len(KERNELS) - 3} kernels" in note for note in found["notes"])
+    # Along main, a kernel that the base did not run is only new, and the verdict says so.
+    assert f"{len(KERNELS) - 3} with no baseline" in compare(store, "c11", "c12").verdict

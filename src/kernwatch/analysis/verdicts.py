@@ -45,7 +45,7 @@ def summary(rows: pd.DataFrame, kind: str, base: str, head: str, *, has_baseline
     overall = f"geomean {change} over {count_of(compared, 'kernel')}" if mean else ""
     if kind in ("devices", "variants"):
         return f"{head} against {base}: {overall or 'no kernel has a time on both'}."
-    slower = rows["verdict"] == "slower"
+    slower, removed = rows["verdict"] == "slower", rows["verdict"] == "removed"
     real = int((slower & rows["regression"]).sum())
     only_built = (rows["base_status"] == "built") & (rows["head_status"] == "built")
     built, unclear = int(only_built.sum()), rows["verdict"] == "unclear"
@@ -71,6 +71,9 @@ def summary(rows: pd.DataFrame, kind: str, base: str, head: str, *, has_baseline
         "unclear": (unclear & ~only_built).sum(),
         "with other new code": (unclear & only_built).sum(),
         "skipped as identical": identical,
+        "with no baseline": counts.get("added", 0),
+        "no longer supported": (removed & (rows["head_status"] == "unsupported")).sum(),
+        "not run": (removed & (rows["head_status"] != "unsupported")).sum(),
     }
     others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)
     return "; ".join(part for part in (lead, others, overall) if part) + "."

@@ -33,7 +33,10 @@ def base_line(store: "Store", revision: Revision, base: str, repo: Path | None) 
     except InputError as error:
         if re.fullmatch("[0-9a-f]{40,64}", base) and base.strip("0"):
             return revision.base_line or [base]
-        raise InputError(f"--changed-since: {error} A branch's name needs --repo DIR.") from error
+        fix = "A branch's name needs --repo DIR."
+        if repo:
+            fix = f"Nor has {repo} a history that joins it to {base}; fetch all of both."
+        raise InputError(f"--changed-since: {error} {fix}") from error
 
 
 def unchanged(

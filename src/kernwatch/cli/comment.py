@@ -4,7 +4,7 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -14,7 +14,13 @@ from kernwatch.cli.sides import Sides
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.github_event import current_event
 
+if TYPE_CHECKING:
+    from kernwatch.report.github import Head
+    from kernwatch.store.database import Store
+
 _API = "https://api.github.com"
+# Before any report's, so that it displaces one only where GitHub says that its head is the newer.
+_NO_DATE = "1970-01-01T00:00:00Z"
 
 
 def comment(
@@ -34,13 +40,24 @@ def comment(
     It takes the sides as `compare` does, and its token from GITHUB_TOKEN. Where it may not post,
     as for a fork, the report goes to the step summary.
     """
-    from kernwatch.query.pull_requests import descends_from, head_facts
-    from kernwatch.report.github import Head, PullRequestComment, ReadOnlyToken
-    from kernwatch.report.markdown import comparison_markdown
+    from kernwatch.query.pull_requests import head_facts
+    from kernwatch.report.github import Head
+    from kernwatch.report.markdown import comparison_markdown, unmeasured_markdown
 
     if not re.fullmatch(r"\w+([.-]\w+){0,9}", key, re.ASCII) or len(key) > 60:
         raise InputError(f"--key {key[:60]!r} is not a name. Write it like mi300x or gfx942-code.")
-    comparison = sides.compare(selecting.parse(), reading)
+    event = current_event()
+    own_number = event and event.pull_request and event.pull_request.number
+    try:
+        comparison = sides.compare(selecting.parse(), reading)
+    except InputError:
+        # An earlier head's "No regression" must not stand for one whose collection failed.
+        if event and own_number and sides == Sides() and not dry_run:
+            store, _ = reading.open()
+            if not _has_run(store, event.commit):
+                head, text = Head(event.commit, _NO_DATE), unmeasured_markdown(event.commit)
+                _post(store, repository, own_number, key, head, text)
+        raise
     text = comparison_markdown(comparison)
     if dry_run:
         print(text, end="")
@@ -49,14 +66,27 @@ def comment(
         raise InputError("A comment is about commits. Store the files with `kernwatch import`.")
     store, _ = reading.open()
     date, stored_number = head_facts(store, comparison.head)
-    event = current_event()
-    number = sides.pr or (event and event.pull_request and event.pull_request.number)
-    if not (number := number or stored_number):
+    if not (number := sides.pr or own_number or stored_number):
         raise InputError(f"{comparison.head_label} is of no known pull request. Give --pr N.")
+    _post(store, repository, number, key, Head(comparison.head, date), text)
+
+
+def _has_run(store: "Store", commit: str) -> bool:
+    from kernwatch.query.runs import Scope, list_runs
+
+    return commit in set(list_runs(store, Scope())["commit"])
+
+
+def _post(
+    store: "Store", repository: str | None, number: int, key: str, head: "Head", text: str
+) -> None:
+    from kernwatch.query.pull_requests import descends_from
+    from kernwatch.report.github import PullRequestComment, ReadOnlyToken
+
     try:
         where = _api(), _repository(repository), number, key
         sticky = PullRequestComment(*where, _token(), say, partial(descends_from, store))
-        action, detail = sticky.put(Head(comparison.head, date), text)
+        action, detail = sticky.put(head, text)
     except JobError as error:
         if not _add_to_summary(text):
             raise

@@ -23,6 +23,8 @@ class Match:
     base: pd.DataFrame
     head: pd.DataFrame
     past: pd.DataFrame
+    # For a branch under test: the nights whose results stand in where the base has none.
+    spare: pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     merge_base = next(reversed(head_runs["merge_base"].dropna().tolist()), None)
     base, notes = _base_to_use(base, merge_base, everywhere, parents)
     if not (base := base or parents.get(head_commit)):
-        matches = [Match(own[:0], own, own[:0]) for _, own in head_runs.groupby(_ALIKE)]
+        matches = [Match(own[:0], own, own[:0], own[:0]) for _, own in head_runs.groupby(_ALIKE)]
         notes = [
             "No baseline: the commit's ancestors are unknown. Collect it from a full checkout."
         ]
@@ -78,7 +80,12 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     matches = []
     for _, own in head_runs.groupby(_ALIKE):
         found, note = _baseline(own, named, others, lineage, trunk, asked)
-        matches.append(Match(found, own, _past(own, found, trunk)))
+        past = _past(own, found, trunk)
+        gated = bool(lineage) and not own["run"].isin(trunk["run"]).any()
+        spare = past[~past["run"].isin(found["run"]) & gated]
+        matches.append(
+            Match(found, own, past[:0] if own["kind"].iloc[0] == "built" else past, spare)
+        )
         notes += [*note, *_partial(found, "base"), *_partial(own, "head")]
     if not matches:
         raise InputError(f"{base} is the only run of {head_commit[:12]}. Give two different runs.")
@@ -175,7 +182,7 @@ def _baseline(
 
 def _past(head: pd.DataFrame, base: pd.DataFrame, trunk: pd.DataFrame) -> pd.DataFrame:
     """The main branch's last nights up to the base, without the commit under test."""
-    if base.empty or head["kind"].iloc[0] == "built":
+    if base.empty:
         return base[:0]
     past = _like(trunk, head)
     past = past[(past["position"] <= base["position"].iloc[0]) & ~past["run"].isin(head["run"])]
@@ -187,4 +194,5 @@ def _partial(runs: pd.DataFrame, side: str) -> list[str]:
     if runs.empty or (runs["state"] == "complete").any():
         return []
     device, done, planned = runs.iloc[-1][["device", "kernels", "planned"]]
-    return [f"The {side}'s run on {device} is partial: {done:,} of {planned:,} kernels."]
+    what = f"{done:,} of {planned:,} kernels" if done < planned else "some shards are missing"
+    return [f"The {side}'s run on {device} is partial: {what}."]

@@ -9,14 +9,15 @@ import pandas as pd
 
 from kernwatch.analysis.cause import Finding
 from kernwatch.analysis.compare import Judged, findings, judge_sides, judge_variants
-from kernwatch.analysis.grid import Grid
+from kernwatch.analysis.grid import NOT_RUN, Grid
 from kernwatch.analysis.skipped import untimed_changes
 from kernwatch.analysis.verdicts import NO_BASELINE, geomean, left_out, summary
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.alert import VERDICTS
 from kernwatch.model.selection import Selection
+from kernwatch.model.units import count_of
 from kernwatch.query.baselines import Match, match_runs
-from kernwatch.query.lines import load_grid, load_sides
+from kernwatch.query.lines import load_filled_sides, load_grid, load_sides
 from kernwatch.query.links import page_url
 from kernwatch.query.results import require_known_backends, select_rows, with_problem_keys
 from kernwatch.query.runs import Scope, find_runs, list_runs
@@ -95,11 +96,19 @@ def compare_commits(
     With no `base`, that is the head's merge base, or else its parent.
     """
     matched = match_runs(store, scope, base, head)
-    parts = [_judge_match(store, match) for match in matched.matches]
+    parts, notes = [], list(matched.notes)
+    for match in matched.matches:
+        device, (judged, filled) = match.head["device"].iloc[0], _judge_match(store, match)
+        parts.append((device, judged))
+        if filled:
+            notes.append(
+                f"The base has no result for {count_of(filled, 'kernel')} on {device}, so the "
+                "last from an earlier night stands in."
+            )
     link = {"base": matched.base_reference, "head": matched.head_reference} | vars(scope)
     labels = _short(matched.base_reference), _short(matched.head_reference)
     sides = Sides("commits", matched.base_commit, matched.head_commit, labels, link)
-    comparison = summarise(store, sides, selection, parts, matched.notes)
+    comparison = summarise(store, sides, selection, parts, notes)
     everywhere = all(len(match.base) for match in matched.matches)
     return replace(comparison, has_baseline=comparison.has_baseline and everywhere)
 
@@ -173,10 +182,13 @@ class Sides:
     link: dict[str, Any] | None
 
 
-def _judge_match(store: Store, match: Match) -> tuple[str, Judged]:
+def _judge_match(store: Store, match: Match) -> tuple[Judged, int]:
+    """A night that was cut short must not turn the gate off for the kernels that it lacks."""
     past: Grid | None = None if match.past.empty else load_grid(store, match.past)
-    grid = load_sides(store, match.base, match.head)
-    return match.head["device"].iloc[0], judge_sides(grid, past, load_settings().alerts)
+    grid, filled = load_sides(store, match.base, match.head), 0
+    if len(match.spare) and (grid.status[:, 0] == NOT_RUN).any():
+        grid, filled = load_filled_sides(store, match.base, match.head, match.spare)
+    return judge_sides(grid, past, load_settings().alerts), filled
 
 
 def summarise(

@@ -19,6 +19,7 @@ MAX_COMMENT = 65_536
 # Leaves room for whatever is posted with it.
 _BUDGET = MAX_COMMENT - 2_000
 _MAX_FINDINGS, _MAX_NOTES, _MAX_TEXT, _MAX_URL = 10, 10, 300, 2_000
+_MAX_NOT_RUN = 20
 _SIGNS = {"worse": "◆ ", "slower": "▲ ", "faster": "▼ ", "broken": "✖ "}
 _TIME_HEADINGS = ("Base", "Head", "Change", "Noise")
 _MARKUP = re.compile(r"([\\`*_\[\]|~$!])")
@@ -49,8 +50,14 @@ def comparison_markdown(comparison: Comparison) -> str:
     rest = _findings(comparison, [number for number in numbers if number not in failing], several)
     notes = [note for note in comparison.notes if note not in comparison.caveats]
     rest += _notes([left_out_sentence(comparison), *notes], "")
-    rows = rows[rows["verdict"] != "same"]
+    # A pull request may run a small part of the nightly suite. The verdict counts the rest.
+    not_run = rows["head_status"] == "not_run"
+    rows = rows[(rows["verdict"] != "same") & ~(not_run & (not_run.sum() > _MAX_NOT_RUN))]
     return _with_fold(lines, rest, rows, several, comparison.url)
+
+
+def unmeasured_markdown(commit: str) -> str:
+    return f"### Not measured: there is no run of {commit[:12]}.\n\nThe workflow's log says why.\n"
 
 
 def alert_markdown(alert: Alert, kernels: pd.DataFrame) -> str:

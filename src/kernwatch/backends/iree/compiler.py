@@ -1,6 +1,7 @@
 """Running `iree-compile`, whose flags differ from release to release."""
 
 import importlib
+import os
 import re
 import subprocess
 import tempfile
@@ -40,7 +41,8 @@ def compiler_versions() -> dict[str, str]:
     wheel = next(iter(metadata.distributions(name="iree-base-compiler")), None)
     if wheel and re.search(r"rc\d{8}", wheel.version):
         versions["iree-compiler-channel"] = "nightly"
-    if "iree-compiler-commit" not in versions:
+    from_a_tree = wheel and "dir_info" in (wheel.read_text("direct_url.json") or "")
+    if "iree-compiler-commit" not in versions or from_a_tree or os.environ.get("IREE_TOOL_PATH"):
         # Without this, a rebuilt compiler would be served its predecessor's builds.
         tool = Path(_tool()).resolve()
         files = [tool, *tool.parent.glob("libIREECompiler*"), *tool.parents[1].glob("lib/libIREE*")]
