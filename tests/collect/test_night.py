@@ -62,11 +62,9 @@ def test_a_failed_update_and_upload_lose_nothing_and_are_told(cli, tmp_path, mon
     hook.told = []
     monkeypatch.setenv("KERNWATCH_WEBHOOK", f"http://127.0.0.1:{hook.server_port}/made-up-secret")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("PIP_REQUIREMENT", str(tmp_path / "missing.txt"))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
-    # The bucket goes away once the night has checked it.
-    monkeypatch.setattr("kernwatch.cli.collect.refresh_alerts", lambda _: bucket.touch())
-    night = ["--update-iree", "--find-links", tmp_path, "--publish", bucket, "--notify"]
+    bucket.touch()
+    night = ["--update-iree", "--find-links", tmp_path, "--publish", bucket / "a", "--notify"]
     with serving(hook):
         done = cli(*COLLECT, "--backend", "torch", *night, status=3)
     for text in (done.err, str(hook.told)):

@@ -116,6 +116,7 @@ def test_from_nights_on_main_to_a_link_in_a_pull_request(
     webhook = f"{github.url}/services/T1/B2/made-up-webhook"
     of_main = f"{SELECTION} --device cpu --repo {project.folder} --branch main --commit"
     cli("collect", *of_main.split(), first)
+    (tmp_path / "iree_base_compiler-3.1.0rc20250101-py3-none-any.whl").touch()
     nightly = {"SELECTION": f"{of_main} {second}", "NIGHTLIES": tmp_path, "KERNWATCH_URL": "none"}
     night = run_workflow("nightly.yml", tmp_path, runner | nightly | {"KERNWATCH_WEBHOOK": webhook})
     assert not failed(night)

@@ -40,6 +40,11 @@ if TYPE_CHECKING:
     from kernwatch.cli.collecting import Collection
     from kernwatch.store.database import Store
 
+_NO_TIME = (
+    "--time-budget ran out before anything was measured. The builds so far are cached; give it "
+    "more time, or select fewer kernels."
+)
+
 
 def collect(
     selecting: Selecting,
@@ -103,10 +108,7 @@ def collect(
                 if site is HERE and target != "cpu":
                     turn.enter_context(turn_on(store.path, cards, say))
         except OutOfTime:
-            raise JobError(
-                "--time-budget ran out before anything was measured. The builds so far are "
-                "cached; give it more time, or select fewer kernels."
-            ) from None
+            raise JobError(_NO_TIME) from None
         collection = Collection(store, job, cards, toolchains, timeout, run_file, site)
         skipped = []
         if changed_since is not None:
@@ -147,9 +149,12 @@ def _measure(
 
     earlier = collection.left_off(measuring.repeat) if measuring.resume else None
     for later, (data, resumed) in enumerate(runs_to_measure(start, measuring.repeat, earlier)):
+        night.expect(collection.store, data.run.id)
         try:
             collection.measure(data, night.budget, resumed=resumed, skipped=skipped)
         except OutOfTime:
+            if not collection.stored:
+                raise JobError(_NO_TIME) from None
             say("--time-budget has run out, so measuring ends here.")
             night.budget = Budget(0)
         # A first run in which nothing worked is still published, and its alerts are sent.

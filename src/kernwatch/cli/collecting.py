@@ -75,12 +75,13 @@ class Collection:
         resumed: bool = False,
         skipped: Sequence[Measurement] = (),
     ) -> None:
-        """Stores the run however it ends."""
+        """Stores the run however it ends, unless its time ran out before its first kernel."""
         done = {result.kernel for result in data.measurements}
         skipped = [result for result in skipped if result.kernel not in done]
         with RunWriter(open_journal(self.store, data.run.id)) as writer:
             writer.write(*[data.run] * (not resumed), *skipped)
             data.measurements += skipped
+            empty = False
             try:
                 with budget.enforced():
                     measure_run(
@@ -93,9 +94,15 @@ class Collection:
                         self.timeout,
                         self.site,
                     )
+            except OutOfTime:
+                empty = not (resumed or data.measurements)
+                raise
             finally:
-                summarise(data)
-                self.stored.append(_keep(self.store, writer.path, self.run_file))
+                if empty:
+                    writer.path.unlink()
+                else:
+                    summarise(data)
+                    self.stored.append(_keep(self.store, writer.path, self.run_file))
 
     def confirm(self, budget: Budget) -> None:
         """The run is stored by now, and nothing that goes wrong here may fail it."""

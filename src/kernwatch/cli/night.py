@@ -15,7 +15,7 @@ from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
 from kernwatch.collect import toolchains
 from kernwatch.collect.budget import Budget, parse_duration
-from kernwatch.collect.releases import NIGHTLY_LINKS, PACKAGES
+from kernwatch.collect.releases import NIGHTLY_LINKS, PACKAGES, Releases
 from kernwatch.errors import InputError, JobError, KernwatchError
 
 if TYPE_CHECKING:
@@ -48,11 +48,14 @@ class Night:
     """A step that fails stops no other. The command fails at the end, naming each."""
 
     def __init__(self, options: NightOptions) -> None:
-        """Refuses now what would otherwise fail hours later."""
+        """Refuses a mistake now. A place that is only out of reach may be back by morning."""
         if options.find_links and not options.update_iree:
             raise InputError("--find-links goes with --update-iree; add that, or leave it out.")
         if options.publish is not None:
-            publishing.require_publishable(options.publish)
+            try:
+                publishing.require_publishable(options.publish)
+            except JobError as error:
+                say(f"{error} Measuring goes ahead, and publishing is tried at the end.")
         if options.notify:
             notifying.require_webhook()
         limit = options.time_budget
@@ -70,9 +73,17 @@ class Night:
         with self._step("Updating IREE"), self.budget.enforced():
             links = self._options.find_links or [NIGHTLY_LINKS]
             toolchains.create(NIGHTLY_TOOLCHAIN, PACKAGES, links)
+            # pip only warns of a link that is dead, and keeps what is installed.
+            say(f"The newest nightly is {Releases(links, say).newest_linked()}.")
         if toolchains.find(NIGHTLY_TOOLCHAIN) is None:
             return working
         return replace(working, toolchain=[*(working.toolchain or ()), f"iree={NIGHTLY_TOOLCHAIN}"])
+
+    def expect(self, store: "Store", run: str) -> None:
+        """If this process is ended before it publishes the run, a later night does."""
+        if self._options.publish:
+            with contextlib.suppress(KernwatchError, OSError):
+                publishing.note_unsent(store, self._options.publish, run)
 
     def attempt(self, step: Callable[[], None]) -> bool:
         """Whether it worked."""

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from kernwatch.cli.options import Reading
 from kernwatch.cli.output import print_json, say
@@ -26,6 +26,7 @@ _SLACK_VARIABLE = "SLACK_WEBHOOK_URL"
 
 def notify(
     reading: Reading,
+    address: Annotated[str | None, Argument(metavar="[URL]", help="The same as --webhook.")] = None,
     url: Annotated[
         str | None,
         Option("--webhook", metavar="URL", help="Where to post; also KERNWATCH_WEBHOOK."),
@@ -44,6 +45,7 @@ def notify(
     An alert is sent when it is confirmed, and again later if the sending failed. An overdue
     collector is an alert too.
     """
+    url = address if url is None else url
     webhook = None if dry_run and url is None and not _configured() else _webhook(url)
     slack = style == "slack" if style else webhook is None or _is_slack(webhook)
     store, scope = reading.open()

@@ -51,6 +51,13 @@ def require_publishable(url: str) -> None:
     Destination(url).require_writable()
 
 
+def note_unsent(store: "Store", url: str, run: str) -> None:
+    from kernwatch.formats.destination import Destination
+    from kernwatch.query.unsent import Unsent
+
+    Unsent(store, Destination(url).key).add([run])
+
+
 def publish_runs(store: "Store", url: str, run_ids: list[str]) -> None:
     """These runs, and then those that did not reach this URL before. A shard's id names its run."""
     from kernwatch.formats.destination import Destination

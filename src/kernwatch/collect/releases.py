@@ -7,6 +7,7 @@ import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -83,7 +84,16 @@ class Releases:
         return toolchains.resolve(name)
 
     def listed(self, *, nightlies: bool) -> list[Release]:
-        listing = self._pip("index", "versions", _COMPILER, *["--pre"] * nightlies)
+        return self._versions(*["--pre"] * nightlies)
+
+    def newest_linked(self) -> Release:
+        with suppress(JobError, IndexError):
+            return self._versions("--pre", "--no-index")[-1]
+        links = ", ".join(self.find_links)
+        raise JobError(f"pip finds no {_COMPILER} at {links}. Check --find-links and the network.")
+
+    def _versions(self, *flags: str) -> list[Release]:
+        listing = self._pip("index", "versions", _COMPILER, *flags)
         names = listing.partition("Available versions:")[2].partition("\n")[0].split(",")
         return sorted(release for name in names if (release := read_release(name)))
 

@@ -48,7 +48,7 @@ class Cluster:
     def __init__(self, address: str, wait: float) -> None:
         self.address, self.wait = address, wait
         # Dask would log each lost connection with a traceback; the errors below say it once.
-        for name in ("distributed", "tornado", "asyncio"):
+        for name in ("distributed", "distributed.client", "tornado", "asyncio"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         self.client = _connect(address, min(wait, _SCHEDULER_SECONDS))
         self._turn = Semaphore(1, "kernwatch", self.client.scheduler, self.client.loop)
