@@ -16,7 +16,7 @@ from dask_jobqueue import SLURMCluster
 
 BUILD_JOBS, GPU_JOBS, GPUS_IN_A_JOB = 4, 1, 8
 
-# Whoever can reach this port can run code in your jobs. docs/reference/fleet.md tells how to add TLS.
+# Whoever can reach this port can run code in your jobs. For TLS, see docs/reference/fleet.md.
 SCHEDULER = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 BUILD = {"queue": "cpu", "cores": 16, "memory": "64GiB", "walltime": "02:00:00"}
 GPU = {"queue": "gpu", "cores": 16, "memory": "256GiB", "walltime": "08:00:00"}

@@ -38,7 +38,9 @@ def test_every_table_and_column_is_documented(db):
 
 @pytest.mark.parametrize("suite", suite_names())
 def test_the_suite_table_has_the_real_counts(suite):
-    row = re.search(rf"^\| `{suite}` \|(.*)", (CHECKOUT / "docs/reference/problems.md").read_text(), re.M)
+    row = re.search(
+        rf"^\| `{suite}` \|(.*)", (CHECKOUT / "docs/reference/problems.md").read_text(), re.M
+    )
     counts = [int(cell.replace(",", "").strip() or 0) for cell in row[1].split("|")[:3]]
     ops = [problem.op for problem in suite_problems([suite])]
     assert counts == [ops.count(op) for op in OPS]

@@ -1,7 +1,7 @@
 """Track GEMM, convolution and attention kernel performance by commit.
 
-The names here and in `kernwatch.backends` are the public interface; see docs/reference/python.md. Every
-other module is private and may change.
+The names here and in `kernwatch.backends` are the public interface; see docs/reference/python.md.
+Every other module is private and may change.
 """
 
 import os

@@ -31,8 +31,10 @@ def test_notes_outlive_a_new_store_that_took_the_lost_ones_place(history, cli):
     # Run files alone give the alert another id, which is why the logbook keeps the alerts.
     (other,) = alerts(history)
     assert other.id != alert.id and other.state == "open"
+    assert "took a lost store's place" in cli("runs").err
 
     cli("rebuild")
+    assert "lost store" not in cli("runs").err
     assert [(found.id, found.state) for found in alerts(history)] == [(alert.id, "acknowledged")]
     assert get_alert(history, other.id).id == alert.id
 
@@ -59,7 +61,8 @@ def test_what_only_the_store_has_is_found_by_check_and_saved_by_rebuild(history,
         ("doubled", "run-c4-4"),
         ("references", "runs"),
     }
-    assert "lost run files of 3 runs" in cli("rebuild").err
+    said = cli("rebuild").err
+    assert "lost run files of 3 runs" in said and "run-c6-6.jsonl.gz differ" in said
     assert contents(history) == before
     assert (folder / "run-c2-2.jsonl.gz.damaged").read_bytes() == b"rot"
     assert cli("check", "--format", "json").json() == []
@@ -82,6 +85,20 @@ def test_what_is_lost_for_good_is_named(history, cli):
     done = cli("rebuild", status=3)
     assert "run-c1-1 is missing" in done.err and "hiding.jsonl has 1 damaged line" in done.err
     assert [alert.state for alert in alerts(history)] == ["acknowledged"]
+    assert "run-c1-1" in [f["subject"] for f in cli("check", "--format", "json", status=3).json()]
+
+
+def test_a_restored_backup_gains_the_decisions_made_since(history, cli, tmp_path):
+    (alert,), backup = alerts(history), tmp_path / "backup.duckdb"
+    cli("backup", backup)
+    cli("triage", alert.id, "accepted", "--note", "since")
+    cli("hide", "run-c2-2")
+    for _ in range(2):
+        cli("import", history.journal_folder, "--db", backup)
+    notes = cli("triage", alert.id, "--db", backup, "--format", "json").json()
+    assert [note["state"] for note in notes] == ["acknowledged", "accepted"]
+    hidden = cli("runs", "--hidden", "--db", backup, "--format", "json").json()
+    assert {row["run"] for row in hidden} == {"spare", "run-c2-2"}
 
 
 def test_another_file_is_not_replaced(cli, db):

@@ -53,8 +53,6 @@ def export(
     In iree-kernel-benchmark's columns, each run, backend and op is a file, so --output is a folder
     unless the selection leaves only one.
     """
-    import pandas as pd
-
     from kernwatch.query.export import export_tables
     from kernwatch.query.hiding import list_hidden
     from kernwatch.query.runs import find_runs, list_runs, tracked_if_any
@@ -64,9 +62,8 @@ def export(
     _require_targets(store, output, notes)
     runs = list_runs(store, scope)
     counts: Counter[str] = Counter()
-    if chosen != _TOOL and not commit and len(hidden := list_hidden(store, scope)):
-        say(f"This includes {count_of(len(hidden), 'hidden run')}; `runs --hidden` says which.")
-        runs = pd.concat([runs, hidden[runs.columns]], ignore_index=True)
+    if not commit and (hidden := len(list_hidden(store, scope))):
+        say(f"This leaves out {count_of(hidden, 'hidden run')}; `kernwatch backup` keeps all.")
     runs = find_runs(runs, commit) if commit else runs
     if chosen == _TOOL and (others := len(runs) - len(tracked_if_any(runs))):
         runs = tracked_if_any(runs)

@@ -1,8 +1,10 @@
 """`kernwatch import`"""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from operator import itemgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
@@ -20,6 +22,7 @@ from kernwatch.settings import load_settings
 if TYPE_CHECKING:
     from kernwatch.formats.foreign.sheet import Hints
     from kernwatch.query.importing import Report
+    from kernwatch.store.database import Store
 
 _COUNTS = ("read", "stored", "known", "summaries", "refused", "results", "suspect", "failed")
 _COLUMNS: Columns = {
@@ -102,9 +105,24 @@ def import_(
             reports.append(report)
             if len(reports) % 500 == 0 and not report.left:
                 say(f"{len(reports):,} files so far.")
-    if not dry_run and any(report.results for report in reports):
+    adopted = not dry_run and _adopt_logbooks(store, sources)
+    if adopted or (not dry_run and any(report.results for report in reports)):
         refresh_alerts(store)
     _require_success(reports, sources)
+
+
+def _adopt_logbooks(store: "Store", sources: list[str]) -> bool:
+    """Another store's journal folder brings its decisions. Gives whether there were any."""
+    from kernwatch.store.adopting import adopt_decisions
+
+    found = False
+    for folder in (Path(source, store.logbook_folder.name) for source in sources):
+        if os.path.isdir(folder) and folder.resolve() != store.logbook_folder:  # noqa: PTH112
+            gained = adopt_decisions(store, folder)
+            if gained["triage"] or gained["hiding"]:
+                found, notes = True, count_of(gained["triage"], "triage note")
+                say(f"Took {notes} and {count_of(gained['hiding'], 'hiding mark')} from {folder}.")
+    return found
 
 
 def _hints(naming: Naming, describing: Describing) -> "Hints":

@@ -5,6 +5,7 @@ A group is a dataclass whose fields are options. A command takes the group as on
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
@@ -45,6 +46,8 @@ def open_store(db: Path | None, *, for_reading: bool = False) -> "Store":
     lost = not store.exists and store.logbook_folder.is_dir()
     if lost:
         say(f"{store.path} is gone, but its journal is there; `kernwatch rebuild` brings it back.")
+    elif os.path.exists(store.loss_mark):  # noqa: PTH110
+        say(f"Warning: {store.path} took a lost store's place; `kernwatch rebuild` joins the two.")
     for message in recover(store):
         say(message)
     if for_reading and not store.exists and not lost:

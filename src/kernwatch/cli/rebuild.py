@@ -27,6 +27,13 @@ def rebuild(db: Db = None) -> None:
         f"Rebuilt {path}: {count_of(done.results, 'result')} in {count_of(done.runs, 'run')}, and "
         f"{count_of(done.notes, 'triage note')}."
     )
+    for file in done.overruling:
+        say(
+            f"Warning: the times in {file} differ from the old store's, and were taken. If the "
+            "file is wrong, move it away, put the old store back, and rebuild again."
+        )
+    if done.without_decisions:
+        say("Warning: the journal has no .logbook folder, so notes and hidden runs are not known.")
     if done.old_file:
         say(f"The old file is kept as {done.old_file}; delete it when you are content.")
     refresh_alerts(open_store(db))

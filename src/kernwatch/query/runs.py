@@ -88,6 +88,6 @@ def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
         newest = ", ".join(commit[:12] for commit in reversed(known[-3:]))
         raise InputError(
             f"Unknown commit {reference!r}: no run has it. The newest are {newest}; "
-            "`kernwatch runs` lists all."
+            "`kernwatch runs` lists all, and with --hidden those that are hidden."
         )
     return runs[runs["commit"] == matches[0]]

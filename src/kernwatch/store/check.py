@@ -1,7 +1,5 @@
 """Whether a store is whole, and whether its journal could make it again."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +11,12 @@ from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.survey import (
-    Held,
     StoredPart,
     Survey,
+    other_times,
     part_named_by,
     read_stored_parts,
+    read_totals,
     run_files,
     survey,
 )
@@ -50,8 +49,6 @@ _DOUBLED = """
         SELECT run_key, count(*) - list_unique(list(kernel_key)) AS doubled
         FROM results GROUP BY ALL
     ) USING (run_key) WHERE doubled > 0 ORDER BY run_key"""
-_TOTALS = """SELECT run, count(*), coalesce(sum(time_us), 0)
-             FROM results JOIN runs USING (run_key) GROUP BY run"""
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def check_store(store: Store) -> Checked:
             paths, parts = run_files(store.journal_folder), read_stored_parts(connection)
             entries = logbook.read(connection, store.logbook_folder, logbook.ARRIVALS)
             arrived = {row["part"] for row in entries.rows}
-            totals = {row[0]: row[1:] for row in connection.execute(_TOTALS).fetchall()}
+            totals = read_totals(connection)
     except (DamagedError, duckdb.Error) as error:
         why = str(error.__cause__ or error).splitlines()[0].partition(". `kernwatch")[0]
         findings.append(_error("readable", str(store.path), f"It cannot be read: {why}."))
@@ -97,7 +94,10 @@ def check_store(store: Store) -> Checked:
         findings.append(_error("readable", str(store.path), "It is missing or empty."))
         parts = None
     found = survey(paths)
-    findings += [*_of_run_files(found, parts, arrived), *_of_times(found, parts or [], totals)]
+    findings += _of_run_files(found, parts, arrived)
+    for run, path in other_times(found, parts or [], totals).items():
+        fix = f"If the file is wrong, move it away. Either way, {_REBUILD.lower()}"
+        findings.append(_error("run_files", run, f"Its times differ from those in {path}.", fix))
     runs, results = {part.run for part in parts or ()}, sum(part.results for part in parts or ())
     return Checked(findings, len(runs), results, len(paths))
 
@@ -168,6 +168,13 @@ def _of_run_files(
                     f"{held.path} is cut short, at {held.results:,} of {part.results:,} results."
                 )
             yield _error("run_files", part.run, problem, _SALVAGE)
+    gone = arrived - stored.keys() - found.parts.keys() - unreadable
+    for name in sorted(gone) if parts is not None else ():
+        fix = (
+            "Copy its run file from a backup, and run `kernwatch rebuild`. To give it up, delete "
+            "its line from the logbook's arrivals.jsonl."
+        )
+        yield _error("run_files", name, "It was stored once, and is gone with its run file.", fix)
     for name, held in found.parts.items() if parts is not None else ():
         lacking = held.results - (stored[name].results if name in stored else 0)
         # A file that is still open is its collector's, or the next command's, to store.
@@ -178,20 +185,3 @@ def _of_run_files(
             else:
                 fix = "An import that was stopped leaves such a file. Import its source again."
                 yield Finding("warning", "run_files", str(held.path), problem, fix)
-
-
-def _of_times(
-    found: Survey, parts: list[StoredPart], totals: dict[str, tuple[int, float]]
-) -> Iterator[Finding]:
-    """A changed digit shows in the sum of a run's times."""
-    files: dict[str, list[Held]] = defaultdict(list)
-    for part in (part for part in parts if part.part in found.parts):
-        files[part.run].append(found.parts[part.part])
-    for run, (results, total_us) in totals.items():
-        same_count = results == sum(held.results for held in files[run])
-        if same_count and not math.isclose(
-            total_us, sum(held.total_us for held in files[run]), rel_tol=1e-11
-        ):
-            problem = f"Its times differ from those in {files[run][0].path}."
-            fix = f"{_REBUILD} To keep the store's times, move the file away first."
-            yield _error("run_files", run, problem, fix)

@@ -52,6 +52,11 @@ class Store:
         return self.journal_folder / ".logbook"
 
     @property
+    def loss_mark(self) -> Path:
+        """It exists from when a new file takes a lost one's place, until a rebuild."""
+        return self.logbook_folder / "store-was-lost"
+
+    @property
     def revision(self) -> tuple[int, ...]:
         """Changes whenever the store's content does, without opening it: a key for caches."""
         return tuple(number for file in (self.path, wal_of(self.path)) for number in _stamp(file))
@@ -180,6 +185,8 @@ class Store:
 
     def _create(self) -> None:
         wal_of(self.path).unlink(missing_ok=True)
+        if any(self.logbook_folder.glob("*.jsonl")):
+            self.loss_mark.touch()
         with self._unfinished() as unfinished:
             with closing(connect(unfinished, read_only=False)) as connection:
                 upgrade.initialise(connection).execute("CHECKPOINT")

@@ -14,6 +14,7 @@ from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.hashing import digest
 from kernwatch.model.run import RunData
 from kernwatch.model.units import count_of
+from kernwatch.paths import require_writable
 from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.connecting import DamagedError, connect
 from kernwatch.store.database import Store
@@ -21,7 +22,15 @@ from kernwatch.store.files import dated_name, put_in_place, set_aside, sync, wal
 from kernwatch.store.ingest import INTO, add_runs, ingest
 from kernwatch.store.joining import Joiner
 from kernwatch.store.salvage import salvage
-from kernwatch.store.survey import part_named_by, present_name, read_stored_parts, run_files, survey
+from kernwatch.store.survey import (
+    other_times,
+    part_named_by,
+    present_name,
+    read_stored_parts,
+    read_totals,
+    run_files,
+    survey,
+)
 
 # Runs are stored together up to this many results, which bounds memory.
 _BATCH_RESULTS = 100_000
@@ -36,6 +45,10 @@ class Rebuilt:
     old_file: Path | None = None
     # The runs whose files had to be written from the old store.
     salvaged: list[str] = field(default_factory=list)
+    # The run files whose times were taken over the old store's.
+    overruling: list[Path] = field(default_factory=list)
+    # Whether neither the old store nor a logbook could tell of notes and hidden runs.
+    without_decisions: bool = False
     # A sentence on each thing that could not be brought back.
     losses: list[str] = field(default_factory=list)
 
@@ -54,10 +67,12 @@ def rebuild_store(store: Store) -> Rebuilt:
         if store.exists:
             with store.as_it_is():
                 pass  # Refuses a newer store, or another program's file.
+    require_writable(store.path)
     done = Rebuilt()
     folder = store.path.with_name(f".{store.path.name}.rebuilding")
     with store.alone() as old:
         readable = old.exists and _save_what_it_has(old, done)
+        done.without_decisions = not (readable or old.logbook_folder.is_dir())
         shutil.rmtree(folder, ignore_errors=True)
         try:
             new = Store(folder / "new.duckdb")
@@ -71,6 +86,7 @@ def rebuild_store(store: Store) -> Rebuilt:
                 done.old_file = _keep(old.path)
             wal_of(old.path).unlink(missing_ok=True)
             put_in_place(new.path, old.path)
+            old.loss_mark.unlink(missing_ok=True)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     return done
@@ -89,6 +105,8 @@ def _save_what_it_has(old: Store, done: Rebuilt) -> bool:
         old.require_duckdb_file()
         with old.read() as connection:
             found = survey(run_files(old.journal_folder))
+            stored = read_stored_parts(connection), read_totals(connection)
+            done.overruling += other_times(found, *stored).values()
             for run in salvage(connection, old.journal_folder, found):
                 done.salvaged.append(run)
     return readable

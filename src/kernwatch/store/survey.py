@@ -1,5 +1,7 @@
 """What the journal folder holds, and what the store expects of it."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -73,3 +75,25 @@ def read_stored_parts(connection: Connection) -> list[StoredPart]:
     query = """SELECT part, run, results, complete FROM parts JOIN runs USING (run_key)
                ORDER BY parts.rowid"""
     return [StoredPart(*row) for row in connection.execute(query).fetchall()]
+
+
+def read_totals(connection: Connection) -> dict[str, tuple[int, float]]:
+    """Each run's count of results, and the sum of their times."""
+    query = """SELECT run, count(*), coalesce(sum(time_us), 0)
+               FROM results JOIN runs USING (run_key) GROUP BY run"""
+    return {row[0]: row[1:] for row in connection.execute(query).fetchall()}
+
+
+def other_times(
+    found: Survey, parts: list[StoredPart], totals: dict[str, tuple[int, float]]
+) -> dict[str, Path]:
+    """The runs whose files have other times than the store. A changed digit shows in the sum."""
+    files: dict[str, list[Held]] = defaultdict(list)
+    for part in (part for part in parts if part.part in found.parts):
+        files[part.run].append(found.parts[part.part])
+    return {
+        run: files[run][0].path
+        for run, (results, total_us) in totals.items()
+        if results == sum(held.results for held in files[run])
+        and not math.isclose(total_us, sum(held.total_us for held in files[run]), rel_tol=1e-11)
+    }

@@ -121,7 +121,11 @@ def _labelled(
     if not commit or not device:
         lacking = {"--commit SHA": commit, "--device NAME, such as --device MI300X": device}
         flags = " and ".join(flag for flag, value in lacking.items() if not value)
-        raise MissingFlagError(f"Neither the file nor its name says where it ran. Give {flags}.")
+        what = " or ".join(["its commit"] * (not commit) + ["its device"] * (not device))
+        nights = " For several nights, name each folder DATE.sha_SHA.timestamp_EPOCH." * (
+            not commit
+        )
+        raise MissingFlagError(f"Neither the file nor its name gives {what}. Give {flags}.{nights}")
     if not sheet.hints.lenient:
         _tell_defaults(sheet, defaults, project, branch, date)
     if device != UNKNOWN_DEVICE and not ceilings(device):
