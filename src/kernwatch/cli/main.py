@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and the one place where errors are printed."""
 
+import gc
 import os
 import signal
 import sys
@@ -112,6 +113,8 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # At the default of 700, collecting garbage takes a quarter of a short command's time.
+    gc.set_threshold(50_000)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)

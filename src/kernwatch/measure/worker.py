@@ -7,6 +7,7 @@ environment, where kernwatch is not installed: it loads this package from where 
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
@@ -185,13 +186,23 @@ def serve(descriptor: int, parent: int) -> None:
             return
         try:
             if service is None:
-                service, answer = pkgutil.resolve_name(name)(*arguments), None
+                service, answer = _make(name, arguments), None
             else:
                 answer = getattr(service, name)(*arguments)
             connection.send((None, answer))
         except Exception as error:
             traceback.print_exc()
             connection.send((describe(error), None))
+
+
+def _make(name: str, arguments: tuple[Any, ...]) -> Any:
+    """Collecting garbage would take a third of the time that importing torch does."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(name)(*arguments)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _prepare_to_die(parent: int) -> None:

@@ -1,9 +1,11 @@
 """Connecting to a DuckDB file, and what to tell the user when that fails."""
 
+import os
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import duckdb
@@ -17,6 +19,10 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "storage_compatibility_version": "v1.4.0",
     "autoinstall_known_extensions": False,
 }
+# In a notebook or under `python -c`, DuckDB would draw one on stdout.
+_QUIET = "SET enable_progress_bar = false"
+# By process, since an engine's threads do not survive a fork. None has a file open.
+_idle: dict[int, list[duckdb.DuckDBPyConnection]] = defaultdict(list)
 # These come from a statement or its values. A bad checksum is a bare `duckdb.Error`.
 _NOT_THE_FILE = (duckdb.ProgrammingError, duckdb.DataError, duckdb.IntegrityError)
 _NO_ROOM = re.compile("No space left|quota exceeded|File too large|Out of Memory")
@@ -29,12 +35,35 @@ class DamagedError(JobError):
 
 
 def connect(path: Path, *, read_only: bool) -> duckdb.DuckDBPyConnection:
+    name = f"duckdb:{path}"
+    return _patiently(path, lambda: duckdb.connect(name, read_only, _CONFIG).execute(_QUIET))
+
+
+@contextmanager
+def attached(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    """For reading. Starting DuckDB costs ten times what opening a file does, so it is kept."""
+    try:
+        engine = _idle[os.getpid()].pop()
+    except IndexError:
+        engine = duckdb.connect(config=_CONFIG)
+    quoted = str(path).replace("'", "''")
+    attach = f"{_QUIET}; ATTACH 'duckdb:{quoted}' AS store (READ_ONLY); USE store"
+    with ExitStack() as on_failure:
+        on_failure.callback(engine.close)
+        with closing(engine.cursor()) as connection:
+            yield _patiently(path, lambda: connection.execute(attach))
+        engine.execute("DETACH store")
+        on_failure.pop_all()
+    _idle[os.getpid()].append(engine)
+
+
+def _patiently(
+    path: Path, open_file: Callable[[], duckdb.DuckDBPyConnection]
+) -> duckdb.DuckDBPyConnection:
     deadline = time.monotonic() + OUTSIDER_SECONDS
     while True:
         try:
-            connection = duckdb.connect(f"duckdb:{path}", read_only=read_only, config=_CONFIG)
-            # In a notebook or under `python -c`, DuckDB would draw one on stdout.
-            return connection.execute("SET enable_progress_bar = false")
+            return open_file()
         except duckdb.IOException as error:
             if "database file with version number" in str(error):
                 raise newer_store(path, "was written by a newer DuckDB") from error

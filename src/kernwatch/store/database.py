@@ -12,7 +12,7 @@ import duckdb
 from kernwatch.errors import InputError, JobError
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, upgrade
-from kernwatch.store.connecting import connect, explained, newer_store, not_a_store
+from kernwatch.store.connecting import attached, connect, explained, newer_store, not_a_store
 from kernwatch.store.files import copy_database, dated_name, put_in_place, remove_database, wal_of
 from kernwatch.store.lock import fair_lock, has_lock_files, make_lock_files
 
@@ -102,10 +102,10 @@ class Store:
             with _first_look:
                 # A file that is refused must not even gain lock files.
                 if not has_lock_files(self.path):
-                    with closing(connect(self.path, read_only=True)) as connection:
+                    with attached(self.path) as connection:
                         self._require_format(connection)
                     make_lock_files(self.path)
-            with self._turn(write=False), closing(connect(self.path, read_only=True)) as connection:
+            with self._turn(write=False), attached(self.path) as connection:
                 self._require_format(connection)
                 yield connection
 
