@@ -1,6 +1,8 @@
 """Every test gets a store of its own. Builds and toolchains are shared, and kept between runs."""
 
+import contextlib
 import functools
+import gc
 import json
 import os
 import subprocess
@@ -22,6 +24,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Toolchains come without bytecode, which each worker would otherwise compile again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+gc.set_threshold(50_000)
+# Stores sync every write, which a file system in memory does at once.
+with contextlib.suppress(OSError):
+    memory = os.statvfs("/dev/shm")
+    if memory.f_bavail * memory.f_frsize > 4e9 and not memory.f_flag & os.ST_NOEXEC:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -31,7 +31,7 @@ def test_cron_collects_the_quick_suite_from_anywhere(cli, db, tmp_path):
     for row in rows:
         assert (row["status"], row["clock"], len(row["commit"])) == ("ok", "host", 40)
         assert min(row["samples_us"]) <= row["time_us"] <= max(row["samples_us"])
-        assert bool(row["code_hash"]) == (row["backend"] == "iree")
+        assert row["code_hash"]  # For torch, its version stands in.
     with duckdb.connect(db, read_only=True) as connection:
         phases = connection.sql("SELECT phase FROM checkpoints ORDER BY time").fetchall()
         assert phases == [("start",), ("middle",), ("end",)]

@@ -15,7 +15,9 @@ from shlex import split
 
 import pytest
 
-from kernwatch.cli import collect, confirming
+from kernwatch.cli import confirming
+from kernwatch.cli.collecting import Collection
+from kernwatch.collect.budget import Budget
 from kernwatch.collect.build import Build, build_kernels
 from kernwatch.collect.cache import cache_root
 from kernwatch.collect.confirm import Suspect, Verdict, overall
@@ -164,7 +166,9 @@ def test_the_budget_and_a_failure_leave_the_run_alone(store, binaries, capsys, m
     job = Job(Build("cpu", [], cache_root()), run("c9", []).run.revision, "")
 
     def confirm():
-        collect._confirm(store, job, [alert.run], [CARD], Toolchains({}, print), 5)
+        collection = Collection(store, job, [CARD], Toolchains({}, print), 300, None)
+        collection.stored.append(alert.run)
+        collection.confirm(Budget(5))
         return capsys.readouterr().err
 
     assert f"`kernwatch confirm {alert.id}` settles it" in confirm()

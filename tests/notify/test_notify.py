@@ -20,7 +20,7 @@ def test_each_alert_is_sent_once_to_each_channel(cli, store, hook):
     assert "Sent 2 new alerts to Slack" in cli("notify").err
     assert "No new alerts" in cli("notify").err
     (message,) = hook.messages
-    assert message["text"].startswith("kernwatch: 1 regression, 1 overdue run")
+    assert message["text"].startswith("kernwatch: 1 regression and 1 overdue run")
     _, stale, regression = (block["text"]["text"] for block in message["blocks"])
     assert "No results from Made-up device" in stale
     listed = cli("alerts", "--format", "json").json()[0]

@@ -86,12 +86,12 @@ def test_a_bad_url_is_refused_before_the_job(url, message):
     assert "w0rd" not in str(raised.value)
 
 
-def test_a_missing_package_names_the_extra(monkeypatch):
+def test_a_missing_package_is_named(monkeypatch):
     def missing(protocol):
         raise ImportError(protocol)
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", missing)
-    with pytest.raises(JobError, match=r"kernwatch\[gcs\]"):
+    with pytest.raises(JobError, match="pip install gcsfs"):
         require_publishable("gs://team/x")
 
 
