@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS := not slow
 
-.PHONY: run install test lint pytest test-tools
+.PHONY: run install test test-all lint pytest test-tools
 
 run: install
 	$(BIN)/kernwatch collect --suite quick
@@ -14,6 +15,9 @@ install: .venv/compiled
 test:
 	@$(MAKE) --no-print-directory --jobs lint pytest
 
+test-all:
+	@$(MAKE) --no-print-directory test MARKS=
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,7 +28,7 @@ lint: .venv/installed
 pytest: export PYTHONDONTWRITEBYTECODE :=
 pytest: .venv/installed test-tools
 	command -v chromium >/dev/null || $(BIN)/playwright install chromium
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)"
 
 test-tools:
 	scripts/ensure_browser.sh

@@ -43,6 +43,7 @@ def listing(folder):
     return gzip.decompress((folder / ASSEMBLY_FILE).read_bytes()).decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "variants"),
     [

@@ -149,6 +149,7 @@ def test_builds_repeat_name_no_path_and_leave_no_triton_cache(build, tmp_path, m
     assert not [*(tmp_path / "home").rglob("*"), *launchers.rglob("*.hsaco")]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("gcc"), reason="Triton's launcher needs a C compiler")
 @pytest.mark.parametrize(
     ("target", "suffix", "threads"), [("sm_90", "cubin", 64), ("gfx942", "hsaco", 128)]

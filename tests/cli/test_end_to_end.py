@@ -64,6 +64,7 @@ def test_build_here_and_measure_where_there_is_no_compiler_or_store(cli, cli_pro
     assert [row["status"] for row in rows if row["backend"] == "torch"].count("ok") == 2
 
 
+@pytest.mark.slow
 def test_shards_join_and_repeats_stay_apart(cli, tmp_path):
     problems = ",".join(f"gemm-{size}x8x8-nn-f32-f32-f32" for size in range(1, 5))
     common = ["collect", "--device", "cpu", "--commit", "abcd1234", "--backend", "torch"]
@@ -79,6 +80,7 @@ def test_shards_join_and_repeats_stay_apart(cli, tmp_path):
         assert len({row["run"] for row in csv.DictReader(file)}) == 2
 
 
+@pytest.mark.slow
 def test_the_documented_backend_works(cli, tmp_path, monkeypatch):
     from kernwatch.backends.registry import backend_classes
 

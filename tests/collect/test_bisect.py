@@ -53,6 +53,7 @@ def test_the_slow_commit_is_named_and_equal_code_is_timed_once(bisect, repo, tmp
     assert not list(tmp_path.glob("cache/kernwatch/bisections/*/"))
 
 
+@pytest.mark.slow
 def test_fewest_builds_halves_the_range_whatever_the_code_does(bisect, repo):
     commits = make_repository(repo, 6, harmless={3, 4}, slow=1)
     found = bisect(commits, "--device", "cpu", "--fewest-builds").json()
@@ -61,6 +62,7 @@ def test_fewest_builds_halves_the_range_whatever_the_code_does(bisect, repo):
     assert found["binaries_timed"] == 3
 
 
+@pytest.mark.slow
 def test_ends_that_measure_the_same_blame_no_commit(bisect, repo, tmp_path, monkeypatch):
     settings = tmp_path / "kernwatch.toml"
     # Wide enough for a machine that runs other tests meanwhile.
@@ -72,6 +74,7 @@ def test_ends_that_measure_the_same_blame_no_commit(bisect, repo, tmp_path, monk
     assert len(found["steps"]) == 2
 
 
+@pytest.mark.slow
 def test_a_timeout_counts_as_slow_and_a_broken_commit_is_skipped(repo, tmp_path):
     commits = make_repository(repo, 4, harmless={2}, slow=3, broken={1})
     hang = tmp_path / "hang.pth"

@@ -45,6 +45,7 @@ def test_a_type_that_the_target_lacks_is_unsupported(cli):
     assert rows[PROBLEMS[0]]["reason"] == "gfx90a has no fp8 types"
 
 
+@pytest.mark.slow
 def test_the_users_flags_reach_the_compiler(cli):
     problem, flag = "gemm-1024x1024x1024-nt-f16-f32-f32", "--iree-llvmgpu-prefetch-num-stages=0"
     _, plain = build(cli, "gfx942", problems=[problem])

@@ -105,6 +105,7 @@ def test_one_binary_that_is_fast_again_was_noise_until_later_runs_disagree(store
     assert back.id == alert.id and back.evidence[-1] == "Later runs show the move again."
 
 
+@pytest.mark.slow
 def test_verdicts_and_an_old_binary_in_its_own_runtime(binaries):
     toolchain = Releases((), print).toolchain(parse_release("3.1.0"))
     (old_and_slow,) = build([SLOW], toolchain.name)

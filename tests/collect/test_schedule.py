@@ -41,6 +41,7 @@ def measure_on(cards, problems, tmp_path, chosen=None):
     return recorded
 
 
+@pytest.mark.slow
 def test_a_dead_card_hands_its_work_on(tmp_path):
     cards, problems = [*CARDS[:2], DEAD], [gemm(size, "f32") for size in range(1, 10)]
     assert {card_for(problem, cards) for problem in problems} == set(cards)

@@ -7,6 +7,7 @@ import sys
 import psutil
 
 QUICK_TO_GIVE_UP = """
+import pytest
 from kernwatch.cli.main import main
 from kernwatch.collect.fleet import cluster
 cluster._SILENT_SECONDS = 10
@@ -16,6 +17,7 @@ HANGING = ["--backend", "faulty", "--variant", "fault=build_hang"]
 HANGING += ["--problem", "gemm-8x8x8-nn-f32-f32-f32"]
 
 
+@pytest.mark.slow
 def test_a_build_moves_on_from_a_silent_worker_and_ends_with_its_collector(faulty, cluster):
     def compiling(host):
         cluster.wait_until(lambda: cluster.builds(host))

@@ -114,6 +114,7 @@ def test_a_lost_worker_a_second_collector_and_a_stop(cli, cluster, stalling, tmp
     )
 
 
+@pytest.mark.slow
 def test_a_kernel_that_kills_its_workers_ends_as_a_failure(cli, cluster, stalling, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     collector = stalling.start()

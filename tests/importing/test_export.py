@@ -47,6 +47,7 @@ kernels = st.lists(measurements, min_size=1, max_size=12, unique_by=lambda m: m.
 numbers = count()
 
 
+@pytest.mark.slow
 @settings(max_examples=3, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(kernels, names, st.booleans()), min_size=5, max_size=6))
 def test_export_then_import_gives_the_same_results(cli, stored, tmp_path, runs):

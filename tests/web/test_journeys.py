@@ -107,6 +107,7 @@ def test_text_from_files_shows_as_typed(page, site):
     assert not page.locator("img[src=x], a[href^=javascript]").count()
 
 
+@pytest.mark.slow
 def test_every_page_fits_a_dark_phone(page, site):
     page.emulate_media(color_scheme="dark")
     page.set_viewport_size({"width": 390, "height": 800})
@@ -121,6 +122,7 @@ def test_every_page_fits_a_dark_phone(page, site):
     expect(heading(page)).to_have_css("color", light)
 
 
+@pytest.mark.slow
 def test_a_new_run_appears_and_a_copied_link_stays(page, browser, serve, own_store, unpacked_wheel):
     """This server runs from a wheel, outside the checkout."""
     with serve(own_store, PYTHONPATH=unpacked_wheel) as address:
@@ -143,6 +145,7 @@ def test_a_new_run_appears_and_a_copied_link_stays(page, browser, serve, own_sto
         stranger.close()
 
 
+@pytest.mark.slow
 def test_triage_survives_a_restart(page, serve, own_store):
     """The second server is `streamlit run`, under a sub-path and with a token."""
     with serve(own_store) as address:

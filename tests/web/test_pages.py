@@ -86,6 +86,7 @@ def test_a_file_that_is_no_store_is_explained(db):
     assert "is not a kernwatch store" in Visit("").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
@@ -137,6 +138,7 @@ def test_a_parameter_that_a_page_lacks_is_not_dropped_silently(story):
     assert "Unknown last '7'" in Visit("?last=7").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "address", ["", "compare", "roofline", "backends", "runs", "kernel?problem="]
 )
