@@ -8,6 +8,7 @@ import psutil
 
 QUICK_TO_GIVE_UP = """
 import pytest
+import pytest
 from kernwatch.cli.main import main
 from kernwatch.collect.fleet import cluster
 cluster._SILENT_SECONDS = 10
