@@ -5,10 +5,9 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 QUICK_TO_GIVE_UP = """
-import pytest
-import pytest
 from kernwatch.cli.main import main
 from kernwatch.collect.fleet import cluster
 cluster._SILENT_SECONDS = 10
