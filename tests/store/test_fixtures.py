@@ -1,9 +1,6 @@
 """What a release wrote opens, whole, in every later one. Mend the code, never the fixtures."""
 
-import gzip
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -14,26 +11,14 @@ from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.rebuild import rebuild_store
 from kernwatch.store.upgrade import FORMAT
+from released import FIXTURES, require_rows
 
-FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 OF_RUN_FILES = ("all_measurements", "parts", "checkpoints", "peaks", "ancestry")
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
 def folder(request):
     return FIXTURES / f"format{request.param}"
-
-
-def require_rows(store, folder, tables=None):
-    """A later format may add columns."""
-    expected = json.loads(gzip.decompress((folder / "expected.json.gz").read_bytes()))
-    with store.read() as connection:
-        for table in tables or expected:
-            texts = connection.execute(f"SELECT to_json(entry) FROM {table} AS entry").fetchall()
-            rows, wanted = [json.loads(text) for (text,) in texts], expected[table]
-            found = [{column: row[column] for column in wanted[0]} for row in rows]
-            assert sorted(found, key=str) == sorted(wanted, key=str), table
-    return expected
 
 
 def test_a_store_opens_and_its_journal_alone_rebuilds_it(folder, db):

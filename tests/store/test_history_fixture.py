@@ -1,0 +1,109 @@
+"""A store that a team has worked in, and built folders, as c90b2d2 wrote them."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from kernwatch.collect.folder import read_folder
+from kernwatch.formats.runfile import read_run_file
+from kernwatch.model.alert import TRIAGE_STATES
+from kernwatch.query.alerts import get_alert
+from kernwatch.store.check import check_store
+from kernwatch.store.database import Store
+from released import FIXTURES, HISTORY, IDS, TOLD, require_rows
+
+
+@pytest.fixture
+def released(db, monkeypatch):
+    monkeypatch.setenv("KERNWATCH_CONFIG", str(HISTORY / "settings.toml"))
+    shutil.unpack_archive(HISTORY / "store.zip", db.parent)
+    return db
+
+
+@pytest.fixture
+def built(tmp_path):
+    shutil.unpack_archive(HISTORY / "built.zip", tmp_path)
+    return tmp_path / "built"
+
+
+def cut_to(wanted, found):
+    """Without the keys that were added since."""
+    if isinstance(wanted, dict) and isinstance(found, dict):
+        return {key: cut_to(wanted[key], found[key]) for key in wanted if key in found}
+    if isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
+        return list(map(cut_to, wanted, found))
+    return found
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_the_commands_answer_as_the_release_did(cli, released, rebuilt):
+    if rebuilt:
+        released.unlink()
+        cli("rebuild")
+    for question, wanted in TOLD["answers"].items():
+        assert cut_to(wanted, cli(*shlex.split(question)).json()) == wanted, question
+    store = Store(released)
+    expected = require_rows(store, HISTORY)
+    assert {row["state"] for row in expected["triage"]} == set(TRIAGE_STATES)
+    assert get_alert(store, IDS["merged"]).id == IDS["heir"]
+    split = get_alert(store, IDS["split"])
+    assert (split.split_from, split.state) == (IDS["divided"], "accepted")
+    assert check_store(store).findings == []
+
+
+def test_its_run_file_is_imported(cli, db):
+    cli("import", HISTORY / "runs.jsonl.gz")
+    require_rows(Store(db), HISTORY, ["all_measurements", "parts", "ancestry"])
+
+
+def test_a_folder_built_for_gfx942_is_read(built):
+    build = read_folder(built / "gfx942").build
+    (entry,) = build.entries
+    assert (build.target, entry.backend, entry.status) == ("gfx942", "iree", "built")
+    assert entry.codegen["matrix_instructions"] > 0
+    assert (build.root / entry.artifact / "module.vmfb").is_file()
+
+
+def measured(cli, folder):
+    output = folder / "measured.jsonl"
+    cli("measure", folder, "--output", output, status=None)
+    (data,) = read_run_file(output)
+    return data.measurements
+
+
+def test_a_folder_of_torch_kernels_is_measured(cli, built):
+    assert [row.status for row in measured(cli, built / "cpu-torch")] == ["ok", "ok"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the module is for x86-64")
+def test_a_folder_of_iree_kernels_is_measured(cli, built):
+    import iree.runtime as rt
+
+    (module,) = (built / "cpu-iree").rglob("module.vmfb")
+    try:
+        rt.VmModule.copy_buffer(rt.VmInstance(), module.read_bytes())
+    except ValueError as error:
+        if "version" not in str(error):
+            raise
+        pytest.skip("IREE's own runtime no longer loads that compiler's modules")
+    assert [row.status for row in measured(cli, built / "cpu-iree")] == ["ok"]
+
+
+def test_other_code_may_not_write_a_released_format(tmp_path):
+    source = FIXTURES.parents[1] / "src"
+    changed = shutil.copytree(source, tmp_path / "src", ignore=shutil.ignore_patterns("*.pyc"))
+    with (changed / "kernwatch/store/upgrade.py").open("a") as file:
+        file.write("FORMAT = 1\n")
+    done = subprocess.run(
+        [sys.executable, FIXTURES / "make_history.py"],
+        env=os.environ | {"PYTHONPATH": str(changed)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "Only the code of c90b2d2 may write format 1" in done.stderr
