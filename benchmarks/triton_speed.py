@@ -1,5 +1,7 @@
 """Our Triton kernels' speed as a share of torch's, in one run.
 
+Each of torch's variants is a baseline of its own: `default` is what users get.
+
     kernwatch collect --problems benchmarks/triton_problems.csv --backend triton,torch --sweep \\
         --db scratch.duckdb --output RUN_FILE
     python benchmarks/triton_speed.py RUN_FILE
@@ -20,13 +22,15 @@ def main() -> None:
     shares: dict[str, list[float]] = {}
     for peer in (result for result in timed if result.backend == "torch"):
         ours = [r for r in timed if r.backend == "triton" and r.problem == peer.problem]
+        if not ours:
+            continue
         best = min(ours, key=lambda result: result.time_us)
-        op = peer.kernel.problem.op
-        shares.setdefault(f"{op}, best variant", []).append(peer.time_us / best.time_us)
+        pair = f"{peer.kernel.problem.op} against torch {peer.variant}"
+        shares.setdefault(f"{pair}, our best variant", []).append(peer.time_us / best.time_us)
         for default in (result for result in ours if result.variant == "default"):
-            shares.setdefault(f"{op}, default", []).append(peer.time_us / default.time_us)
-        print(f"{peer.time_us / best.time_us:5.0%} {best.kernel}")
-    for name, values in shares.items():
+            shares.setdefault(f"{pair}, our default", []).append(peer.time_us / default.time_us)
+        print(f"{peer.time_us / best.time_us:5.0%} {best.kernel}, against torch {peer.variant}")
+    for name, values in sorted(shares.items()):
         print(f"{data.run.device}, {name}: {geometric_mean(values):.0%} over {len(values)}")
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class _Blas(TorchBackend):
     ops = ("gemm",)
+    variant_keys = ()
     # torch's name for the library: on ROCm "cublas" is rocBLAS and "cublaslt" hipBLASLt.
     library: ClassVar[str]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.backends.base import Backend, Launch
 from kernwatch.model.device import Card
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class TorchBackend(Backend):
+    variant_keys: ClassVar[Sequence[str]] = ("sdpa",)
+
     def environment(self, target: str) -> dict[str, str]:
         # TunableOp would pick other kernels from night to night.
         return {"PYTORCH_TUNABLEOP_ENABLED": "0", "PYTORCH_MIOPEN_SUGGEST_NHWC": "1"}
@@ -27,4 +29,4 @@ class TorchBackend(Backend):
     ) -> Launch:
         from kernwatch.backends.torch.ops import launch
 
-        return launch(kernel.problem, inputs, card)
+        return launch(kernel.problem, inputs, card, kernel.params.get("sdpa"))

@@ -18,6 +18,13 @@ from kernwatch.model.device import Card
 from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.model.problem import Attention, Conv, Gemm, Problem
 
+# The values of the variant key `sdpa`.
+FUSED_ATTENTION = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
 
 def torch_dtype(dtype: str) -> torch.dtype:
     found: torch.dtype = getattr(torch, DTYPES[dtype].torch_name)
@@ -36,7 +43,11 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def launch(problem: Problem, inputs: Sequence[Tensor], card: Card) -> Launch:
+def launch(
+    problem: Problem, inputs: Sequence[Tensor], card: Card, sdpa: str | None = None
+) -> Launch:
+    if sdpa and not isinstance(problem, Attention):
+        raise Unsupported("the variant key sdpa is for attention only")
     # A problem's types are binding: no tf32 for f32, and no 16-bit partial sums for an f32 sum.
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
@@ -47,7 +58,7 @@ def launch(problem: Problem, inputs: Sequence[Tensor], card: Card) -> Launch:
     if isinstance(problem, Conv):
         return _conv(problem, inputs)
     assert isinstance(problem, Attention)
-    return _attention(problem, inputs, card)
+    return _attention(problem, inputs, card, sdpa)
 
 
 def _gemm(problem: Gemm, inputs: Sequence[Tensor], card: Card) -> Launch:
@@ -106,14 +117,16 @@ def _conv(problem: Conv, inputs: Sequence[Tensor]) -> Launch:
     return _converted(call, problem.dtype, problem.out_dtype, notes)
 
 
-def _attention(problem: Attention, inputs: Sequence[Tensor], card: Card) -> Launch:
-    """One fused implementation is pinned, or an odd shape would silently time the math path."""
+def _attention(
+    problem: Attention, inputs: Sequence[Tensor], card: Card, sdpa: str | None
+) -> Launch:
+    """The math path is never allowed, or an odd shape would silently time it."""
+    if sdpa and sdpa not in FUSED_ATTENTION:
+        raise Unsupported(f"there is no sdpa={sdpa}; give one of {', '.join(FUSED_ATTENTION)}")
     if problem.dtype in FP8:
         raise Unsupported("torch has no fp8 attention")
-    flash = problem.head_dim_qk == problem.head_dim_v and (
-        card.vendor == "cpu" or (problem.dtype != "f32" and problem.head_dim_qk <= 256)
-    )
-    implementation = SDPBackend.FLASH_ATTENTION if flash else SDPBackend.EFFICIENT_ATTENTION
+    allowed = [FUSED_ATTENTION[sdpa]] if sdpa else list(FUSED_ATTENTION.values())
+    note = None
     query, key, value = inputs
     attend = partial(
         functional.scaled_dot_product_attention,
@@ -126,17 +139,21 @@ def _attention(problem: Attention, inputs: Sequence[Tensor], card: Card) -> Laun
         attend = partial(attend, is_causal=True)
     elif problem.causal and problem.seq_q > 1:
         attend = partial(attend, attn_mask=_bottom_right_mask(problem, card))
+        # torch hands this mask to flash or the memory-efficient kernel, and builds it for others.
+        note = "includes building the causal mask" if sdpa == "cudnn" else None
 
     def call() -> Tensor:
         try:
-            with sdpa_kernel(implementation):
+            # Without set_priority, torch chooses among these in its own order.
+            with sdpa_kernel(allowed):
                 return attend()
         except RuntimeError as error:
             if "No available kernel" in str(error) or "No viable backend" in str(error):
-                raise Unsupported("torch has no fused attention for this shape") from error
+                kind = sdpa or "fused"
+                raise Unsupported(f"torch has no {kind} attention for this shape") from error
             raise
 
-    return Launch(call, note=None if flash else "torch's memory-efficient attention, not flash")
+    return Launch(call, note=note)
 
 
 def _bottom_right_mask(problem: Attention, card: Card) -> Tensor:
