@@ -10,7 +10,7 @@ from typing import Any
 
 import iree.runtime as rt
 
-from kernwatch.backends.hip_library import align_hip_library, require_one_hip_library
+from kernwatch.backends.hip_library import align_hip_library, keep_rccl_out, require_one_hip_library
 from kernwatch.backends.iree.compiler import MODULE_FILE, PACKED_MODULE_FILE
 from kernwatch.model.device import Card
 
@@ -20,9 +20,16 @@ def open_device(card: Card) -> tuple[Any, Any]:
     if card.vendor == "cpu":
         rt.flags.parse_flags(f"--task_topology_group_count={card.compute_units}")
         return rt.VmInstance(), rt.get_driver("local-task").create_default_device()
+    name = "hip" if card.vendor == "amd" else "cuda"
+    if name not in rt.query_available_drivers():
+        raise RuntimeError(
+            f"this IREE runtime was built without its {name.upper()} driver; build it with "
+            f"IREE_HAL_DRIVER_{name.upper()}=ON, and delete any CMakeCache.txt that says OFF"
+        )
     if card.vendor == "amd":
         align_hip_library(os.environ)
-    driver = rt.get_driver("hip" if card.vendor == "amd" else "cuda")
+        keep_rccl_out()
+    driver = rt.get_driver(name)
     device = driver.create_device(find_device(driver.query_available_devices(), card))
     if card.vendor == "amd":
         require_one_hip_library()
