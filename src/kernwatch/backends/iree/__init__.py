@@ -1,5 +1,6 @@
 """IREE: linalg MLIR compiled for llvm-cpu, CUDA or HIP."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -12,6 +13,16 @@ from kernwatch.model.problem import Attention, Conv, Gemm
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def why_not_timed(runtime_version: str, card: Card) -> str | None:
+    """The leak was fixed late in January 2025, among the nightlies that led to 3.2.0."""
+    if card.vendor == "amd" and re.match(r"(2\.9|3\.[01])\.|3\.2\.0rc202501", runtime_version):
+        return (
+            f"IREE's runtime {runtime_version} never frees a call's output on HIP, so timing would "
+            "fill the card; use IREE 3.2.0 or later"
+        )
+    return None
 
 
 class IreeBackend(Backend):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernwatch.backends.base import Launch, Unsupported
+from kernwatch.backends.iree import IreeBackend, why_not_timed
 from kernwatch.backends.iree.device import open_device, open_module
 from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.model.device import Card
@@ -35,6 +36,8 @@ def load_module(
     card: Card,
 ) -> Launch:
     """`signature` describes each argument and then the result. A call returns when it is done."""
+    if reason := why_not_timed(IreeBackend().runtime_versions()["iree-runtime"], card):
+        raise Unsupported(reason)
     _, device = open_device(card)
     context, module = open_module(folder, card)
     entry = module.lookup_function(function)
@@ -60,6 +63,9 @@ def load_module(
 
 def _copy_out(device: Any, source: Any, card: Card) -> Tensor:
     """As bytes, and as a copy, because not every driver can export a buffer from its own pool."""
+    if card.vendor != "cpu":
+        # torch hands out memory that its queued work still uses, and IREE has its own stream.
+        torch.cuda.synchronize()
     size = source.byte_length()
     if not _takes_access(device):
         # These releases refuse to copy into torch's memory, so go by way of the host's.

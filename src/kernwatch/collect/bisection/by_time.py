@@ -16,20 +16,20 @@ _MOST = 0.8
 class TimeBisection:
     def __init__(self, session: Session, timer: Interleaver, min_change: float) -> None:
         self._session, self._timer, self._min_change = session, timer, min_change
-        self._steps, self._last = session.steps, session.last
+        self._steps, self._first, self._last = session.steps, 0, session.last
         # How the new end compares with the old: `slower`, `faster`, or None if one of them fails.
         self._direction: str | None = None
 
     def run(self, *, fewest_builds: bool = False) -> Finding:
         session = self._session
         session.require_ends(lambda step: step.code)
-        overall, verdict = self._compare(0, self._last)
-        first, last = self._steps[0], self._steps[self._last]
+        overall, verdict = self._compare_ends()
+        first, last = self._steps[self._first], self._steps[self._last]
         if "ok" not in (first.status, last.status):
             raise JobError(f"Neither end runs here. The older: {first.remark}")
         if verdict == "same":
             assert overall is not None
-            return session.not_reproduced("measures the same", overall.value)
+            return self._not_reproduced(overall)
         if verdict == "unclear":
             return self._unclear("the two ends", overall)
         first.side, last.side = "old", "new"
@@ -44,12 +44,39 @@ class TimeBisection:
             return finding
         return self._unclear(" and ".join(map(session.label, step)) + ", where it led,", None)
 
+    def _compare_ends(self) -> tuple[Ratio | None, str]:
+        """`unsupported` says nothing of the kernel, so the search starts after such revisions."""
+        session = self._session
+        compared = self._compare(0, self._last)
+        first, last = self._steps[0], self._steps[self._last]
+        if last.status == "unsupported":
+            raise JobError(f"{session.label(self._last)} cannot be timed: {last.remark}.")
+        if first.status != "unsupported":
+            return compared
+        session.say(f"Skipping {session.label(0)}: {first.remark}.")
+        _, self._first = narrow(range(self._last + 1), self._side_of_support)
+        if self._first == self._last:
+            raise JobError(
+                f"No {session.line.noun} before {session.label(self._last)} can be timed: "
+                f"{first.remark}. --codegen bisects on the code alone."
+            )
+        return self._compare(self._first, self._last)
+
+    def _side_of_support(self, place: int) -> Side:
+        step = self._session.build(place)
+        if not step.code:
+            return None
+        if not step.status:
+            self._note(place, *self._timer.time([self._session.binary(place)]))
+        return "old" if step.status == "unsupported" else "new"
+
     def _search_by_code(self, fewest_builds: bool) -> tuple[int, int]:
+        first, last = self._first, self._last
         if fewest_builds:
-            return narrow(range(self._last + 1), self._side_of_code)
-        changes = code_changes(0, self._last, lambda place: self._session.build(place).code)
-        self._session.say(f"The code changes at {len(changes):,} of {self._last:,} steps.")
-        low, high = narrow([0, *(after for _, after in changes)], self._side_of_code)
+            return narrow(range(first, last + 1), self._side_of_code)
+        changes = code_changes(first, last, lambda place: self._session.build(place).code)
+        self._session.say(f"The code changes at {len(changes):,} of {last - first:,} steps.")
+        low, high = narrow([first, *(after for _, after in changes)], self._side_of_code)
         # The code of `low` lasts until the next change.
         return next(before for before, after in changes if after > low), high
 
@@ -82,7 +109,7 @@ class TimeBisection:
             ratio = ratio_of(*timed)
             return ratio is not None and not ratio.low <= 1 <= ratio.high
 
-        binaries = [self._session.binary(one) for one in (place, 0, self._last)]
+        binaries = [self._session.binary(one) for one in (place, self._first, self._last)]
         timed = self._timer.time(binaries, decided)
         if broken := next((end for end in timed[1:] if not end.ok), None):
             raise JobError(
@@ -102,18 +129,20 @@ class TimeBisection:
         """One end fails, and the question is where that began or ended."""
         (timed,) = self._timer.time([self._session.binary(place)])
         self._note(place, timed)
-        ends = self._steps[0], self._steps[self._last]
+        ends = self._steps[self._first], self._steps[self._last]
         return next((end.side for end in ends if end.status == timed.result.status), None)
 
     def _verified(self, step: tuple[int, int], overall: Ratio | None) -> Finding | None:
         """Nothing is blamed until the step itself shows the change."""
-        if step == (0, self._last):
+        if step == (self._first, self._last):
             ratio = overall
         else:
             ratio, verdict = self._compare(*step)
             if verdict not in (self._direction, "fails"):
                 return None
         before, after = (self._steps[place] for place in step)
+        if "unsupported" in (before.status, after.status):
+            return None
         if ratio is None:
             # A crash tells nothing of a slowdown; a timeout does.
             if self._direction and "timeout" not in (before.status, after.status):
@@ -146,6 +175,15 @@ class TimeBisection:
     def _note(self, place: int, timed: Timed) -> None:
         step, result = self._steps[place], timed.result
         step.status, step.remark, step.time_us = result.status, result.reason, timed.time_us
+
+    def _not_reproduced(self, ratio: Ratio) -> Finding:
+        session = self._session
+        ends = " and ".join(map(session.label, (self._first, self._last)))
+        summary = (
+            f"Does not reproduce: {session.kernel} measures the same with {ends}. No "
+            f"{session.line.noun} is blamed."
+        )
+        return Finding("not_reproduced", summary, ratio=ratio.value)
 
     def _unclear(self, pair: str, ratio: Ratio | None) -> Finding:
         seen = f" (their ratio lies between {ratio.low:.3f} and {ratio.high:.3f})" if ratio else ""
