@@ -288,6 +288,8 @@ def _isolate(folder: Path) -> None:
         del os.environ[name]
     (folder / "kernwatch.toml").touch()
     os.environ["KERNWATCH_CONFIG"] = str(folder / "kernwatch.toml")
+    # It stops and kills collectors, which must not keep the machine's own waiting.
+    os.environ["KERNWATCH_LOCK_DIR"] = str(folder.absolute())
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from kernwatch.collect.cards import choose_cards
 from kernwatch.collect.confirm import Judge, Suspect
 from kernwatch.collect.folder import read_folder
 from kernwatch.collect.interleave import Binary, Interleaver
+from kernwatch.collect.locks import lock_cards
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.units import format_ratio
 
@@ -104,7 +105,7 @@ def main() -> None:
     with waiting_competitor() as competitor:
         card = choose_cards("cpu" if build.target == "cpu" else "gpu", None)[0]
         tell(f"{arguments.problem} on {card.device}")
-        with Interleaver(card, timeout=60) as timer:
+        with lock_cards([card], tell), Interleaver(card, timeout=60) as timer:
             judge = Judge(timer, card, AlertSettings().min_change)
             fast, slow = measure(timer, [Binary(built[kernel], build.root) for kernel in wanted])
             case = f"{fast.entry.variant} → {slow.entry.variant}, {fast.entry.clock} clock"

@@ -51,6 +51,8 @@ def isolated_from_the_user(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(CHECKOUT / ".test_cache"))
         patch.setenv("KERNWATCH_CONFIG", str(home / "kernwatch.toml"))
         patch.setenv("KERNWATCH_DB", str(home / "unused.duckdb"))
+        # Or each test process would wait for the others' turns on the CPU.
+        patch.setenv("KERNWATCH_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield
 
 

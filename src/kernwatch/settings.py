@@ -5,11 +5,14 @@ import os
 import tomllib
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.alert import AlertSettings
+
+ClockName = Literal["profiler", "events", "host"]
+CLOCKS = get_args(ClockName)
 
 _FILE_NAME = "kernwatch.toml"
 _PATH_KEYS = ("db", "repo")
@@ -21,6 +24,8 @@ class Settings:
     project: str = ""
     branch: str = ""
     repo: str = ""
+    # For GPUs. Empty means the profiler, or a fallback for a backend that it does not see.
+    clock: str = ""
     url: str = "http://localhost:8501"
     webhook: str = field(default="", repr=False)
     # Backend name to toolchain name or path.
@@ -62,6 +67,8 @@ def load_settings() -> Settings:
         elif not isinstance(value, type(defaults[key])):
             kind = "a table" if isinstance(defaults[key], dict) else "text in quotes"
             raise InputError(f"{path}: {key} must be {kind}, not {value!r}.")
+        if key == "clock" and value not in CLOCKS:
+            raise InputError(f"{path}: {unknown('clock', value, CLOCKS)}")
         if key in _PATH_KEYS:
             values[key] = str(path.parent / Path(value).expanduser())
     for backend, name in values.get("toolchains", {}).items():

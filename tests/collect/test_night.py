@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -13,9 +12,7 @@ import pytest
 
 from fake_github import serving
 from kernwatch.collect.budget import parse_duration
-from kernwatch.collect.turns import turn_on
 from kernwatch.errors import InputError
-from kernwatch.measure.host import cpu_card
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"
 COLLECT = ["collect", "--device", "cpu", "--commit", "abcd1234", "--problem", SMALL]
@@ -75,22 +72,6 @@ def test_a_failed_update_and_upload_lose_nothing_and_are_told(cli, tmp_path, mon
         *COLLECT[:4], "ef567890", *COLLECT[5:], "--backend", "torch", "--changed-since", "abcd"
     )
     assert "Skipped 1 kernel as identical to abcd1234; 0 left" in again.err
-
-
-def test_two_jobs_take_turns_on_a_card(db):
-    order, waiting = [], threading.Event()
-
-    def second():
-        with turn_on(db, [cpu_card()], lambda message: (order.append(message), waiting.set())):
-            order.append("second")
-
-    with turn_on(db, [cpu_card()], order.append):
-        (thread := threading.Thread(target=second)).start()
-        assert waiting.wait(60)
-        order.append("first")
-    thread.join()
-    assert order[0].startswith("Waiting for") and order[1:] == ["first", "second"]
-    assert not list(db.parent.iterdir())
 
 
 def test_lengths_of_time():

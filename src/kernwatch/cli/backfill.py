@@ -12,16 +12,16 @@ from kernwatch.cli import running
 from kernwatch.cli.options import Db, Names, Naming, Selecting, open_store
 from kernwatch.cli.output import say
 from kernwatch.cli.run_summary import require_results
-from kernwatch.cli.running import Building, Device, Gpus, Working
+from kernwatch.cli.running import Building, Clock, Device, Gpus, Working
 from kernwatch.collect import folder
 from kernwatch.collect.budget import Budget
 from kernwatch.collect.build import compiler_versions, has_source
 from kernwatch.collect.cards import choose_cards
 from kernwatch.collect.job import Job, built_run, start_run
+from kernwatch.collect.locks import lock_cards
 from kernwatch.collect.releases import Release, Releases, parse_release
 from kernwatch.collect.revision import RevisionFlags
 from kernwatch.collect.toolchains import Toolchains
-from kernwatch.collect.turns import turn_on
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.runfile import existing_runs
 from kernwatch.model.device import Card, parse_target
@@ -41,14 +41,16 @@ Target = Annotated[
 
 
 def choose_target(
-    target: str | None, device: str | None, gpus: str | None
+    target: str | None, device: str | None, gpus: str | None, clock: str | None
 ) -> tuple[str, list[Card]]:
     """What to build for, and the cards to measure on: none if `--target` is given."""
     if target is None:
         cards = choose_cards(device, gpus)
         return cards[0].target, cards
-    if device or gpus:
-        raise InputError("--target only builds, so it does not go with --device or --gpus.")
+    if device or gpus or clock:
+        raise InputError(
+            "--target only builds, so it does not go with --device, --gpus or --clock."
+        )
     return parse_target(target), []
 
 
@@ -63,6 +65,7 @@ def backfill(
     target: Target = None,
     device: Device = None,
     gpus: Gpus = None,
+    clock: Clock = None,
     find_links: FindLinks = None,
     again: Annotated[bool, Option("--again", help="Do not skip what is stored.")] = False,
     out: Annotated[
@@ -86,7 +89,8 @@ def backfill(
         folder.require_usable(out)
     if output:
         existing_runs(output)
-    target, cards = choose_target(target, device, gpus)
+    target, cards = choose_target(target, device, gpus, clock)
+    chosen_clock = running.choose_clock(clock, cards[0]) if cards else None
     selecting = replace(selecting, backend=selecting.backend or ["iree"])
     kernels = running.plan_kernels(target, selecting, building, working.toolchains()).kernels
     if not any(kernel.backend == "iree" for kernel in kernels):
@@ -98,7 +102,7 @@ def backfill(
     flags = RevisionFlags(naming.project, naming.commit, branch, naming.date, repo)
     filler = _Filler(
         store, Releases(find_links or (), say), flags, selecting, building, working,
-        target, cards, [] if again else kernels, out, output,
+        target, cards, chosen_clock, [] if again else kernels, out, output,
     )  # fmt: skip
     failed = []
     for release in wanted:
@@ -125,6 +129,7 @@ class _Filler:
     working: Working
     target: str
     cards: list[Card]
+    clock: str | None
     # A release that has a result for all of these is skipped.
     needed: list[Kernel]
     out: Path | None
@@ -140,6 +145,8 @@ class _Filler:
             if not self.out:
                 return
         with ExitStack() as cleanup:
+            if self.target == "cpu":  # A build would disturb another job's times.
+                cleanup.enter_context(lock_cards(self.cards, say))
             job = running.build_job(
                 self.target, self.selecting, Naming(), self.building, toolchains,
                 self.working.timeout, cleanup, named,
@@ -147,7 +154,9 @@ class _Filler:
             if self.out:
                 folder.write_folder(self.out / str(release), job)
             if not stored:
-                self._collect(job, toolchains)
+                if self.target != "cpu":
+                    cleanup.enter_context(lock_cards(self.cards, say))
+                self._collect(replace(job, clock=self.clock), toolchains)
 
     def _has(self, revision: Revision) -> bool:
         from kernwatch.query.results import load_results
@@ -164,6 +173,8 @@ class _Filler:
         results = load_results(self.store, runs, Selection())
         # A run in which nothing worked says more of the machine than of the release.
         working = results[results["status"].isin(["ok", "built"]) & (results["backend"] == "iree")]
+        if self.clock:  # IREE is not on torch's stream, so `events` times it with `host`.
+            working = working[(working["clock"] == "profiler") == (self.clock == "profiler")]
         results = results[results["run_key"].isin(working["run_key"])]
         have = set(results[["problem", "backend", "variant"]].itertuples(index=False, name=None))
         # A run that only builds leaves out the backends that have nothing to compile.
@@ -175,9 +186,8 @@ class _Filler:
 
         if self.cards:
             where = self.cards, toolchains, self.working.timeout, self.output
-            with turn_on(self.store.path, self.cards, say):
-                data = start_run(job, self.cards)
-                Collection(self.store, job, *where).measure(data, Budget(math.inf))
+            data = start_run(job, self.cards)
+            Collection(self.store, job, *where).measure(data, Budget(math.inf))
         else:
             store_built(self.store, data := built_run(job), self.output)
         # torch working beside it must not hide a release that ran nothing.

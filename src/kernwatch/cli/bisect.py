@@ -11,7 +11,7 @@ from typer import Argument, Option
 from kernwatch.cli.backfill import FindLinks, Target, choose_target
 from kernwatch.cli.options import Db, Format, Selecting, open_store
 from kernwatch.cli.output import Columns, print_json, print_records, printable, say
-from kernwatch.cli.running import Building, Device, Gpus, plan_kernels
+from kernwatch.cli.running import Building, Device, Gpus, SeriesClock, choose_clock, plan_kernels
 from kernwatch.collect.bisection.by_statistic import (
     bisect_statistic,
     require_statistic,
@@ -23,9 +23,9 @@ from kernwatch.collect.bisection.lines import GitLine, Line, ReleaseLine
 from kernwatch.collect.bisection.session import Finding, Session
 from kernwatch.collect.build import has_source, why_unsupported
 from kernwatch.collect.interleave import Interleaver, smallest_change
+from kernwatch.collect.locks import lock_cards
 from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.collect.toolchains import Toolchains
-from kernwatch.collect.turns import turn_on
 from kernwatch.errors import InputError
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.units import format_time
@@ -99,6 +99,7 @@ def bisect(
     target: Target = None,
     device: Device = None,
     gpus: Gpus = None,
+    clock: SeriesClock = None,
     fewest_builds: Annotated[
         bool, Option("--fewest-builds", help="Build fewer revisions, and time more of them.")
     ] = False,
@@ -112,27 +113,30 @@ def bisect(
     """Find the release or commit that changed one kernel. The same command again resumes it."""
     if codegen:
         require_statistic(codegen)
+        if clock:
+            raise InputError("--codegen times nothing, so leave --clock out.")
     lead = None
     if alert:
         from kernwatch.cli.bisect_alert import Lead
 
         lead = Lead(open_store(db), alert, selecting.parse())
         _require_code(lead.kernel)
-        codegen = codegen or (None if device or gpus else lead.statistic)
+        codegen = codegen or (None if device or gpus or clock else lead.statistic)
         if not (target or device or gpus):
             target, device = lead.where(only_build=bool(codegen))
     if codegen and not (target or device or gpus):
         raise InputError("--codegen needs to know what to build for. Add --target gfx942, say.")
     line = walking.line(revisions or [], lead)
-    built_for, cards = choose_target(target, device, gpus)
+    built_for, cards = choose_target(target, device, gpus, clock)
+    card = None if codegen or not cards else cards[0]
+    chosen_clock = choose_clock(clock, card, lead.clock if lead else None) if card else None
     kernel = lead.kernel if lead else _one_kernel(selecting, built_for)
     _require_fit(kernel, built_for, line)
-    card = None if codegen or not cards else cards[0]
     if lead and card and card.device != lead.alert.device:
         say(f"The alert is from {lead.alert.device}, and this is {card.device}.")
     say(f"Bisecting {kernel} for {built_for} over {len(line.names):,} {line.noun}s.")
     with ExitStack() as cleanup:
-        question = card.device if card else None
+        question = (card.device, chosen_clock) if card else None
         session = cleanup.enter_context(Session(line, kernel, built_for, question, timeout, say))
         if restart:
             session.finish()
@@ -140,8 +144,8 @@ def bisect(
         if lead and not revisions:
             lead.require_same_ends(session)
         if card:
-            turn = partial(turn_on, load_settings().store_path(db), [card], say)
-            timer = cleanup.enter_context(Interleaver(card, timeout, turn))
+            turn = partial(lock_cards, [card], say)
+            timer = cleanup.enter_context(Interleaver(card, timeout, turn, clock=chosen_clock))
             min_change = smallest_change(card, load_settings().alerts.min_change)
             finding = TimeBisection(session, timer, min_change).run(fewest_builds=fewest_builds)
         else:

@@ -26,6 +26,7 @@ class Lead:
         self._store, self.alert = store, alerts.get_alert(store, alert_id)
         row = alerts.selected_kernels(store, self.alert, selection).iloc[0]
         self.kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
+        self.clock = row.clock if isinstance(row.clock, str) else None
         # What a codegen alert is about. Other statistics may have moved at other revisions.
         self.statistic = row.worse_code if isinstance(row.worse_code, str) else None
         runs = list_runs(store, Scope())

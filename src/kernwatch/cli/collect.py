@@ -20,17 +20,19 @@ from kernwatch.cli.running import (
     Measuring,
     Working,
     build_job,
+    choose_clock,
     runs_to_measure,
 )
 from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.collect.cards import choose_cards
 from kernwatch.collect.job import start_run
+from kernwatch.collect.locks import lock_cards, lock_job
 from kernwatch.collect.site import HERE
-from kernwatch.collect.turns import only_start, turn_on
 from kernwatch.errors import JobError
 from kernwatch.formats.csv_writer import write_csv
 from kernwatch.formats.github_event import current_event
 from kernwatch.formats.runfile import existing_runs
+from kernwatch.measure.host import cpu_card
 from kernwatch.model.run import Measurement, RunData
 from kernwatch.model.selection import Selection
 from kernwatch.paths import require_writable
@@ -89,26 +91,31 @@ def collect(
             require_writable(output)
         site, event = HERE, current_event()
         cards = [] if fleet.scheduler else choose_cards(device, measuring.gpus)
-        where = cards or (fleet.scheduler, fleet.model, device)
+        card = cards[0] if cards else cpu_card() if device == "cpu" else None
+        clock = choose_clock(measuring.clock, card)
+        where = cards or (fleet.scheduler, fleet.model, device), clock
         asked = selecting, naming, building, working.toolchain, where, event and event.pull_request
-        cleanup.enter_context(only_start(store.path, repr(asked)))
+        cleanup.enter_context(lock_job(store.path, repr(asked)))
         turn = cleanup.enter_context(ExitStack())
         try:
             working = night.with_nightly(working)
             toolchains, timeout = working.toolchains(), working.timeout
             with night.budget.enforced():
                 if fleet.scheduler:
-                    site, cards = fleet.open(turn, device, working, building.cold, night_options)
+                    site, cards = fleet.open(
+                        turn, device, clock, working, building.cold, night_options
+                    )
                 target = cards[0].target
                 if site is HERE and target == "cpu":  # A build would disturb another job's times.
-                    turn.enter_context(turn_on(store.path, cards, say))
+                    turn.enter_context(lock_cards(cards, say))
                 job = build_job(
                     target, selecting, naming, building, toolchains, timeout, cleanup, site=site
                 )
                 if site is HERE and target != "cpu":
-                    turn.enter_context(turn_on(store.path, cards, say))
+                    turn.enter_context(lock_cards(cards, say))
         except OutOfTime:
             raise JobError(_NO_TIME) from None
+        job = replace(job, clock=clock)
         collection = Collection(store, job, cards, toolchains, timeout, run_file, site)
         skipped = []
         if changed_since is not None:
@@ -145,23 +152,28 @@ def _measure(
     def start(repeat: int) -> RunData:
         if skipped:  # The base's run has measured the device's peaks.
             return RunData(collection.job.new_run(collection.cards, repeat))
-        return start_run(collection.job, collection.cards, repeat, collection.site)
+        with night.budget.enforced():  # On a cluster, measuring the peaks may wait for a card.
+            return start_run(collection.job, collection.cards, repeat, collection.site)
+
+    def has_results(data: RunData) -> bool:
+        """A first run in which nothing worked is still published, and its alerts are sent."""
+        return bool(skipped) or night.attempt(partial(require_results, data, "ok"))
 
     earlier = collection.left_off(measuring.repeat) if measuring.resume else None
-    for later, (data, resumed) in enumerate(runs_to_measure(start, measuring.repeat, earlier)):
-        night.expect(collection.store, data.run.id)
-        try:
+    first = None
+    try:
+        for data, resumed in runs_to_measure(start, measuring.repeat, earlier):
+            first = first or data
+            night.expect(collection.store, data.run.id)
             collection.measure(data, night.budget, resumed=resumed, skipped=skipped)
-        except OutOfTime:
-            if not collection.stored:
-                raise JobError(_NO_TIME) from None
-            say("--time-budget has run out, so measuring ends here.")
-            night.budget = Budget(0)
-        # A first run in which nothing worked is still published, and its alerts are sent.
-        if not (skipped or later or night.attempt(partial(require_results, data, "ok"))):
-            return
-        if night.budget.left <= 0:
-            return
+            if data is first and not has_results(data):
+                return
+    except OutOfTime:
+        if not (first and collection.stored):
+            raise JobError(_NO_TIME) from None
+        say("--time-budget has run out, so measuring ends here.")
+        night.budget = Budget(0)
+        has_results(first)
 
 
 def _write_table(store: "Store", run_ids: list[str], path: Path) -> None:

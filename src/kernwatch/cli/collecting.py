@@ -55,7 +55,7 @@ class Collection:
         last = self._last_finished() if repeats > 1 else None
         if last and self.job.continues(last, self.cards, repeats):
             return last
-        say("No unfinished run has this commit, device and selection, so a new run starts.")
+        say("No unfinished run has this commit, device, selection and clock, so a new run starts.")
         return None
 
     def _last_finished(self) -> RunData | None:
@@ -86,7 +86,7 @@ class Collection:
                 with budget.enforced():
                     measure_run(
                         data,
-                        self.job.build,
+                        self.job,
                         self.cards,
                         writer,
                         self.toolchains,
@@ -101,7 +101,7 @@ class Collection:
                 if empty:
                     writer.path.unlink()
                 else:
-                    summarise(data)
+                    summarise(data, self.job.clock)
                     self.stored.append(_keep(self.store, writer.path, self.run_file))
 
     def confirm(self, budget: Budget) -> None:

@@ -1,5 +1,6 @@
 """`kernwatch confirm`"""
 
+from contextlib import closing
 from functools import partial
 from operator import itemgetter
 from typing import Annotated
@@ -8,9 +9,9 @@ from typer import Argument, Option
 
 from kernwatch.cli.options import Db, Format, Names, Selecting, open_store
 from kernwatch.cli.output import Columns, print_json, print_records, printable, say
-from kernwatch.cli.running import Working
+from kernwatch.cli.running import SeriesClock, Working, choose_clock
 from kernwatch.collect.confirm import USUAL_KERNELS
-from kernwatch.collect.turns import turn_on
+from kernwatch.collect.locks import lock_cards
 from kernwatch.errors import JobError
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.units import format_ratio, format_time
@@ -38,6 +39,7 @@ def confirm(
     gpus: Annotated[
         str | None, Option(metavar="LIST", help="The GPUs to choose among. [default: all]")
     ] = None,
+    clock: SeriesClock = None,
     old_toolchain: Annotated[
         str | None,
         Option(metavar="NAME", help="Run the old binary in this toolchain: its name or its path."),
@@ -53,8 +55,7 @@ def confirm(
     It takes the card that measured the alert, or else another of its model.
     """
     from kernwatch.analysis.confirmed import outcome
-    from kernwatch.cli.confirming import card_for, cards_here, find_case, make_judge, settle
-    from kernwatch.collect.interleave import Interleaver
+    from kernwatch.cli.confirming import Judges, card_for, cards_here, find_case, settle
     from kernwatch.collect.releases import Releases
     from kernwatch.collect.toolchains import resolve
     from kernwatch.query.alerts import alert_url, get_alert
@@ -64,21 +65,22 @@ def confirm(
     alert = get_alert(store, alert_id)
     toolchains, old = working.toolchains(), resolve(old_toolchain) if old_toolchain else None
     cards = cards_here(store, alert, gpus)
+    chosen_clock = choose_clock(clock, cards[0]) if clock else None
     case = find_case(store, alert, selecting.parse(), kernels, toolchains, old_toolchain=old)
     card = card_for(case, cards)
-    with Interleaver(card, working.timeout, partial(turn_on, store.path, [card], say)) as timer:
-        judge = make_judge(timer, card, Releases(find_links or (), say))
-        cause, rows = settle(store, case, judge)
+    turn, releases = partial(lock_cards, [card], say), Releases(find_links or (), say)
+    with closing(Judges(working.timeout, releases, clock=chosen_clock, turn=turn)) as judges:
+        cause, rows = settle(store, case, card, judges)
     alert = get_alert(store, alert.id)
     if output_format == "json":
         after = {key: getattr(alert, key) for key in ("id", "kind", "state", "confirmed", "title")}
         print_json(after | {"cause": cause, "url": alert_url(alert), "kernels": rows})
     else:
         print_records(rows, output_format, _COLUMNS)
-    closing = f"{cause}: {outcome(cause)}. The alert {alert.id} is {alert.state}."
+    summary = f"{cause}: {outcome(cause)}. The alert {alert.id} is {alert.state}."
     if output_format == "table":
-        print(printable(f"\n{closing}\n{alert_url(alert)}"))
+        print(printable(f"\n{summary}\n{alert_url(alert)}"))
     else:
-        say(closing)
+        say(summary)
     if cause == "unknown":
         raise JobError("The alert was not settled; the lines above say why.")

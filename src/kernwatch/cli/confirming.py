@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from kernwatch.analysis.confirmed import outcome
 from kernwatch.cli.output import say
+from kernwatch.cli.running import choose_clock
 from kernwatch.collect import toolchains as installed
 from kernwatch.collect.artifacts import rebuild_command
 from kernwatch.collect.cache import cache_root
@@ -143,6 +145,32 @@ def make_judge(
     return Judge(timer, card, smallest, partial(_own_toolchain, releases), deadline)
 
 
+@dataclass
+class Judges:
+    """Gives each kernel a judge with its series' clock, unless `clock` names another."""
+
+    timeout: float
+    releases: Releases | None = None
+    deadline: float = math.inf
+    clock: str | None = None
+    turn: Callable[[], AbstractContextManager[None]] = nullcontext
+    # Kept for as long as the card and the clock stay the same, since it holds workers.
+    _timer: Interleaver | None = None
+    _timer_for: tuple[Card, str | None] | None = None
+
+    def judge(self, suspect: Suspect, card: Card) -> Judge:
+        clock = choose_clock(self.clock, card, suspect.head.entry.clock)
+        if self._timer is None or self._timer_for != (card, clock):
+            self.close()
+            self._timer = Interleaver(card, self.timeout, self.turn, clock=clock)
+            self._timer_for = card, clock
+        return make_judge(self._timer, card, self.releases, self.deadline)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.close()
+
+
 def _own_toolchain(releases: Releases | None, entry: Measurement) -> Toolchain | None:
     """A release's compiler carries the version of its last nightly, so either may be meant."""
     nightly = read_release(entry.toolchain.get("iree-compiler", ""))
@@ -162,16 +190,18 @@ def _own_toolchain(releases: Releases | None, entry: Measurement) -> Toolchain |
         return None
 
 
-def settle(store: Store, case: Case, judge: Judge) -> tuple[str, list[dict[str, Any]]]:
+def settle(
+    store: Store, case: Case, card: Card, judges: Judges
+) -> tuple[str, list[dict[str, Any]]]:
     """Runs the kernels that fit before the deadline, and writes the cause on the alert."""
     verdicts: list[Verdict] = []
     rows, evidence = [], []
     for suspect in case.suspects:
-        if verdicts and time.monotonic() + suspect.seconds > judge.deadline:
+        if verdicts and time.monotonic() + suspect.seconds > judges.deadline:
             break
         entry = suspect.head.entry
-        say(f"Timing {entry.kernel} on {judge.card.label}.")
-        verdicts.append(verdict := judge.settle(suspect))
+        say(f"Timing {entry.kernel} on {card.label}.")
+        verdicts.append(verdict := judges.judge(suspect, card).settle(suspect))
         evidence.append(f"{entry.kernel}: {verdict.why}.")
         say(f"  {verdict.cause}: {verdict.why}.")
         kernel = {"problem": entry.problem, "backend": entry.backend, "variant": entry.variant}
@@ -194,8 +224,7 @@ def confirm_suspects(
 ) -> None:
     """For `collect`: the worst alerts first, for as long as `seconds` last."""
     deadline = time.monotonic() + seconds
-    timers: dict[Card, Interleaver] = {}
-    try:
+    with closing(Judges(seconds, deadline=deadline)) as judges:
         for alert in suspects:
             later = f"`kernwatch confirm {alert.id}` settles it."
             try:
@@ -203,13 +232,8 @@ def confirm_suspects(
                 if time.monotonic() + case.suspects[0].seconds > deadline:
                     say(f"--confirm-seconds leaves no time for {alert.title}; {later}")
                     continue
-                card = card_for(case, cards)
-                timer = timers.setdefault(card, Interleaver(card, seconds))
                 say(f"Confirming {alert.id}: {alert.title}.")
-                cause, _ = settle(store, case, make_judge(timer, card, None, deadline))
+                cause, _ = settle(store, case, card_for(case, cards), judges)
                 say(f"{alert.id}: {outcome(cause)}.")
             except KernwatchError as error:
                 say(f"Could not confirm {alert.id}. {error}")
-    finally:
-        for timer in timers.values():
-            timer.close()

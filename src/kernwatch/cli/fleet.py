@@ -61,6 +61,7 @@ class FleetOptions:
         self,
         turn: ExitStack,
         device: str | None,
+        clock: str | None,
         working: Working,
         cold: bool,
         night: NightOptions,
@@ -72,7 +73,7 @@ class FleetOptions:
         nightly = toolchains.find(NIGHTLY_TOOLCHAIN) if night.update_iree else None
         links = night.find_links or [NIGHTLY_LINKS]
         updates = {"iree": (nightly.requirements, links)} if nightly else {}
-        settings = Settings(working.chosen(), working.timeout, cold, updates)
+        settings = Settings(working.chosen(), working.timeout, cold, updates, clock)
         address, wait = str(self.scheduler), self.wait or _WAIT_SECONDS
         opened = open_fleet(address, settings, on_cpu=device == "cpu", wait=wait, say=say)
         fleet = turn.enter_context(opened)

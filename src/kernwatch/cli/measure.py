@@ -13,12 +13,14 @@ from kernwatch.cli.run_summary import require_results, summarise
 from kernwatch.cli.running import (
     Measuring,
     Working,
+    choose_clock,
     command_line,
     runs_to_measure,
 )
 from kernwatch.collect.cards import cards_for_target
 from kernwatch.collect.folder import read_folder
 from kernwatch.collect.job import measure_run, start_run
+from kernwatch.collect.locks import lock_cards
 from kernwatch.formats.runfile import RunWriter, existing_runs
 
 
@@ -31,23 +33,26 @@ def measure(
     working: Working,
 ) -> None:
     """Check and time a built folder into a run file. Needs no compiler and no store."""
-    job = replace(read_folder(folder), origin=command_line())
+    job = read_folder(folder)
     earlier = existing_runs(output)
     toolchains = working.toolchains()
     cards = cards_for_target(job.build.target, measuring.gpus)
+    job = replace(job, origin=command_line(), clock=choose_clock(measuring.clock, cards[0]))
     goes_on = measuring.resume and earlier and job.continues(earlier[-1], cards, measuring.repeat)
     if measuring.resume and not goes_on:
-        say(f"{output} ends in no unfinished run of this folder, so a new run starts.")
+        say(f"{output} ends in no unfinished run of this folder and clock, so a new run starts.")
     last = earlier[-1] if goes_on else None
-    for data, resumed in runs_to_measure(partial(start_run, job, cards), measuring.repeat, last):
-        with RunWriter(output) as writer:
-            if not resumed:
-                writer.write(data.run)
-            try:
-                measure_run(
-                    data, job.build, cards, writer, toolchains, ConsoleProgress(), working.timeout
-                )
-            finally:
-                summarise(data)
-        require_results(data, "ok")
+    runs = runs_to_measure(partial(start_run, job, cards), measuring.repeat, last)
+    with lock_cards(cards, say):
+        for data, resumed in runs:
+            with RunWriter(output) as writer:
+                if not resumed:
+                    writer.write(data.run)
+                try:
+                    measure_run(
+                        data, job, cards, writer, toolchains, ConsoleProgress(), working.timeout
+                    )
+                finally:
+                    summarise(data, job.clock)
+            require_results(data, "ok")
     say(f"Wrote {output}; store it with `kernwatch import {output}`.")

@@ -9,7 +9,7 @@ from kernwatch.model.run import STATUSES, Measurement, RunData
 from kernwatch.model.units import count_of
 
 
-def summarise(data: RunData) -> None:
+def summarise(data: RunData, chosen_clock: str | None = None) -> None:
     counts = Counter(result.status for result in data.measurements)
     listing = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
     # Shards join under the id of the first one stored, so a shard's own id may name no run.
@@ -29,7 +29,12 @@ def summarise(data: RunData) -> None:
         (r.backend, r.clock) for r in data.measurements if r.clock not in (None, "profiler")
     }
     for backend, clock in sorted(fallbacks) if data.run.target != "cpu" else ():
-        say(f"The profiler does not see {backend} here, so it was timed with the {clock} clock.")
+        if chosen_clock:
+            say(f"{backend} was timed with the {clock} clock.")
+        else:
+            say(
+                f"The profiler does not see {backend} here, so it was timed with the {clock} clock."
+            )
 
 
 def require_results(data: RunData, status: str) -> None:

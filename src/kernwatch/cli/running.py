@@ -21,10 +21,11 @@ from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
+from kernwatch.model.device import Card
 from kernwatch.model.run import Revision, RunData, parse_date
 from kernwatch.model.units import count_of
 from kernwatch.secrecy import redact
-from kernwatch.settings import load_settings
+from kernwatch.settings import CLOCKS, ClockName, load_settings
 
 Device = Annotated[
     Literal["cpu", "gpu"] | None,
@@ -33,6 +34,28 @@ Device = Annotated[
 Gpus = Annotated[
     str | None, Option(metavar="LIST", help="The GPUs to use, such as 3-7. [default: 0]")
 ]
+Clock = Annotated[
+    ClockName | None,
+    Option(help="What times a GPU's kernels. [default: the profiler, else a fallback]"),
+]
+SeriesClock = Annotated[
+    ClockName | None, Option(help="What times a GPU's kernels. [default: the alert's clock]")
+]
+
+
+def choose_clock(flag: str | None, card: Card | None, series: str | None = None) -> str | None:
+    """The flag, else the clock of the `series` under test, else the setting; None is automatic.
+
+    `card` is None for a cluster's GPUs, which are not known yet.
+    """
+    if card is None or card.vendor != "cpu":
+        return flag or (series if series in CLOCKS else load_settings().clock) or None
+    if flag not in (None, "host"):
+        raise InputError(
+            f"--clock {flag} needs a GPU, and this would measure the CPU, which has only the host "
+            "clock. Leave --clock out."
+        )
+    return flag
 
 
 @dataclass(frozen=True)
@@ -81,6 +104,7 @@ class Building:
 @dataclass(frozen=True)
 class Measuring:
     gpus: Gpus = None
+    clock: Clock = None
     repeat: Annotated[
         int, Option(metavar="N", min=1, max=1000, help="Make N runs, each in fresh workers.")
     ] = 1

@@ -29,12 +29,16 @@ class Job:
     shard: tuple[int, int] = (1, 1)
     date: str | None = None
     origin: str | None = None
+    # None is the profiler, or a fallback for a backend that it does not see.
+    clock: str | None = None
 
     def new_run(self, cards: Sequence[Card], repeat: int = 0) -> Run:
         """Without cards, a run that only builds."""
         device = cards[0].device if cards else self.build.target
         revision, started = self.revision, now()
-        same_job = (revision.project, revision.branch, revision.commit, device, self.plan_hash)
+        # Another clock makes another job, which neither resumes nor joins this one.
+        plan_hash = digest(self.plan_hash, self.clock) if self.clock else self.plan_hash
+        same_job = (revision.project, revision.branch, revision.commit, device, plan_hash)
         workflow = os.environ.get("GITHUB_RUN_ID")
         return Run(
             id=new_run_id() + (f"-r{repeat + 1}" if repeat else ""),
@@ -50,7 +54,7 @@ class Job:
             shard=self.shard[0],
             shards=self.shard[1],
             cards=list(cards),
-            plan_hash=self.plan_hash,
+            plan_hash=plan_hash,
             origin=self.origin,
         )
 
@@ -95,7 +99,7 @@ def start_run(job: Job, cards: Sequence[Card], repeat: int = 0, site: Site = HER
 
 def measure_run(
     data: RunData,
-    build: Build,
+    job: Job,
     cards: Sequence[Card],
     writer: RunWriter,
     toolchains: Toolchains,
@@ -111,14 +115,14 @@ def measure_run(
             data.measurements.append(item)
 
     done = {result.kernel for result in data.measurements}
-    waiting = [entry for entry in build.entries if entry.kernel not in done]
+    waiting = [entry for entry in job.build.entries if entry.kernel not in done]
     not_built = [entry for entry in waiting if entry.status != "built"]
     ready = [entry for entry in waiting if entry.status == "built"]
     clocks = {result.backend: result.clock for result in data.measurements if result.clock}
     try:
         writer.write(*not_built)
         data.measurements += not_built
-        shared = Shared(toolchains, build.root, timeout, clocks)
+        shared = Shared(toolchains, job.build.root, timeout, clocks, clock=job.clock)
         site.measure(ready, cards, shared, record, progress)
         data.complete = True
     finally:

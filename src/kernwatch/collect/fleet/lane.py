@@ -1,6 +1,7 @@
 """A lane whose card is in another machine."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,16 @@ class RemoteLane:
         self.has_measured = False
         self._seat, self._roster, self._shared = seat, roster, shared
         self._session = roster.session(seat.member, shared.stop, on_card=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """After an error the card stays locked until `close`."""
+        try:
+            self._roster.lock(self._session, self._seat)
+            yield
+            self._session.call("unlock")
+        except Lost as error:
+            raise self._lose(error) from error
 
     def measure(self, entry: Measurement) -> Measurement:
         try:

@@ -69,6 +69,12 @@ class FleetScheduler(Scheduler):
         self._assign(waiting)
         self._changed.notify_all()
 
+    def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
+        """An idle lane holds no lock: whoever waits for it may hold another lane's card."""
+        assert isinstance(lane, RemoteLane)
+        with lane.locked():
+            super()._work_through(lane, queue)
+
     def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
         assert isinstance(lane, RemoteLane)
         lane.close()  # Before another worker that sees this card can take it.

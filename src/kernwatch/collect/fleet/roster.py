@@ -21,6 +21,7 @@ from kernwatch.model.units import count_of
 TRIES = 3
 # The scheduler may still list a worker that has just died.
 _REST_SECONDS = 2
+_LOCK_POLL_SECONDS = 0.2
 
 
 @dataclass
@@ -68,6 +69,13 @@ class Roster:
 
     def session(self, member: Member, stop: threading.Event, *, on_card: bool = False) -> Session:
         return Session(self._cluster, member.peer, self._settings, stop, on_card=on_card)
+
+    def lock(self, session: Session, seat: Seat) -> None:
+        """Waits until the seat's card is locked, on its machine, for this session."""
+        if waiting := session.call("try_lock", seat.card):
+            self._say(f"{seat.member}: {waiting}")
+            while session.call("try_lock", seat.card):
+                session.sleep(_LOCK_POLL_SECONDS)
 
     def choose(self, model: str | None) -> list[Card]:
         """The cards of the run's one device: `model`, or else the one with the most cards."""

@@ -16,6 +16,7 @@ from kernwatch.collect import cache, toolchains
 from kernwatch.collect.build import affordable_jobs, compiler_versions, start_builder
 from kernwatch.collect.cards import measured_peaks, visible_gpus
 from kernwatch.collect.lane import Lane, Shared
+from kernwatch.collect.locks import lock_cards
 from kernwatch.collect.preload import preload
 from kernwatch.collect.progress import Progress
 from kernwatch.collect.toolchains import Toolchain, Toolchains
@@ -53,6 +54,7 @@ class Settings:
     cold: bool
     # For a backend whose toolchain the collector has just updated: pip's requirements and links.
     updates: Mapping[str, tuple[Sequence[str], Sequence[str]]]
+    clock: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,21 @@ class _WhenNeeded(Toolchains):
         return super().installed(backend)
 
 
+class _CardBusy(Exception):
+    pass
+
+
+def _do_not_wait(message: str) -> None:
+    raise _CardBusy(message)
+
+
 class Service:
     """Holds at most one process, a builder's or a lane's."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._toolchains = _WhenNeeded(settings.toolchains)
-        self._cleanup = ExitStack()
+        self._cleanup, self._card_lock = ExitStack(), ExitStack()
         self._builder: tuple[str, Worker] | None = None
         self._lane: Lane | None = None
 
@@ -96,13 +106,26 @@ class Service:
 
     @cached_property
     def _shared(self) -> Shared:
-        return Shared(self._toolchains, self._root, self._settings.timeout)
+        settings = self._settings
+        return Shared(self._toolchains, self._root, settings.timeout, clock=settings.clock)
 
     def close(self) -> None:
         self._close_builder()
+        self.unlock()
+        self._cleanup.close()
+
+    def try_lock(self, card: Card) -> str | None:
+        """None once the card is locked, else who has it. The collector does the waiting."""
+        try:
+            self._card_lock.enter_context(lock_cards([card], _do_not_wait))
+        except _CardBusy as busy:
+            return str(busy)
+        return None
+
+    def unlock(self) -> None:
         if self._lane:
             self._lane.close()
-        self._cleanup.close()
+        self._card_lock.close()
 
     def ready(self) -> None:
         """Answered as soon as Dask has started the session."""

@@ -47,6 +47,10 @@ class Session:
             self._start_by = None
         return self._send(method, arguments)
 
+    def sleep(self, seconds: float) -> None:
+        if self._stop.wait(seconds):
+            raise Stopped
+
     def close(self) -> None:
         if self._task is not None:
             self._cluster.tidy(self._peer, hosting.close, self._key)

@@ -55,6 +55,7 @@ class Fleet(Site):
             session = self._roster.session(seat.member, threading.Event(), on_card=True)
             try:
                 with closing(session):
+                    self._roster.lock(session, seat)
                     return list(session.call("peaks", seat.card, dtypes))
             except Lost as error:
                 self._roster.lose(seat.member, error)
@@ -93,6 +94,7 @@ class Fleet(Site):
             try:
                 with closing(self._roster.session(seat.member, stop, on_card=True)) as session:
                     send_builds(session, [str(entry.artifact) for entry in share], shared.artifacts)
+                    self._roster.lock(session, seat)
                     session.call("preload", share, seat.card)
             except Lost as error:  # Its modules are compiled when they are first run.
                 self._roster.lose(seat.member, error)
