@@ -1,10 +1,16 @@
 """Explanations, and alerts and gates on code that was only built."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import duckdb
 import pytest
 
 from kernwatch.analysis.codegen import fault_of
 from kernwatch.analysis.explain import explain, explain_group
+from kernwatch.collect.bisection.by_statistic import bisect_statistic
+from kernwatch.collect.bisection.session import Session, Step
+from kernwatch.model.run import Measurement
 from kernwatch.query.alerts import alert_records, follow_ups, set_triage
 from kernwatch.store.ingest import ingest
 from made_up import sha
@@ -17,6 +23,10 @@ GOOD = {
 }
 SPILLS = {"spills": 48, "scratch_bytes": 192, "occupancy": 2}
 SCALAR = {"matrix_instructions": 0}
+# By the byte, three such workgroups fit 64 KiB of LDS. In blocks of 512 bytes, two do.
+UNROUNDED = {"dispatches": 1, "lds_bytes": 21760, "occupancy": 3, "occupancy_limit": "lds"}
+ROUNDED = UNROUNDED | {"occupancy": 2, "lds_granularity": 512}
+SEVERAL = {"dispatches": 2}
 FEW = kernels(18)
 FEW_LARGE = LARGE & {kernel.problem for kernel in FEW}
 
@@ -55,6 +65,14 @@ def built(day, changes=None, **options):
         ({}, {"occupancy": 2, "workgroups": 16}, None),
         (SPILLS, {"occupancy": 1}, None),
         ({"spills": None, "occupancy": None}, SPILLS, None),
+        (UNROUNDED, ROUNDED, None),
+        (UNROUNDED, ROUNDED | {"lds_bytes": 32768}, None),
+        (UNROUNDED, ROUNDED | {"lds_bytes": 40000, "occupancy": 1}, "occupancy"),
+        (UNROUNDED | {"lds_bytes": 21504}, ROUNDED, "occupancy"),
+        (ROUNDED | {"lds_bytes": 21504, "occupancy": 3}, UNROUNDED, "occupancy"),
+        (UNROUNDED | SEVERAL, ROUNDED | SEVERAL, None),
+        (UNROUNDED | SEVERAL, ROUNDED | SEVERAL | {"occupancy": 1}, "occupancy"),
+        (UNROUNDED | {"threads": 0, "occupancy": "some"}, ROUNDED, None),
         ({}, {"spills": "many", "matrix_instructions": None}, None),
     ],
 )
@@ -162,3 +180,33 @@ def test_a_store_without_the_newer_columns_gains_them(store):
     with store.read() as connection:
         assert connection.execute("SELECT explanation FROM alerts").fetchone()[0]
         assert connection.execute("FROM confirmations").fetchall() == []
+
+
+@pytest.mark.parametrize("same_code", [True, False])
+def test_rounding_lds_up_is_no_loss_of_occupancy(store, cli, same_code):
+    old, new = built(1, UNROUNDED), built(2, ROUNDED)
+    if same_code:
+        pairs = zip(new.measurements, old.measurements, strict=True)
+        new.measurements = [replace(ours, code_hash=its.code_hash) for ours, its in pairs]
+    ingest(store, [old, new])
+    assert not alerts(store)
+    cli("compare", "--fail-on-regression", sha("c1"), sha("c2"))
+    ingest(store, [built(3, ROUNDED | {"lds_bytes": 40000, "occupancy": 1})])
+    (alert,) = alerts(store)
+    assert alert.title.endswith("lost occupancy") and alert.commit == sha("c3")
+    ingest(store, [built(4, ROUNDED | {"lds_bytes": 32768})])
+    assert not alerts(store)
+
+
+def test_a_resumed_bisection_does_not_blame_the_rounding_of_lds(monkeypatch):
+    def entry(stats):
+        values = {"status": "built", "code_hash": "same", "codegen": GOOD | stats}
+        return Measurement(problem=FEW[0].problem, backend="iree", **values)
+
+    line = SimpleNamespace(names=["old", "new"], identity=(), noun="release", label=str)
+    session = Session(line, entry({}).kernel, "gfx942", None, 60, print)
+    monkeypatch.setattr(session, "binary", lambda _: SimpleNamespace(entry=entry(ROUNDED)))
+    session.steps[0] = Step(entry(UNROUNDED))
+    with session:
+        assert bisect_statistic(session, "occupancy").outcome == "not_reproduced"
+        session.finish()

@@ -13,12 +13,13 @@ import pytest
 
 from kernwatch.backends import Kernel
 from kernwatch.backends.iree import dumps
-from kernwatch.backends.statistics import occupancy, ptx_stats
+from kernwatch.backends.statistics import amd_stats, ptx_stats
 from kernwatch.collect import cache
 from kernwatch.collect.artifacts import find_artifacts
 from kernwatch.collect.build import build_kernels
 from kernwatch.collect.progress import Progress
 from kernwatch.collect.toolchains import Toolchains
+from kernwatch.model.hashing import digest
 from kernwatch.model.problem import parse_problem
 
 GEMM = "gemm-1024x1024x1024-nt-f16-f32-f32"
@@ -95,17 +96,37 @@ def test_eviction_takes_the_least_recently_used_and_spares_todays(tmp_path):
     assert left(0) == {"today", "this morning"}
 
 
+@pytest.mark.parametrize("at_launch", [False, True])
 @pytest.mark.parametrize(
-    ("vgprs", "lds", "threads", "expected"),
+    ("target", "vgprs", "lds", "threads", "expected"),
     [
-        (123, 17664, 256, (3, "lds")),
-        (129, 0, 256, (3, "registers")),
-        (24, 0, 1024, (8, "hardware")),
-        (40, 65536, 64, (0.25, "lds")),
+        ("gfx942", 123, 17664, 256, (3, "lds")),
+        ("gfx942", 129, 0, 256, (3, "registers")),
+        ("gfx942", 24, 0, 1024, (8, "hardware")),
+        ("gfx942", 40, 65536, 64, (0.25, "lds")),
+        ("gfx942", 40, 42 * 512, 256, (3, "lds")),
+        ("gfx942", 40, 42 * 512 + 4, 256, (2, "lds")),
+        ("gfx90a", 40, 42 * 512 + 4, 256, (2, "lds")),
+        ("gfx950", 40, 42 * 1280, 256, (3, "lds")),
+        ("gfx950", 40, 42 * 1280 + 4, 256, (2, "lds")),
     ],
 )
-def test_occupancy(vgprs, lds, threads, expected):
-    assert occupancy(vgprs, lds, threads, "gfx942") == expected
+def test_occupancy(target, vgprs, lds, threads, expected, at_launch):
+    """Triton, and IREE up to 3.5, ask for their LDS at the launch."""
+    listing = (
+        f".amdgpu_metadata\n  - .group_segment_fixed_size: {0 if at_launch else lds}\n"
+        f"    .max_flat_workgroup_size: {threads}\n    .symbol: main.kd\n"
+        f"    .vgpr_count: {vgprs}\n.end_amdgpu_metadata\n"
+    )
+    stats = amd_stats(listing, target, {"main": lds} if at_launch else {})
+    assert (stats["occupancy"], stats["occupancy_limit"]) == expected
+
+
+def test_a_build_cached_with_unrounded_lds_is_not_reused():
+    entry = build(GEMM, "gfx942")
+    inputs = (entry.problem, entry.source_hash, entry.flags_hash, [])
+    assert entry.artifact != digest(2, "iree", "gfx942", None, entry.toolchain, inputs)
+    assert entry.codegen["lds_granularity"] == 512
 
 
 def test_static_shared_memory_counts_for_the_ptx_function_that_uses_it():

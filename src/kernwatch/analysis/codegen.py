@@ -4,6 +4,7 @@ import re
 from math import prod
 
 from kernwatch.analysis.explain import Stats, number
+from kernwatch.model.occupancy import comparable
 
 # What can get worse, the gravest first, with the words for a title.
 FAULTS = {
@@ -28,7 +29,8 @@ def fault_of(base: Stats, head: Stats) -> str | None:
         return None  # They gain far more than the registers that they take can cost.
     if _more_spills(base, head):
         return "spills"
-    return "occupancy" if _fewer_waves(base, head) and not _traded(base, head) else None
+    fewer = _fewer_waves(*comparable(base, head))
+    return "occupancy" if fewer and not _traded(base, head) else None
 
 
 def _more_spills(base: Stats, head: Stats) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
+from kernwatch.model.occupancy import LDS_GRANULARITY, occupancy
+
 Stats = dict[str, Any]
 
-# Registers in a SIMD's file and bytes of LDS in a compute unit, where they are known.
-_LIMITS = {"gfx90a": (512, 65536), "gfx942": (512, 65536), "gfx950": (512, 163840)}
 _AMD_MATRIX = re.compile(r"^\s*(v_(?:s?mfma|s?wmma)\w*)", re.MULTILINE)
 _AMD_INSTRUCTION = re.compile(
     r"^\s+(?:[sv]|ds|global|buffer|flat|scratch)_(?!nop|code_end)", re.MULTILINE
@@ -40,9 +40,10 @@ def amd_stats(listing: str, target: str, dynamic_lds: Mapping[str, int]) -> Stat
         "instructions": len(_AMD_INSTRUCTION.findall(listing)),
         **_matrix_stats(_AMD_MATRIX.findall(listing)),
     }
-    if target in _LIMITS:
+    if granularity := LDS_GRANULARITY.get(target):
+        stats["lds_granularity"] = granularity
         stats["occupancy"], stats["occupancy_limit"] = min(
-            occupancy(f["vgpr_count"], f["lds"], f["max_flat_workgroup_size"], target)
+            occupancy(f["vgpr_count"], f["lds"], f["max_flat_workgroup_size"], granularity)
             for f in functions
         )
     return stats
@@ -58,18 +59,6 @@ def _amd_functions(listing: str, dynamic_lds: Mapping[str, int]) -> list[dict[st
                 lds = numbers["group_segment_fixed_size"] + dynamic_lds.get(symbol[1], 0)
                 functions.append(numbers | {"lds": lds})
     return functions
-
-
-def occupancy(vgprs: int, lds_bytes: int, threads: int, target: str) -> tuple[float, str]:
-    """Waves for each SIMD, and what limits them. A compute unit has 4 SIMDs of up to 8 waves."""
-    register_file, lds_size = _LIMITS[target]
-    waves_in_group = -(-threads // 64)
-    by_registers = min(8, register_file // max(8, -(-vgprs // 8) * 8))
-    groups = 4 * by_registers // waves_in_group
-    limit = "registers" if by_registers < 8 else "hardware"
-    if lds_bytes and lds_size // lds_bytes < groups:
-        groups, limit = lds_size // lds_bytes, "lds"
-    return groups * waves_in_group / 4, limit
 
 
 def ptx_stats(listing: str, dynamic_lds: Mapping[str, int]) -> Stats | None:

@@ -22,7 +22,7 @@ from kernwatch.model.run import Measurement
 
 MAX_BYTES = 10 << 30
 # Raise this when an entry's files, code hash or statistics change.
-_LAYOUT = 2
+_LAYOUT = 3
 OUTCOME_FILE = "outcome.json"
 # The source and the flags, as the backend gave them.
 RECIPE_FILE = "recipe.json.gz"

@@ -5,6 +5,7 @@ from typing import Any
 from kernwatch.collect.bisection.search import Side, narrow
 from kernwatch.collect.bisection.session import Finding, Session, Step
 from kernwatch.errors import InputError, unknown
+from kernwatch.model.occupancy import is_unrounded
 
 STATISTICS = (
     *("builds", "matrix_instructions", "spills", "occupancy", "code_hash", "vgprs", "sgprs"),
@@ -37,6 +38,10 @@ def value_of(step: Step, statistic: str) -> Any:
 
 
 def bisect_statistic(session: Session, statistic: str | None) -> Finding:
+    # A resumed step with such an occupancy is built again, so that all steps count LDS alike.
+    for place, saved in list(session.steps.items()):
+        if saved.entry and is_unrounded(saved.entry.codegen or {}):
+            del session.steps[place]
     about_building = statistic in (None, "builds")
     session.require_ends(lambda step: step.entry if about_building else step.code)
     first, last = session.steps[0], session.steps[session.last]
