@@ -1,5 +1,7 @@
 import os
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,30 @@ def test_every_op_builds_for_the_mi300_without_a_gpu_and_then_comes_from_the_cac
         again, rows = build(cli, "gfx942", *flags)
         assert f"{cached} were cached" in again.err
         assert {problem: row["code_hash"] for problem, row in rows.items()} == hashes
+
+
+@pytest.mark.parametrize(
+    ("target", "plugin", "switch"),
+    [
+        ("gfx942", "rocm|hip", "IREE_TARGET_BACKEND_ROCM=ON"),
+        ("sm_90", "cuda", "IREE_TARGET_BACKEND_CUDA=ON"),
+        ("cpu", "llvmcpu", "IREE_TARGET_BACKEND_LLVM_CPU=ON"),
+    ],
+)
+def test_a_compiler_without_the_target_names_its_switch_once(
+    cli, db, tmp_path, monkeypatch, target, plugin, switch
+):
+    real = Path(find_spec("iree.compiler").origin).parent / "_mlir_libs/iree-compile"
+    tool = tmp_path / "iree-compile"
+    tool.write_text(f'#!/bin/sh\n{real} "$@" | grep -vE -e "--iree-({plugin})-"\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("IREE_TOOL_PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    selection = "--problem", ",".join(PROBLEMS[1:]), "--backend", "iree"
+    done = cli("build", "--target", target, *selection, status=3)
+    assert done.err.count(switch) == 1 and "CMakeCache.txt" in done.err
+    assert not list(tmp_path.glob("cache/kernwatch/builds/*/"))
+    assert cli("runs", "--format", "json").json() == []
 
 
 def test_a_type_that_the_target_lacks_is_unsupported(cli):

@@ -93,6 +93,10 @@ def affordable_jobs() -> int:
 
 
 def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
+    """A backend's `JobError` is about its toolchain and not this kernel, so it ends the job."""
+    kind, _, message = str(error).partition(": ")
+    if kind == JobError.__name__:
+        raise JobError(f"Cannot build with {kernel.backend}. {message}") from error
     status = "timeout" if isinstance(error, WorkerTimeout) else "build_failed"
     return Measurement.of(kernel, status, reason=f"while building, {error}", log=error.log)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from kernwatch.backends import assembly
 from kernwatch.backends.base import BuildError, Code
 from kernwatch.backends.iree import dumps
+from kernwatch.errors import JobError
 from kernwatch.model.device import vendor_of
 from kernwatch.model.hashing import digest
 
@@ -22,6 +23,12 @@ MODULE_FILE = "module.vmfb"
 PACKED_MODULE_FILE = f"{MODULE_FILE}.gz"
 # IREE describes no NVIDIA GPU between these. The driver compiles their PTX for any later one.
 _CUDA_TARGETS = (60, 70, 75, 80, 86, 87, 89)
+# For each vendor: the switch that builds its target into IREE, and the flag that it then has.
+_TARGET_SWITCHES = {
+    "amd": ("IREE_TARGET_BACKEND_ROCM", "--iree-rocm-target", "--iree-hip-target"),
+    "nvidia": ("IREE_TARGET_BACKEND_CUDA", "--iree-cuda-target"),
+    "cpu": ("IREE_TARGET_BACKEND_LLVM_CPU", "--iree-llvmcpu-target-cpu"),
+}
 
 
 def package_versions(package: str, label: str) -> dict[str, str]:
@@ -70,17 +77,23 @@ def accepted_flag(*spellings: str) -> str | None:
 
 def target_flags(target: str) -> list[str]:
     vendor = vendor_of(target)
+    switch, *spellings = _TARGET_SWITCHES[vendor]
+    if not (arch := accepted_flag(*spellings)):
+        raise JobError(
+            f"This IREE compiler was built without the target for {target}. Build it again with "
+            f"{switch}=ON. Delete its CMakeCache.txt first, which keeps the old setting; pip's is "
+            "in compiler/build/b."
+        )
     if vendor == "amd":
-        arch = accepted_flag("--iree-rocm-target", "--iree-hip-target")
         return ["--iree-hal-target-device=hip", f"{arch}={target}"]
     if vendor == "nvidia":
         known = int(target[3:]) if int(target[3:]) in _CUDA_TARGETS else 80
-        return ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{known}"]
+        return ["--iree-hal-target-device=cuda", f"{arch}=sm_{known}"]
     backends = accepted_flag("--iree-hal-local-target-device-backends")
     device = ["--iree-hal-target-device=local", f"{backends}=llvm-cpu"]
     return [
         *(device if backends else ["--iree-hal-target-backends=llvm-cpu"]),
-        "--iree-llvmcpu-target-cpu=host",
+        f"{arch}=host",
         "--iree-llvmcpu-debug-symbols=false",
     ]
 
