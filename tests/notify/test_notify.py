@@ -129,3 +129,17 @@ def test_a_failed_night_is_told_without_its_secrets(hook, monkeypatch, capsys):
     assert "failed. No GPU answered" in message["blocks"][0]["text"]["text"]
     assert "ghp_" not in json.dumps(message)
     assert "was not told" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("variable", ["KERNWATCH_WEBHOOK", "SLACK_WEBHOOK_URL"])
+@pytest.mark.parametrize(
+    "path", ["triggers/T01/23/abc", "triggers/E01/23/abc", "workflows/T01/A2/3/a"]
+)
+def test_a_slack_workflow_gets_only_strings(cli, store, hook, monkeypatch, variable, path):
+    monkeypatch.delenv("KERNWATCH_WEBHOOK")
+    monkeypatch.setenv(variable, f"{hook.origin}/{path}")
+    assert "Sent 2 new alerts to Slack" in cli("notify").err
+    send_failure("No GPU answered")
+    digest, failure = hook.messages
+    assert "1 regression" in digest["text"] and "No GPU answered" in failure["text"]
+    assert {type(value) for value in (*digest.values(), *failure.values())} == {str}

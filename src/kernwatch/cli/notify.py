@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from kernwatch.report.webhook import Webhook
     from kernwatch.store.database import Store
 
+Style = Literal["slack", "workflow", "json"]
+
 JSON_BATCH = 100
 _SLACK_VARIABLE = "SLACK_WEBHOOK_URL"
 
@@ -32,8 +34,8 @@ def notify(
         Option("--webhook", metavar="URL", help="Where to post; also KERNWATCH_WEBHOOK."),
     ] = None,
     style: Annotated[
-        Literal["slack", "json"] | None,
-        Option(help="Slack's blocks, or plain JSON. [default: by the address]"),
+        Style | None,
+        Option(help="Slack's blocks, a Slack workflow's text, or JSON. [default: by the address]"),
     ] = None,
     unconfirmed: Annotated[
         bool, Option("--unconfirmed", help="Do not wait until an alert is confirmed.")
@@ -47,12 +49,12 @@ def notify(
     """
     url = address if url is None else url
     webhook = None if dry_run and url is None and not _configured() else _webhook(url)
-    slack = style == "slack" if style else webhook is None or _is_slack(webhook)
+    style = style or (_style_of(webhook) if webhook else "slack")
     store, scope = reading.open()
     if webhook and not dry_run:
-        _send(store, scope, webhook, slack=slack, unconfirmed=unconfirmed)
+        _send(store, scope, webhook, style, unconfirmed=unconfirmed)
     elif alerts := _news(store, scope, webhook.channel if webhook else "", unconfirmed):
-        for _, message in _messages(store, scope, alerts, slack):
+        for _, message in _messages(store, scope, alerts, style):
             print_json(message)
         say(f"{count_of(len(alerts), 'new alert')} would be sent. This was a dry run.")
 
@@ -64,7 +66,7 @@ def require_webhook() -> None:
 
 def send_digest(store: "Store", scope: "Scope") -> None:
     webhook = _webhook()
-    _send(store, scope, webhook, slack=_is_slack(webhook), unconfirmed=False)
+    _send(store, scope, webhook, _style_of(webhook), unconfirmed=False)
 
 
 def send_failure(message: str) -> None:
@@ -73,9 +75,8 @@ def send_failure(message: str) -> None:
 
     try:
         webhook = _webhook()
-        webhook.post(
-            failure_message(socket.gethostname(), redact(message), slack=_is_slack(webhook))
-        )
+        slack = _style_of(webhook) == "slack"
+        webhook.post(failure_message(socket.gethostname(), redact(message), slack=slack))
     except KernwatchError as error:
         say(f"The webhook was not told of the failure. {error}")
     else:
@@ -92,17 +93,20 @@ def _webhook(flag: str | None = None) -> "Webhook":
     if url := (_configured() if flag is None else flag).strip():
         return Webhook(url)
     raise InputError(
-        "There is no webhook. Set KERNWATCH_WEBHOOK, or webhook in kernwatch.toml, or give "
-        "`kernwatch notify` an address with --webhook."
+        "There is no webhook. Set KERNWATCH_WEBHOOK, or give `kernwatch notify` an address with "
+        "--webhook."
     )
 
 
-def _is_slack(webhook: "Webhook") -> bool:
-    return webhook.is_slack or webhook.url == os.environ.get(_SLACK_VARIABLE, "").strip()
+def _style_of(webhook: "Webhook") -> Style:
+    if webhook.is_slack_workflow:
+        return "workflow"
+    named_slack = webhook.url == os.environ.get(_SLACK_VARIABLE, "").strip()
+    return "slack" if webhook.is_slack or named_slack else "json"
 
 
 def _send(
-    store: "Store", scope: "Scope", webhook: "Webhook", *, slack: bool, unconfirmed: bool
+    store: "Store", scope: "Scope", webhook: "Webhook", style: Style, *, unconfirmed: bool
 ) -> None:
     from kernwatch.query.untold import mark_told
     from kernwatch.store.notifications import senders_turn
@@ -115,14 +119,14 @@ def _send(
             return
         # A store that cannot record the sending would have them sent at every call.
         mark_told(store, webhook.channel, [])
-        for told, message in _messages(store, scope, alerts, slack):
+        for told, message in _messages(store, scope, alerts, style):
             count = count_of(len(told), "new alert")
             try:
                 webhook.post(message)
             except JobError as error:
                 again = "The next `kernwatch notify` tries again."
                 raise JobError(f"Could not send {count}. {error} {again}") from None
-            say(f"Sent {count} to {'Slack' if slack else 'the webhook'}.")
+            say(f"Sent {count} to {'the webhook' if style == 'json' else 'Slack'}.")
             mark_told(store, webhook.channel, told)
     if load_settings().base_url == Settings.url:
         say(f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address.")
@@ -144,16 +148,16 @@ def _news(store: "Store", scope: "Scope", channel: str, unconfirmed: bool) -> li
 
 
 def _messages(
-    store: "Store", scope: "Scope", alerts: list[Alert], slack: bool
+    store: "Store", scope: "Scope", alerts: list[Alert], style: Style
 ) -> Iterator[tuple[list[Alert], dict[str, Any]]]:
     """Each with the alerts that it tells of. People get one message; a program gets every alert."""
     from kernwatch.query.alerts import alert_records
     from kernwatch.query.links import page_url
-    from kernwatch.report.chat import json_digest, slack_digest
+    from kernwatch.report.chat import json_digest, slack_digest, text_digest
 
     inbox = page_url("alerts", vars(scope))
-    if slack:
-        yield alerts, slack_digest(alerts, inbox)
+    if style != "json":
+        yield alerts, (slack_digest if style == "slack" else text_digest)(alerts, inbox)
         return
     for start in range(0, len(alerts), JSON_BATCH):
         batch = alerts[start : start + JSON_BATCH]

@@ -1,4 +1,4 @@
-"""A webhook's messages: Slack's blocks, or plain JSON whose `text` other chats can show."""
+"""A webhook's messages: Slack's blocks, or JSON whose `text` a workflow or chat can show."""
 
 import html
 import json
@@ -51,14 +51,19 @@ def slack_digest(alerts: list[Alert], inbox_url: str) -> Message:
     return _slack_message(f"{summary}. {inert(alerts[0].title)}", parts)
 
 
-def json_digest(alerts: list[Alert], records: list[dict[str, Any]], inbox_url: str) -> Message:
-    """`records` are the alerts' JSON. Their kernels, which may be thousands, are left out."""
+def text_digest(alerts: list[Alert], inbox_url: str) -> Message:
+    """Only strings: a Slack workflow's variables can be neither lists nor objects."""
     parts = [
         f"kernwatch: {counted(alerts)}",
         *_entries(alerts, inbox_url, _plain_link, _TEXT_BYTES),
     ]
+    return {"event": "alerts", "text": "\n\n".join(parts)}
+
+
+def json_digest(alerts: list[Alert], records: list[dict[str, Any]], inbox_url: str) -> Message:
+    """`records` are the alerts' JSON. Their kernels, which may be thousands, are left out."""
     brief = [{key: record[key] for key in record if key != "kernels"} for record in records]
-    return {"event": "alerts", "text": "\n\n".join(parts), "alerts": brief}
+    return text_digest(alerts, inbox_url) | {"alerts": brief}
 
 
 def failure_message(host: str, error: str, *, slack: bool) -> Message:

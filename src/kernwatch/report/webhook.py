@@ -22,6 +22,7 @@ LONGEST_WAIT_SECONDS = 60.0
 _PAUSES = (1.0, 3.0)
 _SLACK_HOSTS = ("hooks.slack.com", "hooks.slack-gov.com")
 _SLACK_PATH = re.compile(r"/services/T\w+/B\w+/")
+_WORKFLOW_PATH = re.compile(r"/(triggers|workflows)/[TE][A-Z0-9]+/")
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each request's address.
 
@@ -53,10 +54,15 @@ class Webhook:
 
     @property
     def is_slack(self) -> bool:
-        """An incoming webhook, or a relay to one. Slack's workflows take plain JSON."""
+        """An incoming webhook, or a relay to one."""
         parts = urlsplit(self.url)
         own = parts.hostname in _SLACK_HOSTS and parts.path.startswith("/services/")
         return own or bool(_SLACK_PATH.search(parts.path))
+
+    @property
+    def is_slack_workflow(self) -> bool:
+        """The trigger of a workflow from Slack's Workflow Builder, or a relay to one."""
+        return bool(_WORKFLOW_PATH.search(urlsplit(self.url).path))
 
     def post(self, message: dict[str, Any]) -> None:
         pauses = iter(_PAUSES)
