@@ -1,5 +1,5 @@
 # IREE's newest nightly on an MI300, every night. The runner has kernwatch in /srv/kernwatch, after
-# `make install`, and keeps its store there.
+# `make install`, and keeps its store there. Its GitHub runner is 2.327.1 or later.
 name: kernwatch nightly
 
 on:
@@ -36,7 +36,7 @@ jobs:
           exec kernwatch collect "${selection[@]}" --update-iree --find-links "$NIGHTLIES" \
             --time-budget 6h --publish "$BUCKET" --notify --output "$RUNNER_TEMP/run.jsonl"
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: kernwatch-run

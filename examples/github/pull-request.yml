@@ -1,36 +1,58 @@
 # Times the kernels whose code a pull request changes, on the runner and store of nightly.yml.
-# It runs the pull request's code there: have GitHub require approval for outside contributors.
+# A fork's pull request is refused on one of GitHub's runners, and timed only in the merge queue.
+# Have GitHub require approval for all outside contributors too: a fork can edit this file.
 name: kernwatch
 
 on:
   pull_request:
+  merge_group:
 
 permissions:
   contents: read
   pull-requests: write
 
 concurrency:
-  group: kernwatch-${{ github.event.pull_request.number }}
+  group: kernwatch-${{ github.ref }}
   cancel-in-progress: true
 
 env:
   # What pip builds the compiler under test from.
   PACKAGES: ./compiler ./runtime
+  # pip builds IREE without these. For NVIDIA, set IREE_TARGET_BACKEND_CUDA and IREE_HAL_DRIVER_CUDA.
+  IREE_TARGET_BACKEND_ROCM: "ON"
+  IREE_HAL_DRIVER_HIP: "ON"
+  HEAD: ${{ github.event.pull_request.head.sha || github.event.merge_group.head_sha }}
+  BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha }}
   SELECTION: --suite nightly --gpus 3-7
   BUCKET: ${{ vars.KERNWATCH_BUCKET }}
   KERNWATCH_URL: ${{ vars.KERNWATCH_URL }}
 
 jobs:
   kernels:
-    runs-on: [self-hosted, linux, mi300]
+    # GitHub counts a skipped check as passed. So uncomment this only if a merge queue is required,
+    # and requires this check: it lets a fork's pull request into the queue, to be timed there.
+    # if: github.event_name == 'merge_group' || github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: >-
+      ${{ (github.event_name == 'merge_group'
+      || github.event.pull_request.head.repo.full_name == github.repository)
+      && fromJSON('["self-hosted", "linux", "mi300"]') || 'ubuntu-latest' }}
     timeout-minutes: 180
     steps:
+      - name: Refuse a fork
+        if: >-
+          github.event_name != 'merge_group'
+          && github.event.pull_request.head.repo.full_name != github.repository
+        run: |
+          echo "::error::Not timed: a fork's code does not run on the GPU runner. After review," \
+            "a maintainer can push it to a branch of this repository."
+          exit 1
+
       - run: echo /srv/kernwatch/.venv/bin >> "$GITHUB_PATH"
 
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           # The head itself, with the history that finds its merge base.
-          ref: ${{ github.event.pull_request.head.sha }}
+          ref: ${{ env.HEAD }}
           fetch-depth: 0
           submodules: true
           persist-credentials: false
@@ -45,16 +67,14 @@ jobs:
         run: |
           read -ra selection <<< "$SELECTION"
           exec kernwatch collect "${selection[@]}" --toolchain iree=pull-request \
-            --changed-since "$GITHUB_BASE_REF" --output "$RUNNER_TEMP/run.jsonl"
+            --changed-since "$BASE" --output "$RUNNER_TEMP/run.jsonl"
 
-      # For a dashboard on another machine. A fork has no secrets.
+      # For a dashboard on another machine.
       - name: Publish
-        if: github.event.pull_request.head.repo.full_name == github.repository
         continue-on-error: true
         env:
           AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
           AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-          HEAD: ${{ github.event.pull_request.head.sha }}
         run: kernwatch publish "$BUCKET" --commit "$HEAD"
 
       - name: Comment
@@ -67,7 +87,7 @@ jobs:
       - name: Gate
         run: kernwatch compare --fail-on-regression
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: kernwatch-run

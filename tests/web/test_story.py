@@ -13,13 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import yaml
 from playwright.sync_api import expect
 
 from fake_github import TOKEN, GitHub, Repository, pull_request_variables, serving
-from kernwatch import paths
 from kernwatch.store.database import Store
 from public_surface import require_pinned_json
+from workflows import evaluate, load, merge_group_variables
 
 GEMMS = [f"gemm-{size}x128x256-nn-f16-f32-f32" for size in (96, 128)]
 CONV = "conv-1x14x14x32-3x3x32-s1p1-nhwc-f32-f32"
@@ -50,8 +49,9 @@ def write_compiler(folder, change=""):
 
 def run_workflow(name, folder, variables):
     """Each step that calls kernwatch, by its name. `variables` stand in for `${{ }}` too."""
-    workflow = yaml.safe_load((paths.ROOT / "examples/github" / name).read_text())
-    (job,) = workflow["jobs"].values()
+    workflow, job = load(name)
+    sides = {"HEAD", "BASE"} & workflow["env"].keys()
+    variables = variables | {side: evaluate(workflow["env"][side], variables) for side in sides}
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
     done = {}
     for step in job["steps"]:
@@ -125,7 +125,7 @@ def test_from_nights_on_main_to_a_link_in_a_pull_request(
     far = Store(tmp_path / "far.duckdb")
     with serve(far) as address:
         event = pull_request_variables(tmp_path, project.slow, tip)
-        own = {"SELECTION": f"{SELECTION} --device cpu --cold", "HEAD": project.slow}
+        own = {"SELECTION": f"{SELECTION} --device cpu --cold"}
         steps = run_workflow(
             "pull-request.yml", project.folder, runner | event | own | {"KERNWATCH_URL": address}
         )
@@ -160,6 +160,31 @@ def test_from_nights_on_main_to_a_link_in_a_pull_request(
         cli("collect", *SELECTION.split(), "--device", "cpu", "--changed-since", "main")
         gate = cli("compare", "--fail-on-regression", "--fail-on-no-baseline")
         assert gate.out.startswith("No regression; 3 skipped as identical.")
+
+
+@pytest.mark.slow
+def test_the_merge_queue_refuses_a_slow_entry(cli, tmp_path, project, github, runner):
+    base = project.main[2]
+    of_main = f"--device cpu --repo {project.folder} --branch main --commit {base}"
+    cli("collect", *SELECTION.split(), *of_main.split())
+    event = merge_group_variables(tmp_path, project.slow, base)
+    own = {"SELECTION": f"{SELECTION} --device cpu --cold", "KERNWATCH_URL": "none"}
+    steps = run_workflow("pull-request.yml", project.folder, runner | event | own)
+    assert failed(steps) == {"Gate": 1}
+    assert f"Skipped 1 kernel as identical to {base[:12]}" in steps["Time what changed"].stderr
+    assert "Regression: 2 kernels slower" in (tmp_path / "summary.md").read_text()
+    assert not github.requests
+    assert {row["commit"] for row in cli("results", "--format", "json").json()} == {base}
+
+
+@pytest.mark.slow
+def test_the_code_check_runs_in_the_merge_queue(cli, tmp_path, project, runner):
+    event = merge_group_variables(tmp_path, project.slow, project.main[2])
+    own = {"SELECTION": f"--backend iree --problem {GEMMS[0]},{CONV} --cold"}
+    steps = run_workflow("code-check.yml", project.folder, runner | event | own)
+    assert failed(steps) == {"Gate": 1}
+    assert "Regression: 1 kernel broken" in (tmp_path / "summary.md").read_text()
+    assert [run["pull_request"] for run in cli("runs", "--format", "json").json()] == [7, 7]
 
 
 def test_the_code_check_needs_no_gpu_and_no_history(cli, tmp_path, project, github, runner):

@@ -38,7 +38,7 @@ def comment(
     """Put a comparison on its pull request, as one comment that is updated in place.
 
     It takes the sides as `compare` does, and its token from GITHUB_TOKEN. Where it may not post,
-    as for a fork, the report goes to the step summary.
+    as for a fork or in a merge queue, the report goes to the step summary.
     """
     from kernwatch.query.pull_requests import head_facts
     from kernwatch.report.github import Head
@@ -47,7 +47,8 @@ def comment(
     if not re.fullmatch(r"\w+([.-]\w+){0,9}", key, re.ASCII) or len(key) > 60:
         raise InputError(f"--key {key[:60]!r} is not a name. Write it like mi300x or gfx942-code.")
     event = current_event()
-    own_number = event and event.pull_request and event.pull_request.number
+    pull = event.pull_request if event else None
+    own_number = pull.number if pull and not pull.queued else None
     try:
         comparison = sides.compare(selecting.parse(), reading)
     except InputError:
@@ -64,6 +65,13 @@ def comment(
         return
     if comparison.kind != "commits":
         raise InputError("A comment is about commits. Store the files with `kernwatch import`.")
+    if event and pull and pull.queued and comparison.head == event.commit:
+        # The comment is about the pull request's own head, which the queue's commit is not.
+        if _add_to_summary(text):
+            say("This is a merge queue's run, so the report is in the step summary.")
+        else:
+            print(text, end="")
+        return
     store, _ = reading.open()
     date, stored_number = head_facts(store, comparison.head)
     if not (number := sides.pr or own_number or stored_number):

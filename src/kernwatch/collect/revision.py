@@ -20,9 +20,6 @@ from kernwatch.model.run import (
     parse_date,
 )
 
-# These are about one commit. A schedule only happens to start on one, perhaps of another project.
-_COMMIT_EVENTS = ("push", "merge_group")
-
 
 @dataclass(frozen=True)
 class RevisionFlags:
@@ -44,7 +41,8 @@ def resolve_revision(
     if flags.commit or flags.repo:
         revision = _named(flags)
         source = "from --commit" if flags.commit else f"the HEAD of {flags.repo}"
-    elif event and (event.name in _COMMIT_EVENTS or not is_iree):
+    elif event and (event.name == "push" or not is_iree):
+        # A schedule only happens to start on a commit, perhaps of another project than IREE.
         repo = checkout_with(event.commit, None, event)
         revision = _named(replace(flags, commit=event.commit, repo=repo))
         source = "from GitHub Actions"
@@ -109,9 +107,12 @@ def _of_pull_request(flags: RevisionFlags, event: Event, pull: PullRequest) -> t
     base = pull.base_commit or f"origin/{pull.base_branch}"
     line = checkout.fork_line(repo, base, revision.commit) if repo else []
     if commit != event.commit and (line[0] if line else base).startswith(revision.commit):
+        if pull.queued:  # Its base may be another entry, which may never be merged.
+            base_run = replace(revision, branch=pull.branch, pull_request=pull.number)
+            return base_run, "the base of the merge queue's entry"
         branch = flags.branch or pull.base_branch or DEFAULT_BRANCH
         return replace(revision, branch=branch), "from --commit"
-    source = f"of pull request #{pull.number}"
+    source = "of the merge queue" if pull.queued else f"of pull request #{pull.number}"
     if not line:
         source += "; its merge base is unknown, so check it out with `fetch-depth: 0`"
     if repo and merge and merge != event.commit and checkout.find_commit(repo, "HEAD") == merge:
