@@ -6,13 +6,36 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).with_name("fixtures")
 HISTORY = FIXTURES / "format1/history"
-TOLD = json.loads(gzip.decompress((HISTORY / "answers.json.gz").read_bytes()))
+NVIDIA = "Made-up NVIDIA card"
+# What torch's `default` was on that card, and is called now.
+PINNED = {
+    **{f"attention-b{n}-h1x1-s1024x1024-d64x64-f16": "sdpa=flash" for n in (4, 8, 16, 32)},
+    "attention-b4-h1x1-s1024x1024-d64x64-f32": "sdpa=efficient",
+    "attention-b4-h1x1-s1024x1024-d128x64-f16": "sdpa=efficient",
+}
+
+
+def _as_called_now(record):
+    if record.get("device") == NVIDIA:
+        if record.get("backend") == "torch" and record["problem"] in PINNED:
+            record["variant"] = PINNED[record["problem"]]
+        for problem in PINNED.keys() & record.get("reproduce", "").split():
+            named = f"--variant {PINNED[problem]} --device"
+            record["reproduce"] = record["reproduce"].replace("--device", named)
+    return record
+
+
+def _read(path):
+    return json.loads(gzip.decompress(path.read_bytes()), object_hook=_as_called_now)
+
+
+TOLD = _read(HISTORY / "answers.json.gz")
 IDS = TOLD["ids"]
 
 
 def require_rows(store, folder, tables=None):
     """A later format may add columns. `kernel_key` depends on how the runs were batched."""
-    expected = json.loads(gzip.decompress((folder / "expected.json.gz").read_bytes()))
+    expected = _read(folder / "expected.json.gz")
     with store.read() as connection:
         for table in tables or expected:
             texts = connection.execute(f"SELECT to_json(entry) FROM {table} AS entry").fetchall()

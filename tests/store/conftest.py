@@ -13,6 +13,7 @@ from kernwatch.store.hiding import set_hidden
 from kernwatch.store.ingest import ingest
 from kernwatch.store.notifications import add_sent
 from nights import alerts, kernels, large_by, night
+from released import HISTORY
 
 FEW = [kernel for kernel in kernels() if kernel.size % 256 == 0]
 
@@ -53,6 +54,14 @@ def first_history(tmp_path_factory):
 def history(first_history, db):
     shutil.copytree(first_history, db.parent, dirs_exist_ok=True)
     return Store(db)
+
+
+@pytest.fixture
+def released(db, monkeypatch):
+    """The path of a store that c90b2d2 wrote, and that nothing has opened since."""
+    monkeypatch.setenv("KERNWATCH_CONFIG", str(HISTORY / "settings.toml"))
+    shutil.unpack_archive(HISTORY / "store.zip", db.parent)
+    return db
 
 
 @pytest.fixture

@@ -19,13 +19,6 @@ from released import FIXTURES, HISTORY, IDS, TOLD, require_rows
 
 
 @pytest.fixture
-def released(db, monkeypatch):
-    monkeypatch.setenv("KERNWATCH_CONFIG", str(HISTORY / "settings.toml"))
-    shutil.unpack_archive(HISTORY / "store.zip", db.parent)
-    return db
-
-
-@pytest.fixture
 def built(tmp_path):
     shutil.unpack_archive(HISTORY / "built.zip", tmp_path)
     return tmp_path / "built"
@@ -40,10 +33,11 @@ def cut_to(wanted, found):
     return found
 
 
-@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("rebuilt", [None, "beside its file", "from the journal alone"])
 def test_the_commands_answer_as_the_release_did(cli, released, rebuilt):
-    if rebuilt:
+    if rebuilt == "from the journal alone":
         released.unlink()
+    if rebuilt:
         cli("rebuild")
     for question, wanted in TOLD["answers"].items():
         assert cut_to(wanted, cli(*shlex.split(question)).json()) == wanted, question

@@ -77,7 +77,8 @@ def test_a_migration_that_is_killed_leaves_the_old_store_and_can_be_run_again(hi
 
     monkeypatch.setattr(upgrade, "FORMAT", 2)
     monkeypatch.setattr(upgrade, "STEPS", {1: step})
-    query = "SELECT value, link, (SELECT count(*) FROM results) FROM meta, triage"
+    query = """SELECT value, link, (SELECT count(*) FROM results) FROM meta, triage
+               WHERE key = 'kernwatch_format'"""
     assert rows(history, query) == [("2", "https://example.com/1#moved", 180)]
     monkeypatch.undo()
     with pytest.raises(InputError, match="Upgrade kernwatch"):

@@ -9,6 +9,7 @@ import pandas as pd
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.model.alert import Alert
 from kernwatch.model.hashing import digest
+from kernwatch.model.sdpa_rename import variant_in_alert_id
 
 SAME_EVENT = 3
 """By how many nights an alert's range may move and still be the same alert."""
@@ -60,7 +61,8 @@ def give_ids(fresh: list[Entry], earlier: list[Entry], taken: set[str]) -> None:
     for entry in (entry for entry in fresh if not entry.alert.id):
         # From what it is about, so that a store made again from the same files has the same ids.
         alert, first = entry.alert, entry.kernels.sort_index().iloc[0]
-        name = digest(alert.line, alert.commit, entry.verdict, *first[SERIES[:3]], alert.date[:10])
+        kernel = first["problem"], first["backend"], variant_in_alert_id(first["variant"])
+        name = digest(alert.line, alert.commit, entry.verdict, *kernel, alert.date[:10])
         while name[:10] in taken:
             name = digest(name)
         taken.add(name[:10])

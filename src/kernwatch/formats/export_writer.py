@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kernwatch.formats.csv_writer import write_rows
+from kernwatch.model import sdpa_rename
 from kernwatch.model.problem import OP_COLUMNS, TEXT_COLUMNS
 from kernwatch.model.run import iso
 
@@ -22,12 +23,12 @@ _NAMES = (
     *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
     *("check_error", "events", "span_us", "driver", "source_hash", "flags_hash", "artifact", "log"),
     *("kind", "method", "state", "target", "host", "commit_date", "order_source"),
-    *("pull_request", "merge_base"),
+    *("pull_request", "merge_base", sdpa_rename.KEY),
 )
 _DATES = ("date", "commit_date")
 _TYPES = {
     **{name: pa.int64() for name in (*_SHAPE, "events", "method") if name not in TEXT_COLUMNS},
-    "pull_request": pa.int64(),
+    **dict.fromkeys(("pull_request", sdpa_rename.KEY), pa.int64()),
     **dict.fromkeys(("time_us", "tflops", "noise", "check_error", "span_us"), pa.float64()),
     **dict.fromkeys(("tags", "device_kernels"), pa.list_(pa.string())),
     **dict.fromkeys(_DATES, pa.timestamp("us", "UTC")),

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch.formats.records import to_record
-from kernwatch.formats.runfile import FORMAT
+from kernwatch.formats.runfile import STARTS
 from kernwatch.model.hashing import digest
-from kernwatch.model.run import RunData
+from kernwatch.model.run import Checkpoint, Measurement, Run, RunData
 
 _BETWEEN = '},{"kernwatch":'
 _ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -40,9 +40,9 @@ def packed(runs: Iterable[RunData]) -> bytes:
 
 
 def _records(data: RunData) -> list[dict[str, Any]]:
-    records = [{"kernwatch": "run", "format": FORMAT, **to_record(data.run)}]
-    records += [{"kernwatch": "result", **vars(result)} for result in data.measurements]
-    records += [{"kernwatch": "checkpoint", **to_record(point)} for point in data.checkpoints]
+    records = [STARTS[Run] | to_record(data.run)]
+    records += [STARTS[Measurement] | vars(result) for result in data.measurements]
+    records += [STARTS[Checkpoint] | to_record(point) for point in data.checkpoints]
     if data.finished:
         records.append({"kernwatch": "end", "time": data.finished, "complete": data.complete})
     return records

@@ -17,6 +17,7 @@ from typing import IO, Any, Self
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.records import from_record, to_record
+from kernwatch.model import sdpa_rename
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import (
     ORDER_SOURCES,
@@ -38,13 +39,17 @@ _MAX_LINE = 16 << 20
 _MAX_INTEGER = 2**31 - 1
 _MAX_SAMPLE = 3e38
 _GZIP = b"\x1f\x8b"
-_TYPES = {Run: "run", Measurement: "result", Checkpoint: "checkpoint"}
+# How each type's line starts.
+STARTS: dict[type, dict[str, Any]] = {
+    Run: {"kernwatch": "run", "format": FORMAT},
+    Measurement: {"kernwatch": "result", sdpa_rename.KEY: sdpa_rename.NAMING},
+    Checkpoint: {"kernwatch": "checkpoint"},
+}
 
 
 def _line(item: Run | Measurement | Checkpoint | dict[str, Any]) -> bytes:
     if not isinstance(item, dict):
-        version = {"format": FORMAT} if isinstance(item, Run) else {}
-        item = {"kernwatch": _TYPES[type(item)], **version, **to_record(item)}
+        item = STARTS[type(item)] | to_record(item)
     return json.dumps(item, separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
@@ -200,7 +205,10 @@ def _add(runs: list[RunData], record: Any) -> None:
     elif not runs or kind is None:
         raise ValueError("this is not a record of a run")
     elif kind == "result":
-        runs[-1].measurements.append(_read_measurement(record))
+        result = _read_measurement(record)
+        if sdpa_rename.KEY not in record:
+            result = sdpa_rename.renamed(result, runs[-1].run)
+        runs[-1].measurements.append(result)
         runs[-1].complete = False
     elif kind == "checkpoint":
         checkpoint = from_record(Checkpoint, record)

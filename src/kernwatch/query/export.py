@@ -6,6 +6,7 @@ import pandas as pd
 import pyarrow as pa
 
 from kernwatch.formats.export_writer import SCHEMA
+from kernwatch.model import sdpa_rename
 from kernwatch.model.selection import Selection
 from kernwatch.query.results import load_results
 from kernwatch.store.database import Store
@@ -20,6 +21,7 @@ def export_tables(store: Store, runs: pd.DataFrame, selection: Selection) -> Ite
     for _, some in runs.groupby(pieces):
         rows = load_results(store, some, selection, detail=True)
         rows = some[_OF_THE_RUN].merge(rows, on="run_key")
+        rows[sdpa_rename.KEY] = sdpa_rename.NAMING
         if not rows.empty:
             yield pa.table([_column(rows[field.name], field) for field in SCHEMA], schema=SCHEMA)
 

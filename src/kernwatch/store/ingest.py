@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from kernwatch.model import sdpa_rename
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
 from kernwatch.store import commits
@@ -232,6 +233,7 @@ def _add_results(connection: Connection, keys: Sequence[int], rows: Sequence[Mea
     columns = {name: [*map(attrgetter(name), rows)] for name in names}
     for name in set(_JSON_FIELDS).intersection(names):
         columns[name] = [v if v is None else json.dumps(v, sort_keys=True) for v in columns[name]]
+    sdpa_rename.mark_store(connection)
     _add_problems(connection, set(columns["problem"]))
     connection.register(
         "arriving", pa.table({"run_key": keys, "line": range(len(rows)), **columns})

@@ -12,13 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection as Connection
 
+from kernwatch.model import sdpa_rename
+
 _HASHES = """
     SELECT line, md5(concat(rules, runs::TEXT, own))[:12] FROM alert_cover LEFT JOIN (
         SELECT line, string_agg(concat(id, state, run, merged_into), '' ORDER BY id) AS own
         FROM alerts GROUP BY line
     ) USING (line)"""
-_ROWS = """
-    SELECT rowid AS place, alert_cover AS cover FROM alert_cover WHERE line = $1
+_ROWS = f"""
+    SELECT rowid AS place, alert_cover AS cover, {sdpa_rename.NAMING} AS {sdpa_rename.KEY}
+        FROM alert_cover WHERE line = $1
     UNION ALL BY NAME SELECT rowid AS place, alerts AS found FROM alerts WHERE line = $1
     UNION ALL BY NAME SELECT rowid AS place, alert_kernels AS kernel FROM alert_kernels
         WHERE alert IN (SELECT id FROM alerts WHERE line = $1)"""
@@ -59,6 +62,8 @@ def restore(connection: Connection, folder: Path) -> None:
                    WHERE found.id IS NOT NULL AND found.id NOT IN (SELECT id FROM alerts)
                    ORDER BY place"""
             )
+            if sdpa_rename.KEY not in table.column_names:
+                sdpa_rename.rename_in_alerts(connection, "SELECT found.id FROM kept")
         if len(tables) == 1:
             connection.execute(
                 "INSERT INTO alert_cover BY NAME SELECT cover.* FROM kept WHERE cover IS NOT NULL"

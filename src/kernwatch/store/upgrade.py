@@ -9,6 +9,8 @@ from typing import Any
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
+from kernwatch.model import sdpa_rename
+
 # Raise it with any change to schema.sql, and add fixtures: tests/fixtures/make_fixtures.py.
 FORMAT = 1
 # What takes a store of each format to the next, where adding tables and columns is not enough.
@@ -47,7 +49,9 @@ def is_outdated(connection: Connection) -> bool:
     """The first stores of format 1 lack some of its tables and columns."""
     present = dict(connection.execute(_TABLES).fetchall())
     lacking = any(present.get(table, 0) < columns for table, columns in _wanted()[_TABLES])
-    return lacking or read_format(connection) != str(FORMAT)
+    if lacking or read_format(connection) != str(FORMAT):
+        return True
+    return bool(sdpa_rename.old_problems(connection))
 
 
 def migrate(connection: Connection) -> None:
@@ -56,6 +60,7 @@ def migrate(connection: Connection) -> None:
         if version in STEPS:
             STEPS[version](connection)
     _add_what_is_missing(connection)
+    sdpa_rename.rename_in_store(connection)
     for view, statement in _wanted()[_VIEWS]:
         connection.execute(f"DROP VIEW IF EXISTS {view}; {statement}")
     connection.execute("UPDATE meta SET value = ? WHERE key = 'kernwatch_format'", [str(FORMAT)])

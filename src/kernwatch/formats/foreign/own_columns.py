@@ -17,6 +17,7 @@ from kernwatch.formats.foreign.sheet import Row, Sheet, Stated
 from kernwatch.formats.problem_list import SHAPE_COLUMNS, names_problems, problem_of
 from kernwatch.formats.records import from_record
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
+from kernwatch.model import sdpa_rename
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.run import (
     METHOD,
@@ -133,6 +134,8 @@ def _restore(sheet: Sheet, table: Table) -> list[RunData]:
             labels = tuple(exact[name] for name in _RUN_COLUMNS)
             if labels not in runs:
                 runs[labels] = _run(cells, exact)
+            if sdpa_rename.KEY not in cells:
+                result = sdpa_rename.renamed(result, runs[labels].run)
             if (kernel := (labels, result.problem, result.backend, result.variant)) in seen:
                 raise InputError(f"The run {labels[0]} has this kernel in an earlier row.")
             seen.add(kernel)
