@@ -30,9 +30,9 @@ import torch
 from kernwatch.backends.registry import get_backend
 from kernwatch.collect.folder import read_folder
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.measure.bench import open_card
 from kernwatch.measure.check import make_inputs
-from kernwatch.measure.clocks import Call, Flush
+from kernwatch.measure.clocks import Call, open_card
+from kernwatch.measure.gpus import list_gpus
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement, RunData
 
@@ -72,7 +72,7 @@ def loaded(results: list[Measurement], root: Path, card: Card) -> Iterator[Call]
         yield call
 
 
-def show_to_ncu(calls: Iterator[Call], flush: Flush) -> None:
+def show_to_ncu(calls: Iterator[Call], flush: Call) -> None:
     for call in calls:
         torch.cuda.profiler.start()
         for _ in range(CALLS):
@@ -130,15 +130,15 @@ def main() -> None:
     parser.add_argument("--under-ncu", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     data = read_run_file(arguments.run_file)[-1]
-    root, card = read_folder(arguments.folder).build.root, data.run.cards[0]
+    root, card = read_folder(arguments.folder).build.root, list_gpus()[0]
     drawn = draw(data, arguments.count)
     if arguments.under_ncu:
-        torch.cuda.set_device(card.index)
-        show_to_ncu(chain(spinners(data), loaded(drawn, root, card)), Flush(card))
+        show_to_ncu(chain(spinners(data), loaded(drawn, root, card)), open_card(card).flush)
         return
 
     by_ncu = ncu_times_us()
     clocks = open_card(card)
+    clocks.start_profiler()
     ours = [statistics.median(clocks.profiler(spin, 20).times_us) for spin in spinners(data)]
     for known, by_us, theirs in zip(SPINS_US, ours, by_ncu, strict=False):
         print(f"A spin of {known} µs: kernwatch {by_us:.2f}, ncu {theirs:.2f}")

@@ -44,6 +44,16 @@ def test_faults_while_measuring(cli):
     assert (run["state"], run["ok"], run["failed"]) == ("complete", 1, 5)
 
 
+def test_a_kernel_that_goes_wrong_while_it_is_timed_is_stored_as_wrong(cli):
+    problem = ["--problem", "gemm-b48-127x96x80-nn-f32-f32-f32"]
+    cli(*COLLECT[:-1], "miscomputing", *problem, "--variant", "fault=goes_quiet,fault=uses_atomics")
+    rows = cli("results", "--format", "json").json()
+    assert {row["variant"]: (row["status"], row["clock"]) for row in rows} == {
+        "fault=goes_quiet": ("wrong", None),
+        "fault=uses_atomics": ("ok", "host"),
+    }
+
+
 def test_faults_while_building(cli):
     rows = collect_faults(cli, ["build_error", "build_crash", "build_hang", "none"], "--timeout", 5)
     assert {fault: (row["status"], row["reason"]) for fault, row in rows.items()} == {
@@ -58,7 +68,7 @@ def test_a_kernel_too_big_for_memory(cli):
     cli(*COLLECT, "--problem", f"{HUGE},{SMALL}")
     rows = {row["problem"]: row for row in cli("results", "--format", "json").json()}
     assert (rows[HUGE]["status"], rows[SMALL]["status"]) == ("run_failed", "ok")
-    assert rows[HUGE]["reason"].startswith("too big for memory: needs 32.0 TiB")
+    assert rows[HUGE]["reason"].startswith("too big for memory: needs 64.0 TiB")
 
 
 def test_a_run_in_which_nothing_works_is_stored_and_fails(cli):

@@ -1,11 +1,15 @@
 """The check passes a right kernel in every type, and catches the usual ways to be wrong."""
 
+import random
+
 import pytest
 import torch
 from torch.nn import functional
 
 from kernwatch.backends.torch.ops import torch_dtype
+from kernwatch.measure import check
 from kernwatch.measure.check import check_output, make_inputs
+from kernwatch.measure.checker import Checker
 from kernwatch.model.problem import parse_problem
 
 
@@ -98,14 +102,85 @@ def test_a_wrong_kernel_is_caught(problem, kernel):
     assert "values are off" in verdict(problem, kernel).reason
 
 
-@pytest.mark.parametrize("rows", [slice(0, 1), slice(-1, None), slice(5000, 5064)])
-def test_sampling_covers_both_edges_and_every_tile(rows):
-    def skips(problem, a, b):
-        output = a @ b
-        output[:, rows, -1] = 99
+IN_MANY_BLOCKS = [
+    "gemm-b5-70x90x130-tn-bf16-f32-bf16",
+    "gemm-3x700x40-nt-i8-i32-i32",
+    "gemm-b40-4x6x300-nn-f8E4M3FN-f32-f16",
+    "conv-3x19x23x6-3x2x10-s2p1-nhwc-f16-f32",
+    "conv-3x19x23x6-1x1x10-s1p0-nchw-bf16-f32",
+    "attention-b2-h4x2-s50x70-d16x8-causal-f16",
+    "attention-b2-h2x2-s50x50-d8x16-f32",
+    "attention-b30-h4x1-s1x6-d4x4-causal-bf16",
+]
+
+
+@pytest.mark.parametrize("problem_id", IN_MANY_BLOCKS)
+def test_one_wrong_value_is_found_wherever_it_is(problem_id, monkeypatch):
+    monkeypatch.setattr(check, "_CHUNK", 1000)
+    assert verdict(problem_id).reason is None
+    shape, chooser = parse_problem(problem_id).output.shape, random.Random(0)
+    places = [[0] * len(shape), [size - 1 for size in shape]]
+    for place in places + [[chooser.randrange(size) for size in shape] for _ in range(6)]:
+
+        def spoils(problem, *inputs, place=place):
+            output = RIGHT[problem.op](problem, *inputs)
+            output[tuple(place)] += output.std()
+            return output
+
+        reason = verdict(problem_id, spoils).reason
+        assert reason.startswith("1 of ") and f" at {place} " in reason
+
+
+@pytest.mark.parametrize(
+    ("problem_id", "tile"),
+    [
+        ("gemm-4200x4200x32-nt-bf16-f32-bf16", (0, slice(4081, 4113), slice(2001, 2033))),
+        ("conv-20x64x64x8-3x3x64-s1p1-nchw-f16-f32", (11, slice(7, 39), 40, slice(20, 52))),
+        ("attention-b10-h4x4-s700x700-d32x32-causal-bf16", (6, 1, slice(333, 365))),
+    ],
+)
+def test_one_tile_of_a_large_output_is_caught(problem_id, tile):
+    def skips(problem, *inputs):
+        output = RIGHT[problem.op](problem, *inputs)
+        output[tile] = 0
         return output
 
-    assert "values are off" in verdict("gemm-20000x16x16-nn-f32-f32-f32", skips).reason
+    assert "values are off" in verdict(problem_id, skips).reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_split_k_may_add_up_in_a_16_bit_output_but_a_whole_long_sum_may_not(dtype):
+    def in_parts(count):
+        def kernel(problem, a, b):
+            parts = zip(a.chunk(count, 2), b.chunk(count, 1), strict=True)
+            return sum((left @ right).to(dtype) for left, right in parts)
+
+        return kernel
+
+    name = "f16" if dtype == torch.float16 else "bf16"
+    problem = f"gemm-32x512x7168-nn-{name}-f32-{name}"
+    assert verdict(problem, in_parts(16)).reason is None
+    assert "values are off" in verdict(problem, in_parts(7168 // 16)).reason
+
+
+@pytest.mark.parametrize(
+    "problem_id",
+    [
+        "gemm-16x16x512-nt-f8E4M3FNUZ-f32-f8E4M3FNUZ",
+        "gemm-16x16x512-nt-f8E5M2-f32-bf16",
+        "conv-1x9x9x64-3x3x4-s1p1-nhwc-i8-i32",
+        "attention-b1-h2x2-s40x5-d16x16-causal-f8E4M3FN",
+    ],
+)
+def test_negating_an_input_between_calls_keeps_a_right_kernel_right(problem_id):
+    problem = parse_problem(problem_id)
+    checker = Checker(problem, "cpu", seed=1)
+    for _ in range(3):
+        output = RIGHT[problem.op](problem, *(tensor.double() for tensor in checker.inputs))
+        checker.record(output.to(torch_dtype(problem.output.dtype)))
+        assert checker.verdict().reason is None
+    checker.record(output.to(torch_dtype(problem.output.dtype)))
+    assert "values are off" in checker.verdict().reason
 
 
 def test_one_nan_is_caught_wherever_it_is():

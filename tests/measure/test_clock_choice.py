@@ -1,6 +1,5 @@
 """The real worker object on a fake GPU, with the CPU's tensors and a profiler that loses events."""
 
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -23,7 +22,7 @@ class FakeGpu:
         self.reports = lambda window, events: events
 
     def launch(self, name):
-        start = time.monotonic_ns()
+        start = (len(self.events) + 1) * 2 * KERNEL_NS
         event = SimpleNamespace(
             name=lambda: name,
             start_ns=lambda: start,
@@ -62,6 +61,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(Card, "torch_device", "cpu")
     monkeypatch.setattr(clocks, "profile", fake.profile)
     monkeypatch.setattr(torch, "amax", lambda *_, **__: fake.launch("flush"))
+    monkeypatch.setattr(torch, "bitwise_not", lambda *_, **__: fake.launch("marker"))
+    monkeypatch.setattr(torch, "minimum", lambda *_, **__: fake.launch("check"))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="0"))
     monkeypatch.setattr(bench, "instantiate", lambda _: TwoDispatches(fake))
     for name in ("set_device", "synchronize", "memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
@@ -70,7 +72,7 @@ def gpu(monkeypatch):
 
 
 def start(clock=None):
-    worker = bench.Bench("", Card("MI300X", "gfx942"), clock)
+    worker = bench.Bench("", Card("MI300X", "gfx942", uuid="0"), clock)
     planned = Measurement(problem="gemm-8x8x8-nn-f32-f32-f32", backend="fake", status="built")
     return lambda: worker.time(worker.check(planned, None))
 
@@ -80,7 +82,7 @@ def without_one_dispatch(events):
     return [event for event in events if event is not lost]
 
 
-def test_fills_count_and_the_flush_does_not(gpu):
+def test_fills_count_and_the_flush_and_the_check_do_not(gpu):
     result = start()()
     assert (result.clock, result.time_us, result.events) == ("profiler", 14, 2)
     assert result.device_kernels == ["__amd_rocclr_fillBufferAligned", "main_dispatch_0"]
@@ -104,11 +106,11 @@ def test_a_kernel_that_keeps_losing_events_is_a_gap_and_not_a_new_series(gpu):
     assert measure().suspect is None
 
 
-def only_the_flush(_, events):
-    return [event for event in events if event.name() == "flush"]
+def only_torch(_, events):
+    return [event for event in events if event.name() in ("flush", "marker", "check")]
 
 
-@pytest.mark.parametrize("reports", [only_the_flush, lambda _, events: []])
+@pytest.mark.parametrize("reports", [only_torch, lambda _, events: []])
 def test_a_backend_that_the_profiler_never_sees_keeps_the_fallback_clock(gpu, reports):
     gpu.reports = reports
     measure = start()
@@ -120,7 +122,27 @@ def test_a_backend_that_the_profiler_never_sees_keeps_the_fallback_clock(gpu, re
 
 
 def test_a_restarted_worker_keeps_its_backends_clock(gpu):
-    gpu.reports = only_the_flush
+    gpu.reports = only_torch
     result = start(clock="profiler")()
     assert result.clock == "profiler"
     assert result.suspect
+
+
+@pytest.mark.parametrize("clock", ["events", "host"])
+def test_another_clock_opens_no_profile(gpu, clock):
+    result = start(clock)()
+    assert (result.clock, result.suspect, gpu.windows) == ("host", None, 0)
+
+
+def test_a_worker_that_got_another_card_than_its_own_does_not_start(gpu):
+    with pytest.raises(RuntimeError, match="was to use the GPU 1, and got 0"):
+        bench.Bench("", Card("MI300X", "gfx942", uuid="1"), None)
+
+
+def test_the_flush_on_amd_reads_single_bytes_of_twice_the_last_level_cache(gpu, monkeypatch):
+    """torch's wider loads are non-temporal on gfx942, and would leave the cache as it is."""
+    read = []
+    monkeypatch.setattr(torch, "amax", lambda rows, **_: read.append(rows))
+    clocks.Clocks(Card("MI300X", "gfx942", llc_bytes=256 << 20)).flush()
+    (rows,) = read
+    assert (rows.dtype, rows.stride(-1), rows.numel() * 64) == (torch.int8, 64, 512 << 20)

@@ -28,26 +28,59 @@ def test_a_slow_kernel_gets_the_fewest_samples():
 
 
 def trace(text):
-    """One event a letter, 10 µs apart and 2 µs long; `|` is the flush."""
+    """One event a letter, 10 µs apart and 2 µs long; `|` is the flush and `.` the marker."""
     return [Event(10_000 * (place + 1), 2000, name) for place, name in enumerate(text)]
 
 
-def test_a_call_is_the_sum_of_its_events_without_the_flush():
-    samples = split_calls(reversed(trace("||fab|fab||")), {"|"}, calls=2)
+def split(events, calls):
+    return split_calls(events, "|", ".", calls)
+
+
+def test_a_call_is_its_events_without_the_flush_and_the_check():
+    samples = split(reversed(trace("||.|fab.xy|fab.xyz||")), calls=2)
     assert samples == Samples(times_us=[6, 6], spans_us=[22, 22], names=["f", "a", "b"])
 
 
-@pytest.mark.parametrize("text", ["|ab|a|ab|", "|ab||ab|", "|abab|ab|", "|a|b|a|"])
-def test_a_partial_trace_never_gives_a_time(text):
+@pytest.mark.parametrize(
+    ("intervals", "time", "span"),
+    [
+        ([(0, 200), (206, 200)], 400, 406),
+        ([(0, 200), (31, 200)], 231, 231),
+        ([(0, 200), (10, 20), (50, 20), (300, 10)], 210, 310),
+    ],
+    ids=["in turn", "side by side", "within another"],
+)
+def test_overlap_counts_once(intervals, time, span):
+    call = [Event(100_000 + 1000 * start, 1000 * length, "a") for start, length in intervals]
+    samples = split([*trace(".|"), *call, Event(900_000, 1000, ".")], calls=1)
+    assert (samples.times_us, samples.spans_us) == ([time], [span])
+
+
+WHOLE = "|.|ab.x|ab.x|ab.x|"
+
+
+@pytest.mark.parametrize("lost", [place for place, name in enumerate(WHOLE[:-1]) if place])
+def test_a_lost_event_never_changes_a_time(lost):
+    events = trace(WHOLE)
+    if events.pop(lost).name == "x":
+        assert split(events, calls=3).times_us == [4, 4, 4]
+    else:
+        with pytest.raises(LostEvents):
+            split(events, calls=3)
+
+
+@pytest.mark.parametrize("text", [".xa.xa.", ".|a|b.|a|b.", ".|a.b.|a.b."])
+def test_a_trace_that_cannot_be_cut_into_calls_gives_no_time(text):
     with pytest.raises(LostEvents):
-        split_calls(trace(text), {"|"}, calls=3)
+        split(trace(text), calls=2)
 
 
-def test_an_event_without_a_duration_is_lost():
+@pytest.mark.parametrize("event", [Event(25_000, 0, "a"), Event(0, 2000, "a")])
+def test_an_event_without_a_time_is_lost(event):
     with pytest.raises(LostEvents, match="no time"):
-        split_calls([*trace("|a|"), Event(99_000, 0, "a")], {"|"}, calls=2)
+        split([*trace(".|b."), event], calls=1)
 
 
 def test_seeing_nothing_is_told_apart():
     with pytest.raises(NoEvents):
-        split_calls(trace("||||"), {"|"}, calls=3)
+        split(trace(".|.x|.x|"), calls=2)

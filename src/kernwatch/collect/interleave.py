@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from kernwatch.collect.lane import failed, start_bench
+from kernwatch.collect.lane import failed, profiles, start_bench
 from kernwatch.collect.toolchains import OWN, Toolchain
 from kernwatch.measure.sampling import median_interval
-from kernwatch.measure.worker import Worker, WorkerError
+from kernwatch.measure.worker import Worker, WorkerCrash, WorkerError
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement
 
@@ -101,8 +101,10 @@ class Interleaver:
         card: Card,
         timeout: float,
         turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+        clock: str | None = None,
     ) -> None:
-        self._card, self._timeout, self._turn = card, timeout, turn
+        self._card, self._timeout, self._turn, self._clock = card, timeout, turn, clock
+        self._crashed = False
         # By toolchain, backend, and a count that tells two binaries of one toolchain apart.
         self._workers: dict[tuple[Path, str, int], Worker] = {}
 
@@ -124,21 +126,36 @@ class Interleaver:
         enough: Callable[[Sequence[Timed]], bool] = lambda _: True,
     ) -> list[Timed]:
         """Check each, then time them in rounds until there are `enough` or one of them fails."""
+        with self._turn():
+            timed = self._rounds(binaries, enough)
+            if self._crashed and profiles(self._card, self._clock):
+                # It may be the profiler that crashed. All sides change clock, so they compare.
+                self.close()
+                wanted, self._clock = self._clock, "events"
+                timed = self._rounds(binaries, enough)
+                if self._crashed:
+                    self.close()
+                    self._clock = wanted
+        return timed
+
+    def _rounds(
+        self, binaries: Sequence[Binary], enough: Callable[[Sequence[Timed]], bool]
+    ) -> list[Timed]:
+        self._crashed = False
         kinds = [(binary.toolchain.python, binary.entry.backend) for binary in binaries]
         keys = [(*kind, kinds[:place].count(kind)) for place, kind in enumerate(kinds)]
         for unused in self._workers.keys() - set(keys):
             self._workers.pop(unused).close()
-        with self._turn():
-            timed = [Timed(self._check(*pair)) for pair in zip(keys, binaries, strict=True)]
-            turns = list(zip(keys, timed, strict=True))
-            for number in range(MAX_ROUNDS):
-                if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
-                    break
-                for key, one in turns:
-                    one.result = self._call(key, one.result, "time")
-                    if one.ok and not one.result.suspect:
-                        one.times_us[number] = self._time_of(one.result)
-                turns.reverse()  # So that a steady drift favours neither.
+        timed = [Timed(self._check(*pair)) for pair in zip(keys, binaries, strict=True)]
+        turns = list(zip(keys, timed, strict=True))
+        for number in range(MAX_ROUNDS):
+            if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
+                break
+            for key, one in turns:
+                one.result = self._call(key, one.result, "time")
+                if one.ok and not one.result.suspect:
+                    one.times_us[number] = self._time_of(one.result)
+            turns.reverse()  # So that a steady drift favours neither.
         return timed
 
     def close(self) -> None:
@@ -157,8 +174,10 @@ class Interleaver:
             return entry
         if key not in self._workers:
             try:
-                self._workers[key] = start_bench(entry.backend, self._card, binary.toolchain.python)
+                python = binary.toolchain.python
+                self._workers[key] = start_bench(entry.backend, self._card, python, self._clock)
             except WorkerError as error:
+                self._crashed |= isinstance(error, WorkerCrash)
                 reason = f"the worker of the toolchain {binary.toolchain.name} did not start"
                 return replace(failed(entry, error, f"{reason}: {error}"), status="run_failed")
         folder = str(binary.root / entry.artifact) if entry.artifact else None
@@ -173,6 +192,7 @@ class Interleaver:
             done: Measurement = self._workers[key].call(method, entry, *more, timeout=self._timeout)
         except WorkerError as error:
             del self._workers[key]
+            self._crashed |= isinstance(error, WorkerCrash)
             return replace(failed(entry, error, str(error)), time_us=None, samples_us=[])
         return done
 

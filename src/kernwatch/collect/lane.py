@@ -1,18 +1,25 @@
 """One card's share of a run. It holds one worker at a time, so nothing else of ours is on it."""
 
+import contextlib
+import os
 import threading
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.collect.toolchains import OWN, Toolchains
-from kernwatch.measure.worker import Worker, WorkerError, WorkerTimeout
+from kernwatch.measure.masks import mask_for
+from kernwatch.measure.worker import Worker, WorkerCrash, WorkerError, WorkerTimeout
 from kernwatch.model.device import Card
 from kernwatch.model.run import Checkpoint, Measurement
 
 # After a cache flush, torch's idle threads would spin on the cores that the kernel needs.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
 _CHECKPOINT_SECONDS = 120
+# Each costs three workers, so after this many kernels in a row the profiler stays off.
+_MAX_PROFILER_CRASHES = 3
 
 
 class CardLost(WorkerError):
@@ -29,6 +36,8 @@ class Shared:
     # Each backend's clock, once known: it is chosen once for all cards and workers.
     clocks: dict[str, str] = field(default_factory=dict)
     stop: threading.Event = field(default_factory=threading.Event)
+    # The user's --clock.
+    clock: str | None = None
 
 
 class Lane:
@@ -39,30 +48,36 @@ class Lane:
         self._backend = ""
         self._fresh = True
         self._broken: dict[str, WorkerError] = {}
+        # By backend: why its workers open no profile, and its latest run of profiler crashes.
+        self._profiler_faults: dict[str, str] = {}
+        self._profiler_crashes: Counter[str] = Counter()
 
     def measure(self, entry: Measurement) -> Measurement:
         """Whatever the kernel does, gives its result. Raises only `CardLost` and `Stopped`."""
-        timeout = self._shared.timeout
-        folder = str(self._shared.artifacts / entry.artifact) if entry.artifact else None
+        backend = entry.backend
         entry = replace(entry, card=self.card.uuid, driver=self.card.driver or None)
         while True:
-            worker = self._worker_for(entry.backend)
+            worker = self._worker_for(backend)
             if worker is None:
-                error = self._broken[entry.backend]
-                return failed(entry, error, f"the {entry.backend} worker did not start: {error}")
+                error = self._broken[backend]
+                return failed(entry, error, f"the {backend} worker did not start: {error}")
             fresh, self._fresh = self._fresh, False
             try:
-                # Each has its own limit, since a library may search and compile in its first call.
-                done: Measurement = worker.call("check", entry, folder, timeout=timeout)
-                if done.status == "ok":
-                    done = worker.call("time", done, timeout=timeout)
-                    self._shared.clocks.setdefault(entry.backend, str(done.clock))
-                return done
+                known = self._shared.clocks.get(backend)
+                done = self._check_and_time(worker, entry, known)
+                if done.status != "ok":
+                    return done
+                self._profiler_crashes[backend] = 0
+                if known or self._shared.clocks.setdefault(backend, str(done.clock)) == done.clock:
+                    return done
+                # Another card has settled on another clock meanwhile.
             except WorkerError as error:
                 self.close()
                 if fresh or isinstance(error, WorkerTimeout):
+                    if retried := self._without_profiler(entry, error):
+                        return retried
                     # Starting the next worker now tells a bad kernel from a lost card.
-                    self._worker_for(entry.backend)
+                    self._worker_for(backend)
                     return failed(entry, error, str(error))
                 # An earlier kernel may have done the damage, so this one gets a clean worker.
 
@@ -75,14 +90,37 @@ class Lane:
             self.close()
             return None
 
-    def profiler_fault(self) -> str | None:
-        worker = self._worker_for("torch")
-        return worker.call("profiler_fault", timeout=10) if worker else None
+    def ask(self, backend: str, question: str) -> Any:
+        """A fact from a backend's worker; None if that does not start."""
+        worker = self._worker_for(backend)
+        return worker.call(question, timeout=_CHECKPOINT_SECONDS) if worker else None
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
         self._worker = None
+
+    def _check_and_time(self, worker: Worker, entry: Measurement, clock: str | None) -> Measurement:
+        folder = str(self._shared.artifacts / entry.artifact) if entry.artifact else None
+        # Each has its own limit, since a library may search and compile in its first call.
+        done: Measurement = worker.call("check", entry, folder, timeout=self._shared.timeout)
+        if done.status == "ok":
+            done = worker.call("time", done, clock, timeout=self._shared.timeout)
+        return done
+
+    def _without_profiler(self, entry: Measurement, error: WorkerError) -> Measurement | None:
+        """The kernel's result, as a gap in its series, if it was the profiler that crashed."""
+        backend = entry.backend
+        if not (isinstance(error, WorkerCrash) and self._profiles(backend)):
+            return None
+        fault = f"with the profiler on, {error}"
+        with contextlib.suppress(WorkerError), self._start(backend, fault) as worker:
+            done = self._check_and_time(worker, entry, "profiler")
+            self._profiler_crashes[backend] += 1
+            if self._profiler_crashes[backend] >= _MAX_PROFILER_CRASHES:
+                self._profiler_faults[backend] = fault
+            return done
+        return None
 
     def _worker_for(self, backend: str) -> Worker | None:
         """None if this backend cannot start although the card is well."""
@@ -91,22 +129,47 @@ class Lane:
         if self._worker is None or self._backend != backend:
             self.close()
             try:
-                self._worker = self._start(backend, self._shared.toolchains.ensure(backend).python)
+                self._worker = self._start_somehow(backend)
             except WorkerError as error:
                 self._require_card()
                 self._broken[backend] = error
             self._backend, self._fresh = backend, True
         return self._worker
 
+    def _start_somehow(self, backend: str) -> Worker:
+        """A profiler that crashes twice at the start, or hangs there, stays off."""
+        if not self._profiles(backend):
+            return self._start(backend, self._profiler_faults.get(backend))
+        try:
+            with contextlib.suppress(WorkerCrash):
+                return self._start(backend)
+            return self._start(backend)
+        except (WorkerCrash, WorkerTimeout) as error:
+            fault = f"with the profiler on, {error}"
+        worker = self._start(backend, fault)
+        self._profiler_faults[backend] = fault
+        return worker
+
     def _require_card(self) -> None:
         try:
-            self._start("torch", OWN.python).close()
+            start_bench("torch", self.card, OWN.python, "host", self._shared.stop).close()
         except WorkerError as error:
             raise CardLost(str(error), error.log) from error
 
-    def _start(self, backend: str, python: Path) -> Worker:
-        shared = self._shared
-        return start_bench(backend, self.card, python, shared.clocks.get(backend), shared.stop)
+    def _clock(self, backend: str) -> str | None:
+        return self._shared.clocks.get(backend) or self._shared.clock
+
+    def _profiles(self, backend: str) -> bool:
+        return backend not in self._profiler_faults and profiles(self.card, self._clock(backend))
+
+    def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
+        python, stop = self._shared.toolchains.ensure(backend).python, self._shared.stop
+        return start_bench(backend, self.card, python, self._clock(backend), stop, profiler_fault)
+
+
+def profiles(card: Card, clock: str | None) -> bool:
+    """Whether a worker on `clock` opens the profiler."""
+    return card.vendor != "cpu" and clock in (None, "profiler")
 
 
 def start_bench(
@@ -115,16 +178,23 @@ def start_bench(
     python: Path,
     clock: str | None = None,
     stop: threading.Event | None = None,
+    profiler_fault: str | None = None,
 ) -> Worker:
     return Worker(
         "kernwatch.measure.bench:Bench",
         backend_classes()[backend],
-        card,
+        replace(card, index=0),
         clock,
+        profiler_fault,
         python=python,
-        environment=_ENVIRONMENT | get_backend(backend).environment(card.target),
+        environment=card_environment(card) | get_backend(backend).environment(card.target),
         stop=stop,
     )
+
+
+def card_environment(card: Card) -> dict[str, str]:
+    """For a worker that times. It sees `card` alone, with the index 0."""
+    return _ENVIRONMENT | mask_for(card, os.environ)
 
 
 def failed(entry: Measurement, error: WorkerError, reason: str) -> Measurement:

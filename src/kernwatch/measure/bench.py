@@ -3,22 +3,28 @@
 import gc
 import statistics
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kernwatch.backends.base import Launch, Unsupported
+from kernwatch.backends.hip_library import mapped_hip_libraries
 from kernwatch.backends.registry import instantiate
 from kernwatch.backends.torch import ops
 from kernwatch.measure import gpus, host, sampling
-from kernwatch.measure.check import WORKSPACE_BYTES, check_output, make_inputs
-from kernwatch.measure.clocks import Call, Clocks
+from kernwatch.measure.check import Verdict, make_inputs
+from kernwatch.measure.checker import Checker, bytes_needed
+from kernwatch.measure.clocks import After, Call, open_card
 from kernwatch.measure.trace import LostEvents, NoEvents
 from kernwatch.measure.worker import describe, shorten
 from kernwatch.model.device import Card
 from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import Problem, make_problem
 from kernwatch.model.run import Checkpoint, Measurement, now
 from kernwatch.model.units import format_bytes
@@ -31,14 +37,14 @@ _CANARIES = {
 }
 # How the BLAS libraries say, through torch, that they have no kernel for a problem.
 _LIBRARY_REFUSALS = ("STATUS_NOT_SUPPORTED", "not supported for ROCm")
+_STATIC_INPUTS = "it copies an input when it is loaded, which is not in its time"
 
 
-def open_card(card: Card) -> Clocks:
-    if card.vendor == "cpu":
-        torch.set_num_threads(card.compute_units)
-    else:
-        torch.cuda.set_device(card.index)
-    return Clocks(card)
+class _Failed(Exception):
+    """The kernel cannot run, but has left the worker in order."""
+
+    def __init__(self, status: str, reason: str, log: str | None = None) -> None:
+        self.status, self.reason, self.log = status, reason, log
 
 
 class Bench:
@@ -47,73 +53,57 @@ class Bench:
     An exception ends the worker, since it may leave the device in any state.
     """
 
-    def __init__(self, backend: str, card: Card, clock: str | None) -> None:
+    def __init__(
+        self, backend: str, card: Card, clock: str | None, profiler_fault: str | None = None
+    ) -> None:
+        """No profile is opened with another `clock`, or with a known `profiler_fault`."""
         self._backend, self._card = instantiate(backend), card
         self._clocks = open_card(card)
         self._versions = self._backend.runtime_versions()
         self._default_blas = torch.backends.cuda.preferred_blas_library()
-        self._fallback = (
-            "events" if self._backend.on_torch_stream and card.vendor != "cpu" else "host"
-        )
         # None until the first kernel shows whether the profiler sees this backend.
-        self._clock = clock or (self._fallback if self._clocks.profiler_fault else None)
-        self._launch: Launch | None = None
+        self._clock = "host" if card.vendor == "cpu" else clock
+        self._profiler_fault = profiler_fault
+        if self._clock not in (None, "profiler"):
+            self._profiler_fault = f"the {self._clock} clock is in use"
+        self._profiler_fault = self._profiler_fault or self._clocks.start_profiler()
+        self._loaded: tuple[Launch, Checker] | None = None
 
     def check(self, planned: Measurement, folder: str | None) -> Measurement:
         self._release()
-        kernel = planned.kernel
         result = replace(
             planned,
             card=self._card.uuid,
             driver=self._card.driver or None,
             toolchain=self._versions | planned.toolchain,
         )
-        if shortage := self._memory_shortage(kernel.problem):
+        if shortage := self._memory_shortage(planned.kernel.problem):
             return replace(result, status="run_failed", reason=shortage)
-        # Each kernel has its own inputs, so that one which writes nothing cannot pass with the
-        # output that another left in memory.
-        seed = int(digest(str(kernel))[:8], 16)
-        inputs = make_inputs(kernel.problem, self._card.torch_device, seed)
-        self._clocks.synchronize()
-        launch = None
         try:
-            launch = self._backend.load(
-                kernel, inputs, self._card, Path(folder) if folder else None
-            )
-            output = launch.output(launch.call())
-        except Unsupported as error:
-            return replace(result, status="unsupported", reason=str(error))
-        except Exception as error:
-            if any(refusal in str(error) for refusal in _LIBRARY_REFUSALS):
-                return replace(result, status="unsupported", reason=describe(error))
-            if launch is not None and not isinstance(error, torch.OutOfMemoryError):
-                raise
-            self._clocks.synchronize()  # Raises if the device did not survive.
-            log = shorten(traceback.format_exc())
-            return replace(result, status="run_failed", reason=describe(error), log=log)
-        self._clocks.synchronize()
-        verdict = check_output(kernel.problem, inputs, output)
-        self._launch = launch
-        return replace(
-            result,
-            status="wrong" if verdict.reason else "ok",
-            reason=verdict.reason,
-            check_error=verdict.error,
-            note=launch.note,
-        )
+            verdict, note = self._first_calls(planned.kernel, Path(folder) if folder else None)
+        except _Failed as failure:
+            return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
+        return replace(_judged(result, verdict), note=note)
 
-    def time(self, checked: Measurement) -> Measurement:
-        assert self._launch is not None
-        suspect = None
+    def time(self, checked: Measurement, clock: str | None = None) -> Measurement:
+        """Checks each call too. `clock` is this backend's, if another worker has settled that."""
+        assert self._loaded is not None
+        launch, checker = self._loaded
+        fallback = "events" if self._backend.on_torch_stream else "host"
+        clock, suspect = clock or self._clock, None
+        clock = fallback if clock == "events" else clock
         try:
-            timing = self._time(self._launch.call, self._clock or "profiler")
+            timing = self._time(launch.call, clock or "profiler", self._record)
         except LostEvents as error:
-            timing = self._time(self._launch.call, self._fallback)
-            if self._clock is None and isinstance(error, NoEvents):
-                self._clock = self._fallback
+            timing = self._time(launch.call, fallback, self._record)
+            if clock is None and isinstance(error, NoEvents):
+                clock = fallback
             else:
-                suspect = f"{error}, so this time is from the {self._fallback} clock"
-        self._clock = self._clock or "profiler"
+                suspect = f"{error}, so this time is from the {fallback} clock"
+        checked = _judged(checked, checker.verdict())
+        if checked.status != "ok":
+            return checked
+        self._clock = clock or "profiler"
         samples = timing.samples
         # A library's code cannot be hashed; its version and any kernel names stand in.
         known = samples.names or self._versions
@@ -136,16 +126,19 @@ class Bench:
         self._release()
         torch.backends.cuda.preferred_blas_library(self._default_blas)
         on_cpu = self._card.vendor == "cpu"
-        clock = "host" if self._clocks.profiler_fault else "profiler"
+        clock = "host" if on_cpu else "events" if self._profiler_fault else "profiler"
+        canaries = _CANARIES["cpu" if on_cpu else "gpu"]
+        if clock == "events":
+            # Canaries are compared by name, and this clock is too coarse for the smallest.
+            canaries = {f"{name} (events)": canaries[name] for name in ("compute", "memory")}
         times = {}
-        for name, (m, n, k) in _CANARIES["cpu" if on_cpu else "gpu"].items():
+        for name, (m, n, k) in canaries.items():
             dtype = "f32" if on_cpu else "f16"
             problem = make_problem("gemm", {"m": m, "n": n, "k": k, "dtype": dtype})
             inputs = make_inputs(problem, self._card.torch_device, seed=0)
             try:
-                times[name] = self._time(
-                    ops.launch(problem, inputs, self._card).call, clock
-                ).time_us
+                call = ops.launch(problem, inputs, self._card).call
+                times[name] = self._time(call, clock, lambda _: None).time_us
             except LostEvents:
                 continue
         facts = gpus.telemetry(self._card) | {
@@ -157,19 +150,85 @@ class Bench:
         )
 
     def profiler_fault(self) -> str | None:
-        return self._clocks.profiler_fault
+        return self._profiler_fault
 
-    def _time(self, call: Call, clock: str) -> sampling.Timing:
+    def hip_libraries(self) -> list[str]:
+        return mapped_hip_libraries()
+
+    def _first_calls(self, kernel: Kernel, folder: Path | None) -> tuple[Verdict, str | None]:
+        """Load the kernel and check two calls. Gives the verdict and the result's note."""
+        # Each kernel has its own inputs, so that one which writes nothing cannot pass with the
+        # output that another left in memory.
+        seed = int(digest(str(kernel))[:8], 16)
+        note = self._load(kernel, folder, seed).note
+        if (first := self._check_call()).reason:
+            return first, note
+        if not (second := self._check_call()).reason:
+            return second, note
+        # The second call had a negated input, which a backend that repacks its inputs in `load`
+        # cannot see. Such a backend misses it in a first call too; a broken kernel does not.
+        self._load(kernel, folder, seed + 1)
+        assert self._loaded is not None
+        checker = self._loaded[1]
+        checker.negate()
+        if not self._check_call().reason:
+            return second, note
+        checker.reset(alternate=False)
+        if self._check_call().reason:
+            return second, note
+        return checker.verdict(), "; ".join(filter(None, [note, _STATIC_INPUTS]))
+
+    def _load(self, kernel: Kernel, folder: Path | None, seed: int) -> Launch:
+        self._release()
+        checker = Checker(kernel.problem, self._card.torch_device, seed)
+        self._clocks.synchronize()
+        with self._survivable(Exception):
+            launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
+        self._loaded = launch, checker
+        return launch
+
+    def _check_call(self) -> Verdict:
+        assert self._loaded is not None
+        launch, checker = self._loaded
+        self._clocks.synchronize()
+        with self._survivable(torch.OutOfMemoryError):
+            self._clocks.wall_us(launch.call, self._record)
+            return checker.verdict()
+
+    def _record(self, result: Any) -> None:
+        assert self._loaded is not None
+        launch, checker = self._loaded
+        checker.record(launch.output(result))
+
+    @contextmanager
+    def _survivable(self, harmless: type[Exception]) -> Iterator[None]:
+        """Turns a refusal, or an error of the kind `harmless`, into `_Failed`."""
+        try:
+            yield
+        except Unsupported as error:
+            raise _Failed("unsupported", str(error)) from None
+        except Exception as error:
+            if any(refusal in str(error) for refusal in _LIBRARY_REFUSALS):
+                raise _Failed("unsupported", describe(error)) from None
+            if not isinstance(error, harmless):
+                raise
+            self._clocks.synchronize()  # Raises if the device did not survive.
+            raise _Failed("run_failed", describe(error), shorten(traceback.format_exc())) from None
+
+    def _time(self, call: Call, clock: str, after: After) -> sampling.Timing:
+        if clock == "profiler" and self._profiler_fault:
+            raise NoEvents(self._profiler_fault)
         gc.disable()
         try:
-            expected_us = sampling.warm_up(partial(self._clocks.wall_us, call))
-            return sampling.sample(partial(getattr(self._clocks, clock), call), expected_us)
+            expected_us = sampling.warm_up(partial(self._clocks.wall_us, call, after))
+            batch = partial(getattr(self._clocks, clock), call, after=after)
+            return sampling.sample(batch, expected_us)
         finally:
             gc.enable()
 
     def _release(self) -> None:
-        if self._launch is not None:
-            self._launch = None
+        if self._loaded is not None:
+            self._loaded = None
             self._backend.release(self._card)
         # IREE allocates beside torch, and cannot use what torch keeps in reserve.
         if self._card.vendor != "cpu" and torch.cuda.memory_reserved() > 4 << 30:
@@ -177,8 +236,7 @@ class Bench:
 
     def _memory_shortage(self, problem: Problem) -> str | None:
         """Refused ahead, because Linux grants any allocation and kills the process later."""
-        # A second output stands beside the first while it is checked.
-        needed = problem.bytes + problem.output.bytes + min(WORKSPACE_BYTES, 8 * problem.bytes)
+        needed = bytes_needed(problem)
         if self._card.vendor == "cpu":
             free = host.free_memory()
         else:
@@ -191,3 +249,11 @@ class Bench:
         return (
             f"too big for memory: needs {format_bytes(needed)}, and {format_bytes(free)} are free"
         )
+
+
+def _judged(result: Measurement, verdict: Verdict) -> Measurement:
+    result = replace(result, reason=verdict.reason, check_error=verdict.error)
+    if verdict.reason is None:
+        return replace(result, status="ok")
+    # An earlier round of an interleaved comparison may have left a time.
+    return replace(result, status="wrong", time_us=None, samples_us=[])

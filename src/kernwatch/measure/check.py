@@ -1,11 +1,10 @@
-"""Random inputs, and the check of a kernel's output against a float64 reference.
+"""Random inputs, and the check of every value of a kernel's output against a reference.
 
-The reference is computed for rows of the output: all of them in a small problem, and otherwise
-one from each of many equal bands, with the first and the last.
+The reference is made from plain matrix products in a wider type, one block at a time.
 """
 
+import itertools
 import math
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,12 +16,12 @@ from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.model.dtypes import DTYPES, FP8, is_integer
 from kernwatch.model.problem import Attention, Conv, Gemm, Problem, TensorSpec
 
-# The most elements in one temporary, and the most work for a reference.
-_CHUNK = 1 << 25
-_REFERENCE_FLOPS = {"cpu": 2e9, "cuda": 1e11}
-WORKSPACE_BYTES = 4 * 8 * _CHUNK
-_MIN_ROWS = 32
-_MAX_MATRICES = 8
+# The most elements in one temporary.
+_CHUNK = 1 << 24
+WORKSPACE_BYTES = 8 * 8 * _CHUNK
+# Split-K may add this many partial sums into a 16-bit output, each of at least so many terms.
+_MAX_SPLITS = 16
+_MIN_SPLIT_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -34,17 +33,28 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Block:
+    # A view of the outputs, with one more axis in front than `expected`.
     got: Tensor
     expected: Tensor
     # The error allowed on top of rounding the result.
     slack: Tensor
+    # More of it, as a share of each value.
+    relative_slack: float = 0
 
 
 def make_inputs(problem: Problem, device: str, seed: int) -> list[Tensor]:
     """Random, because zeros draw less power and run faster than real data."""
     generator = torch.Generator(device).manual_seed(seed)
-    return [_random(spec, _input_spread(problem), generator) for spec in problem.inputs]
+    inputs = [_random(spec, _input_spread(problem), generator) for spec in problem.inputs]
+    if is_integer(problem.dtype):
+        inputs[linear_input(problem)].clamp_(min=-127)  # -128 has no negative.
+    return inputs
+
+
+def linear_input(problem: Problem) -> int:
+    """The input whose negation negates the output: A, the image, or attention's values."""
+    return 2 if isinstance(problem, Attention) else 0
 
 
 def _input_spread(problem: Problem) -> float:
@@ -66,39 +76,50 @@ def _random(spec: TensorSpec, spread: float, generator: torch.Generator) -> Tens
     return tensor
 
 
-def check_output(problem: Problem, inputs: Sequence[Tensor], output: Tensor) -> Verdict:
+def wrong_type_or_size(problem: Problem, output: Tensor) -> str | None:
     shape, dtype = problem.output
-    if output.dtype != torch_dtype(dtype) or output.numel() != math.prod(shape):
-        return Verdict(
-            None, f"the output is {output.dtype} {list(output.shape)}, not {dtype} {list(shape)}"
-        )
-    output = output.reshape(shape)
-    if isinstance(problem, Attention) and problem.causal:
-        # A query that sees no key has no defined result.
-        output = output[:, :, max(0, problem.seq_q - problem.seq_kv) :]
-    if not is_integer(dtype) and not _all_finite(output):
-        return Verdict(None, "the output holds NaN or infinity")
-    worst = 0.0
-    for rows in _reference(problem, inputs, output):
-        got, expected = rows.got.double(), rows.expected
+    if output.dtype == torch_dtype(dtype) and output.numel() == math.prod(shape):
+        return None
+    return f"the output is {output.dtype} {list(output.shape)}, not {dtype} {list(shape)}"
+
+
+def check_output(problem: Problem, inputs: Sequence[Tensor], output: Tensor) -> Verdict:
+    if reason := wrong_type_or_size(problem, output):
+        return Verdict(None, reason)
+    return check_values(problem, inputs, output.reshape(1, *problem.output.shape).contiguous())
+
+
+def check_values(problem: Problem, inputs: Sequence[Tensor], outputs: Tensor) -> Verdict:
+    """Check each of `outputs`, which are stacked and contiguous, against one reference."""
+    shape, dtype = problem.output
+    worst, off, example = 0.0, 0, ""
+    for block in _reference(problem, inputs, outputs):
+        expected = block.expected
         if is_integer(dtype):
-            expected = expected.long().to(output.dtype).double()  # Wraps, as the kernels do.
-        allowed = rows.slack + 2 * _result_roundoff(problem) * expected.abs()
-        errors = (got - expected).abs() / allowed
-        worst = max(worst, errors.max().item())
-        if worst > 1:
-            at = int(errors.argmax())
-            return Verdict(
-                worst,
-                f"{int((errors > 1).sum()):,} of {errors.numel():,} checked values are off, the "
-                f"worst {got.flatten()[at]:.6g} where {expected.flatten()[at]:.6g} is right",
-            )
+            expected = expected.long().to(outputs.dtype).double()  # Wraps, as the kernels do.
+        relative = 2 * _result_roundoff(problem) + block.relative_slack
+        allowed = expected.abs().mul_(relative).add_(block.slack)
+        errors = block.got.to(expected.dtype, copy=True).sub_(expected).abs_().div_(allowed)
+        largest = errors.max().item()
+        if not math.isfinite(largest):
+            return Verdict(None, "the output holds NaN or infinity")
+        if largest > 1:
+            off += int((errors.amax(dim=0) > 1).sum())
+        if largest > max(worst, 1):
+            at = _unravel(int(errors.argmax()), errors.shape)
+            got = block.got[at]
+            place = list(_unravel(int(got.storage_offset() - outputs.storage_offset()), shape))
+            example = f"{got.item():.6g} at {place} where {expected[at[1:]].item():.6g} is right"
+        worst = max(worst, largest)
+    if off:
+        return Verdict(
+            worst, f"{off:,} of {math.prod(shape):,} values are off, the worst {example}"
+        )
     return Verdict(worst, None)
 
 
-def _all_finite(output: Tensor) -> bool:
-    parts = output.reshape(-1).split(_CHUNK)
-    return bool(torch.stack([part.float().isfinite().all() for part in parts]).all())
+def _unravel(offset: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(offset // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
 def _result_roundoff(problem: Problem) -> float:
@@ -107,105 +128,113 @@ def _result_roundoff(problem: Problem) -> float:
     return max(DTYPES[dtype].roundoff for dtype in (problem.output.dtype, *through))
 
 
-def _reference(problem: Problem, inputs: Sequence[Tensor], output: Tensor) -> Iterator[_Rows]:
+def _reference(problem: Problem, inputs: Sequence[Tensor], outputs: Tensor) -> Iterator[_Block]:
     if isinstance(problem, Gemm):
-        return _gemm_rows(problem, inputs, output)
+        return _gemm_blocks(problem, inputs, outputs)
     if isinstance(problem, Conv):
-        return _conv_rows(problem, inputs, output)
+        return _conv_blocks(problem, inputs, outputs)
     assert isinstance(problem, Attention)
-    return _attention_rows(problem, inputs, output)
+    return _attention_blocks(problem, inputs, outputs)
 
 
-def _spread_over(count: int, wanted: int) -> list[int]:
-    if wanted >= count:
-        return list(range(count))
-    chooser, bands = random.Random(count), wanted - 2
-    inner = (chooser.randrange(i * count // bands, (i + 1) * count // bands) for i in range(bands))
-    return sorted({0, *inner, count - 1})
+def _tiles(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Slices that cover `shape` in pieces of at most `limit` elements, or of one."""
+    axes: list[list[slice]] = []
+    for size in reversed(shape):
+        step = max(1, limit)
+        axes.insert(0, [slice(start, min(start + step, size)) for start in range(0, size, step)])
+        limit //= size
+    return itertools.product(*axes)
 
 
-def _sample(
-    problem: Problem, matrices: int, rows: int, width: int, device: torch.device
-) -> Iterator[tuple[int, Tensor]]:
-    """Which rows of which matrices to check, in pieces of bounded size."""
-    budget = _REFERENCE_FLOPS[device.type]
-    chosen = _spread_over(matrices, _MAX_MATRICES)
-    affordable = int(budget / (problem.flops / (matrices * rows)) / len(chosen))
-    wanted = max(_MIN_ROWS, min(affordable, 4096))
-    indices = torch.tensor(_spread_over(rows, wanted), device=device)
-    for matrix in chosen:
-        for piece in indices.split(max(1, _CHUNK // width)):
-            yield matrix, piece
-
-
-def _take(tensor: Tensor, *index: Tensor) -> Tensor:
-    """Indexing into float64, which torch lacks for fp8 tensors on some devices."""
-    if tensor.element_size() == 1:
-        return tensor.view(torch.uint8)[index].view(tensor.dtype).double()
-    return tensor[index].double()
-
-
-def _product(problem: Gemm | Conv, left: Tensor, right: Tensor, got: Tensor) -> _Rows:
-    terms = left.shape[1]
-    columns = right.split(max(1, _CHUNK // terms), dim=1)
-    expected = torch.cat([left @ part.double() for part in columns], dim=1)
+def _product(problem: Gemm | Conv, left: Tensor, right: Tensor, got: Tensor) -> _Block:
+    """`left` and `right` are batches of matrices."""
+    (count, rows, terms), columns = left.shape, right.shape[2]
+    expected = torch.zeros(count, rows, columns, dtype=torch.float64, device=left.device)
+    norms = expected.new_zeros(count, rows)
+    for (part,) in _tiles([terms], _CHUNK // (count * max(rows, columns))):
+        wide = left[:, :, part].double()
+        expected.baddbmm_(wide, right[:, part].double())
+        norms = norms.hypot(torch.linalg.vector_norm(wide, dim=2))
+    expected = expected.view(got.shape[1:])
     if is_integer(problem.dtype):
-        return _Rows(got, expected, left.new_tensor(0.5))
+        return _Block(got, expected, expected.new_tensor(0.5))
+    typical = norms.view(*expected.shape[:-1], 1) * _input_spread(problem)
+    slack = _sum_error(problem, terms) * typical + 1e-7
+    if problem.out_dtype not in ("f16", "bf16"):
+        return _Block(got, expected, slack)
+    # Split-K with atomics, as in Composable Kernel, rounds the output once for each split.
+    splits = min(_MAX_SPLITS, terms // _MIN_SPLIT_TERMS)
+    roundoff = DTYPES[problem.out_dtype].roundoff * math.sqrt(splits)
+    return _Block(got, expected, slack + 2.25 * roundoff * typical, roundoff / 2)
+
+
+def _sum_error(problem: Gemm | Conv, terms: int) -> float:
+    """The error allowed in a sum of `terms` products, as a share of its typical value."""
     # Rounding errors grow with the root of the sum's length. Matrix units also truncate, which
-    # adds up linearly, and hold fewer bits still for fp8. Winograd convolutions round their
-    # transformed inputs.
+    # adds up linearly, and hold fewer bits still for fp8.
     share = 4 * DTYPES[problem.acc_dtype].roundoff * math.sqrt(terms) + 2**-24 * terms / 2
     share += 2**-7 if problem.dtype in FP8 else 1e-5
     if isinstance(problem, Conv) and problem.dtype not in FP8:
+        # Winograd convolutions round their transformed inputs.
         share += max(4 * DTYPES[problem.dtype].roundoff, 1e-4)
     if problem.out_dtype in FP8:
         share += 2**-5  # Its subnormal numbers may be flushed to zero.
-    typical = left.norm(dim=1, keepdim=True) * _input_spread(problem)
-    return _Rows(got, expected, share * typical + 1e-7)
+    return share
 
 
-def _gemm_rows(problem: Gemm, inputs: Sequence[Tensor], output: Tensor) -> Iterator[_Rows]:
+def _gemm_blocks(problem: Gemm, inputs: Sequence[Tensor], outputs: Tensor) -> Iterator[_Block]:
     a = inputs[0].mT if problem.trans_a else inputs[0]
     b = inputs[1].mT if problem.trans_b else inputs[1]
-    width = max(problem.k, problem.n)
-    for i, rows in _sample(problem, problem.batch, problem.m, width, output.device):
-        yield _product(problem, _take(a[i], rows), b[i], _take(output[i], rows))
+    width = min(problem.n, max(math.isqrt(_CHUNK), _CHUNK // problem.m))
+    for (columns,) in _tiles([problem.n], width):
+        for batch, rows in _tiles([problem.batch, problem.m], _CHUNK // width):
+            got = outputs[:, batch, rows, columns]
+            yield _product(problem, a[batch, rows], b[batch, :, columns], got)
 
 
-def _conv_rows(problem: Conv, inputs: Sequence[Tensor], output: Tensor) -> Iterator[_Rows]:
-    """A row is one pixel: its patch of the image times the filters. No library's conv is used."""
+def _conv_blocks(problem: Conv, inputs: Sequence[Tensor], outputs: Tensor) -> Iterator[_Block]:
+    """Each pixel is its patch of the image times the filters. No library's conv is used."""
     image, filters = inputs
     if not problem.channels_last:
-        image, output = image.permute(0, 2, 3, 1), output.permute(0, 2, 3, 1)
+        image, outputs = image.permute(0, 2, 3, 1), outputs.permute(0, 1, 3, 4, 2)
         filters = filters.permute(2, 3, 1, 0)
-    weights = filters.reshape(-1, problem.f)
-    down, across = (torch.arange(size, device=image.device) for size in (problem.kh, problem.kw))
-    pixels = problem.h_out * problem.w_out
-    for i, rows in _sample(problem, problem.n, pixels, max(weights.shape), image.device):
-        y_out, x_out = rows // problem.w_out, rows % problem.w_out
-        y = (y_out * problem.stride - problem.pad)[:, None, None] + down[:, None]
-        x = (x_out * problem.stride - problem.pad)[:, None, None] + across
-        y_in, x_in = y.clamp(0, problem.h_in - 1), x.clamp(0, problem.w_in - 1)
-        patches = _take(image[i], y_in, x_in) * ((y == y_in) & (x == x_in))[..., None]
-        yield _product(problem, patches.flatten(1), weights, _take(output[i], y_out, x_out))
+    weights = filters.reshape(1, -1, problem.f)
+    if problem.pad:
+        image = functional.pad(image, (0, 0, *[problem.pad] * 4))
+    windows = image.unfold(1, problem.kh, problem.stride).unfold(2, problem.kw, problem.stride)
+    patches = windows.movedim(3, 5)
+    for pixels in _tiles(patches.shape[:3], _CHUNK // max(weights.shape)):
+        left = patches[pixels].reshape(1, -1, weights.shape[1])
+        yield _product(problem, left, weights, outputs[:, *pixels])
 
 
-def _attention_rows(
-    problem: Attention, inputs: Sequence[Tensor], output: Tensor
-) -> Iterator[_Rows]:
-    q, k, v, out = (tensor.flatten(0, 1) for tensor in (*inputs, output))
-    queries = out.shape[1]
-    q = q[:, -queries:]
-    group = problem.heads_q // problem.heads_kv
+def _attention_blocks(
+    problem: Attention, inputs: Sequence[Tensor], outputs: Tensor
+) -> Iterator[_Block]:
+    group, seq_kv = problem.heads_q // problem.heads_kv, problem.seq_kv
+    # A query that sees no key has no defined result.
+    queries = min(problem.seq_q, seq_kv) if problem.causal else problem.seq_q
+    q, k, v = (tensor.flatten(0, 1) for tensor in inputs)
+    q = q.unflatten(0, (-1, group))[:, :, -queries:]
+    outputs = outputs.flatten(1, 2).unflatten(1, (-1, group))[:, :, :, -queries:]
     # Kernels round the scores' inputs and the softmax weights to the input type.
     roundoff = DTYPES[problem.dtype].roundoff
     share = 6 * roundoff if problem.dtype in FP8 else max(16 * roundoff, 1e-4)
-    for head, rows in _sample(problem, len(q), queries, problem.seq_kv, q.device):
-        keys, values = k[head // group].double(), v[head // group].double()
-        scores = _take(q[head], rows) @ keys.T * problem.scale
-        if problem.causal:
-            positions = torch.arange(problem.seq_kv, device=q.device)
-            scores.masked_fill_(positions > rows[:, None] + problem.seq_kv - queries, -math.inf)
-        weights = functional.softmax(scores, dim=1)
-        typical = weights.norm(dim=1, keepdim=True)
-        yield _Rows(_take(out[head], rows), weights @ values, share * typical)
+    wide = torch.float64 if problem.dtype == "f32" else torch.float32
+    depth = max(problem.head_dim_qk, problem.head_dim_v)
+    width = max(seq_kv, depth)
+    for (heads,) in _tiles([len(k)], _CHUNK // (width * max(depth, group * queries))):
+        keys, values = k[heads].to(wide), v[heads].to(wide)
+        for members, rows in _tiles([group, queries], _CHUNK // width):
+            scaled = q[heads, members, rows].to(wide) * problem.scale
+            seen = seq_kv - queries + rows.stop if problem.causal else seq_kv
+            scores = scaled.flatten(1, 2) @ keys[:, :seen].mT
+            if problem.causal:
+                count = scaled.shape[2]
+                hidden = torch.ones(count, count, dtype=torch.bool, device=q.device).triu_(1)
+                scores.unflatten(1, (-1, count))[..., -count:].masked_fill_(hidden, -math.inf)
+            weights = functional.softmax(scores, dim=2)
+            expected = (weights @ values[:, :seen]).unflatten(1, scaled.shape[1:3])
+            typical = torch.linalg.vector_norm(weights, dim=2).view(*scaled.shape[:3], 1)
+            yield _Block(outputs[:, heads, members, rows], expected, share * typical)

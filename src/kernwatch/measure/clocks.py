@@ -1,9 +1,9 @@
 """The clocks, and the cache flush before each timed call. Imported in workers only."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,9 +13,24 @@ from kernwatch.measure.trace import Event, LostEvents, Samples, split_calls
 from kernwatch.model.device import Card
 
 Call = Callable[[], Any]
+# Takes what a call returned, once that call is done and timed.
+After = Callable[[Any], object]
 
 _ATTEMPTS = 4
 _ROW = 4096
+_LINE_BYTES = 64
+# Some 0.5 ms, in which the host can queue a call of several launches.
+_HEAD_START_CYCLES = 1_000_000
+
+
+def open_card(card: Card) -> "Clocks":
+    if card.vendor == "cpu":
+        torch.set_num_threads(card.compute_units)
+    else:
+        torch.cuda.set_device(card.index)
+        if (found := str(torch.cuda.get_device_properties(card.index).uuid)) != card.uuid:
+            raise RuntimeError(f"the worker was to use the GPU {card.uuid}, and got {found}")
+    return Clocks(card)
 
 
 def synchronize(card: Card) -> None:
@@ -23,20 +38,30 @@ def synchronize(card: Card) -> None:
         torch.cuda.synchronize()
 
 
-class Flush:
-    """Empties the last-level cache by reading: a write would leave dirty lines to pay for."""
+def flush_bytes(card: Card) -> int:
+    """Replacement is not strictly oldest-first, so once the cache's size is not enough."""
+    return max(2 * card.llc_bytes, 0 if card.vendor == "cpu" else 256 << 20)
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        # Replacement is not strictly oldest-first, so once the cache's size is not enough.
-        self.bytes = max(2 * card.llc_bytes, 0 if card.vendor == "cpu" else 256 << 20)
-        shape = (self.bytes // 4 // _ROW, _ROW)
-        self._filler = torch.ones(shape, dtype=torch.int32, device=card.torch_device)
-        self._maxima = self._filler[:, 0].clone()
+
+class Reader:
+    """Reads a buffer through the last-level cache, in one kernel. Writing leaves dirty lines."""
+
+    def __init__(self, card: Card, size: int, *, strided: bool = True) -> None:
+        """`strided` reads one byte of each cache line, and not all."""
+        if strided:
+            shape = (max(1, size // _LINE_BYTES // _ROW), _ROW, _LINE_BYTES)
+            self._rows = torch.ones(shape, dtype=torch.int8, device=card.torch_device)[:, :, 0]
+        else:
+            rows = max(1, size // 4 // _ROW)
+            self._rows = torch.ones(rows, _ROW, dtype=torch.int32, device=card.torch_device)
+        self._maxima = self._rows.new_empty(len(self._rows))
 
     def __call__(self) -> None:
-        torch.amax(self._filler, dim=1, out=self._maxima)
-        synchronize(self._card)
+        torch.amax(self._rows, dim=1, out=self._maxima)
+
+
+def _ignore(_result: Any) -> None:
+    pass
 
 
 class Clocks:
@@ -44,56 +69,95 @@ class Clocks:
 
     def __init__(self, card: Card) -> None:
         self.synchronize = partial(synchronize, card)
-        self.flush = Flush(card)
-        self._flush_names: set[str] = set()
-        # Why the profiler cannot be used; None if it can. It must be opened once before IREE
-        # creates a device, or on ROCm it may never see IREE's kernels.
-        self.profiler_fault = (
-            "a CPU has no device clock" if card.vendor == "cpu" else self._learn_flush()
-        )
+        # On gfx942 torch reduces with non-temporal loads, which the Infinity Cache does not keep,
+        # unless each load is under 4 bytes.
+        self.flusher = Reader(card, flush_bytes(card), strided=card.vendor == "amd")
+        # A kernel that no backend has a use for, which ends each call in the profiler's trace.
+        marked = torch.zeros(1, dtype=torch.int16, device=card.torch_device)
+        self._marker = partial(torch.bitwise_not, marked, out=marked)
+        self._flush_name = self._marker_name = ""
 
-    def profiler(self, call: Call, count: int) -> Samples:
+    def start_profiler(self) -> str | None:
+        """Gives why the profiler cannot be used, or None if it can.
+
+        Call it before IREE creates a device, or on ROCm it may never see IREE's kernels.
+        """
+        self.flush()
+        self._mark()
+        for attempt in range(_ATTEMPTS):
+            try:
+                events = self._trace(self._mark, attempt)
+            except RuntimeError as error:
+                return f"the profiler failed: {error}"
+            # The one marker stands among the flushes that pad the window.
+            names = [event.name for event in sorted(events)]
+            for before, name in pairwise(names):
+                if names.count(name) == 1 < names.count(before):
+                    self._flush_name, self._marker_name = before, name
+                    return None
+        return "the profiler records no device events"
+
+    def flush(self) -> None:
+        self.flusher()
+        self.synchronize()
+
+    def profiler(self, call: Call, count: int, after: After = _ignore) -> Samples:
         def calls() -> None:
+            self._mark()
             for _ in range(count):
-                call()
-                self.synchronize()
                 self.flush()
+                result = call()
+                self.synchronize()
+                self._mark()
+                after(result)
+                del result
 
         attempt = 0
         while True:
             try:
-                return split_calls(self._trace(calls, attempt), self._flush_names, count)
+                events = self._trace(calls, attempt)
+                return split_calls(events, self._flush_name, self._marker_name, count)
             except LostEvents:
                 attempt += 1
                 if attempt == _ATTEMPTS:
                     raise
 
-    def events(self, call: Call, count: int) -> Samples:
+    def events(self, call: Call, count: int, after: After = _ignore) -> Samples:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         times = []
         for _ in range(count):
             self.flush()
+            # An idle device would record `start` at once, and then wait for the host's launch.
+            torch.cuda._sleep(_HEAD_START_CYCLES)
             start.record()
-            call()
+            result = call()
             end.record()
             self.synchronize()
             times.append(start.elapsed_time(end) * 1000)
+            after(result)
+            del result
         return Samples(times)
 
-    def host(self, call: Call, count: int) -> Samples:
+    def host(self, call: Call, count: int, after: After = _ignore) -> Samples:
         times = []
         for _ in range(count):
             self.flush()
-            times.append(self.wall_us(call))
+            times.append(self.wall_us(call, after))
         return Samples(times)
 
-    def wall_us(self, call: Call) -> float:
+    def wall_us(self, call: Call, after: After = _ignore) -> float:
         start = time.perf_counter_ns()
         result = call()
         self.synchronize()
         elapsed = time.perf_counter_ns() - start
-        del result  # Freeing the output is not part of the time.
+        after(result)
+        self.synchronize()
         return elapsed / 1000
+
+    def _mark(self) -> None:
+        """Waits, so that nothing on another stream can start before the marker."""
+        self._marker()
+        self.synchronize()
 
     def _trace(self, work: Call, attempt: int) -> list[Event]:
         """Events near the window's edges get lost, so both are padded, and more on each attempt."""
@@ -112,16 +176,3 @@ class Clocks:
     def _pad(self, attempt: int) -> None:
         for _ in range(4 * 5**attempt):
             self.flush()
-
-    def _learn_flush(self) -> str | None:
-        """Find the names of the flush's events, which mark off the calls."""
-        self.flush()
-        for attempt in range(_ATTEMPTS):
-            try:
-                names = Counter(event.name for event in self._trace(self.flush, attempt))
-            except RuntimeError as error:
-                return f"the profiler failed: {error}"
-            if names:
-                self._flush_names = {names.most_common(1)[0][0]}
-                return None
-        return "the profiler records no device events"

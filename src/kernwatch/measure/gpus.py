@@ -6,13 +6,12 @@ from typing import Any
 import torch
 
 from kernwatch.measure import amd, host, nvidia
+from kernwatch.measure.masks import MASKS
 from kernwatch.model.device import Card
-
-MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def list_gpus() -> list[Card]:
-    """kernwatch sets no mask of its own: ordinals count what the user's masks leave visible."""
+    """Their ordinals count what the user's masks leave visible."""
     if not torch.cuda.is_available():
         return []
     # Until then ROCm's torch takes the count from amdsmi, which may see no card at all.

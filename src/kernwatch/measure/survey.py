@@ -8,9 +8,8 @@ import torch
 from kernwatch.backends.base import Unsupported
 from kernwatch.backends.torch import ops
 from kernwatch.measure import gpus
-from kernwatch.measure.bench import open_card
 from kernwatch.measure.check import make_inputs
-from kernwatch.measure.clocks import Clocks
+from kernwatch.measure.clocks import Clocks, flush_bytes, open_card
 from kernwatch.model.device import Card, Peak, missing_type
 from kernwatch.model.problem import make_problem
 
@@ -43,7 +42,7 @@ class Survey:
 
 
 def _bandwidth_gbs(card: Card, clocks: Clocks) -> float:
-    source = torch.ones(clocks.flush.bytes // 2, device=card.torch_device)
+    source = torch.ones(flush_bytes(card) // 2, device=card.torch_device)
     target = torch.ones_like(source)
     read_us = min(clocks.host(source.sum, 5).times_us)
     copy_us = min(clocks.host(partial(target.copy_, source), 5).times_us)

@@ -1,12 +1,13 @@
 """Turning a profiler's device events into the times of calls.
 
-A cache flush stands before and after each call, so its events cut the trace into calls. The
-profiler can lose events silently, and a partial sum must never pass for a time.
+Each call stands between a cache flush and a marker kernel; what runs from a marker to the next
+flush is the check. The profiler can lose events silently, and a partial trace must never pass for
+a time.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -14,6 +15,10 @@ class Event(NamedTuple):
     start_ns: int
     duration_ns: int
     name: str
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.duration_ns
 
 
 @dataclass
@@ -33,22 +38,41 @@ class NoEvents(LostEvents):
     """The profiler saw nothing of the kernel at all."""
 
 
-def split_calls(events: Iterable[Event], flush_names: Collection[str], calls: int) -> Samples:
-    in_order = groupby(sorted(events), key=lambda event: event.name in flush_names)
-    groups = [list(group) for is_flush, group in in_order if not is_flush]
-    if not groups:
+def split_calls(events: Iterable[Event], flush: str, marker: str, calls: int) -> Samples:
+    """`flush` and `marker` are event names. One more marker stands before the first call."""
+    ordered = sorted(events)
+    if any(event.start_ns <= 0 and event.name != flush for event in ordered):
+        raise LostEvents("the profiler gave an event no time")
+    marks = [place for place, event in enumerate(ordered) if event.name == marker]
+    if len(marks) != calls + 1:
+        raise LostEvents(f"the profiler saw {max(0, len(marks) - 1)} of {calls} calls")
+    groups = [_after_flush(ordered[start + 1 : end], flush) for start, end in pairwise(marks)]
+    if not any(groups):
         raise NoEvents("the profiler saw none of the kernel's events")
-    if len(groups) != calls:
-        raise LostEvents(f"the profiler saw {len(groups)} of {calls} calls")
     if len({tuple(sorted(event.name for event in group)) for group in groups}) > 1:
         raise LostEvents("the profiler saw other events for some calls than for the rest")
-    if any(event.duration_ns <= 0 or event.start_ns <= 0 for group in groups for event in group):
+    if any(event.duration_ns <= 0 for group in groups for event in group):
         raise LostEvents("the profiler gave an event no time")
-    ends = (max(event.start_ns + event.duration_ns for event in group) for group in groups)
     return Samples(
-        times_us=[sum(event.duration_ns for event in group) / 1000 for group in groups],
+        times_us=[_busy_ns(group) / 1000 for group in groups],
         spans_us=[
-            (end - group[0].start_ns) / 1000 for end, group in zip(ends, groups, strict=True)
+            (max(event.end_ns for event in group) - group[0].start_ns) / 1000 for group in groups
         ],
         names=[event.name for event in groups[0]],
     )
+
+
+def _after_flush(events: Sequence[Event], flush: str) -> Sequence[Event]:
+    places = [place for place, event in enumerate(events) if event.name == flush]
+    if len(places) != 1:
+        raise LostEvents(f"the profiler saw {len(places)} cache flushes for one call")
+    return events[places[0] + 1 :]
+
+
+def _busy_ns(events: Sequence[Event]) -> int:
+    """The time that `events`, in order of their start, cover. Overlap counts once."""
+    busy = covered_until = 0
+    for event in events:
+        busy += max(0, event.end_ns - max(event.start_ns, covered_until))
+        covered_until = max(covered_until, event.end_ns)
+    return busy

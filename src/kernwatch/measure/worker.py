@@ -53,6 +53,10 @@ class WorkerTimeout(WorkerError):
     pass
 
 
+class WorkerCrash(WorkerError):
+    """The process ended, where other errors are exceptions in it."""
+
+
 class Stopped(Exception):
     """The job was asked to stop."""
 
@@ -116,7 +120,7 @@ class Worker:
             if failure:
                 raise WorkerError(failure, self._read_log())
         except (EOFError, OSError):
-            error = WorkerError(self._describe_death(), self._read_log())
+            error = WorkerCrash(self._describe_death(), self._read_log())
             self.close()
             raise error from None
         except BaseException:
