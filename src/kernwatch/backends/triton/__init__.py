@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from kernwatch import paths
 from kernwatch.backends.base import Backend, Code, Launch, Source
-from kernwatch.backends.triton import compiler
+from kernwatch.backends.triton import compiler, launcher_tools
 from kernwatch.backends.triton.plan import Plan, make_plan
 from kernwatch.backends.triton.tuning import VARIANT_KEYS
 from kernwatch.model.device import Card
@@ -29,6 +29,9 @@ class TritonBackend(Backend):
 
     def compiler_versions(self) -> dict[str, str]:
         return compiler.compiler_versions()
+
+    def missing_tools(self) -> str | None:
+        return launcher_tools.missing_tools()
 
     def source(self, kernel: Kernel, target: str) -> Source:
         plan = make_plan(kernel, target)

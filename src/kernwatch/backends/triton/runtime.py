@@ -15,6 +15,7 @@ from kernwatch.backends.base import Launch
 from kernwatch.backends.hip_library import require_one_hip_library
 from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.backends.triton.compiler import PLAN_FILE, VERSION_FILE, pointer_types, step_files
+from kernwatch.backends.triton.launcher_tools import missing_tools
 from kernwatch.backends.triton.plan import Plan, Step
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
@@ -34,7 +35,12 @@ def load_build(folder: Path, inputs: Sequence[Tensor], card: Card) -> Launch:
     # Without this variable Triton takes the HIP library that is already loaded, which is torch's.
     os.environ.pop("TRITON_LIBHIP_PATH", None)
     tensors = all_tensors(plan, inputs)
-    launches = [_bind(folder, plan, step, tensors) for step in plan.steps]
+    try:
+        launches = [_bind(folder, plan, step, tensors) for step in plan.steps]
+    except Exception as error:  # With its stubs in its cache, Triton needs no tools.
+        if missing := missing_tools():
+            raise JobError(missing) from error
+        raise
     if card.vendor == "amd":
         require_one_hip_library()
 
