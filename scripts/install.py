@@ -2,11 +2,13 @@
 
 A ROCm or CUDA torch in `.venv`, or in the Python that runs this script, is used as it is.
 Otherwise the tested torch is installed: its ROCm build on a host with /dev/kfd.
+Where ROCm is installed, its amdsmi is added, for the cards' clocks, temperature and power.
 """
 
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -79,6 +81,28 @@ def provide_torch(environment: Path, tested: str) -> "Torch | None":
     return Torch("rocm", f"{tested}+{build}")
 
 
+def provide_amdsmi(python: Path) -> None:
+    """It has to match ROCm's own library, so it comes from there. Measuring works without it."""
+    source = Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "share/amd_smi")
+    if not source.is_dir():
+        return
+    run_pip = [python, "-m", "pip", "--quiet"]
+    try:
+        # pip builds inside the folder, and ROCm's belongs to root.
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = shutil.copytree(source, Path(scratch, source.name))
+            subprocess.run([*run_pip, "install", copy], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        print(f"Cannot install amdsmi from {source}, so there will be no telemetry: {error}")
+        return
+    # ROCm's torch imports amdsmi, and one that cannot load its library can break that import.
+    if subprocess.run([python, "-c", "import torch, amdsmi"]).returncode:
+        subprocess.run([*run_pip, "uninstall", "--yes", "amdsmi"])
+        print(f"amdsmi from {source} does not load beside this torch; there will be no telemetry.")
+    else:
+        print(f"Installed amdsmi from {source}.")
+
+
 def install(environment: Path) -> None:
     python = environment / "bin/python"
     if not (environment / "bin/pip").exists():
@@ -97,6 +121,7 @@ def install(environment: Path) -> None:
         # The Makefile compiles the bytecode, on every core.
         options = "--quiet", "--no-compile", "--constraint", file.name
         pip(python, "install", *options, "--editable", ".[dev]")
+    provide_amdsmi(python)
 
 
 if __name__ == "__main__":
