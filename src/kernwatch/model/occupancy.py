@@ -36,7 +36,7 @@ def comparable(base: Stats, head: Stats) -> tuple[Stats, Stats]:
 
 
 def _rounded_like(stats: Stats, other: Stats) -> Stats:
-    granularity = other.get("lds_granularity")
+    granularity = other.get("lds_granularity", 0)
     if not is_unrounded(stats) or granularity not in LDS_GRANULARITY.values():
         return stats
     try:
