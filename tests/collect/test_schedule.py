@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.collect.lane import Shared
+from kernwatch.collect.lane import CardLost, Shared
 from kernwatch.collect.progress import Progress
 from kernwatch.collect.schedule import Scheduler, card_for
 from kernwatch.collect.toolchains import Toolchains
@@ -67,3 +67,20 @@ def test_a_broken_toolchain_is_not_taken_for_a_dead_card(tmp_path):
     assert [(r.status, r.reason.endswith("no torch here")) for r in recorded] == [
         ("run_failed", True)
     ] * 2
+
+
+def test_the_given_order_outlasts_changes_of_backend_and_a_lost_card(tmp_path):
+    class Recording(Scheduler):
+        def _serve(self, lane):
+            if lane.card == CARDS[1]:
+                self._hand_on(lane, CardLost("gone"))
+
+    backends = ["torch", "iree", "torch"]
+    entries = [
+        Measurement(problem=gemm(size), backend=backends[size // 10], status="built")
+        for size in range(1, 30)
+    ]
+    scheduler = Recording(CARDS[:2], Shared(None, tmp_path, 1), None, Progress())
+    scheduler.run(entries)
+    in_flight, *waiting = scheduler._queues[CARDS[0]]
+    assert waiting == [entry for entry in entries if entry != in_flight]

@@ -1,6 +1,6 @@
 """`kernwatch collect`"""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,9 +24,11 @@ from kernwatch.cli.running import (
     runs_to_measure,
 )
 from kernwatch.collect.budget import Budget, OutOfTime
+from kernwatch.collect.build import Build
 from kernwatch.collect.cards import choose_cards
 from kernwatch.collect.job import start_run
 from kernwatch.collect.locks import lock_cards, lock_job
+from kernwatch.collect.schedule import card_for
 from kernwatch.collect.site import HERE
 from kernwatch.errors import JobError
 from kernwatch.formats.csv_writer import write_csv
@@ -40,6 +42,7 @@ from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
     from kernwatch.cli.collecting import Collection
+    from kernwatch.query.rotation import Rotation
     from kernwatch.store.database import Store
 
 _NO_TIME = (
@@ -77,6 +80,7 @@ def collect(
     Actions it takes the commit, branch and pull request from the event.
     """
     from kernwatch.cli.collecting import Collection
+    from kernwatch.query.rotation import Rotation
 
     night = Night(night_options)
     fleet.check(measuring.gpus)
@@ -96,7 +100,7 @@ def collect(
         where = cards or (fleet.scheduler, fleet.model, device), clock
         asked = selecting, naming, building, working.toolchain, where, event and event.pull_request
         cleanup.enter_context(lock_job(store.path, repr(asked)))
-        turn = cleanup.enter_context(ExitStack())
+        turn, rotation = cleanup.enter_context(ExitStack()), None
         try:
             working = night.with_nightly(working)
             toolchains, timeout = working.toolchains(), working.timeout
@@ -108,21 +112,25 @@ def collect(
                 target = cards[0].target
                 if site is HERE and target == "cpu":  # A build would disturb another job's times.
                     turn.enter_context(lock_cards(cards, say))
+                if night_options.time_budget:
+                    rotation = Rotation(store, cards[0].device, partial(card_for, cards=cards))
                 job = build_job(
-                    target, selecting, naming, building, toolchains, timeout, cleanup, site=site
-                )
+                    target, selecting, naming, building, toolchains, timeout, cleanup,
+                    site=site, budget=night.budget, order=rotation.order if rotation else None,
+                )  # fmt: skip
                 if site is HERE and target != "cpu":
                     turn.enter_context(lock_cards(cards, say))
         except OutOfTime:
+            _record_unfinished(rotation)
             raise JobError(_NO_TIME) from None
         job = replace(job, clock=clock)
         collection = Collection(store, job, cards, toolchains, timeout, run_file, site)
-        skipped = []
         if changed_since is not None:
             repo = building.repo or load_settings().checkout
             line = changed.base_line(store, job.revision, changed_since, repo)
-            skipped = _unchanged(collection, line)
-        _measure(collection, measuring, skipped, night)
+            collection.unchanged = partial(_unchanged, collection, line)
+            collection.skipped = collection.unchanged(job.build)
+        _measure(collection, measuring, night, rotation)
         say(f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it.")
         if building.sweep:
             say("`kernwatch results --best` shows the winner of each sweep.")
@@ -134,30 +142,29 @@ def collect(
         night.deliver(store, collection.scope, collection.stored)
 
 
-def _unchanged(collection: "Collection", line: list[str]) -> list[Measurement]:
-    job, build = collection.job, collection.job.build
+def _unchanged(collection: "Collection", line: list[str], build: Build) -> list[Measurement]:
     if collection.site is not HERE:
         # A library counts as unchanged by its version, and this machine's is not the workers'.
         hashed = [entry for entry in build.entries if entry.code_hash or entry.status != "built"]
         if libraries := len(build.entries) - len(hashed):
             say(f"On a cluster, libraries' kernels ({libraries:,} here) are always timed.")
         build = replace(build, entries=hashed)
-    run = job.new_run(collection.cards)
+    run = collection.job.new_run(collection.cards)
     return changed.unchanged(collection.store, run, build, line, collection.toolchains)
 
 
 def _measure(
-    collection: "Collection", measuring: Measuring, skipped: list[Measurement], night: Night
+    collection: "Collection", measuring: Measuring, night: Night, rotation: "Rotation | None"
 ) -> None:
     def start(repeat: int) -> RunData:
-        if skipped:  # The base's run has measured the device's peaks.
+        if collection.skipped:  # The base's run has measured the device's peaks.
             return RunData(collection.job.new_run(collection.cards, repeat))
         with night.budget.enforced():  # On a cluster, measuring the peaks may wait for a card.
             return start_run(collection.job, collection.cards, repeat, collection.site)
 
     def has_results(data: RunData) -> bool:
         """A first run in which nothing worked is still published, and its alerts are sent."""
-        return bool(skipped) or night.attempt(partial(require_results, data, "ok"))
+        return bool(collection.skipped) or night.attempt(partial(require_results, data, "ok"))
 
     earlier = collection.left_off(measuring.repeat) if measuring.resume else None
     first = None
@@ -165,15 +172,22 @@ def _measure(
         for data, resumed in runs_to_measure(start, measuring.repeat, earlier):
             first = first or data
             night.expect(collection.store, data.run.id)
-            collection.measure(data, night.budget, resumed=resumed, skipped=skipped)
+            collection.measure(data, night.budget, resumed=resumed)
             if data is first and not has_results(data):
                 return
     except OutOfTime:
+        _record_unfinished(rotation)
         if not (first and collection.stored):
             raise JobError(_NO_TIME) from None
         say("--time-budget has run out, so measuring ends here.")
         night.budget = Budget(0)
         has_results(first)
+
+
+def _record_unfinished(rotation: "Rotation | None") -> None:
+    if rotation:
+        with suppress(JobError, OSError):  # The night must still be published.
+            rotation.record_unfinished()
 
 
 def _write_table(store: "Store", run_ids: list[str], path: Path) -> None:

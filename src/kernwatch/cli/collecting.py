@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.cli.run_summary import summarise
 from kernwatch.collect.budget import Budget, OutOfTime
+from kernwatch.collect.build import Build
 from kernwatch.collect.job import Job, measure_run
 from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
@@ -41,6 +42,9 @@ class Collection:
     # Also gets each run.
     run_file: Path | None
     site: Site = HERE
+    # Those of a build's entries that need no timing.
+    unchanged: Callable[[Build], list[Measurement]] = lambda _: []
+    skipped: list[Measurement] = field(default_factory=list)
     stored: list[str] = field(default_factory=list)
 
     @property
@@ -67,20 +71,10 @@ class Collection:
                     return replace(data, complete=True)
         return None
 
-    def measure(
-        self,
-        data: RunData,
-        budget: Budget,
-        *,
-        resumed: bool = False,
-        skipped: Sequence[Measurement] = (),
-    ) -> None:
+    def measure(self, data: RunData, budget: Budget, *, resumed: bool = False) -> None:
         """Stores the run however it ends, unless its time ran out before its first kernel."""
-        done = {result.kernel for result in data.measurements}
-        skipped = [result for result in skipped if result.kernel not in done]
         with RunWriter(open_journal(self.store, data.run.id)) as writer:
-            writer.write(*[data.run] * (not resumed), *skipped)
-            data.measurements += skipped
+            writer.write(*[data.run] * (not resumed))
             empty = False
             try:
                 with budget.enforced():
@@ -93,6 +87,7 @@ class Collection:
                         ConsoleProgress(),
                         self.timeout,
                         self.site,
+                        self._batches(data, writer),
                     )
             except OutOfTime:
                 empty = not (resumed or data.measurements)
@@ -103,6 +98,20 @@ class Collection:
                 else:
                     summarise(data, self.job.clock)
                     self.stored.append(_keep(self.store, writer.path, self.run_file))
+
+    def _batches(self, data: RunData, writer: RunWriter) -> Iterator[Build]:
+        build = self.job.build
+        while True:
+            done = {result.kernel for result in data.measurements}
+            skipped = [result for result in self.skipped if result.kernel not in done]
+            writer.write(*skipped)
+            data.measurements += skipped
+            yield build
+            if done.issuperset(self.job.unbuilt):
+                return
+            say(f"There is time left for the {count_of(len(self.job.unbuilt), 'unbuilt kernel')}.")
+            build = self.job.build_more()
+            self.skipped += self.unchanged(build)
 
     def confirm(self, budget: Budget) -> None:
         """The run is stored by now, and nothing that goes wrong here may fail it."""
@@ -128,20 +137,20 @@ class Collection:
         job, revision = self.job, self.job.revision
         base = next(iter(revision.base_line), None)
         rows = compare_commits(self.store, self.scope, Selection(), base, revision.commit).rows
-        ready = {
-            (e.problem, e.backend, e.variant): e for e in job.build.entries if e.status == "built"
-        }
         keys = rows.loc[rows["regression"], ["problem", "backend", "variant"]]
-        entries = [ready[key] for key in keys.itertuples(index=False, name=None) if key in ready]
+        worse = set(keys.itertuples(index=False, name=None))
+        ready = (entry for entry in job.build.entries if entry.status == "built")
+        entries = [e for e in ready if (e.problem, e.backend, e.variant) in worse]
         if not entries:
             return
         say(f"{count_of(len(entries), 'kernel')} got worse; timing again, to rule out noise.")
         build = replace(job.build, entries=entries)
-        again = replace(job, build=build, plan_hash=digest(job.plan_hash, "again"), shard=(1, 1))
+        plan_hash = digest(job.plan_hash, "again")
+        again = replace(job, build=build, plan_hash=plan_hash, shard=(1, 1), backlog=None)
         for _ in range(_RETIMINGS):
             if budget.left <= 0:
                 raise OutOfTime
-            replace(self, job=again).measure(RunData(again.new_run(self.cards)), budget)
+            replace(self, job=again, skipped=[]).measure(RunData(again.new_run(self.cards)), budget)
 
 
 def store_built(store: Store, data: RunData, run_file: Path | None = None) -> None:

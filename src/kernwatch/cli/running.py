@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,9 @@ from typer import Option
 from kernwatch.cli.options import Names, Naming, Selecting
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
-from kernwatch.collect.build import build_kernels, compiler_versions
+from kernwatch.collect.backlog import Backlog
+from kernwatch.collect.budget import Budget
+from kernwatch.collect.build import Build, build_kernels, compiler_versions
 from kernwatch.collect.cache import cold_root
 from kernwatch.collect.job import Job, repeat_of
 from kernwatch.collect.plan import Plan, Request, make_plan, parse_shard
@@ -22,6 +24,7 @@ from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Revision, RunData, parse_date
 from kernwatch.model.units import count_of
 from kernwatch.secrecy import redact
@@ -129,8 +132,13 @@ def build_job(
     cleanup: ExitStack,
     named: tuple[Revision, str] | None = None,
     site: Site = HERE,
+    budget: Budget | None = None,
+    order: Callable[[Revision, list[Kernel]], list[Kernel]] | None = None,
 ) -> Job:
-    """Plan, name the commit unless it is `named`, and build. `cleanup` removes cold builds."""
+    """Plan, name the commit unless it is `named`, and build. `cleanup` removes cold builds.
+
+    With a `budget`, some kernels may be left in the job's backlog.
+    """
     shard = parse_shard(building.shard)
     plan = plan_kernels(target, selecting, building, toolchains)
     settings = load_settings()
@@ -154,18 +162,28 @@ def build_job(
     say(
         f"{count_of(len(plan.kernels), 'kernel')} for {target}: {backends or 'none in this shard'}."
     )
-    build = build_kernels(
-        plan.kernels,
-        target,
-        toolchains,
-        ConsoleProgress(),
-        timeout=timeout,
-        jobs=building.jobs,
-        root=Path(cleanup.enter_context(cold_root())) if building.cold else None,
-        make_pool=site.pool,
-    )
+    root = Path(cleanup.enter_context(cold_root())) if building.cold else None
+
+    def build_until(kernels: Sequence[Kernel], deadline: float) -> Build:
+        return build_kernels(
+            kernels,
+            target,
+            toolchains,
+            ConsoleProgress(),
+            timeout=timeout,
+            jobs=building.jobs,
+            root=root,
+            make_pool=site.pool,
+            deadline=deadline,
+        )
+
+    budget = budget or Budget()
+    backlog = Backlog(order(revision, plan.kernels) if order else plan.kernels, build_until, budget)
+    build = backlog.build_next()
     date = parse_date(naming.date) if naming.date else None
-    return Job(build, revision, plan.hash, shard, date, command_line())
+    return Job(
+        build, revision, plan.hash, shard, date, command_line(), budget=budget, backlog=backlog
+    )
 
 
 def runs_to_measure(

@@ -1,10 +1,12 @@
-"""Building kernels side by side. All builds end before any timing starts."""
+"""Building kernels side by side. No build runs while kernels are timed."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from kernwatch.backends.base import Backend
@@ -61,10 +63,15 @@ def build_kernels(
     jobs: int | None = None,
     root: Path | None = None,
     make_pool: "Callable[[Order], Pool] | None" = None,
+    deadline: float = math.inf,
 ) -> Build:
-    """`root` replaces the shared cache; an empty folder there makes every build cold."""
+    """`root` replaces the shared cache; an empty folder there makes every build cold.
+
+    After `deadline`, on `time.monotonic`, it stops as soon as it has built anything, and leaves
+    the other kernels out.
+    """
     root = root or cache.cache_root()
-    pool = (make_pool or Pool)(Order(target, root, toolchains, progress, timeout, jobs))
+    pool = (make_pool or Pool)(Order(target, root, toolchains, progress, timeout, jobs, deadline))
     waiting = []
     for kernel in kernels:
         if reason := why_unsupported(kernel, target):
@@ -79,7 +86,7 @@ def build_kernels(
         pool.run(waiting)
         cache.prune(root)
     # Equal kernels may differ in their tags, which are labels.
-    entries = [replace(pool.done[kernel], tags=list(kernel.tags)) for kernel in kernels]
+    entries = [replace(pool.done[k], tags=list(k.tags)) for k in kernels if k in pool.done]
     return Build(target, entries, root)
 
 
@@ -131,6 +138,16 @@ class Order:
     progress: Progress
     timeout: float
     jobs: int | None
+    deadline: float = math.inf
+
+
+class _StopWhen(threading.Event):
+    def __init__(self, condition: Callable[[], bool]) -> None:
+        super().__init__()
+        self._condition = condition
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._condition()
 
 
 class Pool:
@@ -138,8 +155,8 @@ class Pool:
 
     def __init__(self, order: Order) -> None:
         self._order, self._progress = order, order.progress
-        self._stop = threading.Event()
-        self._queues: dict[str, deque[Kernel]] = {}
+        self._stop = _StopWhen(lambda: bool(self._cached) and time.monotonic() > order.deadline)
+        self._queues: list[tuple[str, deque[Kernel]]] = []
         self._cached: list[bool] = []
         self.done: dict[Kernel, Measurement] = {}
 
@@ -150,22 +167,21 @@ class Pool:
             self._build(kernels)
         finally:
             self._progress.end()
-        cached = sum(self._cached)
+        cached, built = sum(self._cached), sum(kernel in self.done for kernel in kernels)
         self._progress.say(
-            f"Building {count_of(len(kernels), 'kernel')} took "
+            f"Building {count_of(built, 'kernel')} took "
             f"{format_duration(time.monotonic() - started)}; "
             f"{cached:,} {'was' if cached == 1 else 'were'} cached."
         )
 
     def _build(self, kernels: Sequence[Kernel]) -> None:
-        for kernel in kernels:
-            self._queues.setdefault(kernel.backend, deque()).append(kernel)
+        self._queues = [(name, deque(run)) for name, run in groupby(kernels, lambda k: k.backend)]
         jobs = self._order.jobs or affordable_jobs()
         run_together([self._work] * min(jobs, len(kernels)), self._stop)
 
     def _work(self) -> None:
         order = self._order
-        for backend, queue in self._queues.items():
+        for backend, queue in self._queues:
             while queue:
                 with start_builder(backend, order.target, order.toolchains, self._stop) as worker:
                     self._drain(queue, worker)

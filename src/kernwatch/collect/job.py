@@ -3,9 +3,11 @@
 import os
 import platform
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
+from kernwatch.collect.backlog import Backlog
+from kernwatch.collect.budget import Budget
 from kernwatch.collect.build import Build
 from kernwatch.collect.lane import Shared
 from kernwatch.collect.progress import Progress
@@ -15,6 +17,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import Card
 from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
 
 
@@ -31,6 +34,20 @@ class Job:
     origin: str | None = None
     # None is the profiler, or a fallback for a backend that it does not see.
     clock: str | None = None
+    budget: Budget = field(default_factory=Budget)
+    backlog: Backlog | None = None
+
+    @property
+    def unbuilt(self) -> list[Kernel]:
+        """The kernels that `build` lacks so far, for want of time."""
+        return self.backlog.kernels if self.backlog else []
+
+    def build_more(self) -> Build:
+        """The next batch, which also joins `build`."""
+        assert self.backlog
+        batch = self.backlog.build_next()
+        self.build.entries.extend(batch.entries)
+        return batch
 
     def new_run(self, cards: Sequence[Card], repeat: int = 0) -> Run:
         """Without cards, a run that only builds."""
@@ -49,7 +66,7 @@ class Job:
             started=started,
             target=self.build.target,
             host=platform.node(),
-            planned=len(self.build.entries),
+            planned=len(self.build.entries) + len(self.unbuilt),
             group=digest(same_job, self.shard[1], repeat, workflow) if self.shard[1] > 1 else None,
             shard=self.shard[0],
             shards=self.shard[1],
@@ -94,6 +111,7 @@ def start_run(job: Job, cards: Sequence[Card], repeat: int = 0, site: Site = HER
             f"{cards[0].target}. Build with --target {cards[0].target}."
         )
     dtypes = {entry.kernel.problem.dtype for entry in job.build.entries}
+    dtypes |= {kernel.problem.dtype for kernel in job.unbuilt}
     return RunData(replace(job.new_run(cards, repeat), peaks=site.peaks(cards[0], dtypes)))
 
 
@@ -106,24 +124,30 @@ def measure_run(
     progress: Progress,
     timeout: float,
     site: Site = HERE,
+    batches: Iterable[Build] | None = None,
 ) -> None:
-    """Measure what `data` still lacks, adding each result to it and to the run file."""
+    """Measure what `data` still lacks, adding each result to it and to the run file.
+
+    `batches` replaces the job's build, and is asked for the next when one has been measured.
+    """
 
     def record(item: Measurement | Checkpoint) -> None:
         writer.write(item)
         if isinstance(item, Measurement):
             data.measurements.append(item)
 
-    done = {result.kernel for result in data.measurements}
-    waiting = [entry for entry in job.build.entries if entry.kernel not in done]
-    not_built = [entry for entry in waiting if entry.status != "built"]
-    ready = [entry for entry in waiting if entry.status == "built"]
     clocks = {result.backend: result.clock for result in data.measurements if result.clock}
     try:
-        writer.write(*not_built)
-        data.measurements += not_built
-        shared = Shared(toolchains, job.build.root, timeout, clocks, clock=job.clock)
-        site.measure(ready, cards, shared, record, progress)
+        for build in batches or [job.build]:
+            done = {result.kernel for result in data.measurements}
+            waiting = [entry for entry in build.entries if entry.kernel not in done]
+            not_built = [entry for entry in waiting if entry.status != "built"]
+            ready = [entry for entry in waiting if entry.status == "built"]
+            writer.write(*not_built)
+            data.measurements += not_built
+            shared = Shared(toolchains, build.root, timeout, clocks, clock=job.clock)
+            site.preload(ready, cards[0], shared, progress, job.budget.left / 2)
+            site.measure(ready, cards, shared, record, progress)
         data.complete = True
     finally:
         writer.end(complete=data.complete)

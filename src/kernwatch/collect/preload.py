@@ -7,6 +7,7 @@ side and before any timing, takes that wait out of the measuring worker.
 
 import contextlib
 import threading
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,10 @@ def preload(
     card: Card,
     toolchains: Toolchains,
     progress: Progress,
+    seconds: float,
 ) -> None:
+    """Modules that are not reached within `seconds` are compiled when they are first run."""
+    deadline = time.monotonic() + seconds
     modules = [entry for entry in entries if needs_preloading(entry, card)]
     workers = min(_MAX_WORKERS, host.usable_cores(), len(modules) // _MODULES_FOR_A_WORKER)
     if workers < 2:
@@ -50,6 +54,8 @@ def preload(
             Worker(service, card, python=python, stop=stop) as worker,
         ):
             for entry in share:
+                if time.monotonic() > deadline:
+                    return
                 worker.call("load", str(root / str(entry.artifact)), timeout=_SECONDS_FOR_A_MODULE)
                 progress.advance(entry)
 

@@ -13,6 +13,7 @@ from kernwatch.errors import JobError
 from kernwatch.measure.worker import Stopped
 from kernwatch.model.device import Card
 from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Checkpoint, Measurement
 
 Record = Callable[[Measurement | Checkpoint], None]
@@ -53,8 +54,14 @@ class Scheduler:
         self._shared, self._record, self._progress = shared, record, progress
         self._queues: dict[Card, deque[Measurement]] = {card: deque() for card in cards}
         self._changed = threading.Condition()
+        self._places: dict[Kernel, int] = {}
 
     def run(self, entries: Sequence[Measurement]) -> None:
+        """Each card keeps the order of `entries`. A change of backend means a new worker."""
+        self._places = {entry.kernel: place for place, entry in enumerate(entries)}
+        self._run(entries)
+
+    def _run(self, entries: Sequence[Measurement]) -> None:
         lanes = [Lane(card, self._shared) for card in self._queues]
         self._assign(entries)
         self._progress.begin(f"Measuring on {lanes[0].card.device}", len(entries))
@@ -64,10 +71,11 @@ class Scheduler:
             self._progress.end()
 
     def _assign(self, entries: Sequence[Measurement]) -> None:
-        """By backend, because changing it means a new worker."""
-        cards = list(self._queues)
-        backends = list(dict.fromkeys(entry.backend for entry in entries))
-        for entry in sorted(entries, key=lambda entry: backends.index(entry.backend)):
+        """Shares out these and all that wait. The first of a queue is in flight, and stays."""
+        cards, waiting = list(self._queues), list(entries)
+        for queue in self._queues.values():
+            waiting += [queue.pop() for _ in range(len(queue) - 1)]
+        for entry in sorted(waiting, key=lambda entry: self._places[entry.kernel]):
             self._queues[card_for(entry.problem, cards)].append(entry)
 
     def _serve(self, lane: AnyLane) -> None:

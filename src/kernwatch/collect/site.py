@@ -21,6 +21,16 @@ class Site:
     def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
         return measured_peaks(card, dtypes)
 
+    def preload(
+        self,
+        entries: Sequence[Measurement],
+        card: Card,
+        shared: Shared,
+        progress: Progress,
+        seconds: float,
+    ) -> None:
+        preload(entries, shared.artifacts, card, shared.toolchains, progress, seconds)
+
     def measure(
         self,
         entries: Sequence[Measurement],
@@ -29,7 +39,6 @@ class Site:
         record: Record,
         progress: Progress,
     ) -> None:
-        preload(entries, shared.artifacts, cards[0], shared.toolchains, progress)
         Scheduler(cards, shared, record, progress).run(entries)
 
 

@@ -30,7 +30,7 @@ class FleetScheduler(Scheduler):
         self._losses: Counter[Kernel] = Counter()
         self._false_starts: Counter[Card] = Counter()
 
-    def run(self, entries: Sequence[Measurement]) -> None:
+    def _run(self, entries: Sequence[Measurement]) -> None:
         self._homeless = list(entries)
         self._progress.begin(f"Measuring on {self._device}", len(entries))
         try:
@@ -61,10 +61,7 @@ class FleetScheduler(Scheduler):
             return not self._homeless and not any(self._queues.values())
 
     def _share_out(self, new: Sequence[Card]) -> None:
-        """Each entry goes to its usual card, but for the first of a queue, which is in flight."""
         waiting, self._homeless = self._homeless, []
-        for queue in self._queues.values():
-            waiting += reversed([queue.pop() for _ in range(len(queue) - 1)])
         self._queues.update({card: deque() for card in new})
         self._assign(waiting)
         self._changed.notify_all()

@@ -163,8 +163,8 @@ class Service:
     def receive(self, name: str, files: cache.Files) -> None:
         cache.unpack(files, self._root / name)
 
-    def preload(self, entries: Sequence[Measurement], card: Card) -> None:
-        preload(entries, self._root, card, self._toolchains, Progress())
+    def preload(self, entries: Sequence[Measurement], card: Card, seconds: float) -> None:
+        preload(entries, self._root, card, self._toolchains, Progress(), seconds)
 
     def measure(self, card: Card, clocks: dict[str, str], entry: Measurement) -> Measurement:
         return self._lane_on(card, clocks).measure(entry)

@@ -72,8 +72,6 @@ class Fleet(Site):
         record: Record,
         progress: Progress,
     ) -> None:
-        if modules := [entry for entry in entries if needs_preloading(entry, cards[0])]:
-            self._preload(modules, shared, progress)
         FleetScheduler(cards[0].device, self._roster, shared, record, progress).run(entries)
 
     def _seats(self) -> dict[Card, Seat]:
@@ -82,8 +80,18 @@ class Fleet(Site):
             time.sleep(0.2)
         return seats
 
-    def _preload(self, modules: Sequence[Measurement], shared: Shared, progress: Progress) -> None:
+    def preload(
+        self,
+        entries: Sequence[Measurement],
+        card: Card,
+        shared: Shared,
+        progress: Progress,
+        seconds: float,
+    ) -> None:
         """Once on each host, whose cards share the driver's cache, and before any of them times."""
+        if not (modules := [entry for entry in entries if needs_preloading(entry, card)]):
+            return
+        deadline = time.monotonic() + seconds
         seats, stop = self._seats(), threading.Event()
         hosts: dict[str, tuple[Seat, list[Measurement]]] = {}
         for entry in modules:
@@ -95,7 +103,7 @@ class Fleet(Site):
                 with closing(self._roster.session(seat.member, stop, on_card=True)) as session:
                     send_builds(session, [str(entry.artifact) for entry in share], shared.artifacts)
                     self._roster.lock(session, seat)
-                    session.call("preload", share, seat.card)
+                    session.call("preload", share, seat.card, deadline - time.monotonic())
             except Lost as error:  # Its modules are compiled when they are first run.
                 self._roster.lose(seat.member, error)
             for entry in share:
