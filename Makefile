@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-MARKS := not slow
+MARKS :=
 
-.PHONY: run install test test-all lint pytest test-tools
+.PHONY: run install test test-quick lint pytest test-tools
 
 run: install
 	$(BIN)/kernwatch collect --suite quick
@@ -15,8 +15,8 @@ install: .venv/compiled
 test:
 	@$(MAKE) --no-print-directory --jobs lint pytest
 
-test-all:
-	@$(MAKE) --no-print-directory test MARKS=
+test-quick:
+	@$(MAKE) --no-print-directory test MARKS="not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
