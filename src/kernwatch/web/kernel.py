@@ -11,6 +11,7 @@ from kernwatch.collect.cache import cache_root
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
 from kernwatch.model.problem import parse_problem
+from kernwatch.model.sdpa_rename import PINNED
 from kernwatch.model.selection import Selection
 from kernwatch.model.units import count_of, format_bytes, format_time, three_digits
 from kernwatch.query import details
@@ -167,7 +168,8 @@ def choices(view: View, shown: Shown) -> None:
 
 def history_chart(view: View, shown: Shown) -> None:
     if shown.focus and any(len(series.points) > 1 for series in shown.series):
-        others = [s for s in shown.series if s is not shown.focus and s.variant == DEFAULT_VARIANT]
+        untuned = (DEFAULT_VARIANT, *PINNED)
+        others = [s for s in shown.series if s is not shown.focus and s.variant in untuned]
         commit = shown.result["commit"]
         section("History", "Click a point for its commit, or a triangle for its alert.")
         history.draw(view, shown.focus, others, (commit, commit))
