@@ -35,8 +35,8 @@ class Checker:
 
     def __init__(self, problem: Problem, device: str, seed: int) -> None:
         self._problem = problem
-        self._originals = make_inputs(problem, device, seed)
-        self.inputs = [tensor.clone() for tensor in self._originals]
+        self.inputs = make_inputs(problem, device, seed)
+        self._originals = [tensor.clone() for tensor in self.inputs]
         self._negated = False
         self.reset(alternate=True)
 

@@ -19,6 +19,7 @@ After = Callable[[Any], object]
 _ATTEMPTS = 4
 _ROW = 4096
 _LINE_BYTES = 64
+_LINES_IN_ROW = 256
 # Some 0.5 ms, in which the host can queue a call of several launches.
 _HEAD_START_CYCLES = 1_000_000
 
@@ -49,7 +50,7 @@ class Reader:
     def __init__(self, card: Card, size: int, *, strided: bool = True) -> None:
         """`strided` reads one byte of each cache line, and not all."""
         if strided:
-            shape = (max(1, size // _LINE_BYTES // _ROW), _ROW, _LINE_BYTES)
+            shape = (max(1, size // _LINE_BYTES // _LINES_IN_ROW), _LINES_IN_ROW, _LINE_BYTES)
             self._rows = torch.ones(shape, dtype=torch.int8, device=card.torch_device)[:, :, 0]
         else:
             rows = max(1, size // 4 // _ROW)
