@@ -66,7 +66,7 @@ def test_a_second_regression_within_days_is_found_too(gap):
     times = quiet()
     times[0, 30:] *= 1.15
     times[0, 30 + gap :] *= 1.15
-    assert found(times[:, : 31 + gap])[-1] == (0, 30 + gap, False) or gap < 3
+    assert found(times[:, : 31 + gap]) == [(0, 30, True), (0, 30 + gap, False)]
     assert found(times) == [(0, 30, True), (0, 30 + gap, True)]
 
 

@@ -28,7 +28,15 @@ def test_the_range_holds_the_culprit_and_otherwise_only_skipped_places(culprit, 
     assert low < culprit <= high
     assert set(range(low + 1, high)) <= broken
     assert len(asked) == len(set(asked))
-    assert broken or len(asked) <= math.log2(64)
+
+
+def test_with_nothing_skipped_each_question_halves_the_range():
+    def questions(culprit):
+        asked = []
+        narrow(range(64), lambda place: asked.append(place) or ("old", "new")[place >= culprit])
+        return len(asked)
+
+    assert max(map(questions, range(1, 64))) == math.log2(64)
 
 
 def test_a_long_broken_stretch_elsewhere_is_not_walked_through():

@@ -144,17 +144,18 @@ def test_a_parameter_that_a_page_lacks_is_not_dropped_silently(story):
 )
 def test_a_copied_link_shows_the_same_after_another_night(db, address):
     def timed(name, day):
-        kernels = [result(gemm(512), 100 * day), result(gemm(512), 50, backend="torch")]
+        time_us = 100 if day < 3 else 200
+        kernels = [result(gemm(512), time_us), result(gemm(512), 50, backend="torch")]
         return run(name, kernels, day, device="MI300X")
 
-    ingest(Store(db), [timed("a", 1), timed("b", 2)])
+    ingest(Store(db), [timed("first", 1), timed("a", 2), timed("b", 3)])
     address += gemm(512) if address.endswith("=") else ""
     first = Visit(address)
-    ingest(Store(db), [timed("c", 3)])
+    ingest(Store(db), [timed("c", 4)])
     again, latest = Visit(first.copied_link), Visit(address)
     assert again.copied_link == first.copied_link != latest.copied_link
     assert sha("b")[:8] in again.text
-    assert address == "" or again.heading == first.heading
+    assert again.heading == first.heading
 
 
 def test_the_overview_leads_from_a_cell_to_its_comparison(story):
