@@ -162,6 +162,14 @@ def test_what_cannot_be_run_says_why(store, cli, binaries, old, header, status, 
     assert alerts(store) == [alert]
 
 
+def test_confirm_needs_the_cards_lock_and_a_clock_that_it_has(store, cli, binaries, monkeypatch):
+    alert = slowdown(store, *binaries)
+    assert "needs a GPU" in cli("confirm", alert.id, "--clock", "events", status=2).err
+    monkeypatch.setenv("KERNWATCH_LOCK_DIR", str(store.path.parent / "missing"))
+    assert "Cannot lock CPU" in cli("confirm", alert.id, status=3).err
+    assert alerts(store) == [alert]
+
+
 def test_the_budget_and_a_failure_leave_the_run_alone(store, binaries, capsys, monkeypatch):
     alert = slowdown(store, *binaries)
     job = Job(Build("cpu", [], cache_root()), run("c9", []).run.revision, "")

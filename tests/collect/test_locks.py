@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib import metadata
 from itertools import groupby
 from pathlib import Path
 
@@ -202,6 +203,14 @@ def test_without_the_lock_nothing_is_timed(cli, db, monkeypatch, folder, name):
     monkeypatch.setenv("KERNWATCH_LOCK_DIR", name.format(folder))
     assert "KERNWATCH_LOCK_DIR" in cli(*COLLECT, "--backend", "torch", status=3).err
     assert not db.exists()
+
+
+@pytest.mark.parametrize("command", ["backfill", "bisect"])
+def test_commands_on_other_releases_need_the_lock_too(cli, monkeypatch, folder, command):
+    monkeypatch.setenv("KERNWATCH_LOCK_DIR", str(folder / "missing"))
+    releases = ["3.1.0", metadata.version("iree-base-compiler")]
+    done = cli(command, *releases, "--device", "cpu", *SMALL[2:], status=3)
+    assert "Cannot lock CPU" in done.err
 
 
 @pytest.mark.parametrize(
