@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from kernwatch.backends.iree import why_not_timed
 from kernwatch.cli import running
 from kernwatch.cli.options import Db, Names, Naming, Selecting, open_store
 from kernwatch.cli.output import say
@@ -136,6 +137,8 @@ class _Filler:
     output: Path | None
 
     def fill(self, release: Release) -> None:
+        if self.cards and (reason := why_not_timed(str(release), self.cards[0])):
+            raise JobError(f"{reason}. `--target {self.target}` builds it without timing.")
         chosen = [*(self.working.toolchain or ()), f"iree={self.releases.toolchain(release).name}"]
         toolchains = replace(self.working, toolchain=chosen).toolchains()
         versions = compiler_versions("iree", self.target, toolchains)
