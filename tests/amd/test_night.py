@@ -47,16 +47,19 @@ def all_ok(problems, **clocks):
 
 
 def test_a_night_on_eight_cards(machine, cli, system_rocm):
-    problems = spread(machine, range(8))
-    data, _ = machine.night(problems, "iree", "--gpus", "0-7", LD_LIBRARY_PATH=system_rocm)
+    """Beside a system ROCm of another version, and with one kernel that computes nothing."""
+    *problems, idle = spread(machine, range(8), [*range(8), 0])
+    variables = {"LD_LIBRARY_PATH": system_rocm, "STAND_IN_IDLE": sizes(idle)}
+    data, _ = machine.night([*problems, idle], "iree", "--gpus", "0-7", **variables)
     assert data.complete
-    assert outcomes(data) == all_ok(problems, iree="profiler")
+    wrong = idle, "iree", "wrong", None
+    assert outcomes(data) == sorted([*all_ok(problems, iree="profiler"), wrong])
     require_right_cards(machine, data, range(8))
     assert not machine.logged("race")
     assert {point.card for point in data.checkpoints if point.canaries_us} == set(machine.uuids)
-    stored = cli("results", "--format", "json").json()
-    assert sorted(row["problem"] for row in stored) == sorted(problems)
-    for row in stored:
+    stored = {row["problem"]: row for row in cli("results", "--format", "json").json()}
+    assert stored[idle]["time_us"] is None
+    for row in (stored[problem] for problem in problems):
         # One launch, without the flush, the output's copy or the check.
         assert (row["time_us"], row["suspect"]) == (7, None)
         (name,) = row["device_kernels"]
@@ -79,7 +82,7 @@ def test_a_night_on_eight_cards(machine, cli, system_rocm):
             {"HIP_VISIBLE_DEVICES": "GPU-57a2d12000000005", "CUDA_VISIBLE_DEVICES": "1"},
             "0",
             [5],
-            "iree",
+            "iree,rocblas,hipblaslt",
         ),
     ],
     ids=["no mask", "rocr and hip", "cuda", "uuid"],
@@ -90,12 +93,6 @@ def test_kernels_run_on_the_cards_that_were_asked_for(machine, masks, gpus, card
     assert [card.uuid for card in data.run.cards] == [machine.uuids[card] for card in cards]
     assert {result.status for result in data.measurements} == {"ok"}
     require_right_cards(machine, data, used)
-
-
-def test_a_launch_that_computes_nothing_is_wrong(machine):
-    idle, right = spread(machine, [0], [0, 0])
-    data, _ = machine.night([idle, right], "iree", STAND_IN_IDLE=sizes(idle))
-    assert outcomes(data) == [(idle, "iree", "wrong", None), (right, "iree", "ok", "profiler")]
 
 
 def test_a_lost_card_hands_its_work_on(machine):
@@ -129,13 +126,13 @@ def test_another_clock_opens_no_profile(machine, clock):
 
 
 def test_a_profiler_that_crashes_at_its_start_costs_no_card(machine):
-    problems = spread(machine, [0, 1])
+    problems = spread(machine, [0, 1], [1, 1])
     data, said = machine.night(problems, "iree,torch", "--gpus", "0-1", STAND_IN_CRASH="start")
     assert machine.logged("profile")
     assert "is lost" not in said
     assert outcomes(data) == all_ok(problems, iree="host", torch="events")
     assert not any(result.suspect for result in data.measurements)
-    require_right_cards(machine, data, [0, 1])
+    require_right_cards(machine, data, [1])
 
 
 def test_a_profiler_that_crashes_on_one_kernel_keeps_timing_the_rest(machine):

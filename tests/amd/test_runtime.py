@@ -18,6 +18,11 @@ def toolchain(release):
     return Releases((), print).toolchain(parse_release(release))
 
 
+def bisect(machine, *releases, **options):
+    arguments = "--device", "gpu", "--problem", PROBLEM, "--restart", "--format", "json"
+    return machine.kernwatch("bisect", *releases, *arguments, **options)
+
+
 @pytest.fixture
 def call_often(machine, tmp_path):
     def call(calls, **options):
@@ -66,7 +71,6 @@ def test_a_leaking_runtime_launches_nothing(machine):
 
 
 def test_backfill_refuses_a_leaking_release_before_it_builds(machine):
-    toolchain(MENDED)
     arguments = "backfill", LEAKING, MENDED, "--device", "gpu", "--problem", PROBLEM
     refused, _, rest = machine.kernwatch(*arguments, status=3).stderr.partition(f"IREE {MENDED}:")
     assert "use IREE 3.2.0 or later" in refused
@@ -75,18 +79,21 @@ def test_backfill_refuses_a_leaking_release_before_it_builds(machine):
 
 
 def test_bisect_skips_a_leaking_release(machine):
-    toolchain(LEAKING), toolchain(MENDED)
-    arguments = "--device", "gpu", "--problem", PROBLEM, "--restart", "--format", "json"
-    found = json.loads(machine.kernwatch("bisect", LEAKING, MENDED, NEW, *arguments).stdout)
+    found = json.loads(bisect(machine, LEAKING, MENDED, NEW).stdout)
     assert (found["outcome"], found["suspects"]) == ("not_reproduced", [])
     assert f"the same with {MENDED} and {NEW}" in found["summary"]
     assert [step["status"] for step in found["steps"]] == ["unsupported", "ok", "ok"]
 
 
+def test_bisect_finds_a_change_after_a_leaking_release(machine):
+    done = bisect(machine, LEAKING, MENDED, NEW, STAND_IN_IDLE=toolchain(MENDED).python)
+    found = json.loads(done.stdout)
+    assert (found["outcome"], found["suspects"]) == ("found", [NEW])
+    assert "wrong → ok" in found["summary"]
+
+
 def test_bisect_blames_nothing_if_only_its_newer_end_can_be_timed(machine):
-    toolchain(LEAKING), toolchain(MENDED)
-    arguments = "bisect", LEAKING, MENDED, "--device", "gpu", "--problem", PROBLEM, "--restart"
-    said = machine.kernwatch(*arguments, status=3).stderr
+    said = bisect(machine, LEAKING, MENDED, status=3).stderr
     assert f"No release before {MENDED} can be timed" in said
 
 

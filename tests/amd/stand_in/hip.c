@@ -3,11 +3,12 @@
 // f32 matmul computes A times B transposed; any other launch computes nothing.
 //
 // STAND_IN_FOLDER   gets `log`, with a line "PID CARD EVENT DETAIL" for what tests ask about
-// STAND_IN_IDLE     launches whose name holds this text compute nothing
+// STAND_IN_IDLE     launches compute nothing if their name or their program's path holds this
 // STAND_IN_FATAL    a launch whose name holds this text takes its card down, for every process
 // STAND_IN_UNPLUG   if set, a card that is down is no longer counted, so later ordinals shift
 
 #define _GNU_SOURCE
+#include <errno.h>
 #include <malloc.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -86,7 +87,8 @@ static void apply_mask(const char *mask) {
     for (; found < visible_count; found++) {
       uuid_of(visible[found], uuid);
       snprintf(ordinal, sizeof ordinal, "%d", found);
-      if (!strcmp(entry, ordinal) || (!strncmp(entry, "GPU-", 4) && !strcmp(entry + 4, uuid))) break;
+      if (!strcmp(entry, ordinal)) break;
+      if (!strncmp(entry, "GPU-", 4) && !strcmp(entry + 4, uuid)) break;
     }
     if (found == visible_count) break;
     if (!(seen & 1 << found)) kept[count++] = visible[found];
@@ -141,7 +143,7 @@ int hipDeviceGetUuid(char *uuid, int device) {
 
 // Every feature is there, and every limit is high enough.
 int hipDeviceGetAttribute(int *value, int attribute, int device) { return *value = 65536, SUCCESS; }
-int hipFuncGetAttribute(int *value, int attribute, void *function) { return *value = 1024, SUCCESS; }
+int hipFuncGetAttribute(int *value, int attribute, void *kernel) { return *value = 1024, SUCCESS; }
 int hipDeviceCanAccessPeer(int *can, int device, int peer) { return *can = 1, SUCCESS; }
 
 int hipDeviceEnablePeerAccess(int peer, unsigned flags) {
@@ -160,13 +162,21 @@ const char *hipGetErrorString(int error) { return hipGetErrorName(error); }
 
 static _Thread_local int pushed[64], depth;
 
-int hipDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = device + 1, SUCCESS; }
+int hipDevicePrimaryCtxRetain(intptr_t *context, int device) {
+  return *context = device + 1, SUCCESS;
+}
 int hipCtxGetCurrent(intptr_t *context) { return *context = current + 1, SUCCESS; }
 int hipCtxSetCurrent(intptr_t context) { return current = context ? context - 1 : 0, SUCCESS; }
-int hipCtxPushCurrent(intptr_t context) { return pushed[depth++] = current, hipCtxSetCurrent(context); }
+int hipCtxPushCurrent(intptr_t context) {
+  pushed[depth++] = current;
+  return hipCtxSetCurrent(context);
+}
 int hipCtxPopCurrent(intptr_t *context) { return current = pushed[--depth], SUCCESS; }
 int hipStreamCreateWithFlags(intptr_t *stream, unsigned flags) { return hipCtxGetCurrent(stream); }
-int hipLaunchHostFunc(intptr_t stream, void (*call)(void *), void *data) { return call(data), SUCCESS; }
+int hipLaunchHostFunc(intptr_t stream, void (*call)(void *), void *data) {
+  call(data);
+  return SUCCESS;
+}
 
 // Memory
 
@@ -216,7 +226,8 @@ int hipModuleLaunchKernel(const char *name, unsigned grid_x, unsigned grid_y, un
   hipCtxPopCurrent(NULL);
   int m, n, k, end = 0;
   sscanf(name, "main_dispatch_0_matmul%*[_a-z]%dx%dx%d_f32%n", &m, &n, &k, &end);
-  if (!end || matches("STAND_IN_IDLE", name)) return SUCCESS;
+  if (!end || matches("STAND_IN_IDLE", name) || matches("STAND_IN_IDLE", program_invocation_name))
+    return SUCCESS;
   float *a = *arguments[0], *b = *arguments[1], *c = *arguments[2];
   for (int row = 0; row < m; row++)
     for (int column = 0; column < n; column++) {

@@ -23,7 +23,7 @@ LAUNCH_NS = 7000
 COMPUTE_UNITS = 7
 MEMORY_BYTES = 192 << 30
 # Work on a tensor this large is skipped: flushes and canaries are launched, but never read.
-_HOLLOW_BYTES = 8 << 20
+_HOLLOW_BYTES = 4 << 20
 
 aten = torch.ops.aten
 # These give the host a value, so they wait for the device.
@@ -191,6 +191,9 @@ def install():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.version.hip = "0.0.stand-in"
     torch.Generator = _Generator
+    chosen = [torch._C._BlasBackend.Cublaslt]
+    torch._C._set_blas_preferred_backend = chosen.append
+    torch._C._get_blas_preferred_backend = lambda: chosen[-1]
     torch.autograd.profiler.profile = _Profile
     vars(torch.cuda).update(
         is_available=lambda: _device_count() > 0,
