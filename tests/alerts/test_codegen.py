@@ -83,6 +83,7 @@ def test_the_rule(before, after, fault):
 def test_sentences():
     assert explain(GOOD, GOOD | SPILLS) == "spills 0 → 48; occupancy 4 → 2 waves"
     assert explain(GOOD, GOOD | SCALAR) == "no longer uses matrix instructions"
+    assert "occupancy" not in explain(GOOD | UNROUNDED, GOOD | ROUNDED)
     assert "same statistics" in explain(GOOD, GOOD | {"vgprs": 122, "matrix_instructions": 32})
     assert explain({}, {}) == "the code changed" and explain_group([({}, {})]) is None
     heads = [{"spills": 8}, {"spills": 20}, {"spills": 90}, {"tile": "64x64"}]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kernwatch.model.occupancy import comparable
 from kernwatch.model.units import format_bytes
 
 Stats = Mapping[str, Any]
@@ -83,6 +84,7 @@ def _typical(group: list[_Difference], total: int) -> str:
 
 def _differences(base: Stats, head: Stats) -> Iterator[_Difference]:
     """The most telling first."""
+    base, head = comparable(base, head)
     for place, (key, form) in enumerate(_FORMS.items()):
         if key in _NAMED:
             old, new = base.get(key), head.get(key)
