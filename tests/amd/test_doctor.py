@@ -20,7 +20,7 @@ def test_clocks_and_a_flush_that_do_not_work_are_found_out(machine, hip_library)
     # The stand-in computes no f16 GEMM for IREE.
     assert checks["iree on GPU 3"]["detail"].startswith("wrong: ")
     assert checks["iree HIP runtime"]["detail"] == f"one is loaded: {hip_library}"
-    assert "cp -r '/opt/rocm 7/share/amd_smi' ." in checks["GPU 3 use"]["fix"]
+    assert "cp -rL '/opt/rocm 7/share/amd_smi'/. " in checks["GPU 3 use"]["fix"]
 
 
 def test_a_profiler_that_crashes_costs_no_other_check(machine):

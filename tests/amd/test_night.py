@@ -145,3 +145,26 @@ def test_a_profiler_that_crashes_on_one_kernel_keeps_timing_the_rest(machine):
     assert "host clock" in crashed.suspect
     assert not crashed.device_kernels
     assert [(one.time_us, one.suspect) for one in (first, last)] == [(7, None)] * 2
+
+
+def test_a_profiler_that_crashes_on_kernel_after_kernel_is_given_up(machine):
+    problems = spread(machine, [0], [0] * 5)
+    data, said = machine.night(problems, "iree", STAND_IN_CRASH="main_dispatch")
+    clocks = [(one.status, one.clock, bool(one.suspect)) for one in data.measurements]
+    assert clocks == [("ok", "profiler", True)] * 3 + [("ok", "host", False)] * 2
+    assert "since the profiler crashes" in said
+
+
+def test_interleaving_moves_both_sides_off_a_profiler_that_crashes(machine):
+    (problem,) = spread(machine, [0])
+    program = f"""
+from pathlib import Path
+from kernwatch.collect.cards import visible_gpus
+from kernwatch.collect.interleave import Binary, Interleaver
+from kernwatch.model.run import Measurement
+side = Binary(Measurement(problem={problem!r}, backend="torch", status="built"), Path())
+with Interleaver(visible_gpus()[2], timeout=120) as timer:
+    base, head, ratio = timer.compare(side, side, 0.05)
+print(base.result.clock, head.result.clock, ratio.verdict(0.05))"""
+    done = machine.python("-c", program, STAND_IN_CRASH=sizes(problem))
+    assert done.stdout.split() == ["events", "events", "same"]

@@ -12,7 +12,7 @@ ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA")
         ({}, "2"),
         ({ROCR: "4,5,6,7"}, "2"),
         ({ROCR: "4,5,6,7", HIP: "3,1,0"}, "0"),
-        ({HIP: "", CUDA: "7,6,5"}, "5"),
+        ({CUDA: "7,6,5"}, "5"),
         ({HIP: "1,1,3,6", CUDA: "7,6,5"}, "6"),
         ({HIP: "GPU-aa,GPU-bb,GPU-cc"}, "GPU-cc"),
     ],

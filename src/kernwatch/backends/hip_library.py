@@ -8,6 +8,7 @@ import ctypes
 import struct
 import tempfile
 from collections.abc import MutableMapping
+from contextlib import suppress
 from pathlib import Path
 
 _MAPS = Path("/proc/self/maps")
@@ -36,7 +37,8 @@ def keep_rccl_out() -> None:
     among the loaded libraries first, so it gets an empty one of that name. IREE then goes without
     collectives, which no kernel here uses.
     """
-    with tempfile.NamedTemporaryFile(buffering=0) as file:
+    # If the temporary folder is mounted noexec, `require_one_hip_library` still stands guard.
+    with suppress(OSError), tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(_empty_library(b"librccl.so"))
         ctypes.CDLL(file.name)
 

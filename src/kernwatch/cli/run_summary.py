@@ -8,6 +8,10 @@ from kernwatch.errors import JobError
 from kernwatch.model.run import STATUSES, Measurement, RunData
 from kernwatch.model.units import count_of
 
+_NO_PROFILER = (
+    ", since the profiler crashes or does not see it; `kernwatch doctor --measure` tests it"
+)
+
 
 def summarise(data: RunData, chosen_clock: str | None = None) -> None:
     counts = Counter(result.status for result in data.measurements)
@@ -24,17 +28,13 @@ def summarise(data: RunData, chosen_clock: str | None = None) -> None:
     if unsettled := sum(result.settled is False for result in data.measurements):
         say(f"{unsettled:,} of the times did not settle within 1%; each is stored with its noise.")
     if gaps := sum(result.suspect is not None for result in data.measurements):
-        say(f"The profiler lost events of {count_of(gaps, 'kernel')}, now marked suspect.")
+        say(f"The profiler crashed or lost events on {count_of(gaps, 'kernel')}, now suspect.")
     fallbacks = {
         (r.backend, r.clock) for r in data.measurements if r.clock not in (None, "profiler")
     }
     for backend, clock in sorted(fallbacks) if data.run.target != "cpu" else ():
-        if chosen_clock:
-            say(f"{backend} was timed with the {clock} clock.")
-        else:
-            say(
-                f"The profiler does not see {backend} here, so it was timed with the {clock} clock."
-            )
+        why = "" if chosen_clock else _NO_PROFILER
+        say(f"{backend} was timed with the {clock} clock{why}.")
 
 
 def require_results(data: RunData, status: str) -> None:

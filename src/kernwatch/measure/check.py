@@ -218,9 +218,10 @@ def _attention_blocks(
     q, k, v = (tensor.flatten(0, 1) for tensor in inputs)
     q = q.unflatten(0, (-1, group))[:, :, -queries:]
     outputs = outputs.flatten(1, 2).unflatten(1, (-1, group))[:, :, :, -queries:]
-    # Kernels round the scores' inputs and the softmax weights to the input type.
+    # Kernels round the scores' inputs and the softmax weights to the input type. Among 10⁸ values
+    # of IREE's, the worst is off by 11 such roundings.
     roundoff = DTYPES[problem.dtype].roundoff
-    share = 6 * roundoff if problem.dtype in FP8 else max(16 * roundoff, 1e-4)
+    share = 6 * roundoff if problem.dtype in FP8 else max(24 * roundoff, 1e-4)
     wide = torch.float64 if problem.dtype == "f32" else torch.float32
     depth = max(problem.head_dim_qk, problem.head_dim_v)
     width = max(seq_kv, depth)

@@ -14,7 +14,7 @@ def mask_for(card: Card, environment: Mapping[str, str]) -> dict[str, str]:
     """
     if card.vendor == "cpu":
         return {}
-    # ROCR's mask filters first, and stays. HIP reads CUDA's mask where its own is empty.
+    # ROCR's mask filters first, and stays. HIP reads CUDA's mask where its own is unset.
     names = MASKS[1:] if card.vendor == "amd" else MASKS[2:]
     given = next(filter(None, map(environment.get, names)), None)
     if given is None:

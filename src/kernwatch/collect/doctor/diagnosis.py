@@ -213,7 +213,7 @@ def _no_telemetry(card: Card, answers: bool) -> DoctorCheck:
     if card.vendor == "amd":
         # pip builds inside the folder, and ROCm's belongs to root.
         source = shlex.quote(f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/share/amd_smi")
-        package, command = "amdsmi", f'cd "$(mktemp -d)" && cp -r {source} . && {pip} ./amd_smi'
+        package, command = "amdsmi", f'd=$(mktemp -d) && cp -rL {source}/. "$d" && {pip} "$d"'
     else:
         package, command = "nvidia-ml-py", f"{pip} nvidia-ml-py"
     detail = (
