@@ -28,6 +28,12 @@ class Settings:
     clock: str = ""
     url: str = "http://localhost:8501"
     webhook: str = field(default="", repr=False)
+    # Further variables that workers and compilers get: names, or patterns such as MY_TOOL_*.
+    pass_env: list[str] = field(default_factory=list)
+    # Further names that the dashboard is served under.
+    allowed_hosts: list[str] = field(default_factory=list)
+    # With Streamlit's login, who may triage: addresses, or domains such as @example.com.
+    triage_users: list[str] = field(default_factory=list)
     # Backend name to toolchain name or path.
     toolchains: dict[str, str] = field(default_factory=dict)
     alerts: AlertSettings = field(default_factory=AlertSettings)
@@ -64,6 +70,9 @@ def load_settings() -> Settings:
             raise InputError(f"{path}: {unknown('setting', key, defaults)}")
         if key == "alerts":
             values[key] = _alert_settings(value, path)
+        elif isinstance(defaults[key], list):
+            if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+                raise InputError(f"{path}: {key} must be a list of texts in quotes, not {value!r}.")
         elif not isinstance(value, type(defaults[key])):
             kind = "a table" if isinstance(defaults[key], dict) else "text in quotes"
             raise InputError(f"{path}: {key} must be {kind}, not {value!r}.")
