@@ -20,7 +20,7 @@ from kernwatch.store.database import Store
 # A command that takes longer counts as hanging.
 PATIENCE = 300
 _PRELOADED = ("query.alerts", "query.importing", "query.hiding", "store.journal", "store.rebuild")
-for _name in (*_PRELOADED, "store.backup", "cli.collecting", "cli.confirming"):
+for _name in (*_PRELOADED, "store.backup", "cli.app", "cli.collecting", "cli.confirming"):
     importlib.import_module(f"kernwatch.{_name}")
 
 

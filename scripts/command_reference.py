@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from kernwatch.cli.main import app
+from kernwatch.cli.app import app
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/commands.md"
 INTRODUCTION = """# Commands

@@ -12,7 +12,7 @@ from typer.main import get_command
 import workflows
 from fake_github import pull_request_variables
 from kernwatch import paths
-from kernwatch.cli.main import app
+from kernwatch.cli.app import app
 
 EXAMPLES = paths.ROOT / "examples"
 

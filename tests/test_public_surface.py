@@ -17,7 +17,7 @@ import typer.main
 import kernwatch
 import kernwatch.backends
 from kernwatch import paths
-from kernwatch.cli.main import app
+from kernwatch.cli.app import app
 from kernwatch.model import alert, run
 from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.notebook import Notebook

@@ -1,133 +1,88 @@
-"""The entry point: the list of commands, and the one place where errors are printed."""
+"""The entry point, and the one place where errors are printed and become an exit status.
+
+Python and typer end with 1 for many reasons, and here 1 means a regression. So this module needs
+only the standard library, and loads the commands where their failure to load is caught too.
+"""
 
 import gc
 import os
-import signal
 import sys
-from collections.abc import Callable, Sequence
-from importlib import metadata
-from typing import Annotated
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
 
-import typer
-
-from kernwatch.cli import (
-    alerts,
-    backfill,
-    backup,
-    bisect,
-    build,
-    check,
-    collect,
-    comment,
-    compare,
-    confirm,
-    dashboard,
-    detect,
-    diff,
-    doctor,
-    export,
-    hide,
-    import_,
-    measure,
-    notify,
-    problems,
-    publish,
-    rebuild,
-    results,
-    roofline,
-    runs,
-    toolchain,
-    triage,
-)
-from kernwatch.cli.options import with_groups
 from kernwatch.cli.output import say
-from kernwatch.errors import JobError, KernwatchError
-
-app = typer.Typer(
-    name="kernwatch",
-    help="Track GEMM, convolution and attention kernel performance by commit.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "problems": problems.problems,
-    "collect": collect.collect,
-    "build": build.build,
-    "measure": measure.measure,
-    "import": import_.import_,
-    "runs": runs.runs,
-    "results": results.results,
-    "export": export.export,
-    "compare": compare.compare,
-    "alerts": alerts.alerts,
-    "triage": triage.triage,
-    "confirm": confirm.confirm,
-    "diff": diff.diff,
-    "detect": detect.detect,
-    "roofline": roofline.roofline,
-    "backfill": backfill.backfill,
-    "bisect": bisect.bisect,
-    "comment": comment.comment,
-    "notify": notify.notify,
-    "publish": publish.publish,
-    "backup": backup.backup,
-    "check": check.check,
-    "rebuild": rebuild.rebuild,
-    "hide": hide.hide,
-    "unhide": hide.unhide,
-    "dashboard": dashboard.dashboard,
-    "doctor": doctor.doctor,
-}
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(with_groups(_command))
-app.add_typer(toolchain.app, name="toolchain")
+from kernwatch.cli.signals import Interrupted, catch_signals, raise_if_interrupted, release_signals
+from kernwatch.cli.streams import flush_stdout, replace_streams
+from kernwatch.errors import InputError, JobError, KernwatchError
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"kernwatch {metadata.version('kernwatch')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
-
-
-class _Interrupted(BaseException):
-    """Not a KeyboardInterrupt, which typer would answer by itself."""
-
-
-def _interrupt(number: int, _frame: object) -> None:
-    # A second signal ends the process at once; the journal then holds what was measured.
-    signal.signal(number, signal.SIG_DFL)
-    raise _Interrupted(signal.Signals(number).name)
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None, *, command: Sequence[str] = ()) -> NoReturn:
+    """With no `arguments` this process is the command, and its own arguments follow `command`."""
     # At the default of 700, collecting garbage takes a quarter of a short command's time.
     gc.set_threshold(50_000)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, _interrupt)
+    status = JobError.exit_status
+    try:
+        catch_signals()
+        status = _outcome(arguments, command)
+    except Interrupted as error:
+        say(f"Stopped by {error}.")
+    finally:
+        sys.exit(status)  # Also if reporting an error fails in its turn.
+
+
+def _outcome(arguments: Sequence[str] | None, command: Sequence[str]) -> int:
+    try:
+        if arguments is None:
+            _leave_ascii_locale()
+            replace_streams()
+        status = _run([*command, *(sys.argv[1:] if arguments is None else arguments)])
+    except BaseException as error:
+        raise_if_interrupted()
+        status = _report(error)
+    if lost := flush_stdout():
+        say(f"Error: Cannot write to stdout: {lost.strerror}. The output is not whole.")
+        status = status or JobError.exit_status
+    release_signals()
+    raise_if_interrupted()
+    return status
+
+
+def _leave_ascii_locale() -> None:
+    """Python would garble accented arguments and file names. It fixes their encoding at start."""
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
+
+
+def _run(arguments: list[str]) -> int:
+    import typer
+
+    from kernwatch.cli.app import app
+
     try:
         app(args=arguments, prog_name="kernwatch")
-    except KernwatchError as error:
+    except SystemExit as stopped:
+        # Typer exits while it handles a command's own `Exit`, a usage error, or something else.
+        cause = stopped.__context__
+        if isinstance(cause, typer.Exit) and cause.__cause__ is None:
+            return cause.exit_code
+        if getattr(cause, "exit_code", None) == InputError.exit_status:
+            return InputError.exit_status
+        raise (cause or stopped) from None
+    return 0
+
+
+def _report(error: BaseException) -> int:
+    if isinstance(error, KernwatchError):
         say(f"Error: {error}")
-        sys.exit(error.exit_status)
-    except _Interrupted as error:
-        say(f"Stopped by {error}.")
-        sys.exit(JobError.exit_status)
-    except BrokenPipeError:  # As in `kernwatch problems | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
+        return error.exit_status
+    if isinstance(error, OSError):
         say(f"Error: {error}. Check the path, its permissions and the free space.")
-        sys.exit(JobError.exit_status)
+    elif isinstance(error, ImportError):
+        say(f"Error: {error}. Install kernwatch again: with pip, or `make install` in a checkout.")
+    elif isinstance(error, MemoryError):
+        say("Error: Out of memory. Select less, or give the command more.")
+    else:
+        say("".join(traceback.format_exception(error)).rstrip())
+        say("Error: kernwatch did not expect this. Please report it, with the lines above.")
+    return JobError.exit_status
