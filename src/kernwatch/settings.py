@@ -54,6 +54,22 @@ class Settings:
     def webhook_url(self) -> str:
         return (os.environ.get("KERNWATCH_WEBHOOK") or self.webhook).strip()
 
+    @property
+    def passed_names(self) -> list[str]:
+        return _listed("KERNWATCH_PASS_ENV") or self.pass_env
+
+    @property
+    def host_names(self) -> list[str]:
+        return _listed("KERNWATCH_ALLOWED_HOSTS") or self.allowed_hosts
+
+    @property
+    def triagers(self) -> list[str]:
+        return _listed("KERNWATCH_TRIAGE_USERS") or self.triage_users
+
+
+def _listed(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
+
 
 def load_settings() -> Settings:
     path = _find_file()
