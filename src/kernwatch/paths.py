@@ -32,6 +32,12 @@ def default_store() -> Path:
     return folder / "kernwatch.duckdb"
 
 
+def in_workspace(file: Path) -> bool:
+    """Whether it is in a GitHub workflow's workspace, which each checkout step cleans."""
+    workspace = os.environ.get("GITHUB_WORKSPACE")
+    return bool(workspace and file.resolve().is_relative_to(Path(workspace).resolve()))
+
+
 def require_writable(file: Path) -> None:
     """Asked before a long job, so that it does not end with nowhere to write."""
     folder = next(path for path in file.absolute().parents if path.exists())

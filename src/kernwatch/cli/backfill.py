@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from kernwatch.backends.iree import why_not_timed
 from kernwatch.cli import running
-from kernwatch.cli.options import Db, Names, Naming, Selecting, open_store
+from kernwatch.cli.options import Db, Names, Naming, Selecting, open_store, require_lasting_store
 from kernwatch.cli.output import say
 from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import Building, Clock, Device, Gpus, Working
@@ -25,7 +25,7 @@ from kernwatch.collect.revision import RevisionFlags
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.runfile import existing_runs
-from kernwatch.model.device import Card, parse_target
+from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import DEFAULT_BRANCH, Revision, RunData
 from kernwatch.model.selection import Selection
@@ -42,7 +42,12 @@ Target = Annotated[
 
 
 def choose_target(
-    target: str | None, device: str | None, gpus: str | None, clock: str | None
+    target: str | None,
+    device: str | None,
+    gpus: str | None,
+    clock: str | None,
+    working: Working,
+    selecting: Selecting,
 ) -> tuple[str, list[Card]]:
     """What to build for, and the cards to measure on: none if `--target` is given."""
     if target is None:
@@ -52,7 +57,7 @@ def choose_target(
         raise InputError(
             "--target only builds, so it does not go with --device, --gpus or --clock."
         )
-    return parse_target(target), []
+    return working.target(target, selecting), []
 
 
 def backfill(
@@ -84,15 +89,17 @@ def backfill(
         raise InputError("--commit and --date fit one release only: each names its own.")
     if any(choice.partition("=")[0].strip() == "iree" for choice in working.toolchain or ()):
         raise InputError("Each release has its own toolchain, so leave out --toolchain iree=.")
+    if not (output or (out and target)):
+        require_lasting_store(db, "--output FILE")
+    selecting = replace(selecting, backend=selecting.backend or ["iree"])
+    target, cards = choose_target(target, device, gpus, clock, working, selecting)
     store = open_store(db)
     store.require_writable()
     if out:
         folder.require_usable(out)
     if output:
         existing_runs(output)
-    target, cards = choose_target(target, device, gpus, clock)
     chosen_clock = running.choose_clock(clock, cards[0]) if cards else None
-    selecting = replace(selecting, backend=selecting.backend or ["iree"])
     kernels = running.plan_kernels(target, selecting, building, working.toolchains()).kernels
     if not any(kernel.backend == "iree" for kernel in kernels):
         raise InputError("No IREE kernel is selected. Add iree to --backend.")

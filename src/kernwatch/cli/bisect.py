@@ -11,7 +11,15 @@ from typer import Argument, Option
 from kernwatch.cli.backfill import FindLinks, Target, choose_target
 from kernwatch.cli.options import Db, Format, Selecting, open_store
 from kernwatch.cli.output import Columns, print_json, print_records, printable, say
-from kernwatch.cli.running import Building, Device, Gpus, SeriesClock, choose_clock, plan_kernels
+from kernwatch.cli.running import (
+    Building,
+    Device,
+    Gpus,
+    SeriesClock,
+    Working,
+    choose_clock,
+    plan_kernels,
+)
 from kernwatch.collect.bisection.by_statistic import (
     bisect_statistic,
     require_statistic,
@@ -127,7 +135,8 @@ def bisect(
     if codegen and not (target or device or gpus):
         raise InputError("--codegen needs to know what to build for. Add --target gfx942, say.")
     line = walking.line(revisions or [], lead)
-    built_for, cards = choose_target(target, device, gpus, clock)
+    compilers = Selecting(backend=[lead.kernel.backend] if lead else selecting.backend or ["iree"])
+    built_for, cards = choose_target(target, device, gpus, clock, Working(None, timeout), compilers)
     card = None if codegen or not cards else cards[0]
     chosen_clock = choose_clock(clock, card, lead.clock if lead else None) if card else None
     kernel = lead.kernel if lead else _one_kernel(selecting, built_for)

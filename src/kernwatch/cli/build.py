@@ -6,13 +6,12 @@ from typing import Annotated
 
 from typer import Option
 
-from kernwatch.cli.options import Db, Naming, Selecting, open_store
+from kernwatch.cli.options import Db, Naming, Selecting, open_store, require_lasting_store
 from kernwatch.cli.output import say
 from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import Building, Working, build_job
 from kernwatch.collect import folder
 from kernwatch.collect.job import built_run
-from kernwatch.model.device import parse_target
 
 
 def build(
@@ -31,7 +30,9 @@ def build(
     """Build kernels without a GPU, and store their code's hash and statistics."""
     from kernwatch.cli.collecting import store_built
 
-    target = parse_target(target)
+    if not out:
+        require_lasting_store(db, "--out DIR")
+    target = working.target(target, selecting)
     store = open_store(db)
     store.require_writable()
     if out:

@@ -11,7 +11,14 @@ from typer import Option
 from kernwatch.cli import changed
 from kernwatch.cli.fleet import FleetOptions
 from kernwatch.cli.night import Night, NightOptions
-from kernwatch.cli.options import Db, Naming, Selecting, open_store, refresh_alerts
+from kernwatch.cli.options import (
+    Db,
+    Naming,
+    Selecting,
+    open_store,
+    refresh_alerts,
+    require_lasting_store,
+)
 from kernwatch.cli.output import say
 from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import (
@@ -85,6 +92,8 @@ def collect(
     night = Night(night_options)
     fleet.check(measuring.gpus)
     with night.watched(), ExitStack() as cleanup:
+        if not (output or night_options.publish):
+            require_lasting_store(db, "--output FILE", "--publish URL")
         store = open_store(db)
         store.require_writable()
         as_csv = output is not None and output.suffix.lower() == ".csv"
@@ -134,8 +143,9 @@ def collect(
         say(f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it.")
         if building.sweep:
             say("`kernwatch results --best` shows the winner of each sweep.")
-        if refresh_alerts(store) and confirm_seconds and night.budget.left > 0:
-            collection.confirm(night.budget.at_most(confirm_seconds))
+        refreshed = night.attempt(partial(refresh_alerts, store))
+        if refreshed and confirm_seconds and night.budget.left > 0:
+            night.attempt(partial(collection.confirm, night.budget.at_most(confirm_seconds)))
         turn.close()
         if output and as_csv:
             night.attempt(partial(_write_table, store, collection.stored, output))
@@ -163,7 +173,7 @@ def _measure(
             return start_run(collection.job, collection.cards, repeat, collection.site)
 
     def has_results(data: RunData) -> bool:
-        """A first run in which nothing worked is still published, and its alerts are sent."""
+        """A run in which nothing worked is still published, and its alerts are sent."""
         return bool(collection.skipped) or night.attempt(partial(require_results, data, "ok"))
 
     earlier = collection.left_off(measuring.repeat) if measuring.resume else None
@@ -173,7 +183,7 @@ def _measure(
             first = first or data
             night.expect(collection.store, data.run.id)
             collection.measure(data, night.budget, resumed=resumed)
-            if data is first and not has_results(data):
+            if not has_results(data):
                 return
     except OutOfTime:
         _record_unfinished(rotation)

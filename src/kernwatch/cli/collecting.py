@@ -10,6 +10,7 @@ from kernwatch.cli.confirming import confirm_suspects
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.cli.run_summary import summarise
+from kernwatch.cli.signals import raise_if_interrupted
 from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.collect.build import Build
 from kernwatch.collect.job import Job, measure_run
@@ -114,7 +115,7 @@ class Collection:
             self.skipped += self.unchanged(build)
 
     def confirm(self, budget: Budget) -> None:
-        """The run is stored by now, and nothing that goes wrong here may fail it."""
+        """Whatever goes wrong here is a `JobError`, so that the night's other steps follow."""
         try:
             if self.job.revision.pull_request:
                 self._retime(budget)
@@ -130,7 +131,8 @@ class Collection:
         except OutOfTime:
             say("There is no time left for confirming; --confirm-seconds gives it more.")
         except Exception as error:
-            say(f"Confirming stopped: {error}. The run is stored.")
+            raise_if_interrupted()
+            raise JobError(f"Confirming stopped: {error}.") from error
 
     def _retime(self, budget: Budget) -> None:
         """A pull request has no next night to tell a spike from a slowdown, so it gets repeats."""

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from kernwatch.cli.options import Db, Format, Naming, open_store, refresh_alerts
+from kernwatch.cli.options import (
+    Db,
+    Format,
+    Naming,
+    open_store,
+    refresh_alerts,
+    require_lasting_store,
+)
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import InputError, KernwatchError
 from kernwatch.formats.addresses import public_address
@@ -39,6 +46,10 @@ _COLUMNS: Columns = {
 }
 _LONGEST_TABLE = 50
 _NOT_PRINTED = ("passed_over", "left", "why_not_whole")
+_SOME_REFUSED = (
+    "The rows named above were refused, and only those. Mend them and import again; no row is "
+    "stored twice."
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,8 @@ def import_(
     It reads iree-kernel-benchmark, rocm-gemm-benchmark, dispatch_profiler, Triton's perf_report
     and tune_gemm, iree-benchmark-module, rocblas-bench, hipblaslt-bench, and tables in the columns
     of `kernwatch export`. A folder named DATE.sha_SHA.timestamp_EPOCH gives its commit and date.
-    Of what `kernwatch publish` wrote, it fetches only the runs that are new and whole.
+    Of what `kernwatch publish` wrote, it fetches only the runs that are new and whole. If it
+    refuses a row or a file, it stores the rest and exits with 2.
     """
     from kernwatch.formats.foreign.labels import Defaults
     from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT
@@ -98,6 +110,7 @@ def import_(
         if dry_run:
             store = cleanup.enter_context(scratch_store(Store(settings.store_path(db))))
         else:
+            require_lasting_store(db)
             store = open_store(db)
         # Whatever stops the import, the user is told what was stored before it.
         cleanup.callback(_summarise, reports, output_format, dry_run)
@@ -183,7 +196,7 @@ def _totals(reports: list["Report"], dry_run: bool) -> str:
 
 
 def _require_success(reports: list["Report"], sources: list[str]) -> None:
-    """Refused rows alone do not fail the command; a file of which nothing could be read does."""
+    """Anything refused fails the command, so that cron learns of it."""
     from kernwatch.query.importing import which_files
 
     errors: dict[str, list[str]] = {}
@@ -192,6 +205,8 @@ def _require_success(reports: list["Report"], sources: list[str]) -> None:
             errors.setdefault(str(report.error), []).append(report.file)
         elif report.refused and not report.stored + report.known:
             errors.setdefault("Every row was refused.", []).append(report.file)
+        elif report.refused:
+            errors.setdefault(_SOME_REFUSED, []).append(report.file)
     if errors:
         kinds = (type(r.error) for r in reports if r.error and not isinstance(r.error, InputError))
         kind: type[KernwatchError] = next(kinds, InputError)

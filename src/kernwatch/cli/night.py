@@ -13,6 +13,7 @@ from kernwatch.cli import publish as publishing
 from kernwatch.cli.options import Names
 from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
+from kernwatch.cli.signals import raise_if_interrupted
 from kernwatch.collect import toolchains
 from kernwatch.collect.budget import Budget, parse_duration
 from kernwatch.collect.releases import NIGHTLY_LINKS, PACKAGES, Releases
@@ -108,6 +109,7 @@ class Night:
         try:
             yield
         except Exception as error:
+            raise_if_interrupted()
             if self._options.notify:
                 with contextlib.suppress(KernwatchError):
                     notifying.send_failure(str(error))

@@ -13,7 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from kernwatch import paths
 from kernwatch.cli.output import say
+from kernwatch.cli.signals import raise_if_interrupted
+from kernwatch.errors import InputError, JobError
 from kernwatch.model.selection import Selection
 from kernwatch.settings import load_settings
 
@@ -45,26 +48,42 @@ def open_store(db: Path | None, *, for_reading: bool = False) -> "Store":
         say(f"Upgraded the store {store.path}. Its backup from before is {backup}.")
     lost = not store.exists and store.logbook_folder.is_dir()
     if lost:
-        say(f"{store.path} is gone, but its journal is there; `kernwatch rebuild` brings it back.")
+        gone = (
+            f"{store.path} is gone, but its journal is there; `kernwatch rebuild` brings it back."
+        )
+        if for_reading:  # An empty answer would pass for "no alerts".
+            raise JobError(gone)
+        say(gone)
     elif os.path.exists(store.loss_mark):  # noqa: PTH110
         say(f"Warning: {store.path} took a lost store's place; `kernwatch rebuild` joins the two.")
     for message in recover(store):
         say(message)
-    if for_reading and not store.exists and not lost:
+    if for_reading and not store.exists:
         say(f"There is no store at {store.path} yet; `kernwatch collect` or `import` makes it.")
     return store
 
 
-def refresh_alerts(store: "Store") -> bool:
-    """After storing, so that the next reader need not wait. A failure here loses nothing."""
+def require_lasting_store(db: Path | None, *others: str) -> None:
+    """For a command whose results would be only in the store. `others` are its other outputs."""
+    settings = load_settings()
+    path = settings.store_path(db)
+    if paths.in_workspace(path) and not (db or os.environ.get("KERNWATCH_DB") or settings.db):
+        choices = ", or ".join(["--db FILE or KERNWATCH_DB", *others])
+        raise InputError(
+            f"The default store {path} is in the workflow's workspace, where the next checkout "
+            f"step deletes it. Say where the results go: {choices}."
+        )
+
+
+def refresh_alerts(store: "Store") -> None:
+    """After storing, so that the next reader need not wait."""
     from kernwatch.query.alerts import update_alerts
 
     try:
         update_alerts(store)
     except Exception as error:
-        say(f"The results are stored, but the alerts could not be updated: {error}")
-        return False
-    return True
+        raise_if_interrupted()
+        raise JobError(f"All is stored, but the alerts could not be updated: {error}") from error
 
 
 @dataclass(frozen=True)

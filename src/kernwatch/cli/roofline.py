@@ -37,8 +37,9 @@ def roofline(
     selection = selecting.parse()
     if files and commit:
         raise InputError("--commit chooses from the store. Leave it out, or give no files.")
+    refused = 0
     if files:
-        drawn, source = _from_files(_split(files), reading.device, selection)
+        drawn, source, refused = _from_files(_split(files), reading.device, selection)
     else:
         drawn, source = _from_store(reading, commit, selection)
     if drawn.points.empty:
@@ -55,6 +56,8 @@ def roofline(
             f"for --device {', '.join(listed_devices())}."
         )
     say(f"Drew {count_of(len(drawn.points), 'kernel')} into {plot}.")
+    if refused:
+        raise InputError(f"The chart lacks {count_of(refused, 'refused row')}, named above.")
 
 
 def _split(arguments: list[str]) -> list[str]:
@@ -81,7 +84,7 @@ def _from_store(
 
 def _from_files(
     files: list[str], device: str | None, selection: Selection
-) -> tuple["Roofline", str]:
+) -> tuple["Roofline", str, int]:
     import pandas as pd
 
     from kernwatch.query.files import open_files
@@ -98,4 +101,4 @@ def _from_files(
         if device and (on_device := runs["device"].str.lower() == device.lower()).any():
             runs = runs[on_device]
         source = Path(files[0]).name if len(files) == 1 else count_of(len(files), "file")
-        return load_roofline(opened.store, runs, selection), source
+        return load_roofline(opened.store, runs, selection), source, opened.refused_rows

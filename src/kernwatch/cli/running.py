@@ -21,11 +21,13 @@ from kernwatch.collect.job import Job, repeat_of
 from kernwatch.collect.plan import Plan, Request, make_plan, parse_shard
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.collect.site import HERE, Site
+from kernwatch.collect.targets import require_target
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Revision, RunData, parse_date
+from kernwatch.model.selection import Selection
 from kernwatch.model.units import count_of
 from kernwatch.secrecy import redact
 from kernwatch.settings import CLOCKS, ClockName, load_settings
@@ -74,6 +76,10 @@ class Working:
 
     def toolchains(self) -> Toolchains:
         return Toolchains(self.chosen(), say)
+
+    def target(self, text: str, selecting: Selecting) -> str:
+        backends = Selection.parse(backend=selecting.backend).backend
+        return require_target(text, backends, self.toolchains(), self.timeout)
 
     def chosen(self) -> dict[str, str]:
         chosen = dict(load_settings().toolchains)

@@ -49,6 +49,10 @@ class Budget:
         try:
             signal.setitimer(signal.ITIMER_REAL, max(self.left, 1e-3))
             yield
+        except RuntimeError:
+            if self.left > 0:
+                raise
+            raise OutOfTime from None  # In a query, DuckDB raises this in the place of ours.
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)

@@ -7,6 +7,13 @@ from kernwatch.errors import InputError
 from kernwatch.model.dtypes import FP8
 
 VENDORS = ("cpu", "nvidia", "amd")
+# Taken without asking a compiler.
+KNOWN_TARGETS = (
+    *("cpu", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1103", "gfx1150"),
+    *("gfx1151", "gfx1200", "gfx1201", "gfx1250", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75"),
+    *("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_101", "sm_103", "sm_110"),
+    *("sm_120", "sm_121"),
+)
 
 
 @dataclass(frozen=True)
@@ -57,10 +64,12 @@ def vendor_of(target: str) -> str:
         return "nvidia"
     if re.fullmatch(r"gfx(9[045]|[1-9]\d\d)[0-9a-f]", target):
         return "amd"
-    raise InputError(
-        f"Unknown target {target!r}. Give cpu, an AMD arch such as gfx942 or gfx90a, or an "
-        "NVIDIA one such as sm_90."
-    )
+    raise unknown_target(target)
+
+
+def unknown_target(target: str, why: str = "") -> InputError:
+    known = ", ".join(KNOWN_TARGETS)
+    return InputError(f"Unknown target {target!r}.{why} The known targets are {known}.")
 
 
 def parse_target(text: str) -> str:

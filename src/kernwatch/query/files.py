@@ -25,6 +25,7 @@ class OpenFiles:
     runs: list[pd.DataFrame]
     # Lines to print: what was assumed, and which rows were refused.
     notes: list[str]
+    refused_rows: int
 
 
 @contextmanager
@@ -48,7 +49,8 @@ def open_files(
             names.append([name for report in own for name in report.runs])
             reports += own
         runs = list_runs(store, Scope())
-        yield OpenFiles(store, [runs[runs["run"].isin(own)] for own in names], remarks(reports))
+        each = [runs[runs["run"].isin(own)] for own in names]
+        yield OpenFiles(store, each, remarks(reports), sum(report.refused for report in reports))
 
 
 def _require_results(source: str, reports: list[Report]) -> None:

@@ -43,6 +43,8 @@ async def _respond(request: Request) -> Response:
         return await _answer(request.path_params["name"].removesuffix("/"), request)
     except HTTPException as error:
         return _error(error.status_code, error.detail, error.headers)
+    except upload.PartlyStored as partly:
+        return _json(partly.answer, 422)
     except InputError as error:
         return _error(404 if _ABSENT.match(str(error)) else 400, str(error))
     except (JobError, OSError) as error:

@@ -25,6 +25,13 @@ _GZIP = b"\x1f\x8b"
 _REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
 
 
+class PartlyStored(Exception):
+    """Some rows were refused. `answer` has the counts and the reasons."""
+
+    def __init__(self, answer: dict[str, Any]) -> None:
+        self.answer = {"error": "Some rows were refused, and the rest are stored.", **answer}
+
+
 def require_token(request: Request) -> None:
     if not server_token():
         raise HTTPException(403, "Uploads are off. Start the server with KERNWATCH_TOKEN.")
@@ -69,7 +76,10 @@ def store_runs(store: Store, body: bytes) -> dict[str, Any]:
         update_alerts(store)
     except Exception as error:  # The results are stored, and the next reader tries again.
         logging.getLogger(__name__).error(redact(f"The alerts could not be updated: {error}"))
-    return {key: getattr(report, key) for key in _REPORT_KEYS}
+    answer = {key: getattr(report, key) for key in _REPORT_KEYS}
+    if report.refused:
+        raise PartlyStored(answer)
+    return answer
 
 
 def _unpacked(body: bytes) -> bytes:
