@@ -146,6 +146,7 @@ def faulty(monkeypatch):
     plugins = str(CHECKOUT / "tests/plugins")
     monkeypatch.syspath_prepend(plugins)
     monkeypatch.setenv("PYTHONPATH", plugins, prepend=os.pathsep)
+    monkeypatch.setenv("KERNWATCH_PASS_ENV", "FAULTY_*")
     backend_classes.cache_clear()
     yield
     backend_classes.cache_clear()

@@ -258,6 +258,7 @@ def test_the_calls_of_two_stores_and_of_measure_never_overlap(cli_process, tmp_p
     (info / "entry_points.txt").write_text("[kernwatch.backends]\nlog = logging_backend:Logging\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CALL_LOG", str(log := tmp_path / "calls"))
+    monkeypatch.setenv("KERNWATCH_PASS_ENV", "CALL_LOG")
     cli_process("build", "--target", "cpu", *SMALL, "--backend", "log", "--out", tmp_path / "built")
     commands = [[*COLLECT, "--backend", "log", "--db", tmp_path / f"{n}.duckdb"] for n in "ab"]
     commands.append(["measure", tmp_path / "built", "--output", tmp_path / "run.jsonl"])

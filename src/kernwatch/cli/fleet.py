@@ -16,6 +16,7 @@ from kernwatch.collect.releases import NIGHTLY_LINKS
 from kernwatch.collect.site import Site
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import Card
+from kernwatch.settings import load_settings
 
 _WAIT_SECONDS = 600
 _LONGEST_WAIT = 30 * 86400
@@ -46,7 +47,7 @@ class FleetOptions:
                 raise InputError("--model and --wait go with --scheduler ADDRESS.")
             return
         if not self.scheduler.strip():
-            raise InputError("--scheduler is empty. Give an address, like tcp://head:8786.")
+            raise InputError("--scheduler is empty. Give an address, like tls://head:8786.")
         if math.isnan(self.wait or 0):
             raise InputError("--wait takes a number of seconds.")
         if gpus:
@@ -73,7 +74,8 @@ class FleetOptions:
         nightly = toolchains.find(NIGHTLY_TOOLCHAIN) if night.update_iree else None
         links = night.find_links or [NIGHTLY_LINKS]
         updates = {"iree": (nightly.requirements, links)} if nightly else {}
-        settings = Settings(working.chosen(), working.timeout, cold, updates, clock)
+        pass_env = load_settings().passed_names
+        settings = Settings(working.chosen(), working.timeout, cold, updates, clock, pass_env)
         address, wait = str(self.scheduler), self.wait or _WAIT_SECONDS
         opened = open_fleet(address, settings, on_cpu=device == "cpu", wait=wait, say=say)
         fleet = turn.enter_context(opened)

@@ -10,10 +10,12 @@ from kernwatch.backends.assembly import write_compressed
 from kernwatch.backends.base import BuildError, Source, Unsupported
 from kernwatch.backends.registry import instantiate
 from kernwatch.collect import cache
-from kernwatch.measure.worker import describe, shorten
+from kernwatch.measure.environment import added_to_this_worker
+from kernwatch.measure.worker import describe, shorten, shorten_reason
 from kernwatch.model.hashing import digest
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
+from kernwatch.secrecy import redact
 
 
 class Builder:
@@ -37,7 +39,7 @@ class Builder:
         if source is None:
             return result, False
         folder = Path(root) / cache.entry_name(result, self._target)
-        if cached := cache.look_up(result, folder):
+        if cached := cache.look_up(result, folder, retry_failed=bool(added_to_this_worker())):
             return cached, True
         return cache.with_outcome(result, self._compile(kernel, source, folder), folder), False
 
@@ -71,9 +73,10 @@ class Builder:
         try:
             code = self._backend.compile(kernel, source, self._target, scratch)
         except Unsupported as error:
-            return {"status": "unsupported", "reason": str(error)}
+            return {"status": "unsupported", "reason": redact(str(error))}
         except BuildError as error:
             if "No space left on device" in error.log:
                 raise OSError(f"no space left in {scratch.parent}") from error
-            return {"status": "build_failed", "reason": str(error)[:400], "log": shorten(error.log)}
+            reason, log = shorten_reason(str(error)), shorten(error.log)
+            return {"status": "build_failed", "reason": reason, "log": log}
         return {"code_hash": code.hash, "codegen": code.stats}

@@ -50,10 +50,16 @@ def entry_name(result: Measurement, target: str) -> str:
     return digest(_LAYOUT, result.backend, target, machine, result.toolchain, inputs)
 
 
-def look_up(result: Measurement, folder: Path) -> Measurement | None:
-    """`result` with the outcome that the entry `folder` holds, which now counts as used."""
+def look_up(result: Measurement, folder: Path, *, retry_failed: bool = False) -> Measurement | None:
+    """`result` with the outcome that the entry `folder` holds, which now counts as used.
+
+    `retry_failed` drops a failure, which may have been for want of a variable in `pass_env`.
+    """
     try:
         outcome = json.loads((folder / OUTCOME_FILE).read_text())
+        if retry_failed and outcome.get("status") == "build_failed":
+            (folder / OUTCOME_FILE).unlink()
+            return None
         os.utime(folder)
     except (OSError, ValueError):
         return None

@@ -20,14 +20,19 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
 from kernwatch import paths, secrecy
+from kernwatch.measure.environment import added_to_this_worker, added_variables, worker_variables
+from kernwatch.model.run import Measurement
+from kernwatch.settings import load_settings
 
 _LOG_LIMIT = 4000
+_REASON_LIMIT = 400
+_READ_LIMIT = 1 << 20
 _START_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
 
@@ -69,6 +74,8 @@ class Guest:
     abandoned: Callable[[], bool]
     # Variables that the other program set for itself.
     withheld: Collection[str]
+    # The collector's setting.
+    pass_env: Collection[str]
 
 
 guest: ContextVar[Guest | None] = ContextVar("guest", default=None)
@@ -86,8 +93,9 @@ class Worker:
         stop: threading.Event | None = None,
     ) -> None:
         self._stop = stop or threading.Event()
-        self._guest = guest.get() or Guest(lambda: False, ())
-        inherited = secrecy.public_environment()
+        self._guest = guest.get() or Guest(lambda: False, (), load_settings().passed_names)
+        self._added = added_variables(self._guest.pass_env)
+        inherited = worker_variables(self._added)
         for name in self._guest.withheld:
             inherited.pop(name, None)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -118,7 +126,7 @@ class Worker:
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())
             failure, answer = self._connection.recv()
             if failure:
-                raise WorkerError(failure, self._read_log())
+                raise WorkerError(self._redact(failure), self._read_log())
         except (EOFError, OSError):
             error = WorkerCrash(self._describe_death(), self._read_log())
             self.close()
@@ -127,7 +135,7 @@ class Worker:
             self.close()
             raise
         self._log.truncate(0)
-        return answer
+        return self._redact_results(answer)
 
     def close(self) -> None:
         """End the worker and its children, which are all in a process group of their own."""
@@ -161,24 +169,47 @@ class Worker:
 
     def _read_log(self) -> str:
         self._log.seek(0)
-        return shorten(secrecy.redact(self._log.read(1 << 20).decode(errors="replace")))
+        log = self._log.read(_READ_LIMIT)
+        if len(log) == _READ_LIMIT:
+            log = log.rpartition(b"\n")[0]  # Half a secret would not be recognised.
+        return shorten(self._redact(log.decode(errors="replace")))
+
+    def _redact(self, text: str) -> str:
+        return secrecy.redact(text, self._added)
+
+    def _redact_results(self, answer: Any) -> Any:
+        """A backend's own words come back in a result, as well as in a log."""
+        if type(answer) is tuple:
+            return tuple(map(self._redact_results, answer))
+        if not isinstance(answer, Measurement):
+            return answer
+        reason, note, log = (
+            t and self._redact(t) for t in (answer.reason, answer.note, answer.log)
+        )
+        return replace(answer, reason=reason, note=note, log=log)
 
 
 def shorten(log: str) -> str:
     """Keep both ends: a compiler names the cause first, a traceback last."""
+    log = secrecy.redact(log)
     if len(log) <= _LOG_LIMIT:
         return log
     return f"{log[: _LOG_LIMIT // 2]}\n[…]\n{log[-_LOG_LIMIT // 2 :]}"
 
 
+def shorten_reason(reason: str) -> str:
+    return secrecy.redact(reason)[:_REASON_LIMIT]
+
+
 def describe(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}".removesuffix(": ")[:400]
+    return shorten_reason(f"{type(error).__name__}: {first_line}".removesuffix(": "))
 
 
 def serve(descriptor: int, parent: int) -> None:
     """The worker's side. The first request names the class to make."""
     faulthandler.enable()
+    secrecy.hide_variables(added_to_this_worker())
     _prepare_to_die(parent)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)

@@ -84,7 +84,9 @@ class FleetPool(Pool):
             result, name = named
             if name is None:
                 return result
-            if known := cache.look_up(result, root / name):
+            if known := cache.look_up(
+                result, root / name, retry_failed=bool(self._roster.settings.pass_env)
+            ):
                 self._cached.append(True)
                 return known
             built: tuple[Measurement, bool, cache.Files] = session.call(

@@ -194,7 +194,7 @@ def _connect(address: str, seconds: float) -> Client:
         return outcome.result()
     except ValueError as error:
         raise InputError(
-            f"--scheduler {address!r} is not an address: {error}. Write it like tcp://head:8786."
+            f"--scheduler {address!r} is not an address: {error}. Write it like tls://head:8786."
         ) from error
     except Exception as error:
         raise JobError(

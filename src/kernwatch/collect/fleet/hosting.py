@@ -48,7 +48,7 @@ def session(settings: Settings) -> None:
         dropped = task is None or task.state == "cancelled"
         return dropped or mailbox.closing.is_set() or worker.status.name in ("closing", "closed")
 
-    guest.set(Guest(abandoned, _set_by_nanny()))
+    guest.set(Guest(abandoned, _set_by_nanny(), settings.pass_env))
     mailbox.started.set()
     try:
         with contextlib.closing(Service(settings)) as served:

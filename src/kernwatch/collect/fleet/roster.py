@@ -57,7 +57,7 @@ class Roster:
         on_cpu: bool,
         say: Callable[[str], None],
     ) -> None:
-        self._cluster, self._settings, self._on_cpu, self._say = cluster, settings, on_cpu, say
+        self._cluster, self.settings, self._on_cpu, self._say = cluster, settings, on_cpu, say
         self._members: dict[Peer, Member] = {}
         self._left_out: dict[Peer, str] = {}
         self._resting: dict[Peer, float] = {}
@@ -68,7 +68,7 @@ class Roster:
         self._compilers: dict[str, dict[str, str]] = {}
 
     def session(self, member: Member, stop: threading.Event, *, on_card: bool = False) -> Session:
-        return Session(self._cluster, member.peer, self._settings, stop, on_card=on_card)
+        return Session(self._cluster, member.peer, self.settings, stop, on_card=on_card)
 
     def lock(self, session: Session, seat: Seat) -> None:
         """Waits until the seat's card is locked, on its machine, for this session."""
@@ -194,7 +194,7 @@ class Roster:
                     f"it has kernwatch {theirs}, and the collector has {services.RELEASE}. "
                     "Install the same on both, and restart the worker"
                 )
-            with closing(Session(self._cluster, peer, self._settings, stop)) as session:
+            with closing(Session(self._cluster, peer, self.settings, stop)) as session:
                 if peer not in self._members:
                     cards = session.call("cards", self._on_cpu) if peer.gpus else []
                     held = cards[: max(1, int(peer.gpus))]

@@ -55,6 +55,8 @@ class Settings:
     # For a backend whose toolchain the collector has just updated: pip's requirements and links.
     updates: Mapping[str, tuple[Sequence[str], Sequence[str]]]
     clock: str | None = None
+    # Names only: each worker has values of its own.
+    pass_env: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
