@@ -69,6 +69,13 @@ class Backend(ABC):
     requirements: ClassVar[Sequence[str]] = ()
     # False if torch's events cannot bracket the backend's work.
     on_torch_stream: ClassVar[bool] = True
+    # True if `runtime_versions` changes whenever its kernels can, and so proves equal code.
+    is_library: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass has code of its own, which its parent's versions do not cover."""
+        super().__init_subclass__(**options)
+        cls.is_library = vars(cls).get("is_library", False)
 
     def environment(self, target: str) -> dict[str, str]:
         """Variables that must be set before the worker starts."""

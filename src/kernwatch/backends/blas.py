@@ -61,18 +61,22 @@ class _Blas(TorchBackend):
 class RocBlas(_Blas):
     vendors = ("amd",)
     library = "cublas"
+    is_library = True
 
 
 class HipBlasLt(_Blas):
     vendors = ("amd",)
     library = "cublaslt"
+    is_library = True
 
 
 class CuBlas(_Blas):
     vendors = ("nvidia",)
     library = "cublas"
+    is_library = True
 
 
 class CuBlasLt(_Blas):
     vendors = ("nvidia",)
     library = "cublaslt"
+    is_library = True

@@ -27,6 +27,17 @@ def backend_classes() -> dict[str, str]:
     return _BUILT_IN | {name: spec for name, spec in plugins.items() if name not in _BUILT_IN}
 
 
+def hashes_are_proof(name: str) -> bool:
+    """Whether a backend's code hash counts even in a result that names no binary.
+
+    Any other backend's was made of names and versions, which an edit can leave as they are.
+    """
+    try:
+        return name in BUILT_IN or (name in backend_classes() and get_backend(name).is_library)
+    except JobError:
+        return False
+
+
 def get_backend(name: str) -> Backend:
     if name not in backend_classes():
         raise unknown("backend", name, backend_classes())

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 from kernwatch.cli.output import say
 from kernwatch.collect import checkout
 from kernwatch.collect.build import Build
-from kernwatch.collect.identical import identical_entries
+from kernwatch.collect.identical import RuntimeVersions, identical_entries
 from kernwatch.collect.revision import checkout_with
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
 from kernwatch.formats.github_event import current_event
 from kernwatch.model.run import Measurement, Revision, Run
@@ -40,7 +39,7 @@ def base_line(store: "Store", revision: Revision, base: str, repo: Path | None) 
 
 
 def unchanged(
-    store: "Store", run: Run, build: Build, line: list[str], toolchains: Toolchains
+    store: "Store", run: Run, build: Build, line: list[str], versions_of: RuntimeVersions
 ) -> list[Measurement]:
     from kernwatch.query.pull_requests import nearest_baseline
 
@@ -57,7 +56,7 @@ def unchanged(
         for result in baseline.results
         if run.revision.pull_request or result.status in ("ok", "built")
     ]
-    same = identical_entries(build, results, baseline.commit, toolchains)
+    same = identical_entries(build, results, baseline.commit, versions_of)
     changed = sum(entry.status == "built" for entry in build.entries) - len(same)
     back = f" ({count_of(baseline.back, 'commit')} before {line[0][:12]})" * bool(baseline.back)
     say(

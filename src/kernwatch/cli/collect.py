@@ -69,7 +69,7 @@ def collect(
     device: Device = None,
     changed_since: Annotated[
         str | None,
-        Option(metavar="BASE", help="Time only the kernels whose code differs from this commit's."),
+        Option(metavar="BASE", help="Time only the kernels whose code or runtime has changed."),
     ] = None,
     output: Annotated[
         Path | None,
@@ -153,14 +153,11 @@ def collect(
 
 
 def _unchanged(collection: "Collection", line: list[str], build: Build) -> list[Measurement]:
-    if collection.site is not HERE:
-        # A library counts as unchanged by its version, and this machine's is not the workers'.
-        hashed = [entry for entry in build.entries if entry.code_hash or entry.status != "built"]
-        if libraries := len(build.entries) - len(hashed):
-            say(f"On a cluster, libraries' kernels ({libraries:,} here) are always timed.")
-        build = replace(build, entries=hashed)
+    versions_of = partial(
+        collection.site.runtime, target=build.target, toolchains=collection.toolchains
+    )
     run = collection.job.new_run(collection.cards)
-    return changed.unchanged(collection.store, run, build, line, collection.toolchains)
+    return changed.unchanged(collection.store, run, build, line, versions_of)
 
 
 def _measure(

@@ -1,6 +1,6 @@
-"""The kernels that need no timing, because the base has timed the very same code."""
+"""The kernels that need no timing, because the base has timed the same code on the same runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernwatch.backends.registry import backend_classes, get_backend
@@ -9,38 +9,41 @@ from kernwatch.collect.toolchains import Toolchains
 from kernwatch.measure.worker import Worker, WorkerError
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
+from kernwatch.model.runtime import runtime_of
+
+# For a backend's name, those of the machine that would time it; None if they are not known.
+RuntimeVersions = Callable[[str], dict[str, str] | None]
 
 
 def identical_entries(
-    build: Build, base: Sequence[Measurement], commit: str, toolchains: Toolchains
+    build: Build, base: Sequence[Measurement], commit: str, versions_of: RuntimeVersions
 ) -> list[Measurement]:
     """As results, which keep the status `built`. Of a kernel's `base` results the last counts."""
     before: dict[Kernel, Measurement] = {result.kernel: result for result in base}
     pairs = [
-        (entry, before[entry.kernel])
+        (entry, old)
         for entry in build.entries
-        if entry.status == "built" and entry.kernel in before and before[entry.kernel].code_hash
+        if entry.status == "built" and (old := before.get(entry.kernel)) and _may_match(entry, old)
     ]
-    libraries = {entry.backend for entry, _ in pairs if not entry.code_hash}
-    versions = {name: _library_versions(name, build.target, toolchains) for name in libraries}
-    reason = f"not timed: its code is identical to that of {commit[:12]}"
+    backends = {entry.backend for entry, _ in pairs}
+    runtimes = {name: versions_of(name) for name in backends}
+    reason = f"not timed: its code and runtime are identical to those of {commit[:12]}"
     return [
-        replace(entry, reason=reason, code_hash=old.code_hash)
-        if entry.code_hash
-        else replace(entry, reason=reason, code_hash=old.code_hash, toolchain=old.toolchain)
+        replace(entry, reason=reason, code_hash=old.code_hash, toolchain=versions | entry.toolchain)
         for entry, old in pairs
-        if _is_same(entry, old, versions)
+        if (versions := runtimes[entry.backend]) is not None
+        and runtime_of(versions | entry.toolchain) == runtime_of(old.toolchain)
     ]
 
 
-def _is_same(entry: Measurement, old: Measurement, versions: Mapping[str, dict[str, str]]) -> bool:
-    """A library's code cannot be hashed, so its version speaks for it, if it has one."""
+def _may_match(entry: Measurement, old: Measurement) -> bool:
+    """A library's code cannot be hashed, so its versions speak for it, if it has any."""
     if entry.code_hash:
         return entry.code_hash == old.code_hash
-    return bool(old.toolchain) and versions[entry.backend] == old.toolchain
+    return bool(old.code_hash and old.toolchain) and get_backend(entry.backend).is_library
 
 
-def _library_versions(backend: str, target: str, toolchains: Toolchains) -> dict[str, str]:
+def runtime_versions(backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
     try:
         with Worker(
             "kernwatch.backends.registry:instantiate",
@@ -50,4 +53,4 @@ def _library_versions(backend: str, target: str, toolchains: Toolchains) -> dict
         ) as worker:
             return dict(worker.call("runtime_versions", timeout=120))
     except WorkerError:
-        return {}  # Its kernels are tried, and say what is wrong.
+        return None  # Its kernels are tried, and say what is wrong.

@@ -4,10 +4,12 @@ from collections.abc import Collection, Sequence
 
 from kernwatch.collect.build import Order, Pool
 from kernwatch.collect.cards import measured_peaks
+from kernwatch.collect.identical import runtime_versions
 from kernwatch.collect.lane import Shared
 from kernwatch.collect.preload import preload
 from kernwatch.collect.progress import Progress
 from kernwatch.collect.schedule import Record, Scheduler
+from kernwatch.collect.toolchains import Toolchains
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.run import Measurement
 
@@ -20,6 +22,10 @@ class Site:
 
     def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
         return measured_peaks(card, dtypes)
+
+    def runtime(self, backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
+        """The versions that would run the backend's kernels; None if they are not known."""
+        return runtime_versions(backend, target, toolchains)
 
     def preload(
         self,

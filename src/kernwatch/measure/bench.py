@@ -106,7 +106,7 @@ class Bench:
         self._clock = clock or "profiler"
         samples = timing.samples
         # A library's code cannot be hashed; its version and any kernel names stand in.
-        known = samples.names or self._versions
+        known = self._backend.is_library and self._versions
         stand_in = digest(samples.names, self._versions) if known else None
         return replace(
             checked,

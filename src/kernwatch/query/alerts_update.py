@@ -21,7 +21,7 @@ from kernwatch.store.database import Store
 from kernwatch.store.hiding import read_hidden_runs
 
 # Raise this when the rules change, so that stored alerts are worked out again.
-RULES = 2
+RULES = 3
 REVISED_NIGHTS = 60
 """New results may revise the alerts of this many nights before them."""
 CONTEXT_NIGHTS = 40

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from kernwatch.analysis.explain import explain
+from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.errors import InputError
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import Kernel
@@ -82,7 +83,9 @@ def _results(
 
 
 def to_measurements(results: pd.DataFrame) -> list[Measurement]:
-    """From rows that were loaded with `detail`."""
+    """From rows that were loaded with `detail`. A code hash that proves nothing is dropped."""
+    proven = results["artifact"].notna() | results["backend"].map(hashes_are_proof).astype(bool)
+    results = results.assign(code_hash=results["code_hash"].where(proven))
     return [
         Measurement(
             **record | {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}

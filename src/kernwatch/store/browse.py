@@ -6,6 +6,7 @@ import pandas as pd
 
 from kernwatch.model.run import FAILURES
 from kernwatch.store.database import Connection
+from kernwatch.store.history import proven_hash
 from kernwatch.store.queries import runs_in
 
 
@@ -88,9 +89,10 @@ def read_problem_results(
 def read_builds(connection: Connection, problem: str, backend: str, variant: str) -> pd.DataFrame:
     """A kernel's code hash and statistics in each run, in the order of history."""
     return connection.execute(
-        """SELECT project, branch, device, commit, date, code_hash, codegen, artifact
+        f"""SELECT project, branch, device, commit, date, code_hash, codegen, artifact
            FROM results JOIN kernels USING (kernel_key) JOIN run_summary USING (run_key)
-           WHERE problem = ? AND backend = ? AND variant = ? AND code_hash IS NOT NULL
+           WHERE problem = ? AND backend = ? AND variant = ?
+               AND {proven_hash(connection)} IS NOT NULL
            ORDER BY position, date, run_key""",
         [problem, backend, variant],
     ).df()

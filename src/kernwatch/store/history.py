@@ -11,6 +11,7 @@ import pandas as pd
 
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.grid import STATES, Cells
+from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.store.database import Connection
 from kernwatch.store.queries import runs_in
 
@@ -19,7 +20,7 @@ _STATE = f"""CASE WHEN {_USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
              WHEN suspect IS NULL THEN 'invalid' ELSE 'suspect' END"""
 _STATE_INDEX = " ".join(f"WHEN '{state}' THEN {index}" for index, state in enumerate(STATES))
 _NAMED = {"clock": "clock", "card": "card", "reason": "coalesce(reason, suspect)"}
-_HASHED = {"code": "code_hash", "source": "source_hash", "flags": "flags_hash"}
+_HASHED = {"source": "source_hash", "flags": "flags_hash"}
 _SETUP = "(hash(toolchain, driver) >> 32 | 1)::UINTEGER"
 
 
@@ -32,7 +33,8 @@ def read_cells(
         query = "SELECT kernel_key FROM kernels WHERE problem = ?"
         own = [str(key) for (key,) in connection.execute(query, [problem]).fetchall()]
         where += f" AND kernel_key IN ({', '.join(own) or 0})"
-    coded = ", ".join(f"{_code(text)} AS {name}" for name, text in (_NAMED | _HASHED).items())
+    texts = _NAMED | _HASHED | {"code": proven_hash(connection)}
+    coded = ", ".join(f"{_code(text)} AS {name}" for name, text in texts.items())
     fetched = connection.execute(
         f"""SELECT run_key, kernel_key,
                 (CASE {_STATE} {_STATE_INDEX} ELSE 0 END)::TINYINT AS status,
@@ -49,6 +51,19 @@ def read_cells(
         _read_canaries(connection, keys),
         codegen,
     )
+
+
+def proven_hash(connection: Connection) -> str:
+    """SQL for a result's `code_hash`, or NULL where that proves nothing of its code."""
+    backends = connection.execute("SELECT backend, list(kernel_key) FROM kernels GROUP BY ALL")
+    doubted = [
+        key for name, own in backends.fetchall() if not hashes_are_proof(name) for key in own
+    ]
+    if not doubted:
+        return "code_hash"
+    # A hash that came with another tool's times is its binary's.
+    return f"""CASE WHEN artifact IS NOT NULL OR clock = 'imported' OR starts_with(clock, 'iree-')
+               OR kernel_key NOT IN (SELECT unnest({doubted})) THEN code_hash END"""
 
 
 def _code(text: str) -> str:

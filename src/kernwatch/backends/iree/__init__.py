@@ -34,7 +34,7 @@ class IreeBackend(Backend):
         return compiler.compiler_versions()
 
     def runtime_versions(self) -> dict[str, str]:
-        return compiler.package_versions("iree._runtime_libs", "iree-runtime")
+        return compiler.runtime_versions()
 
     def source(self, kernel: Kernel, target: str) -> Source:
         if tuning.is_tuned(kernel):

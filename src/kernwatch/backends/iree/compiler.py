@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from functools import cache
+from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 
@@ -48,13 +49,28 @@ def compiler_versions() -> dict[str, str]:
     wheel = next(iter(metadata.distributions(name="iree-base-compiler")), None)
     if wheel and re.search(r"rc\d{8}", wheel.version):
         versions["iree-compiler-channel"] = "nightly"
-    from_a_tree = wheel and "dir_info" in (wheel.read_text("direct_url.json") or "")
+    from_a_tree = wheel and _is_from_a_tree(wheel)
     if "iree-compiler-commit" not in versions or from_a_tree or os.environ.get("IREE_TOOL_PATH"):
         # Without this, a rebuilt compiler would be served its predecessor's builds.
         tool = Path(_tool()).resolve()
         files = [tool, *tool.parent.glob("libIREECompiler*"), *tool.parents[1].glob("lib/libIREE*")]
         versions["iree-compiler-files"] = digest([file.stat().st_mtime_ns for file in files])
     return versions
+
+
+def runtime_versions() -> dict[str, str]:
+    versions = package_versions("iree._runtime_libs", "iree-runtime")
+    wheel = next(iter(metadata.distributions(name="iree-base-runtime")), None)
+    if "iree-runtime-commit" not in versions or not wheel or _is_from_a_tree(wheel):
+        # Without this, a rebuilt runtime would pass for its predecessor.
+        folders = importlib.import_module("iree._runtime_libs").__path__
+        files = sorted(file for folder in folders for file in Path(folder).glob("_runtime*"))
+        versions["iree-runtime-files"] = digest([sha256(f.read_bytes()).hexdigest() for f in files])
+    return versions
+
+
+def _is_from_a_tree(wheel: metadata.Distribution) -> bool:
+    return "dir_info" in (wheel.read_text("direct_url.json") or "")
 
 
 @cache

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class TorchBackend(Backend):
     variant_keys: ClassVar[Sequence[str]] = ("sdpa",)
+    is_library = True
 
     def environment(self, target: str) -> dict[str, str]:
         # TunableOp would pick other kernels from night to night.

@@ -15,6 +15,7 @@ from kernwatch import paths
 from kernwatch.collect import cache, toolchains
 from kernwatch.collect.build import affordable_jobs, compiler_versions, start_builder
 from kernwatch.collect.cards import measured_peaks, visible_gpus
+from kernwatch.collect.identical import runtime_versions
 from kernwatch.collect.lane import Lane, Shared
 from kernwatch.collect.locks import lock_cards
 from kernwatch.collect.preload import preload
@@ -146,6 +147,9 @@ class Service:
             if toolchains.find(name) is None or versions() != wanted:
                 toolchains.create(name, *update)
         return versions()
+
+    def runtime(self, backend: str, target: str) -> dict[str, str] | None:
+        return runtime_versions(backend, target, self._toolchains)
 
     def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
         return measured_peaks(card, dtypes)

@@ -19,6 +19,7 @@ from kernwatch.collect.progress import Progress
 from kernwatch.collect.schedule import Record, card_for
 from kernwatch.collect.site import Site
 from kernwatch.collect.threads import run_together
+from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import JobError
 from kernwatch.model.catalog import listed_peaks
 from kernwatch.model.device import Card, Peak
@@ -63,6 +64,17 @@ class Fleet(Site):
             f"{TRIES} workers were lost while they measured the peaks of {card.device}. "
             f"`kernwatch doctor` on {seat.member.machine.name} tells more."
         )
+
+    def runtime(self, backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
+        """Known only if every host with a card has the same."""
+        answers = []
+        for member in {s.member.machine.name: s.member for s in self._seats().values()}.values():
+            try:
+                with closing(self._roster.session(member, threading.Event())) as session:
+                    answers.append(session.call("runtime", backend, target))
+            except Lost:
+                return None  # Timing its kernels deals with the worker.
+        return answers[0] if all(answer == answers[0] for answer in answers) else None
 
     def measure(
         self,
