@@ -5,9 +5,11 @@ once for the server, `app`, and then runs it as `__main__` each time that it dra
 """
 
 import streamlit as st
+from starlette.middleware import Middleware
 
 from kernwatch.web import api, overview
 from kernwatch.web.access import stay_inside
+from kernwatch.web.hosts import HostCheck
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
@@ -25,4 +27,4 @@ if __name__ == "__main__":
     run_page("", page, ["commit", "last"])
 else:
     stay_inside()
-    app = st.App(__file__, routes=api.routes())
+    app = st.App(__file__, routes=api.routes(), middleware=[Middleware(HostCheck)])
