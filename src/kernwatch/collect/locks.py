@@ -1,7 +1,6 @@
 """A card times for one process on the whole machine, and one job never runs twice on a store."""
 
 import errno
-import fcntl
 import os
 import stat
 import tempfile
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from kernwatch import flock
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.hashing import digest
@@ -91,12 +91,10 @@ def _locked(path: Path, when_taken: Callable[[str], None]) -> Iterator[None]:
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file", str(path))
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not flock.lock(descriptor, path):
                 holder = os.pread(descriptor, _HOLDER_BYTES, 0).decode(errors="replace").strip()
                 when_taken(f" ({holder})" if holder else "")
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                flock.lock(descriptor, path, wait=True)
             if not _is_at(descriptor, path):
                 continue  # The last holder removed this file, and others will lock its successor.
             try:
@@ -113,13 +111,9 @@ def _locked(path: Path, when_taken: Callable[[str], None]) -> Iterator[None]:
 
 def _open(path: Path) -> int:
     """Without O_CREAT, which fs.protected_regular refuses for another user's file."""
-    flags = os.O_NOFOLLOW | os.O_NONBLOCK
     while True:
         try:
-            try:
-                return os.open(path, os.O_RDWR | flags)
-            except PermissionError:
-                return os.open(path, os.O_RDONLY | flags)
+            return flock.open_to_lock(path, os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             # The file gets its name only once every user may open it, whatever our umask is.
             with tempfile.NamedTemporaryFile(dir=path.parent) as new, suppress(FileExistsError):

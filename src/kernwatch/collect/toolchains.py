@@ -4,7 +4,6 @@ A toolchain that kernwatch makes holds only its own requirements. It sees the pa
 kernwatch's environment behind them, so the user's ROCm or CUDA torch is shared, never replaced.
 """
 
-import fcntl
 import importlib.util
 import json
 import re
@@ -19,7 +18,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from kernwatch import paths
+from kernwatch import flock, paths
 from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError, JobError
 
@@ -64,8 +63,8 @@ def create(name: str, requirements: Sequence[str], find_links: Sequence[str] = (
     if bad := [text for text in requirements if text.startswith("-")]:
         raise InputError(f"{bad[0]!r} is not a pip requirement. Write it like triton==3.6.0.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_name(f".{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with (lock := folder.with_name(f".{name}.lock")).open("w") as file:
+        flock.lock(file.fileno(), lock, wait=True)
         existed = find(name) is not None
         if not existed:
             venv.create(folder, clear=True, symlinks=True)

@@ -5,7 +5,6 @@ hold several.
 """
 
 import contextlib
-import fcntl
 import gzip
 import json
 import os
@@ -15,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
 
+from kernwatch import flock
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.records import from_record, to_record
 from kernwatch.model import sdpa_rename
@@ -59,12 +59,11 @@ class RunWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("a+b", buffering=0)
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise JobError(f"Another collector is writing {path}; wait for it to end.") from None
+        with contextlib.ExitStack() as on_failure:
+            self._file = on_failure.enter_context(path.open("a+b", buffering=0))
+            if not flock.lock(self._file.fileno(), path):
+                raise JobError(f"Another collector is writing {path}; wait for it to end.")
+            on_failure.pop_all()
         self._drop_cut_line()
         _sync_name(path)
 

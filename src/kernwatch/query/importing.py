@@ -1,10 +1,9 @@
 """Bringing files into a store, and accounting for every row of them."""
 
 import gc
-import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,10 +21,10 @@ from kernwatch.model.alert import Triage
 from kernwatch.model.run import FAILURES
 from kernwatch.model.units import count_of
 from kernwatch.query.news import News
-from kernwatch.store.database import LOCK_SECONDS, Connection, Store
+from kernwatch.store.database import Connection, Store
+from kernwatch.store.files import copy_database
 from kernwatch.store.ingest import Stored, add_runs
 from kernwatch.store.joining import Joiner, Placed
-from kernwatch.store.lock import fair_lock
 from kernwatch.store.triage import add_triage
 
 # Files are stored together up to this many rows, which bounds memory and the readers' wait.
@@ -243,12 +242,8 @@ def scratch_store(like: Store | None = None) -> Iterator[Store]:
     with tempfile.TemporaryDirectory(prefix="kernwatch-") as folder:
         path = Path(folder) / "scratch.duckdb"
         if like is not None and like.exists:
-            with like.read():
-                pass  # Refuses a file that is not a store, under its own name.
-            with fair_lock(like.path, write=False, seconds=LOCK_SECONDS):
-                shutil.copyfile(like.path, path)
-                with suppress(FileNotFoundError):
-                    shutil.copyfile(f"{like.path}.wal", f"{path}.wal")
+            with like.as_it_is():
+                copy_database(like.path, path)
         yield Store(path)
 
 

@@ -1,32 +1,25 @@
 """Connecting to a DuckDB file, and what to tell the user when that fails."""
 
-import os
 import re
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import duckdb
 
 from kernwatch.errors import InputError, JobError
+from kernwatch.flock import no_locks
+from kernwatch.store.open_files import Connection, open_database, reader
 
 # How long to wait for a program that holds the file without our lock, such as `duckdb`.
 OUTSIDER_SECONDS = 5.0
 
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
-    "storage_compatibility_version": "v1.4.0",
-    "autoinstall_known_extensions": False,
-}
-# In a notebook or under `python -c`, DuckDB would draw one on stdout.
-_QUIET = "SET enable_progress_bar = false"
-# By process, since an engine's threads do not survive a fork. None has a file open.
-_idle: dict[int, list[duckdb.DuckDBPyConnection]] = defaultdict(list)
 # These come from a statement or its values. A bad checksum is a bare `duckdb.Error`.
 _NOT_THE_FILE = (duckdb.ProgrammingError, duckdb.DataError, duckdb.IntegrityError)
 _NO_ROOM = re.compile("No space left|quota exceeded|File too large|Out of Memory")
 _FORBIDDEN = re.compile("Permission denied|Read-only file system|Operation not permitted")
+_NO_LOCKS = re.compile("No locks available|Function not implemented|not supported")
 _REBUILD = "`kernwatch rebuild` makes it again from its run files, and keeps this file."
 
 
@@ -34,43 +27,37 @@ class DamagedError(JobError):
     """The store's own bytes are at fault, and not its surroundings."""
 
 
-def connect(path: Path, *, read_only: bool) -> duckdb.DuckDBPyConnection:
-    name = f"duckdb:{path}"
-    return _patiently(path, lambda: duckdb.connect(name, read_only, _CONFIG).execute(_QUIET))
+def connect(path: Path, *, read_only: bool) -> Connection:
+    return _patiently(path, lambda: open_database(path, read_only=read_only))
 
 
 @contextmanager
-def attached(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
-    """For reading. Starting DuckDB costs ten times what opening a file does, so it is kept."""
-    try:
-        engine = _idle[os.getpid()].pop()
-    except IndexError:
-        engine = duckdb.connect(config=_CONFIG)
-    quoted = str(path).replace("'", "''")
-    attach = f"{_QUIET}; ATTACH 'duckdb:{quoted}' AS store (READ_ONLY); USE store"
-    with ExitStack() as on_failure:
-        on_failure.callback(engine.close)
-        with closing(engine.cursor()) as connection:
-            yield _patiently(path, lambda: connection.execute(attach))
-        engine.execute("DETACH store")
-        on_failure.pop_all()
-    _idle[os.getpid()].append(engine)
+def attached(path: Path) -> Iterator[Connection]:
+    """For reading, also beside other threads."""
+    with ExitStack() as held:
+        yield _patiently(path, lambda: held.enter_context(reader(path)))
 
 
-def _patiently(
-    path: Path, open_file: Callable[[], duckdb.DuckDBPyConnection]
-) -> duckdb.DuckDBPyConnection:
+def _patiently(path: Path, open_file: Callable[[], Connection]) -> Connection:
     deadline = time.monotonic() + OUTSIDER_SECONDS
     while True:
         try:
             return open_file()
-        except duckdb.IOException as error:
-            if "database file with version number" in str(error):
+        except duckdb.Error as error:
+            text = str(error)
+            if "database file with version number" in text:
                 raise newer_store(path, "was written by a newer DuckDB") from error
-            if "Could not set lock" not in str(error):
+            if "Unique file handle conflict" in text:
+                raise JobError(
+                    f"{path} is open in another DuckDB connection of this process, such as a "
+                    "notebook's own `duckdb.connect`. Close that connection and try again."
+                ) from error
+            if "Could not set lock" not in text:
                 raise
+            if _NO_LOCKS.search(text):
+                raise no_locks(path) from error
             if time.monotonic() > deadline:
-                holder = re.search(r"held in (.*? \(PID \d+\))", str(error))
+                holder = re.search(r"held in (.*? \(PID \d+\))", text)
                 raise JobError(
                     f"{path} is open in {holder[1] if holder else 'another program'}. "
                     "Close it there and try again."

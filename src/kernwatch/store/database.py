@@ -15,6 +15,7 @@ from kernwatch.store import logbook, upgrade
 from kernwatch.store.connecting import attached, connect, explained, newer_store, not_a_store
 from kernwatch.store.files import copy_database, dated_name, put_in_place, remove_database, wal_of
 from kernwatch.store.lock import fair_lock, has_lock_files, make_lock_files
+from kernwatch.store.open_files import is_duckdb_file
 
 Connection = duckdb.DuckDBPyConnection
 
@@ -62,11 +63,9 @@ class Store:
         return tuple(number for file in (self.path, wal_of(self.path)) for number in _stamp(file))
 
     def require_duckdb_file(self) -> None:
-        if not self.exists:
-            return
-        with explained(self.path, "read"), self.path.open("rb") as file:
-            magic = file.read(12)[8:]
-        if magic != b"DUCK":
+        with explained(self.path, "read"):
+            is_foreign = self.exists and not is_duckdb_file(self.path)
+        if is_foreign:
             raise not_a_store(self.path, damaged=self.journal_folder.is_dir())
 
     def require_writable(self) -> None:

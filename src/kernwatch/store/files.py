@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
+from kernwatch.store.open_files import copy_file
+
 
 def sync(path: Path) -> None:
     """A file's content, or a folder's names."""
@@ -29,10 +31,9 @@ def wal_of(database: Path) -> Path:
 
 
 def copy_database(source: Path, target: Path) -> None:
-    """The log goes first: closing the file itself drops this process's DuckDB lock on it."""
     with suppress(FileNotFoundError):
         shutil.copyfile(wal_of(source), wal_of(target))
-    shutil.copyfile(source, target)
+    copy_file(source, target)
 
 
 def remove_database(path: Path) -> None:

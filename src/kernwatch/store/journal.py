@@ -5,11 +5,11 @@ file that nobody holds a lock on was left by a collector that died, or that coul
 """
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernwatch import flock
 from kernwatch.errors import KernwatchError
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.run import RunData
@@ -51,15 +51,15 @@ def recover(store: Store) -> list[str]:
     messages = []
     for path in sorted(store.journal_folder.glob(f"*{_OPEN}")):
         try:
-            with path.open("rb") as file:
+            with os.fdopen(descriptor := flock.open_to_lock(path), "rb") as file:
+                shared = not flock.is_writable(descriptor)
                 # An empty file is new, and its collector is about to lock it.
-                if file.read(1):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if file.read(1) and flock.lock(descriptor, path, shared=shared):
                     messages += [
                         f"Stored {count_of(run.added, 'result')} from the journal of {run.run}."
                         for run in close_journal(store, path)
                     ]
-        except (BlockingIOError, FileNotFoundError):
+        except FileNotFoundError:
             continue
         except (KernwatchError, OSError) as error:
             messages.append(f"The journal {path} is not stored yet. {error}")

@@ -5,13 +5,13 @@ retried could starve behind steady readers. Here everyone passes a gate first. A
 gate shut while the readers inside leave.
 """
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from kernwatch import flock
 from kernwatch.errors import JobError
 
 
@@ -19,9 +19,8 @@ from kernwatch.errors import JobError
 def fair_lock(store: Path, *, write: bool, seconds: float) -> Iterator[None]:
     deadline = time.monotonic() + seconds
     with ExitStack() as held:
-        with _locked(store, "gate", write, fcntl.LOCK_EX, deadline):
-            mode = fcntl.LOCK_EX if write else fcntl.LOCK_SH
-            held.enter_context(_locked(store, "lock", write, mode, deadline))
+        with _locked(store, "gate", write, deadline):
+            held.enter_context(_locked(store, "lock", write, deadline))
         yield
 
 
@@ -36,26 +35,25 @@ def make_lock_files(store: Path) -> None:
 
 
 @contextmanager
-def _locked(store: Path, suffix: str, write: bool, mode: int, deadline: float) -> Iterator[None]:
+def _locked(store: Path, suffix: str, write: bool, deadline: float) -> Iterator[None]:
+    path = Path(f"{store}.{suffix}")
     try:
-        descriptor = os.open(f"{store}.{suffix}", os.O_RDONLY | os.O_CREAT, 0o666)
+        descriptor = flock.open_to_lock(path, os.O_CREAT)
     except OSError:
         if write:
             raise
         yield  # A read-only folder without lock files, where no writer has been.
         return
     try:
-        while True:
-            try:
-                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise JobError(
-                        f"Another kernwatch process has kept {store} busy for too long. Try again "
-                        "when it is done."
-                    ) from None
-                time.sleep(0.003)
+        # Readers pass the gate one by one, but for those to whom NFS would refuse that lock.
+        shared = not write and (suffix == "lock" or not flock.is_writable(descriptor))
+        while not flock.lock(descriptor, path, shared=shared):
+            if time.monotonic() > deadline:
+                raise JobError(
+                    f"Another kernwatch process has kept {store} busy for too long. Try again "
+                    "when it is done."
+                )
+            time.sleep(0.003)
         yield
     finally:
         os.close(descriptor)

@@ -1,13 +1,13 @@
 """What one bisection has learnt so far. It is saved after every step, so that it can resume."""
 
-import fcntl
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from kernwatch import paths
+from kernwatch import flock, paths
 from kernwatch.collect.bisection.lines import Line
 from kernwatch.collect.bisection.search import Side
 from kernwatch.collect.build import build_kernels
@@ -71,12 +71,11 @@ class Session:
 
     def __enter__(self) -> Self:
         self._folder.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = self._folder.with_suffix(".lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise JobError("This very bisection is already running. Let it finish.") from None
+        path = self._folder.with_suffix(".lock")
+        with ExitStack() as held:
+            if not flock.lock(held.enter_context(path.open("w")).fileno(), path):
+                raise JobError("This very bisection is already running. Let it finish.")
+            self._lock = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
