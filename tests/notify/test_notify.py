@@ -1,6 +1,8 @@
 """`kernwatch notify`: what is told, and that it is told once."""
 
 import json
+import resource
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +11,10 @@ import pytest
 from kernwatch.cli.notify import require_webhook, send_digest, send_failure
 from kernwatch.errors import InputError
 from kernwatch.query.runs import Scope
-from kernwatch.query.untold import mark_told, untold_alerts
+from kernwatch.query.untold import untold_alerts
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.store.notifications import add_sent
 from made_up import sha
 from nights import alerts, hashes, large_by, night
 
@@ -58,7 +61,7 @@ def test_an_unconfirmed_alert_waits_until_it_is_confirmed(cli, db, hook):
 
 def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(store):
     (told,) = alerts(store)
-    mark_told(store, "channel", [told])
+    add_sent(store, "channel", [told.id])
     with store.write() as connection:
         connection.execute(
             """INSERT INTO alerts SELECT alerts.* REPLACE (name AS id, source AS split_from)
@@ -104,6 +107,31 @@ def test_two_at_once_send_one_message(store, hook):
     with ThreadPoolExecutor() as pool:
         list(pool.map(send_digest, [store, store], [Scope(), Scope()]))
     assert len(hook.messages) == 1
+
+
+def full_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+
+def test_on_a_full_disk_an_alert_is_sent_once_and_none_is_lost(cli, cli_process, store, hook):
+    hook.answers.append((404, {}, "no_service"))
+    assert "answered 404" in cli_process("notify", status=3, preexec_fn=full_disk).err
+    assert "Sent 2 new alerts" in cli_process("notify", status=3, preexec_fn=full_disk).err
+    assert "No new alerts" in cli_process("notify", status=3, preexec_fn=full_disk).err
+    assert "No new alerts" in cli("notify").err
+    refused, sent = hook.messages
+    assert sent["text"] == refused["text"]
+    shutil.rmtree(store.journal_folder)
+    assert "No new alerts" in cli("notify").err
+
+
+def test_a_message_that_cannot_be_recorded_waits(cli, store, hook):
+    store.journal_folder.mkdir()
+    (blocked := store.journal_folder / ".receipts").touch()
+    assert "was not sent" in cli("notify", status=3).err
+    assert not hook.messages
+    blocked.unlink()
+    assert "Sent 2 new alerts" in cli("notify").err
 
 
 def test_without_a_webhook_there_is_only_a_dry_run(cli, hook, monkeypatch):

@@ -108,27 +108,28 @@ def _style_of(webhook: "Webhook") -> Style:
 def _send(
     store: "Store", scope: "Scope", webhook: "Webhook", style: Style, *, unconfirmed: bool
 ) -> None:
-    from kernwatch.query.untold import mark_told
-    from kernwatch.store.notifications import senders_turn
+    from kernwatch.query.untold import with_merged
+    from kernwatch.store.notifications import senders_turn, sending, store_receipts
 
     if not store.exists:
         return
     store.require_writable()
     with senders_turn(store):
-        if not (alerts := _news(store, scope, webhook.channel, unconfirmed)):
-            return
-        # A store that cannot record the sending would have them sent at every call.
-        mark_told(store, webhook.channel, [])
-        for told, message in _messages(store, scope, alerts, style):
+        alerts = _news(store, scope, webhook.channel, unconfirmed)
+        for told, message in _messages(store, scope, alerts, style) if alerts else ():
             count = count_of(len(told), "new alert")
-            try:
-                webhook.post(message)
-            except JobError as error:
-                again = "The next `kernwatch notify` tries again."
-                raise JobError(f"Could not send {count}. {error} {again}") from None
+            with sending(store, webhook.channel, with_merged(store, told)):
+                try:
+                    webhook.post(message)
+                except JobError as error:
+                    again = "The next `kernwatch notify` tries again."
+                    raise JobError(f"Could not send {count}. {error} {again}") from None
             say(f"Sent {count} to {'the webhook' if style == 'json' else 'Slack'}.")
-            mark_told(store, webhook.channel, told)
-    if load_settings().base_url == Settings.url:
+        try:
+            store_receipts(store, webhook.channel)
+        except JobError as error:
+            raise JobError(f"{error} What was sent is noted, and is not sent again.") from error
+    if alerts and load_settings().base_url == Settings.url:
         say(f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address.")
 
 

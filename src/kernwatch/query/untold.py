@@ -8,7 +8,7 @@ from kernwatch.query.alerts import list_alerts
 from kernwatch.query.alerts_update import current_alerts
 from kernwatch.query.runs import Scope
 from kernwatch.store.database import Store
-from kernwatch.store.notifications import add_sent, read_sent
+from kernwatch.store.notifications import read_sent
 
 _RECENT = timedelta(days=14)
 
@@ -24,11 +24,11 @@ def untold_alerts(store: Store, scope: Scope, channel: str) -> list[Alert]:
     return sorted(alerts, key=lambda a: (a.kind != "stale", newest - dates[a.id] > _RECENT))
 
 
-def mark_told(store: Store, channel: str, alerts: Iterable[Alert]) -> None:
-    """With the alerts that were merged into these, which more data may set apart again."""
+def with_merged(store: Store, alerts: Iterable[Alert]) -> set[str]:
+    """Their ids, and those of alerts merged into these, which more data may set apart again."""
     ids = {alert.id for alert in alerts}
     merged = {alert.id for alert in current_alerts(store).alerts if alert.merged_into in ids}
-    add_sent(store, channel, ids | merged)
+    return ids | merged
 
 
 def _with_regrouped(sent: set[str], alerts: list[Alert]) -> set[str]:
