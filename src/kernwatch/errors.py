@@ -20,6 +20,10 @@ class JobError(KernwatchError):
     """The input was fine, but the job could not be done."""
 
 
+class InputWarning(UserWarning):
+    """Part of an input is not used, and no result depends on it. The CLI prints each once."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, offering the nearest ones."""
     choices = sorted(set(known))

@@ -8,13 +8,16 @@ import gc
 import os
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NoReturn
 
 from kernwatch.cli.output import say
 from kernwatch.cli.signals import Interrupted, catch_signals, raise_if_interrupted, release_signals
 from kernwatch.cli.streams import flush_stdout, replace_streams
-from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError
 
 
 def main(arguments: Sequence[str] | None = None, *, command: Sequence[str] = ()) -> NoReturn:
@@ -60,7 +63,8 @@ def _run(arguments: list[str]) -> int:
     from kernwatch.cli.app import app
 
     try:
-        app(args=arguments, prog_name="kernwatch")
+        with _input_warnings_said():
+            app(args=arguments, prog_name="kernwatch")
     except SystemExit as stopped:
         # Typer exits while it handles a command's own `Exit`, a usage error, or something else.
         cause = stopped.__context__
@@ -70,6 +74,21 @@ def _run(arguments: list[str]) -> int:
             return InputError.exit_status
         raise (cause or stopped) from None
     return 0
+
+
+@contextmanager
+def _input_warnings_said() -> Iterator[None]:
+    say_once, usual = cache(say), warnings.showwarning
+
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        if isinstance(message, InputWarning):
+            say_once(str(message))
+        else:
+            usual(message, *details, **more)
+
+    with warnings.catch_warnings(action="always", category=InputWarning):
+        warnings.showwarning = show
+        yield
 
 
 def _report(error: BaseException) -> int:

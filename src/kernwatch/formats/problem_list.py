@@ -1,21 +1,26 @@
 """Lists of problems: a CSV with the suites' columns, or Wave's `test_param.json`."""
 
 import json
+import unicodedata
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import InputError, InputWarning, unknown
+from kernwatch.formats.csv_writer import unguarded
 from kernwatch.formats.numbers import mark_among_whole
 from kernwatch.formats.table import Cells, Columns, decode, read_tables
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import OP_COLUMNS, TEXT_COLUMNS, Problem, make_problem, parse_problem
 
 MAX_BYTES = 16 << 20
+_TAG_COLUMNS = ("tags", "tag")
+_READ = ("suite", "op", "problem", *_TAG_COLUMNS)
 # Any other column may be a misspelt size, or one that would change the problem, and is refused.
 _LABELS = (
-    *("suite", "tag", "op", "problem", "tags", "flops", "bytes", "index", "id", "name", "label"),
-    *("model", "layer", "source", "description", "note", "notes", "comment", "comments"),
-    *("remark", "remarks"),
+    *(*_READ, "flops", "bytes", "index", "id", "name", "label", "model", "layer", "source"),
+    *("description", "note", "notes", "comment", "comments", "remark", "remarks"),
 )
 _TELLING_COLUMN = {"k": "gemm", "h_in": "conv", "seq_q": "attention"}
 SHAPE_COLUMNS = {name for names in OP_COLUMNS.values() for name in names}
@@ -31,7 +36,7 @@ _WAVE_TESTS: dict[str, tuple[str, tuple[str, ...], dict[str, Any]]] = {
 class Listed(NamedTuple):
     problem: Problem
     suite: str
-    tag: str
+    tags: tuple[str, ...]
 
 
 def read_problem_list(path: Path) -> list[Listed]:
@@ -58,7 +63,8 @@ def problem_of(cells: Cells) -> Problem:
     given = {name: _value(cells, name) for name in cells if name in SHAPE_COLUMNS}
     if "problem" in cells:
         problem = parse_problem(cells["problem"])
-        for name, value in given.items():
+        stated_op = {"op": cells["op"].lower()} if "op" in cells else {}
+        for name, value in (given | stated_op).items():
             if getattr(problem, name, None) != value:
                 raise InputError(f"{name} is {value}, which does not fit the id {problem.id}.")
         return problem
@@ -66,6 +72,27 @@ def problem_of(cells: Cells) -> Problem:
     if strange := [name for name in given if name not in OP_COLUMNS[op]]:
         raise unknown(f"{op} column", strange[0], OP_COLUMNS[op])
     return make_problem(op, given)
+
+
+def tags_of(cells: Cells) -> tuple[str, ...]:
+    """From both columns: names with commas between them, or the JSON list that kernwatch writes."""
+    tags = []
+    for name in _TAG_COLUMNS:
+        text = unguarded(cells.get(name, ""))
+        is_list = text.startswith("[" if name == "tags" else '["')
+        try:
+            tags += json.loads(text) if is_list else text.split(",")
+        except (ValueError, RecursionError):
+            raise InputError(
+                f'{name} must be names with commas, or JSON such as ["a", "b"], not {text[:40]!r}.'
+            ) from None
+    return tuple(dict.fromkeys(filter(None, map(_as_typed, tags))))
+
+
+def _as_typed(tag: object) -> str:
+    """So that --tag matches it. JSON can spell half a surrogate pair, which no store can hold."""
+    text = str(tag).encode(errors="replace").decode()
+    return unicodedata.normalize("NFC", text).replace("\0", "").strip()
 
 
 def _op(cells: Cells) -> str:
@@ -86,6 +113,7 @@ def _value(cells: Cells, name: str) -> int | str:
 def _read_csv(text: str, path: Path) -> list[Listed]:
     """One bad row stops the list: a suite that silently lacks a shape would be worse."""
     rows, place = [], str(path)
+    unread: dict[str, None] = {}
     try:
         tables = read_tables(text, _is_header)
         if not tables and text.strip():
@@ -96,8 +124,12 @@ def _read_csv(text: str, path: Path) -> list[Listed]:
                 place = f"{path}, line {line}"
                 table.require_width(cells)
                 rows.append(_listed(table.named(cells)))
+                unread |= dict.fromkeys(_unread(table.columns, cells, rows[-1].problem))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
+    if unread:
+        told = f"{path}: These columns are not read: {', '.join(unread)}. Labels go into `tags`."
+        warnings.warn(told, InputWarning, stacklevel=1)
     return rows
 
 
@@ -113,22 +145,40 @@ def _listed(cells: Cells) -> Listed:
     for name in cells:
         if name and name not in _LABELS and name not in SHAPE_COLUMNS:
             raise unknown(f"{_op(cells)} column", name, OP_COLUMNS[_op(cells)])
-    return Listed(problem_of(cells), cells.get("suite", ""), cells.get("tag", ""))
+    return Listed(problem_of(cells), cells.get("suite", ""), tags_of(cells))
+
+
+def _unread(columns: Columns, cells: list[str], problem: Problem) -> Iterator[str]:
+    """The columns in which a row says more than its problem, suite and tags do."""
+    derived = {"flops": str(problem.flops), "bytes": str(problem.bytes)}
+    first: dict[str, str] = {}
+    for number, (name, text) in enumerate(zip(columns, map(str.strip, cells), strict=True), 1):
+        if text and (name in SHAPE_COLUMNS or name in _READ):
+            if first.setdefault(name, text) != text:
+                raise InputError(
+                    f"There are two columns {name}, with {first[name]!r} and {text!r}. Keep one."
+                )
+        elif text and text != derived.get(name):
+            yield name or f"column {number}, which has no name"
 
 
 def _read_wave(text: str, path: Path) -> list[Listed]:
     """Its other tests (copies, transposes, reductions) are not our ops."""
-    rows = []
+    rows, others = [], []
     try:
         for test, shapes in json.loads(text).items():
             if test not in _WAVE_TESTS:
+                others.append(test)
                 continue
             op, names, fixed = _WAVE_TESTS[test]
             for shape in shapes if isinstance(shapes, list) else [shapes]:
                 if not isinstance(shape, list) or len(shape) != len(names):
                     raise InputError(f"{test} takes [{', '.join(names)}], not {shape!r:.60}.")
                 problem = make_problem(op, fixed | dict(zip(names, shape, strict=True)))
-                rows.append(Listed(problem, "", test))
+                rows.append(Listed(problem, "", (test,)))
     except (ValueError, RecursionError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
+    if others:
+        told = f"{path}: These are no GEMM or attention tests, and are not read: "
+        warnings.warn(f"{told}{', '.join(others)}.", InputWarning, stacklevel=1)
     return rows

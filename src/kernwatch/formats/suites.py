@@ -74,7 +74,5 @@ def select_problems(selection: Selection, default_suite: str) -> Problems:
 def _merge(rows: Iterable[Listed]) -> Problems:
     problems: Problems = {}
     for row in rows:
-        tags = problems.setdefault(row.problem, ())
-        if row.tag and row.tag not in tags:
-            problems[row.problem] = (*tags, row.tag)
+        problems[row.problem] = tuple(dict.fromkeys((*problems.get(row.problem, ()), *row.tags)))
     return problems

@@ -14,7 +14,7 @@ from kernwatch.formats.csv_writer import guarded, unguarded
 from kernwatch.formats.foreign.cells import optional_number, read_date, read_truth, rounding_of
 from kernwatch.formats.foreign.doubt import doubt_of, why_no_time
 from kernwatch.formats.foreign.sheet import Row, Sheet, Stated
-from kernwatch.formats.problem_list import SHAPE_COLUMNS, names_problems, problem_of
+from kernwatch.formats.problem_list import SHAPE_COLUMNS, names_problems, problem_of, tags_of
 from kernwatch.formats.records import from_record
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
 from kernwatch.model import sdpa_rename
@@ -106,7 +106,7 @@ def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
         optional_number(cells, "time_us") if status == "ok" else None,
         optional_number(cells, "tflops"),
         cells.get("variant", DEFAULT_VARIANT),
-        _tags(cells),
+        tags_of(cells),
         cells.get("code_hash"),
         status,
         cells.get("reason"),
@@ -114,12 +114,6 @@ def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
         suspect=cells.get("suspect"),
         stated=stated,
     )
-
-
-def _tags(cells: Cells) -> tuple[str, ...]:
-    text = cells.get("tags") or cells.get("tag", "")
-    tags = _json(text, "tags") if text.startswith("[") else text.split(",")
-    return tuple(tag for tag in (_text(tag).strip() for tag in tags) if tag)
 
 
 def _restore(sheet: Sheet, table: Table) -> list[RunData]:
