@@ -26,6 +26,7 @@ from kernwatch.collect.job import Job
 from kernwatch.collect.progress import Progress
 from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.collect.toolchains import Toolchains
+from kernwatch.errors import JobError
 from kernwatch.measure.host import cpu_card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
@@ -182,7 +183,9 @@ def test_the_budget_and_a_failure_leave_the_run_alone(store, binaries, capsys, m
 
     assert f"`kernwatch confirm {alert.id}` settles it" in confirm()
     monkeypatch.setattr(confirming, "cache_root", lambda: 1 / 0)
-    assert "Confirming stopped" in confirm() and alerts(store) == [alert]
+    with pytest.raises(JobError, match="Confirming stopped"):
+        confirm()
+    assert alerts(store) == [alert]
 
 
 def test_a_bundle_builds_its_own_assembly_again(store, cli, binaries, tmp_path):

@@ -36,9 +36,9 @@ def rebuild(db: Db = None) -> None:
         say("Warning: the journal has no .logbook folder, so notes and hidden runs are not known.")
     if done.old_file:
         say(f"The old file is kept as {done.old_file}; delete it when you are content.")
-    refresh_alerts(open_store(db))
     for loss in done.losses[:_MOST_LOSSES]:
         say(loss)
+    refresh_alerts(open_store(db))
     if done.losses:
         raise JobError(
             f"The store works, but lacks what is in {count_of(len(done.losses), 'file')}. Mend or "
