@@ -1,5 +1,6 @@
 """A real Dask scheduler and workers on loopback. Each worker has a cache of its own."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from distributed import Security, rpc
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 # Dask's watch on itself would take more of the CPU than the tests do.
@@ -88,6 +90,31 @@ class Cluster:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@pytest.fixture
+def lets_in():
+    """Which of three callers a scheduler or a worker answers."""
+
+    async def answers(address, security, seconds=0.3):
+        arguments = security.get_connection_args("client")
+        with contextlib.suppress(OSError):  # A timeout is one too.
+            async with rpc(address, connection_args=arguments, timeout=seconds) as server:
+                return bool(await asyncio.wait_for(server.identity(), 30))
+        return False
+
+    def ask(address, security):
+        # It trusts the server, so that a refusal can only be the server's.
+        stranger.tls_ca_file = security.tls_ca_file
+        callers = {
+            "no TLS": (address.replace("tls:", "tcp:"), Security(require_encryption=False)),
+            "another key": (address, stranger),
+        }
+        let_in = {name for name, caller in callers.items() if asyncio.run(answers(*caller))}
+        return let_in | ({"the key"} if asyncio.run(answers(address, security, 120)) else set())
+
+    stranger = Security.temporary()
+    return ask
 
 
 @pytest.fixture
