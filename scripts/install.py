@@ -47,6 +47,20 @@ def pip(python: Path, *arguments: str) -> None:
         sys.exit("pip failed; its message is above. docs/mi300.md covers ROCm builds of torch.")
 
 
+def require_supported(torch: Torch, python: Path) -> Torch:
+    """pip would report only a conflict."""
+    (oldest,) = re.findall(r'"torch>=([\d.]+)"', (CHECKOUT / "pyproject.toml").read_text())
+    has, needs = (
+        [int(n) for n in re.findall(r"\d+", text)[:2]] for text in (torch.version, oldest)
+    )
+    if has < needs:
+        sys.exit(
+            f"{python} has torch {torch.version}, and kernwatch needs {oldest} or later. Upgrade "
+            "it, or delete .venv and name a Python without torch: make install PYTHON=..."
+        )
+    return torch
+
+
 def share_packages(environment: Path) -> None:
     """Let the environment see this Python's packages, behind its own."""
     ours = [*site.getsitepackages(), site.getusersitepackages()]
@@ -61,7 +75,7 @@ def provide_torch(environment: Path, tested: str) -> "Torch | None":
     usable = ("rocm",) if on_amd else ("rocm", "cuda")
     own = find_torch(python)
     if own and own.build in usable:
-        return own
+        return require_supported(own, python)
     if own and own.build == "cuda":
         sys.exit(
             f"{environment} has a CUDA torch, and this machine has an AMD GPU. Delete that folder "
@@ -69,6 +83,7 @@ def provide_torch(environment: Path, tested: str) -> "Torch | None":
         )
     users = find_torch(Path(sys.executable))
     if users and users.build in usable:
+        require_supported(users, Path(sys.executable))
         if own:
             pip(python, "uninstall", "--yes", "torch")
         share_packages(environment)

@@ -81,6 +81,12 @@ def test_a_cuda_torch_on_an_amd_host_is_reported_and_not_replaced(install):
         install(True, own=CUDA)
 
 
+@pytest.mark.parametrize("whose", ["users", "own"])
+def test_a_gpu_torch_that_is_too_old_is_reported_and_not_replaced(install, whose):
+    with pytest.raises(SystemExit, match=r"has torch 2\.8\.0\+rocm6\.4, and kernwatch needs 2\.9"):
+        install(True, **{whose: "2.8.0+rocm6.4"})
+
+
 # Like setuptools, it writes into the folder that it builds.
 BUILD_BACKEND = """
 import zipfile
