@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernwatch import paths, secrecy
+from kernwatch.cli.running import Working
 from kernwatch.measure import environment
 from kernwatch.measure.masks import MASKS
 from kernwatch.measure.worker import Worker
@@ -131,3 +132,13 @@ def test_a_build_commands_output_keeps_its_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("ANY_NAME", "f00dfacef00d")
     said = f"{tmp_path}/a.cc: f00dfacef00d is not in {os.environ['PATH']}"
     assert environment.redact_output(said) == said.replace("f00dfacef00d", "***")
+
+
+def test_a_withheld_variable_that_looks_meant_for_a_tool_is_named(monkeypatch, capsys):
+    given = {"HSA_NEW_MODE": "eager", "HSA_NEW_SWITCH": "1", "CUDA_VERSION": "12.8.1", "OTHER": "a"}
+    monkeypatch.setattr(os, "environ", given | {"KERNWATCH_CONFIG": os.environ["KERNWATCH_CONFIG"]})
+    Working().toolchains()
+    assert capsys.readouterr().err.startswith("Workers do not get HSA_NEW_MODE. Add to pass_env")
+    os.environ.update(HSA_NEWER_MODE="eager", KERNWATCH_PASS_ENV="HSA_NEW*")
+    Working().toolchains()
+    assert not capsys.readouterr().err

@@ -1,5 +1,6 @@
 """What `build`, `measure` and `collect` share: their options, and the job that those ask for."""
 
+import functools
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from kernwatch.collect.site import HERE, Site
 from kernwatch.collect.targets import require_target
 from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
+from kernwatch.measure.environment import withheld_tool_names
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Revision, RunData, parse_date
@@ -63,6 +65,15 @@ def choose_clock(flag: str | None, card: Card | None, series: str | None = None)
     return flag
 
 
+@functools.cache
+def _name_withheld(*names: str) -> None:
+    """Once, so that nobody takes a time for one that was measured with these."""
+    if names:
+        say(
+            f"Workers do not get {', '.join(names)}. Add to pass_env those that a tool should read."
+        )
+
+
 @dataclass(frozen=True)
 class Working:
     toolchain: Annotated[
@@ -75,6 +86,7 @@ class Working:
     ] = 300
 
     def toolchains(self) -> Toolchains:
+        _name_withheld(*withheld_tool_names(load_settings().passed_names))
         return Toolchains(self.chosen(), say)
 
     def target(self, text: str, selecting: Selecting) -> str:
