@@ -17,6 +17,7 @@ from kernwatch.collect import toolchains
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.collect.toolchains import OWN, Toolchain
 from kernwatch.errors import InputError, JobError
+from kernwatch.measure.environment import redact_output
 from kernwatch.model.run import Revision, parse_date
 
 PACKAGES = _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
@@ -140,7 +141,7 @@ class Releases:
         command = [sys.executable, "-m", "pip", *arguments, "--no-input", *links]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            last_line = done.stderr.strip().rpartition("\n")[2]
+            last_line = redact_output(done.stderr).strip().rpartition("\n")[2]
             raise JobError(f"`pip {arguments[0]}` failed for {_COMPILER}: {last_line}")
         return done.stdout
 
