@@ -87,3 +87,36 @@ def test_a_push_names_its_commit_and_a_schedule_leaves_that_to_the_wheel(workflo
     workflow({"GITHUB_EVENT_NAME": "push", "GITHUB_SHA": "0" * 40})
     with pytest.raises(InputError, match="all-zero"):
         resolve()
+
+
+def test_a_checkout_that_git_refuses_is_not_taken_for_a_shallow_one(tmp_path, workflow):
+    repo = Repository(tmp_path / "repo")
+    base, head = repo.commit(), repo.commit()
+    # The first is git's own way to test another user's checkout.
+    workflow({"GIT_TEST_ASSUME_DIFFERENT_OWNER": 1, "GIT_CONFIG_NOSYSTEM": 1})
+    workflow({"GIT_CONFIG_GLOBAL": tmp_path / "gitconfig"})
+    advice = f"(?s)dubious ownership.*--add safe.directory {repo.folder}"
+    with pytest.raises(InputError, match=advice):
+        resolve(repo=repo.folder)
+    push = {"GITHUB_EVENT_NAME": "push", "GITHUB_SHA": head, "GITHUB_REF_NAME": "main"}
+    for variables in (push, pull_request_variables(tmp_path, head, base)):
+        workflow(variables | {"GITHUB_WORKSPACE": repo.folder})
+        with pytest.raises(InputError, match=advice):
+            resolve()
+    (tmp_path / "gitconfig").write_text(f"[safe]\ndirectory = {repo.folder}")
+    assert (resolve().order_source, resolve().base_line) == ("git", [base])
+
+
+def test_a_workspace_with_no_checkout_will_do_but_such_a_repo_will_not(tmp_path, workflow):
+    workflow(pull_request_variables(tmp_path, "a" * 40, "b" * 40) | {"GITHUB_WORKSPACE": tmp_path})
+    assert resolve().commit == "a" * 40
+    with pytest.raises(InputError, match="not a git repository"):
+        resolve(repo=tmp_path)
+
+
+def test_a_damaged_history_is_not_taken_for_none(tmp_path):
+    repo = Repository(tmp_path)
+    lost, _, _ = (repo.commit() for _ in range(3))
+    (tmp_path / ".git/objects" / lost[:2] / lost[2:]).unlink()
+    with pytest.raises(InputError, match=lost):
+        resolve(repo=tmp_path)

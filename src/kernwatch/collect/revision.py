@@ -59,7 +59,9 @@ def resolve_revision(
 
 def checkout_with(commit: str, repo: Path | None, event: Event | None) -> Path | None:
     """`repo`, or else the workflow's own checkout, if it has the commit."""
-    folders = (repo, event.workspace if event and shutil.which("git") else None)
+    workspace = event.workspace if event and shutil.which("git") else None
+    # A job need not check anything out.
+    folders = (repo, workspace if workspace and (workspace / ".git").exists() else None)
     return next((f for f in folders if f and checkout.find_commit(f, commit)), None)
 
 
@@ -74,7 +76,7 @@ def _named(flags: RevisionFlags) -> Revision:
     if flags.repo:
         commit = checkout.checkout_commit(flags.repo, flags.commit or "HEAD")
         date, order_source = checkout.commit_date(flags.repo, commit), "git"
-        branch = branch or checkout.git(flags.repo, "branch", "--show-current")
+        branch = branch or checkout.current_branch(flags.repo)
     else:
         commit = parse_commit(flags.commit or "")
     return Revision(

@@ -1,6 +1,7 @@
 """What is bisected: IREE's releases, or the commits of a checkout. Each yields toolchains."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -8,9 +9,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
+from urllib.parse import unquote, urlsplit
 
-from kernwatch.collect import cache, toolchains
-from kernwatch.collect.checkout import checkout_commit, git
+from kernwatch.collect import cache, checkout, toolchains
+from kernwatch.collect.bisection.clone import check_out
 from kernwatch.collect.releases import Release, Releases, parse_release
 from kernwatch.collect.toolchains import Toolchain
 from kernwatch.errors import InputError, JobError
@@ -71,25 +73,28 @@ class GitLine:
 
     def __init__(self, repo: Path, old: str, new: str, command: str, timeout: float) -> None:
         self._repo, self._command, self._timeout = repo.absolute(), command, timeout
-        first, last = checkout_commit(repo, old), checkout_commit(repo, new)
-        if first == last or git(repo, "merge-base", first, last) != first:
-            raise InputError(f"{old} is not an ancestor of {new}. Give the older commit first.")
-        later = git(repo, "rev-list", "--first-parent", "--reverse", last, f"^{first}")
-        self.names = [first, *later.split()]
+        self.names = _commits_between(repo, old, new)
         self.identity: Sequence[str] = (command,)
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
         home = folder / name / "toolchain"
-        made = folder / name / "made"
+        made, source = folder / name / "made", folder / "source"
         if not made.exists():
+            check_out(self._repo, name, source)
             toolchains.create_empty(home)
             untouched = set(home.rglob("*"))
             try:
-                self._run_command(name, self._check_out(name, folder / "source"), home)
-                if set(home.rglob("*")) == untouched:
+                self._run_command(name, source, home)
+                if not (added := set(home.rglob("*")) - untouched):
                     raise JobError(
                         "the build command put nothing into $KERNWATCH_TOOLCHAIN, so the "
                         "installed compiler would be tested instead"
+                    )
+                if links := sorted(path for path in added if _leads_into(source, path)):
+                    raise JobError(
+                        f"the build command made an editable install or a link into the clone "
+                        f"({links[0].relative_to(home)}), so another commit's compiler would be "
+                        "tested. Install a copy instead"
                     )
             except JobError:
                 shutil.rmtree(home, ignore_errors=True)
@@ -105,16 +110,7 @@ class GitLine:
         return name
 
     def label(self, name: str) -> str:
-        subject = git(self._repo, "show", "--no-patch", "--no-show-signature", "--format=%s", name)
-        return f"{name[:12]} ({subject[:80]})"
-
-    def _check_out(self, commit: str, source: Path) -> Path:
-        """Untracked files stay from one commit to the next, so that builds are incremental."""
-        top = git(self._repo, "rev-parse", "--show-toplevel") or str(self._repo)
-        if not (source / ".git").exists():
-            _must("git", "clone", "--quiet", "--shared", "--no-checkout", top, source)
-        _must("git", "-C", source, "checkout", "--quiet", "--force", "--detach", commit)
-        return source
+        return f"{name[:12]} ({checkout.commit_subject(self._repo, name)[:80]})"
 
     def _run_command(self, commit: str, source: Path, home: Path) -> None:
         variables = {
@@ -129,7 +125,7 @@ class GitLine:
                 self._command,
                 shell=True,
                 cwd=source,
-                env=os.environ | variables,
+                env=checkout.environment() | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -149,8 +145,32 @@ class GitLine:
             raise JobError("\n".join([f"the build command exited with status {status}", *tail]))
 
 
-def _must(*command: str | Path) -> None:
-    """Git's own failure is not the commit's, so it stops the bisection rather than skips."""
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise OSError(f"git failed: {done.stderr.strip()}")
+def _commits_between(repo: Path, old: str, new: str) -> list[str]:
+    """Both ends, and the first parents between them."""
+    first, last = checkout.checkout_commit(repo, old), checkout.checkout_commit(repo, new)
+    fork = checkout.merge_base(repo, first, last)
+    walk = "rev-list", "--first-parent", "--reverse", last, f"^{first}", "--"
+    later = checkout.git(repo, *walk).split()
+    # Where a shallow clone's history ends, a commit seems to have no parent.
+    if later and checkout.is_shallow(repo) and not checkout.find_commit(repo, f"{later[0]}^"):
+        raise InputError(
+            f"{repo} is a shallow clone, whose history of {new} ends before it reaches {old}. Run "
+            "`git fetch --unshallow` there."
+        )
+    if first == last or fork != first:
+        raise InputError(f"{old} is not an ancestor of {new}. Give the older commit first.")
+    return [first, *later]
+
+
+def _leads_into(source: Path, path: Path) -> bool:
+    """Whether a toolchain's file makes it use what is in the clone, which moves on."""
+    inside = source.resolve()
+    if path.is_symlink():
+        return path.resolve().is_relative_to(inside)
+    if path.name == "direct_url.json":
+        origin = json.loads(path.read_bytes())
+        folder = Path(unquote(urlsplit(origin["url"]).path)).resolve()
+        return origin.get("dir_info", {}).get("editable", False) and folder.is_relative_to(inside)
+    if path.suffix in (".pth", ".egg-link") and path.parent.name == "site-packages":
+        return any(bytes(name) in path.read_bytes() for name in (source, inside))
+    return False
