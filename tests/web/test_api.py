@@ -128,6 +128,15 @@ def test_an_upload_is_stored_once_and_journaled(client, store, tmp_path):
     assert list(store.journal_folder.glob("run-sent-1*"))
 
 
+def test_an_upload_with_refused_rows_is_no_success(db, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNWATCH_TOKEN", "open-sesame")
+    first = gzip.decompress(packed(tmp_path, "twice"))
+    in_process("POST", "runs", content=first, headers=TOKEN).raise_for_status()
+    other = first.replace(b'"time_us":100.0', b'"time_us":200.0', 1)
+    answer = in_process("POST", "runs", content=other, headers=TOKEN)
+    assert (answer.status_code, answer.json()["refused"]) == (422, 1), answer.text
+
+
 def test_a_refused_upload_changes_nothing(client, store, tmp_path):
     body, before = packed(tmp_path, "refused"), client.get("health").json()["runs"]
     plain = gzip.decompress(body)

@@ -198,7 +198,7 @@ def _place(joiner: Joiner, part: Labelled, report: Report) -> Placed:
     if part.rows:
         return joiner.place(part.data, dated=part.dated)
     if report.format == "run file" and joiner.is_plain(part.data):
-        return Placed(part.data.run.id, part.data)
+        return joiner.place_plain(part.data)
     return joiner.place_named(part.data)
 
 
@@ -226,9 +226,12 @@ def _account(report: Report, part: Labelled, place: Placed, run: str, added: int
         report.runs.append(run)
     if place.differing:
         report.refused += place.differing
+        fix = "Delete the run column to import them as a new run."
+        if report.format == "run file":
+            fix = "One copy was edited or damaged; `kernwatch check` tests the store's."
         report.refusals.append(
             f"{count_of(place.differing, 'row')} of the run {run}: the store has other results for "
-            "those kernels, and keeps them. Delete the run column to import them as a new run."
+            f"those kernels, and keeps them. {fix}"
         )
     if place.repeats:
         report.assumptions.append(

@@ -61,13 +61,28 @@ class Joiner:
             known = self._named[name] = _Known(name, commit, date, key)
             if kind == "imported" and name not in closed:
                 self._imported.setdefault((project, branch, device, commit[:4]), []).append(known)
-        self._parts = {row[0] for row in connection.execute("SELECT part FROM parts").fetchall()}
+        query = "SELECT part, run_key, results, complete FROM parts"
+        self._parts = {row[0]: row[1:] for row in connection.execute(query).fetchall()}
 
     def is_plain(self, data: RunData) -> bool:
         """Whether `ingest` alone can tell what is new in a run file's run."""
         run = data.run
         joins_by_name = (run.group or "").startswith(INTO) or run.id in self._named
         return run.id in self._parts or not joins_by_name
+
+    def place_plain(self, data: RunData) -> Placed:
+        """`ingest` takes what a run file has gained, and passes over the rest, changed or not."""
+        if data.run.id not in self._parts:
+            return Placed(data.run.id, data)
+        key, count, complete = self._parts[data.run.id]
+        stored: dict[Key, list[Outcome]] = {}
+        for kernel, outcome in self._stored(key):
+            stored.setdefault(kernel, []).append(outcome)
+        differing = sum(
+            not any(_agrees(one, r) for one in stored.get((r.problem, r.backend, r.variant), ()))
+            for r in data.measurements[: None if complete else count]
+        )
+        return Placed(data.run.id, data, differing)
 
     def place_named(self, data: RunData) -> Placed:
         """Results that say which run they are of."""
@@ -118,12 +133,15 @@ class Joiner:
 
     def _outcomes(self, known: _Known) -> dict[Key, Outcome]:
         if known.outcomes is None:
-            rows = self._connection.execute(
-                f"""SELECT problem, backend, variant, status, time_us
-                    FROM results JOIN kernels USING (kernel_key) WHERE run_key = {known.key}"""
-            ).fetchall()
-            known.outcomes = {row[:3]: row[3:] for row in rows}
+            known.outcomes = dict(self._stored(known.key))
         return known.outcomes
+
+    def _stored(self, run_key: int | None) -> list[tuple[Key, Outcome]]:
+        rows = self._connection.execute(
+            f"""SELECT problem, backend, variant, status, time_us
+                FROM results JOIN kernels USING (kernel_key) WHERE run_key = {run_key}"""
+        ).fetchall()
+        return [(row[:3], row[3:]) for row in rows]
 
     def _overlap(self, known: _Known, results: Sequence[Measurement]) -> tuple[int, int]:
         """How many of the results the run has with the same outcome, and with another."""
@@ -131,9 +149,7 @@ class Joiner:
         same = differing = 0
         for result in results if outcomes else ():
             if stored := outcomes.get((result.problem, result.backend, result.variant)):
-                if stored[0] == result.status and math.isclose(
-                    stored[1] or 0, result.time_us or 0, rel_tol=_SAME_TIME
-                ):
+                if _agrees(stored, result):
                     same += 1
                 else:
                     differing += 1
@@ -158,6 +174,12 @@ class Joiner:
             shards=1,
         )
         return replace(part, run=run)
+
+
+def _agrees(stored: Outcome, result: Measurement) -> bool:
+    return stored[0] == result.status and math.isclose(
+        stored[1] or 0, result.time_us or 0, rel_tol=_SAME_TIME
+    )
 
 
 def _sign(data: RunData) -> list[object]:
