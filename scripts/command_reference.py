@@ -14,6 +14,16 @@ INTRODUCTION = """# Commands
 Made from `--help` by `scripts/command_reference.py`. Data goes to stdout, and progress and warnings
 to stderr. In JSON, times are microseconds, dates are ISO 8601 in UTC, a missing number is `null`,
 and a ratio is head time over base time, so above 1 is slower.
+
+| Exit status | Meaning |
+| --- | --- |
+| 0 | Done |
+| 1 | A regression, with `--fail-on-regression`, and nothing else |
+| 2 | Bad input or usage, also where only some rows were refused |
+| 3 | The job, or a part of it, could not be done: a signal, a full disk, or any other error |
+
+Output is UTF-8 in any locale. A reader that stops early, such as `head`, changes no status: the
+command runs to its end.
 """
 
 
