@@ -157,3 +157,10 @@ def test_a_toolchain_that_follows_the_clone_is_refused(clone, built, command):
     line = GitLine(clone(), "v2", "main", command, 60)
     with pytest.raises(JobError, match="editable install"):
         built(line, line.names[0])
+
+
+def test_a_failed_builds_log_shows_no_variables_value(clone, built, monkeypatch):
+    monkeypatch.setenv("MIRROR", "made-up-login")
+    line = GitLine(clone(), "v2", "main", "echo cannot use $MIRROR; false", 60)
+    with pytest.raises(JobError, match=r"cannot use \*\*\*$"):
+        built(line, line.names[0])

@@ -1,24 +1,21 @@
 """IREE's releases and nightlies, each in a toolchain of its own."""
 
 import re
-import subprocess
 import sys
-import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from kernwatch.collect import toolchains
+from kernwatch.collect import pip, toolchains
 from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.collect.toolchains import OWN, Toolchain
 from kernwatch.errors import InputError, JobError
-from kernwatch.measure.environment import redact_output
 from kernwatch.model.run import Revision, parse_date
+from kernwatch.secrecy import redact
 
 PACKAGES = _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
 NIGHTLY_LINKS = "https://iree.dev/pip-release-links.html"
@@ -77,7 +74,7 @@ class Releases:
         name = f"iree-{release}"
         found = toolchains.find(name)
         # Only its own packages count: what it shares with kernwatch may be upgraded.
-        if not (found and _holds([_packages(found)], release)):
+        if not (found and _holds([toolchains.packages_of(found.python.parents[1])], release)):
             self.say(f"Installing IREE {release} into the toolchain {name}, once.")
             # A patch release of the compiler may come without a runtime of its number.
             runtime = f"{_RUNTIME}=={release.major}.{release.minor}.*,<={release}"
@@ -85,28 +82,31 @@ class Releases:
         return toolchains.resolve(name)
 
     def listed(self, *, nightlies: bool) -> list[Release]:
-        return self._versions(*["--pre"] * nightlies)
+        self.require_links()
+        return _in_order(pip.versions(_COMPILER, self.find_links, pre=nightlies))
+
+    def require_links(self) -> None:
+        if self.find_links:
+            self.newest_linked()
 
     def newest_linked(self) -> Release:
-        with suppress(JobError, IndexError):
-            return self._versions("--pre", "--no-index")[-1]
-        links = ", ".join(self.find_links)
-        raise JobError(f"pip finds no {_COMPILER} at {links}. Check --find-links and the network.")
-
-    def _versions(self, *flags: str) -> list[Release]:
-        listing = self._pip("index", "versions", _COMPILER, *flags)
-        names = listing.partition("Available versions:")[2].partition("\n")[0].split(",")
-        return sorted(release for name in names if (release := read_release(name)))
+        if linked := _in_order(pip.linked_versions(_COMPILER, self.find_links)):
+            return linked[-1]
+        links = redact(", ".join(self.find_links))
+        raise JobError(f"pip finds no {_COMPILER} at {links}. Check --find-links.")
 
     def between(self, first: Release, last: Release) -> list[Release]:
         """Both ends and what lies between them, with any nightlies at `find_links`."""
+        if not self.find_links and (nightlies := [end for end in (first, last) if not end.final]):
+            raise InputError(
+                f"IREE {nightlies[0]} is a nightly, and the nightlies beside it are suspects too. "
+                f"Give --find-links {NIGHTLY_LINKS}."
+            )
         known = self.listed(nightlies=bool(self.find_links))
         for end in (first, last):
             if end not in known and not (_holds(sys.path, end) or toolchains.find(f"iree-{end}")):
                 finals = ", ".join(str(release) for release in known if release.final)
-                raise InputError(
-                    f"pip finds no IREE {end}. It lists: {finals}. A nightly needs --find-links."
-                )
+                raise InputError(f"pip finds no IREE {end}. It lists: {finals}.")
         return sorted({first, last, *(release for release in known if first < release < last)})
 
     def revision(
@@ -127,7 +127,9 @@ class Releases:
     def _packed_on(self, release: Release) -> str:
         """For a release with no date in its version: the day on which its wheel was made."""
         with tempfile.TemporaryDirectory() as folder:
-            self._pip("download", "--no-deps", f"--dest={folder}", f"{_COMPILER}=={release}")
+            arguments = "download", "--no-deps", f"--dest={folder}", f"{_COMPILER}=={release}"
+            done = pip.run(*arguments, links=self.find_links)
+            pip.output_of(done, f"pip could not download IREE {release}")
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
                 year, month, day = max(entry.date_time[:3] for entry in wheel.infolist())
         if year < _FIRST_YEAR:
@@ -136,18 +138,9 @@ class Releases:
             )
         return parse_date(f"{year}-{month:02}-{day:02}")
 
-    def _pip(self, *arguments: str) -> str:
-        links = [f"--find-links={link}" for link in self.find_links]
-        command = [sys.executable, "-m", "pip", *arguments, "--no-input", *links]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            last_line = redact_output(done.stderr).strip().rpartition("\n")[2]
-            raise JobError(f"`pip {arguments[0]}` failed for {_COMPILER}: {last_line}")
-        return done.stdout
 
-
-def _packages(toolchain: Toolchain) -> str:
-    return sysconfig.get_path("purelib", "venv", {"base": str(toolchain.python.parents[1])})
+def _in_order(versions: list[str]) -> list[Release]:
+    return sorted(release for text in versions if (release := read_release(text)))
 
 
 def _holds(path: list[str], release: Release) -> bool:

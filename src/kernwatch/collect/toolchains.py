@@ -20,6 +20,7 @@ from pathlib import Path
 
 from kernwatch import flock, paths
 from kernwatch.backends.registry import get_backend
+from kernwatch.collect import pip
 from kernwatch.errors import InputError, JobError
 
 # Written last, so that an interrupted installation is not taken for a toolchain.
@@ -65,7 +66,7 @@ def create(name: str, requirements: Sequence[str], find_links: Sequence[str] = (
     folder.parent.mkdir(parents=True, exist_ok=True)
     with (lock := folder.with_name(f".{name}.lock")).open("w") as file:
         flock.lock(file.fileno(), lock, wait=True)
-        existed = find(name) is not None
+        existed = find(name) is not None and not _has_unwanted_torch(folder, requirements)
         if not existed:
             venv.create(folder, clear=True, symlinks=True)
         toolchain = Toolchain(name, folder / "bin/python", tuple(requirements))
@@ -97,13 +98,23 @@ def remove(name: str) -> None:
     shutil.rmtree(_folder(name))
 
 
+def packages_of(folder: Path) -> str:
+    """Where an environment has its own packages."""
+    return sysconfig.get_path("purelib", "venv", {"base": str(folder)})
+
+
+def _has_unwanted_torch(folder: Path, requirements: Sequence[str]) -> bool:
+    """One from earlier requirements, which would hide the user's."""
+    own = metadata.distributions(name="torch", path=[packages_of(folder)])
+    return any(True for _ in own) and "torch" not in map(pip.package_of, requirements)
+
+
 def _share_packages(folder: Path) -> None:
     """Done at each use: the cache outlives the environment that first made the toolchain."""
     known = {*site.getsitepackages(), site.getusersitepackages()}
     ours = [path for path in sys.path if path in known or path.endswith("-packages")]
     line = "import site" + "".join(f"; site.addsitedir({path!r})" for path in ours) + "\n"
-    packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
-    link = Path(packages) / "zz_kernwatch_shared.pth"
+    link = Path(packages_of(folder), "zz_kernwatch_shared.pth")
     if not link.exists() or link.read_text() != line:
         link.write_text(line)
 
@@ -112,20 +123,9 @@ def _install(toolchain: Toolchain, find_links: Sequence[str]) -> None:
     python = str(toolchain.python)
     if importlib.util.find_spec("pip") is None:
         subprocess.run([python, "-m", "ensurepip"], capture_output=True, check=False)
-    command = [python, "-m", "pip", "install", "--upgrade", "--no-input", "--no-compile", "--quiet"]
-    command += [f"--find-links={link}" for link in find_links] + ["--pre"] * bool(find_links)
-    # Holding torch where it is keeps a requirement from pulling in a build for another GPU.
-    names_torch = any(re.match(r"torch\b(?![-_])", text) for text in toolchain.requirements)
-    keep_torch = [] if names_torch else [f"torch=={metadata.version('torch')}"]
-    done = subprocess.run(
-        [*command, *toolchain.requirements, *keep_torch], capture_output=True, text=True
-    )
-    if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if not line.startswith("WARNING")]
-        raise JobError(
-            f"pip could not install {' '.join(toolchain.requirements)} for the toolchain "
-            f"{toolchain.name}:\n" + "\n".join(errors[-8:])
-        )
+    asked = " ".join(toolchain.requirements)
+    failure = f"pip could not install {asked} for the toolchain {toolchain.name}"
+    pip.install(python, toolchain.requirements, find_links, failure)
 
 
 def resolve(reference: str) -> Toolchain:

@@ -16,6 +16,7 @@ from kernwatch.collect.bisection.clone import check_out
 from kernwatch.collect.releases import Release, Releases, parse_release
 from kernwatch.collect.toolchains import Toolchain
 from kernwatch.errors import InputError, JobError
+from kernwatch.measure.environment import redact_output
 from kernwatch.model.run import Measurement
 
 _LOG_LINES = 12
@@ -49,8 +50,11 @@ class ReleaseLine:
         if list(given) != sorted(set(given)):
             raise InputError("Give different releases, the oldest first.")
         self._releases = releases
-        listed = releases.between(*given) if len(given) == 2 else given
-        self.names = [str(release) for release in listed]
+        if len(given) == 2:
+            given = releases.between(*given)
+        else:
+            releases.require_links()
+        self.names = [str(release) for release in given]
         self.identity: Sequence[str] = ()
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
@@ -141,7 +145,7 @@ class GitLine:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         if status:
-            tail = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+            tail = redact_output(log.read_text(errors="replace")).splitlines()[-_LOG_LINES:]
             raise JobError("\n".join([f"the build command exited with status {status}", *tail]))
 
 
