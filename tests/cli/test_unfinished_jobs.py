@@ -1,5 +1,6 @@
 """A job that cannot end well is refused before it starts, and one that is partly done fails."""
 
+import gzip
 import shutil
 import zipfile
 
@@ -43,6 +44,23 @@ def test_a_mended_file_imports_with_0(cli, spoilt):
     spoilt.write_text(spoilt.read_text().replace("twenty", "20"))
     cli("import", spoilt, *WHERE)
     assert {row["time_us"] for row in cli("results", "--format", "json").json()} == {10, 20}
+
+
+def test_a_damaged_decision_in_an_imported_journal_is_2(cli, db, times, tmp_path):
+    cli("import", times, *WHERE)
+    cli("hide", "latest")
+    journal, other = db.with_suffix(".runs"), ["--db", tmp_path / "other.duckdb"]
+    with (journal / ".logbook/hiding.jsonl").open("a") as file:
+        file.write("{damaged\n")
+    assert "hiding.jsonl, line 2" in cli("import", journal, *other, status=2).err
+    assert len(cli("runs", "--hidden", "--format", "json", *other).json()) == 1
+
+
+def test_a_run_file_that_is_cut_short_is_stored_as_partial(cli, db, times, tmp_path):
+    cli("import", times, *WHERE)
+    whole = gzip.decompress(next(db.with_suffix(".runs").glob("*.gz")).read_bytes())
+    (cut := tmp_path / "cut.jsonl").write_bytes(whole[:-10])
+    assert "is partial" in cli("import", cut, "--db", tmp_path / "other.duckdb").err
 
 
 def test_a_roofline_that_lacks_a_refused_row_is_drawn_and_is_2(cli, spoilt, tmp_path):

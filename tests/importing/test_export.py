@@ -103,7 +103,7 @@ def test_parts_of_an_export_add_up_and_edits_are_refused(cli, filled, stored, wr
         cli("import", write("x.csv", cli("export", *flags).out), "--db", other)
     assert stored("--db", other) == stored()
     edited = write("x.csv", cli("export").out.replace("10.5", "11.5"))
-    assert "6 refused" in cli("import", edited, "--db", other).err
+    assert "6 refused" in cli("import", edited, "--db", other, status=2).err
     assert stored("--db", other) == stored()
 
 
@@ -133,7 +133,7 @@ def test_triage_notes_travel_too(ending, cli, filled, db, tmp_path):
     folder, other = tmp_path / "backup", tmp_path / "other.duckdb"
     cli("export", "--output", folder / "results.parquet", "--notes", folder / f"notes.{ending}")
     for _ in range(2):
-        assert "http or https" in cli("import", folder, "--db", other).err
+        assert "http or https" in cli("import", folder, "--db", other, status=2).err
     assert triage_records(Store(other)) == triage_records(Store(db))[:1]
 
 

@@ -52,7 +52,7 @@ def test_files_of_one_commit_add_up_to_one_run(load, write, stored, runs):
 
 
 def test_a_renamed_or_saved_or_mended_file_adds_nothing_twice(load, write, stored, runs):
-    (first,) = load(write("iree_gemm.csv", csv(8, 16) + "beef,3x,32,32,f16,N,T,5,True\n"))
+    (first,) = load(write("iree_gemm.csv", csv(8, 16) + "beef,3x,32,32,f16,N,T,5,True\n"), status=2)
     assert (first["read"], first["stored"], first["refused"]) == (3, 2, 1)
     assert first["refusals"] == ["line 4: m must be a number, not '3x'."]
     before = stored()
@@ -118,7 +118,7 @@ def test_a_plain_table_never_takes_a_measuring_clock(load, write, stored):
 def test_dates_of_a_plain_table(load, write, stored):
     days = "14.03.2025", "2025/03/14 00:00", "03/04/2025"
     rows = "".join(f"{day},{8 + number},8,8,5\n" for number, day in enumerate(days))
-    (report,) = load(write("iree.csv", f"date,m,n,k,time_us\n{rows}"))
+    (report,) = load(write("iree.csv", f"date,m,n,k,time_us\n{rows}"), status=2)
     assert [row["date"] for row in stored()] == ["2025-03-14T00:00:00Z"] * 2
     assert report["refusals"][0].startswith("line 4: '03/04/2025' is not a date")
 

@@ -118,24 +118,30 @@ def import_(
             reports.append(report)
             if len(reports) % 500 == 0 and not report.left:
                 say(f"{len(reports):,} files so far.")
-    adopted = not dry_run and _adopt_logbooks(store, sources)
+    adopted, damaged = (False, []) if dry_run else _adopt_logbooks(store, sources)
     if adopted or (not dry_run and any(report.results for report in reports)):
         refresh_alerts(store)
     _require_success(reports, sources)
+    if damaged:
+        raise InputError(
+            f"{damaged[0]} is damaged, so the store lacks {count_of(len(damaged), 'decision')}; "
+            "all else is stored. Mend or delete such lines, and import again."
+        )
 
 
-def _adopt_logbooks(store: "Store", sources: list[str]) -> bool:
-    """Another store's journal folder brings its decisions. Gives whether there were any."""
+def _adopt_logbooks(store: "Store", sources: list[str]) -> tuple[bool, list[str]]:
+    """A store's journal folder brings its decisions. Gives whether any did, and damaged lines."""
     from kernwatch.store.adopting import adopt_decisions
 
-    found = False
+    found, damaged = False, []
     for folder in (Path(source, store.logbook_folder.name) for source in sources):
         if os.path.isdir(folder) and folder.resolve() != store.logbook_folder:  # noqa: PTH112
-            gained = adopt_decisions(store, folder)
+            gained, lines = adopt_decisions(store, folder)
+            damaged += lines
             if gained["triage"] or gained["hiding"]:
                 found, notes = True, count_of(gained["triage"], "triage note")
                 say(f"Took {notes} and {count_of(gained['hiding'], 'hiding mark')} from {folder}.")
-    return found
+    return found, damaged
 
 
 def _hints(naming: Naming, describing: Describing) -> "Hints":

@@ -123,6 +123,11 @@ class Importer:
         report.refused = len(sheet.refused)
         report.refusals = [f"{sheet.counting} {line}: {why}" for line, why in sheet.refused]
         report.assumptions = list(sheet.assumptions)
+        if sheet.format == "run file" and not all(data.complete for data in sheet.runs):
+            report.assumptions.append(
+                "A run in it is partial: it was interrupted, or the file is cut short. A longer "
+                "copy adds the rest."
+            )
         if file.published and hints != self.hints and not hints.lenient:
             report.assumptions.append(
                 "A published run keeps its own labels. To relabel it, name its run file."

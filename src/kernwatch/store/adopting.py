@@ -9,17 +9,19 @@ from kernwatch.store.database import Store
 _TABLES = ("triage", "hiding", "notifications")
 
 
-def adopt_decisions(store: Store, folder: Path) -> dict[str, int]:
-    """Gives how many rows each table gained. `folder` is the other logbook."""
-    gained = {}
+def adopt_decisions(store: Store, folder: Path) -> tuple[dict[str, int], list[str]]:
+    """From the logbook in `folder`. Gives how many rows each table gained, and damaged lines."""
+    gained, damaged = {}, []
     with store.write() as connection:
         for table in _TABLES:
             known = logbook.stored_rows(connection, table)
             texts = set(map(str, known))
-            rows = [r for r in logbook.read(connection, folder, table).rows if str(r) not in texts]
+            entries = logbook.read(connection, folder, table)
+            damaged += [f"{entries.path}, line {number}" for number in entries.damaged_lines]
+            rows = [row for row in entries.rows if str(row) not in texts]
             if table == "hiding":  # A run's last row stands, so an older one must not follow it.
                 last = {row["run"]: row["time"] for row in known}
                 rows = [row for row in rows if row["time"] >= last.get(row["run"], "")]
             logbook.restore(connection, table, rows)
             gained[table] = len(rows)
-    return gained
+    return gained, damaged
