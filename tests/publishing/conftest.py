@@ -7,6 +7,7 @@ import socket
 import socketserver
 import threading
 from contextlib import suppress
+from urllib.parse import unquote
 
 import pytest
 
@@ -21,6 +22,8 @@ class Relay(socketserver.ThreadingTCPServer):
         self.target, self.requests = target, []
         # The line goes dead in the middle of the body of the first file that is named so.
         self.cut_at, self.dead = None, False
+        # The login's rights, by a request's verb, path and query.
+        self.allows = lambda *_: True
 
     def fetched(self):
         """The objects asked for since the last call."""
@@ -37,13 +40,24 @@ class _Passing(socketserver.BaseRequestHandler):
                 if not (data := source.recv(1024)):
                     return
                 if source is client:
-                    if request := re.match(r"(\w+) (/[^ ?]*)\S* HTTP", data.decode("latin-1")):
-                        relay.requests.append(request.groups())
+                    if request := re.match(r"(\w+) (/[^ ?]*)(\S*) HTTP", data.decode("latin-1")):
+                        relay.requests.append(request.groups()[:2])
+                        if not relay.allows(*map(unquote, request.groups())):
+                            self.refuse(request[1])
+                            return
                         if request[1] == "PUT" and relay.cut_at and relay.cut_at in request[2]:
                             allowance = 8000
                     if allowance is not None and (allowance := allowance - len(data)) < 0:
                         relay.dead = True
                 (server if source is client else client).sendall(data)
+
+    def refuse(self, verb):
+        body = "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+        head = f"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: {len(body)}"
+        self.request.sendall(f"{head}\r\n\r\n{body * (verb != 'HEAD')}".encode())
+        self.request.shutdown(socket.SHUT_WR)
+        while self.request.recv(1024):
+            pass
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from kernwatch.cli.publish import publish_runs, require_publishable
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.destination import Destination
 from kernwatch.formats.published import Place
+from kernwatch.formats.sources import list_files
 from kernwatch.query.whole_runs import whole_run
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run, sha
@@ -45,6 +46,57 @@ def test_a_cut_upload_is_skipped_and_then_finished_by_the_next_publish(cli, s3, 
     again = cli("publish", URL).err
     assert "already in" in again and "Also" not in again
     assert "PUT" not in dict(s3.requests)
+
+
+def limit_to(s3, folder, verbs=("GET", "HEAD", "PUT")):
+    """A policy on FOLDER/*. A key that is no file's is refused too, and not called missing."""
+
+    def allows(verb, path, query):
+        if path.rstrip("/") == "/team":
+            return verb == "GET" and f"prefix={folder}/" in query
+        names_a_file = path.endswith((".csv", ".gz", ".html", ".json", ".png"))
+        return verb in verbs and path.startswith(f"/team/{folder}/") and names_a_file
+
+    s3.allows = allows
+
+
+def test_a_login_that_is_limited_to_its_folder_will_do(cli, s3, runner, host):
+    url, data = "s3://team/results", run("a", [result(gemm(64), status="built")], kind="built")
+    limit_to(s3, "results")
+    assert f"There is nothing at {url}" in cli("import", url, status=2).err
+    ingest(runner, [data])
+    cli("publish", url)
+    limit_to(s3, "results", ("GET", "HEAD"))
+    cli("import", f"{url}/", "--db", host.path)
+    assert whole_run(host, data.run.id) == [data]
+    assert "Nothing new" in cli("import", url, "--db", host.path).err
+
+    ingest(runner, [run("b", [], 2)])
+    assert "Access Denied" in cli("publish", url, status=3).err
+    assert "Access Denied" in cli("import", "s3://team/elsewhere", status=3).err
+
+
+def test_one_file_needs_no_right_to_list(s3):
+    s3.system.pipe_file("team/one/night.csv", b"text")
+    s3.allows = lambda verb, path, query: path == "/team/one/night.csv"
+    (file,) = list_files("s3://team/one/night.csv")
+    assert file.named and file.open().read() == b"text"
+
+
+def test_each_file_has_its_content_type(s3):
+    place = Place.of("a", [run("a", [])])
+    types = {
+        "run.jsonl.gz": "application/gzip",
+        "report.html": "text/html; charset=utf-8",
+        "results_gemm.csv": "text/csv; charset=utf-8",
+        "roofline_f16.png": "image/png",
+    }
+    Destination("s3://team/typed").send(place, dict.fromkeys(types, b"data"))
+    for name, expected in (types | {"manifest.json": "application/json"}).items():
+        key = f"typed/{place.folder}/{place.name(name)}"
+        found = s3.system.call_s3("head_object", Bucket="team", Key=key)
+        # With an encoding, a browser would unpack the run file and keep its name.
+        assert found["ContentType"] == expected and "gzip" not in found.get("ContentEncoding", "")
 
 
 def test_a_missing_bucket_is_not_made(s3):

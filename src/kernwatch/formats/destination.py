@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.addresses import public_address, require_client, user_in
+from kernwatch.formats.buckets import list_objects, put_object
 from kernwatch.formats.published import (
     MANIFEST,
     NotWholeError,
@@ -81,7 +82,7 @@ class Destination:
             self._ask(partial(system.makedirs, folder, exist_ok=True))
         for _ in range(_TRIES):
             for name, data in place.with_manifest(files).items():
-                self._ask(partial(system.pipe_file, f"{folder}/{name}", data), len(data))
+                self._ask(partial(put_object, system, f"{folder}/{name}", data), len(data))
             if self.has(place):
                 with suppress(JobError):  # The login may not be allowed to delete.
                     self._remove_earlier(place)
@@ -102,7 +103,7 @@ class Destination:
     def _uploads(self, place: Place) -> list[Upload]:
         system, folder = self._system, self._path(place)
         system.invalidate_cache()
-        found = self._ask(partial(system.find, folder, detail=True))
+        found = self._ask(partial(list_objects, system, folder))
         sizes = {path: info.get("size") or 0 for path, info in found.items()}
         files = (File(p, p, size, partial(self._fetch, p, size)) for p, size in sizes.items())
         return split_uploads(files)[0]

@@ -7,7 +7,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.addresses import public_address, require_client
+from kernwatch.formats.buckets import list_objects
 from kernwatch.model.units import format_bytes
 from kernwatch.secrecy import redact
 
@@ -89,10 +90,15 @@ def _bucket_files(url: str) -> list[File]:
     shown = public_address(url)
     with _reaching(shown):
         system, root = url_to_fs(url, skip_instance_cache=True)
-        if (info := system.info(root))["type"] != "directory":
+        info = None
+        with suppress(PermissionError):  # A login that is limited to ROOT/* may not ask for ROOT.
+            info = system.info(root)
+        if info and info["type"] != "directory":
             opener = partial(_open_remote, system, root, shown)
             return [File(shown, shown, info.get("size") or 0, opener, named=True)]
-        found = system.find(root, detail=True)
+        found = list_objects(system, root)
+    if not (info or found):
+        raise InputError(f"There is nothing at {shown} that this login may read.")
     names = {path: f"{shown}/{path.removeprefix(root).lstrip('/')}" for path in sorted(found)}
     return [
         File(name, name, found[path].get("size") or 0, partial(_open_remote, system, path, name))
