@@ -123,6 +123,13 @@ def test_a_file_that_replaced_the_one_being_read_is_read_anew(store, tmp_path):
         assert count_results(store) == 0
 
 
+def test_a_notebooks_own_reader_keeps_its_lock_until_it_is_closed(store, outsider):
+    with duckdb.connect(store.path, read_only=True):
+        assert len(kernwatch.open_store(store.path).runs()) == 1
+        assert outsider(store) == "locked"
+    assert outsider(store) == "opened"
+
+
 @pytest.mark.parametrize(
     ("read_only", "action"),
     [
@@ -136,5 +143,5 @@ def test_a_notebooks_own_connection_is_named_and_no_damage(store, outsider, read
         with pytest.raises(JobError, match=r"this process.*Close that connection") as raised:
             action(store)
         assert not isinstance(raised.value, DamagedError)
-        assert read_only or outsider(store) == "locked"
+        assert outsider(store) == "locked"
     action(store)

@@ -4,6 +4,7 @@ DuckDB guards the file with a POSIX lock, which a process loses as soon as it cl
 of that file. So threads that read share one attachment, and nothing else closes the file under it.
 """
 
+import fcntl
 import os
 import shutil
 import threading
@@ -66,12 +67,13 @@ def reader(path: Path) -> Iterator[Connection]:
             attachment.readers -= 1
             if not attachment.readers:
                 _detach(_attachments.pop(key))
+                _lock_again(path)
 
 
 def is_duckdb_file(path: Path) -> bool:
     """One that is open in this process, perhaps by a notebook's own connection, is not touched."""
     with _opening:
-        if str(path) in _open_paths():
+        if _descriptors_of(path):
             return True
         with path.open("rb") as file:
             return file.read(12)[8:] == b"DUCK"
@@ -111,7 +113,17 @@ def _detach(attachment: _Attachment) -> None:
             _idle[os.getpid()].append(attachment.engine)
 
 
-def _open_paths() -> Iterator[str]:
-    for link in Path("/proc/self/fd").glob("*"):
+def _lock_again(path: Path) -> None:
+    """For a notebook's own read-only connection, whose lock went with our descriptor."""
+    for descriptor in _descriptors_of(path):
         with suppress(OSError):  # It was closed meanwhile.
-            yield str(link.readlink())
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def _descriptors_of(path: Path) -> list[int]:
+    found = []
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # Likewise.
+            if os.readlink(link) == str(path):  # noqa: PTH115
+                found.append(int(link.name))
+    return found
