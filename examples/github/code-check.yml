@@ -71,7 +71,7 @@ jobs:
       - name: Gate
         run: |
           kernwatch compare --format csv > "$RUNNER_TEMP/kernels.csv"
-          kernwatch compare --fail-on-regression --fail-on-no-baseline
+          kernwatch compare --fail-on-regression
 
       - uses: actions/upload-artifact@v7
         if: always()

@@ -1,4 +1,4 @@
-# Times the kernels whose code a pull request changes, on the runner and store of nightly.yml.
+# Times the kernels whose code or runtime a pull request changes, on nightly.yml's runner and store.
 # A fork's pull request is refused on one of GitHub's runners, and timed only in the merge queue.
 # Have GitHub require approval for all outside contributors too: a fork can edit this file.
 name: kernwatch

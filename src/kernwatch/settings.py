@@ -3,6 +3,9 @@
 import math
 import os
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -10,11 +13,13 @@ from typing import Any, Literal, get_args
 from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.alert import AlertSettings
+from kernwatch.proposal import Proposal, of_checkout, of_workflow
 
 ClockName = Literal["profiler", "events", "host"]
 CLOCKS = get_args(ClockName)
 
 _FILE_NAME = "kernwatch.toml"
+_reviewed = ContextVar[Proposal | None]("reviewed", default=None)
 _PATH_KEYS = ("db", "repo")
 
 
@@ -71,12 +76,14 @@ def _listed(variable: str) -> list[str]:
     return os.environ.get(variable, "").replace(",", " ").split()
 
 
-def load_settings() -> Settings:
-    path = _find_file()
+def load_settings(proposal: Proposal | None = None) -> Settings:
+    """A change under review does not set its own gate: its file counts as at the merge base."""
+    path, content, _ = _find_file(proposal)
     if path is None:
         return Settings()
     try:
-        values: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = (path.read_bytes() if content is None else content).decode("utf-8-sig")
+        values: dict[str, Any] = tomllib.loads(text)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the settings in {path}: {error}") from error
     secrecy.hide(str(values.get("webhook", "")))
@@ -102,6 +109,21 @@ def load_settings() -> Settings:
     return Settings(**values)
 
 
+def unused_settings(proposal: Proposal | None = None) -> list[str]:
+    """A sentence if the file that is there is not what counts."""
+    return _find_file(proposal)[2]
+
+
+@contextmanager
+def reviewing_checkout(base: str, head: str) -> Iterator[None]:
+    """For comparing these sides, since the settings also say which store names their merge base."""
+    token = _reviewed.set(of_checkout(_local_file(), base, head))
+    try:
+        yield
+    finally:
+        _reviewed.reset(token)
+
+
 def _alert_settings(table: Any, path: Path) -> AlertSettings:
     if not isinstance(table, dict):
         raise InputError(f"{path}: alerts must be a table, not {table!r}.")
@@ -122,8 +144,26 @@ def _alert_settings(table: Any, path: Path) -> AlertSettings:
     return AlertSettings(**values)
 
 
-def _find_file() -> Path | None:
-    if named := os.environ.get("KERNWATCH_CONFIG"):
-        return Path(named).absolute()
-    folders = [Path.cwd(), *([paths.ROOT] if paths.IN_CHECKOUT else []), paths.config_folder()]
-    return next((f / _FILE_NAME for f in folders if (f / _FILE_NAME).is_file()), None)
+def _local_file() -> Path:
+    return Path(os.environ.get("KERNWATCH_CONFIG") or _FILE_NAME).absolute()
+
+
+def _find_file(proposal: Proposal | None) -> tuple[Path | None, bytes | None, list[str]]:
+    """With its content if that comes from git, and the sentences of `unused_settings`."""
+    local, named = _local_file(), bool(os.environ.get("KERNWATCH_CONFIG"))
+    folders = [*([paths.ROOT] if paths.IN_CHECKOUT else []), paths.config_folder()]
+    others = [] if named else [folder / _FILE_NAME for folder in folders]
+    proposal = of_workflow() or proposal or _reviewed.get()
+    if not (proposal and proposal.may_have_written(local, named=named)):
+        return local if named else next(filter(Path.is_file, [local, *others]), None), None, []
+    before, notes = proposal.read_before(local), []
+    if before != (local.read_bytes() if local.is_file() else None):
+        notes = [f"{local.name} counts as it stands at the merge base, not as it is checked out."]
+        if not proposal.merge_base(local.parent):
+            notes = [
+                f"The working directory's {local.name} is ignored, since git cannot read it at the "
+                "merge base. Fetch the base, or keep the file elsewhere, in KERNWATCH_CONFIG."
+            ]
+    if before is not None:
+        return local, before, notes
+    return next((file for file in others if file != local and file.is_file()), None), None, notes

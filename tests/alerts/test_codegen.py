@@ -130,7 +130,7 @@ def test_worse_code_is_one_alert_with_no_times_that_recovers(store):
     (record,) = alert_records(store, [alert])
     assert record["reproduce"].startswith("kernwatch build") and "gfx942" in record["reproduce"]
     assert {(k["verdict"], k["worse_code"], k["head_us"]) for k in record["kernels"]} == {
-        ("unclear", "spills", None)
+        ("worse", "spills", None)
     }
     assert follow_ups(store, alert)["To find its commit"].endswith("--codegen spills")
 

@@ -162,15 +162,16 @@ def test_means_cover_the_kernels_valid_on_both_sides(store):
     assert found.verdict.startswith("Regression: 1 kernel broken")
 
 
-def test_a_kernel_that_became_unsupported_is_not_broken(store):
+def test_a_kernel_that_became_unsupported_is_broken(store):
     head = night(2, None, lambda kernel: {"status": "unsupported"} if kernel == ONE else {})
     found = pair(store, night(1), head)
-    assert with_verdict(found, "removed") == {ONE.problem} and not found.has_regression
+    assert with_verdict(found, "broken") == {ONE.problem} and found.has_regression
+    assert found.findings[0].title.endswith("became unsupported")
 
 
 def test_times_of_different_clocks_are_never_compared(store):
     found = pair(store, night(1), night(2, large_by(3), lambda kernel: {"clock": "events"}))
-    assert found.compared == 0 and found.verdict.startswith("No baseline")
+    assert found.compared == 0 and found.unchecked == {"timed on another clock": 48}
 
 
 def test_built_runs_show_what_stopped_building_and_no_times(store):
@@ -185,7 +186,7 @@ def test_built_runs_show_what_stopped_building_and_no_times(store):
 def test_a_filter_narrows_the_rows_and_the_gate(store):
     found = pair(store, night(1), night(2, large_by(1.4)), dtype=["bf16"])
     assert found.compared == 24 and not found.has_regression and "dtype=bf16" in found.url
-    assert compare(store, "c1", "c2", op=["conv"]).verdict.startswith("No baseline")
+    assert compare(store, "c1", "c2", op=["conv"]).gate == "unchecked"
 
 
 def test_a_muted_kernel_is_shown_and_fails_no_gate(store, configure):

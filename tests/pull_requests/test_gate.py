@@ -50,12 +50,13 @@ def test_the_gate(cli, push, head, status, words):
     assert words in cli(*GATE, "--fail-on-no-baseline", status=status).out
 
 
-def test_no_baseline_is_loud_and_can_fail(cli, store):
+def test_no_baseline_fails_unless_it_is_allowed(cli, store):
     ingest(store, [night(20, device="Another", ancestors=["c13"])])
     gate = ("compare", sha("c13"), sha("c20"), "--fail-on-regression")
-    done = cli(*gate)
-    assert done.out.startswith("No baseline") and "NO BASELINE" in done.err
-    assert "no baseline" in cli(*gate, "--fail-on-no-baseline", status=3).err
+    assert "--allow-no-baseline" in cli(*gate, status=3).err
+    assert cli(*gate, "--allow-no-baseline").out.startswith("No baseline")
+    cli(*gate[:-1])
+    cli(*gate[:-1], "--fail-on-no-baseline", status=3)
     assert "no run of pull request #8" in cli("compare", "--pr", 8, status=2).err
     assert "Give BASE and HEAD" in cli("compare", status=2).err
 
@@ -64,8 +65,7 @@ def test_a_base_that_skipped_a_kernel_lends_the_last_time_of_that_code(store):
     same = hashes(lambda kernel: kernel.large, status="built", clock=None)
     ingest(store, [night(14, None, same), night(15, large_by(1), hashes())])
     assert with_verdict(compare(store, "c14", "c15"), "slower") == LARGE
-    assert "one side skipped them" in compare(store, "c10", "c14").caveats[0]
-    assert not compare(store, "c10", "c14").has_baseline
+    assert compare(store, "c10", "c14").unchecked == {"never timed": len(LARGE)}
 
 
 def test_a_base_that_was_cut_short_does_not_turn_the_gate_off(cli, store, push):
@@ -76,5 +76,4 @@ def test_a_base_that_was_cut_short_does_not_turn_the_gate_off(cli, store, push):
     assert found["base"] == sha("c11")
     assert {row["problem"] for row in found["rows"] if row["verdict"] == "slower"} == LARGE
     assert any(f"no result for {len(KERNELS) - 3} kernels" in note for note in found["notes"])
-    # Along main, a kernel that the base did not run is only new, and the verdict says so.
-    assert f"{len(KERNELS) - 3} with no baseline" in compare(store, "c11", "c12").verdict
+    assert with_verdict(compare(store, "c11", "c12"), "faster") == LARGE

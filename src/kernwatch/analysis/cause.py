@@ -10,7 +10,7 @@ import pandas as pd
 from kernwatch.analysis.codegen import FAULTS
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.explain import explain, explain_group
-from kernwatch.analysis.grid import FAILED, STATES
+from kernwatch.analysis.grid import STATES
 from kernwatch.analysis.machine import MachineMove
 from kernwatch.analysis.pairs import FLAGS, Pairs
 from kernwatch.analysis.titles import overhead_title, size_of
@@ -19,6 +19,7 @@ from kernwatch.model.units import count_of, format_ratio, format_time
 
 CARDS_DIFFER = float(np.log(1.25))
 """How far one kernel's time may differ between two cards of a model, beyond the common move."""
+EXCUSES = ("machine", "noise")
 MACHINE_TITLE = "Machine: "
 NO_HASH = "There is no code hash on both sides, so the cause is unknown."
 UNCONFIRMED = "Unconfirmed: further runs will tell."
@@ -30,6 +31,7 @@ _FAILING = {
     "run_failed": "failed to run",
     "timeout": "timed out",
     "wrong": "gave wrong answers",
+    "unsupported": "became unsupported",
 }
 
 
@@ -56,7 +58,7 @@ class Finding:
 
 
 def is_excused(cause: str) -> bool:
-    return cause in ("machine", "noise")
+    return cause in EXCUSES
 
 
 def causes_of(
@@ -227,6 +229,8 @@ def _why(pairs: Pairs, rows: Array, cause: str, machine: MachineMove) -> list[st
     if cause == "noise":
         return [f"The compiled code of {these} is the same, and only one run shows the move."]
     first = f"The compiled code of {these} changed." if cause == "code" else NO_HASH
+    if cause != "code" and pairs.same_code[rows].all():
+        first = f"The compiled code of {these} is the same, but the runtime is not."
     if moved:
         return [first, f"The machine moved too, but that does not account for it. {moved[0]}"]
     return [first, *([machine.held] if machine.held else [])]
@@ -235,7 +239,7 @@ def _why(pairs: Pairs, rows: Array, cause: str, machine: MachineMove) -> list[st
 def _failure(pairs: Pairs, rows: Array, verdict: str) -> tuple[str, list[str]]:
     grid = pairs.grid
     side = pairs.head if verdict == "broken" else pairs.base
-    status = next(int(code) for code in side(grid.status)[rows] if code in FAILED)
+    status = next(int(code) for code in side(grid.status)[rows] if STATES[code] in _FAILING)
     reasons = Counter(grid.names.get(code) for code in side(grid.reason)[rows].tolist() if code)
     evidence = [
         f"{count_of(n, 'kernel')}: {str(reason).rstrip('.')}."

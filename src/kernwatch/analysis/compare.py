@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis import cause
+from kernwatch.analysis import cause, gate
 from kernwatch.analysis.cause import Finding
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.fitting import muted
-from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, STATES, Grid
+from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, STATES, SUSPECT, UNSUPPORTED, Grid
 from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.skipped import IDENTICAL, with_skipped_times
-from kernwatch.analysis.thresholds import Past, ratio_noise, recall, thresholds
+from kernwatch.analysis.thresholds import Past, precedent, ratio_noise, recall, thresholds
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.units import count_of
 
 DOUBTFUL = 3
 """A move of this many times the noise is `unclear`, not `same`; so is any move of 10%."""
 _DOUBTFUL_MOVE = float(np.log(1.1))
-_ABSENT = [NOT_RUN, STATES.index("unsupported")]
+_ABSENT = [NOT_RUN, UNSUPPORTED]
 _TELLING = ("slower", "faster", "worse", "broken", "fixed")
 
 
@@ -81,49 +81,60 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
     pairs = replace(pairs, noise=ratio_noise(pairs, past))
     threshold = thresholds(pairs, past, smallest)
     moved = np.abs(pairs.move) >= threshold
+    too_noisy, other_clock, spare = np.zeros((3, len(moved)), bool)
     if given_cause:
         machine = MachineMove(np.zeros(len(moved)), {}, None)
         excused = pairs.same_code & (given_cause == "code")
         causes = np.where(moved & ~excused, given_cause, "noise")
     else:
-        machine = machine_move(pairs, grid.canaries.iloc[1] / grid.canaries.iloc[0])
+        machine = machine_move(pairs, grid.canaries.iloc[1] / grid.canaries.iloc[0], gating=True)
         repeated = ~grid.jittery & (
             np.minimum(pairs.base(grid.repeats), pairs.head(grid.repeats)) > 1
         )
         causes = cause.causes_of(pairs, moved, repeated, threshold, machine)
+        unexcused = gate.unexcused(pairs, machine, threshold)
+        causes = np.where(moved & unexcused, np.where(pairs.new_code, "code", "unknown"), causes)
+        usual = np.fmax(precedent(pairs, past, np.ones(len(moved))), smallest)
+        too_noisy = unexcused & ~moved & (pairs.move >= np.fmax(gate.TOO_LARGE_FOR_NOISE, usual))
+        other_clock, spare = gate.clock_rows(pairs)
     # On a host's clock the same code is often this far apart, so that proves nothing.
     verdicts = _verdicts(pairs, moved & ~(grid.jittery & (causes == "noise")), smallest)
+    if given_cause:
+        verdicts[(verdicts == "broken") & (pairs.head(grid.status) == UNSUPPORTED)] = "removed"
+    verdicts[other_clock] = "unclear"
     failing = np.isin(verdicts, ("broken", "fixed"))
     causes = np.select(
         [failing, verdicts == "worse", ~pairs.timed],
         [cause.failure_causes(pairs), "code", "unknown"],
         causes,
     )
-    real = np.isin(verdicts, ("slower", "worse")) & np.isin(causes, ("code", "unknown"))
+    outcomes = gate.outcomes(pairs, verdicts, causes, too_noisy, other_clock)
     silent = muted(grid, settings)
     head_status = np.array(STATES)[pairs.head(grid.status)]
-    skipped = grid.measured & (head_status == "built") & pairs.same_code
+    skipped = grid.measured & (head_status == "built") & pairs.unchanged
     rows = cause.row_table(pairs, np.arange(len(moved)), verdicts, causes, threshold).assign(
         code=pd.Series(np.select([pairs.same_code, pairs.new_code], [1, 2])).map(
             {1: "same", 2: "changed"}
         ),
-        regression=(real | (verdicts == "broken")) & ~silent,
+        **outcomes,
+        muted=silent,
+        regression=(outcomes["gate"] == gate.REGRESSION) & ~silent,
         base_status=np.array(STATES)[pairs.base(grid.status)],
         head_status=np.where(skipped, IDENTICAL, head_status),
     )
-    hushed = int(((real | (verdicts == "broken")) & silent).sum())
-    return Judged(pairs, machine, rows, list(_notes(pairs, past, machine, hushed)))
+    rows["reason"] = rows["reason"].mask(other_clock & (head_status == "ok"), gate.OTHER_CLOCK)
+    return Judged(pairs, machine, rows[~spare], list(_notes(pairs, past, machine)))
 
 
 def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
     base, head = pairs.base(pairs.grid.status), pairs.head(pairs.grid.status)
-    worked, works = np.isin(base, (OK, BUILT)), np.isin(head, (OK, BUILT))
+    worked, works = np.isin(base, (OK, BUILT, SUSPECT)), np.isin(head, (OK, BUILT))
     failed, fails = np.isin(base, FAILED), np.isin(head, FAILED)
     doubtful = np.clip(DOUBTFUL * pairs.noise, smallest, max(_DOUBTFUL_MOVE, smallest))
     cases = {
         "slower": moved & (pairs.move > 0),
         "faster": moved & (pairs.move < 0),
-        "broken": worked & fails,
+        "broken": worked & (fails | (head == UNSUPPORTED)),
         "worse": pairs.faults != "",
         "fixed": failed & works & ~((head == BUILT) & pairs.same_code),
         "added": np.isin(base, _ABSENT) & ~np.isin(head, _ABSENT),
@@ -131,12 +142,12 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
         "same": (np.abs(pairs.move) < doubtful)
         | (failed & fails)
         | np.isin(head, _ABSENT)
-        | ((head == BUILT) & pairs.same_code),
+        | ((head == BUILT) & (pairs.unchanged if pairs.grid.measured else pairs.same_code)),
     }
     return np.select(list(cases.values()), list(cases), "unclear")
 
 
-def _notes(pairs: Pairs, past: Past, machine: MachineMove, hushed: int) -> Iterator[str]:
+def _notes(pairs: Pairs, past: Past, machine: MachineMove) -> Iterator[str]:
     grid = pairs.grid
     if not grid.measured and (grid.status == BUILT).any():
         yield "Kernels that were only built have no times."
@@ -154,5 +165,3 @@ def _notes(pairs: Pairs, past: Past, machine: MachineMove, hushed: int) -> Itera
     if grid.kernels.duplicated(["problem", "backend", "variant"]).any():
         yield "Some kernels were timed on different clocks; such times are never compared."
     yield from (f"The machine moved. {why}" for why in machine.evidence.values())
-    if hushed:
-        yield f"{count_of(hushed, 'muted kernel')} got worse or broke, which fails no gate."

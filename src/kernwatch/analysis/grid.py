@@ -18,6 +18,7 @@ from kernwatch.model.run import FAILURES, STATUSES
 
 STATES = ("not_run", "suspect", *STATUSES)
 NOT_RUN, OK, BUILT, WRONG = map(STATES.index, ("not_run", "ok", "built", "wrong"))
+SUSPECT, INVALID, UNSUPPORTED = map(STATES.index, ("suspect", "invalid", "unsupported"))
 FAILED = [STATES.index(status) for status in FAILURES]
 # Texts stand in the matrices as 32-bit codes, with 0 for none.
 CODED = ("code", "source", "flags", "setup", "card", "reason", "stats")

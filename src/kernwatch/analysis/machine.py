@@ -31,13 +31,22 @@ class MachineMove:
     """What shows that the machine held still, if anything does."""
     overheads: dict[str, float] = field(default_factory=dict)
     """For each backend whose small kernels all gained the same microseconds, how many."""
+    canary: float = 0.0
+    launch_canary: float = 0.0
+    """The log ratios of the canaries that work and of the one that only launches, where known."""
 
 
-def machine_move(pairs: Pairs, canaries: pd.Series) -> MachineMove:
-    """`canaries` are the ratios of the canaries' times."""
-    backends, controls = pairs.grid.backends, pairs.timed & pairs.same_code
+def machine_move(pairs: Pairs, canaries: pd.Series, *, gating: bool = False) -> MachineMove:
+    """`canaries` are the ratios of the canaries' times.
+
+    When `gating`, a new runtime is under test and no part of the machine. Nor is anything guessed
+    from the moves of kernels that may have changed, if there are canaries to ask.
+    """
+    backends = pairs.grid.backends
+    controls = pairs.timed & (pairs.unchanged if gating else pairs.same_code)
     canary = _canary_move(canaries, pairs.grid.on_cpu)
-    launches_held = abs(np.log(canaries.get("launch", np.nan))) < LAUNCH_CANARY_NOISE
+    launch = float(np.log(canaries.get("launch", np.nan)))
+    launches_held = abs(launch) < LAUNCH_CANARY_NOISE
     names = np.unique(backends[pairs.timed]).tolist()
     moves = {name: _common_move(pairs, backends == name) for name in names}
     expected, evidence, overheads = np.zeros(len(backends)), {}, {}
@@ -46,7 +55,9 @@ def machine_move(pairs: Pairs, canaries: pd.Series) -> MachineMove:
         witnesses = controls & own if (controls & own).sum() >= MIN_WITNESSES else controls
         # With only changed kernels timed, the canary alone can say that launches cost the same.
         vouched = launches_held and not witnesses.any() and pairs.new_code[own].all()
-        if not vouched and (overhead := _overhead(pairs, own, witnesses)):
+        may_guess = not gating or (canary is None and not pairs.new_runtime[own].any())
+        overhead = 0.0 if vouched else _overhead(pairs, own, witnesses)
+        if overhead and (may_guess or _is_witnessed(pairs, overhead, own, witnesses, launch)):
             expected[own], overheads[name] = _added(overhead, pairs.base_us[own]), overhead
             evidence[name] = (
                 f"Small kernels all take about {format_time(abs(overhead))} "
@@ -59,7 +70,7 @@ def machine_move(pairs: Pairs, canaries: pd.Series) -> MachineMove:
         elif canary:
             move, who = canary, "The canaries, fixed kernels timed in every run, are"
         else:
-            move = _with_others(pairs, name, moves)
+            move = _with_others(pairs, name, moves) if may_guess else 0.0
             together = [other for other in names if moves[other] * move > 0]
             who = f"Unrelated backends moved together: {listing(together or names)} are"
         if move:
@@ -69,7 +80,7 @@ def machine_move(pairs: Pairs, canaries: pd.Series) -> MachineMove:
         held = f"{count_of(int(controls.sum()), 'kernel')} whose code did not change held still."
     elif canary == 0:
         held = "The canaries held still."
-    return MachineMove(expected, evidence, held, overheads)
+    return MachineMove(expected, evidence, held, overheads, canary or 0.0, np.nan_to_num(launch))
 
 
 def _common_move(pairs: Pairs, rows: Array) -> float:
@@ -111,6 +122,19 @@ def _with_others(pairs: Pairs, backend: str, moves: dict[str, float]) -> float:
 def _added(overhead_us: float, base_us: Array) -> Array:
     move: Array = np.log(np.maximum(1 + overhead_us / base_us, 0.05))
     return move
+
+
+def _is_witnessed(
+    pairs: Pairs, overhead_us: float, own: Array, witnesses: Array, launch: float
+) -> bool:
+    """Whether the launch canary gained as much, or the unchanged kernels that could show it did."""
+    way = np.sign(overhead_us)
+    expected = np.abs(_added(overhead_us, pairs.base_us))
+    if way * launch >= expected[own].max() * 2 / 3:
+        return True
+    shows = witnesses & (expected > np.maximum(1.5 * pairs.noise, SMALLEST))
+    followed = shows & (way * pairs.move > expected / 2)
+    return bool(followed.sum() >= max(MIN_WITNESSES, shows.sum() / 2))
 
 
 def _overhead(pairs: Pairs, own: Array, witnesses: Array) -> float:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from kernwatch.analysis.codegen import fault_of
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.explain import Stats
 from kernwatch.analysis.grid import BUILT, Grid
+from kernwatch.model.runtime import runtime_of
 
 SOURCE, FLAGS = "the kernel's source", "the compiler flags"
 _MAX_PARTS = 6
@@ -65,6 +66,33 @@ class Pairs:
         base = self.base(self.grid.code)
         same: Array = (base == self.head(self.grid.code)) & (base > 0)
         return same
+
+    @cached_property
+    def new_runtime(self) -> Array:
+        """Whether the sides record different versions of what runs the kernel."""
+        grid, status = self.grid, self.grid.status
+        skipped = (self.base(status) == BUILT) | (self.head(status) == BUILT)
+        sides = self.base(grid.setup).tolist(), self.head(grid.setup).tolist(), skipped.tolist()
+
+        @cache
+        def differs(base: int, head: int, skipped: bool) -> bool:
+            old, new = (grid.names.get(setup, {}) for setup in (base, head))
+            # A skipped kernel may name only its compiler, and then the same one stands for both.
+            if (
+                skipped
+                and old
+                and new
+                and (old.items() <= new.items() or new.items() <= old.items())
+            ):
+                return False
+            return runtime_of(old) != runtime_of(new)
+
+        return np.array([differs(*row) for row in zip(*sides, strict=True)], bool)
+
+    @cached_property
+    def unchanged(self) -> Array:
+        """The same binary on the same runtime, so that only the machine can move its time."""
+        return np.asarray(self.same_code & ~self.new_runtime)
 
     def code_stats(self, rows: Array) -> list[tuple[Stats, Stats]]:
         """The statistics of the base and of the head; empty where there are none."""

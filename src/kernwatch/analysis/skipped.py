@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.grid import BUILT, OK, Grid
-from kernwatch.model.units import count_of
 
 IDENTICAL = "identical"
 _SERIES = ["problem", "backend", "variant", "clock"]
@@ -27,15 +26,3 @@ def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
         filled[name] = getattr(grid, name).copy()
         filled[name][wanted[found], 0] = getattr(past, name)[rows[found], last[found]]
     return replace(grid, **filled)
-
-
-def untimed_changes(rows: pd.DataFrame) -> list[str]:
-    """A warning for the rows of a comparison that a skip has left without a ratio, if any."""
-    skipped = (rows["base_status"] == "built") | (rows["head_status"] == "built")
-    count = int((skipped & (rows["code"] == "changed") & (rows["verdict"] == "unclear")).sum())
-    if not count:
-        return []
-    return [
-        f"The code of {count_of(count, 'kernel')} differs, but one side skipped them as identical "
-        "to another commit. Collect that side again, without --changed-since."
-    ]

@@ -80,8 +80,8 @@ def ratio_noise(pairs: Pairs, past: Past) -> Array:
 def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
     """Each kernel's threshold, on the side to which it moved."""
     jittery, way = pairs.grid.jittery, np.where(pairs.move < 0, -1, 1)
-    # Unchanged code cannot fail the gate, so it does not raise the bar for code that changed.
-    tested = pairs.timed & ~pairs.same_code
+    # An unchanged kernel cannot fail the gate, so it does not raise the bar for the others.
+    tested = pairs.timed & ~pairs.unchanged
     count = np.where(tested, tested.sum(), pairs.timed.sum()).clip(1)
     groups = list(_families(pairs))
     families = list(_moved_families(pairs, past, groups, smallest))
@@ -100,7 +100,7 @@ def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
         with_family = np.clip(abs(move) / 3, 1.5 * pairs.noise[rows], 3 * pairs.noise[rows])
         with_family = np.maximum(with_family, np.where(jittery, host_least, 0)[rows])
         threshold[rows] = np.minimum(threshold[rows], with_family)
-    return np.asarray(np.fmax(np.maximum(threshold, smallest), _precedent(pairs, past, way)))
+    return np.asarray(np.fmax(np.maximum(threshold, smallest), precedent(pairs, past, way)))
 
 
 def _of_peers(pairs: Pairs) -> Array:
@@ -113,7 +113,7 @@ def _of_peers(pairs: Pairs) -> Array:
     kinds += [clock & (grid.backends == name) for clock in kinds for name in set(grid.backends)]
     for index, kind in enumerate(kinds):
         own = pairs.timed & kind
-        controls = own & pairs.same_code
+        controls = own & pairs.unchanged
         trusted = controls.sum() >= max(BAND, own.sum() / 4)
         rows = np.flatnonzero(controls if trusted else own)
         if len(rows) < (MIN_PEERS if index < 2 else BAND // 2):
@@ -128,8 +128,8 @@ def _of_peers(pairs: Pairs) -> Array:
         if trusted:
             of_controls[own] = noise[own]
     # A new compiler can move most kernels, both ways. On a device's clock that is no noise.
-    recompiled = pairs.new_code & ~grid.jittery & ~np.asarray(grid.imported)
-    return np.where(recompiled, np.minimum(noise, np.maximum(of_controls, MOVED_CAP)), noise)
+    changed = (pairs.new_code | pairs.new_runtime) & ~grid.jittery & ~np.asarray(grid.imported)
+    return np.where(changed, np.minimum(noise, np.maximum(of_controls, MOVED_CAP)), noise)
 
 
 def _scatter(pairs: Pairs, rows: Array, trusted: bool) -> float:
@@ -170,7 +170,7 @@ def _reach(residuals: Array) -> Array:
     return reach
 
 
-def _precedent(pairs: Pairs, past: Past, way: Array) -> Array:
+def precedent(pairs: Pairs, past: Past, way: Array) -> Array:
     """The move that takes a kernel past where it has often been, such as its other level."""
     base_off = np.nan_to_num(np.log(pairs.base_us / past.level))
     needed: Array = _reach(past.residuals * way[:, None]) + past.noise - way * base_off

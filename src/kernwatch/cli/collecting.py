@@ -139,13 +139,14 @@ class Collection:
         job, revision = self.job, self.job.revision
         base = next(iter(revision.base_line), None)
         rows = compare_commits(self.store, self.scope, Selection(), base, revision.commit).rows
-        keys = rows.loc[rows["regression"], ["problem", "backend", "variant"]]
+        failing = rows["regression"] | (rows["unchecked"].notna() & ~rows["muted"])
+        keys = rows.loc[failing, ["problem", "backend", "variant"]]
         worse = set(keys.itertuples(index=False, name=None))
         ready = (entry for entry in job.build.entries if entry.status == "built")
         entries = [e for e in ready if (e.problem, e.backend, e.variant) in worse]
         if not entries:
             return
-        say(f"{count_of(len(entries), 'kernel')} got worse; timing again, to rule out noise.")
+        say(f"{count_of(len(entries), 'kernel')} would fail the gate; timing again, to be sure.")
         build = replace(job.build, entries=entries)
         plan_hash = digest(job.plan_hash, "again")
         again = replace(job, build=build, plan_hash=plan_hash, shard=(1, 1), backlog=None)

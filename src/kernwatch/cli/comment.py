@@ -40,12 +40,24 @@ def comment(
     It takes the sides as `compare` does, and its token from GITHUB_TOKEN. Where it may not post,
     as for a fork or in a merge queue, the report goes to the step summary.
     """
+    if not re.fullmatch(r"\w+([.-]\w+){0,9}", key, re.ASCII) or len(key) > 60:
+        raise InputError(f"--key {key[:60]!r} is not a name. Write it like mi300x or gfx942-code.")
+    with sides.settings():
+        _comment(sides, selecting, reading, repository, key, dry_run)
+
+
+def _comment(
+    sides: Sides,
+    selecting: Selecting,
+    reading: Reading,
+    repository: str | None,
+    key: str,
+    dry_run: bool,
+) -> None:
     from kernwatch.query.pull_requests import head_facts
     from kernwatch.report.github import Head
     from kernwatch.report.markdown import comparison_markdown, unmeasured_markdown
 
-    if not re.fullmatch(r"\w+([.-]\w+){0,9}", key, re.ASCII) or len(key) > 60:
-        raise InputError(f"--key {key[:60]!r} is not a name. Write it like mi300x or gfx942-code.")
     event = current_event()
     pull = event.pull_request if event else None
     own_number = pull.number if pull and not pull.queued else None

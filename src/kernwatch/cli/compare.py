@@ -1,6 +1,5 @@
 """`kernwatch compare`"""
 
-import os
 from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -31,8 +30,12 @@ SHOWN_ROWS = 20
 def _verdict(row: Record) -> str:
     if row.get("recovered"):
         return "recovered"
+    if row["verdict"] == "worse":
+        return "worse code"
+    if row.get("gate") == "unchecked":
+        return "unchecked"
     if row["verdict"] == "unclear" and row["explanation"] and not row["clock"]:
-        return "worse code" if row["worse_code"] else "new code"
+        return "new code"
     return str(row["verdict"])
 
 
@@ -57,11 +60,19 @@ def compare(
     reading: Reading,
     fail_on_regression: Annotated[
         bool,
-        Option("--fail-on-regression", help="Exit with 1 on a slowdown, worse code or a failure."),
+        Option(
+            "--fail-on-regression",
+            help="Exit with 1 on a regression, and with 3 unless every kernel was checked.",
+        ),
     ] = False,
     fail_on_no_baseline: Annotated[
-        bool, Option("--fail-on-no-baseline", help="Exit with 3 if there is nothing to compare.")
-    ] = False,
+        bool | None,
+        Option(
+            "--fail-on-no-baseline/--allow-no-baseline",
+            help="Exit with 3 if there is nothing to compare. [default: on when gating]",
+            show_default=False,
+        ),
+    ] = None,
     every: Annotated[bool, Option("--all", help="List every kernel in the table.")] = False,
     output_format: Annotated[
         Literal["table", "json", "csv", "markdown"],
@@ -75,7 +86,8 @@ def compare(
     from kernwatch.query.compare import comparison_record
     from kernwatch.report.markdown import comparison_markdown
 
-    comparison = sides.compare(selecting.parse(), reading)
+    with sides.settings():
+        comparison = sides.compare(selecting.parse(), reading)
     if output_format == "markdown":
         print(comparison_markdown(comparison), end="")
     elif output_format == "table":
@@ -88,23 +100,30 @@ def compare(
             print_records(record["rows"], output_format, KERNEL_COLUMNS)
         for line in (comparison.verdict, *comparison.notes):
             say(line)
-    if fail_on_regression and comparison.has_regression:
-        raise Exit(REGRESSION_STATUS)
-    if not comparison.has_baseline:
-        _no_baseline(comparison, fail_on_no_baseline, fail_on_regression)
-
-
-def _no_baseline(comparison: "Comparison", fail: bool, gating: bool) -> None:
-    advice = f"Measure the base on the same device as {comparison.head_label}."
-    if fail:
-        raise JobError(f"There is no baseline. {advice}")
-    if gating:
-        # GitHub shows such a line on the pull request's checks.
-        lead = "::warning::" if os.environ.get("GITHUB_ACTIONS") else "Warning: "
-        say(
-            f"{lead}NO BASELINE, so this passes without a check. {advice} --fail-on-no-baseline "
-            "makes it fail."
+    if fail_on_regression:
+        _require_checked(comparison)
+    needs_baseline = fail_on_regression if fail_on_no_baseline is None else fail_on_no_baseline
+    if needs_baseline and not comparison.has_baseline:
+        raise JobError(
+            f"There is no baseline. Measure the base on the same device as {comparison.head_label},"
+            " or give --allow-no-baseline."
         )
+
+
+def _require_checked(comparison: "Comparison") -> None:
+    from kernwatch.analysis.gate import UNCHECKED
+
+    if comparison.has_regression:
+        raise Exit(REGRESSION_STATUS)
+    if comparison.gate != UNCHECKED:
+        return
+    reasons = list(comparison.unfinished)
+    if count := sum(comparison.unchecked.values()):
+        reasons.append(
+            f"{count_of(count, 'kernel')} could not be checked. Collect the head again, on the "
+            "base's clock and without --changed-since; if the base lacks the time, collect that."
+        )
+    raise JobError(" ".join(reasons) or "The head ran none of the selected kernels.")
 
 
 def _print_summary(comparison: "Comparison", every: bool) -> None:
@@ -122,7 +141,7 @@ def _print_summary(comparison: "Comparison", every: bool) -> None:
     if len(shown):
         print()
         columns = ({"device": itemgetter("device")} if several else {}) | dict(KERNEL_COLUMNS)
-        print_table(row_records(shown), columns)
+        print_table(row_records(shown, "gate"), columns)
     hidden = rows.drop(shown.index)["verdict"].value_counts()
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in hidden.items())
     more = (

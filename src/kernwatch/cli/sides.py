@@ -1,5 +1,7 @@
 """Which two sides `compare` and `comment` hold against each other."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +12,7 @@ from kernwatch.cli.options import Reading
 from kernwatch.errors import InputError
 from kernwatch.formats.github_event import current_event
 from kernwatch.model.selection import Selection
+from kernwatch.settings import reviewing_checkout, unused_settings
 
 if TYPE_CHECKING:
     from kernwatch.query.compare import Comparison
@@ -30,6 +33,15 @@ class Sides:
         int | None,
         Option(metavar="N", min=1, help="The pull request. [default: that of the workflow]"),
     ] = None
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """Within it, the checked-out branch has no say in the settings."""
+        with reviewing_checkout(self.base or "", self.head or ""):
+            try:
+                yield
+            except InputError as error:
+                raise InputError(" ".join([str(error), *unused_settings()])) from error
 
     def compare(self, selection: Selection, reading: Reading) -> "Comparison":
         from kernwatch.query.compare import compare_commits

@@ -9,7 +9,7 @@ TRIAGE_STATES = ("open", "acknowledged", "accepted", "false_alarm", "fixed")
 STATES = (*TRIAGE_STATES, "recovered")
 ACTIVE_STATES = ("open", "acknowledged")
 CAUSES = ("code", "machine", "noise", "unknown")
-# In the order in which rows are listed. `worse` is of code that was only built; see `row_records`.
+# In the order in which rows are listed. `worse` is of code that was only built.
 VERDICTS = ("broken", "worse", "slower", "faster", "fixed", "unclear", "removed", "added", "same")
 
 

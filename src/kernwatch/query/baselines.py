@@ -23,8 +23,8 @@ class Match:
     base: pd.DataFrame
     head: pd.DataFrame
     past: pd.DataFrame
-    # For a branch under test: the nights whose results stand in where the base has none.
-    spare: pd.DataFrame
+    # The runs before the base on its branch, whose results stand in where it has none.
+    earlier: pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Matched:
     base_reference: str
     head_reference: str
     notes: list[str]
+    # The commit that the base stands for, measured or not.
+    asked: str | None
+    # Whether the head is off the main branch.
+    proposed: bool
 
 
 def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Matched:
@@ -51,6 +55,7 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     everywhere = list_runs(store, Scope(project))
     others = everywhere[~everywhere["run"].isin(head_runs["run"])]
     trunk = trunk_of(store, everywhere)
+    proposed = not head_runs["run"].isin(trunk["run"]).all()
     merge_base = next(reversed(head_runs["merge_base"].dropna().tolist()), None)
     base, notes = _base_to_use(base, merge_base, everywhere, parents)
     if not (base := base or parents.get(head_commit)):
@@ -58,7 +63,7 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
         notes = [
             "No baseline: the commit's ancestors are unknown. Collect it from a full checkout."
         ]
-        return Matched(matches, None, head_commit, "", head_commit, notes)
+        return Matched(matches, None, head_commit, "", head_commit, notes, None, proposed)
     if base.startswith(LATEST) or (everywhere["run"] == base).any():
         named = _find(store, runs if base.startswith(LATEST) else everywhere, base)
         asked = named["commit"].iloc[0]
@@ -77,16 +82,15 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     named = named[named["run"].isin(others["run"])]
     lineage = [] if base_reference != asked else list(ancestors(asked, parents))
 
-    matches = []
+    matches, history = [], without_orphans(store, tracked(others))
     for _, own in head_runs.groupby(_ALIKE):
         found, note = _baseline(own, named, others, lineage, trunk, asked)
         past = _past(own, found, trunk)
-        gated = bool(lineage) and not own["run"].isin(trunk["run"]).any()
-        spare = past[~past["run"].isin(found["run"]) & gated]
+        earlier = _earlier(own, found, history, trunk, parents)
         matches.append(
-            Match(found, own, past[:0] if own["kind"].iloc[0] == "built" else past, spare)
+            Match(found, own, past[:0] if own["kind"].iloc[0] == "built" else past, earlier)
         )
-        notes += [*note, *_partial(found, "base"), *_partial(own, "head")]
+        notes += [*note, *_partial(found)]
     if not matches:
         raise InputError(f"{base} is the only run of {head_commit[:12]}. Give two different runs.")
     if not scope.device and (only := set(named["device"]) - set(head_runs["device"])):
@@ -95,7 +99,9 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     base_commit = asked if asked in used else next(iter(used), None)
     if base_reference == asked and len(set(used)) == 1:
         base_reference = used[0]
-    return Matched(matches, base_commit, head_commit, base_reference, head_reference, notes)
+    return Matched(
+        matches, base_commit, head_commit, base_reference, head_reference, notes, asked, proposed
+    )
 
 
 def _find(store: Store, runs: pd.DataFrame, reference: str) -> pd.DataFrame:
@@ -190,9 +196,29 @@ def _past(head: pd.DataFrame, base: pd.DataFrame, trunk: pd.DataFrame) -> pd.Dat
     return past[night > night.max() - PAST_NIGHTS]
 
 
-def _partial(runs: pd.DataFrame, side: str) -> list[str]:
+def _earlier(
+    head: pd.DataFrame,
+    base: pd.DataFrame,
+    history: pd.DataFrame,
+    trunk: pd.DataFrame,
+    parents: dict[str, str],
+) -> pd.DataFrame:
+    """The base's branch up to the base, with what it inherits. A pull request's is the main one."""
+    if base.empty:
+        return base
+    commit, position = base.iloc[0][["commit", "position"]]
+    runs = _like(history, head)
+    runs = runs[~runs["run"].isin(base["run"]) & (runs["commit"] != head["commit"].iloc[0])]
+    on_branch = runs["branch"].isin((trunk if tracked(base).empty else base)["branch"])
+    inherited = runs["commit"].isin(set(ancestors(commit, parents))) & runs["run"].isin(
+        trunk["run"]
+    )
+    return runs[(on_branch & (runs["position"] <= position)) | inherited]
+
+
+def _partial(runs: pd.DataFrame) -> list[str]:
     if runs.empty or (runs["state"] == "complete").any():
         return []
     device, done, planned = runs.iloc[-1][["device", "kernels", "planned"]]
     what = f"{done:,} of {planned:,} kernels" if done < planned else "some shards are missing"
-    return [f"The {side}'s run on {device} is partial: {what}."]
+    return [f"The base's run on {device} is partial: {what}."]

@@ -1,28 +1,30 @@
 """Comparing two commits, two devices or two variants."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kernwatch.analysis import verdicts
 from kernwatch.analysis.cause import Finding
 from kernwatch.analysis.compare import Judged, findings, judge_sides, judge_variants
-from kernwatch.analysis.grid import NOT_RUN, Grid
-from kernwatch.analysis.skipped import untimed_changes
-from kernwatch.analysis.verdicts import NO_BASELINE, geomean, left_out, summary
+from kernwatch.analysis.verdicts import Coverage
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.alert import VERDICTS
 from kernwatch.model.selection import Selection
 from kernwatch.model.units import count_of
-from kernwatch.query.baselines import Match, match_runs
-from kernwatch.query.lines import load_filled_sides, load_grid, load_sides
+from kernwatch.proposal import Proposal, is_checked_out
+from kernwatch.query.baselines import match_runs
+from kernwatch.query.earlier_results import load_filled_sides
+from kernwatch.query.lines import load_grid, load_sides
 from kernwatch.query.links import page_url
-from kernwatch.query.results import require_known_backends, select_rows, with_problem_keys
+from kernwatch.query.results import require_known_names, select_rows, with_problem_keys
 from kernwatch.query.runs import Scope, find_runs, list_runs
-from kernwatch.settings import load_settings
-from kernwatch.store import queries
+from kernwatch.query.unfinished import unfinished_jobs
+from kernwatch.settings import load_settings, unused_settings
 from kernwatch.store.database import Store
 
 ROW_KEYS = (
@@ -31,12 +33,12 @@ ROW_KEYS = (
 )
 _JSON_KEYS = (
     *("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url"),
-    "has_baseline",
+    *("has_baseline", "gate", "unchecked", "unfinished"),
 )
 _FINDING_KEYS = ("title", "device", "cause", "ratio", "kernel_count", "explanation", "evidence")
 _ROW_COLUMNS = (
     *("problem", "op", "dtype", "tags", *ROW_KEYS),
-    *("base_status", "head_status", "code", "regression", "finding"),
+    *("base_status", "head_status", "code", "gate", "unchecked", "muted", "regression", "finding"),
 )
 
 
@@ -54,7 +56,10 @@ class Comparison:
     worse_code                with the verdict `worse`, a key of `analysis.codegen.FAULTS`
     base_status, head_status  a run's status, `suspect`, `not_run` or `identical`
     code                      "same" or "changed" by the code hash, else None
-    regression                whether it fails the gate
+    gate                      "passed", "regression" or "unchecked"; None if the head lacks it
+    unchecked                 why it is unchecked, else None
+    muted                     whether the settings keep it from failing the gate
+    regression                whether it regressed and is not muted
     finding                   its index in `findings`, else -1
     """
 
@@ -77,6 +82,12 @@ class Comparison:
     caveats: list[str]
     # False if some device's runs had nothing to be held against.
     has_baseline: bool
+    # "passed", "regression", "unchecked" or "no_baseline"; None between devices or variants.
+    gate: str | None
+    # How many kernels keep the gate from passing, by why.
+    unchecked: dict[str, int]
+    # A sentence for each of the head's runs that did not finish.
+    unfinished: list[str]
     url: str
     rows: pd.DataFrame = field(repr=False)
     # The kernels that moved or broke, grouped and titled as alerts are, the worst first.
@@ -96,10 +107,15 @@ def compare_commits(
     With no `base`, that is the head's merge base, or else its parent.
     """
     matched = match_runs(store, scope, base, head)
-    parts, notes = [], list(matched.notes)
+    under_review = matched.proposed or is_checked_out(Path.cwd(), matched.head_commit)
+    proposal = Proposal(matched.asked or "", matched.head_commit) if under_review else None
+    settings = load_settings(proposal).alerts
+    parts, notes = [], [*matched.notes, *unused_settings(proposal)]
     for match in matched.matches:
-        device, (judged, filled) = match.head["device"].iloc[0], _judge_match(store, match)
-        parts.append((device, judged))
+        device = match.head["device"].iloc[0]
+        grid, filled = load_filled_sides(store, match.base, match.head, match.earlier)
+        past = None if match.past.empty else load_grid(store, match.past)
+        parts.append((device, judge_sides(grid, past, settings)))
         if filled:
             notes.append(
                 f"The base has no result for {count_of(filled, 'kernel')} on {device}, so the "
@@ -108,9 +124,16 @@ def compare_commits(
     link = {"base": matched.base_reference, "head": matched.head_reference} | vars(scope)
     labels = _short(matched.base_reference), _short(matched.head_reference)
     sides = Sides("commits", matched.base_commit, matched.head_commit, labels, link)
-    comparison = summarise(store, sides, selection, parts, notes)
-    everywhere = all(len(match.base) for match in matched.matches)
-    return replace(comparison, has_baseline=comparison.has_baseline and everywhere)
+    coverage = coverage_of(store, [(match.base, match.head) for match in matched.matches])
+    return summarise(store, sides, selection, parts, notes, coverage)
+
+
+def coverage_of(store: Store, sides: list[tuple[pd.DataFrame, pd.DataFrame]]) -> Coverage:
+    """`sides` are the base's and the head's runs of each device, kind and method."""
+    return Coverage(
+        [sentence for base, head in sides for sentence in unfinished_jobs(store, base, head)],
+        sorted({head["device"].iloc[0] for base, head in sides if base.empty}),
+    )
 
 
 def compare_devices(
@@ -160,14 +183,12 @@ def comparison_record(comparison: Comparison) -> dict[str, Any]:
         "findings": [
             {key: getattr(finding, key) for key in _FINDING_KEYS} for finding in comparison.findings
         ],
-        "rows": row_records(comparison.rows),
+        "rows": row_records(comparison.rows, "gate", "muted"),
     }
 
 
 def row_records(rows: pd.DataFrame, *more_keys: str) -> list[dict[str, Any]]:
-    """Scripts know `verdict` as a verdict on time, so worse code is `unclear` with `worse_code`."""
-    untimed = rows.assign(verdict=rows["verdict"].replace("worse", "unclear"))
-    return with_problem_keys(untimed, (*ROW_KEYS, *more_keys))
+    return with_problem_keys(rows, (*ROW_KEYS, *more_keys))
 
 
 @dataclass(frozen=True)
@@ -182,26 +203,21 @@ class Sides:
     link: dict[str, Any] | None
 
 
-def _judge_match(store: Store, match: Match) -> tuple[Judged, int]:
-    """A night that was cut short must not turn the gate off for the kernels that it lacks."""
-    past: Grid | None = None if match.past.empty else load_grid(store, match.past)
-    grid, filled = load_sides(store, match.base, match.head), 0
-    if len(match.spare) and (grid.status[:, 0] == NOT_RUN).any():
-        grid, filled = load_filled_sides(store, match.base, match.head, match.spare)
-    return judge_sides(grid, past, load_settings().alerts), filled
-
-
 def summarise(
     store: Store,
     sides: Sides,
     selection: Selection,
     parts: list[tuple[str, Judged]],
     notes: list[str],
+    coverage: Coverage | None = None,
 ) -> Comparison:
-    """Kernels are judged before they are selected, so that a filter changes no verdict."""
-    with store.read() as connection:
-        require_known_backends(selection, queries.read_names(connection, "backend"))
-    frames, found, caveats = [], list[Finding](), list(notes)
+    """Kernels are judged before they are selected, so that a filter changes no verdict.
+
+    Only commits and files have a `coverage`, and a gate.
+    """
+    require_known_names(store, selection)
+    gated, coverage = coverage is not None, coverage or Coverage()
+    frames, found, caveats = [], list[Finding](), [*coverage.unfinished, *notes]
     for device, judged in parts:
         rows = select_rows(judged.rows, selection).assign(device=device, finding=-1)
         for finding, members in findings(judged, rows.index.to_numpy(), device):
@@ -209,27 +225,28 @@ def summarise(
             found.append(finding)
         frames.append(rows)
         notes = [*notes, *(judged.notes if len(rows) else ())]
-        if judged.pairs.grid.measured:
-            caveats += untimed_changes(rows)
     rows = pd.concat(frames, ignore_index=True)[list(_ROW_COLUMNS)]
-    if sides.kind in ("devices", "variants"):
-        rows["regression"] = False
+    if not gated:
+        rows = rows.assign(gate=None, unchecked=None, regression=False)
     order = sorted(range(len(found)), key=lambda index: found[index].rank)
     rows["finding"] = np.append(np.argsort(order), -1).astype(int)[rows["finding"].to_numpy(int)]
-    verdict = summary(rows, sides.kind, *sides.labels, has_baseline=sides.base is not None)
+    verdict = verdicts.summary(rows, coverage) if gated else verdicts.contrast(rows, *sides.labels)
     return Comparison(
         kind=sides.kind,
         base=sides.base,
         head=sides.head,
         base_label=sides.labels[0],
         head_label=sides.labels[1],
-        geomean_ratio=geomean(rows),
+        geomean_ratio=verdicts.geomean(rows),
         compared=int(rows["ratio"].notna().sum()),
-        left_out=dict(Counter(left_out(rows)).most_common()),
+        left_out=dict(Counter(verdicts.left_out(rows)).most_common()),
         verdict=verdict,
         notes=list(dict.fromkeys([*caveats, *notes])),
         caveats=list(dict.fromkeys(caveats)),
-        has_baseline=not verdict.startswith(NO_BASELINE),
+        has_baseline=verdicts.has_baseline(rows, coverage),
+        gate=verdicts.gate_of(rows, coverage) if gated else None,
+        unchecked=verdicts.unchecked_counts(rows),
+        unfinished=list(coverage.unfinished),
         url=page_url("compare", sides.link | selection.parameters()) if sides.link else "",
         rows=_worst_first(rows),
         findings=[found[index] for index in order],
@@ -239,7 +256,8 @@ def summarise(
 def _worst_first(rows: pd.DataFrame) -> pd.DataFrame:
     lost = (rows["head_us"] - rows["base_us"]).abs().fillna(0).to_numpy(float)
     verdict = rows["verdict"].map(VERDICTS.index).to_numpy(int)
-    order = np.lexsort((-lost, verdict, ~rows["regression"].to_numpy(bool)))
+    checked = (rows["unchecked"].isna() | rows["muted"]).to_numpy(bool)
+    order = np.lexsort((-lost, verdict, checked, ~rows["regression"].to_numpy(bool)))
     return rows.iloc[order].reset_index(drop=True)
 
 

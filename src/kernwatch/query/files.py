@@ -25,7 +25,12 @@ class OpenFiles:
     runs: list[pd.DataFrame]
     # Lines to print: what was assumed, and which rows were refused.
     notes: list[str]
-    refused_rows: int
+    # For each argument, how many of its rows were refused.
+    refused: list[int]
+
+    @property
+    def refused_rows(self) -> int:
+        return sum(self.refused)
 
 
 @contextmanager
@@ -41,6 +46,7 @@ def open_files(
     with scratch_store() as store:
         names: list[list[str]] = []
         reports: list[Report] = []
+        refused: list[int] = []
         for number, source in enumerate(map(str, sources)):
             earlier = {name for own in names for name in own}
             importer = Importer(store, hints, Defaults(commit=digest(number)), False, earlier)
@@ -48,9 +54,10 @@ def open_files(
             _require_results(source, own)
             names.append([name for report in own for name in report.runs])
             reports += own
+            refused.append(sum(report.refused for report in own))
         runs = list_runs(store, Scope())
         each = [runs[runs["run"].isin(own)] for own in names]
-        yield OpenFiles(store, each, remarks(reports), sum(report.refused for report in reports))
+        yield OpenFiles(store, each, remarks(reports), refused)
 
 
 def _require_results(source: str, reports: list[Report]) -> None:

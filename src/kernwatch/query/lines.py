@@ -1,7 +1,7 @@
 """Lines: the runs whose times may stand in one series."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -114,25 +114,3 @@ def load_sides(store: Store, *sides: pd.DataFrame) -> Grid:
         cells = read_cells(connection, runs["run_key"])
     points = np.repeat(np.arange(len(sides)), [len(side) for side in sides])
     return make_grid(cells, runs, points, len(sides))
-
-
-def load_filled_sides(
-    store: Store, base: pd.DataFrame, head: pd.DataFrame, spare: pd.DataFrame
-) -> tuple[Grid, int]:
-    """A kernel of the head's that the base lacks takes its last result in `spare`, if it has one.
-
-    Also gives how many did. `spare` is in the order of history.
-    """
-    with store.read() as connection:
-        cells = read_cells(connection, pd.concat([base, spare, head])["run_key"])
-    run, kernel = cells.columns["run_key"], cells.columns["kernel_key"]
-    of_base, of_head = (np.isin(run, side["run_key"]) for side in (base, head))
-    lacking = np.setdiff1d(kernel[of_head], kernel[of_base])
-    offers = np.flatnonzero(~of_base & ~of_head & np.isin(kernel, lacking))
-    newest_first = offers[np.argsort(-pd.Index(spare["run_key"]).get_indexer(run[offers]))]
-    taken = newest_first[np.unique(kernel[newest_first], return_index=True)[1]]
-    rows = np.concatenate([np.flatnonzero(of_base | of_head), taken])
-    cells = replace(cells, columns={name: values[rows] for name, values in cells.columns.items()})
-    runs = pd.concat([base, spare[spare["run_key"].isin(run[taken])], head])
-    points = runs["run_key"].isin(head["run_key"]).to_numpy(int)
-    return make_grid(cells, runs, points, 2), len(taken)

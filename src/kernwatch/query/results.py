@@ -50,6 +50,21 @@ def require_known_backends(selection: Selection, stored: list[str]) -> None:
             raise unknown("backend", backend, (*BUILT_IN, *stored))
 
 
+def require_known_names(store: Store, selection: Selection) -> None:
+    """A misspelt name beside a sound one would quietly leave kernels out."""
+    asked = {
+        "variant": ([usual_name(name) for name in selection.variant], "variant FROM kernels"),
+        "problem": (list(selection.problem), "problem FROM kernels"),
+        "tag": (list(selection.tag), "unnest(tags) FROM results"),
+    }
+    with store.read() as connection:
+        require_known_backends(selection, queries.read_names(connection, "backend"))
+        for kind, (names, source) in asked.items():
+            rows = connection.execute(f"SELECT DISTINCT {source}").fetchall() if names else []
+            if missing := [name for name in names if (name,) not in rows]:
+                raise unknown(kind, missing[0], (name for (name,) in rows))
+
+
 def select_rows(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
     """`rows` has problem, op, dtype, tags, backend and variant."""
     keep = pd.Series(True, index=rows.index)

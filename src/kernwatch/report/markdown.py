@@ -159,14 +159,16 @@ def _cells(row: Any, with_device: bool) -> dict[str, str]:
     timed = pd.notna(row.ratio)
     base, head = (format_time(t) if pd.notna(t) else "" for t in (row.base_us, row.head_us))
     reason, code = (inert(text) if pd.notna(text) else "" for text in (row.reason, row.explanation))
-    only_built = {"worse": "worse code", "unclear": "new code"} if pd.isna(row.clock) else {}
+    words = {"worse": "worse code", "unclear": "new code"} if pd.isna(row.clock) else {}
+    if getattr(row, "gate", None) == "unchecked":
+        words = {row.verdict: "unchecked"}
     return {
         "Kernel": " ".join([f"`{row.problem}`", *map(inert, names + [row.device] * with_device)]),
         "Base": base,
         "Head": head,
         "Change": format_ratio(row.ratio) if timed else reason,
         "Noise": f"±{row.noise:.1%}" if timed else "",
-        "Verdict": _SIGNS.get(row.verdict, "") + only_built.get(row.verdict, row.verdict),
+        "Verdict": _SIGNS.get(row.verdict, "") + words.get(row.verdict, row.verdict),
         "Cause": row.cause if row.verdict in _SIGNS else "",
         "In the code": code,
         "What changed": reason or code,

@@ -101,7 +101,7 @@ def _changes(comparison: Comparison | None) -> dict[str, Any]:
     if comparison is None:
         return {"mood": "unknown", "rows": [], "changed": 0, "notes": []}
     rows = comparison.rows[comparison.rows["verdict"] != "same"]
-    sound = "unknown" if comparison.verdict.startswith("No baseline") else "good"
+    sound = "good" if comparison.gate == "passed" else "unknown"
     return {
         "mood": "bad" if comparison.has_regression else sound,
         "rows": to_records(rows.head(_MOST_ROWS)),

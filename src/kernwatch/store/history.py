@@ -15,8 +15,8 @@ from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.store.database import Connection
 from kernwatch.store.queries import runs_in
 
-_USABLE = "status = 'ok' AND suspect IS NULL AND time_us > 0 AND isfinite(time_us)"
-_STATE = f"""CASE WHEN {_USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
+USABLE = "status = 'ok' AND suspect IS NULL AND time_us > 0 AND isfinite(time_us)"
+_STATE = f"""CASE WHEN {USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
              WHEN suspect IS NULL THEN 'invalid' ELSE 'suspect' END"""
 _STATE_INDEX = " ".join(f"WHEN '{state}' THEN {index}" for index, state in enumerate(STATES))
 _NAMED = {"clock": "clock", "card": "card", "reason": "coalesce(reason, suspect)"}
@@ -38,7 +38,7 @@ def read_cells(
     fetched = connection.execute(
         f"""SELECT run_key, kernel_key,
                 (CASE {_STATE} {_STATE_INDEX} ELSE 0 END)::TINYINT AS status,
-                CASE WHEN {_USABLE} THEN time_us ELSE 'NaN' END AS time,
+                CASE WHEN {USABLE} THEN time_us ELSE 'NaN' END AS time,
                 coalesce(noise, 'NaN')::FLOAT AS noise, {_SETUP} AS setup, {coded}
             FROM results WHERE {where}"""
     ).fetchnumpy()

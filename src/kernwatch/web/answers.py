@@ -17,8 +17,6 @@ from kernwatch.web import compare_sides
 from kernwatch.web.view import SCOPE_KEYS, View
 
 _FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
-# In JSON, worse code is `unclear`.
-_VERDICTS = [verdict for verdict in VERDICTS if verdict != "worse"]
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -34,7 +32,7 @@ def _results(view: View) -> list[dict[str, Any]]:
 
 
 def _compare(view: View) -> dict[str, Any]:
-    verdict = view.get("verdict") and view.one_of("verdict", ("all", *_VERDICTS), "all")
+    verdict = view.get("verdict") and view.one_of("verdict", ("all", *VERDICTS), "all")
     comparison = compare_sides.load(view)
     if comparison is None:
         raise InputError("There is no baseline: nothing was measured before the head.")

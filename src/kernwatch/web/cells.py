@@ -81,6 +81,8 @@ def _verdict(row: Row) -> object:
     verdict, ratio = row["verdict"], row["ratio"]
     if verdict in ("slower", "faster") and ratio:
         return change(ratio)
+    if row.get("gate") == "unchecked":
+        return muted(f"Unchecked: {row['unchecked']}")
     if verdict == "same" and not ratio:
         return verdict_label("untimed")
     if verdict == "unclear" and row["explanation"] and not row["clock"]:

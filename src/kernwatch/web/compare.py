@@ -114,9 +114,11 @@ def kernels(view: View, comparison: Comparison) -> None:
     group = rows["verdict"].mask((rows["verdict"] == "same") & rows["ratio"].isna(), "untimed")
     only_built = rows["clock"].isna() & rows["explanation"].notna()
     group = group.mask((group == "unclear") & only_built, "rebuilt")
+    group = group.mask(rows["gate"] == "unchecked", "unchecked")
     differ = ~group.isin(["same", "untimed"])
     groups = {
         "": ("All that differ", differ),
+        "unchecked": ("Unchecked", group == "unchecked"),
         **{key: (name, group == key) for key, name in VERDICT_NAMES.items()},
         "all": ("All", group.notna()),
     }
