@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import runpy
 import string
 
 import duckdb
@@ -103,3 +104,15 @@ def test_a_build_that_failed_for_want_of_a_variable_is_tried_again(
         cli(*build, *store, status=None)
         (row,) = cli("results", *store, "--format", "json").json()
         assert row["status"] == outcome
+
+
+def test_a_bisections_build_command_has_its_logins_and_shows_none(cli, secrets, tmp_path):
+    scratch = runpy.run_path(str(paths.ROOT / "benchmarks/bisect_scratch.py"))
+    commits = scratch["make_repository"](tmp_path / "repo", 2, harmless=set(), slow=1)
+    command = 'env; echo "cannot log in with $GH_PAT or $FAULTY_A"; exit 1'
+    where = "--repo", tmp_path / "repo", "--build-command", command, *SMALL
+    done = cli("bisect", *commits, *where, "--codegen", "code_hash", "--target", "cpu", status=3)
+    assert "cannot log in with *** or ***" in done.err
+    texts = {file.name: text for file, text in contents(tmp_path)} | {"": done.out + done.err}
+    assert "PGPASSWORD=***" in texts["build.log"]
+    assert not [name for name, text in texts.items() if any(piece in text for piece in secrets)]

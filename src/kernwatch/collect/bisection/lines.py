@@ -124,6 +124,7 @@ class GitLine:
             "PATH": f"{home / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         }
         log = home.parent / "build.log"
+        log.touch(0o600)  # It is masked only once the command has ended.
         with log.open("wb") as file:
             process = subprocess.Popen(
                 self._command,
@@ -144,8 +145,10 @@ class GitLine:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            output = redact_output(log.read_text(encoding="utf-8", errors="replace"))
+            log.write_text(output, encoding="utf-8")
         if status:
-            tail = redact_output(log.read_text(errors="replace")).splitlines()[-_LOG_LINES:]
+            tail = output.splitlines()[-_LOG_LINES:]
             raise JobError("\n".join([f"the build command exited with status {status}", *tail]))
 
 
