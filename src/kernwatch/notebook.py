@@ -68,6 +68,7 @@ class Notebook:
 
     def alerts(self, *, all: bool = False, **filters: Filter) -> pd.DataFrame:
         """One row for each open or acknowledged alert; `all=True` adds the rest."""
+        self._store.require_history()
         found = alerts.list_alerts(self._store, *_split(filters), include_closed=all)
         return _frame(alerts.alert_records(self._store, found), _ALERT_COLUMNS)
 

@@ -47,6 +47,7 @@ def alerts(
     from kernwatch.query.alerts import alert_records, get_alert, list_alerts
 
     store, scope = reading.open()
+    store.require_history()
     if alert_id:
         found = [get_alert(store, alert_id)]
     else:

@@ -136,6 +136,7 @@ def _send(
 def _news(store: "Store", scope: "Scope", channel: str, unconfirmed: bool) -> list[Alert]:
     from kernwatch.query.untold import untold_alerts
 
+    store.require_history()
     untold = untold_alerts(store, scope, channel)
     alerts = [alert for alert in untold if alert.confirmed or unconfirmed]
     if waiting := len(untold) - len(alerts):

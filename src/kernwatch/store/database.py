@@ -1,5 +1,6 @@
 """Opening the store. Connections are short, so that readers and the writer take turns."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
@@ -67,6 +68,15 @@ class Store:
             is_foreign = self.exists and not is_duckdb_file(self.path)
         if is_foreign:
             raise not_a_store(self.path, damaged=self.journal_folder.is_dir())
+
+    def require_history(self) -> None:
+        """Asked before alerts are shown or sent: without the earlier runs, all would seem well."""
+        is_gone = not self.exists and self.logbook_folder.is_dir()
+        if is_gone or os.path.exists(self.loss_mark):  # noqa: PTH110
+            raise JobError(
+                f"The file {self.path} was lost, and the runs from before are only in its journal. "
+                "`kernwatch rebuild` brings them back."
+            )
 
     def require_writable(self) -> None:
         """Asked before a long job. A store that is only busy will do: the journal can wait."""

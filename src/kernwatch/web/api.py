@@ -72,6 +72,7 @@ async def _answer(name: str, request: Request) -> Response:
 
 
 def _ask(name: str, parameters: dict[str, list[str]], store: Store) -> object:
+    store.require_history()
     return QUESTIONS[name].answer(View(name, store, parameters))
 
 

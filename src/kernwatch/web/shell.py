@@ -57,6 +57,7 @@ def run_page(
     if ignored := sorted(given.keys() - known):
         notice(f"This page has no {', '.join(ignored)} filter, so that part of the link is unused.")
     try:
+        store.require_history()
         (_welcome if view.all_runs.empty else draw)(view)
     except KernwatchError as error:
         if not view.has_headline:
