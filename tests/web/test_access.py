@@ -37,13 +37,12 @@ SERVED = [
 FOREIGN = ["example.org", "localhost.example.org", "127.0.0.1.example.org:1", "gpu-1.example.org"]
 
 
-def statuses(address, **headers):
+def statuses(client, **headers):
     """Of a page, the API and the websocket."""
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
-    with httpx.Client(base_url=address, headers=headers, timeout=120, trust_env=False) as client:
-        plain = [client.get(route).status_code for route in ("/runs", "/api/results")]
-        with client.stream("GET", "/_stcore/stream", headers=WEBSOCKET) as upgrade:
-            return [*plain, upgrade.status_code]
+    plain = [client.get(route, headers=headers).status_code for route in ("/runs", "/api/health")]
+    with client.stream("GET", "/_stcore/stream", headers=headers | WEBSOCKET) as upgrade:
+        return [*plain, upgrade.status_code]
 
 
 @pytest.mark.parametrize(
@@ -57,20 +56,23 @@ def statuses(address, **headers):
 def test_only_the_names_that_it_is_served_under(serve, story_store, tmp_path, command):
     (settings := tmp_path / "kernwatch.toml").write_text(SETTINGS)
     variables = {"KERNWATCH_CONFIG": str(settings), "STREAMLIT_SERVER_ALLOWED_HOSTS": "theirs"}
-    with serve(story_store, command, **variables) as address:
+    with (
+        serve(story_store, command, **variables) as address,
+        httpx.Client(base_url=address, timeout=120, trust_env=False) as client,
+    ):
         for name in [*SERVED, "theirs"]:
-            assert statuses(address, Host=name) == [200, 200, 101], name
-            assert statuses(address, X_Forwarded_Host=name) == [200, 200, 101], name
+            assert statuses(client, Host=name) == [200, 200, 101], name
+            assert statuses(client, X_Forwarded_Host=name) == [200, 200, 101], name
         for name in FOREIGN:
-            assert statuses(address, Host=name, Origin=f"http://{name}") == [403] * 3, name
-            assert statuses(address, X_Forwarded_Host=f"gpu-1, {name}") == [403] * 3, name
+            assert statuses(client, Host=name, Origin=f"http://{name}") == [403] * 3, name
+            assert statuses(client, X_Forwarded_Host=f"gpu-1, {name}") == [403] * 3, name
         for name in ("", "example.org@localhost", "[", "localhost:x"):
-            assert statuses(address, Host=name) == [400, 400, 403], name
-        refusal = httpx.get(address, headers={"Host": "example.org:1"}, trust_env=False).json()
+            assert statuses(client, Host=name) == [400, 400, 403], name
+        refusal = client.get("/api/results", headers={"Host": "example.org:1"}).json()
         assert re.search(r"example\.org\. .* allowed_hosts in kernwatch\.toml", refusal["error"])
 
         settings.write_text("allowed_hosts = [")
-        assert statuses(address, Host="gpu-1") == [503, 503, 403]
+        assert statuses(client, Host="gpu-1") == [503, 503, 403]
 
 
 @pytest.mark.parametrize(
@@ -131,6 +133,7 @@ def documented_secrets(dashboard, provider):
     return text.replace("https://accounts.google.com", provider).replace("CLIENT_ID", CLIENT)
 
 
+@pytest.mark.slow
 def test_the_documented_login(serve, story_store, browser, tmp_path):
     store = Store(shutil.copyfile(story_store.path, tmp_path / "login.duckdb"))
     update_alerts(store)
