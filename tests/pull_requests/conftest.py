@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+import quiet_main
 from kernwatch.model.run import Checkpoint
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -68,3 +69,25 @@ def push(store):
         return sha(name)
 
     return add
+
+
+@pytest.fixture(scope="session")
+def quiet_store(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("quiet") / "main.duckdb")
+    ingest(store, map(quiet_main.made, range(1, 13)))
+    return store
+
+
+@pytest.fixture
+def gate(quiet_store, db, cli):
+    """Adds runs to twelve quiet nights, gates #7, and gives the JSON."""
+    shutil.copy(quiet_store.path, db)
+
+    def run(*runs, status, flags=()):
+        ingest(Store(db), runs)
+        done = cli(
+            "compare", "--pr", 7, "--fail-on-regression", "--format", "json", *flags, status=status
+        )
+        return done.json() if done.out else done.err
+
+    return run

@@ -70,6 +70,8 @@ def outcomes(
         pairs.unchanged & ((head == BUILT) | ((base == BUILT) & (head == OK))),
         # It gave no time before, so it cannot have got worse.
         np.isin(base, (NOT_RUN, UNSUPPORTED, *FAILED)) | ((base == INVALID) & (head == INVALID)),
+        # Nor did it in another tool's files, which cannot be collected again.
+        np.isin(base, (SUSPECT, INVALID)) & grid.imported,
     )
     passed = np.any(evidence, axis=0) & ~other_clock
     gate = np.select(

@@ -13,6 +13,7 @@ from kernwatch.model.run import FAILURES
 from kernwatch.model.units import count_of, format_ratio
 
 SLOWER_OVERALL = float(np.log(1.02))
+_DOUBTED = ("suspect", "invalid")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def left_out(rows: pd.DataFrame) -> Iterator[str]:
         elif base in FAILURES and head in FAILURES:
             yield "failing on both sides"
         else:
-            doubted = (status for status in (base, head) if status in ("suspect", "invalid"))
+            doubted = (status for status in (base, head) if status in _DOUBTED)
             other = "on different clocks" if head == "ok" or unchecked == OTHER_CLOCK else None
             other = "only built" if "built" in (base, head) else other
             yield next(doubted, other or "unsupported")
@@ -56,8 +57,8 @@ def unchecked_counts(rows: pd.DataFrame) -> dict[str, int]:
 def has_baseline(rows: pd.DataFrame, coverage: Coverage) -> bool:
     """Whether every device has a base, and some kernel that the head ran worked on one side."""
     ran = rows[rows["head_status"] != "not_run"]
-    worked = ~ran["base_status"].isin(("not_run", "unsupported", "invalid", *FAILURES))
-    held = worked | (ran["verdict"] == "fixed") | ran["unchecked"].notna()
+    held = ran["base_status"].isin(("ok", "built")) | ran["verdict"].isin(("fixed", "broken"))
+    held |= ran["unchecked"].notna()
     return bool(held.any()) and not coverage.no_baseline
 
 
@@ -86,14 +87,15 @@ def summary(rows: pd.DataFrame, coverage: Coverage) -> str:
         )
     counts, slower = rows["verdict"].value_counts(), rows["verdict"] == "slower"
     unclear = (rows["verdict"] == "unclear") & (rows["gate"] == PASSED)
+    new = (rows["verdict"] == "added") | (unclear & rows["base_status"].isin(_DOUBTED))
     rest = {
         "slower by the machine": (slower & (rows["cause"] == "machine")).sum(),
         "slower by noise": (slower & (rows["cause"] == "noise")).sum(),
         **{word: counts.get(word, 0) for word in ("faster", "fixed")},
-        "unclear": (unclear & ~only_built).sum(),
+        "unclear": (unclear & ~only_built & ~new).sum(),
         "with other new code": (unclear & only_built).sum(),
         "skipped as identical": (rows["head_status"] == IDENTICAL).sum(),
-        "with no baseline": 0 if coverage.no_baseline else counts.get("added", 0),
+        "with no baseline": 0 if coverage.no_baseline else new.sum(),
         "not run": (rows["head_status"] == "not_run").sum(),
     }
     others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)

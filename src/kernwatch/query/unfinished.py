@@ -12,6 +12,8 @@ def unfinished_jobs(store: Store, base: pd.DataFrame, head: pd.DataFrame) -> lis
 
     A job is a run, or the runs that are shards of one selection, a shard's second try included.
     """
+    if ((head["state"] == "complete") & (head["kernels"] >= head["planned"])).all():
+        return []
     parts = _read_parts(store, pd.concat([base, head]))
     of_base, of_head = (parts[parts["run_key"].isin(side["run_key"])] for side in (base, head))
     jobs = [(own, _missing_shards(own, of_base)) for _, own in of_head.groupby("job")]
