@@ -74,11 +74,8 @@ def outcomes(
         np.isin(base, (SUSPECT, INVALID)) & grid.imported,
     )
     passed = np.any(evidence, axis=0) & ~other_clock
-    gate = np.select(
-        [head == NOT_RUN, regressed, passed],
-        [None, REGRESSION, PASSED],
-        np.array(UNCHECKED, object),
-    )
+    gate = np.select([regressed, passed], [REGRESSION, PASSED], UNCHECKED).astype(object)
+    gate[head == NOT_RUN] = None
     whys = {
         OTHER_CLOCK: other_clock,
         "with an invalid time": head == INVALID,
@@ -88,6 +85,6 @@ def outcomes(
         "much slower but too noisy to tell": too_noisy,
     }
     why = np.select(list(whys.values()), list(whys), "with no usable time on the base")
-    return pd.DataFrame(
-        {"gate": gate, "unchecked": np.where(gate == UNCHECKED, why, None)}, dtype=object
-    )
+    unchecked = why.astype(object)
+    unchecked[gate != UNCHECKED] = None
+    return pd.DataFrame({"gate": gate, "unchecked": unchecked}, dtype=object)
