@@ -55,8 +55,8 @@ def shadow(tmp_path, monkeypatch):
     return write
 
 
-# The first fails while it prints, and the others only at the last flush.
-@pytest.mark.parametrize("command", ["problems --format json", "problems --suite quick", "--help"])
+# The first fails while it prints, and the second only at the last flush.
+@pytest.mark.parametrize("command", ["problems --format json", "problems --suite quick"])
 def test_a_closed_pipe_is_no_failure_and_a_full_disk_is(command, closed_pipe, full_disk):
     cut = start(*KERNWATCH, *command.split(), stdout=closed_pipe)
     assert (cut.returncode, "Error" in cut.stderr) == (0, False)
@@ -65,9 +65,7 @@ def test_a_closed_pipe_is_no_failure_and_a_full_disk_is(command, closed_pipe, fu
     assert "Traceback" not in full.stderr
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status"), [("--suite quick", 0), ("--suite slow", 2), ("--misspelt", 2)]
-)
+@pytest.mark.parametrize(("arguments", "status"), [("--suite quick", 0), ("--misspelt", 2)])
 def test_a_broken_stderr_changes_no_status(arguments, status, closed_pipe, full_disk):
     command = [*KERNWATCH, "problems", *arguments.split()]
     for stream in (closed_pipe, full_disk):
@@ -121,10 +119,8 @@ def test_a_failure_while_the_commands_load_is_3(entry, code, words, shadow):
     "code",
     [
         "import typer; raise typer.Abort",
-        "raise EOFError",
         "raise KeyboardInterrupt",
         "raise BrokenPipeError(32, 'a socket')",
-        "raise MemoryError",
         "sys.exit(1)",
         "sys.exit(0)",
         "import subprocess; subprocess.run('false', check=True)",

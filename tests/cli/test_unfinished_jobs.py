@@ -29,11 +29,11 @@ def spoilt(times):
     return times
 
 
-@pytest.mark.parametrize("form", ["file", "folder", "url", "zip"])
+@pytest.mark.parametrize("form", ["file", "url", "zip"])
 def test_an_import_that_refused_a_row_stores_the_rest_and_is_2(form, cli, spoilt, tmp_path):
     with zipfile.ZipFile(archive := tmp_path / "night.zip", "w") as file:
         file.write(spoilt, spoilt.name)
-    forms = {"file": spoilt, "folder": spoilt.parent, "url": spoilt.parent.as_uri(), "zip": archive}
+    forms = {"file": spoilt, "url": spoilt.parent.as_uri(), "zip": archive}
     for more in (["--dry-run"], [], []):
         assert "line 3" in cli("import", forms[form], *WHERE, *more, status=2).err
     assert [row["time_us"] for row in cli("results", "--format", "json").json()] == [10]

@@ -76,7 +76,7 @@ def problem_of(cells: Cells) -> Problem:
 
 def tags_of(cells: Cells) -> tuple[str, ...]:
     """From both columns: names with commas between them, or the JSON list that kernwatch writes."""
-    tags = []
+    tags: list[object] = []
     for name in _TAG_COLUMNS:
         text = unguarded(cells.get(name, ""))
         is_list = text.startswith("[" if name == "tags" else '["')
