@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from kernwatch.analysis.ledger import Ledger, Window, revise
+from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import JobError
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.hashing import digest
@@ -19,9 +20,10 @@ from kernwatch.store import alerts as stored
 from kernwatch.store.alerts import Cover
 from kernwatch.store.database import Store
 from kernwatch.store.hiding import read_hidden_runs
+from kernwatch.store.queries import read_names
 
 # Raise this when the rules change, so that stored alerts are worked out again.
-RULES = 3
+RULES = 2
 REVISED_NIGHTS = 60
 """New results may revise the alerts of this many nights before them."""
 CONTEXT_NIGHTS = 40
@@ -57,7 +59,9 @@ def _update(store: Store, settings: AlertSettings) -> Ledger:
     with store.read() as connection:
         covered, ledger = stored.read_covers(connection), stored.read_ledger(connection)
         hidden = read_hidden_runs(connection)
-    rules = digest(RULES, settings.min_change, settings.mute)
+        has_plugins = not set(read_names(connection, "backend")) <= set(BUILT_IN)
+    # Only their alerts can have been worked out from hashes that prove nothing.
+    rules = digest(RULES, settings.min_change, settings.mute, *["proven hashes"] * has_plugins)
     revised, covers = {}, {}
     for line in list_lines(store, list_runs(store, Scope())):
         marks = line.runs[["run_key", "kernels", "commit"]].itertuples(index=False)
