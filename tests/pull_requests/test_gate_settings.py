@@ -66,7 +66,9 @@ def test_the_heads_file_does_not_count(cli, checkout, sides, before, after):
     assert cli("comment", *named, "--dry-run").out.startswith("### Regression")
 
 
-@pytest.mark.parametrize("after", [MUTE, ""])
+@pytest.mark.parametrize(
+    ("after", "sides"), [(MUTE, "--pr"), ("", "sides"), ("", "workflow")], indirect=["sides"]
+)
 def test_the_merge_bases_file_counts(cli, checkout, sides, after):
     done = cli("compare", *sides(checkout(MUTE, after)), "--fail-on-regression")
     assert done.out.startswith("9 muted regressions")
@@ -79,7 +81,18 @@ def test_the_head_cannot_name_another_store(cli, checkout, sides, db, monkeypatc
     cli("compare", *sides(repo), "--fail-on-regression", status=1)
 
 
-@pytest.mark.parametrize("how", ["shallow", "no repository", "no git", "untracked", "named"])
+@pytest.mark.parametrize(
+    ("how", "sides"),
+    [
+        ("shallow", "sides"),
+        ("shallow", "workflow"),
+        ("no repository", "--pr"),
+        ("no git", "workflow"),
+        ("untracked", "sides"),
+        ("named", "workflow"),
+    ],
+    indirect=["sides"],
+)
 def test_a_file_that_may_be_the_heads_does_not_count(cli, checkout, sides, how, monkeypatch):
     repo = checkout("", "" if how == "untracked" else MUTE)
     if how == "shallow":
