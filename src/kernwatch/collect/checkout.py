@@ -55,7 +55,14 @@ def find_commit(repo: Path, name: str) -> str:
 def checkout_commit(repo: Path, name: str) -> str:
     if re.fullmatch("0{40,}", name):
         parse_commit(name)
-    if not (commit := find_commit(repo, name)):
+    try:
+        commit = find_commit(repo, name)
+    except InputError as error:
+        raise InputError(
+            f"{error}\n{repo} is not a git checkout that git will read. Mend that, or give the "
+            "checkout of the project under test in --repo."
+        ) from error
+    if not commit:
         raise InputError(f"{repo} has no one commit {name!r}. Fetch it, or give more of its SHA.")
     return commit
 
