@@ -67,7 +67,7 @@ _SWITCH_OR_NUMBER = re.compile(
 # kernwatch's own credentials, which not even `pass_env` passes.
 _NEVER = ("KERNWATCH_TOKEN", "KERNWATCH_WEBHOOK", "SLACK_WEBHOOK_URL", "GITHUB_TOKEN", "GH_TOKEN")
 # Tells a worker the names that `pass_env` added.
-_ADDED = "KERNWATCH_ADDED_VARIABLES"
+_ADDED = "_PASS_ENV_NAMES"
 
 
 def added_variables(pass_env: Collection[str]) -> dict[str, str]:
