@@ -287,6 +287,14 @@ def test_versions_name_wave_and_its_iree(built):
     assert built[2]["iree-compiler"].startswith("3.9.0")
 
 
+def test_a_switch_that_changes_the_code_is_among_the_versions(monkeypatch):
+    monkeypatch.setattr("kernwatch.backends.wave.metadata.version", lambda name: "3.9.1")
+    monkeypatch.setenv("WAVE_DUMP_MLIR", "1")
+    assert "wave-environment" not in WAVE.compiler_versions()
+    monkeypatch.setenv("WAVE_USE_AFFINE_EXPR", "0")
+    assert WAVE.compiler_versions()["wave-environment"] == "WAVE_USE_AFFINE_EXPR=0"
+
+
 def test_wave_keeps_nothing_in_the_home_folder(built):
     assert not (built[0] / ".wave").exists()
 

@@ -31,6 +31,8 @@ _WAVE_FLAGS = (
 )
 # Wave reads this when it is imported, and would otherwise keep builds in ~/.wave.
 _NO_CACHE = {"WAVE_CACHE_ON": "0"}
+# These change the code that Wave emits, so builds with and without them are cached apart.
+_SWITCHES = ("WAVE_EMULATE_CEILDIV", "WAVE_USE_AFFINE_EXPR", "WAVE_USE_SCHED_BARRIERS")
 
 
 class WaveBackend(IreeBackend):
@@ -43,7 +45,10 @@ class WaveBackend(IreeBackend):
         return super().environment(target) | _NO_CACHE
 
     def compiler_versions(self) -> dict[str, str]:
-        return {"wave-lang": metadata.version("wave-lang"), **super().compiler_versions()}
+        versions = {"wave-lang": metadata.version("wave-lang"), **super().compiler_versions()}
+        if switches := [f"{name}={os.environ[name]}" for name in _SWITCHES if name in os.environ]:
+            versions["wave-environment"] = " ".join(switches)
+        return versions
 
     def source(self, kernel: Kernel, target: str) -> Source:
         if not target.startswith("gfx9"):
