@@ -289,6 +289,17 @@ def test_an_imported_time_is_unchecked_only_if_the_base_had_a_sound_one(cli, db)
     cli("compare", sha("c3"), sha("c4"), "--fail-on-regression", status=3)
 
 
+@pytest.mark.parametrize(("share", "status"), [(0.4, 0), (1.2, 3)])
+def test_imported_launch_overhead_passes_only_while_it_is_small(cli, db, share, status):
+    added_us = share * min(kernel.usual_us for kernel in KERNELS)
+    slower = {kernel: 1 + added_us / kernel.usual_us for kernel in KERNELS}
+    options = {"changes": each(KERNELS, {"code_hash": None}), "canaries": None, "kind": "imported"}
+    ingest(Store(db), [made(1, **options), made(2, slower, **options)])
+    done = cli("compare", sha("c1"), sha("c2"), "--fail-on-regression", status=status)
+    assert "slower by the machine" in done.out
+    assert ("may be launch overhead" in done.out) == bool(status)
+
+
 def test_a_plugins_stand_in_hash_makes_no_machine_alert_but_its_binarys_does(gate, db):
     ingest(Store(db), [made(day, each(PLUGIN, 50)) for day in (13, 14, 15)])
     assert [(a.kind, a.cause) for a in alerts(Store(db))] == [("regression", "unknown")]

@@ -63,8 +63,11 @@ def outcomes(
     regressed |= (verdicts == "slower") & ~np.isin(causes, EXCUSES)
     only_built = (base == BUILT) & (head == BUILT) & (not grid.measured)
     lost_statistics = (pairs.base(grid.stats) > 0) & (pairs.head(grid.stats) == 0)
+    # With no canary to ask, a large one may as well be the project's own runtime.
+    seeming_overhead = grid.imported & (causes == "machine") & ~pairs.unchanged
+    seeming_overhead &= pairs.move > INFERRED_LIMIT
     evidence = (
-        pairs.timed & ~too_noisy,
+        pairs.timed & ~too_noisy & ~seeming_overhead,
         only_built & ~lost_statistics,
         # One side skipped it, and the other has the same binary and runtime.
         pairs.unchanged & ((head == BUILT) | ((base == BUILT) & (head == OK))),
@@ -83,6 +86,7 @@ def outcomes(
         "with no code statistics": only_built,
         "never timed": head == BUILT,
         "much slower but too noisy to tell": too_noisy,
+        "much slower by what may be launch overhead": seeming_overhead,
     }
     why = np.select(list(whys.values()), list(whys), "with no usable time on the base")
     unchecked = why.astype(object)
