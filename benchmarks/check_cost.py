@@ -22,6 +22,8 @@ from kernwatch.model.run import Measurement
 
 
 class NoChecker:
+    alternates = True
+
     def __init__(self, problem, device, seed) -> None:
         self.inputs = make_inputs(problem, device, seed)
 

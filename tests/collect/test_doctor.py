@@ -97,3 +97,12 @@ def test_on_a_cpu_the_report_has_its_numbers_and_no_secret(cli, monkeypatch):
 
 def test_the_flush_can_be_switched_off_only_for_its_test(cli):
     assert "--measure" in cli("doctor", "--no-flush", status=2).err
+
+
+@pytest.mark.slow
+def test_a_named_backend_that_does_not_run_here_is_not_passed_over(cli):
+    done = cli("doctor", "--device", "cpu", "--backend", "cublas")
+    assert any(
+        line.startswith("warning") and "does not run on cpu" in line
+        for line in done.out.splitlines()
+    )

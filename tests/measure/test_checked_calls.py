@@ -1,5 +1,6 @@
 """Every call of a kernel is checked, the timed ones too. On a machine with a GPU, these use it."""
 
+import functools
 import re
 from dataclasses import replace
 
@@ -52,7 +53,7 @@ def test_a_right_kernel_is_timed(worker, problem, fault):
     result = measure(worker, problem, fault)
     assert (result.status, result.reason, result.suspect) == ("ok", None, None)
     assert result.time_us > 0
-    assert ("copies an input" in (result.note or "")) == (fault == "repacks")
+    assert ("copies an input" in (result.note or "")) == (fault in ("repacks", "owns_its_buffers"))
 
 
 @pytest.mark.parametrize("types", ["f16-f32-f16", "bf16-f32-bf16", "i8-i32-i32", "i8-i32-i8"])
@@ -66,7 +67,8 @@ def test_other_types_both_ways(worker, types):
     ("fault", "words"),
     [
         ("accumulates", "each call must overwrite all of it"),
-        ("skips_a_tile", r"right in its first call, but not in all \d+: 1,024 of 585,216 values"),
+        ("skips_a_tile", r"first call, but not in some of the next \d+: 1,024 of 585,216 values"),
+        ("remembers", "not in its second: .* Its input A changes sign between calls"),
         ("clears_an_input", "it writes to its input B"),
     ],
 )
@@ -85,6 +87,13 @@ def test_a_kernel_that_goes_wrong_in_a_later_round_loses_its_earlier_time(worker
     tired = True
     second = worker.time(first)
     assert (first.status, second.status, second.time_us) == ("ok", "wrong", None)
+
+
+def test_a_time_that_no_check_can_vouch_for_is_suspect(worker, monkeypatch):
+    opaque = functools.partial(plugin.owns_its_buffers, calls=2, handle=id)
+    monkeypatch.setitem(plugin.WRONG, "opaque", opaque)
+    assert "copies both an input and its output" in measure(worker, PROBLEMS[0], "opaque").suspect
+    assert measure(worker, PROBLEMS[0], "none").suspect is None
 
 
 def test_an_output_that_changes_its_size_is_wrong(worker, monkeypatch):

@@ -86,7 +86,13 @@ def test_fills_count_and_the_flush_and_the_check_do_not(gpu):
     result = start()()
     assert (result.clock, result.time_us, result.events) == ("profiler", 14, 2)
     assert result.device_kernels == ["__amd_rocclr_fillBufferAligned", "main_dispatch_0"]
-    assert result.code_hash
+
+
+@pytest.mark.parametrize("is_library", [True, False])
+def test_only_a_library_gets_a_stand_in_hash(gpu, monkeypatch, is_library):
+    monkeypatch.setattr(TwoDispatches, "runtime_versions", lambda _: {"blas": "1"})
+    monkeypatch.setattr(TwoDispatches, "is_library", is_library)
+    assert bool(start()().code_hash) == is_library
 
 
 def test_a_window_that_lost_events_is_taken_again(gpu):

@@ -1,7 +1,9 @@
 """A real backend whose kernels give wrong results, at once or only later."""
 
+import collections
 import functools
 import itertools
+import math
 import random
 
 from kernwatch.backends import Backend, Kernel, Launch
@@ -22,7 +24,8 @@ class Miscomputing(Backend):
             return TorchBackend().load(Kernel(kernel.problem, "torch"), tensors, card, None).call
 
         fault = kernel.params.get("fault", "none")
-        return Launch((WRONG | HARMLESS)[fault](bind, inputs, kernel.problem))
+        made = (WRONG | HARMLESS)[fault](bind, inputs, kernel.problem)
+        return made if isinstance(made, Launch) else Launch(made)
 
 
 def counted(body):
@@ -103,6 +106,25 @@ def remembers(bind, inputs, problem):
     return lambda: once().clone()
 
 
+def lags(bind, inputs, problem):
+    """Double buffering gone wrong: it hands out the result of two calls ago."""
+    right, results = bind(inputs), collections.deque(maxlen=3)
+
+    def call(number):
+        results.append(right())
+        return results[0 if number > 2 else -1].clone()
+
+    return counted(call)
+
+
+def owns_its_buffers(bind, inputs, problem, calls=math.inf, handle=lambda buffer: buffer):
+    """It uploads when loaded and downloads in `output`, and works for so many calls."""
+    right = repacks(bind, inputs, problem)
+    buffer = right().contiguous()
+    call = counted(lambda number: handle(buffer.copy_(right()) if number <= calls else buffer))
+    return Launch(call, lambda _: buffer.clone())
+
+
 def repacks(bind, inputs, problem):
     return bind([tensor.clone() for tensor in inputs])
 
@@ -143,10 +165,13 @@ WRONG = {
     "stops_working": lambda bind, inputs, problem: functools.cache(bind(inputs)),
     "remembers": remembers,
     "repacks_and_stops": repacks_and_stops,
+    "lags": lags,
+    "owns_its_buffers_and_stops": functools.partial(owns_its_buffers, calls=2),
 }
 HARMLESS = {
     "none": lambda bind, inputs, problem: bind(inputs),
     "repacks": repacks,
+    "owns_its_buffers": owns_its_buffers,
     "reuses_its_output": reuses_its_output,
     "uses_atomics": uses_atomics,
 }

@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 
 _NO_TIME = (
     "--time-budget ran out before anything was measured. The builds so far are cached; give it "
-    "more time, or select fewer kernels."
+    "more time, select fewer kernels, or start it when the card is free."
 )
 
 

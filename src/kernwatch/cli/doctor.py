@@ -51,7 +51,7 @@ def doctor(
             cards = choose_cards(device, gpus)
         except JobError as error:
             cards = []
-            fix = "Mend what this names. Building needs no GPU: see `kernwatch build`."
+            fix = "Follow that advice, or give --device cpu. `kernwatch build` needs no GPU."
             yield DoctorCheck("device", "failed", str(error), fix=fix)
         chosen = choose_clock(clock, cards[0] if cards else None)
         yield from Doctor(

@@ -18,7 +18,7 @@ from kernwatch.backends.registry import instantiate
 from kernwatch.backends.torch import ops
 from kernwatch.measure import gpus, host, sampling
 from kernwatch.measure.check import Verdict, make_inputs
-from kernwatch.measure.checker import Checker, bytes_needed
+from kernwatch.measure.checker import Checker, bytes_needed, is_poisoned, poison
 from kernwatch.measure.clocks import After, Call, open_card
 from kernwatch.measure.trace import LostEvents, NoEvents
 from kernwatch.measure.worker import describe, shorten
@@ -38,6 +38,10 @@ _CANARIES = {
 # How the BLAS libraries say, through torch, that they have no kernel for a problem.
 _LIBRARY_REFUSALS = ("STATUS_NOT_SUPPORTED", "not supported for ROCm")
 _STATIC_INPUTS = "it copies an input when it is loaded, which is not in its time"
+_UNCHECKABLE = (
+    "its calls cannot be told from ones that do nothing, since it copies both an input and its "
+    "output. Have `call` read the given inputs, or return its output buffer"
+)
 
 
 class _Failed(Exception):
@@ -68,6 +72,7 @@ class Bench:
             self._profiler_fault = f"the {self._clock} clock is in use"
         self._profiler_fault = self._profiler_fault or self._clocks.start_profiler()
         self._loaded: tuple[Launch, Checker] | None = None
+        self._checkable = True
 
     def check(self, planned: Measurement, folder: str | None) -> Measurement:
         self._release()
@@ -90,7 +95,7 @@ class Bench:
         assert self._loaded is not None
         launch, checker = self._loaded
         fallback = "events" if self._backend.on_torch_stream else "host"
-        clock, suspect = clock or self._clock, None
+        clock, suspect = clock or self._clock, None if self._checkable else _UNCHECKABLE
         clock = fallback if clock == "events" else clock
         try:
             timing = self._time(launch.call, clock or "profiler", self._record)
@@ -174,7 +179,7 @@ class Bench:
         if not self._check_call().reason:
             return second, note
         checker.reset(alternate=False)
-        if self._check_call().reason:
+        if self._check_call(self._record_and_probe).reason:
             return second, note
         return checker.verdict(), "; ".join(filter(None, [note, _STATIC_INPUTS]))
 
@@ -184,21 +189,32 @@ class Bench:
         self._clocks.synchronize()
         with self._survivable(Exception):
             launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
-        self._loaded = launch, checker
+        self._loaded, self._checkable = (launch, checker), True
         return launch
 
-    def _check_call(self) -> Verdict:
+    def _check_call(self, after: After | None = None) -> Verdict:
         assert self._loaded is not None
         launch, checker = self._loaded
         self._clocks.synchronize()
         with self._survivable(torch.OutOfMemoryError):
-            self._clocks.wall_us(launch.call, self._record)
+            self._clocks.wall_us(launch.call, after or self._record)
             return checker.verdict()
 
     def _record(self, result: Any) -> None:
         assert self._loaded is not None
         launch, checker = self._loaded
         checker.record(launch.output(result))
+        # With inputs that never change, only this shows a call that wrote nothing.
+        if not checker.alternates and isinstance(result, torch.Tensor):
+            with torch.inference_mode():
+                poison(result)
+
+    def _record_and_probe(self, result: Any) -> None:
+        """Finds out whether overwriting the output reaches the kernel's own buffer."""
+        assert self._loaded is not None
+        self._record(result)
+        self._clocks.synchronize()
+        self._checkable = is_poisoned(self._loaded[0].output(result))
 
     @contextmanager
     def _survivable(self, harmless: type[Exception]) -> Iterator[None]:

@@ -25,6 +25,15 @@ _INPUT_NAMES = {Gemm.op: ("A", "B"), Conv.op: ("image", "filter"), Attention.op:
 _INTEGER_POISON = 0x5A
 
 
+def poison(output: Tensor) -> None:
+    output.fill_(math.nan if output.is_floating_point() else _INTEGER_POISON)
+
+
+def is_poisoned(output: Tensor) -> bool:
+    some = output.flatten()[:64].float()
+    return bool((some.isnan() | (some == _INTEGER_POISON)).all())
+
+
 def bytes_needed(problem: Problem) -> int:
     """The inputs twice, and the output with a backend's copy of it and its two bounds."""
     return 2 * problem.bytes + 2 * problem.output.bytes + min(WORKSPACE_BYTES, 16 * problem.bytes)
@@ -44,7 +53,7 @@ class Checker:
         """Forget all calls. Without `alternate`, the inputs stay as they were made."""
         if self._negated:
             self.negate()
-        self._alternate = alternate
+        self.alternates = alternate
         self._calls = 0
         self._bounds: Tensor | None = None
         self._first: Verdict | None = None
@@ -78,8 +87,9 @@ class Checker:
             low, high = self._bounds
             torch.minimum(low, values, out=low)
             torch.maximum(high, values, out=high)
-        output.fill_(math.nan if output.is_floating_point() else _INTEGER_POISON)
-        if self._alternate:
+        poison(output)
+        # The Thue-Morse sequence has no period, so a result that is any number of calls old shows.
+        if self.alternates and self._calls.bit_count() % 2 != self._negated:
             self.negate()
 
     @torch.inference_mode()
@@ -95,9 +105,13 @@ class Checker:
         verdict = check_values(self._problem, self._originals, self._bounds)
         if verdict.reason is None:
             return verdict
-        reason = f"right in its first call, but not in all {self._calls}: {verdict.reason}"
+        later = "its second" if self._calls == 2 else f"some of the next {self._calls - 1}"
+        reason = f"right in its first call, but not in {later}: {verdict.reason}"
         if verdict.error is None:
             reason += ". It is filled with NaN between calls, so each call must overwrite all of it"
+        elif self._calls == 2 and self.alternates:
+            name = _INPUT_NAMES[self._problem.op][linear_input(self._problem)]
+            reason += f". Its input {name} changes sign between calls, so each call must read it"
         return Verdict(verdict.error, reason)
 
     def _changed_input(self) -> str | None:

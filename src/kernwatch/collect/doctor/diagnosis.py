@@ -77,6 +77,10 @@ class Doctor:
                     f"`kernwatch doctor --backend {name}` installs it into a toolchain and tries it"
                 )
                 yield DoctorCheck(name, "info", f"not installed; {fix}")
+        for name in self.backends if cards else ():
+            if cards[0].vendor not in get_backend(name).vendors:
+                fix = "Leave it out of --backend, or try it on a card that it is made for."
+                yield DoctorCheck(name, "warning", f"does not run on {cards[0].target}", fix=fix)
         for card in cards:
             with lock_cards([card], self.say):
                 yield from self._try_card(card, chosen)

@@ -41,7 +41,11 @@ def check_timing(card: Card, clock: str | None, flush: bool) -> Iterator[DoctorC
         with _start(card) as worker:
             for fallback in ("host",) if card.vendor == "cpu" else ("events", "host"):
                 yield _spin(worker, card, fallback)
-            yield judge_flush(card, worker.call("read_us", flush, timeout=_SECONDS))
+            check = judge_flush(card, worker.call("read_us", flush, timeout=_SECONDS))
+            if not flush:
+                fix = check.fix and "Leave out --no-flush."
+                check = replace(check, detail=f"with --no-flush, {check.detail}", fix=fix)
+            yield check
     except WorkerError as error:
         fix = f"Check the driver and the card's free memory. If it lasts, {_REPORT}."
         yield DoctorCheck(f"{card.label} timing", "failed", str(error), error.log or None, fix)

@@ -158,7 +158,7 @@ def _tell_defaults(
     sheet: Sheet, defaults: Defaults, project: str | None, branch: str | None, date: str | None
 ) -> None:
     if not project:
-        sheet.assume(f"The commit is one of {defaults.project}; --project names another.")
+        sheet.assume(f"The project is taken to be {defaults.project}; --project sets it.")
     if not branch:
         sheet.assume(f"The branch is {defaults.branch}; --branch names another.")
     if not date:
