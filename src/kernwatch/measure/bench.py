@@ -104,7 +104,8 @@ class Bench:
             if clock is None and isinstance(error, NoEvents):
                 clock = fallback
             else:
-                suspect = f"{error}, so this time is from the {fallback} clock"
+                lost = f"{error}, so this time is from the {fallback} clock"
+                suspect = "; ".join(filter(None, [suspect, lost]))
         checked = _judged(checked, checker.verdict())
         if checked.status != "ok":
             return checked
