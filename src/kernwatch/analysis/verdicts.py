@@ -24,6 +24,8 @@ class Coverage:
     unfinished: Sequence[str] = ()
     # The devices on which the head has runs with nothing to be held against.
     no_baseline: Sequence[str] = ()
+    # The devices on which the base ran and the head did not.
+    only_base: Sequence[str] = ()
 
 
 def geomean(rows: pd.DataFrame) -> float | None:
@@ -80,11 +82,14 @@ def summary(rows: pd.DataFrame, coverage: Coverage) -> str:
     only_built = (rows["base_status"] == "built") & (rows["head_status"] == "built")
     only_built &= rows["gate"] == PASSED
     leads = list(_leads(rows, coverage))
+    failing = (rows["verdict"] == "added") & rows["head_status"].isin(FAILURES)
+    failing &= not coverage.no_baseline
+    gaps = [f"{count_of(int(failing.sum()), 'new kernel')} failing"] if failing.any() else []
+    if coverage.only_base:
+        gaps.append(f"not run on {', '.join(coverage.only_base)}")
     if not leads and only_built.any() and rows["ratio"].isna().all():
-        return (
-            f"No kernel stopped building or got worse code; {only_built.sum():,} built on both "
-            "sides, and none was timed."
-        )
+        built = f"{only_built.sum():,} built on both sides, and none was timed."
+        return "; ".join(["No kernel stopped building or got worse code", *gaps, built])
     counts, slower = rows["verdict"].value_counts(), rows["verdict"] == "slower"
     unclear = (rows["verdict"] == "unclear") & (rows["gate"] == PASSED)
     new = (rows["verdict"] == "added") | (unclear & rows["base_status"].isin(_DOUBTED))
@@ -95,11 +100,11 @@ def summary(rows: pd.DataFrame, coverage: Coverage) -> str:
         "unclear": (unclear & ~only_built & ~new).sum(),
         "with other new code": (unclear & only_built).sum(),
         "skipped as identical": (rows["head_status"] == IDENTICAL).sum(),
-        "with no baseline": 0 if coverage.no_baseline else new.sum(),
+        "with no baseline": 0 if coverage.no_baseline else (new & ~failing).sum(),
         "not run": (rows["head_status"] == "not_run").sum(),
     }
     others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)
-    line = "; ".join(filter(None, [*(leads or ["no regression"]), others, _overall(rows)]))
+    line = "; ".join(filter(None, [*(leads or ["no regression"]), *gaps, others, _overall(rows)]))
     return f"{line[0].upper()}{line[1:]}."
 
 

@@ -1,6 +1,7 @@
 """Which runs stand on the two sides of a comparison, and which tell their noise."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -41,6 +42,8 @@ class Matched:
     asked: str | None
     # Whether the head is off the main branch.
     proposed: bool
+    # The devices on which the base ran and the head did not.
+    only_base: Sequence[str] = ()
 
 
 def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Matched:
@@ -93,15 +96,31 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
         notes += [*note, *_partial(found)]
     if not matches:
         raise InputError(f"{base} is the only run of {head_commit[:12]}. Give two different runs.")
-    if not scope.device and (only := set(named["device"]) - set(head_runs["device"])):
-        notes.append(f"Only the base ran on {', '.join(sorted(only))}.")
     used = [match.base["commit"].iloc[0] for match in matches if len(match.base)]
+    of_base = pd.concat([named, others[others["commit"].isin(used if named.empty else [])]])
+    only = [] if scope.device else devices_lacking(of_base, head_runs)
+    if only:
+        notes.append(f"Only the base ran on {', '.join(only)}.")
     base_commit = asked if asked in used else next(iter(used), None)
     if base_reference == asked and len(set(used)) == 1:
         base_reference = used[0]
     return Matched(
-        matches, base_commit, head_commit, base_reference, head_reference, notes, asked, proposed
+        matches,
+        base_commit,
+        head_commit,
+        base_reference,
+        head_reference,
+        notes,
+        asked,
+        proposed,
+        only,
     )
+
+
+def devices_lacking(base: pd.DataFrame, head: pd.DataFrame) -> list[str]:
+    """A target that the base was only built for is no device that a timed head lacks."""
+    alike = base[base["kind"].isin(head["kind"])]
+    return sorted(set(alike["device"]) - set(head["device"]))
 
 
 def _find(store: Store, runs: pd.DataFrame, reference: str) -> pd.DataFrame:
@@ -192,8 +211,12 @@ def _past(head: pd.DataFrame, base: pd.DataFrame, trunk: pd.DataFrame) -> pd.Dat
         return base[:0]
     past = _like(trunk, head)
     past = past[(past["position"] <= base["position"].iloc[0]) & ~past["run"].isin(head["run"])]
-    night = past.groupby(["position", past["date"].dt.floor("D")]).ngroup()
-    return past[night > night.max() - PAST_NIGHTS]
+    return last_nights(past, PAST_NIGHTS)
+
+
+def last_nights(runs: pd.DataFrame, count: int) -> pd.DataFrame:
+    night = runs.groupby(["position", runs["date"].dt.floor("D")]).ngroup()
+    return runs[night > night.max() - count]
 
 
 def _earlier(

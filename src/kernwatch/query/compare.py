@@ -1,7 +1,7 @@
 """Comparing two commits, two devices or two variants."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from kernwatch.model.units import count_of
 from kernwatch.proposal import Proposal, is_checked_out
 from kernwatch.query.baselines import match_runs
 from kernwatch.query.earlier_results import load_filled_sides
-from kernwatch.query.lines import load_grid, load_sides
+from kernwatch.query.lines import load_sides
 from kernwatch.query.links import page_url
 from kernwatch.query.results import require_known_names, select_rows, with_problem_keys
 from kernwatch.query.runs import Scope, find_runs, list_runs
@@ -113,18 +113,18 @@ def compare_commits(
     parts, notes = [], [*matched.notes, *unused_settings(proposal)]
     for match in matched.matches:
         device = match.head["device"].iloc[0]
-        grid, filled = load_filled_sides(store, match.base, match.head, match.earlier)
-        past = None if match.past.empty else load_grid(store, match.past)
+        grid, past, filled = load_filled_sides(store, match)
         parts.append((device, judge_sides(grid, past, settings)))
         if filled:
             notes.append(
-                f"The base has no result for {count_of(filled, 'kernel')} on {device}, so the "
-                "last from an earlier night stands in."
+                f"The base has no result for {count_of(filled, 'kernel')} on {device}, or one from "
+                "a bad night, so the last from an earlier night stands in."
             )
     link = {"base": matched.base_reference, "head": matched.head_reference} | vars(scope)
     labels = _short(matched.base_reference), _short(matched.head_reference)
     sides = Sides("commits", matched.base_commit, matched.head_commit, labels, link)
     coverage = coverage_of(store, [(match.base, match.head) for match in matched.matches])
+    coverage = replace(coverage, only_base=matched.only_base)
     return summarise(store, sides, selection, parts, notes, coverage)
 
 

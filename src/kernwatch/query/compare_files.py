@@ -5,6 +5,7 @@ from dataclasses import replace
 from kernwatch.analysis.compare import judge_sides
 from kernwatch.errors import InputError
 from kernwatch.model.selection import Selection
+from kernwatch.query.baselines import devices_lacking
 from kernwatch.query.compare import Comparison, Sides, coverage_of, summarise
 from kernwatch.query.files import open_files
 from kernwatch.query.lines import load_sides
@@ -35,7 +36,7 @@ def compare_files(base: str, head: str, selection: Selection, device: str | None
             pairs.append((alike, own))
             grid = load_sides(files.store, alike, own)
             parts.append((key[0], judge_sides(grid, None, load_settings().alerts)))
-        coverage = coverage_of(files.store, pairs)
+        coverage = replace(coverage_of(files.store, pairs), only_base=devices_lacking(old, new))
         if files.refused[1] and any(judged.rows["gate"].isna().any() for _, judged in parts):
             lost = f"{head} lacks kernels of {base}, and rows of it were refused. Mend those."
             coverage = replace(coverage, unfinished=[*coverage.unfinished, lost])

@@ -5,21 +5,32 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from kernwatch.analysis.bad_base import without_bad_night, without_base_times
 from kernwatch.analysis.detect.arrays import Array
-from kernwatch.analysis.grid import INVALID, OK, STATES, SUSPECT, Cells, Grid, make_grid
+from kernwatch.analysis.grid import INVALID, OK, SUSPECT, Cells, Grid, make_grid
+from kernwatch.query.baselines import Match, last_nights
+from kernwatch.query.lines import load_grid
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.history import USABLE, read_cells
 from kernwatch.store.queries import runs_in
 
-# A bad night can cause these. A kernel that works again is `fixed`, unless it is this much slower.
-_CRASHES = [STATES.index(status) for status in ("run_failed", "timeout")]
-_SLOWER_THAN_BEFORE = 1.25
+# More than the few that count, since a short time budget leaves a kernel out of some nights.
+_NIGHTS_READ = 14
 
 
-def load_filled_sides(
+def load_filled_sides(store: Store, match: Match) -> tuple[Grid, Grid | None, int]:
+    """The two sides, their past, and how many kernels took their base from an earlier night."""
+    grid, lacking = _load_sides(store, match.base, match.head, match.earlier)
+    past = None if match.past.empty else load_grid(store, match.past)
+    if match.earlier.empty:
+        return grid, past, lacking
+    grid, lent = without_bad_night(grid, load_grid(store, last_nights(match.earlier, _NIGHTS_READ)))
+    return grid, past and without_base_times(past, grid, lent), lacking + int(lent.sum())
+
+
+def _load_sides(
     store: Store, base: pd.DataFrame, head: pd.DataFrame, earlier: pd.DataFrame
 ) -> tuple[Grid, int]:
-    """The two sides, and how many kernels took their base from `earlier`, in order of history."""
     with store.read() as connection:
         cells = read_cells(connection, pd.concat([base, head])["run_key"])
         if lent := _nearest_runs(connection, earlier, *_lacking(*_results(cells, base, head))):
@@ -47,17 +58,14 @@ def _lacking(old: pd.DataFrame, new: pd.DataFrame) -> tuple[Array, Array]:
     timed, works = old[old["status"] == OK], new["status"] == OK
     clashes = works & _among(new, timed) & ~new["series"].isin(timed["series"])
     doubted = ~_among(new, old[~old["status"].isin((SUSPECT, INVALID))])
-    crashed = works & ~_among(new, old[~old["status"].isin(_CRASHES)])
     ran, kernels = _among(new, old), new["kernel"]
-    return kernels[~ran].unique(), kernels[ran & (clashes | doubted | crashed)].unique()
+    return kernels[~ran].unique(), kernels[ran & (clashes | doubted)].unique()
 
 
 def _wanted(offers: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     """The base's own time gives way only to one on the head's clock, as the usual one."""
-    head_us = offers["series"].map(new.groupby("series")["time"].median())
-    timed, crashed = (_among(offers, old[old["status"].isin(own)]) for own in ([OK], _CRASHES))
-    slower = head_us >= _SLOWER_THAN_BEFORE * offers["time"]
-    return offers[np.select([timed, crashed], [head_us.notna(), slower], True)]
+    on_heads_clock = offers["series"].isin(new.loc[new["status"] == OK, "series"])
+    return offers[on_heads_clock | ~_among(offers, old[old["status"] == OK])]
 
 
 def _among(results: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
