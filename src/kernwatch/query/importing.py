@@ -18,7 +18,7 @@ from kernwatch.formats.packed_runs import packed_name, write_packed
 from kernwatch.formats.published import NotWholeError, Upload
 from kernwatch.formats.sources import File, contents, list_files
 from kernwatch.model.alert import Triage
-from kernwatch.model.run import FAILURES
+from kernwatch.model.run import FAILURES, RunData
 from kernwatch.model.units import count_of
 from kernwatch.query.news import News
 from kernwatch.store.database import Connection, Store
@@ -119,6 +119,9 @@ class Importer:
             report.passed_over = isinstance(error, UnknownFormatError) and not file.named
             report.error = None if report.passed_over else error
             return pending
+        if sheet.format != "run file":
+            refused = 0 if hints.lenient else len(sheet.refused)
+            pending.parts = _with_plans(pending.parts, refused)
         report.read, report.summaries = sheet.read, sheet.summaries
         report.refused = len(sheet.refused)
         report.refusals = [f"{sheet.counting} {line}: {why}" for line, why in sheet.refused]
@@ -173,6 +176,16 @@ def _without_collector() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:
+    """Refused rows count as planned, unless the file has several commits that they could be of."""
+    missing = refused * (len({part.data.run.revision.commit for part in parts}) == 1)
+
+    def planned(data: RunData) -> RunData:
+        return replace(data, run=replace(data.run, planned=len(data.measurements) + missing))
+
+    return [replace(part, data=planned(part.data)) for part in parts]
 
 
 def _left(upload: Upload, why: KernwatchError | None) -> Report:

@@ -22,13 +22,27 @@ def unfinished_jobs(store: Store, base: pd.DataFrame, head: pd.DataFrame) -> lis
     for own, missing in jobs:
         if not any(other is own or _makes_good(store, other, own, missing) for other in finished):
             sentences.append(_shortfall(own, missing, head["device"].iloc[0]))
-    return sentences
+    return sentences + _refusals(store, of_base, of_head, head["device"].iloc[0])
+
+
+def _refusals(store: Store, base: pd.DataFrame, head: pd.DataFrame, device: str) -> list[str]:
+    """A refused row names no kernel, so it may be any that the base has and the head lacks."""
+    totals = head[head["joined"] & head["finished"]].groupby("run")[["planned", "results"]].sum()
+    short = totals.index[totals["planned"] > totals["results"]]
+    if short.empty or base.empty or _kernels(store, base) <= _kernels(store, head):
+        return []
+    return [
+        f"The head's run {run} on {device} lacks kernels of the base, and its import refused rows. "
+        "Mend those, and import the whole file again."
+        for run in short
+    ]
 
 
 def _read_parts(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
     """Files that were imported into one run are its shards, in their order of arrival."""
     query = f"""SELECT run_key, run, coalesce(run_group, run) AS job, shards, planned, results,
-                    complete AND results >= planned AS finished,
+                    coalesce(starts_with(run_group, '{INTO}'), false) AS joined,
+                    complete AND (joined OR results >= planned) AS finished,
                     CASE WHEN coalesce(starts_with(run_group, '{INTO}'), true)
                               AND count(*) OVER (PARTITION BY run_key) = shards
                          THEN row_number() OVER (PARTITION BY run_key ORDER BY parts.rowid)

@@ -43,6 +43,8 @@ class _Known:
     # None for a run that is not stored yet.
     key: int | None = None
     outcomes: dict[Key, Outcome] | None = None
+    # How many more results it planned than it has, as when rows were refused.
+    missing: int = 0
 
 
 class Joiner:
@@ -54,11 +56,13 @@ class Joiner:
         self._hidden = read_hidden_names(connection)
         self._named: dict[str, _Known] = {}
         self._imported: dict[tuple[str, str, str, str], list[_Known]] = {}
+        query = "SELECT run_key, greatest(sum(planned - results), 0) FROM parts GROUP BY run_key"
+        missing = dict(connection.execute(query).fetchall())
         query = "SELECT run, commit, date, run_key, kind, project, branch, device FROM runs"
         for name, commit, date, key, kind, project, branch, device in connection.execute(
             query
         ).fetchall():
-            known = self._named[name] = _Known(name, commit, date, key)
+            known = self._named[name] = _Known(name, commit, date, key, missing=missing.get(key, 0))
             if kind == "imported" and name not in closed:
                 self._imported.setdefault((project, branch, device, commit[:4]), []).append(known)
         query = "SELECT part, run_key, results, complete FROM parts"
@@ -163,13 +167,16 @@ class Joiner:
         if not new:
             return None
         outcomes.update({(r.problem, r.backend, r.variant): (r.status, r.time_us) for r in new})
+        # A file that the run has in part is a mended one, whose new rows were planned before.
+        planned = max(data.run.planned - held - known.missing, 0) if held else data.run.planned
+        known.missing = max(known.missing + planned - len(new), 0)
         part = replace(data, measurements=new)
         run = replace(
             data.run,
             id=f"{known.name}.{digest(len(new), _sign(part))[:8]}",
             group=INTO + known.name,
             date=iso(known.date.replace(tzinfo=UTC)),
-            planned=len(new),
+            planned=planned,
             shard=1,
             shards=1,
         )
