@@ -90,6 +90,15 @@ def test_both_checks_know_both_sides_of_every_event(name, event):
     assert sides == ["a" * 40, "b" * 40]
 
 
+def test_a_pull_requests_job_gets_no_secret():
+    assert "secrets." not in str(workflows.load("pull-request.yml")[0])
+
+
+def test_the_crontab_notifies_once():
+    lines = (EXAMPLES / "crontab").read_text().splitlines()
+    assert sum("notify" in line for line in lines if not line.startswith("#")) == 1
+
+
 def test_the_code_check_has_all_it_needs_on_a_fork():
     workflow, job = workflows.load("code-check.yml")
     assert job["runs-on"] == "ubuntu-latest"

@@ -1,6 +1,7 @@
 # Times the kernels whose code or runtime a pull request changes, on nightly.yml's runner and store.
 # A fork's pull request is refused on one of GitHub's runners, and timed only in the merge queue.
 # Have GitHub require approval for all outside contributors too: a fork can edit this file.
+# Give this job no secret: the pull request's build could read it.
 name: kernwatch
 
 on:
@@ -24,7 +25,6 @@ env:
   HEAD: ${{ github.event.pull_request.head.sha || github.event.merge_group.head_sha }}
   BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha }}
   SELECTION: --suite nightly --gpus 3-7
-  BUCKET: ${{ vars.KERNWATCH_BUCKET }}
   KERNWATCH_URL: ${{ vars.KERNWATCH_URL }}
 
 jobs:
@@ -68,14 +68,6 @@ jobs:
           read -ra selection <<< "$SELECTION"
           exec kernwatch collect "${selection[@]}" --toolchain iree=pull-request \
             --changed-since "$BASE" --output "$RUNNER_TEMP/run.jsonl"
-
-      # For a dashboard on another machine.
-      - name: Publish
-        continue-on-error: true
-        env:
-          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-        run: kernwatch publish "$BUCKET" --commit "$HEAD"
 
       - name: Comment
         if: ${{ !cancelled() && steps.collect.outcome != 'skipped' }}

@@ -137,6 +137,7 @@ def test_from_nights_on_main_to_a_link_in_a_pull_request(
         assert "\n### Regression: 2 kernels slower" in comment["body"]
         assert "(cause: code)" in comment["body"]
 
+        cli("publish", runner["BUCKET"], "--commit", project.slow)
         cli("import", runner["BUCKET"], "--db", far.path)
         page.goto(re.search(r"\[see them\]\((.*?)\)", comment["body"])[1])
         expect(page.get_by_role("heading", level=1)).to_contain_text("Regression: 2 kernels slower")
