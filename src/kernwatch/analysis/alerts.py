@@ -86,7 +86,7 @@ def _of_timing(pairs: Pairs, event: Event, heard: Array, smallest: float) -> Ite
     grid, (moved, confirmed) = pairs.grid, _marks(pairs, event)
     before = grid.canaries[max(event.base + 1 - SIDE_NIGHTS, 0) : event.base + 1]
     after = grid.canaries[event.head : event.head + SIDE_NIGHTS]
-    machine = machine_move(pairs, after.median() / before.median())
+    machine = machine_move(pairs, (after.median() / before.median()).to_frame().T)
     threshold = np.maximum(2 * pairs.noise, smallest)
     causes = cause.causes_of(pairs, moved, confirmed, threshold, machine)
     # One night on a host's clock proves little, and nothing of code that did not change.

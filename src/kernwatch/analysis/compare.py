@@ -11,10 +11,10 @@ from kernwatch.analysis.cause import Finding
 from kernwatch.analysis.detect.arrays import Array
 from kernwatch.analysis.fitting import muted
 from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, STATES, SUSPECT, UNSUPPORTED, Grid
-from kernwatch.analysis.machine import MachineMove, machine_move
+from kernwatch.analysis.machine import MachineMove, canary_ratios, machine_move
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.skipped import IDENTICAL, with_skipped_times
-from kernwatch.analysis.thresholds import Past, precedent, ratio_noise, recall, thresholds
+from kernwatch.analysis.thresholds import TOO_LARGE_FOR_NOISE, Past, ratio_noise, recall, thresholds
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.units import count_of
 
@@ -42,7 +42,7 @@ def judge_sides(
     grid = with_skipped_times(grid, past)
     first = np.zeros(len(grid.kernels), int)
     pairs = Pairs(grid, first, first + 1, grid.time[:, 0], grid.time[:, 1], first)
-    return _judge(pairs, recall(grid, past, settings), settings, "machine" * across_devices)
+    return _judge(pairs, recall(pairs, past, settings), settings, "machine" * across_devices)
 
 
 def judge_variants(grid: Grid, base: str, head: str, settings: AlertSettings) -> Judged:
@@ -56,7 +56,7 @@ def judge_variants(grid: Grid, base: str, head: str, settings: AlertSettings) ->
     base_us = np.where(paired & (clocks[partner] == clocks), times[partner], np.nan)
     only = np.zeros(len(keys), int)
     pairs = Pairs(grid, only, only, base_us, times, only, partner)
-    judged = _judge(pairs, recall(grid, None, settings), settings, "code")
+    judged = _judge(pairs, recall(pairs, None, settings), settings, "code")
     return replace(judged, rows=judged.rows[paired[judged.rows.index]])
 
 
@@ -87,15 +87,14 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
         excused = pairs.same_code & (given_cause == "code")
         causes = np.where(moved & ~excused, given_cause, "noise")
     else:
-        machine = machine_move(pairs, grid.canaries.iloc[1] / grid.canaries.iloc[0], gating=True)
+        machine = machine_move(pairs, canary_ratios(grid), gating=True)
         repeated = ~grid.jittery & (
             np.minimum(pairs.base(grid.repeats), pairs.head(grid.repeats)) > 1
         )
         causes = cause.causes_of(pairs, moved, repeated, threshold, machine)
         unexcused = gate.unexcused(pairs, machine, threshold)
         causes = np.where(moved & unexcused, np.where(pairs.new_code, "code", "unknown"), causes)
-        usual = np.fmax(precedent(pairs, past, np.ones(len(moved))), smallest)
-        too_noisy = unexcused & ~moved & (pairs.move >= np.fmax(gate.TOO_LARGE_FOR_NOISE, usual))
+        too_noisy = unexcused & ~moved & (pairs.move >= max(TOO_LARGE_FOR_NOISE, smallest))
         other_clock, spare = gate.clock_rows(pairs)
     # On a host's clock the same code is often this far apart, so that proves nothing.
     verdicts = _verdicts(pairs, moved & ~(grid.jittery & (causes == "noise")), smallest)

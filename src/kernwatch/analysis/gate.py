@@ -17,7 +17,6 @@ OTHER_CLOCK = "timed on another clock"
 
 INFERRED_LIMIT = float(np.log(1.75))
 """The largest slowdown that the machine may excuse on any evidence but the canaries'."""
-TOO_LARGE_FOR_NOISE = float(np.log(1.8))
 _LEEWAY, _MOST_LEEWAY = np.log([1.1, 1.2])
 
 
@@ -66,6 +65,8 @@ def outcomes(
     # With no canary to ask, a large one may as well be the project's own runtime.
     seeming_overhead = grid.imported & (causes == "machine") & ~pairs.unchanged
     seeming_overhead &= pairs.move > INFERRED_LIMIT
+    flaky = pairs.head(grid.flaky) & ~pairs.base(grid.flaky) & ~pairs.unchanged
+    flaky &= np.isin(base, (OK, BUILT, SUSPECT))
     evidence = (
         pairs.timed & ~too_noisy & ~seeming_overhead,
         only_built & ~lost_statistics,
@@ -76,11 +77,12 @@ def outcomes(
         # Nor did it in another tool's files, which cannot be collected again.
         np.isin(base, (SUSPECT, INVALID)) & grid.imported,
     )
-    passed = np.any(evidence, axis=0) & ~other_clock
+    passed = np.any(evidence, axis=0) & ~other_clock & ~flaky
     gate = np.select([regressed, passed], [REGRESSION, PASSED], UNCHECKED).astype(object)
     gate[head == NOT_RUN] = None
     whys = {
         OTHER_CLOCK: other_clock,
+        "failing in most runs": flaky,
         "with an invalid time": head == INVALID,
         "with a suspect time": head == SUSPECT,
         "with no code statistics": only_built,

@@ -4,7 +4,6 @@ A point is a night of one commit: its runs of one day that have equal fingerprin
 """
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,8 +34,8 @@ class Cells:
     kernels: pd.DataFrame
     # The text of each clock, card and reason; and each setup's versions, with the driver's.
     names: dict[int, Any]
-    # Each run's median time of each canary.
-    canaries: Mapping[int, Mapping[str, float]]
+    # One row a checkpoint, by run_key, card, part and setup (clock and torch); a column a canary.
+    canaries: pd.DataFrame
     # The JSON of the code's statistics. The column `stats` counts its rows from 1.
     codegen: pd.Series
 
@@ -56,6 +55,8 @@ class Grid:
     names: dict[int, Any]
     # One row a point, and one column a canary.
     canaries: pd.DataFrame
+    # The same for each run, shard and card that timed kernels, by point and setup; NaN with none.
+    card_canaries: pd.DataFrame
     codegen: pd.Series
 
     status: Array
@@ -65,6 +66,8 @@ class Grid:
     noise: Array
     spread: Array
     repeats: Array
+    # Whether it worked in some runs, and failed in more.
+    flaky: Array
     code: Array
     source: Array
     flags: Array
@@ -120,7 +123,7 @@ def make_grid(cells: Cells, runs: pd.DataFrame, point_of_run: Array, width: int)
     order = _run_index(cells, runs)
     series, kernels = _series(cells, order)
     cell = series * width + point_of_run[order]
-    rows, repeated = _count_once(cells, cell, order)
+    rows, repeated, outvoted = _count_once(cells, cell, order)
 
     def spread_out(values: Array, empty: float) -> Array:
         matrix = np.full((len(kernels), width), empty, values.dtype)
@@ -133,7 +136,9 @@ def make_grid(cells: Cells, runs: pd.DataFrame, point_of_run: Array, width: int)
     for matrix, name in ((time, "median"), (repeats, "size"), (spread, "spread")):
         matrix.flat[repeated.index.to_numpy()] = repeated[name].to_numpy()
     points = runs.groupby(point_of_run)[["commit", "date", "run"]].first()
-    canaries = pd.DataFrame([cells.canaries.get(key, {}) for key in runs["run_key"]], dtype=float)
+    flaky = np.zeros(time.shape, bool)
+    flaky.flat[cell[outvoted]] = True
+    canaries = cells.canaries.groupby("run_key").median().reindex(runs["run_key"])
     return Grid(
         kernels=kernels,
         points=points.reindex(range(width)),
@@ -144,14 +149,31 @@ def make_grid(cells: Cells, runs: pd.DataFrame, point_of_run: Array, width: int)
         on_cpu=bool((runs["target"] == "cpu").any()),
         names=cells.names,
         canaries=canaries.groupby(point_of_run).median().reindex(range(width)),
+        card_canaries=_card_canaries(cells, runs, point_of_run),
         codegen=cells.codegen,
         status=spread_out(columns["status"], NOT_RUN),
         time=time,
         noise=spread_out(columns["noise"], np.nan),
         spread=spread,
         repeats=repeats,
+        flaky=flaky,
         **{name: spread_out(columns[name], 0) for name in CODED},
     )
+
+
+def _card_canaries(cells: Cells, runs: pd.DataFrame, point_of_run: Array) -> pd.DataFrame:
+    """A result that names no card may have been timed by any of its run's."""
+    columns = cells.columns
+    keys = columns["run_key"].astype(np.int64) << 32 | columns["card"]
+    keys = pd.unique(keys[columns["status"] == OK])
+    used = pd.DataFrame({"run_key": keys >> 32, "used": keys & 0xFFFFFFFF})
+    # Of two checkpoints, one slow one does not speak for the whole run.
+    times = cells.canaries.groupby(cells.canaries.index.names).quantile(interpolation="lower")
+    offered = used.merge(times.index.to_frame(index=False).assign(row=range(len(times))))
+    own = used.merge(offered[offered["used"].eq(0) | offered["used"].eq(offered["card"])], "left")
+    points = point_of_run[pd.Index(runs["run_key"]).get_indexer(own["run_key"])]
+    index = pd.MultiIndex.from_arrays([points, own["setup"].fillna("")], names=["point", "setup"])
+    return times.reset_index(drop=True).reindex(own["row"]).set_axis(index)
 
 
 def _run_index(cells: Cells, runs: pd.DataFrame) -> Array:
@@ -178,8 +200,9 @@ def _series(cells: Cells, order: Array) -> tuple[Array, pd.DataFrame]:
     return np.argsort(kernels.index.to_numpy())[series], kernels.reset_index(drop=True)
 
 
-def _count_once(cells: Cells, cell: Array, order: Array) -> tuple[Array, pd.DataFrame]:
-    """The row that speaks for each cell, and the median, size and spread of repeated cells.
+def _count_once(cells: Cells, cell: Array, order: Array) -> tuple[Array, pd.DataFrame, Array]:
+    """The row that speaks for each cell; the median, size and spread of repeated cells; and the
+    rows that speak for a working kernel though more of its runs failed.
 
     A wrong answer speaks first; else the newest time, with the times that share its fingerprint.
     """
@@ -196,4 +219,7 @@ def _count_once(cells: Cells, cell: Array, order: Array) -> tuple[Array, pd.Data
     times = pd.Series(cells.columns["time"][counted])
     repeated = times.groupby(cell[counted]).agg(["median", "size"])
     repeated["spread"] = np.log(times).groupby(cell[counted]).std()
-    return np.concatenate([np.flatnonzero(~shared), speakers]), repeated
+    failed = np.bincount(group, np.isin(status[rows], (*FAILED, UNSUPPORTED)))
+    agreed = np.bincount(group, status[rows] == status[speakers[group]])
+    outvoted = speakers[np.isin(status[speakers], (OK, BUILT)) & (failed > agreed)]
+    return np.concatenate([np.flatnonzero(~shared), speakers]), repeated, outvoted

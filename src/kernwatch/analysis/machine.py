@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.detect.arrays import Array
+from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.titles import listing
 from kernwatch.model.units import count_of, format_ratio, format_time
@@ -17,6 +18,8 @@ SMALLEST = 0.01
 MAX_OVERHEAD_US = 50
 MIN_SMALL_KERNELS = 6
 CANARY_NOISE, HOST_CANARY_NOISE, LAUNCH_CANARY_NOISE = 0.02, 0.15, 0.1
+LONE_CANARY = float(np.log(1.25))
+"""The most that one canary excuses when gating, if the other does not follow."""
 # Wave compiles with IREE, so one commit can move both.
 _KIN = {"wave": "iree"}
 
@@ -36,16 +39,31 @@ class MachineMove:
     """The log ratios of the canaries that work and of the one that only launches, where known."""
 
 
-def machine_move(pairs: Pairs, canaries: pd.Series, *, gating: bool = False) -> MachineMove:
-    """`canaries` are the ratios of the canaries' times.
+def canary_ratios(grid: Grid) -> pd.DataFrame:
+    """Each run and card of the head over each of the base; NaN across clocks or torch versions."""
+    times = grid.card_canaries.dropna(axis=1, how="all")
+    point, setup = (times.index.get_level_values(name).to_numpy() for name in ("point", "setup"))
+    head, base = np.nonzero((point[:, None] == 1) & (point == 0))
+    ratios = times.to_numpy(float)[head] / times.to_numpy(float)[base]
+    ratios[setup[head] != setup[base]] = np.nan
+    return pd.DataFrame(ratios, columns=times.columns)
+
+
+def machine_move(pairs: Pairs, canaries: pd.DataFrame, *, gating: bool = False) -> MachineMove:
+    """`canaries` are the ratios of the canaries' times. Of several rows, the least moved counts.
 
     When `gating`, a new runtime is under test and no part of the machine. Nor is anything guessed
     from the moves of kernels that may have changed, if there are canaries to ask.
     """
     backends = pairs.grid.backends
     controls = pairs.timed & (pairs.unchanged if gating else pairs.same_code)
-    canary = _canary_move(canaries, pairs.grid.on_cpu)
-    launch = float(np.log(canaries.get("launch", np.nan)))
+    on_cpu = pairs.grid.on_cpu
+    # The one that only launches says nothing of large kernels.
+    working = canaries.drop(columns="launch", errors="ignore")
+    loudest = _canary_move(working.median(), on_cpu)
+    canary = _proven_move(working, on_cpu) if gating else loudest
+    launch = _shared_move(canaries.filter(["launch"]), 0)
+    launch = np.nan if launch is None else launch
     launches_held = abs(launch) < LAUNCH_CANARY_NOISE
     names = np.unique(backends[pairs.timed]).tolist()
     moves = {name: _common_move(pairs, backends == name) for name in names}
@@ -69,6 +87,7 @@ def machine_move(pairs: Pairs, canaries: pd.Series, *, gating: bool = False) -> 
             who = f"{count_of(int(witnesses.sum()), 'kernel')} whose code did not change are"
         elif canary:
             move, who = canary, "The canaries, fixed kernels timed in every run, are"
+            who += " at least" * (abs(loudest or 0) - abs(canary) > CANARY_NOISE)
         else:
             move = _with_others(pairs, name, moves) if may_guess else 0.0
             together = [other for other in names if moves[other] * move > 0]
@@ -78,7 +97,7 @@ def machine_move(pairs: Pairs, canaries: pd.Series, *, gating: bool = False) -> 
     held = None
     if controls.sum() >= MIN_WITNESSES and not _common_move(pairs, controls):
         held = f"{count_of(int(controls.sum()), 'kernel')} whose code did not change held still."
-    elif canary == 0:
+    elif canary == loudest == 0:
         held = "The canaries held still."
     return MachineMove(expected, evidence, held, overheads, canary or 0.0, np.nan_to_num(launch))
 
@@ -97,9 +116,30 @@ def _common_move(pairs: Pairs, rows: Array) -> float:
     )
 
 
+def _proven_move(ratios: pd.DataFrame, on_cpu: bool) -> float | None:
+    """Which canary speaks for a kernel is not known, so a large move takes both."""
+    both = _shared_move(ratios, HOST_CANARY_NOISE if on_cpu else CANARY_NOISE)
+    if both is None or on_cpu:
+        return both
+    alone = [_shared_move(ratios[[name]], CANARY_NOISE) or 0.0 for name in ratios]
+    return float(max(both, *np.clip(alone, -LONE_CANARY, LONE_CANARY), key=abs))
+
+
+def _shared_move(ratios: pd.DataFrame, noise: float) -> float | None:
+    """As far as every canary moved on every card. None if that rests on one that is missing."""
+    moves = np.log(ratios.to_numpy(float))
+    known = moves[np.isfinite(moves)]
+    if not len(known):
+        return None
+    move = float(np.clip(0, known.min(), known.max()))
+    if abs(move) <= noise:
+        return 0.0
+    return move if len(known) == moves.size else None
+
+
 def _canary_move(ratios: pd.Series, on_cpu: bool) -> float | None:
-    """None without canaries. The one that only launches says nothing of large kernels."""
-    moves = np.log(ratios.drop("launch", errors="ignore").dropna().to_numpy(float))
+    """None without canaries."""
+    moves = np.log(ratios.dropna().to_numpy(float))
     if not len(moves):
         return None
     limit = HOST_CANARY_NOISE if on_cpu else CANARY_NOISE

@@ -4,7 +4,7 @@ docs/reference/compare.md states the rule. Noise and thresholds are of the log o
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,9 @@ FLOOR, ASSUMED, MOVED_CAP = 0.008, 0.03, 0.04
 HOST_FLOOR = 0.12
 HOST_THRESHOLD, HOST_THRESHOLD_WITH_HISTORY, HOST_CAP = np.log([1.5, 1.15, 1.8])
 SPIKE_CAP, SPIKE_RATE = np.log(1.5), 0.02
+TOO_LARGE_FOR_NOISE = float(np.log(1.8))
+"""A changed kernel that slows this much passes only with an excuse, whatever its past."""
+_SLOW_NIGHT = 1.25
 MIN_FAMILY, FAMILY_MOVE = 5, 0.03
 MAX_REPEATS = 3
 """Repeats share a night and a machine, so more of them tell little more."""
@@ -43,13 +46,15 @@ class Past:
     """The fitted time at the base."""
 
 
-def recall(grid: Grid, past: Grid | None, settings: AlertSettings) -> Past:
+def recall(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
+    grid = pairs.grid
     unknown = np.full(len(grid.kernels), np.nan)
     if past is None or past.time.shape[1] < MIN_NIGHTS or not len(past.kernels):
         return Past(unknown, np.empty((len(unknown), 0)), unknown)
-    fit = fit_grid(past, settings)
     index = pd.MultiIndex.from_frame(past.kernels[_SERIES])
     rows = index.get_indexer(pd.MultiIndex.from_frame(grid.kernels[_SERIES]))
+    past = _without_foreign_nights(pairs, past, rows)
+    fit = fit_grid(past, settings)
     known = (rows >= 0) & (np.isfinite(past.time).sum(axis=1)[rows] >= MIN_NIGHTS)
     ends_with_base = past.points["commit"].iloc[-1] == grid.points["commit"].iloc[0]
     return Past(
@@ -57,6 +62,21 @@ def recall(grid: Grid, past: Grid | None, settings: AlertSettings) -> Past:
         np.where(known[:, None], np.log(past.time / fit.levels)[rows], np.nan),
         np.where(known & ends_with_base, fit.levels[rows, -1], np.nan),
     )
+
+
+def _without_foreign_nights(pairs: Pairs, past: Grid, rows: Array) -> Grid:
+    """A much slower kernel cannot plead the slow nights of other code, or of a slow machine."""
+    seen = rows >= 0
+    if not (~pairs.unchanged & (pairs.move >= TOO_LARGE_FOR_NOISE))[seen].any():
+        return past
+    # Its peers lose theirs too, since a short history borrows their noise.
+    rows, time = rows[seen], past.time.copy()
+    code, own_code = past.code[rows], pairs.base(pairs.grid.code)[seen, None]
+    foreign = (code != own_code) & (code > 0) & (own_code > 0)
+    foreign |= (past.canaries > _SLOW_NIGHT * past.canaries.min()).to_numpy(bool).any(axis=1)
+    slow = time[rows] > _SLOW_NIGHT * pairs.base_us[seen, None]
+    time[rows] = np.where(foreign & slow, np.nan, time[rows])
+    return replace(past, time=time)
 
 
 def ratio_noise(pairs: Pairs, past: Past) -> Array:
@@ -100,7 +120,7 @@ def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
         with_family = np.clip(abs(move) / 3, 1.5 * pairs.noise[rows], 3 * pairs.noise[rows])
         with_family = np.maximum(with_family, np.where(jittery, host_least, 0)[rows])
         threshold[rows] = np.minimum(threshold[rows], with_family)
-    return np.asarray(np.fmax(np.maximum(threshold, smallest), precedent(pairs, past, way)))
+    return np.asarray(np.fmax(np.maximum(threshold, smallest), _precedent(pairs, past, way)))
 
 
 def _of_peers(pairs: Pairs) -> Array:
@@ -170,7 +190,7 @@ def _reach(residuals: Array) -> Array:
     return reach
 
 
-def precedent(pairs: Pairs, past: Past, way: Array) -> Array:
+def _precedent(pairs: Pairs, past: Past, way: Array) -> Array:
     """The move that takes a kernel past where it has often been, such as its other level."""
     base_off = np.nan_to_num(np.log(pairs.base_us / past.level))
     needed: Array = _reach(past.residuals * way[:, None]) + past.noise - way * base_off

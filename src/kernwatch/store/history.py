@@ -1,8 +1,6 @@
 """Reading many runs as arrays: a year of nights must not become millions of Python objects."""
 
 import json
-import statistics
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -111,14 +109,15 @@ def _read_codegen(
     return (pd.Index(known["key"]).get_indexer(keys) + 1).astype(np.int32), known["codegen"]
 
 
-def _read_canaries(connection: Connection, keys: list[int]) -> dict[int, dict[str, float]]:
-    times: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    query = f"SELECT run_key, canaries_us FROM checkpoints WHERE {runs_in(keys)}"
-    for key, text in connection.execute(query).fetchall():
-        for name, time_us in json.loads(text).items():
-            if time_us > 0:
-                times[key][name].append(time_us)
-    return {
-        key: {name: statistics.median(values) for name, values in canaries.items()}
-        for key, canaries in times.items()
-    }
+def _read_canaries(connection: Connection, keys: list[int]) -> pd.DataFrame:
+    """Shards share a run and may share a card, so each `start` begins a new part."""
+    found = connection.execute(
+        f"""SELECT run_key, {_code("card")} AS card, canaries_us,
+                concat(telemetry ->> 'canary_clock', ' ', telemetry ->> 'torch') AS setup,
+                count(*) FILTER (phase = 'start') OVER (
+                    PARTITION BY run_key, checkpoints.card ORDER BY time, rowid) AS part
+            FROM checkpoints WHERE {runs_in(keys)}"""
+    ).df()
+    index = pd.MultiIndex.from_frame(found[["run_key", "card", "part", "setup"]])
+    times = pd.DataFrame([json.loads(text) for text in found["canaries_us"]], dtype=float)
+    return times.where(times > 0).dropna(axis=1, how="all").set_axis(index)
