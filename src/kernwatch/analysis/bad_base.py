@@ -4,6 +4,7 @@ docs/reference/compare.md states the rules.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,7 +52,9 @@ def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
     before["stats"] = before["stats"] + len(sides.codegen) * (before["stats"] > 0)
     codegen = pd.concat([sides.codegen, nights.codegen], ignore_index=True)
     sides = replace(sides, names=nights.names | sides.names, codegen=codegen)
-    columns = {name: np.column_stack([getattr(sides, name), before[name]]) for name in _MATRICES}
+    columns: dict[str, Any] = {
+        name: np.column_stack([getattr(sides, name), before[name]]) for name in _MATRICES
+    }
     grid = replace(sides, **columns)
 
     canaries = (sides.canaries.iloc[_HEAD] / nights.canaries).max(axis=1).to_numpy(float)
@@ -86,7 +89,7 @@ def _rows_in(nights: Grid, sides: Grid) -> tuple[Array, Array]:
 
     def find(keys: list[str]) -> Array:
         known = nights.kernels[keys].drop_duplicates(keys).reset_index(names="row")
-        return sides.kernels[keys].merge(known, how="left")["row"].fillna(-1).to_numpy(int)
+        return np.asarray(sides.kernels[keys].merge(known, how="left")["row"].fillna(-1), int)
 
     own = find([*_KERNEL, "clock"])
     return np.where(own >= 0, own, find(_KERNEL)), own >= 0
