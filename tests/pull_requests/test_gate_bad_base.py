@@ -112,3 +112,11 @@ def test_refused_rows_are_unchecked_until_they_are_mended(cli, db, tmp_path):
 
     imported("lacks nothing", IREE, IREE[:1])
     gate("lacks nothing", 0)
+
+
+@pytest.mark.parametrize(("memory", "status"), [(1, 1), (2, 0)])
+def test_after_a_failed_base_it_takes_both_canaries_to_excuse(gate, memory, status):
+    head = pull_request(each(IREE, 2), each(KERNELS, NEW_CODE), of=IREE, base=["c13"])
+    head.checkpoints[0].canaries_us["compute"] *= 2
+    head.checkpoints[0].canaries_us["memory"] *= memory
+    gate(made(13, {}, each(IREE, WRONG), of=IREE), head, status=status)

@@ -22,7 +22,7 @@ from kernwatch.analysis.grid import (
     UNSUPPORTED,
     Grid,
 )
-from kernwatch.analysis.machine import CANARY_NOISE, MIN_WITNESSES
+from kernwatch.analysis.machine import CANARY_NOISE, LONE_CANARY, MIN_WITNESSES
 from kernwatch.analysis.pairs import Pairs
 
 RECENT_NIGHTS = 3
@@ -57,7 +57,10 @@ def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
     }
     grid = replace(sides, **columns)
 
-    canaries = (sides.canaries.iloc[_HEAD] / nights.canaries).max(axis=1).to_numpy(float)
+    ratios = (sides.canaries.iloc[_HEAD] / nights.canaries).drop(columns="launch", errors="ignore")
+    # As between the sides, one canary alone excuses little.
+    alone = ratios.max(axis=1).clip(upper=np.exp(LONE_CANARY))
+    canaries = np.fmax(ratios.min(axis=1).to_numpy(float), alone.to_numpy(float))
     machine = np.fmax(canaries[last], _unchanged_kernels_ratio(grid))
     slower = grid.time[:, _HEAD] >= FAR_SLOWER * machine * before["time"]
     usual = times.median(axis=1).where(times.count(axis=1) > 1).to_numpy(float)
