@@ -27,8 +27,9 @@ def summarise(data: RunData, chosen_clock: str | None = None) -> None:
         say(f"It is partial, of {data.run.planned:,} kernels; --resume finishes it.")
     if unsettled := sum(result.settled is False for result in data.measurements):
         say(f"{unsettled:,} of the times did not settle within 1%; each is stored with its noise.")
-    if gaps := sum(result.suspect is not None for result in data.measurements):
-        say(f"The profiler crashed or lost events on {count_of(gaps, 'kernel')}, now suspect.")
+    if doubts := Counter(result.suspect for result in data.measurements if result.suspect):
+        reason = doubts.most_common(1)[0][0]
+        say(f"Suspect: {count_of(doubts.total(), 'kernel')}. Most often: {reason}.")
     fallbacks = {
         (r.backend, r.clock) for r in data.measurements if r.clock not in (None, "profiler")
     }
