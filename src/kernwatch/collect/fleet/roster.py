@@ -71,7 +71,7 @@ class Roster:
         return Session(self._cluster, member.peer, self.settings, stop, on_card=on_card)
 
     def lock(self, session: Session, seat: Seat) -> None:
-        """Waits until the seat's card is locked, on its machine, for this session."""
+        """Waits until `session` has locked the seat's card, on its machine."""
         if waiting := session.call("try_lock", seat.card):
             self._say(f"{seat.member}: {waiting}")
             while session.call("try_lock", seat.card):
