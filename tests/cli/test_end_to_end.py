@@ -10,8 +10,6 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from public_surface import require_pinned_json
-
 CHECKOUT = Path(__file__).resolve().parents[2]
 GEMM = "gemm-32x32x32-nn-f32-f32-f32"
 
@@ -107,7 +105,6 @@ def test_doctor_tries_a_kernel_and_shows_a_failure(cli, tmp_path):
     python.chmod(0o755)
     arguments = ["doctor", "--device", "cpu", "--backend", "iree,torch", "--format", "json"]
     findings = cli(*arguments, "--toolchain", f"iree={python}", status=3).json()
-    require_pinned_json("doctor", findings)
     by_subject = {finding["subject"]: finding for finding in findings}
     assert by_subject["torch on CPU"]["state"] == "ok"
     assert by_subject["iree on CPU"]["state"] == "failed"

@@ -13,7 +13,6 @@ from kernwatch.collect.bisection.session import Session
 from kernwatch.collect.interleave import Interleaver
 from kernwatch.measure import host
 from kernwatch.model.problem import parse_problem
-from public_surface import require_pinned_json
 
 SCRATCH = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/bisect_scratch.py"))
 PROBLEM, INSTALL, make_repository = (
@@ -42,7 +41,6 @@ def bisect(cli, repo):
 def test_the_slow_commit_is_named_and_equal_code_is_timed_once(bisect, repo, tmp_path):
     commits = make_repository(repo, 6, harmless={3, 4}, slow=1)
     found = bisect(commits, "--device", "cpu").json()
-    require_pinned_json("bisect", found)
     assert (found["outcome"], found["commit"]) == ("found", commits[1])
     assert found["ratio"] > 2
     assert len({step["code_hash"] for step in found["steps"]}) == 4

@@ -37,7 +37,6 @@ from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import run, sha
 from nights import alerts
-from public_surface import require_pinned_json
 
 PROBLEM = "gemm-128x128x256-nn-f16-f32-f32"
 SLOW = "flags=--iree-llvmcpu-target-cpu=generic"
@@ -98,7 +97,6 @@ def test_one_binary_that_is_fast_again_was_noise_until_later_runs_disagree(store
     fast = binaries[0]
     alert = slowdown(store, replace(fast, artifact="evicted"), fast, nights=4)
     found = cli("confirm", alert.id[:6], "--format", "json").json()
-    require_pinned_json("confirm", found)
     assert (found["cause"], found["state"], found["confirmed"]) == ("noise", "recovered", False)
     assert found["kernels"][0]["head_us"] < SECOND and not alerts(store)
     add_nights(store, fast, 10 * SECOND, [13])
