@@ -8,8 +8,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 
 from kernwatch.web import api, overview
-from kernwatch.web.access import stay_inside
-from kernwatch.web.hosts import HostCheck
+from kernwatch.web.access import HostCheck, stay_inside
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 

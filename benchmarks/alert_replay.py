@@ -16,9 +16,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.detect.arrays import Array
+from kernwatch.alerts.ledger import Window, revise
+from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import CODED, OK, Grid
-from kernwatch.analysis.ledger import Window, revise
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.store.alerts import read_ledger
 from kernwatch.store.database import Store

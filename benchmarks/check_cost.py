@@ -14,11 +14,10 @@ from unittest import mock
 
 from kernwatch.backends.registry import backend_classes
 from kernwatch.formats.suites import suite_problems
-from kernwatch.measure import bench, gpus, host
-from kernwatch.measure.check import Verdict, make_inputs
-from kernwatch.measure.checker import Checker
 from kernwatch.model.device import missing_type
 from kernwatch.model.run import Measurement
+from kernwatch.runner.measure import bench, gpus, host
+from kernwatch.runner.measure.check import Check, Checker, make_inputs
 
 
 class NoChecker:
@@ -30,8 +29,8 @@ class NoChecker:
     def record(self, output) -> None:
         pass
 
-    def verdict(self) -> Verdict:
-        return Verdict(0, None)
+    def verdict(self) -> Check:
+        return Check(0, None)
 
 
 def measure(worker: bench.Bench, entry: Measurement, checker: type) -> tuple[float, float | None]:

@@ -27,8 +27,8 @@ from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from websockets.sync.client import connect
 
-from kernwatch.query.alerts import list_alerts
-from kernwatch.query.runs import Scope
+from kernwatch.alerts.listing import list_alerts
+from kernwatch.history.runs import Scope
 from kernwatch.store.database import Store
 
 BARE_PAGE = """

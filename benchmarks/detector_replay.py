@@ -14,10 +14,10 @@ import pandas as pd
 from detector_accuracy import TOLERANCE, match, read
 
 from kernwatch.analysis.detect import detect
-from kernwatch.analysis.detect.frames import Table, to_table
+from kernwatch.analysis.detect.pipeline import NamedHistory, to_table
 
 
-def replay(table: Table) -> tuple[pd.DataFrame, list[int]]:
+def replay(table: NamedHistory) -> tuple[pd.DataFrame, list[int]]:
     """Each change as first confirmed, and each night's count of new unconfirmed slowdowns."""
     times, machine = np.asarray(table.history.times), table.history.machine
     seen: dict[int, list[int]] = defaultdict(list)

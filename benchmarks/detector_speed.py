@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from otava.analysis import compute_change_points
 
 from kernwatch.analysis.detect import History, detect
-from kernwatch.analysis.detect.frames import to_table
+from kernwatch.analysis.detect.pipeline import to_table
 
 Series = NDArray[np.float64]
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from faults_process import Done, run
 
-from kernwatch.formats.packed_runs import write_packed
-from kernwatch.model.hashing import digest
+from kernwatch.formats.runfile import write_packed
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, Revision, Run, RunData
 from kernwatch.store.database import Store
 

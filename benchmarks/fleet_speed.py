@@ -13,21 +13,21 @@ from pathlib import Path
 
 from distributed import LocalCluster
 
-from kernwatch.collect.build import build_kernels
-from kernwatch.collect.fleet.services import Settings
-from kernwatch.collect.fleet.site import open_fleet
-from kernwatch.collect.plan import Request, make_plan
-from kernwatch.collect.progress import Progress
-from kernwatch.collect.toolchains import Toolchains
-from kernwatch.measure import host
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.selection import Selection
+from kernwatch.runner.build.pool import build_kernels
+from kernwatch.runner.fleet.services import FleetSettings
+from kernwatch.runner.fleet.site import open_fleet
+from kernwatch.runner.measure import host
+from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.toolchains import Toolchains
 
 TIMEOUT = 300
 
 
 def build_seconds(kernels: list[Kernel], workers: int, toolchains: Toolchains) -> float:
-    settings = Settings({}, TIMEOUT, cold=True, updates={})
+    settings = FleetSettings({}, TIMEOUT, cold=True, updates={})
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
     with (
         LocalCluster(

@@ -19,13 +19,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kernwatch.collect.cards import choose_cards
-from kernwatch.collect.confirm import Judge, Suspect
-from kernwatch.collect.folder import read_folder
-from kernwatch.collect.interleave import Binary, Interleaver
-from kernwatch.collect.locks import lock_cards
 from kernwatch.model.alert import AlertSettings
-from kernwatch.model.units import format_ratio
+from kernwatch.model.metric import format_ratio
+from kernwatch.runner.job import read_folder
+from kernwatch.runner.measure.cards import choose_cards, lock_cards
+from kernwatch.runner.measure.interleave import Binary, Interleaver
+from kernwatch.workflows.confirm import Judge, Suspect
 
 # It keeps off the card until it is told to start, and ends by itself if it is forgotten.
 COMPETITOR = """

@@ -21,10 +21,10 @@ import iree._runtime_libs
 
 from kernwatch.backends.iree.compiler import MODULE_FILE
 from kernwatch.backends.iree.mlir import signature
-from kernwatch.collect.folder import read_folder, write_folder
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.device import vendor_of
 from kernwatch.model.run import Measurement
+from kernwatch.runner.job import read_folder, write_folder
 
 PEER = Path(iree._runtime_libs.__file__).with_name("iree-benchmark-module")
 DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}

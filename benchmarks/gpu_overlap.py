@@ -7,8 +7,8 @@ from statistics import median
 
 import torch
 
-from kernwatch.measure.clocks import open_card
-from kernwatch.measure.gpus import list_gpus
+from kernwatch.runner.measure.clocks import open_card
+from kernwatch.runner.measure.gpus import list_gpus
 
 # About 200 µs.
 CYCLES = 400_000

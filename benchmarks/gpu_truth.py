@@ -28,13 +28,13 @@ from pathlib import Path
 import torch
 
 from kernwatch.backends.registry import get_backend
-from kernwatch.collect.folder import read_folder
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.measure.check import make_inputs
-from kernwatch.measure.clocks import Call, open_card
-from kernwatch.measure.gpus import list_gpus
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement, RunData
+from kernwatch.runner.job import read_folder
+from kernwatch.runner.measure.check import make_inputs
+from kernwatch.runner.measure.clocks import Call, open_card
+from kernwatch.runner.measure.gpus import list_gpus
 
 CALLS = 5
 SHORTEST_US = 20

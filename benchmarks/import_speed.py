@@ -20,9 +20,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernwatch.formats.kernel_benchmark_writer import tool_row
+from kernwatch.formats.export_writer import tool_row
 from kernwatch.formats.suites import suite_problems
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
 from kernwatch.model.problem import Problem
 
 ROWS = 1500

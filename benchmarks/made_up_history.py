@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pyarrow as pa
 
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
 from kernwatch.model.problem import make_problem
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, iso
 from kernwatch.store.ingest import ingest

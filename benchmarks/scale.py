@@ -22,11 +22,11 @@ import psutil
 from dashboard_speed import every_page, page_name, peak_bytes, serve, server_seconds
 from made_up_history import History
 
+from kernwatch.alerts.listing import list_alerts, update_alerts
 from kernwatch.formats.runfile import RunWriter, read_run_file
+from kernwatch.history.compare import compare_commits
+from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
-from kernwatch.query.alerts import list_alerts, update_alerts
-from kernwatch.query.compare import compare_commits
-from kernwatch.query.runs import Scope
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 

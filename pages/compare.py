@@ -1,20 +1,20 @@
 """What changed between two commits, two devices or two variants?"""
 
-from kernwatch.web import compare, compare_sides
+from kernwatch.web import compare
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
 
 def page(view: View) -> None:
-    comparison = compare_sides.load(view)
+    comparison = compare.load(view)
     if comparison is None:
         compare.no_baseline(view)
         return
     compare.summary(view, comparison)
     compare.findings(comparison)
-    compare_sides.choices(view, comparison)
+    compare.choices(view, comparison)
     compare.charts(view, comparison)
     compare.kernels(view, comparison)
 
 
-run_page("compare", page, [*compare_sides.PARAMETERS, "verdict"])
+run_page("compare", page, [*compare.PARAMETERS, "verdict"])

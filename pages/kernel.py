@@ -1,6 +1,6 @@
 """How has one problem fared, on every backend and variant?"""
 
-from kernwatch.web import kernel, search
+from kernwatch.web import kernel
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
@@ -18,7 +18,7 @@ SECTIONS = (
 
 def page(view: View) -> None:
     if len(view.selection.problem) != 1:
-        search.results(view)
+        kernel.results(view)
         return
     shown = kernel.load(view, view.selection.problem[0])
     for draw in SECTIONS:

@@ -62,8 +62,8 @@ def brief_measuring():
 
     Those in a fresh process, such as `cli_process` starts, measure in full.
     """
-    from kernwatch.collect import cards
-    from kernwatch.measure import worker
+    from kernwatch.runner import worker
+    from kernwatch.runner.measure import cards
 
     survey = cards._survey
     peaks = functools.cache(lambda card, *dtypes: survey("peaks", card, list(dtypes)))

@@ -1,6 +1,6 @@
 """Made-up runs for tests of everything downstream of measuring."""
 
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, Revision, Run, RunData
 
 DEVICE = "Made-up device"

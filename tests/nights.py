@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernwatch.alerts.listing import list_alerts
+from kernwatch.history.compare import compare_commits
+from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
-from kernwatch.query.alerts import list_alerts
-from kernwatch.query.compare import compare_commits
-from kernwatch.query.runs import Scope
 from made_up import gemm, result, run, sha
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kernwatch.collect import toolchains
+from kernwatch.runner import toolchains
 
 SCRIPT = Path(__file__).resolve().parents[1] / "scripts/install.py"
 ROCM, CUDA, CPU = "2.9.1+rocm6.4", "2.10.0+cu128", "2.8.0+cpu"

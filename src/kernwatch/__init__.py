@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from kernwatch.errors import InputError, JobError, KernwatchError
 
 if TYPE_CHECKING:
-    from kernwatch.notebook import Notebook
+    from kernwatch.workflows.notebook import Notebook
 
 __all__ = ["InputError", "JobError", "KernwatchError", "open_store"]
 
@@ -18,6 +18,6 @@ __all__ = ["InputError", "JobError", "KernwatchError", "open_store"]
 def open_store(path: str | os.PathLike[str] | None = None) -> "Notebook":
     """A store to ask for DataFrames; by default, the one that the commands use."""
     # Workers import this package too, where pandas and DuckDB may be missing.
-    from kernwatch.notebook import Notebook
+    from kernwatch.workflows.notebook import Notebook
 
     return Notebook(path)

@@ -12,8 +12,8 @@ from typing import Any, Literal, get_args
 
 from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
+from kernwatch.github import Proposal, of_checkout, of_workflow
 from kernwatch.model.alert import AlertSettings
-from kernwatch.proposal import Proposal, of_checkout, of_workflow
 
 ClockName = Literal["profiler", "events", "host"]
 CLOCKS = get_args(ClockName)

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
-from kernwatch.query.alerts import alert_kernels, list_alerts
-from kernwatch.query.history import kernel_history
-from kernwatch.query.runs import Scope
+from kernwatch.alerts.listing import alert_kernels, list_alerts
+from kernwatch.history.runs import Scope
+from kernwatch.history.series import kernel_history
 from kernwatch.store.ingest import ingest
 from made_up import result, run, sha
 from nights import KERNELS, LARGE, alerts, hashes, kernels, large_by, night

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from kernwatch.errors import InputError
+from kernwatch.history.compare import compare_commits
+from kernwatch.history.runs import Scope
+from kernwatch.history.series import kernel_history
 from kernwatch.model.selection import Selection
-from kernwatch.query.compare import compare_commits
-from kernwatch.query.history import kernel_history
-from kernwatch.query.runs import Scope
 from kernwatch.store.ingest import ingest
 from made_up import sha
 from nights import KERNELS, LARGE, alerts, compare, hashes, large_by, night, with_verdict

@@ -6,13 +6,12 @@ from types import SimpleNamespace
 import duckdb
 import pytest
 
-from kernwatch.analysis.codegen import fault_of
-from kernwatch.analysis.explain import explain, explain_group
-from kernwatch.collect.bisection.by_statistic import bisect_statistic
-from kernwatch.collect.bisection.session import Session, Step
+from kernwatch.alerts.listing import alert_records, follow_ups, set_triage
+from kernwatch.analysis.codegen import explain, explain_group, fault_of
 from kernwatch.model.run import Measurement
-from kernwatch.query.alerts import alert_records, follow_ups, set_triage
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.bisect.search import bisect_statistic
+from kernwatch.workflows.bisect.state import Bisection, BisectStep
 from made_up import sha
 from nights import LARGE, alerts, compare, kernels, large_by, night
 
@@ -205,9 +204,9 @@ def test_a_resumed_bisection_does_not_blame_the_rounding_of_lds(monkeypatch):
         return Measurement(problem=FEW[0].problem, backend="iree", **values)
 
     line = SimpleNamespace(names=["old", "new"], identity=(), noun="release", label=str)
-    session = Session(line, entry({}).kernel, "gfx942", None, 60, print)
+    session = Bisection(line, entry({}).kernel, "gfx942", None, 60, print)
     monkeypatch.setattr(session, "binary", lambda _: SimpleNamespace(entry=entry(ROUNDED)))
-    session.steps[0] = Step(entry(UNROUNDED))
+    session.steps[0] = BisectStep(entry(UNROUNDED))
     with session:
         assert bisect_statistic(session, "occupancy").outcome == "not_reproduced"
         session.finish()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from kernwatch.query.alerts import alert_kernels
+from kernwatch.alerts.listing import alert_kernels
 from kernwatch.report.markdown import MAX_COMMENT, alert_markdown
 from kernwatch.store.ingest import ingest
 from made_up import sha

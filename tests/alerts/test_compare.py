@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from kernwatch.history.compare import compare_devices, compare_variants
+from kernwatch.history.runs import Scope
 from kernwatch.model.run import Checkpoint
 from kernwatch.model.selection import Selection
-from kernwatch.query.compare import compare_devices, compare_variants
-from kernwatch.query.runs import Scope
 from kernwatch.store.ingest import ingest
 from made_up import DEVICE, sha
 from nights import KERNELS, LARGE, compare, hashes, kernels, large_by, night, with_verdict

@@ -5,9 +5,8 @@ import shutil
 import duckdb
 import pytest
 
-from kernwatch.errors import InputError
-from kernwatch.query import alerts_update
-from kernwatch.query.alerts import (
+from kernwatch.alerts import update
+from kernwatch.alerts.listing import (
     alert_kernels,
     get_alert,
     set_triage,
@@ -15,8 +14,9 @@ from kernwatch.query.alerts import (
     triage_records,
     update_alerts,
 )
-from kernwatch.query.history import kernel_history
-from kernwatch.query.runs import Scope
+from kernwatch.errors import InputError
+from kernwatch.history.runs import Scope
+from kernwatch.history.series import kernel_history
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import sha
@@ -130,8 +130,8 @@ def test_an_alert_that_is_regrouped_keeps_its_link_and_triage(store):
 
 
 def test_an_old_alert_outlives_the_window_and_still_recovers(store, alert, monkeypatch):
-    monkeypatch.setattr(alerts_update, "REVISED_NIGHTS", 8)
-    monkeypatch.setattr(alerts_update, "CONTEXT_NIGHTS", 8)
+    monkeypatch.setattr(update, "REVISED_NIGHTS", 8)
+    monkeypatch.setattr(update, "CONTEXT_NIGHTS", 8)
     for first in range(17, 45, 14):
         add(store, range(first, first + 14), 1.3)
         assert [found.id for found in alerts(store, include_closed=True)] == [alert.id]
@@ -157,7 +157,7 @@ def test_a_long_import_gives_the_same_alerts_in_stretches(store, tmp_path, monke
     whole = told(store)
     assert [found[1:3] for found in whole] == [("open", sha("c39")), ("recovered", sha("c25"))]
     for name, value in (("REVISED_NIGHTS", 20), ("CONTEXT_NIGHTS", 12), ("STRETCH_RESULTS", 1)):
-        monkeypatch.setattr(alerts_update, name, value)
+        monkeypatch.setattr(update, name, value)
     assert told(Store(tmp_path / "stretched.duckdb")) == whole
 
 

@@ -5,9 +5,9 @@ import gzip
 import numpy as np
 import pytest
 
+from kernwatch.alerts.grouping import drop_weak_changes
+from kernwatch.alerts.listing import alert_kernels, get_alert
 from kernwatch.analysis.detect import Change
-from kernwatch.analysis.siblings import without_hangers_on
-from kernwatch.query.alerts import alert_kernels, get_alert
 from kernwatch.store.ingest import ingest
 from made_up import sha
 from nights import KERNELS, LARGE, alerts, hashes, kernels, large_by, night
@@ -88,7 +88,7 @@ def test_siblings_do_not_vouch_for_a_far_smaller_move():
 
     family = [step(series, 1.4, 90) for series in range(5)]
     small_but_sure, carried_along = step(5, 1.05, 30), step(6, 1.02, 3)
-    assert without_hangers_on([*family, small_but_sure, carried_along]) == [*family, small_but_sure]
+    assert drop_weak_changes([*family, small_but_sure, carried_along]) == [*family, small_but_sure]
 
 
 def test_a_merged_id_does_not_pass_to_a_bad_night(store):

@@ -10,9 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from kernwatch.backends.hip_library import mapped_hip_libraries
 from kernwatch.backends.iree import IreeBackend
 from kernwatch.backends.iree.device import open_device
-from kernwatch.measure.gpus import list_gpus
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import make_problem
+from kernwatch.runner.measure.gpus import list_gpus
 
 
 def main(folder, calls):

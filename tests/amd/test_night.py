@@ -2,8 +2,8 @@
 
 import pytest
 
-from kernwatch.collect.schedule import card_for
 from kernwatch.model.device import Card
+from kernwatch.runner.measure.lane import card_for
 
 
 def spread(machine, cards, wanted=None):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from kernwatch.backends.iree import device, why_not_timed
-from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.model.device import Card
+from kernwatch.runner.releases import Releases, parse_release
 
 LEAKING, MENDED, NEW = "3.1.0", "3.2.0", metadata.version("iree-base-compiler")
 PROBLEM = "gemm-64x32x48-nt-f32-f32-f32"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernwatch.model.catalog import listed_peaks
+from kernwatch.model.device import listed_peaks
 
 CHECKOUT = Path(__file__).parents[2]
 LIST_CARDS = """

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kernwatch.analysis.detect import History, Settings, detect
-from kernwatch.analysis.detect.arrays import running_median
+from kernwatch.analysis.arrays import running_median
+from kernwatch.analysis.detect import DetectorSettings, History, detect
 from kernwatch.errors import InputError
 
 
@@ -132,7 +132,7 @@ def test_the_smallest_change_is_a_setting():
     times = quiet(noise=0.002)
     times[0, 30:] *= 1.04
     assert len(detect(History(times)).changes) == 1
-    assert detect(History(times), Settings(min_change=0.05)).changes == ()
+    assert detect(History(times), DetectorSettings(min_change=0.05)).changes == ()
 
 
 def test_rounding_is_not_a_change_but_a_step_in_a_constant_series_is():
@@ -184,4 +184,4 @@ def test_parts_that_do_not_fit_are_refused():
     with pytest.raises(InputError, match=r"group has shape \(1,\)"):
         detect(History(quiet(2), group=["a"]))
     with pytest.raises(InputError, match="zero or more"):
-        Settings(min_change=float("nan"))
+        DetectorSettings(min_change=float("nan"))

@@ -2,8 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kernwatch.analysis.backends import BEST, VENDOR, entrants, reference_times
-from kernwatch.analysis.trends import family_steps, fixed_mean
+from kernwatch.analysis.trends import (
+    BEST,
+    VENDOR,
+    entrants,
+    family_steps,
+    fixed_mean,
+    reference_times,
+)
 
 GAP = np.nan
 

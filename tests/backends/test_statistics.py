@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 
 from kernwatch.backends import Kernel
-from kernwatch.backends.iree import dumps
-from kernwatch.backends.statistics import amd_stats, ptx_stats
-from kernwatch.collect import cache
-from kernwatch.collect.artifacts import find_artifacts
-from kernwatch.collect.build import build_kernels
-from kernwatch.collect.progress import Progress
-from kernwatch.collect.toolchains import Toolchains
-from kernwatch.model.hashing import digest
+from kernwatch.backends.assembly import amd_stats, ptx_stats
+from kernwatch.backends.iree import compiler
+from kernwatch.model.kernel import digest
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.build import cache
+from kernwatch.runner.build.artifacts import find_artifacts
+from kernwatch.runner.build.pool import build_kernels
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.toolchains import Toolchains
 
 GEMM = "gemm-1024x1024x1024-nt-f16-f32-f32"
 PADDED_CONV = "conv-1x56x56x64-3x3x64-s1p1-nhwc-f16-f32"
@@ -147,5 +147,5 @@ def test_the_older_pipelines_and_their_tiles_are_read():
         "func.func @f() attributes {translation_info = #translation} {\n"
         '  linalg.generic {iterator_types = ["reduction"]} attrs = {lowering_config = #config}\n'
     )
-    found = dumps.choices(text)
+    found = compiler.choices(text)
     assert (found["pipeline"], found["tile"]) == ("WarpReduction", "1x4")

@@ -10,14 +10,14 @@ from torch.backends import cuda
 from kernwatch import paths
 from kernwatch.backends.base import Unsupported
 from kernwatch.backends.torch import TorchBackend
-from kernwatch.collect.plan import Request, make_plan
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
+from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.toolchains import Toolchains
 from made_up import gemm, result, run
 
 SMALL = "attention-b1-h2x2-s32x32-d16x16-f32"

@@ -13,10 +13,10 @@ from kernwatch import paths
 from kernwatch.backends import Kernel
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.triton.compiler import VERSION_FILE
-from kernwatch.collect.build import build_kernels
-from kernwatch.collect.progress import Progress
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.build.pool import build_kernels
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.toolchains import Toolchains
 
 GEMM = "gemm-4096x4096x4096-nt-f16-f32-f16"
 SMALL = "gemm-256x128x512-nn-f16-f32-f16"

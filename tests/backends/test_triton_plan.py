@@ -7,7 +7,7 @@ import pytest
 
 from kernwatch import paths
 from kernwatch.backends import Kernel, Unsupported
-from kernwatch.backends.triton.plan import Plan, make_plan
+from kernwatch.backends.triton.plan import TritonPlan, make_plan
 from kernwatch.model.kernel import parse_variant, variant_name
 from kernwatch.model.problem import make_problem, parse_problem
 
@@ -27,7 +27,7 @@ def test_every_setting_reaches_the_plan():
     assert product.options == {"num_warps": 2, "num_stages": 3, "waves_per_eu": 2}
     assert product.programs == 4 * 64 * 32
     assert plan.tensors[total.tensors[0]] == ((1, 4, 4096, 4096), "f32")
-    assert Plan.from_json(plan.to_json()) == plan
+    assert TritonPlan.from_json(plan.to_json()) == plan
 
 
 def test_the_default_splits_a_long_thin_sum_but_a_named_tile_does_not():

@@ -23,11 +23,11 @@ from kernwatch.backends.iree import runtime
 from kernwatch.backends.iree.compiler import SOURCE_FILE
 from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.backends.wave import WaveBackend
-from kernwatch.collect.toolchains import Toolchains
-from kernwatch.measure.check import check_output, make_inputs
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.kernel import parse_variant, variant_name
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.measure.check import check_output, make_inputs
+from kernwatch.runner.toolchains import Toolchains
 
 WAVE = WaveBackend()
 ELEMENTWISE = {

@@ -16,9 +16,9 @@ from triton.runtime import interpreter
 from kernwatch.backends.triton.compiler import kernel_module
 from kernwatch.backends.triton.plan import make_plan
 from kernwatch.backends.triton.runtime import all_tensors
-from kernwatch.measure.check import check_output, make_inputs
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.measure.check import check_output, make_inputs
 
 FLOATS = {
     "fp32": torch.float32,

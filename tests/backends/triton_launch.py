@@ -15,10 +15,10 @@ import torch
 import triton
 
 from kernwatch.backends.triton import TritonBackend
-from kernwatch.measure.check import make_inputs
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.measure.check import make_inputs
 
 STREAM = 77
 

@@ -8,8 +8,8 @@ import duckdb
 import pytest
 
 from kernwatch import paths
-from kernwatch.collect.budget import Budget, OutOfTime
 from kernwatch.model.device import KNOWN_TARGETS
+from kernwatch.runner.progress import Budget, OutOfTime
 from made_up import gemm
 
 WHERE = ["--commit", "abc1234", "--device", "MI300X", "--backend", "iree"]
@@ -69,7 +69,7 @@ def test_a_roofline_that_lacks_a_refused_row_is_drawn_and_is_2(cli, spoilt, tmp_
 
 
 def test_alerts_that_cannot_be_updated_are_3(cli, times, monkeypatch):
-    monkeypatch.setattr("kernwatch.query.alerts.update_alerts", lambda _: 1 / 0)
+    monkeypatch.setattr("kernwatch.alerts.listing.update_alerts", lambda _: 1 / 0)
     assert "alerts could not be updated" in cli("import", times, *WHERE, status=3).err
     assert len(cli("results", "--format", "json").json()) == 2
 
@@ -111,13 +111,13 @@ def test_an_unknown_target_is_refused_with_the_known_ones(command, cli, db):
 
 def test_iree_is_no_judge_of_an_nvidia_target(cli, monkeypatch):
     monkeypatch.setattr(
-        "kernwatch.collect.toolchains.Toolchains.installed", lambda _, b: b == "iree"
+        "kernwatch.runner.toolchains.Toolchains.installed", lambda _, b: b == "iree"
     )
     assert "Unknown target" in cli("build", "--target", "sm_999", *ONE_KERNEL, status=2).err
 
 
 def test_an_unlisted_target_that_the_compiler_knows_is_built(cli, monkeypatch):
-    monkeypatch.setattr("kernwatch.collect.targets.KNOWN_TARGETS", ())
+    monkeypatch.setattr("kernwatch.runner.build.pool.KNOWN_TARGETS", ())
     cli("build", "--target", "gfx1100", *ONE_KERNEL)
     (row,) = cli("results", "--format", "json").json()
     assert (row["device"], row["status"]) == ("gfx1100", "built")

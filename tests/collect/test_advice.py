@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kernwatch.collect import cards
+from kernwatch.runner.measure import cards
 
 GEMM = "gemm-8x8x8-nn-f32-f32-f32"
 FP8 = "gemm-64x64x64-nt-f8E4M3FNUZ-f32-f16"

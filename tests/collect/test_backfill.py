@@ -6,9 +6,9 @@ from importlib import metadata
 
 import pytest
 
-from kernwatch.collect.folder import read_folder
-from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.formats.runfile import read_run_file
+from kernwatch.runner.job import read_folder
+from kernwatch.runner.releases import Releases, parse_release
 
 OLD, NEW = "3.1.0", metadata.version("iree-base-compiler")
 OLD_COMMIT = "d2242207764230ad398585a5771f9d54ce91b4c8"

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from kernwatch.backends import Kernel
-from kernwatch.collect.bisection.by_time import TimeBisection
-from kernwatch.collect.bisection.lines import GitLine
-from kernwatch.collect.bisection.session import Session
-from kernwatch.collect.interleave import Interleaver
-from kernwatch.measure import host
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.measure import host
+from kernwatch.runner.measure.interleave import Interleaver
+from kernwatch.workflows.bisect.revisions import GitLine
+from kernwatch.workflows.bisect.search import TimeBisection
+from kernwatch.workflows.bisect.state import Bisection
 
 SCRATCH = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/bisect_scratch.py"))
 PROBLEM, INSTALL, make_repository = (
@@ -87,7 +87,7 @@ def test_a_timeout_counts_as_slow_and_a_broken_commit_is_skipped(repo, tmp_path)
     line = GitLine(repo, commits[0], commits[-1], command, timeout=300)
     kernel = Kernel(parse_problem(PROBLEM), "iree")
     with (
-        Session(line, kernel, "cpu", None, 120, print) as session,
+        Bisection(line, kernel, "cpu", None, 120, print) as session,
         Interleaver(host.cpu_card(), timeout=5) as timer,
     ):
         finding = TimeBisection(session, timer, min_change=0.1).run()

@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 from fake_github import Repository
-from kernwatch.collect.bisection.lines import GitLine
-from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.runner.revision import RevisionFlags, resolve_revision
+from kernwatch.workflows.bisect.revisions import GitLine
 
 BUILD = 'cp compiler/version "$KERNWATCH_TOOLCHAIN"'
 PACKAGES = '"$(echo "$KERNWATCH_TOOLCHAIN"/lib/*/site-packages)"'

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernwatch.collect.bisection.search import code_changes, narrow
-from kernwatch.collect.interleave import Timed, ratio_of
 from kernwatch.model.run import Measurement
+from kernwatch.runner.measure.interleave import Timed, ratio_of
+from kernwatch.workflows.bisect.state import code_changes, narrow
 
 PLACES = st.integers(1, 62)
 
@@ -87,5 +87,5 @@ def test_timing_in_turns_needs_no_compiler_and_no_store():
     program = "import sys, kernwatch.collect.folder, kernwatch.collect.interleave as turns"
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
     loaded = subprocess.check_output(command, text=True).split()
-    assert "kernwatch.collect.interleave" in loaded
+    assert "kernwatch.runner.measure.interleave" in loaded
     assert not {"duckdb", "pandas", "iree.compiler", "streamlit"} & set(loaded)

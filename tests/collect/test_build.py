@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernwatch.collect.cache import prune
+from kernwatch.runner.build.cache import prune
 
 PROBLEMS = [
     "gemm-256x256x256-nt-f8E4M3FNUZ-f32-f16",

@@ -7,14 +7,14 @@ import pytest
 
 from kernwatch.cli import confirming
 from kernwatch.cli.running import choose_clock
-from kernwatch.collect.confirm import Suspect
-from kernwatch.collect.interleave import Binary, Interleaver
-from kernwatch.collect.schedule import Scheduler
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.measure.host import cpu_card
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.interleave import Binary, Interleaver
+from kernwatch.runner.measure.lane import Scheduler
+from kernwatch.workflows.confirm import Suspect
 
 GPU, CPU = Card("MI300X", "gfx942"), cpu_card()
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"

@@ -15,26 +15,25 @@ from shlex import split
 
 import pytest
 
+from kernwatch.alerts.pending import new_suspects, record_confirmation
 from kernwatch.cli import confirming
 from kernwatch.cli.collecting import Collection
-from kernwatch.collect.budget import Budget
-from kernwatch.collect.build import Build, build_kernels
-from kernwatch.collect.cache import cache_root
-from kernwatch.collect.confirm import Suspect, Verdict, overall
-from kernwatch.collect.interleave import Binary, Interleaver
-from kernwatch.collect.job import Job
-from kernwatch.collect.progress import Progress
-from kernwatch.collect.releases import Releases, parse_release
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import JobError
-from kernwatch.measure.host import cpu_card
+from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import Measurement
-from kernwatch.query.confirmations import new_suspects, record_confirmation
-from kernwatch.query.runs import Scope
+from kernwatch.runner.build.cache import cache_root
+from kernwatch.runner.build.pool import Build, build_kernels
+from kernwatch.runner.job import Job
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.interleave import Binary, Interleaver
+from kernwatch.runner.progress import Budget, Progress
+from kernwatch.runner.releases import Releases, parse_release
+from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.confirm import ConfirmVerdict, Suspect, overall
 from made_up import run, sha
 from nights import alerts
 
@@ -133,7 +132,7 @@ def test_verdicts_and_an_old_binary_in_its_own_runtime(binaries):
     [("noise code", "code"), ("noise machine", "machine"), ("noise unknown", "unknown")],
 )
 def test_one_kernel_convicts_and_it_takes_all_to_clear(causes, cause):
-    assert overall([Verdict(one, "") for one in causes.split()]) == cause
+    assert overall([ConfirmVerdict(one, "") for one in causes.split()]) == cause
 
 
 def test_the_machine_takes_the_blame_off_the_commits(store, cli, binaries):

@@ -5,10 +5,9 @@ import sysconfig
 import pytest
 
 from kernwatch.backends.triton.launcher_tools import missing_tools
-from kernwatch.collect.doctor.diagnosis import judge_hip_runtimes
-from kernwatch.collect.doctor.timing import judge_clock, judge_flush
-from kernwatch.measure import calibration, clocks
 from kernwatch.model.device import Card
+from kernwatch.runner.measure import clocks
+from kernwatch.workflows.doctor import judge_clock, judge_flush, judge_hip_runtimes
 
 GPU, CPU = Card("MI300X", "gfx942", llc_bytes=256 << 20), Card("Xeon", "cpu", compute_units=1)
 
@@ -65,7 +64,7 @@ def test_the_flush_test_sees_the_flush_on_a_model_of_a_cache(monkeypatch, flush,
 
     monkeypatch.setattr(clocks.torch, "amax", read)
     monkeypatch.setattr(clocks.time, "perf_counter_ns", lambda: now_ns[0])
-    assert judge_flush(card, calibration.Calibration(card).read_us(flush)).state == state
+    assert judge_flush(card, clocks.Calibration(card).read_us(flush)).state == state
 
 
 @pytest.mark.parametrize(("count", "state"), [(0, "failed"), (1, "ok"), (2, "failed")])

@@ -5,14 +5,14 @@ import pytest
 from kernwatch.backends import Backend
 from kernwatch.backends.registry import BUILT_IN, get_backend
 from kernwatch.backends.torch import TorchBackend
-from kernwatch.collect.build import Build
-from kernwatch.collect.identical import identical_entries
-from kernwatch.measure.bench import Bench
-from kernwatch.measure.host import cpu_card
+from kernwatch.history.code import to_measurements
+from kernwatch.history.results import problem_results
+from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.run import Measurement
-from kernwatch.query.code import to_measurements
-from kernwatch.query.details import problem_results
-from kernwatch.query.runs import Scope, list_runs
+from kernwatch.runner.build.pool import Build
+from kernwatch.runner.measure.bench import Bench
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.site import identical_entries
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import result, run

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from kernwatch.collect.locks import lock_cards, lock_folders
 from kernwatch.errors import JobError
-from kernwatch.measure.host import cpu_card
 from kernwatch.model.device import Card
+from kernwatch.runner.measure.cards import lock_cards, lock_folders
+from kernwatch.runner.measure.host import cpu_card
 
 A, B = (Card("MI300X", "gfx942", index, uuid) for index, uuid in enumerate("ab"))
 CPU = cpu_card()

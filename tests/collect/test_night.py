@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from fake_github import serving
-from kernwatch.collect.budget import parse_duration
 from kernwatch.errors import InputError
+from kernwatch.runner.progress import parse_duration
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"
 COLLECT = ["collect", "--device", "cpu", "--commit", "abcd1234", "--problem", SMALL]

@@ -9,9 +9,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fake_github import serving
-from kernwatch.collect import toolchains
-from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.errors import JobError
+from kernwatch.runner import toolchains
+from kernwatch.runner.releases import Releases, parse_release
 
 ON_CODE = ("--codegen", "spills", "--target", "gfx942", "--problem", "gemm-8x8x8-nn-f32-f32-f32")
 NIGHTLY = "3.2.0rc20250120"

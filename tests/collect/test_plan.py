@@ -1,9 +1,9 @@
 import pytest
 
-from kernwatch.collect.plan import Request, make_plan
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.formats.suites import suite_names, suite_problems
 from kernwatch.model.selection import Selection
+from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.toolchains import Toolchains
 
 
 def plan(target="gfx942", sweep=False, flags=(), shard=(1, 1), **selection):

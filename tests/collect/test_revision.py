@@ -1,8 +1,8 @@
 import pytest
 
 from fake_github import Repository, pull_request_variables
-from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.errors import InputError
+from kernwatch.runner.revision import RevisionFlags, resolve_revision
 
 WHEEL = {"iree-compiler": "3.5.0rc20250609", "iree-compiler-commit": "ab" * 20}
 

@@ -9,21 +9,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernwatch.collect import backlog
-from kernwatch.collect.budget import Budget, OutOfTime
-from kernwatch.collect.build import Build
-from kernwatch.collect.lane import Lane
-from kernwatch.collect.schedule import card_for
 from kernwatch.formats.runfile import read_run_file
+from kernwatch.history.rotation import MAX_AGES, Rotation, oldest_first
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import Measurement
-from kernwatch.query.rotation import MAX_AGES, Rotation, oldest_first
-from kernwatch.store import attempts
-from kernwatch.store.attempts import name_of
+from kernwatch.runner.build import pool
+from kernwatch.runner.build.pool import Build
+from kernwatch.runner.measure.lane import Lane, card_for
+from kernwatch.runner.progress import Budget, OutOfTime
+from kernwatch.store import queries
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.store.queries import name_of
 from made_up import gemm, run
 
 PROBLEMS = [gemm(size, "f32") for size in range(8, 38)]
@@ -108,7 +107,7 @@ def test_short_nights_cover_everything_again_and_again_around_kernels_that_hang(
             measured += queue[: min([fits, *(queue.index(k) for k in hanging if k in queue)])]
         if measured:
             ingest(Store(db), [stored(measured, day)])
-        monkeypatch.setattr(attempts, "now", lambda day=day: f"2025-01-{day:02}T03:00:00Z")
+        monkeypatch.setattr(queries, "now", lambda day=day: f"2025-01-{day:02}T03:00:00Z")
         rotation.record_unfinished()
     for first in range(len(nights) - 7):
         assert set().union(*nights[first : first + 8]) == set(PLAN) - hanging
@@ -122,7 +121,7 @@ def test_a_librarys_kernels_do_not_overtake_unbuilt_ones(tmp_path):
         return Build("gfx942", entries, tmp_path)
 
     order = [PLAN[30], PLAN[0], PLAN[1], PLAN[31]]
-    waiting = backlog.Backlog(order, build, Budget(3600))
+    waiting = pool.Backlog(order, build, Budget(3600))
     batches = [[entry.kernel for entry in waiting.build_next().entries] for _ in range(2)]
     assert (batches, waiting.kernels) == ([order[:2], order[2:]], [])
 
@@ -164,7 +163,7 @@ def test_collect_rotates_only_with_a_budget(night):
 
 def test_a_budget_shorter_than_the_builds_still_measures_everything(night, monkeypatch):
     # Half of the budget is always over, so each batch ends with its first build.
-    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: -1e9))
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: -1e9))
     iree = ["--backend", "iree", "--problem", ",".join(PROBLEMS[:3]), "--cold", "--jobs", 1]
     assert night(*iree, fits=1) == [0]
     assert (night.data.complete, night.data.run.planned) == (False, 3)

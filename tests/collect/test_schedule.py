@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.collect.lane import CardLost, Shared
-from kernwatch.collect.progress import Progress
-from kernwatch.collect.schedule import Scheduler, card_for
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import JobError
-from kernwatch.measure.host import cpu_card
 from kernwatch.model.run import Checkpoint, Measurement
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.lane import CardLost, Scheduler, Shared, card_for
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.toolchains import Toolchains
 from made_up import gemm
 
 CARDS = [replace(cpu_card(), index=i, uuid=f"card-{i}", compute_units=1) for i in range(5)]

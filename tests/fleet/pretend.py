@@ -4,8 +4,9 @@ import os
 import platform
 from dataclasses import replace
 
-from kernwatch.collect.fleet import services
-from kernwatch.measure import host, worker
+from kernwatch.runner import worker
+from kernwatch.runner.fleet import services
+from kernwatch.runner.measure import host
 
 CARD = replace(host.cpu_card(), uuid=os.environ["PRETEND_HOST"], compute_units=1)
 platform.node = lambda: CARD.uuid

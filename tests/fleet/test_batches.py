@@ -2,15 +2,15 @@
 
 from types import SimpleNamespace
 
-from kernwatch.collect import backlog
-from kernwatch.collect.fleet.services import Service
-from kernwatch.collect.fleet.session import Session
+from kernwatch.runner.build import pool
+from kernwatch.runner.fleet.roster import Session
+from kernwatch.runner.fleet.services import Service
 from made_up import gemm
 
 
 def test_building_and_timing_alternate_on_the_chosen_clock(cli, cluster, monkeypatch):
     # Half of the budget is always over, so each batch ends with its first build.
-    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: -1e9))
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: -1e9))
     clocks, start = set(), Session.__init__
 
     def watched(session, cluster, peer, settings, *more, **named):

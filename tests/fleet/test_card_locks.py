@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.collect.locks import lock_cards
-from kernwatch.collect.schedule import card_for
-from kernwatch.measure.host import cpu_card
+from kernwatch.runner.measure.cards import lock_cards
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.lane import card_for
 from made_up import gemm
 
 

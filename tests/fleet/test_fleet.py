@@ -9,9 +9,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from kernwatch.collect.schedule import card_for
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.measure.host import cpu_card
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.lane import card_for
 from made_up import gemm
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"

@@ -6,11 +6,11 @@ import pytest
 
 from kernwatch.cli.collecting import Collection
 from kernwatch.cli.running import runs_to_measure
-from kernwatch.collect.build import Build
-from kernwatch.collect.job import Job, repeat_of
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import Card
 from kernwatch.model.run import Revision, RunData, now
+from kernwatch.runner.build.pool import Build
+from kernwatch.runner.job import Job, repeat_of
 from kernwatch.store.database import Store
 from kernwatch.store.journal import close_journal, open_journal
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from kernwatch.alerts.listing import triage_records
 from kernwatch.model.alert import Triage
 from kernwatch.model.run import STATUSES, Measurement
-from kernwatch.query.alerts import triage_records
 from kernwatch.store.database import Store
+from kernwatch.store.events import add_triage
 from kernwatch.store.ingest import ingest
-from kernwatch.store.triage import add_triage
 from made_up import gemm, result, run
 
 CONV = "conv-2x30x30x8-3x3x4-s2p0-nchw-f32-f32"

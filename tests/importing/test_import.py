@@ -9,9 +9,8 @@ import pytest
 
 from kernwatch.errors import InputError
 from kernwatch.formats import sources
-from kernwatch.formats.packed_runs import write_packed
-from kernwatch.formats.runfile import read_run_file
-from kernwatch.query.files import open_files
+from kernwatch.formats.runfile import read_run_file, write_packed
+from kernwatch.workflows.result_files import open_files
 from made_up import gemm, result, run, sha
 
 HEADER = "vmfb_hash,M,N,K,dtype,tA,tB,mean_microseconds,ok\n"

@@ -10,8 +10,7 @@ import pytest
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.doubt import checked, to_results
-from kernwatch.formats.foreign.names import backend_in, commit_in, night_in, usual_device
-from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.formats.foreign.sheet import Hints, backend_in, commit_in, night_in, usual_device
 
 END = "mean_microseconds,arithmetic_intensity,tflops,ok"
 GEMM = "gemm-64x32x16-nt-f16-f32-f16"

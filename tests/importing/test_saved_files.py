@@ -9,8 +9,8 @@ from kernwatch.errors import InputError
 from kernwatch.formats import table
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.sheet import Hints
-from kernwatch.formats.numbers import read_number, read_whole
-from kernwatch.formats.problem_list import read_problem_list
+from kernwatch.formats.suites import read_problem_list
+from kernwatch.formats.table import read_number, read_whole
 
 RESULTS = """M,N,K,dtype,tA,tB,mean_microseconds,tflops,ok
 1024,16,512,f16,N,T,1234.5,0.0136,True

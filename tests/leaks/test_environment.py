@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from kernwatch import paths, secrecy
 from kernwatch.cli.running import Working
-from kernwatch.measure import environment
-from kernwatch.measure.masks import MASKS
-from kernwatch.measure.worker import Worker
+from kernwatch.runner import worker as environment
+from kernwatch.runner.measure.host import MASKS
+from kernwatch.runner.worker import Worker
 
 # As GPU hosts, their containers and Slurm set them.
 FOR_TOOLS = {

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernwatch.measure import host
+from kernwatch.runner.measure import host
 
 
 @pytest.fixture

@@ -7,12 +7,10 @@ import torch
 from kernwatch.backends import hip_library
 from kernwatch.backends.iree import device as iree_device
 from kernwatch.backends.registry import get_backend
-from kernwatch.collect import cards
 from kernwatch.errors import InputError, JobError
-from kernwatch.measure import gpus, nvidia
-from kernwatch.measure.survey import Survey
-from kernwatch.model.catalog import listed_peaks
-from kernwatch.model.device import missing_type
+from kernwatch.model.device import listed_peaks, missing_type
+from kernwatch.runner.measure import cards, gpus, nvidia
+from kernwatch.runner.measure.gpus import MachineSurvey
 
 GIB = 1 << 30
 GENERIC = "AMD Radeon Graphics"
@@ -21,7 +19,9 @@ GENERIC = "AMD Radeon Graphics"
 @pytest.fixture(autouse=True)
 def survey_here(monkeypatch):
     """The fakes live in this process, so the survey must too."""
-    monkeypatch.setattr(cards, "_survey", lambda name, *given: getattr(Survey(), name)(*given))
+    monkeypatch.setattr(
+        cards, "_survey", lambda name, *given: getattr(MachineSurvey(), name)(*given)
+    )
     for mask in gpus.MASKS:
         monkeypatch.delenv(mask, raising=False)
 

@@ -7,10 +7,9 @@ import torch
 from torch.nn import functional
 
 from kernwatch.backends.torch.ops import torch_dtype
-from kernwatch.measure import check
-from kernwatch.measure.check import check_output, make_inputs
-from kernwatch.measure.checker import Checker
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.measure import check
+from kernwatch.runner.measure.check import Checker, check_output, make_inputs
 
 
 def gemm(problem, a, b):

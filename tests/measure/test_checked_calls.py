@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.measure import bench, gpus, host, sampling
 from kernwatch.model.run import Measurement
+from kernwatch.runner.measure import bench, gpus, host, sampling
 from plugins import miscomputing_backend as plugin
 
 PROBLEMS = [

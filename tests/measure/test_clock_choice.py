@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from kernwatch.backends import Backend, Launch
-from kernwatch.measure import bench, clocks
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement
+from kernwatch.runner.measure import bench, clocks
 
 KERNEL_NS = 7000
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kernwatch.measure.masks import mask_for
 from kernwatch.model.device import Card
+from kernwatch.runner.measure.host import mask_for
 
 ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA"))
 

@@ -2,8 +2,14 @@ import itertools
 
 import pytest
 
-from kernwatch.measure import sampling
-from kernwatch.measure.trace import Event, LostEvents, NoEvents, Samples, split_calls
+from kernwatch.runner.measure import sampling
+from kernwatch.runner.measure.sampling import (
+    DeviceEvent,
+    LostEvents,
+    NoEvents,
+    Samples,
+    split_calls,
+)
 
 
 def clock_of(times):
@@ -29,7 +35,7 @@ def test_a_slow_kernel_gets_the_fewest_samples():
 
 def trace(text):
     """One event a letter, 10 µs apart and 2 µs long; `|` is the flush and `.` the marker."""
-    return [Event(10_000 * (place + 1), 2000, name) for place, name in enumerate(text)]
+    return [DeviceEvent(10_000 * (place + 1), 2000, name) for place, name in enumerate(text)]
 
 
 def split(events, calls):
@@ -51,8 +57,8 @@ def test_a_call_is_its_events_without_the_flush_and_the_check():
     ids=["in turn", "side by side", "within another"],
 )
 def test_overlap_counts_once(intervals, time, span):
-    call = [Event(100_000 + 1000 * start, 1000 * length, "a") for start, length in intervals]
-    samples = split([*trace(".|"), *call, Event(900_000, 1000, ".")], calls=1)
+    call = [DeviceEvent(100_000 + 1000 * start, 1000 * length, "a") for start, length in intervals]
+    samples = split([*trace(".|"), *call, DeviceEvent(900_000, 1000, ".")], calls=1)
     assert (samples.times_us, samples.spans_us) == ([time], [span])
 
 
@@ -75,7 +81,7 @@ def test_a_trace_that_cannot_be_cut_into_calls_gives_no_time(text):
         split(trace(text), calls=2)
 
 
-@pytest.mark.parametrize("event", [Event(25_000, 0, "a"), Event(0, 2000, "a")])
+@pytest.mark.parametrize("event", [DeviceEvent(25_000, 0, "a"), DeviceEvent(0, 2000, "a")])
 def test_an_event_without_a_time_is_lost(event):
     with pytest.raises(LostEvents, match="no time"):
         split([*trace(".|b."), event], calls=1)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernwatch.query.alerts import update_alerts
+from kernwatch.alerts.listing import update_alerts
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from nights import hashes, large_by, night

@@ -11,8 +11,7 @@ import pytest
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.alert import Alert
-from kernwatch.report.chat import failure_message, inert, json_digest, slack_digest
-from kernwatch.report.webhook import Webhook
+from kernwatch.report.webhook import Webhook, failure_message, inert, json_digest, slack_digest
 
 INBOX = "http://localhost:8501/alerts"
 HOSTILE = "<!channel> <@U1> @here #general *b* _i_ ~s~ `c` :x: <http://a.test|y> [z](//a.test)\n>q"

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kernwatch.alerts.pending import unsent_alerts
 from kernwatch.cli.notify import require_webhook, send_digest, send_failure
 from kernwatch.errors import InputError
-from kernwatch.query.runs import Scope
-from kernwatch.query.untold import untold_alerts
+from kernwatch.history.runs import Scope
 from kernwatch.store.database import Store
+from kernwatch.store.events import add_sent
 from kernwatch.store.ingest import ingest
-from kernwatch.store.notifications import add_sent
 from made_up import sha
 from nights import alerts, hashes, large_by, night
 
@@ -71,7 +71,7 @@ def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(store):
                UPDATE alerts SET merged_into = 'heir' WHERE id = ?""",
             [told.id],
         )
-    stale, *others = untold_alerts(store, Scope(), "channel")
+    stale, *others = unsent_alerts(store, Scope(), "channel")
     assert (stale.kind, [alert.id for alert in others]) == ("stale", ["new"])
 
 

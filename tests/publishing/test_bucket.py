@@ -7,10 +7,9 @@ import pytest
 
 from kernwatch.cli.publish import publish_runs, require_publishable
 from kernwatch.errors import InputError, JobError
-from kernwatch.formats.destination import Destination
-from kernwatch.formats.published import Place
+from kernwatch.formats.published import Destination, Place
 from kernwatch.formats.sources import list_files
-from kernwatch.query.whole_runs import whole_run
+from kernwatch.history.export import whole_run
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run, sha
 
@@ -106,7 +105,7 @@ def test_a_missing_bucket_is_not_made(s3):
 
 
 def test_a_silent_server_is_given_up_on_and_the_password_is_kept_nowhere(runner, monkeypatch):
-    monkeypatch.setattr("kernwatch.formats.destination.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("kernwatch.formats.published.PATIENCE_SECONDS", 0.2)
     ingest(runner, [run("a", [])])
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}/x"

@@ -8,17 +8,16 @@ from dataclasses import replace
 import pytest
 
 from kernwatch.cli.publish import publish_runs
-from kernwatch.formats.destination import Destination
 from kernwatch.formats.foreign.sheet import Hints
-from kernwatch.formats.packed_runs import packed
-from kernwatch.formats.published import RUN_FILE, Place
+from kernwatch.formats.published import RUN_FILE, Destination, Place
+from kernwatch.formats.runfile import packed
+from kernwatch.history.export import stored_parts, whole_run
+from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.run import Checkpoint
-from kernwatch.query.importing import Importer
-from kernwatch.query.runs import Scope, list_runs
-from kernwatch.query.whole_runs import stored_parts, whole_run
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.importing import Importer
 from made_up import gemm, result, run, sha
 
 HOSTILE = "<script>alert(1)</script>"

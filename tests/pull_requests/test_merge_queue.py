@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from fake_github import TOKEN, GitHub, Repository, serving
-from kernwatch.collect.revision import RevisionFlags, resolve_revision
 from kernwatch.errors import InputError
+from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.store.ingest import ingest
 from made_up import sha
 from nights import alerts, hashes, large_by, night

@@ -3,12 +3,11 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from kernwatch.analysis.roofline import moves
+from kernwatch.history.runs import Scope, find_runs, list_runs
+from kernwatch.history.trends import load_roofline
 from kernwatch.model.device import Peak
 from kernwatch.model.selection import Selection
-from kernwatch.query.roofline import load_roofline
-from kernwatch.query.runs import Scope, find_runs, list_runs
-from kernwatch.report.roofline import lay_out
-from kernwatch.report.roofline_figure import roofline_figure
+from kernwatch.report.roofline import lay_out, roofline_figure
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run, sha

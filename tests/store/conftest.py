@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.formats.packed_runs import packed_name, write_packed
-from kernwatch.query.alerts import set_triage, update_alerts
-from kernwatch.query.confirmations import record_confirmation
+from kernwatch.alerts.listing import set_triage, update_alerts
+from kernwatch.alerts.pending import record_confirmation
+from kernwatch.formats.runfile import packed_name, write_packed
 from kernwatch.store.database import Store
-from kernwatch.store.hiding import set_hidden
+from kernwatch.store.events import add_sent, set_hidden
 from kernwatch.store.ingest import ingest
-from kernwatch.store.notifications import add_sent
 from nights import alerts, kernels, large_by, night
 from released import HISTORY
 

@@ -10,12 +10,12 @@ import pytest
 
 import kernwatch
 from kernwatch.errors import JobError
-from kernwatch.query.importing import scratch_store
-from kernwatch.store.backup import back_up
+from kernwatch.store.check import back_up
 from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.rebuild import rebuild_store
+from kernwatch.workflows.importing import scratch_store
 from made_up import gemm, result, run
 
 OUTSIDER = """

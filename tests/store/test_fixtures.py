@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from kernwatch.alerts.listing import get_alert
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.query.alerts import get_alert
 from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest

@@ -1,12 +1,12 @@
 import pytest
 
 from kernwatch import paths
+from kernwatch.alerts.listing import get_alert
 from kernwatch.errors import InputError
-from kernwatch.query.alerts import get_alert
-from kernwatch.query.hiding import hide_run
-from kernwatch.store.browse import read_problems
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.store.queries import read_problems
+from kernwatch.workflows.hiding import hide_run
 from made_up import gemm, result, run, sha
 from nights import alerts, kernels, night
 

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 
-from kernwatch.collect.folder import read_folder
+from kernwatch.alerts.listing import get_alert
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.alert import TRIAGE_STATES
-from kernwatch.query.alerts import get_alert
+from kernwatch.runner.job import read_folder
 from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
 from released import FIXTURES, HISTORY, IDS, TOLD, require_rows

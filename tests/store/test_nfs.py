@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from kernwatch.collect import toolchains
-from kernwatch.collect.bisection.lines import ReleaseLine
-from kernwatch.collect.bisection.session import Session
-from kernwatch.collect.locks import lock_cards, lock_job
-from kernwatch.collect.releases import Releases, parse_release
 from kernwatch.errors import JobError
 from kernwatch.formats.runfile import RunWriter
-from kernwatch.measure.host import cpu_card
+from kernwatch.runner import toolchains
+from kernwatch.runner.measure.cards import lock_cards, lock_job
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.releases import Releases, parse_release
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.journal import open_journal, recover
 from kernwatch.store.lock import fair_lock
+from kernwatch.workflows.bisect.revisions import ReleaseLine
+from kernwatch.workflows.bisect.state import Bisection
 from made_up import gemm, result, run
 
 F_OFD_SETLK, F_OFD_SETLKW = 37, 38
@@ -67,7 +67,7 @@ def collecting(store):
 
 def bisection():
     line = ReleaseLine(Releases((), print), [parse_release(f"3.{minor}") for minor in range(3)])
-    return Session(line, "kernel", "cpu", None, 1, print)
+    return Bisection(line, "kernel", "cpu", None, 1, print)
 
 
 def test_a_store_is_read_written_checked_and_rebuilt(cli, store, tmp_path):

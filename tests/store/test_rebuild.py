@@ -3,7 +3,7 @@ import shutil
 
 import duckdb
 
-from kernwatch.query.alerts import get_alert
+from kernwatch.alerts.listing import get_alert
 from kernwatch.store.database import Store
 from made_up import sha
 from nights import alerts

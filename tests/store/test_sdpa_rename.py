@@ -8,16 +8,16 @@ from dataclasses import replace
 import duckdb
 import pytest
 
-from kernwatch.collect.plan import Request, make_plan
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.formats.runfile import RunWriter, read_run_file
+from kernwatch.history.runs import Scope, list_runs
+from kernwatch.history.trends import backend_pairs, load_commit_times
 from kernwatch.model.sdpa_rename import true_variant
 from kernwatch.model.selection import Selection
-from kernwatch.query.runs import Scope, list_runs
-from kernwatch.query.sample import sample_store
-from kernwatch.query.trends import backend_pairs, load_commit_times
+from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.importing import sample_store
 from made_up import result, run
 from released import FIXTURES, HISTORY, IDS, NVIDIA, PINNED, TOLD, require_rows
 

@@ -8,8 +8,8 @@ import duckdb
 import pytest
 
 from kernwatch.errors import InputError, JobError
+from kernwatch.history.runs import Scope, find_runs, list_runs
 from kernwatch.model.run import Checkpoint
-from kernwatch.query.runs import Scope, find_runs, list_runs
 from kernwatch.store import connecting
 from kernwatch.store.commits import in_order
 from kernwatch.store.database import Store

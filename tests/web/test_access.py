@@ -9,10 +9,10 @@ import pytest
 from playwright.sync_api import expect
 
 from kernwatch import paths
-from kernwatch.query.alerts import list_alerts, update_alerts
-from kernwatch.query.runs import Scope
+from kernwatch.alerts.listing import list_alerts, update_alerts
+from kernwatch.history.runs import Scope
 from kernwatch.store.database import Store
-from kernwatch.web import hosts
+from kernwatch.web import access
 from kernwatch.web.access import is_local, why_not_listed
 from web.oidc_provider import CLIENT, oidc_provider
 
@@ -90,9 +90,9 @@ def test_only_the_names_that_it_is_served_under(serve, story_store, tmp_path, co
 def test_the_address_listened_on_brings_its_own_names(monkeypatch, address, configured, served):
     monkeypatch.setattr(socket, "gethostname", lambda: "GPU")
     monkeypatch.setattr(socket, "getfqdn", lambda: "gpu.example.com")
-    hosts._machine_names.cache_clear()
+    access._machine_names.cache_clear()
     names = ["192.0.2.1", "2001:db8::1", "gpu", "gpu.example.com", "other", "example.org"]
-    assert [name for name in names if hosts.is_served(name, address, configured)] == served
+    assert [name for name in names if access.is_served(name, address, configured)] == served
 
 
 def test_a_proxy_that_adds_no_header_does_not_make_its_visitors_local():

@@ -11,12 +11,12 @@ from starlette.applications import Starlette
 from streamlit.testing.v1 import AppTest
 
 from kernwatch import paths
-from kernwatch.formats.packed_runs import write_packed
-from kernwatch.query.alerts import list_alerts, update_alerts
-from kernwatch.query.runs import Scope
+from kernwatch.alerts.listing import list_alerts, update_alerts
+from kernwatch.formats.runfile import write_packed
+from kernwatch.history.runs import Scope
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from kernwatch.web import api, upload
+from kernwatch.web import api
 from made_up import DEVICE, gemm, result, run, sha
 from web.story import NIGHTS, STEP
 
@@ -160,7 +160,7 @@ def test_a_refused_upload_changes_nothing(client, store, tmp_path):
 def test_an_upload_that_says_it_is_too_large_is_refused_unread(client):
     head = (
         f"POST /kw/api/runs HTTP/1.1\r\nHost: localhost\r\nAuthorization: {TOKEN['Authorization']}"
-        f"\r\nContent-Length: {upload.MAX_BYTES + 1}\r\n\r\n"
+        f"\r\nContent-Length: {api.MAX_BYTES + 1}\r\n\r\n"
     )
     with socket.create_connection(("127.0.0.1", client.base_url.port), 60) as connection:
         connection.sendall(head.encode())
@@ -173,7 +173,7 @@ def test_the_limit_holds_while_streaming_and_after_unpacking(db, tmp_path, monke
             yield b" " * 1_000
 
     monkeypatch.setenv("KERNWATCH_TOKEN", "open-sesame")
-    monkeypatch.setattr(upload, "MAX_BYTES", 5_000)
+    monkeypatch.setattr(api, "MAX_BYTES", 5_000)
     for body in (endless(), packed(tmp_path, "padded") + gzip.compress(b"\n" * 5_000)):
         assert in_process("POST", "runs", content=body, headers=TOKEN).status_code == 413
     assert not db.exists()

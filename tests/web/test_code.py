@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.collect.build import build_kernels
-from kernwatch.collect.progress import Progress
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
+from kernwatch.runner.build.pool import build_kernels
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import gemm, run

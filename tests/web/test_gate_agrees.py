@@ -4,7 +4,7 @@ import pytest
 
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from kernwatch.web.answers import QUESTIONS
+from kernwatch.web.api import QUESTIONS
 from kernwatch.web.view import View
 from made_up import sha
 from quiet_main import IREE, SKIPPED, TWENTY, each, made, pull_request

@@ -1,7 +1,7 @@
 import pytest
 
+from kernwatch.history.results import search_problems, stored_problems
 from kernwatch.model.selection import Selection
-from kernwatch.query.names import search_problems, stored_problems
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run

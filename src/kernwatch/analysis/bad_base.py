@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.detect.arrays import Array
+from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import (
     BUILT,
     CODED,

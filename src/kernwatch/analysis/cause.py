@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.codegen import FAULTS
-from kernwatch.analysis.detect.arrays import Array
-from kernwatch.analysis.explain import explain, explain_group
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.codegen import FAULTS, explain, explain_group
 from kernwatch.analysis.grid import STATES
 from kernwatch.analysis.machine import MachineMove
 from kernwatch.analysis.pairs import FLAGS, Pairs
 from kernwatch.analysis.titles import overhead_title, size_of
 from kernwatch.model.alert import VERDICTS
-from kernwatch.model.units import count_of, format_ratio, format_time
+from kernwatch.model.metric import count_of, format_ratio, format_time
 
 CARDS_DIFFER = float(np.log(1.25))
 """How far one kernel's time may differ between two cards of a model, beyond the common move."""
@@ -36,7 +35,7 @@ _FAILING = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class ChangeGroup:
     """Kernels that moved the same way, or broke the same way, for one cause."""
 
     title: str
@@ -105,7 +104,7 @@ def groups_of(pairs: Pairs, rows: Array, verdicts: Array, causes: Array) -> Iter
 
 def describe(
     pairs: Pairs, rows: Array, verdict: str, cause: str, machine: MachineMove, among: Array
-) -> Finding:
+) -> ChangeGroup:
     """`among` marks the kernels that could have done the same."""
     grid, moved = pairs.grid, np.zeros(len(among), bool)
     moved[rows] = True
@@ -143,7 +142,7 @@ def describe(
         title = MACHINE_TITLE + title
     if suspects and cause != "noise":
         title += f", after {_after(suspects[0])}"
-    return Finding(
+    return ChangeGroup(
         title, verdict, cause, evidence, changed, blames, ratio, lost, len(rows), explanation
     )
 

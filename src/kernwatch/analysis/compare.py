@@ -7,16 +7,26 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis import cause, gate
-from kernwatch.analysis.cause import Finding
-from kernwatch.analysis.detect.arrays import Array
-from kernwatch.analysis.fitting import muted
-from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, STATES, SUSPECT, UNSUPPORTED, Grid
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.cause import ChangeGroup
+from kernwatch.analysis.grid import (
+    BUILT,
+    FAILED,
+    IDENTICAL,
+    NOT_RUN,
+    OK,
+    STATES,
+    SUSPECT,
+    UNSUPPORTED,
+    Grid,
+    muted,
+    with_skipped_times,
+)
 from kernwatch.analysis.machine import MachineMove, canary_ratios, machine_move
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.skipped import IDENTICAL, with_skipped_times
 from kernwatch.analysis.thresholds import TOO_LARGE_FOR_NOISE, Past, ratio_noise, recall, thresholds
 from kernwatch.model.alert import AlertSettings
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 
 DOUBTFUL = 3
 """A move of this many times the noise is `unclear`, not `same`; so is any move of 10%."""
@@ -60,7 +70,7 @@ def judge_variants(grid: Grid, base: str, head: str, settings: AlertSettings) ->
     return replace(judged, rows=judged.rows[paired[judged.rows.index]])
 
 
-def findings(judged: Judged, selected: Array, device: str) -> Iterator[tuple[Finding, Array]]:
+def findings(judged: Judged, selected: Array, device: str) -> Iterator[tuple[ChangeGroup, Array]]:
     """The groups among the `selected` rows, each with its rows."""
     pairs, every = judged.pairs, judged.rows.reindex(range(len(judged.pairs.move)))
     verdicts, causes = every["verdict"].to_numpy(), every["cause"].to_numpy()

@@ -4,15 +4,17 @@ A point is a night of one commit: its runs of one day that have equal fingerprin
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.detect.arrays import Array
+from kernwatch.analysis.arrays import Array, median
+from kernwatch.analysis.detect import Detection, DetectorSettings, History, detect
 from kernwatch.analysis.titles import Traits
+from kernwatch.model.alert import AlertSettings
 from kernwatch.model.run import FAILURES, STATUSES
 
 STATES = ("not_run", "suspect", *STATUSES)
@@ -25,7 +27,7 @@ _FINGERPRINT = ("setup", "source", "flags", "code")
 
 
 @dataclass(frozen=True)
-class Cells:
+class GridCells:
     """Stored results, as one array for each column."""
 
     # run_key, kernel_key, status (an index into STATES), time, noise, clock, and CODED.
@@ -102,7 +104,7 @@ class Grid:
         return np.asarray(self.kernels["clock"].isin(("host", "events")) & (not self.imported))
 
 
-def night_of_runs(cells: Cells, runs: pd.DataFrame) -> Array:
+def night_of_runs(cells: GridCells, runs: pd.DataFrame) -> Array:
     """The point of each of `runs`, which are in the order of history."""
     day = runs["date"].dt.floor("D")
     fresh = np.array((runs["commit"] != runs["commit"].shift()) | (day != day.shift()))
@@ -118,7 +120,7 @@ def night_of_runs(cells: Cells, runs: pd.DataFrame) -> Array:
     return points
 
 
-def make_grid(cells: Cells, runs: pd.DataFrame, point_of_run: Array, width: int) -> Grid:
+def make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: int) -> Grid:
     """`runs` are of one project and kind; of those in one point, the newest comes last."""
     order = _run_index(cells, runs)
     series, kernels = _series(cells, order)
@@ -161,7 +163,7 @@ def make_grid(cells: Cells, runs: pd.DataFrame, point_of_run: Array, width: int)
     )
 
 
-def _card_canaries(cells: Cells, runs: pd.DataFrame, point_of_run: Array) -> pd.DataFrame:
+def _card_canaries(cells: GridCells, runs: pd.DataFrame, point_of_run: Array) -> pd.DataFrame:
     """A result that names no card may have been timed by any of its run's."""
     columns = cells.columns
     keys = columns["run_key"].astype(np.int64) << 32 | columns["card"]
@@ -176,17 +178,17 @@ def _card_canaries(cells: Cells, runs: pd.DataFrame, point_of_run: Array) -> pd.
     return times.reset_index(drop=True).reindex(own["row"]).set_axis(index)
 
 
-def _run_index(cells: Cells, runs: pd.DataFrame) -> Array:
+def _run_index(cells: GridCells, runs: pd.DataFrame) -> Array:
     index: Array = pd.Index(runs["run_key"]).get_indexer(cells.columns["run_key"])
     return index
 
 
-def _differ(cells: Cells, rows: Array, others: Array) -> Array:
+def _differ(cells: GridCells, rows: Array, others: Array) -> Array:
     columns = (cells.columns[name] for name in _FINGERPRINT)
     return np.asarray(np.any([column[rows] != column[others] for column in columns], axis=0))
 
 
-def _series(cells: Cells, order: Array) -> tuple[Array, pd.DataFrame]:
+def _series(cells: GridCells, order: Array) -> tuple[Array, pd.DataFrame]:
     """Each row's series. A row without a time is a gap in the series of its kernel's last clock."""
     kernel, timed = cells.columns["kernel_key"].astype(np.int64), cells.columns["status"] == OK
     clock = cells.columns["clock"].astype(np.int64)
@@ -200,7 +202,7 @@ def _series(cells: Cells, order: Array) -> tuple[Array, pd.DataFrame]:
     return np.argsort(kernels.index.to_numpy())[series], kernels.reset_index(drop=True)
 
 
-def _count_once(cells: Cells, cell: Array, order: Array) -> tuple[Array, pd.DataFrame, Array]:
+def _count_once(cells: GridCells, cell: Array, order: Array) -> tuple[Array, pd.DataFrame, Array]:
     """The row that speaks for each cell; the median, size and spread of repeated cells; and the
     rows that speak for a working kernel though more of its runs failed.
 
@@ -223,3 +225,57 @@ def _count_once(cells: Cells, cell: Array, order: Array) -> tuple[Array, pd.Data
     agreed = np.bincount(group, status[rows] == status[speakers[group]])
     outvoted = speakers[np.isin(status[speakers], (OK, BUILT)) & (failed > agreed)]
     return np.concatenate([np.flatnonzero(~shared), speakers]), repeated, outvoted
+
+
+# Kernels that a run did not time, because their code was identical to an earlier commit's.
+
+
+IDENTICAL = "identical"
+_SERIES = ["problem", "backend", "variant", "clock"]
+
+
+def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
+    """Where the base skipped a kernel that the head timed, the last time of its code stands in."""
+    wanted = np.flatnonzero((grid.status[:, 0] == BUILT) & (grid.status[:, 1] == OK))
+    if past is None or not len(wanted) or not len(past.kernels):
+        return grid
+    index = pd.MultiIndex.from_frame(past.kernels[_SERIES])
+    rows = index.get_indexer(pd.MultiIndex.from_frame(grid.kernels[_SERIES].iloc[wanted]))
+    usable = np.isfinite(past.time[rows]) & (past.code[rows] == grid.code[wanted, :1])
+    found = (rows >= 0) & usable.any(axis=1)
+    last = usable.shape[1] - 1 - usable[:, ::-1].argmax(axis=1)
+    filled = {}
+    for name in ("status", "time", "noise", "spread", "repeats", "setup", "card", "reason"):
+        filled[name] = getattr(grid, name).copy()
+        filled[name][wanted[found], 0] = getattr(past, name)[rows[found], last[found]]
+    return replace(grid, **filled)
+
+
+# Runs the detector on a grid, so that alerts, charts and comparisons share one fit.
+
+
+HOST_NOISE = 0.07
+"""The least noise between runs on a host's clock, until a series' own nights tell better."""
+
+
+def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> Detection:
+    samples = median(grid.noise[rows, -20:]) / 2
+    history = History(
+        times=grid.time[rows],
+        group=grid.families[rows],
+        machine=grid.card[rows],
+        noise_hint=np.where(grid.jittery[rows], np.fmax(samples, HOST_NOISE), samples),
+        control=_one_code(grid.code[rows], np.isfinite(grid.time[rows])),
+    )
+    return detect(history, DetectorSettings(settings.min_change))
+
+
+def _one_code(code: Array, timed: Array) -> Array:
+    highest = code.max(axis=1, initial=0)
+    constant: Array = (highest > 0) & ((code == highest[:, None]) | ~timed).all(axis=1)
+    return constant
+
+
+def muted(grid: Grid, settings: AlertSettings) -> Array:
+    kernels = zip(grid.kernels["problem"].tolist(), grid.backends.tolist(), strict=True)
+    return np.array([settings.mutes(*kernel) for kernel in kernels], bool)

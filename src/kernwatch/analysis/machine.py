@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.detect.arrays import Array
+from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.titles import listing
-from kernwatch.model.units import count_of, format_ratio, format_time
+from kernwatch.model.metric import count_of, format_ratio, format_time
 
 MIN_WITNESSES = 3
 AGREE = 0.75

@@ -7,11 +7,10 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from kernwatch.analysis.codegen import fault_of
-from kernwatch.analysis.detect.arrays import Array
-from kernwatch.analysis.explain import Stats
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.codegen import Stats, fault_of
 from kernwatch.analysis.grid import BUILT, Grid
-from kernwatch.model.runtime import runtime_of
+from kernwatch.model.kernel import runtime_of
 
 SOURCE, FLAGS = "the kernel's source", "the compiler flags"
 _MAX_PARTS = 6

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc, stdtrit
 
-from kernwatch.analysis.detect.arrays import Array, members, pick, quantile
-from kernwatch.analysis.fitting import fit_grid
-from kernwatch.analysis.grid import Grid
+from kernwatch.analysis.arrays import Array, members, pick, quantile
+from kernwatch.analysis.grid import Grid, fit_grid
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.model.alert import AlertSettings
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.detect.arrays import Array
+from kernwatch.analysis.arrays import Array
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.metric import count_of, format_ratio, format_time
 from kernwatch.model.problem import OPS, parse_problem
-from kernwatch.model.units import count_of, format_ratio, format_time
 
 MAX_CONDITIONS = 2
 MIN_KERNELS = 3

@@ -9,10 +9,10 @@ from kernwatch.cli.compare import KERNEL_COLUMNS
 from kernwatch.cli.options import Format, Reading, Selecting
 from kernwatch.cli.output import Columns, Record, print_records, print_table, printable, say
 from kernwatch.model.alert import Alert
-from kernwatch.model.units import count_of, format_time
+from kernwatch.model.metric import count_of, format_time
 
 if TYPE_CHECKING:
-    from kernwatch.query.runs import Scope
+    from kernwatch.history.runs import Scope
     from kernwatch.store.database import Store
 
 
@@ -44,7 +44,7 @@ def alerts(
     output_format: Format = "table",
 ) -> None:
     """List the open and acknowledged alerts, up to date with everything stored."""
-    from kernwatch.query.alerts import alert_records, get_alert, list_alerts
+    from kernwatch.alerts.listing import alert_records, get_alert, list_alerts
 
     store, scope = reading.open()
     store.require_history()
@@ -66,8 +66,8 @@ def alerts(
 
 
 def _closing(store: "Store", scope: "Scope", count: int, every: bool) -> str:
-    from kernwatch.query.alerts import list_alerts
-    from kernwatch.query.runs import list_runs
+    from kernwatch.alerts.listing import list_alerts
+    from kernwatch.history.runs import list_runs
 
     runs = list_runs(store, scope)
     if runs.empty:
@@ -83,7 +83,7 @@ def _closing(store: "Store", scope: "Scope", count: int, every: bool) -> str:
 
 
 def _print_one(store: "Store", alert: Alert) -> None:
-    from kernwatch.query.alerts import alert_records, follow_ups, triage_history
+    from kernwatch.alerts.listing import alert_records, follow_ups, triage_history
 
     (record,) = alert_records(store, [alert])
     place = f"{alert.project} {alert.branch} {_commits(record)} on {alert.device}"

@@ -14,22 +14,21 @@ from kernwatch.cli.options import Db, Names, Naming, Selecting, open_store, requ
 from kernwatch.cli.output import say
 from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import Building, Clock, Device, Gpus, Working
-from kernwatch.collect import folder
-from kernwatch.collect.budget import Budget
-from kernwatch.collect.build import compiler_versions, has_source
-from kernwatch.collect.cards import choose_cards
-from kernwatch.collect.job import Job, built_run, start_run
-from kernwatch.collect.locks import lock_cards
-from kernwatch.collect.releases import Release, Releases, parse_release
-from kernwatch.collect.revision import RevisionFlags
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.runfile import existing_runs
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
+from kernwatch.model.metric import count_of
 from kernwatch.model.run import DEFAULT_BRANCH, Revision, RunData
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
+from kernwatch.runner import job as folder
+from kernwatch.runner.build.pool import compiler_versions, has_source
+from kernwatch.runner.job import Job, built_run, start_run
+from kernwatch.runner.measure.cards import choose_cards, lock_cards
+from kernwatch.runner.progress import Budget
+from kernwatch.runner.releases import Release, Releases, parse_release
+from kernwatch.runner.revision import RevisionFlags
+from kernwatch.runner.toolchains import Toolchains
 from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
@@ -169,8 +168,8 @@ class _Filler:
                 self._collect(replace(job, clock=self.clock), toolchains)
 
     def _has(self, revision: Revision) -> bool:
-        from kernwatch.query.results import load_results
-        from kernwatch.query.runs import Scope, list_runs
+        from kernwatch.history.results import load_results
+        from kernwatch.history.runs import Scope, list_runs
 
         runs = list_runs(self.store, Scope())
         runs = runs[

@@ -7,7 +7,7 @@ from typer import Argument
 
 from kernwatch.cli.options import Db, open_store
 from kernwatch.cli.output import printable, say
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 
 
 def backup(
@@ -21,7 +21,7 @@ def backup(
     The copy is a store like any other, which --db opens. It is read back before it gets its name,
     and nothing is overwritten.
     """
-    from kernwatch.store.backup import back_up
+    from kernwatch.store.check import back_up
 
     made = back_up(open_store(db), Path(destination), as_folder=destination.endswith("/"))
     say(

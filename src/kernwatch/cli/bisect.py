@@ -20,24 +20,24 @@ from kernwatch.cli.running import (
     choose_clock,
     plan_kernels,
 )
-from kernwatch.collect.bisection.by_statistic import (
+from kernwatch.errors import InputError
+from kernwatch.model.kernel import Kernel
+from kernwatch.model.metric import format_time
+from kernwatch.runner.build.pool import has_source, why_unsupported
+from kernwatch.runner.measure.cards import lock_cards
+from kernwatch.runner.measure.interleave import Interleaver, smallest_change
+from kernwatch.runner.releases import Releases, parse_release
+from kernwatch.runner.toolchains import Toolchains
+from kernwatch.settings import load_settings
+from kernwatch.workflows.bisect.revisions import GitLine, ReleaseLine, Revisions
+from kernwatch.workflows.bisect.search import (
+    TimeBisection,
     bisect_statistic,
     require_statistic,
     value_of,
     value_text,
 )
-from kernwatch.collect.bisection.by_time import TimeBisection
-from kernwatch.collect.bisection.lines import GitLine, Line, ReleaseLine
-from kernwatch.collect.bisection.session import Finding, Session
-from kernwatch.collect.build import has_source, why_unsupported
-from kernwatch.collect.interleave import Interleaver, smallest_change
-from kernwatch.collect.locks import lock_cards
-from kernwatch.collect.releases import Releases, parse_release
-from kernwatch.collect.toolchains import Toolchains
-from kernwatch.errors import InputError
-from kernwatch.model.kernel import Kernel
-from kernwatch.model.units import format_time
-from kernwatch.settings import load_settings
+from kernwatch.workflows.bisect.state import Bisection, BisectResult
 
 if TYPE_CHECKING:
     from kernwatch.cli.bisect_alert import Lead
@@ -70,7 +70,7 @@ class Walking:
         float, Option(metavar="SECONDS", min=0.001, help="For the build command.")
     ] = 4 * 3600
 
-    def line(self, revisions: list[str], lead: "Lead | None") -> Line:
+    def line(self, revisions: list[str], lead: "Lead | None") -> Revisions:
         repo = self.repo or (load_settings().checkout if self.build_command else None)
         if bool(repo) != bool(self.build_command):
             raise InputError("--repo DIR and --build-command COMMAND go together. Give both.")
@@ -146,7 +146,7 @@ def bisect(
     say(f"Bisecting {kernel} for {built_for} over {len(line.names):,} {line.noun}s.")
     with ExitStack() as cleanup:
         question = (card.device, chosen_clock) if card else None
-        session = cleanup.enter_context(Session(line, kernel, built_for, question, timeout, say))
+        session = cleanup.enter_context(Bisection(line, kernel, built_for, question, timeout, say))
         if restart:
             session.finish()
         session.resume()
@@ -183,7 +183,7 @@ def _require_code(kernel: Kernel) -> None:
         raise InputError(f"{kernel.backend} compiles nothing, so it has no code to bisect.")
 
 
-def _require_fit(kernel: Kernel, target: str, line: Line) -> None:
+def _require_fit(kernel: Kernel, target: str, line: Revisions) -> None:
     if reason := why_unsupported(kernel, target):
         raise InputError(f"Cannot bisect {kernel}: {reason}. Choose another kernel or target.")
     _require_code(kernel)
@@ -193,7 +193,7 @@ def _require_fit(kernel: Kernel, target: str, line: Line) -> None:
         )
 
 
-def _record(session: Session, finding: Finding) -> dict[str, Any]:
+def _record(session: Bisection, finding: BisectResult) -> dict[str, Any]:
     line, kernel = session.line, session.kernel
     steps = {
         place: {

@@ -3,19 +3,19 @@
 import json
 from typing import Literal
 
+from kernwatch.alerts import listing
 from kernwatch.cli.output import say
-from kernwatch.collect.bisection.session import Session
-from kernwatch.collect.cards import visible_gpus
-from kernwatch.collect.releases import Release, release_of
 from kernwatch.errors import InputError
+from kernwatch.history.results import load_results
+from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
-from kernwatch.query import alerts
-from kernwatch.query.results import load_results
-from kernwatch.query.runs import Scope, list_runs
+from kernwatch.runner.measure.cards import visible_gpus
+from kernwatch.runner.releases import Release, release_of
 from kernwatch.store.database import Store
+from kernwatch.workflows.bisect.state import Bisection
 
 
 class Lead:
@@ -23,8 +23,8 @@ class Lead:
 
     def __init__(self, store: Store, alert_id: str, selection: Selection) -> None:
         store.require_writable()
-        self._store, self.alert = store, alerts.get_alert(store, alert_id)
-        row = alerts.selected_kernels(store, self.alert, selection).iloc[0]
+        self._store, self.alert = store, listing.get_alert(store, alert_id)
+        row = listing.selected_kernels(store, self.alert, selection).iloc[0]
         self.kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
         self.clock = row.clock if isinstance(row.clock, str) else None
         # What a codegen alert is about. Other statistics may have moved at other revisions.
@@ -62,7 +62,7 @@ class Lead:
             )
         return found
 
-    def require_same_ends(self, session: Session) -> None:
+    def require_same_ends(self, session: Bisection) -> None:
         for place, wanted in ((0, self.alert.base_commit), (session.last, self.alert.commit)):
             name = session.line.names[place]
             commit = session.line.commit(name, session.build(place).entry)
@@ -74,12 +74,12 @@ class Lead:
 
     def write(self, finding: str) -> None:
         """As a note, which leaves the alert's state and link as they are."""
-        alert = alerts.get_alert(self._store, self.alert.id)
-        history = alerts.triage_history(self._store, alert)
+        alert = listing.get_alert(self._store, self.alert.id)
+        history = listing.triage_history(self._store, alert)
         state = alert.state if alert.state in TRIAGE_STATES else "open"
         link = history[-1].link if history else ""
-        alerts.set_triage(self._store, alert.id, state, finding[: alerts.MAX_NOTE], link)
-        say(f"Wrote this on the alert: {alerts.alert_url(alert)}")
+        listing.set_triage(self._store, alert.id, state, finding[: listing.MAX_NOTE], link)
+        say(f"Wrote this on the alert: {listing.alert_url(alert)}")
 
     def _stops_building(self) -> bool:
         return "build_failed" in self._results(0, "status") + self._results(1, "status")

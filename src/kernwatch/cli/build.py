@@ -10,8 +10,8 @@ from kernwatch.cli.options import Db, Naming, Selecting, open_store, require_las
 from kernwatch.cli.output import say
 from kernwatch.cli.run_summary import require_results
 from kernwatch.cli.running import Building, Working, build_job
-from kernwatch.collect import folder
-from kernwatch.collect.job import built_run
+from kernwatch.runner import job as folder
+from kernwatch.runner.job import built_run
 
 
 def build(

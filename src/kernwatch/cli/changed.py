@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernwatch import git
 from kernwatch.cli.output import say
-from kernwatch.collect import checkout
-from kernwatch.collect.build import Build
-from kernwatch.collect.identical import RuntimeVersions, identical_entries
-from kernwatch.collect.revision import checkout_with
 from kernwatch.errors import InputError
-from kernwatch.formats.github_event import current_event
+from kernwatch.github import current_event
+from kernwatch.model.metric import count_of
 from kernwatch.model.run import Measurement, Revision, Run
-from kernwatch.model.units import count_of
+from kernwatch.runner.build.pool import Build
+from kernwatch.runner.revision import checkout_with
+from kernwatch.runner.site import RuntimeVersions, identical_entries
 
 if TYPE_CHECKING:
     from kernwatch.store.database import Store
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 def base_line(store: "Store", revision: Revision, base: str, repo: Path | None) -> list[str]:
     """The commit to hold the code against, and what git knows of its ancestors."""
-    from kernwatch.query.pull_requests import stored_commit
+    from kernwatch.history.code import stored_commit
 
     if repo := checkout_with(revision.commit, repo, current_event()):
         # A workflow's checkout has the base branch only under its remote's name.
         for name in (f"origin/{base}", base):
-            if line := checkout.fork_line(repo, name, revision.commit):
+            if line := git.fork_line(repo, name, revision.commit):
                 return line
     try:
         return [stored_commit(store, revision.project, base)]
@@ -41,7 +41,7 @@ def base_line(store: "Store", revision: Revision, base: str, repo: Path | None) 
 def unchanged(
     store: "Store", run: Run, build: Build, line: list[str], versions_of: RuntimeVersions
 ) -> list[Measurement]:
-    from kernwatch.query.pull_requests import nearest_baseline
+    from kernwatch.history.code import nearest_baseline
 
     baseline = nearest_baseline(store, run, line)
     if baseline is None:

@@ -5,7 +5,7 @@ from operator import itemgetter
 from kernwatch.cli.options import Db, Format
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 from kernwatch.settings import load_settings
 
 _COLUMNS: Columns = {name: itemgetter(name) for name in ("severity", "subject", "problem", "fix")}

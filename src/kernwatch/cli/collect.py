@@ -30,26 +30,25 @@ from kernwatch.cli.running import (
     choose_clock,
     runs_to_measure,
 )
-from kernwatch.collect.budget import Budget, OutOfTime
-from kernwatch.collect.build import Build
-from kernwatch.collect.cards import choose_cards
-from kernwatch.collect.job import start_run
-from kernwatch.collect.locks import lock_cards, lock_job
-from kernwatch.collect.schedule import card_for
-from kernwatch.collect.site import HERE
 from kernwatch.errors import JobError
 from kernwatch.formats.csv_writer import write_csv
-from kernwatch.formats.github_event import current_event
 from kernwatch.formats.runfile import existing_runs
-from kernwatch.measure.host import cpu_card
+from kernwatch.github import current_event
 from kernwatch.model.run import Measurement, RunData
 from kernwatch.model.selection import Selection
 from kernwatch.paths import require_writable
+from kernwatch.runner.build.pool import Build
+from kernwatch.runner.job import start_run
+from kernwatch.runner.measure.cards import choose_cards, lock_cards, lock_job
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.lane import card_for
+from kernwatch.runner.progress import Budget, OutOfTime
+from kernwatch.runner.site import HERE
 from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
     from kernwatch.cli.collecting import Collection
-    from kernwatch.query.rotation import Rotation
+    from kernwatch.history.rotation import Rotation
     from kernwatch.store.database import Store
 
 _NO_TIME = (
@@ -87,7 +86,7 @@ def collect(
     Actions it takes the commit, branch and pull request from the event.
     """
     from kernwatch.cli.collecting import Collection
-    from kernwatch.query.rotation import Rotation
+    from kernwatch.history.rotation import Rotation
 
     night = Night(night_options)
     fleet.check(measuring.gpus)
@@ -198,8 +197,8 @@ def _record_unfinished(rotation: "Rotation | None") -> None:
 
 
 def _write_table(store: "Store", run_ids: list[str], path: Path) -> None:
-    from kernwatch.query.results import load_results, result_records
-    from kernwatch.query.runs import Scope, list_runs
+    from kernwatch.history.results import load_results, result_records
+    from kernwatch.history.runs import Scope, list_runs
 
     runs = list_runs(store, Scope())
     results = load_results(store, runs[runs["run"].isin(run_ids)], Selection(), detail=True)

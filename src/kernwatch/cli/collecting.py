@@ -6,26 +6,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kernwatch.alerts.pending import new_suspects
 from kernwatch.cli.confirming import confirm_suspects
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.cli.run_summary import summarise
 from kernwatch.cli.signals import raise_if_interrupted
-from kernwatch.collect.budget import Budget, OutOfTime
-from kernwatch.collect.build import Build
-from kernwatch.collect.job import Job, measure_run
-from kernwatch.collect.site import HERE, Site
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.runfile import RunWriter, read_runs
+from kernwatch.history.compare import compare_commits
+from kernwatch.history.runs import Scope
 from kernwatch.model.device import Card
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
+from kernwatch.model.metric import count_of
 from kernwatch.model.run import Measurement, RunData
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
-from kernwatch.query.compare import compare_commits
-from kernwatch.query.confirmations import new_suspects
-from kernwatch.query.runs import Scope
+from kernwatch.runner.build.pool import Build
+from kernwatch.runner.job import Job, measure_run
+from kernwatch.runner.progress import Budget, OutOfTime
+from kernwatch.runner.site import HERE, Site
+from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
 from kernwatch.store.journal import close_journal, open_journal, partial_runs
 

@@ -10,9 +10,9 @@ from typer import Option
 
 from kernwatch.cli.options import Reading, Selecting
 from kernwatch.cli.output import say
-from kernwatch.cli.sides import Sides
+from kernwatch.cli.sides import SideOptions
 from kernwatch.errors import InputError, JobError
-from kernwatch.formats.github_event import current_event
+from kernwatch.github import current_event
 
 if TYPE_CHECKING:
     from kernwatch.report.github import Head
@@ -24,7 +24,7 @@ _NO_DATE = "1970-01-01T00:00:00Z"
 
 
 def comment(
-    sides: Sides,
+    sides: SideOptions,
     selecting: Selecting,
     reading: Reading,
     repository: Annotated[
@@ -47,14 +47,14 @@ def comment(
 
 
 def _comment(
-    sides: Sides,
+    sides: SideOptions,
     selecting: Selecting,
     reading: Reading,
     repository: str | None,
     key: str,
     dry_run: bool,
 ) -> None:
-    from kernwatch.query.pull_requests import head_facts
+    from kernwatch.history.code import head_facts
     from kernwatch.report.github import Head
     from kernwatch.report.markdown import comparison_markdown, unmeasured_markdown
 
@@ -65,7 +65,7 @@ def _comment(
         comparison = sides.compare(selecting.parse(), reading)
     except InputError:
         # An earlier head's "No regression" must not stand for one whose collection failed.
-        if event and own_number and sides == Sides() and not dry_run:
+        if event and own_number and sides == SideOptions() and not dry_run:
             store, _ = reading.open()
             if not _has_run(store, event.commit):
                 head, text = Head(event.commit, _NO_DATE), unmeasured_markdown(event.commit)
@@ -92,7 +92,7 @@ def _comment(
 
 
 def _has_run(store: "Store", commit: str) -> bool:
-    from kernwatch.query.runs import Scope, list_runs
+    from kernwatch.history.runs import Scope, list_runs
 
     return commit in set(list_runs(store, Scope())["commit"])
 
@@ -100,7 +100,7 @@ def _has_run(store: "Store", commit: str) -> bool:
 def _post(
     store: "Store", repository: str | None, number: int, key: str, head: "Head", text: str
 ) -> None:
-    from kernwatch.query.pull_requests import descends_from
+    from kernwatch.history.code import descends_from
     from kernwatch.report.github import PullRequestComment, ReadOnlyToken
 
     try:

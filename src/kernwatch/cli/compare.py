@@ -15,13 +15,13 @@ from kernwatch.cli.output import (
     printable,
     say,
 )
-from kernwatch.cli.sides import Sides
+from kernwatch.cli.sides import SideOptions
 from kernwatch.errors import JobError
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.units import count_of, format_ratio, format_time
+from kernwatch.model.metric import count_of, format_ratio, format_time
 
 if TYPE_CHECKING:
-    from kernwatch.query.compare import Comparison
+    from kernwatch.history.compare import Comparison
 
 REGRESSION_STATUS = 1
 SHOWN_ROWS = 20
@@ -55,7 +55,7 @@ KERNEL_COLUMNS: Columns = {
 
 
 def compare(
-    sides: Sides,
+    sides: SideOptions,
     selecting: Selecting,
     reading: Reading,
     fail_on_regression: Annotated[
@@ -83,7 +83,7 @@ def compare(
 
     With neither side, it compares a pull request's head with its merge base.
     """
-    from kernwatch.query.compare import comparison_record
+    from kernwatch.history.compare import comparison_record
     from kernwatch.report.markdown import comparison_markdown
 
     with sides.settings():
@@ -127,7 +127,7 @@ def _require_checked(comparison: "Comparison") -> None:
 
 
 def _print_summary(comparison: "Comparison", every: bool) -> None:
-    from kernwatch.query.compare import row_records
+    from kernwatch.history.compare import row_records
     from kernwatch.report.markdown import left_out_sentence
 
     rows, several = comparison.rows, comparison.rows["device"].nunique() > 1

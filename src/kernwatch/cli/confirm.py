@@ -10,11 +10,11 @@ from typer import Argument, Option
 from kernwatch.cli.options import Db, Format, Names, Selecting, open_store
 from kernwatch.cli.output import Columns, print_json, print_records, printable, say
 from kernwatch.cli.running import SeriesClock, Working, choose_clock
-from kernwatch.collect.confirm import USUAL_KERNELS
-from kernwatch.collect.locks import lock_cards
 from kernwatch.errors import JobError
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.units import format_ratio, format_time
+from kernwatch.model.metric import format_ratio, format_time
+from kernwatch.runner.measure.cards import lock_cards
+from kernwatch.workflows.confirm import USUAL_KERNELS
 
 _COLUMNS: Columns = {
     "problem": itemgetter("problem"),
@@ -54,11 +54,10 @@ def confirm(
 
     It takes the card that measured the alert, or else another of its model.
     """
-    from kernwatch.analysis.confirmed import outcome
+    from kernwatch.alerts.listing import alert_url, get_alert, outcome
     from kernwatch.cli.confirming import Judges, card_for, cards_here, find_case, settle
-    from kernwatch.collect.releases import Releases
-    from kernwatch.collect.toolchains import resolve
-    from kernwatch.query.alerts import alert_url, get_alert
+    from kernwatch.runner.releases import Releases
+    from kernwatch.runner.toolchains import resolve
 
     store = open_store(db, for_reading=True)
     store.require_writable()

@@ -9,29 +9,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kernwatch.analysis.confirmed import outcome
+from kernwatch.alerts import listing
+from kernwatch.alerts.listing import outcome
+from kernwatch.alerts.pending import record_confirmation
 from kernwatch.cli.output import say
 from kernwatch.cli.running import choose_clock
-from kernwatch.collect import toolchains as installed
-from kernwatch.collect.artifacts import rebuild_command
-from kernwatch.collect.cache import cache_root
-from kernwatch.collect.cards import choose_cards, visible_gpus
-from kernwatch.collect.confirm import USUAL_KERNELS, Judge, Suspect, Verdict, overall
-from kernwatch.collect.interleave import Binary, Interleaver
-from kernwatch.collect.releases import Releases, read_release
-from kernwatch.collect.toolchains import Toolchain, Toolchains
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.history.code import alert_change
+from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Alert
 from kernwatch.model.device import Card
+from kernwatch.model.metric import count_of
 from kernwatch.model.run import Measurement
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
-from kernwatch.query import alerts
-from kernwatch.query.code import alert_change
-from kernwatch.query.confirmations import record_confirmation
-from kernwatch.query.runs import Scope, list_runs
+from kernwatch.runner import toolchains as installed
+from kernwatch.runner.build.artifacts import rebuild_command
+from kernwatch.runner.build.cache import cache_root
+from kernwatch.runner.measure.cards import choose_cards, visible_gpus
+from kernwatch.runner.measure.interleave import Binary, Interleaver
+from kernwatch.runner.releases import Releases, read_release
+from kernwatch.runner.toolchains import Toolchain, Toolchains
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
+from kernwatch.workflows.confirm import USUAL_KERNELS, ConfirmVerdict, Judge, Suspect, overall
 
 # How many more kernels than were asked for are looked at, in search of binaries.
 _SPARE_KERNELS = 7
@@ -86,7 +86,7 @@ def find_case(
 ) -> Case:
     """`built` is a folder of builds to search beside the cache."""
     roots, suspects, errors = [cache_root(), *filter(None, [built])], [], []
-    rows = alerts.selected_kernels(store, alert, selection)
+    rows = listing.selected_kernels(store, alert, selection)
     for row in rows.head(count + _SPARE_KERNELS).itertuples():
         change = alert_change(store, alert, row)
         toolchain = toolchains.ensure(row.backend)
@@ -194,7 +194,7 @@ def settle(
     store: Store, case: Case, card: Card, judges: Judges
 ) -> tuple[str, list[dict[str, Any]]]:
     """Runs the kernels that fit before the deadline, and writes the cause on the alert."""
-    verdicts: list[Verdict] = []
+    verdicts: list[ConfirmVerdict] = []
     rows, evidence = [], []
     for suspect in case.suspects:
         if verdicts and time.monotonic() + suspect.seconds > judges.deadline:

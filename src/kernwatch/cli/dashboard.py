@@ -20,7 +20,7 @@ def dashboard(
     db: Db = None,
 ) -> None:
     """Serve the pages, and their JSON under /api/."""
-    from kernwatch.query.sample import sample_store
+    from kernwatch.workflows.importing import sample_store
 
     if sample and db:
         raise InputError("--sample has a store of its own; leave out --db.")

@@ -9,7 +9,7 @@ from typer import Argument
 from kernwatch.cli.options import Format
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import InputError
-from kernwatch.model.units import count_of, format_ratio
+from kernwatch.model.metric import count_of, format_ratio
 from kernwatch.settings import load_settings
 
 _COLUMNS: Columns = {
@@ -26,11 +26,11 @@ def detect(
     output_format: Format = "table",
 ) -> None:
     """Run the alerts' detector on a history of times, with no store."""
-    from kernwatch.analysis.detect import Settings, detect_frame
+    from kernwatch.analysis.detect import DetectorSettings, detect_frame
     from kernwatch.formats.history import read_history
-    from kernwatch.query.records import to_records
+    from kernwatch.report.records import to_records
 
-    history, settings = read_history(file), Settings(load_settings().alerts.min_change)
+    history, settings = read_history(file), DetectorSettings(load_settings().alerts.min_change)
     try:
         changes = detect_frame(history, settings)
     except InputError as error:

@@ -13,8 +13,8 @@ from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
 
 if TYPE_CHECKING:
-    from kernwatch.query.code import Change
-    from kernwatch.query.runs import Scope
+    from kernwatch.history.code import CodeChange
+    from kernwatch.history.runs import Scope
     from kernwatch.store.database import Store
 
 
@@ -34,7 +34,7 @@ def diff(
 
     It takes the worst kernel that the selection admits.
     """
-    from kernwatch.collect.bundle import Builds
+    from kernwatch.workflows.diff import Builds
 
     (store, scope), selection = reading.open(), selecting.parse()
     if head is None:
@@ -58,9 +58,9 @@ def diff(
         print(printable(text), end="")
 
 
-def _of_alert(store: "Store", alert_id: str, selection: Selection) -> "Change":
-    from kernwatch.query.alerts import get_alert, selected_kernels
-    from kernwatch.query.code import alert_change
+def _of_alert(store: "Store", alert_id: str, selection: Selection) -> "CodeChange":
+    from kernwatch.alerts.listing import get_alert, selected_kernels
+    from kernwatch.history.code import alert_change
 
     alert = get_alert(store, alert_id)
     return alert_change(store, alert, selected_kernels(store, alert, selection).iloc[0])
@@ -68,10 +68,10 @@ def _of_alert(store: "Store", alert_id: str, selection: Selection) -> "Change":
 
 def _of_commits(
     store: "Store", scope: "Scope", selection: Selection, base: str, head: str
-) -> "Change":
-    from kernwatch.query.baselines import match_runs
-    from kernwatch.query.code import run_change
-    from kernwatch.query.compare import compare_commits
+) -> "CodeChange":
+    from kernwatch.history.baselines import match_runs
+    from kernwatch.history.code import run_change
+    from kernwatch.history.compare import compare_commits
 
     comparison = compare_commits(store, scope, selection, base, head)
     rows = comparison.rows[~comparison.rows["verdict"].isin(("added", "removed"))]

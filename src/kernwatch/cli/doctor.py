@@ -11,12 +11,11 @@ from kernwatch.backends.registry import get_backend
 from kernwatch.cli.options import Format, Names
 from kernwatch.cli.output import print_records, printable, say
 from kernwatch.cli.running import Clock, Device, Gpus, Working, choose_clock
-from kernwatch.collect.cards import choose_cards
-from kernwatch.collect.doctor import DoctorCheck
-from kernwatch.collect.doctor.diagnosis import Doctor, describe_machine
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.selection import Selection
+from kernwatch.runner.measure.cards import choose_cards
 from kernwatch.secrecy import redact
+from kernwatch.workflows.doctor import Doctor, DoctorCheck, describe_machine
 
 _INDENT = " " * 8
 

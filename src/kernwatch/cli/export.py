@@ -16,8 +16,8 @@ from kernwatch.cli.output import print_records, say
 from kernwatch.errors import InputError
 from kernwatch.formats.csv_writer import write_csv, write_rows
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
+from kernwatch.model.metric import count_of
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -53,9 +53,9 @@ def export(
     In iree-kernel-benchmark's columns, each run, backend and op is a file, so --output is a folder
     unless the selection leaves only one.
     """
-    from kernwatch.query.export import export_tables
-    from kernwatch.query.hiding import list_hidden
-    from kernwatch.query.runs import find_runs, list_runs, tracked_if_any
+    from kernwatch.history.export import export_tables
+    from kernwatch.history.runs import find_runs, list_runs, tracked_if_any
+    from kernwatch.workflows.hiding import list_hidden
 
     chosen, selection = _format(output, output_format), selecting.parse()
     store, scope = reading.open()
@@ -151,8 +151,7 @@ def _warn_past_limits(rows: int, output: Path | None) -> None:
 def _write_tool_files(
     tables: Iterable["pa.Table"], selection: Selection, output: Path | None
 ) -> None:
-    from kernwatch.formats.export_writer import records_of
-    from kernwatch.formats.kernel_benchmark_writer import tool_files
+    from kernwatch.formats.export_writer import records_of, tool_files
 
     variant = usual_name(selection.variant[0]) if len(selection.variant) == 1 else DEFAULT_VARIANT
     left_out: Counter[str] = Counter()
@@ -183,8 +182,8 @@ def _the_only_one(files: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 
 def _write_notes(store: "Store", path: Path | None) -> None:
+    from kernwatch.alerts.listing import triage_records
     from kernwatch.formats.foreign.triage_notes import COLUMNS
-    from kernwatch.query.alerts import triage_records
 
     records = triage_records(store)
     if path is None:

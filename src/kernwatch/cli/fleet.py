@@ -11,11 +11,11 @@ from typer import Option
 from kernwatch.cli.night import NIGHTLY_TOOLCHAIN, NightOptions
 from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
-from kernwatch.collect import toolchains
-from kernwatch.collect.releases import NIGHTLY_LINKS
-from kernwatch.collect.site import Site
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import Card
+from kernwatch.runner import toolchains
+from kernwatch.runner.releases import NIGHTLY_LINKS
+from kernwatch.runner.site import Site
 from kernwatch.settings import load_settings
 
 _WAIT_SECONDS = 600
@@ -68,14 +68,14 @@ class FleetOptions:
         night: NightOptions,
     ) -> tuple[Site, list[Card]]:
         """The cluster is this collector's until `turn` closes."""
-        from kernwatch.collect.fleet.services import Settings
-        from kernwatch.collect.fleet.site import open_fleet
+        from kernwatch.runner.fleet.services import FleetSettings
+        from kernwatch.runner.fleet.site import open_fleet
 
         nightly = toolchains.find(NIGHTLY_TOOLCHAIN) if night.update_iree else None
         links = night.find_links or [NIGHTLY_LINKS]
         updates = {"iree": (nightly.requirements, links)} if nightly else {}
         pass_env = load_settings().passed_names
-        settings = Settings(working.chosen(), working.timeout, cold, updates, clock, pass_env)
+        settings = FleetSettings(working.chosen(), working.timeout, cold, updates, clock, pass_env)
         address, wait = str(self.scheduler), self.wait or _WAIT_SECONDS
         opened = open_fleet(address, settings, on_cpu=device == "cpu", wait=wait, say=say)
         fleet = turn.enter_context(opened)

@@ -18,7 +18,7 @@ def hide(
     db: Db = None,
 ) -> None:
     """Take a bad run out of results, comparisons, alerts and pages. Nothing is deleted."""
-    from kernwatch.query.hiding import hide_run
+    from kernwatch.workflows.hiding import hide_run
 
     store = open_store(db, for_reading=True)
     name, changed = hide_run(store, run, reason)
@@ -28,7 +28,7 @@ def hide(
 
 def unhide(run: RunName, db: Db = None) -> None:
     """Bring a hidden run back."""
-    from kernwatch.query.hiding import unhide_run
+    from kernwatch.workflows.hiding import unhide_run
 
     store = open_store(db, for_reading=True)
     name, changed = unhide_run(store, run)

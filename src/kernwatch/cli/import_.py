@@ -19,17 +19,17 @@ from kernwatch.cli.options import (
 )
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import InputError, KernwatchError
-from kernwatch.formats.addresses import public_address
+from kernwatch.formats.buckets import public_address
 from kernwatch.model.dtypes import parse_dtype
+from kernwatch.model.metric import count_of
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import parse_commit, parse_date
-from kernwatch.model.units import count_of
 from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
     from kernwatch.formats.foreign.sheet import Hints
-    from kernwatch.query.importing import Report
     from kernwatch.store.database import Store
+    from kernwatch.workflows.importing import Report
 
 _COUNTS = ("read", "stored", "known", "summaries", "refused", "results", "suspect", "failed")
 _COLUMNS: Columns = {
@@ -100,8 +100,8 @@ def import_(
     """
     from kernwatch.formats.foreign.labels import Defaults
     from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT
-    from kernwatch.query.importing import Importer, scratch_store
     from kernwatch.store.database import Store
+    from kernwatch.workflows.importing import Importer, scratch_store
 
     hints, settings = _hints(naming, describing), load_settings()
     defaults = Defaults(settings.project or DEFAULT_PROJECT, settings.branch or DEFAULT_BRANCH)
@@ -131,7 +131,7 @@ def import_(
 
 def _adopt_logbooks(store: "Store", sources: list[str]) -> tuple[bool, list[str]]:
     """A store's journal folder brings its decisions. Gives whether any did, and damaged lines."""
-    from kernwatch.store.adopting import adopt_decisions
+    from kernwatch.store.events import adopt_decisions
 
     found, damaged = False, []
     for folder in (Path(source, store.logbook_folder.name) for source in sources):
@@ -159,7 +159,7 @@ def _hints(naming: Naming, describing: Describing) -> "Hints":
 
 
 def _summarise(reports: list["Report"], output_format: str, dry_run: bool) -> None:
-    from kernwatch.query.importing import remarks
+    from kernwatch.workflows.importing import remarks
 
     for line in remarks(reports):
         say(line)
@@ -203,7 +203,7 @@ def _totals(reports: list["Report"], dry_run: bool) -> str:
 
 def _require_success(reports: list["Report"], sources: list[str]) -> None:
     """Anything refused fails the command, so that cron learns of it."""
-    from kernwatch.query.importing import which_files
+    from kernwatch.workflows.importing import which_files
 
     errors: dict[str, list[str]] = {}
     for report in reports:

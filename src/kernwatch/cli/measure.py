@@ -17,11 +17,9 @@ from kernwatch.cli.running import (
     command_line,
     runs_to_measure,
 )
-from kernwatch.collect.cards import cards_for_target
-from kernwatch.collect.folder import read_folder
-from kernwatch.collect.job import measure_run, start_run
-from kernwatch.collect.locks import lock_cards
 from kernwatch.formats.runfile import RunWriter, existing_runs
+from kernwatch.runner.job import measure_run, read_folder, start_run
+from kernwatch.runner.measure.cards import cards_for_target, lock_cards
 
 
 def measure(

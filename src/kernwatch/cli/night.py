@@ -14,13 +14,13 @@ from kernwatch.cli.options import Names
 from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
 from kernwatch.cli.signals import raise_if_interrupted
-from kernwatch.collect import toolchains
-from kernwatch.collect.budget import Budget, parse_duration
-from kernwatch.collect.releases import NIGHTLY_LINKS, PACKAGES, Releases
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.runner import toolchains
+from kernwatch.runner.progress import Budget, parse_duration
+from kernwatch.runner.releases import NIGHTLY_LINKS, PACKAGES, Releases
 
 if TYPE_CHECKING:
-    from kernwatch.query.runs import Scope
+    from kernwatch.history.runs import Scope
     from kernwatch.store.database import Store
 
 NIGHTLY_TOOLCHAIN = "iree-nightly"

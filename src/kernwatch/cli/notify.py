@@ -11,12 +11,12 @@ from kernwatch.cli.options import Reading
 from kernwatch.cli.output import print_json, say
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.model.alert import Alert
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 from kernwatch.secrecy import redact
 from kernwatch.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from kernwatch.query.runs import Scope
+    from kernwatch.history.runs import Scope
     from kernwatch.report.webhook import Webhook
     from kernwatch.store.database import Store
 
@@ -71,7 +71,7 @@ def send_digest(store: "Store", scope: "Scope") -> None:
 
 def send_failure(message: str) -> None:
     """It raises nothing of its own, which would hide the error that it tells of."""
-    from kernwatch.report.chat import failure_message
+    from kernwatch.report.webhook import failure_message
 
     try:
         webhook = _webhook()
@@ -108,8 +108,8 @@ def _style_of(webhook: "Webhook") -> Style:
 def _send(
     store: "Store", scope: "Scope", webhook: "Webhook", style: Style, *, unconfirmed: bool
 ) -> None:
-    from kernwatch.query.untold import with_merged
-    from kernwatch.store.notifications import senders_turn, sending, store_receipts
+    from kernwatch.alerts.pending import with_merged
+    from kernwatch.store.events import senders_turn, sending, store_receipts
 
     if not store.exists:
         return
@@ -134,10 +134,10 @@ def _send(
 
 
 def _news(store: "Store", scope: "Scope", channel: str, unconfirmed: bool) -> list[Alert]:
-    from kernwatch.query.untold import untold_alerts
+    from kernwatch.alerts.pending import unsent_alerts
 
     store.require_history()
-    untold = untold_alerts(store, scope, channel)
+    untold = unsent_alerts(store, scope, channel)
     alerts = [alert for alert in untold if alert.confirmed or unconfirmed]
     if waiting := len(untold) - len(alerts):
         say(
@@ -153,9 +153,9 @@ def _messages(
     store: "Store", scope: "Scope", alerts: list[Alert], style: Style
 ) -> Iterator[tuple[list[Alert], dict[str, Any]]]:
     """Each with the alerts that it tells of. People get one message; a program gets every alert."""
-    from kernwatch.query.alerts import alert_records
-    from kernwatch.query.links import page_url
-    from kernwatch.report.chat import json_digest, slack_digest, text_digest
+    from kernwatch.alerts.listing import alert_records
+    from kernwatch.report.links import page_url
+    from kernwatch.report.webhook import json_digest, slack_digest, text_digest
 
     inbox = page_url("alerts", vars(scope))
     if style != "json":

@@ -21,7 +21,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
-    from kernwatch.query.runs import Scope
+    from kernwatch.history.runs import Scope
     from kernwatch.store.database import Store
 
 Format = Annotated[
@@ -77,7 +77,7 @@ def require_lasting_store(db: Path | None, *others: str) -> None:
 
 def refresh_alerts(store: "Store") -> None:
     """After storing, so that the next reader need not wait."""
-    from kernwatch.query.alerts import update_alerts
+    from kernwatch.alerts.listing import update_alerts
 
     try:
         update_alerts(store)
@@ -114,7 +114,7 @@ class Reading:
     device: Annotated[str | None, Option(metavar="NAME", help="Only this device.")] = None
 
     def open(self) -> tuple["Store", "Scope"]:
-        from kernwatch.query.runs import Scope
+        from kernwatch.history.runs import Scope
 
         scope = Scope(self.project or load_settings().project or None, self.branch, self.device)
         return open_store(self.db, for_reading=True), scope

@@ -4,7 +4,7 @@ from kernwatch.backends.registry import get_backend
 from kernwatch.cli.options import Format, Selecting
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.formats.suites import NIGHTLY, select_problems, suite_names
-from kernwatch.model.units import count_of, format_bytes, three_digits
+from kernwatch.model.metric import count_of, format_bytes, three_digits
 
 _COLUMNS: Columns = {
     "problem": lambda row: row["problem"],

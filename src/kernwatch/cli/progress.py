@@ -8,9 +8,9 @@ from rich import progress as bars
 from rich.console import Console
 
 from kernwatch.cli.output import printable, say
-from kernwatch.collect.progress import Progress
+from kernwatch.model.metric import format_duration
 from kernwatch.model.run import FAILURES, Measurement
-from kernwatch.model.units import format_duration
+from kernwatch.runner.progress import Progress
 from kernwatch.secrecy import redact
 
 _LINE_SECONDS = 30

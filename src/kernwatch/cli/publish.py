@@ -8,12 +8,12 @@ from typer import Argument, Option
 from kernwatch.cli.options import Names, Reading
 from kernwatch.cli.output import say
 from kernwatch.errors import InputError, JobError, unknown
-from kernwatch.model.units import count_of, format_bytes
+from kernwatch.model.metric import count_of, format_bytes
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from kernwatch.formats.destination import Destination
+    from kernwatch.formats.published import Destination
     from kernwatch.store.database import Store
 
 
@@ -34,8 +34,8 @@ def publish(
     The files go into DATE.sha_SHA.timestamp_EPOCH/. Runs whose upload to this URL failed earlier
     are sent too.
     """
-    from kernwatch.formats.destination import Destination
-    from kernwatch.query.runs import list_runs
+    from kernwatch.formats.published import Destination
+    from kernwatch.history.runs import list_runs
 
     Destination(url)
     if commit is not None and run:
@@ -46,24 +46,24 @@ def publish(
 
 def require_publishable(url: str) -> None:
     """Asked before a long job. It needs no network."""
-    from kernwatch.formats.destination import Destination
+    from kernwatch.formats.published import Destination
 
     Destination(url).require_writable()
 
 
 def note_unsent(store: "Store", url: str, run: str) -> None:
-    from kernwatch.formats.destination import Destination
-    from kernwatch.query.unsent import Unsent
+    from kernwatch.formats.published import Destination
+    from kernwatch.workflows.publish import Unsent
 
     Unsent(store, Destination(url).key).add([run])
 
 
 def publish_runs(store: "Store", url: str, run_ids: list[str]) -> None:
     """These runs, and then those that did not reach this URL before. A shard's id names its run."""
-    from kernwatch.formats.destination import Destination
-    from kernwatch.query.runs import Scope, list_runs
-    from kernwatch.query.unsent import Unsent
-    from kernwatch.query.whole_runs import run_names
+    from kernwatch.formats.published import Destination
+    from kernwatch.history.export import run_names
+    from kernwatch.history.runs import Scope, list_runs
+    from kernwatch.workflows.publish import Unsent
 
     destination = Destination(url)
     unsent = Unsent(store, destination.key)
@@ -96,7 +96,7 @@ def publish_runs(store: "Store", url: str, run_ids: list[str]) -> None:
 
 
 def _chosen(runs: "pd.DataFrame", commit: str | None, ids: list[str]) -> list[str]:
-    from kernwatch.query.runs import find_runs
+    from kernwatch.history.runs import find_runs
 
     if runs.empty:
         raise InputError("There is no run to publish. `kernwatch collect` or `import` adds some.")
@@ -119,8 +119,8 @@ def _chosen(runs: "pd.DataFrame", commit: str | None, ids: list[str]) -> list[st
 
 def _publish_run(store: "Store", destination: "Destination", run: str) -> None:
     from kernwatch.formats.published import Place
-    from kernwatch.query.whole_runs import whole_run
-    from kernwatch.report.run_files import run_files
+    from kernwatch.history.export import whole_run
+    from kernwatch.workflows.publish import run_files
 
     parts = whole_run(store, run)
     place = Place.of(run, parts)

@@ -3,7 +3,7 @@
 from kernwatch.cli.options import Db, open_store, refresh_alerts
 from kernwatch.cli.output import say
 from kernwatch.errors import JobError
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 from kernwatch.settings import load_settings
 
 _MOST_LOSSES = 20

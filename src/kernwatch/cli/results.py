@@ -7,7 +7,7 @@ from typer import Option
 
 from kernwatch.cli.options import Format, Reading, Selecting
 from kernwatch.cli.output import Columns, Record, print_records, say
-from kernwatch.model.units import count_of, format_ratio, format_time, three_digits
+from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
 
 
 def _against_default(row: Record) -> str | None:
@@ -47,7 +47,7 @@ def results(
     output_format: Format = "table",
 ) -> None:
     """Show the results of a commit: one row for each kernel and run."""
-    from kernwatch.query.results import commit_results, result_records
+    from kernwatch.history.results import commit_results, result_records
 
     runs, rows = commit_results(*reading.open(), selecting.parse(), commit, best=best)
     columns = dict(_COLUMNS)

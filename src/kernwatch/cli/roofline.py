@@ -8,12 +8,12 @@ from typer import Argument, Option
 from kernwatch.cli.options import Reading, Selecting
 from kernwatch.cli.output import say
 from kernwatch.errors import InputError
-from kernwatch.model.catalog import listed_devices
+from kernwatch.model.device import listed_devices
+from kernwatch.model.metric import count_of
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
 
 if TYPE_CHECKING:
-    from kernwatch.query.roofline import Roofline
+    from kernwatch.history.trends import Roofline
 
 
 def roofline(
@@ -30,8 +30,7 @@ def roofline(
     ] = None,
 ) -> None:
     """Draw a roofline, with each type under its own ceiling."""
-    from kernwatch.report.roofline import lay_out
-    from kernwatch.report.roofline_file import require_drawable, save_roofline
+    from kernwatch.report.roofline import lay_out, require_drawable, save_roofline
 
     require_drawable(plot)
     selection = selecting.parse()
@@ -69,8 +68,8 @@ def _split(arguments: list[str]) -> list[str]:
 def _from_store(
     reading: Reading, commit: str | None, selection: Selection
 ) -> tuple["Roofline", str]:
-    from kernwatch.query.roofline import load_roofline
-    from kernwatch.query.runs import LATEST, find_runs, list_runs
+    from kernwatch.history.runs import LATEST, find_runs, list_runs
+    from kernwatch.history.trends import load_roofline
 
     store, scope = reading.open()
     runs = list_runs(store, scope)
@@ -87,8 +86,8 @@ def _from_files(
 ) -> tuple["Roofline", str, int]:
     import pandas as pd
 
-    from kernwatch.query.files import open_files
-    from kernwatch.query.roofline import load_roofline
+    from kernwatch.history.trends import load_roofline
+    from kernwatch.workflows.result_files import open_files
 
     if not files:
         raise InputError("Give the name of a result file, or none to draw the store.")

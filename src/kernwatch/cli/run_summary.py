@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from kernwatch.cli.output import say
 from kernwatch.errors import JobError
+from kernwatch.model.metric import count_of
 from kernwatch.model.run import STATUSES, Measurement, RunData
-from kernwatch.model.units import count_of
 
 _NO_PROFILER = (
     ", since the profiler crashes or does not see it; `kernwatch doctor --measure` tests it"

@@ -14,23 +14,27 @@ from typer import Option
 from kernwatch.cli.options import Names, Naming, Selecting
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
-from kernwatch.collect.backlog import Backlog
-from kernwatch.collect.budget import Budget
-from kernwatch.collect.build import Build, build_kernels, compiler_versions
-from kernwatch.collect.cache import cold_root
-from kernwatch.collect.job import Job, repeat_of
-from kernwatch.collect.plan import Plan, Request, make_plan, parse_shard
-from kernwatch.collect.revision import RevisionFlags, resolve_revision
-from kernwatch.collect.site import HERE, Site
-from kernwatch.collect.targets import require_target
-from kernwatch.collect.toolchains import Toolchains
 from kernwatch.errors import InputError
-from kernwatch.measure.environment import withheld_tool_names
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
+from kernwatch.model.metric import count_of
 from kernwatch.model.run import Revision, RunData, parse_date
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of
+from kernwatch.runner.build.cache import cold_root
+from kernwatch.runner.build.pool import (
+    Backlog,
+    Build,
+    build_kernels,
+    compiler_versions,
+    require_target,
+)
+from kernwatch.runner.job import Job, repeat_of
+from kernwatch.runner.plan import Plan, Request, make_plan, parse_shard
+from kernwatch.runner.progress import Budget
+from kernwatch.runner.revision import RevisionFlags, resolve_revision
+from kernwatch.runner.site import HERE, Site
+from kernwatch.runner.toolchains import Toolchains
+from kernwatch.runner.worker import withheld_tool_names
 from kernwatch.secrecy import redact
 from kernwatch.settings import CLOCKS, ClockName, load_settings
 

@@ -6,7 +6,7 @@ from typer import Option
 
 from kernwatch.cli.options import Format, Reading
 from kernwatch.cli.output import Columns, print_records, say
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 
 _COLUMNS: Columns = {
     "run": lambda row: row["run"],
@@ -30,9 +30,9 @@ def runs(
     output_format: Format = "table",
 ) -> None:
     """List the stored runs, in the order of history."""
-    from kernwatch.query.hiding import HIDDEN_KEYS, list_hidden
-    from kernwatch.query.records import to_records
-    from kernwatch.query.runs import RUN_KEYS, list_runs
+    from kernwatch.history.runs import RUN_KEYS, list_runs
+    from kernwatch.report.records import to_records
+    from kernwatch.workflows.hiding import HIDDEN_KEYS, list_hidden
 
     store, scope = reading.open()
     others = list_hidden(store, scope)

@@ -10,18 +10,18 @@ from typer import Argument, Option
 
 from kernwatch.cli.options import Reading
 from kernwatch.errors import InputError
-from kernwatch.formats.github_event import current_event
+from kernwatch.github import current_event
 from kernwatch.model.selection import Selection
 from kernwatch.settings import reviewing_checkout, unused_settings
 
 if TYPE_CHECKING:
-    from kernwatch.query.compare import Comparison
+    from kernwatch.history.compare import Comparison
 
 _SUFFIXES = (".csv", ".json", ".jsonl", ".gz", ".zip")
 
 
 @dataclass(frozen=True)
-class Sides:
+class SideOptions:
     base: Annotated[
         str | None,
         Argument(metavar="[BASE]", help="A commit, a run's id, latest~N, or a result file."),
@@ -44,9 +44,9 @@ class Sides:
                 raise InputError(" ".join([str(error), *unused_settings()])) from error
 
     def compare(self, selection: Selection, reading: Reading) -> "Comparison":
-        from kernwatch.query.compare import compare_commits
-        from kernwatch.query.compare_files import compare_files
-        from kernwatch.query.pull_requests import latest_head
+        from kernwatch.history.code import latest_head
+        from kernwatch.history.compare import compare_commits
+        from kernwatch.workflows.result_files import compare_files
 
         if self.base is None:
             store, scope = reading.open()

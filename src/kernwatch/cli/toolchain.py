@@ -6,7 +6,7 @@ from typer import Argument, Option, Typer
 
 from kernwatch.cli.options import Format, Names
 from kernwatch.cli.output import Columns, print_records, say
-from kernwatch.collect import toolchains
+from kernwatch.runner import toolchains
 
 app = Typer(help="Manage the environments that backends can run in.", no_args_is_help=True)
 

@@ -27,7 +27,7 @@ def triage(
     output_format: Format = "table",
 ) -> None:
     """Record a decision about an alert, and show all that were made about it."""
-    from kernwatch.query.alerts import get_alert, set_triage, triage_history
+    from kernwatch.alerts.listing import get_alert, set_triage, triage_history
 
     if state is None and (note or link):
         raise InputError(f"A note or link goes with a state: {', '.join(TRIAGE_STATES)}.")

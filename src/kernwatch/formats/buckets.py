@@ -1,7 +1,63 @@
-"""Where the clients of S3 and GCS need more than fsspec's plain calls."""
+"""Buckets: their URLs, and where the clients of S3 and GCS need more than fsspec."""
 
+import re
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import unquote
+
+from kernwatch.errors import InputError, JobError
+from kernwatch.secrecy import hide
+
+# A bucket's URL. A password or a signature in it must reach neither the screen nor the store.
+
+
+# A key may hold a slash. Digits between the colon and a slash are a port.
+_LOGIN = re.compile(
+    r"(?<=://)(?:(?P<user>[^/:]*):(?!\d+/)(?P<password>[^@]*(?:@[^/]*)?)|(?P<alone>[^/]*))@"
+)
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+
+
+def public_address(url: str) -> str:
+    return _LOGIN.sub("", url).partition("?")[0].rstrip("/")
+
+
+def user_in(url: str) -> str:
+    login = _LOGIN.search(url)
+    return (login["user"] or login["alone"] or "") if login else ""
+
+
+def require_client(url: str) -> None:
+    """That fsspec can open such a URL here. Nothing is sent."""
+    from fsspec import get_filesystem_class
+
+    login, shown = _LOGIN.search(url), public_address(url)
+    password = (login and login["password"]) or ""
+    for secret in (password, unquote(password), url.partition("?")[2]):
+        hide(secret)
+    for protocol in url.partition("://")[0].split("::"):
+        if login and protocol in _PACKAGES:
+            raise InputError(
+                f"{shown} takes no login in its URL. Leave it out, and set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY for S3, or GOOGLE_APPLICATION_CREDENTIALS for GCS."
+            )
+        try:
+            get_filesystem_class(protocol)
+        except ValueError:
+            raise InputError(
+                f"Cannot open {shown}: the protocol is not known. Give a folder, s3://BUCKET/PATH, "
+                "gs://BUCKET/PATH or another URL of fsspec's."
+            ) from None
+        except ImportError as error:
+            package = _PACKAGES.get(protocol)
+            fix = f"Run `pip install {package}`" if package else str(error).rstrip(".")
+            raise JobError(f"Cannot open {shown}: a package is missing. {fix}.") from None
+    if re.search("[/?#]", password):
+        raise InputError(f"In the password for {shown}, write / as %2F, ? as %3F and # as %23.")
+
+
+# Where the clients of S3 and GCS need more than fsspec's plain calls.
+
 
 _CONTENT_TYPES = {
     ".csv": "text/csv; charset=utf-8",

@@ -14,9 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from kernwatch.errors import InputError, JobError, KernwatchError
-from kernwatch.formats.addresses import public_address, require_client
-from kernwatch.formats.buckets import list_objects
-from kernwatch.model.units import format_bytes
+from kernwatch.formats.buckets import list_objects, public_address, require_client
+from kernwatch.model.metric import format_bytes
 from kernwatch.secrecy import redact
 
 MAX_FILE_BYTES = 512 << 20

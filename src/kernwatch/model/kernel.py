@@ -1,5 +1,7 @@
-"""Kernels: a problem on one backend and variant."""
+"""Kernels: a problem on one backend and variant, and what identifies their code."""
 
+import hashlib
+import json
 import re
 import shlex
 from collections.abc import Mapping
@@ -7,6 +9,9 @@ from dataclasses import dataclass, field
 
 from kernwatch.errors import InputError
 from kernwatch.model.problem import Problem
+
+# Kernels: a problem on one backend and variant.
+
 
 DEFAULT_VARIANT = "default"
 
@@ -64,3 +69,27 @@ def variant_name(params: Mapping[str, object]) -> str:
 def usual_name(variant: str) -> str:
     """Settings in their usual order. An imported variant may have any other name."""
     return variant_name(parse_variant(variant)) if "=" in variant else variant
+
+
+# The one hash behind cache keys, fingerprints and code hashes.
+
+
+def digest(*parts: object) -> str:
+    """A stable hash of JSON-like values, as 32 hex digits."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+# Which of a result's versions can move its time while its binary stays the same.
+
+
+_COMPILER = "iree-compiler"
+_DRIVER = "driver"
+
+
+def runtime_of(versions: Mapping[str, str]) -> dict[str, str]:
+    """All but the machine's driver and IREE's compiler. Triton, for one, also launches kernels."""
+    return {
+        name: version
+        for name, version in versions.items()
+        if name != _DRIVER and not name.startswith(_COMPILER)
+    }

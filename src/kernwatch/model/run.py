@@ -122,7 +122,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResult:
     """A result with what its run says of it."""
 
     result: Measurement

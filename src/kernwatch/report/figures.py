@@ -1,7 +1,7 @@
-"""Parts that the Plotly figures share."""
+"""Plotly figures of many kernels: their ratios and their trends."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from kernwatch.model.units import format_time
-from kernwatch.report.style import NEUTRAL
+from kernwatch.model.metric import count_of, format_ratio, format_time
+from kernwatch.report.style import FASTER, NEUTRAL, SLOWER, backend_mark, implementation, plain
+
+# Parts that the Plotly figures share.
+
 
 # SVG is sharper and starts sooner; WebGL stays quick with more points than this.
 _MOST_SVG_POINTS = 1500
@@ -129,3 +132,194 @@ def time_axis(title: str, low_us: float, high_us: float) -> dict[str, Any]:
         return f"{number.rstrip('0').rstrip('.') if '.' in number else number} {unit}"
 
     return log_axis(title, low_us, high_us, label)
+
+
+# Charts of many kernels' ratios: between two sides, or between backends.
+
+
+_BINS = 41
+_VERDICTS = {
+    "same": ("No change", NEUTRAL, "circle"),
+    "unclear": ("Too noisy", "#B8A56A", "diamond"),
+    "faster": ("▼ Faster", FASTER, "triangle-down"),
+    "slower": ("▲ Slower", SLOWER, "triangle-up"),
+}
+
+
+def _by_verdict(rows: pd.DataFrame) -> Iterator[tuple[str, str, str, pd.DataFrame]]:
+    for verdict, (name, colour, symbol) in _VERDICTS.items():
+        if len(own := rows[rows["verdict"] == verdict]):
+            yield name, colour, symbol, own
+
+
+def spread_figure(rows: pd.DataFrame) -> go.Figure:
+    """How many kernels have each ratio. `rows` are those of a comparison that have one."""
+    figure, axis = new_figure(height=320), ratio_axis(rows["ratio"])
+    low, high = axis["range"]
+    # One bar is centred on no change, or noise would seem to lean to a side.
+    width = (high - low) / _BINS
+    edges = (np.arange(round(low / width), round(high / width) + 2) - 0.5) * width
+    for name, colour, _, own in _by_verdict(rows):
+        figure.add_bar(
+            x=(edges[:-1] + edges[1:]) / 2,
+            y=np.histogram(np.log10(own["ratio"]), edges)[0],
+            name=name,
+            marker={"color": colour},
+            hovertemplate="%{y}",
+        )
+    # Bars are of one width only on a linear axis, so this one holds the logarithms.
+    logarithms = {"type": "linear", "tickvals": np.log10(axis["tickvals"]).tolist()}
+    figure.update_layout(
+        barmode="stack",
+        bargap=0.08,
+        xaxis=axis | logarithms | {"title": "Change in time"},
+        yaxis={"title": "Kernels", "tickformat": ",d"},
+    )
+    return figure
+
+
+def change_by_size(rows: pd.DataFrame) -> go.Figure:
+    figure = new_figure(height=320)
+    for name, colour, symbol, own in _by_verdict(rows):
+        marker = {"color": colour, "symbol": symbol, "opacity": 0.5 if colour == NEUTRAL else 0.85}
+        marker["size"] = 10 if symbol.startswith("triangle") else 7
+        figure.add_trace(_ratios(own, "base_us", len(rows), name.strip("▲▼ "), marker))
+    return _framed(figure, rows, "base_us", "Time of the base", "Change in time")
+
+
+def backends_by_size(pairs: pd.DataFrame, reference: str) -> go.Figure:
+    figure = new_figure(height=380)
+    for backend, own in pairs.groupby("backend"):
+        mark = backend_mark(backend)
+        marker = {"color": mark.colour, "symbol": mark.symbol, "opacity": 0.7}
+        figure.add_trace(_ratios(own, "reference_us", len(pairs), plain(backend), marker))
+    title = f"Time of {plain(reference)}"
+    return _framed(figure, pairs, "reference_us", title, "Time against it (lower is better)")
+
+
+def _ratios(
+    rows: pd.DataFrame, size: str, count: int, name: str, marker: dict[str, object]
+) -> go.Scatter:
+    columns = (rows[key].tolist() for key in ("problem", "backend", "variant", size, "ratio"))
+    return scatter(
+        count,
+        x=rows[size].to_numpy(),
+        y=rows["ratio"].to_numpy(),
+        name=name,
+        mode="markers",
+        marker={"size": 7} | marker,
+        text=[
+            f"<b>{problem}</b><br>{plain(implementation(backend, variant))}: "
+            f"{format_ratio(ratio)} against {format_time(time_us)}"
+            for problem, backend, variant, time_us, ratio in zip(*columns, strict=True)
+        ],
+        hoverinfo="text",
+        customdata=links(rows),
+    )
+
+
+def _framed(figure: go.Figure, rows: pd.DataFrame, size: str, x: str, y: str) -> go.Figure:
+    level_line(figure)
+    figure.update_layout(
+        xaxis=time_axis(x, rows[size].min() / 1.5, rows[size].max() * 1.5),
+        yaxis=ratio_axis(rows["ratio"]) | {"title": y},
+    )
+    return figure
+
+
+# Charts of many kernels along history. `points` has each night's commit and dates.
+
+
+# The change at which the heat map's colour is full, and from which a cell gets an arrow.
+_FULL_COLOUR = 1.2
+_MARKED = 1.02
+_GREY = "rgba(138,143,152,0.16)"
+# A cell too level for an arrow is grey, so that no colour stands alone.
+_GREY_BAND = float(np.log(_MARKED) / np.log(_FULL_COLOUR) / 2)
+_SCALE = [
+    (0, FASTER),
+    (0.5 - _GREY_BAND, "rgba(0,114,178,0.6)"),
+    (0.5 - _GREY_BAND, _GREY),
+    (0.5 + _GREY_BAND, _GREY),
+    (0.5 + _GREY_BAND, "rgba(213,94,0,0.6)"),
+    (1, SLOWER),
+]
+# With no more nights than this, a cell has room for the size of its change.
+_FEW_NIGHTS = 6
+
+
+def trend_figure(trend: pd.DataFrame, op: str, points: pd.DataFrame, against: str) -> go.Figure:
+    """One op of `analysis.trends.trends`, on the axis of all: ratios to `against`."""
+    figure, names = new_figure(height=270, left=52, bottom=52, right=36), point_names(points)
+    for backend, rows in trend[trend["op"] == op].groupby("backend"):
+        mark, kernels = backend_mark(backend), int(rows["kernels"].iloc[0])
+        figure.add_scatter(
+            x=rows["point"].to_numpy(),
+            y=rows["value"].to_numpy(),
+            name=f"{plain(backend)} ({kernels:,})",
+            mode="lines+markers",
+            line={"color": mark.colour, "width": 1.6},
+            marker={"symbol": mark.symbol, "size": 7 if len(points) < 30 else 4},
+            text=[
+                f"{name}<br>{plain(backend)}: {format_ratio(value)} against {plain(against)}"
+                for name, value in zip(names, rows["value"].fillna(1), strict=True)
+            ],
+            hoverinfo="text",
+            customdata=links(rows),
+        )
+    level_line(figure)
+    figure.update_layout(xaxis=commit_axis(points, 3), yaxis=ratio_axis(trend["value"]))
+    return figure
+
+
+def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
+    """Rows of `analysis.trends.family_steps`, whose `point` counts the rows of `points`."""
+    names = point_names(points)
+    steps = steps.assign(
+        shade=np.log(steps["ratio"]) / np.log(_FULL_COLOUR),
+        arrow=np.select([steps["ratio"] > _MARKED, steps["ratio"] < 1 / _MARKED], ["▲", "▼"], ""),
+        words=[
+            f"{names[row.point]}<br>{plain(row.family)}: {format_ratio(row.ratio)} over "
+            + count_of(row.kernels, "kernel")
+            for row in steps.itertuples()
+        ],
+    )
+    if len(points) <= _FEW_NIGHTS:
+        marked = steps["arrow"] + " " + steps["ratio"].map(format_ratio).str.split().str[0]
+        steps["arrow"] = marked.where(steps["arrow"] != "", "")
+    wide = steps.pivot(index="family", columns="point")
+
+    def cells(name: str) -> pd.DataFrame:
+        return wide[name].reindex(columns=range(len(points)))
+
+    left = 16 + 7 * min(30, max(map(len, wide.index)))
+    figure = new_figure(height=64 + 24 * len(wide), left=left, bottom=56, right=36)
+    figure.add_heatmap(
+        z=cells("shade").to_numpy(float),
+        y=[plain(family) for family in wide.index],
+        text=cells("arrow").fillna("").to_numpy(),
+        texttemplate="%{text}",
+        textfont={"color": "white", "weight": 600, "shadow": "0 0 2px black"},
+        hovertext=cells("words").fillna("").to_numpy(),
+        hoverinfo="text",
+        hoverongaps=False,
+        customdata=cells("href").fillna("").to_numpy() if "href" in steps else None,
+        colorscale=_SCALE,
+        zmin=-1,
+        zmax=1,
+        showscale=False,
+        xgap=2,
+        ygap=2,
+    )
+    figure.update_layout(
+        margin={"t": 8},
+        xaxis=commit_axis(points, 5) | {"range": [-0.5, len(points) - 0.5]},
+        yaxis={
+            "autorange": "reversed",
+            "showgrid": False,
+            "type": "category",
+            "dtick": 1,
+            "ticks": "",
+        },
+    )
+    return figure

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from kernwatch.model.units import format_ratio, format_time
-from kernwatch.query.history import Series
+from kernwatch.history.series import Series
+from kernwatch.model.metric import format_ratio, format_time
 from kernwatch.report.figures import commit_axis, new_figure, point_names, time_axis
 from kernwatch.report.style import (
     FASTER,

@@ -8,12 +8,12 @@ from urllib.parse import quote
 
 import pandas as pd
 
+from kernwatch.alerts.listing import alert_url, reproduce_alert
+from kernwatch.history.compare import Comparison
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.units import count_of, format_ratio, format_time
-from kernwatch.query.alerts import alert_url, reproduce_alert
-from kernwatch.query.compare import Comparison
-from kernwatch.query.links import narrowed
+from kernwatch.model.metric import count_of, format_ratio, format_time
+from kernwatch.report.links import narrowed
 
 MAX_COMMENT = 65_536
 # Leaves room for whatever is posted with it.

@@ -1,15 +1,47 @@
-"""What a roofline chart holds, whichever library then draws it."""
+"""The roofline chart, as a Plotly figure and as a file."""
 
+import io
 import math
 from dataclasses import dataclass
+from math import log10
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 
-from kernwatch.analysis.backends import VENDOR_BACKENDS
 from kernwatch.analysis.roofline import KERNEL, Ceiling, ceilings
-from kernwatch.model.units import count_of, three_digits
-from kernwatch.query.roofline import Roofline
-from kernwatch.report.style import NEUTRAL, Mark, backend_mark, nth_mark, type_colour
+from kernwatch.analysis.trends import VENDOR_BACKENDS
+from kernwatch.errors import InputError
+from kernwatch.history.trends import Roofline
+from kernwatch.model.metric import count_of, format_time, three_digits
+from kernwatch.report.figures import (
+    links,
+    log_axis,
+    log_ticks,
+    new_figure,
+    round_number,
+    scatter,
+    segments,
+)
+from kernwatch.report.style import (
+    FASTER,
+    NEUTRAL,
+    SLOWER,
+    Marker,
+    backend_mark,
+    implementation,
+    nth_mark,
+    plain,
+    type_colour,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# What a roofline chart holds, whichever library then draws it.
+
 
 X_TITLE = "Arithmetic intensity (FLOP per byte)"
 Y_TITLE = "Throughput (TFLOP/s)"
@@ -42,7 +74,7 @@ class Slope:
 @dataclass(frozen=True)
 class Group:
     label: str
-    mark: Mark
+    mark: Marker
     points: pd.DataFrame
     # Where colour is taken by the types, the vendor's libraries are drawn hollow.
     hollow: bool
@@ -149,3 +181,220 @@ def _slope(line: Ceiling, left: float, bottom: float) -> Slope:
     )
     ends = [left, line.ridge]
     return Slope(ends, [end * per_flop for end in ends], f"memory {rate}", (x, x * per_flop))
+
+
+# The roofline as a Plotly figure, for the dashboard and for HTML files.
+
+
+def roofline_figure(picture: Picture, moves: pd.DataFrame | None = None) -> go.Figure:
+    """`moves` are points with `base_tflops`, each drawn as an arrow from there."""
+    figure = new_figure(height=540)
+    for roof in picture.roofs:
+        _add_roof(figure, roof, picture.x_range[1])
+    many = sum(len(group.points) for group in picture.groups)
+    for group in picture.groups:
+        figure.add_trace(_points(group, many))
+    if picture.slope:
+        _add_slope(figure, picture.slope)
+    bottom, top = picture.y_range
+    if moves is not None and len(moves):
+        _add_arrows(figure, moves)
+        bottom = min(bottom, moves["base_tflops"].min() / 2)
+        top = max(top, moves["base_tflops"].max() * 2)
+    figure.update_xaxes(log_axis(X_TITLE, *picture.x_range))
+    figure.update_yaxes(log_axis(Y_TITLE, bottom, top))
+    return figure
+
+
+def _add_roof(figure: go.Figure, roof: Roof, right: float) -> None:
+    figure.add_scatter(
+        x=[roof.ridge, right],
+        y=[roof.tflops] * 2,
+        mode="lines+markers",
+        line={"color": roof.colour, "width": 1.6, "dash": "dash" if roof.achievable else "solid"},
+        # A tick at the ridge: a dot would pass for a kernel.
+        marker={
+            "symbol": "line-ns-open",
+            "size": [0 if roof.achievable else 10, 0],
+            "opacity": 1,
+            "line": {"width": 1.6},
+        },
+        hovertemplate=f"{roof.label} TFLOP/s<br>Ridge: {three_digits(roof.ridge)} FLOP per byte"
+        "<extra></extra>",
+        showlegend=False,
+    )
+    figure.add_annotation(
+        text=roof.label,
+        xref="paper",
+        x=1,
+        y=log10(roof.label_y),
+        xanchor="right",
+        yanchor="bottom",
+        showarrow=False,
+    )
+
+
+def _add_slope(figure: go.Figure, slope: Slope) -> None:
+    line = {"color": NEUTRAL, "width": 1.6}
+    figure.add_scatter(
+        x=slope.x, y=slope.y, mode="lines", line=line, hoverinfo="skip", showlegend=False
+    )
+    x, y = map(log10, slope.label_at)
+    figure.add_annotation(
+        text=slope.label, x=x, y=y, xanchor="right", yanchor="bottom", showarrow=False
+    )
+
+
+def _points(group: Group, count: int) -> go.Scatter:
+    rows = group.points
+    columns = ["problem", "backend", "variant", "time_us", "tflops", "share", "bound"]
+    texts = [
+        f"<b>{problem}</b><br>{plain(implementation(backend, variant))}<br>"
+        f"{format_time(time_us)} · {three_digits(tflops)} TFLOP/s"
+        + ("" if np.isnan(share) else f"<br>{share:.0%} of its {bound} ceiling")
+        for problem, backend, variant, time_us, tflops, share, bound in zip(
+            *(rows[name].tolist() for name in columns), strict=True
+        )
+    ]
+    return scatter(
+        count,
+        x=rows["intensity"].to_numpy(),
+        y=rows["tflops"].to_numpy(),
+        name=plain(group.label),
+        mode="markers",
+        marker={
+            "color": group.mark.colour,
+            "symbol": group.mark.symbol + "-open" * group.hollow,
+            "size": 9 if count < 200 else 7,
+            "opacity": 1 if group.hollow else 0.8,
+        },
+        text=texts,
+        customdata=links(rows),
+        hoverinfo="text",
+    )
+
+
+def _add_arrows(figure: go.Figure, moves: pd.DataFrame) -> None:
+    slower = moves["tflops"] < moves["base_tflops"]
+    kinds = (("got slower", slower, SLOWER, "down"), ("got faster", ~slower, FASTER, "up"))
+    for name, chosen, colour, direction in kinds:
+        if len(rows := moves[chosen]):
+            figure.add_scatter(
+                x=segments(rows["intensity"], rows["intensity"]),
+                y=segments(rows["base_tflops"], rows["tflops"]),
+                name=name,
+                mode="lines+markers",
+                line={"color": colour, "width": 1.5},
+                marker={"symbol": f"arrow-{direction}", "size": [0, 9, 0] * len(rows)},
+                hoverinfo="skip",
+            )
+
+
+# The roofline as a file. Images come from matplotlib, which needs no browser.
+
+
+_SUFFIXES = (".png", ".svg", ".html")
+_INK, _MUTED, _GRID = "#1F2328", "#59636E", "#E6E8EB"
+
+
+def require_drawable(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"Cannot draw {path.name!r}. End --plot with .png, .svg or .html.")
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Make it, or give another --plot.")
+
+
+def save_roofline(picture: Picture, path: Path) -> None:
+    require_drawable(path)
+    (_save_page if path.suffix.lower() == ".html" else _save_image)(picture, path)
+
+
+def roofline_png(picture: Picture) -> bytes:
+    _save_image(picture, image := io.BytesIO())
+    return image.getvalue()
+
+
+def _save_page(picture: Picture, path: Path) -> None:
+    figure = roofline_figure(picture)
+    figure.update_layout(
+        template="plotly_white",
+        title={"text": plain(picture.title), "subtitle": {"text": plain(picture.subtitle)}},
+        legend={"orientation": "v", "x": 1.01, "y": 1, "yanchor": "top"},
+        margin={"t": 90},
+        height=None,
+    )
+    figure.write_html(path, include_plotlyjs=True, config={"displaylogo": False})
+
+
+def _save_image(picture: Picture, target: Path | io.BytesIO) -> None:
+    """16:9, to fill a slide."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    # A `$` in a name must stay a `$`, and an SVG's text must stay text.
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 12}):
+        figure = Figure(figsize=(12.8, 7.2), dpi=150)
+        figure.set_layout_engine("constrained", w_pad=0.3, h_pad=0.25)
+        axes = figure.subplots()
+        _frame(axes, picture)
+        _draw_roofs(axes, picture)
+        _draw_points(axes, picture)
+        figure.savefig(target, format=None if isinstance(target, Path) else "png")
+
+
+def _frame(axes: "Axes", picture: Picture) -> None:
+    axes.set(xscale="log", yscale="log", xlim=picture.x_range, ylim=picture.y_range)
+    sides = ((axes.xaxis, X_TITLE, picture.x_range), (axes.yaxis, Y_TITLE, picture.y_range))
+    for axis, title, limits in sides:
+        ticks = log_ticks(*limits)
+        axis.set_ticks(ticks, [round_number(tick) for tick in ticks])
+        axis.set_label_text(title, color=_MUTED)
+    axes.minorticks_off()
+    axes.tick_params(length=0, pad=6, colors=_MUTED)
+    axes.grid(color=_GRID)
+    axes.set_axisbelow(True)
+    for spine in axes.spines.values():
+        spine.set_visible(False)
+    axes.set_title(picture.title, loc="left", pad=34, fontsize=20, weight="bold", color=_INK)
+    axes.annotate(picture.subtitle, (0, 1), (0, 12), "axes fraction", "offset points", color=_MUTED)
+
+
+def _draw_roofs(axes: "Axes", picture: Picture) -> None:
+    for roof in picture.roofs:
+        axes.plot(
+            [roof.ridge, picture.x_range[1]],
+            [roof.tflops] * 2,
+            "--" if roof.achievable else "-o",
+            markevery=[0],
+            markersize=5,
+            color=roof.colour,
+            linewidth=1.3 if roof.achievable else 2,
+        )
+        edge = (picture.x_range[1], roof.label_y)
+        axes.annotate(roof.label, edge, (6, 0), textcoords="offset points", va="center", color=_INK)
+    if slope := picture.slope:
+        axes.plot(slope.x, slope.y, color=NEUTRAL, linewidth=2, zorder=1.9)
+        axes.annotate(
+            slope.label, slope.label_at, (-6, 6), textcoords="offset points", ha="right", color=_INK
+        )
+
+
+def _draw_points(axes: "Axes", picture: Picture) -> None:
+    handles = [
+        axes.scatter(
+            group.points["intensity"],
+            group.points["tflops"],
+            s=42,
+            facecolors="none" if group.hollow else group.mark.colour,
+            marker=group.mark.marker,
+            alpha=0.8,
+            edgecolors=group.mark.colour if group.hollow else "white",
+            linewidths=1 if group.hollow else 0.4,
+            zorder=3,
+        )
+        for group in picture.groups
+    ]
+    labels = [group.label for group in picture.groups]
+    axes.legend(
+        handles, labels, loc="lower left", bbox_to_anchor=(1, 0), frameon=False, markerscale=1.3
+    )

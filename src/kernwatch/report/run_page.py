@@ -13,14 +13,14 @@ import pandas as pd
 from markupsafe import Markup
 from PIL import Image
 
+from kernwatch.alerts.listing import alert_url, list_alerts
+from kernwatch.history.compare import Comparison
+from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
+from kernwatch.model.metric import count_of, format_ratio, format_time
 from kernwatch.model.run import FAILURES, now
-from kernwatch.model.units import count_of, format_ratio, format_time
-from kernwatch.query.alerts import alert_url, list_alerts
-from kernwatch.query.compare import Comparison
-from kernwatch.query.records import to_records
-from kernwatch.query.runs import Scope
 from kernwatch.report.markdown import left_out_sentence
+from kernwatch.report.records import to_records
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.secrecy import redact
 from kernwatch.store.database import Store

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from kernwatch.model.alert import KINDS, Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.units import count_of
+from kernwatch.model.metric import count_of
 
 SLOWER, FASTER, NEUTRAL = "#D55E00", "#0072B2", "#8A8F98"
 _GREEN, _PINK, _ORANGE, _SKY, _OLIVE = "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933"
 
 
-class Mark(NamedTuple):
+class Marker(NamedTuple):
     colour: str
     # The same shape, as Plotly and as matplotlib call it.
     symbol: str
@@ -35,20 +35,20 @@ KIND_WORDS = {
     "improvement": KindWords("▼", "Improvement", "improvement"),
 }
 _BACKENDS = {
-    "iree": Mark(_GREEN, "circle", "o"),
-    "torch": Mark(_ORANGE, "square", "s"),
-    "triton": Mark(_PINK, "diamond", "D"),
-    "wave": Mark(_SKY, "cross", "P"),
-    "rocblas": Mark(_OLIVE, "x", "X"),
-    "cublas": Mark(_OLIVE, "x", "X"),
-    "hipblaslt": Mark("#8E7CC3", "star", "*"),
-    "cublaslt": Mark("#8E7CC3", "star", "*"),
+    "iree": Marker(_GREEN, "circle", "o"),
+    "torch": Marker(_ORANGE, "square", "s"),
+    "triton": Marker(_PINK, "diamond", "D"),
+    "wave": Marker(_SKY, "cross", "P"),
+    "rocblas": Marker(_OLIVE, "x", "X"),
+    "cublas": Marker(_OLIVE, "x", "X"),
+    "hipblaslt": Marker("#8E7CC3", "star", "*"),
+    "cublaslt": Marker("#8E7CC3", "star", "*"),
 }
 _OTHER_BACKENDS = (
-    Mark(NEUTRAL, "pentagon", "p"),
-    Mark("#A6761D", "hexagon", "h"),
-    Mark("#44AA99", "triangle-left", "<"),
-    Mark("#AA4499", "triangle-right", ">"),
+    Marker(NEUTRAL, "pentagon", "p"),
+    Marker("#A6761D", "hexagon", "h"),
+    Marker("#44AA99", "triangle-left", "<"),
+    Marker("#AA4499", "triangle-right", ">"),
 )
 _TYPES = {"f16": _SKY, "bf16": FASTER, "f32": _ORANGE, "i8": _GREEN}
 STATUS_NAMES = {
@@ -72,12 +72,12 @@ def counted(alerts: list[Alert]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def backend_mark(backend: str) -> Mark:
+def backend_mark(backend: str) -> Marker:
     other = _OTHER_BACKENDS[zlib.crc32(backend.encode()) % len(_OTHER_BACKENDS)]
     return _BACKENDS.get(backend, other)
 
 
-def nth_mark(index: int) -> Mark:
+def nth_mark(index: int) -> Marker:
     marks = [*dict.fromkeys(_BACKENDS.values()), *_OTHER_BACKENDS]
     return marks[index % len(marks)]
 

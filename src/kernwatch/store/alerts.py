@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from kernwatch.analysis.ledger import Ledger
+from kernwatch.alerts.ledger import Ledger
 from kernwatch.model.alert import Alert
 from kernwatch.store.database import Connection
 

@@ -1,25 +1,36 @@
-"""Whether a store is whole, and whether its journal could make it again."""
+"""Checking that a store is whole, and backing it up."""
 
+import shutil
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import duckdb
 
-from kernwatch.model.units import count_of
+from kernwatch.errors import InputError, JobError
+from kernwatch.model.metric import count_of
+from kernwatch.paths import require_writable
 from kernwatch.store import logbook, logbook_alerts
-from kernwatch.store.connecting import DamagedError
+from kernwatch.store.connecting import DamagedError, connect, explained
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.survey import (
+from kernwatch.store.files import copy_database, dated_name, sync
+from kernwatch.store.journal import (
+    JournalSurvey,
     StoredPart,
-    Survey,
     other_times,
     part_named_by,
+    present_name,
     read_stored_parts,
     read_totals,
     run_files,
     survey,
 )
+
+# Whether a store is whole, and whether its journal could make it again.
+
 
 _REBUILD = "Run `kernwatch rebuild`."
 _SALVAGE = "Copy it from a backup, or run `kernwatch rebuild`, which writes it from the store."
@@ -52,7 +63,7 @@ _DOUBLED = """
 
 
 @dataclass(frozen=True)
-class Finding:
+class StoreProblem:
     # An `error` is something lost or wrong. A `warning` is of something that was never stored.
     severity: str
     check: str
@@ -63,7 +74,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Checked:
-    findings: list[Finding]
+    findings: list[StoreProblem]
     runs: int
     results: int
     run_files: int
@@ -71,7 +82,7 @@ class Checked:
 
 def check_store(store: Store) -> Checked:
     """The store is let go before the run files are read, which takes far longer."""
-    findings: list[Finding] = []
+    findings: list[StoreProblem] = []
     parts: list[StoredPart] | None = None
     arrived: set[str] = set()
     totals: dict[str, tuple[int, float]] = {}
@@ -109,11 +120,11 @@ def read_every_value(connection: Connection) -> None:
         connection.execute(f'SELECT bit_xor(hash(COLUMNS(*))) FROM "{quoted}"').fetchall()
 
 
-def _error(check: str, subject: str, problem: str, fix: str = _REBUILD) -> Finding:
-    return Finding("error", check, subject, problem, fix)
+def _error(check: str, subject: str, problem: str, fix: str = _REBUILD) -> StoreProblem:
+    return StoreProblem("error", check, subject, problem, fix)
 
 
-def _of_tables(connection: Connection) -> Iterator[Finding]:
+def _of_tables(connection: Connection) -> Iterator[StoreProblem]:
     def number(query: str) -> int:
         return int(connection.execute(query).fetchall()[0][0])
 
@@ -134,7 +145,7 @@ def _of_tables(connection: Connection) -> Iterator[Finding]:
         yield _error("doubled", run, f"It has {count_of(doubled, 'doubled result')}.", fix)
 
 
-def _of_logbook(connection: Connection, folder: Path) -> Iterator[Finding]:
+def _of_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
     for name in (*logbook.DECISIONS, logbook.ARRIVALS):
         path, rows, damaged = logbook.read(connection, folder, name)
         kept, stored = set(map(str, rows)), set(map(str, logbook.stored_rows(connection, name)))
@@ -146,14 +157,14 @@ def _of_logbook(connection: Connection, folder: Path) -> Iterator[Finding]:
         if behind := len(stored - kept):
             problem = f"It lacks {count_of(behind, 'row')} of the store."
             fix = "None is needed: the next command that stores anything copies them."
-            yield Finding("warning", "logbook", str(path), problem, fix)
+            yield StoreProblem("warning", "logbook", str(path), problem, fix)
     for path in logbook_alerts.damaged(folder):
         yield _error("logbook", str(path), "It cannot be read.")
 
 
 def _of_run_files(
-    found: Survey, parts: list[StoredPart] | None, arrived: set[str]
-) -> Iterator[Finding]:
+    found: JournalSurvey, parts: list[StoredPart] | None, arrived: set[str]
+) -> Iterator[StoreProblem]:
     """`parts` is None where the store cannot tell. `arrived` were stored at some time."""
     stored = {part.part: part for part in parts or ()}
     for path, why in found.unreadable.items():
@@ -184,4 +195,95 @@ def _of_run_files(
                 yield _error("run_files", str(held.path), problem)
             else:
                 fix = "An import that was stopped leaves such a file. Import its source again."
-                yield Finding("warning", "run_files", str(held.path), problem, fix)
+                yield StoreProblem("warning", "run_files", str(held.path), problem, fix)
+
+
+# A backup is a store like any other: its file, with its journal folder beside it.
+
+
+class Backup(NamedTuple):
+    path: Path
+    journal_folder: Path
+    runs: int
+    results: int
+    run_files: int
+
+
+def back_up(store: Store, destination: Path, *, as_folder: bool = False) -> Backup:
+    """To a new file, or to a dated one in a folder. The file appears last, and whole."""
+    if not store.exists:
+        raise InputError(f"There is no store at {store.path}. Give --db the store to back up.")
+    with store.as_it_is():
+        pass  # Refuses a newer store before anything is made.
+    if as_folder or destination.is_dir():
+        destination = dated_name(destination / store.path.name, "backup")
+    target = Store(destination, may_be_damaged=True)
+    _require_free(store, target)
+    require_writable(target.path)
+    try:
+        target.path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".kernwatch-backup-", dir=target.path.parent) as folder:
+            copy = Store(Path(folder, "copy.duckdb"))
+            parts, files = _copy(store, copy)
+            for path in (*Path(folder).rglob("*"), Path(folder)):
+                sync(path)
+            _publish(store, copy, target)
+    except OSError as error:
+        raise JobError(
+            f"Cannot back up to {target.path}: {error.strerror or error}. No backup was made. "
+            "Check the permissions and the free space, or give another place."
+        ) from error
+    runs, results = {part.run for part in parts}, sum(part.results for part in parts)
+    return Backup(target.path, target.journal_folder, len(runs), results, files)
+
+
+def _require_free(store: Store, target: Store) -> None:
+    for path in (target.path, target.journal_folder):
+        if path.exists():
+            raise InputError(
+                f"{path} exists, and a backup overwrites nothing. Give a new name, or a folder."
+            )
+    if target.path.is_relative_to(store.journal_folder):
+        raise InputError(f"{store.journal_folder} is itself backed up. Give a place outside it.")
+
+
+def _copy(store: Store, copy: Store) -> tuple[list[StoredPart], int]:
+    """Writers wait only for the file and the logbook. Run files only grow, so they can follow."""
+    failure = None
+    copy.journal_folder.mkdir()
+    with store.as_it_is() as connection:
+        parts, files = read_stored_parts(connection), run_files(store.journal_folder)
+        try:
+            if store.logbook_folder.is_dir():
+                shutil.copytree(store.logbook_folder, copy.logbook_folder, copy_function=_copy_file)
+                copy.logbook_folder.chmod(copy.journal_folder.stat().st_mode)
+            copy_database(store.path, copy.path)
+        except OSError as error:
+            failure = error  # Raised in here, it would be laid at the store's door.
+    if failure:
+        raise failure
+    for path in files:
+        try:
+            _copy_file(present_name(path), copy.journal_folder / path.name)
+        except FileNotFoundError:  # Renamed just now.
+            _copy_file(present_name(path), copy.journal_folder / path.name)
+    with explained(store.path, "back up"), closing(connect(copy.path, read_only=False)) as copied:
+        copied.execute("CHECKPOINT")
+        read_every_value(copied)
+        if read_stored_parts(copied) != parts:
+            raise JobError("The copy differs from the store, so no backup was made. Try again.")
+    return parts, len(files)
+
+
+def _copy_file(source: str | Path, target: str | Path) -> None:
+    Path(target).write_bytes(content := Path(source).read_bytes())
+    if Path(target).read_bytes() != content:
+        raise OSError(f"the copy of {source} differs from it")
+
+
+def _publish(store: Store, copy: Store, target: Store) -> None:
+    _require_free(store, target)
+    # Of two backups to one name, the second fails here: a folder with files is not replaced.
+    copy.journal_folder.rename(target.journal_folder)
+    copy.path.rename(target.path)
+    sync(target.path.parent)

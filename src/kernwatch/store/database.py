@@ -13,10 +13,16 @@ import duckdb
 from kernwatch.errors import InputError, JobError
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, upgrade
-from kernwatch.store.connecting import attached, connect, explained, newer_store, not_a_store
+from kernwatch.store.connecting import (
+    attached,
+    connect,
+    explained,
+    is_duckdb_file,
+    newer_store,
+    not_a_store,
+)
 from kernwatch.store.files import copy_database, dated_name, put_in_place, remove_database, wal_of
 from kernwatch.store.lock import fair_lock, has_lock_files, make_lock_files
-from kernwatch.store.open_files import is_duckdb_file
 
 Connection = duckdb.DuckDBPyConnection
 

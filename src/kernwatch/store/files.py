@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
-from kernwatch.store.open_files import copy_file
+from kernwatch.store.connecting import copy_file
 
 
 def sync(path: Path) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.detect.arrays import Array
-from kernwatch.analysis.grid import STATES, Cells
-from kernwatch.backends.registry import hashes_are_proof
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.grid import STATES, GridCells
 from kernwatch.store.database import Connection
-from kernwatch.store.queries import runs_in
+from kernwatch.store.queries import proven_hash, runs_in
 
 USABLE = "status = 'ok' AND suspect IS NULL AND time_us > 0 AND isfinite(time_us)"
 _STATE = f"""CASE WHEN {USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
@@ -24,7 +23,7 @@ _SETUP = "(hash(toolchain, driver) >> 32 | 1)::UINTEGER"
 
 def read_cells(
     connection: Connection, run_keys: Iterable[int], problem: str | None = None
-) -> Cells:
+) -> GridCells:
     keys = list(run_keys)
     where = runs_in(keys)
     if problem is not None:
@@ -42,26 +41,13 @@ def read_cells(
     ).fetchnumpy()
     columns = {name: np.asarray(values) for name, values in fetched.items()}
     columns["stats"], codegen = _read_codegen(connection, columns, where)
-    return Cells(
+    return GridCells(
         columns,
         _read_kernels(connection, columns, where),
         _read_names(connection, where),
         _read_canaries(connection, keys),
         codegen,
     )
-
-
-def proven_hash(connection: Connection) -> str:
-    """SQL for a result's `code_hash`, or NULL where that proves nothing of its code."""
-    backends = connection.execute("SELECT backend, list(kernel_key) FROM kernels GROUP BY ALL")
-    doubted = [
-        key for name, own in backends.fetchall() if not hashes_are_proof(name) for key in own
-    ]
-    if not doubted:
-        return "code_hash"
-    # A hash that came with another tool's times is its binary's.
-    return f"""CASE WHEN artifact IS NOT NULL OR clock = 'imported' OR starts_with(clock, 'iree-')
-               OR kernel_key NOT IN (SELECT unnest({doubted})) THEN code_hash END"""
 
 
 def _code(text: str) -> str:

@@ -30,7 +30,7 @@ _Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stored:
+class Ingested:
     # The run that the data became or joined.
     run: str
     added: int
@@ -55,13 +55,13 @@ class _Part(NamedTuple):
     complete: bool = False
 
 
-def ingest(store: Store, runs: Iterable[RunData]) -> list[Stored]:
+def ingest(store: Store, runs: Iterable[RunData]) -> list[Ingested]:
     """In one transaction."""
     with store.write() as connection:
         return add_runs(connection, runs)
 
 
-def add_runs(connection: Connection, runs: Iterable[RunData]) -> list[Stored]:
+def add_runs(connection: Connection, runs: Iterable[RunData]) -> list[Ingested]:
     arrivals = _Arrivals(connection)
     outcomes = [arrivals.add(data) for data in runs]
     arrivals.write()
@@ -91,14 +91,14 @@ class _Arrivals:
         self._keys: list[int] = []
         self._results: list[Measurement] = []
 
-    def add(self, data: RunData) -> Stored:
+    def add(self, data: RunData) -> Ingested:
         """A run file only ever grows, so what is new is what lies past the stored counts."""
         self._projects.add(data.run.revision.project)
         known = self._parts.get(data.run.id)
         run, results, checkpoints, complete = known or self._begin(data.run)
         counts = len(data.measurements), len(data.checkpoints)
         if complete or counts[0] < results or counts[1] < checkpoints:
-            return Stored(run.name, 0)
+            return Ingested(run.name, 0)
         self._parts[data.run.id] = _Part(run, *counts, data.complete)
         self._part_rows[data.run.id] = _part_row(run.key, data)
         self._checkpoint_rows += [
@@ -114,7 +114,7 @@ class _Arrivals:
         ]
         self._keys += [run.key] * (counts[0] - results)
         self._results += data.measurements[results:]
-        return Stored(run.name, counts[0] - results, self._parts[data.run.id] != known)
+        return Ingested(run.name, counts[0] - results, self._parts[data.run.id] != known)
 
     def _begin(self, part: Run) -> _Part:
         if part.revision != self._revision[0]:

@@ -10,11 +10,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, RunData, iso
 from kernwatch.store.commits import timestamp
 from kernwatch.store.database import Connection
-from kernwatch.store.hiding import read_hidden_names
+from kernwatch.store.events import read_hidden_names
 from kernwatch.store.ingest import INTO, ONE_NIGHT
 
 _UNDATED = "import"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from kernwatch import flock
+from kernwatch import files
 from kernwatch.errors import JobError
 
 
@@ -38,7 +38,7 @@ def make_lock_files(store: Path) -> None:
 def _locked(store: Path, suffix: str, write: bool, deadline: float) -> Iterator[None]:
     path = Path(f"{store}.{suffix}")
     try:
-        descriptor = flock.open_to_lock(path, os.O_CREAT)
+        descriptor = files.open_to_lock(path, os.O_CREAT)
     except OSError:
         if write:
             raise
@@ -46,8 +46,8 @@ def _locked(store: Path, suffix: str, write: bool, deadline: float) -> Iterator[
         return
     try:
         # Readers pass the gate one by one, but for those to whom NFS would refuse that lock.
-        shared = not write and (suffix == "lock" or not flock.is_writable(descriptor))
-        while not flock.lock(descriptor, path, shared=shared):
+        shared = not write and (suffix == "lock" or not files.is_writable(descriptor))
+        while not files.lock(descriptor, path, shared=shared):
             if time.monotonic() > deadline:
                 raise JobError(
                     f"Another kernwatch process has kept {store} busy for too long. Try again "

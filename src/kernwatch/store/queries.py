@@ -1,17 +1,41 @@
-"""Reading the store into frames. Each function takes a connection from `Store.read`."""
+"""Reading the store into frames. Each function takes a connection from `Store.read`.
 
-from collections.abc import Iterable
+A kernel that outlasts a whole time budget leaves no result. Such attempts are not history, and are
+kept in a file beside the store, whose loss costs at most a night for each.
+"""
+
+import json
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
 
 import pandas as pd
 
+from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.model.device import Peak
-from kernwatch.store.database import Connection
+from kernwatch.model.kernel import Kernel
+from kernwatch.model.run import FAILURES, Revision, now
+from kernwatch.store.database import Connection, Store
 
 
 def runs_in(run_keys: Iterable[int]) -> str:
     """An SQL condition. Written out, so that DuckDB can skip the other runs' row groups."""
     keys = sorted({int(key) for key in run_keys}) or [0]
     return f"run_key BETWEEN {keys[0]} AND {keys[-1]} AND run_key IN ({', '.join(map(str, keys))})"
+
+
+def proven_hash(connection: Connection) -> str:
+    """SQL for a result's `code_hash`, or NULL where that proves nothing of its code."""
+    backends = connection.execute("SELECT backend, list(kernel_key) FROM kernels GROUP BY ALL")
+    doubted = [
+        key for name, own in backends.fetchall() if not hashes_are_proof(name) for key in own
+    ]
+    if not doubted:
+        return "code_hash"
+    # A hash that came with another tool's times is its binary's.
+    return f"""CASE WHEN artifact IS NOT NULL OR clock = 'imported' OR starts_with(clock, 'iree-')
+               OR kernel_key NOT IN (SELECT unnest({doubted})) THEN code_hash END"""
 
 
 def read_runs(connection: Connection) -> pd.DataFrame:
@@ -61,3 +85,157 @@ def read_partial_parts(connection: Connection, commit: str) -> list[str]:
         [commit],
     ).fetchall()
     return [row[0] for row in rows]
+
+
+# Reading for the dashboard: questions across many runs, narrowed inside the database.
+
+
+def read_problems(connection: Connection) -> pd.DataFrame:
+    """Every problem with its backends, and its tags as each device last had them."""
+    latest = connection.execute(
+        "SELECT arg_max(run_key, (position, run_key)) FROM run_summary GROUP BY project, device"
+    ).fetchall()
+    return connection.execute(
+        f"""WITH tagged AS (
+                SELECT problem, list_sort(list_distinct(flatten(list(tags)))) AS tags
+                FROM results JOIN kernels USING (kernel_key)
+                WHERE {runs_in(row[0] for row in latest)} GROUP BY problem
+            )
+            SELECT problem, op, dtype, flops, coalesce(tags, []) AS tags, backends, variants
+            FROM problems LEFT JOIN tagged USING (problem) JOIN (
+                SELECT problem, list_sort(list(DISTINCT backend)) AS backends,
+                    list(DISTINCT variant) AS variants
+                FROM kernels WHERE {_shown(connection)} GROUP BY problem
+            ) USING (problem)
+            ORDER BY flops DESC, problem"""
+    ).df()
+
+
+def _shown(connection: Connection) -> str:
+    """A condition that leaves out the kernels which only hidden runs have."""
+    query = "SELECT run_key FROM runs JOIN hidden_runs USING (run)"
+    if not (hidden := [key for (key,) in connection.execute(query).fetchall()]):
+        return "true"
+    return f"kernel_key IN (SELECT kernel_key FROM results WHERE NOT ({runs_in(hidden)}))"
+
+
+def read_parts(connection: Connection, run_key: int) -> pd.DataFrame:
+    return connection.execute("FROM parts WHERE run_key = ? ORDER BY shard", [int(run_key)]).df()
+
+
+def read_toolchains(connection: Connection, run_key: int) -> pd.DataFrame:
+    return connection.execute(
+        """SELECT DISTINCT backend, toolchain, driver, clock FROM all_measurements
+           WHERE run_key = ? ORDER BY ALL""",
+        [int(run_key)],
+    ).df()
+
+
+def read_troubles(connection: Connection, run_keys: Iterable[int]) -> pd.DataFrame:
+    """The results that have no time to trust, though one was wanted."""
+    return connection.execute(
+        f"""SELECT problem, backend, variant, device, log,
+                CASE WHEN status = 'ok' THEN 'suspect' ELSE status END AS status,
+                coalesce(reason, suspect, '') AS reason, list_contains(?, status) AS failed
+            FROM all_measurements
+            WHERE {runs_in(run_keys)} AND (status NOT IN ('ok', 'built') OR suspect IS NOT NULL)
+            ORDER BY problem, backend, variant""",
+        [list(FAILURES)],
+    ).df()
+
+
+def read_problem_runs(
+    connection: Connection, problem: str, backend: str | None, variant: str | None
+) -> list[int]:
+    rows = connection.execute(
+        """SELECT DISTINCT run_key FROM results JOIN kernels USING (kernel_key)
+           WHERE problem = ? AND backend = coalesce(?, backend)
+               AND variant = coalesce(?, variant)""",
+        [problem, backend, variant],
+    ).fetchall()
+    return [row[0] for row in rows]
+
+
+def read_problem_results(
+    connection: Connection, run_keys: Iterable[int], problem: str
+) -> pd.DataFrame:
+    return connection.execute(
+        f"""FROM all_measurements WHERE {runs_in(run_keys)} AND problem = ?
+            ORDER BY time_us NULLS LAST, backend, variant, date""",
+        [problem],
+    ).df()
+
+
+def read_builds(connection: Connection, problem: str, backend: str, variant: str) -> pd.DataFrame:
+    """A kernel's code hash and statistics in each run, in the order of history."""
+    return connection.execute(
+        f"""SELECT project, branch, device, commit, date, code_hash, codegen, artifact
+           FROM results JOIN kernels USING (kernel_key) JOIN run_summary USING (run_key)
+           WHERE problem = ? AND backend = ? AND variant = ?
+               AND {proven_hash(connection)} IS NOT NULL
+           ORDER BY position, date, run_key""",
+        [problem, backend, variant],
+    ).df()
+
+
+def read_variants(connection: Connection, run_keys: Iterable[int]) -> list[str]:
+    rows = connection.execute(
+        f"""SELECT variant FROM results JOIN kernels USING (kernel_key) WHERE {runs_in(run_keys)}
+            GROUP BY variant ORDER BY count(*) DESC, variant"""
+    ).fetchall()
+    return [row[0] for row in rows]
+
+
+# When each kernel was last attempted on a line: a project's branch or pull request, on a device.
+
+
+# A problem's id, a backend and a variant.
+KernelName = tuple[str, str, str]
+
+# Only two integer columns of `results` are read, however long the history is.
+_LAST_RESULTS = """
+WITH line AS (
+    SELECT run_key, epoch(coalesce(finished, started)) AS time FROM run_summary
+    WHERE kind = 'measured' AND project = ? AND branch = ? AND device = ?
+        AND pull_request IS NOT DISTINCT FROM ?
+)
+SELECT problem, backend, variant, time
+FROM (SELECT kernel_key, max(time) AS time FROM results JOIN line USING (run_key) GROUP BY ALL)
+JOIN kernels USING (kernel_key)
+"""
+
+
+def name_of(kernel: Kernel) -> KernelName:
+    return kernel.problem.id, kernel.backend, kernel.variant
+
+
+def read_attempts(store: Store, revision: Revision, device: str) -> dict[KernelName, float]:
+    """In seconds since 1970. A failure counts, and a hidden run does not."""
+    line = _line(revision, device)
+    with store.read() as connection:
+        rows = connection.execute(_LAST_RESULTS, line).fetchall()
+    times = {(problem, backend, variant): time for problem, backend, variant, time in rows}
+    for text in _file(store).read_bytes().splitlines() if _file(store).exists() else ():
+        with suppress(ValueError):  # A full disk may have cut it short.
+            noted_line, (problem, backend, variant), time = json.loads(text)
+            if noted_line == line:
+                name = problem, backend, variant
+                times[name] = max(times.get(name, 0), datetime.fromisoformat(time).timestamp())
+    return times
+
+
+def add_attempts(
+    store: Store, revision: Revision, device: str, kernels: Collection[Kernel]
+) -> None:
+    line, time = _line(revision, device), now()
+    if kernels:
+        with _file(store).open("a") as file:
+            file.writelines(f"{json.dumps([line, name_of(k), time])}\n" for k in kernels)
+
+
+def _line(revision: Revision, device: str) -> list[object]:
+    return [revision.project, revision.branch, device, revision.pull_request]
+
+
+def _file(store: Store) -> Path:
+    return Path(f"{store.path}.attempts")

@@ -4,21 +4,19 @@ import pandas as pd
 import streamlit as st
 from markupsafe import Markup
 
+from kernwatch.alerts import listing as query
 from kernwatch.errors import KernwatchError
+from kernwatch.history.code import alert_change
+from kernwatch.history.runs import Scope
 from kernwatch.model.alert import TRIAGE_STATES, Alert
-from kernwatch.model.units import count_of
-from kernwatch.query import alerts as query
-from kernwatch.query.code import alert_change
-from kernwatch.query.runs import Scope
+from kernwatch.model.metric import count_of
 from kernwatch.report.markdown import alert_markdown
-from kernwatch.web import history
+from kernwatch.web import charts
 from kernwatch.web.access import may_write
 from kernwatch.web.alerts import STATE_NAMES, kind_label, signed_time, state_label
-from kernwatch.web.cache import remembered
-from kernwatch.web.cells import CAUSE_NAMES, CHANGE_COLUMNS, change, moment, source_link
 from kernwatch.web.code import code_change
 from kernwatch.web.markup import (
-    Card,
+    Tile,
     cards,
     commands,
     joined,
@@ -31,8 +29,16 @@ from kernwatch.web.markup import (
     tag,
 )
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Column, table
-from kernwatch.web.view import View
+from kernwatch.web.tables import (
+    CAUSE_NAMES,
+    CHANGE_COLUMNS,
+    Column,
+    change,
+    moment,
+    source_link,
+    table,
+)
+from kernwatch.web.view import View, remembered
 
 
 def load(view: View, alert_id: str) -> Alert:
@@ -71,12 +77,12 @@ def summary(view: View, alert: Alert) -> None:
     comparison = link("Compare the two runs", view.to("compare", **sides, **_place(alert)))
     lost = signed_time(alert.time_lost_us)
     items = [
-        Card("Kernels", f"{alert.kernel_count:,}", _recovered(alert)),
-        Card("Cause", CAUSE_NAMES[alert.cause], joined(alert.changed, Markup("<br>"))),
-        Card("Commits" if alert.blames_commits else "First seen at", commits, comparison),
+        Tile("Kernels", f"{alert.kernel_count:,}", _recovered(alert)),
+        Tile("Cause", CAUSE_NAMES[alert.cause], joined(alert.changed, Markup("<br>"))),
+        Tile("Commits" if alert.blames_commits else "First seen at", commits, comparison),
     ]
     if alert.ratio:
-        items.insert(0, Card("Median change", change(alert.ratio), lost and f"{lost} in all"))
+        items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in all"))
     cards(items)
 
 
@@ -95,14 +101,14 @@ def step_chart(view: View, alert: Alert) -> None:
     if (rows := _kernels(view, alert)).empty:
         return
     worst = rows.iloc[0]
-    every = history.load(view, Scope(**_place(alert)), worst["problem"])
-    if focus := history.pick(every, worst["backend"], worst["variant"], worst["clock"]):
+    every = charts.load_history(view, Scope(**_place(alert)), worst["problem"])
+    if focus := charts.pick(every, worst["backend"], worst["variant"], worst["clock"]):
         title = "The step" if alert.ratio else "The history"
         section(
             title if len(rows) == 1 else f"{title} of the first kernel",
             f"{focus.problem} on {focus.backend}. The alert's range is shaded.",
         )
-        history.draw(view, focus, [], (alert.base_commit, alert.commit))
+        charts.draw(view, focus, [], (alert.base_commit, alert.commit))
 
 
 def kernels(view: View, alert: Alert) -> None:

@@ -5,18 +5,16 @@ from dataclasses import asdict
 
 import pandas as pd
 
+from kernwatch.alerts.listing import list_alerts
+from kernwatch.history.runs import Scope
 from kernwatch.model.alert import ACTIVE_STATES, KINDS, Alert
-from kernwatch.model.units import format_time
-from kernwatch.query.alerts import list_alerts
-from kernwatch.query.runs import Scope
+from kernwatch.model.metric import format_time
 from kernwatch.report.style import KIND_WORDS, counted
 from kernwatch.web import controls
-from kernwatch.web.cache import remembered
-from kernwatch.web.cells import CAUSE_NAMES, source_link
 from kernwatch.web.markup import joined, link, muted, show, tag
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Column, Row, number, table, text
-from kernwatch.web.view import View
+from kernwatch.web.tables import CAUSE_NAMES, Column, Row, number, source_link, table, text
+from kernwatch.web.view import View, remembered
 
 STATE_NAMES = {
     "open": "Open",

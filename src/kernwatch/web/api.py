@@ -1,28 +1,203 @@
-"""The routes under /api/. Every answer is JSON, and no error tells of the server's files."""
+"""The routes under /api/. Every answer is JSON, and no error reveals the server's files."""
 
+import gzip
+import io
 import json
 import logging
 import re
+import tempfile
 import traceback
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime
 from functools import partial
 from http import HTTPMethod
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import streamlit as st
 from anyio import CapacityLimiter, to_thread
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kernwatch.alerts.listing import (
+    alert_records,
+    get_alert,
+    list_alerts,
+    stale_alerts,
+    update_alerts,
+)
 from kernwatch.errors import InputError, JobError, KernwatchError, unknown
+from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.formats.runfile import is_run_file
+from kernwatch.history.compare import comparison_record
+from kernwatch.history.results import commit_results, result_records
+from kernwatch.model.alert import KINDS, STATES, VERDICTS
+from kernwatch.model.selection import SELECTION_KEYS
+from kernwatch.report.records import to_records
 from kernwatch.secrecy import redact
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
-from kernwatch.web import upload
-from kernwatch.web.answers import QUESTIONS
-from kernwatch.web.view import View
+from kernwatch.web import compare
+from kernwatch.web.access import is_token, server_token
+from kernwatch.web.view import SCOPE_KEYS, View
+from kernwatch.workflows.importing import Importer
+
+# What the reading routes answer: the JSON of the commands, for the parameters of the pages.
+
+
+_FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
+_SWITCH = {"1": True, "true": True, "0": False, "false": False}
+
+
+class Question(NamedTuple):
+    answer: Callable[[View], Any]
+    parameters: tuple[str, ...] = ()
+
+
+def _results(view: View) -> list[dict[str, Any]]:
+    commit, best = view.get("commit"), _is_on(view, "best")
+    _, rows = commit_results(view.store, view.scope, view.selection, commit, best=best)
+    return result_records(rows)
+
+
+def _compare(view: View) -> dict[str, Any]:
+    verdict = view.get("verdict") and view.one_of("verdict", ("all", *VERDICTS), "all")
+    comparison = compare.load(view)
+    if comparison is None:
+        raise InputError("There is no baseline: nothing was measured before the head.")
+    record = comparison_record(comparison)
+    rows = [row for row in record["rows"] if verdict in (None, "all", row["verdict"])]
+    return record | {"rows": rows}
+
+
+def _alerts(view: View) -> list[dict[str, Any]]:
+    if alert_id := view.get("id"):
+        return alert_records(view.store, [get_alert(view.store, alert_id)])
+    state = view.get("state") and view.one_of("state", ("all", *STATES), "all")
+    kind = view.get("kind") and view.one_of("kind", KINDS, "")
+    closed = _is_on(view, "all") or bool(state)
+    alerts = list_alerts(view.store, view.scope, view.selection, include_closed=closed)
+    chosen = [a for a in alerts if state in (None, "all", a.state) and kind in (None, a.kind)]
+    return alert_records(view.store, chosen)
+
+
+def _health(view: View) -> dict[str, Any]:
+    runs, now = view.all_runs, datetime.now(UTC).replace(tzinfo=None)
+    newest = runs.sort_values(["started", "run_key"]).tail(1)
+    newest = newest.assign(
+        age_seconds=[int((now - at).total_seconds()) for at in newest["started"]]
+    )
+    records = to_records(newest[["run", "commit", "device", "started", "age_seconds"]])
+    silences = stale_alerts(runs, now, load_settings().alerts)
+    return {
+        "status": "ok",
+        "runs": len(runs),
+        "newest": next(iter(records), None),
+        "overdue": sorted({alert.device for alert in silences if alert.state == "open"}),
+    }
+
+
+def _is_on(view: View, name: str) -> bool:
+    return _SWITCH[view.one_of(name, _SWITCH, "0")]
+
+
+QUESTIONS = {
+    "results": Question(_results, (*_FILTERS, "commit", "best")),
+    "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict")),
+    "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind")),
+    "health": Question(_health),
+}
+
+
+# Run files that arrive over HTTP.
+
+
+MAX_BYTES = 64 << 20
+_GZIP = b"\x1f\x8b"
+_REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
+
+
+class PartlyStored(Exception):
+    """Some rows were refused. `answer` has the counts and the reasons."""
+
+    def __init__(self, answer: dict[str, Any]) -> None:
+        self.answer = {"error": "Some rows were refused, and the rest are stored.", **answer}
+
+
+def require_token(request: Request) -> None:
+    if not server_token():
+        raise HTTPException(403, "Uploads are off. Start the server with KERNWATCH_TOKEN.")
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    # Headers are decoded as Latin-1, whatever was sent.
+    if scheme.lower() != "bearer" or not is_token(given.strip().encode("latin-1")):
+        message = "Send this server's token in the header `Authorization: Bearer TOKEN`."
+        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+async def receive(request: Request) -> bytes:
+    _require_within_limit(int(request.headers.get("content-length", 0)))
+    body = io.BytesIO()
+    try:
+        async for chunk in request.stream():
+            body.write(chunk)
+            _require_within_limit(body.tell())
+    except ClientDisconnect:
+        raise InputError("The upload was cut short, and nothing of it was stored.") from None
+    return body.getvalue()
+
+
+def store_runs(store: Store, body: bytes) -> dict[str, Any]:
+    """As `kernwatch import` would, but nothing other than a run file."""
+    content = _unpacked(body) if body.startswith(_GZIP) else body
+    # The importer would unpack a second gzip layer, past this limit.
+    if content.startswith(_GZIP) or not is_run_file(content[:4096]):
+        raise InputError(
+            "The body is not a run file. Send one from `kernwatch collect --output` as it is, "
+            "with `curl --data-binary @FILE`; other tools' files go through `kernwatch import`."
+        )
+    with tempfile.TemporaryDirectory(prefix="kernwatch-") as folder:
+        path = Path(folder) / "upload.jsonl"
+        path.write_bytes(content)
+        try:
+            (report,) = Importer(store, Hints()).run([str(path)])
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), "Run file")) from None
+    if report.error:
+        raise report.error
+    try:
+        update_alerts(store)
+    except Exception as error:  # The results are stored, and the next reader tries again.
+        logging.getLogger(__name__).error(redact(f"The alerts could not be updated: {error}"))
+    answer = {key: getattr(report, key) for key in _REPORT_KEYS}
+    if report.refused:
+        raise PartlyStored(answer)
+    return answer
+
+
+def _unpacked(body: bytes) -> bytes:
+    try:
+        content = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BYTES + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"The body is a damaged gzip file ({error}). Send it again.") from None
+    _require_within_limit(len(content))
+    return content
+
+
+def _require_within_limit(size: int) -> None:
+    if size > MAX_BYTES:
+        raise HTTPException(
+            413,
+            f"An upload holds {MAX_BYTES >> 20} MiB, packed or unpacked. Send one run at a time, "
+            "or use `kernwatch import` on the server.",
+        )
+
+
+# The routes under /api/. Every answer is JSON, and no error tells of the server's files.
+
 
 _UPLOAD = "runs"
 # Threads of their own, so that requests waiting for the store hold up no page and no health check.
@@ -43,7 +218,7 @@ async def _respond(request: Request) -> Response:
         return await _answer(request.path_params["name"].removesuffix("/"), request)
     except HTTPException as error:
         return _error(error.status_code, error.detail, error.headers)
-    except upload.PartlyStored as partly:
+    except PartlyStored as partly:
         return _json(partly.answer, 422)
     except InputError as error:
         return _error(404 if _ABSENT.match(str(error)) else 400, str(error))
@@ -63,9 +238,9 @@ async def _answer(name: str, request: Request) -> Response:
         raise HTTPException(405, f"/api/{name} takes {methods[0]}.", {"Allow": ", ".join(methods)})
     work: Callable[[Store], object]
     if name == _UPLOAD:
-        upload.require_token(request)
+        require_token(request)
         _parameters(request, ())
-        work = partial(upload.store_runs, body=await upload.receive(request))
+        work = partial(store_runs, body=await receive(request))
     else:
         work = partial(_ask, name, _parameters(request, QUESTIONS[name].parameters))
     return await to_thread.run_sync(lambda: _json(work(_open_store())), limiter=_THREADS[name])

@@ -4,21 +4,30 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from kernwatch.analysis.backends import BEST, VENDOR, VENDOR_BACKENDS, standings
-from kernwatch.model.units import count_of, format_ratio
-from kernwatch.query import trends as query
-from kernwatch.query.details import sweep_winners
-from kernwatch.query.sides import variants_of
-from kernwatch.report.ratio_figures import backends_by_size
+from kernwatch.analysis.trends import BEST, VENDOR, VENDOR_BACKENDS, standings
+from kernwatch.history import trends as query
+from kernwatch.history.baselines import variants_of
+from kernwatch.history.results import sweep_winners
+from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.report.figures import backends_by_size
 from kernwatch.report.style import OP_NAMES
-from kernwatch.web import controls, trends
-from kernwatch.web.cache import cached, remembered
-from kernwatch.web.cells import BACKEND, PROBLEM, change, sha, time_column
+from kernwatch.web import charts, controls
 from kernwatch.web.charts import chart
 from kernwatch.web.markup import link, muted, section, show
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Column, Row, number, table, text
-from kernwatch.web.view import View, timed_runs
+from kernwatch.web.tables import (
+    BACKEND,
+    PROBLEM,
+    Column,
+    Row,
+    change,
+    number,
+    sha,
+    table,
+    text,
+    time_column,
+)
+from kernwatch.web.view import View, cached, remembered, timed_runs
 
 _REFERENCES = {VENDOR: "the vendor's library", BEST: "the best backend"}
 
@@ -86,7 +95,7 @@ def choices(view: View, field: Field) -> None:
         controls.choose_scope(view, field.runs.iloc[-1], clears=["commit", "reference"])
         controls.choose_commit(view, runs[runs["device"] == view.pins["device"]])
         controls.choose("Against", "reference", names, field.reference)
-        trends.choose_window(view)
+        charts.choose_window(view)
         controls.choose_filters(view)
 
 
@@ -126,7 +135,7 @@ def standing(view: View, field: Field) -> None:
 
 
 def over_time(view: View, field: Field) -> None:
-    times = trends.load(view, field.runs)
+    times = charts.load_trend_times(view, field.runs)
     if len(times.points) < 2:
         return
     trend = remembered(
@@ -140,7 +149,7 @@ def over_time(view: View, field: Field) -> None:
     def to_commit(night: int, op: str, backend: str) -> str:
         return view.here(**view.pins | {"commit": commits[night]}, op=op, backend=backend)
 
-    trends.by_op(view, trend, times.points, field.rival, to_commit)
+    charts.by_op(view, trend, times.points, field.rival, to_commit)
 
 
 def losses(view: View, field: Field) -> None:

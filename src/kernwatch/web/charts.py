@@ -1,12 +1,26 @@
-"""Putting a figure on a page."""
+"""The charts that several pages draw."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 
+import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
-from kernwatch.web.cache import remembered
-from kernwatch.web.view import View
+from kernwatch.history.runs import Scope
+from kernwatch.history.series import Series, kernel_history
+from kernwatch.history.trends import Times, comparable, load_times
+from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.report.figures import trend_figure
+from kernwatch.report.history_figure import history_figure
+from kernwatch.report.style import OP_NAMES
+from kernwatch.web import controls
+from kernwatch.web.markup import show, tag
+from kernwatch.web.view import View, cached, remembered
+
+# Putting a figure on a page.
+
 
 _CONFIG = {
     "displaylogo": False,
@@ -18,3 +32,82 @@ def chart(view: View, description: str, draw: Callable[[], go.Figure]) -> None:
     """`description` names the chart on its page, and is what a screen reader says."""
     figure = remembered(view.store, (description, view.here(sort=None, more=None)), draw)
     st.plotly_chart(figure, config=_CONFIG, alt=description)
+
+
+# A problem's history, as the Kernel and Alerts pages draw it.
+
+
+def load_history(view: View, scope: Scope, problem: str) -> list[Series]:
+    return cached(kernel_history, view.store, scope, problem)
+
+
+def pick(every: list[Series], backend: str, variant: str, clock: str | None) -> Series | None:
+    """A kernel's series on this clock, or else its longest."""
+    own = [series for series in every if (series.backend, series.variant) == (backend, variant)]
+    return max(
+        own, key=lambda one: (one.clock == clock, one.points["time_us"].count()), default=None
+    )
+
+
+def draw(view: View, focus: Series, others: list[Series], marked: tuple[str, str] | None) -> None:
+    @cache
+    def start(backend: str, variant: str) -> str:
+        return view.to(
+            "kernel",
+            problem=focus.problem,
+            device=focus.device,
+            backend=backend,
+            variant=None if variant == DEFAULT_VARIANT else variant,
+        )
+
+    def link(series: Series, commit: str) -> str:
+        return f"{start(series.backend, series.variant)}&commit={commit}"
+
+    runs = view.all_runs
+    chart(view, "Time at each commit", lambda: history_figure(focus, others, runs, link, marked))
+
+
+# Trends along history, as the Overview and Backends pages draw them.
+
+
+_WINDOWS = ("14", "30", "90", "365")
+_USUAL_WINDOW = "30"
+
+
+def window(view: View) -> int:
+    """How many commits the trends cover."""
+    return int(view.one_of("last", _WINDOWS, _USUAL_WINDOW))
+
+
+def load_trend_times(view: View, last: pd.DataFrame) -> Times:
+    """The history that leads to `last`, the runs of one commit on one device."""
+    runs = comparable(view.line_of(last), last)
+    times = cached(load_times, view.store, runs, window(view))
+    dates = runs.set_index("run")["commit_date"]
+    return replace(times, points=times.points.assign(commit_date=times.points["run"].map(dates)))
+
+
+def choose_window(view: View) -> None:
+    if view.runs["commit"].nunique() > int(_WINDOWS[0]):
+        options = {count: f"{count} commits" for count in _WINDOWS}
+        controls.choose("Last", "last", options, str(window(view)))
+
+
+def by_op(
+    view: View,
+    trend: pd.DataFrame,
+    points: pd.DataFrame,
+    against: str,
+    link: Callable[[int, str, str], str],
+) -> None:
+    """`link` takes a point's night, op and backend, and gives where a click on it leads."""
+
+    def draw(op: str) -> go.Figure:
+        hrefs = [link(r.point, op, r.backend) if r.op == op else "" for r in trend.itertuples()]
+        return trend_figure(trend.assign(href=hrefs), op, points, against)
+
+    ops = [op for op in OP_NAMES if op in set(trend["op"])]
+    for op, column in zip(ops, st.columns(len(ops) or 1, gap="medium"), strict=False):
+        with column, st.container(gap=None):
+            show(tag("b", OP_NAMES[op]))
+            chart(view, f"{OP_NAMES[op]} along history, against {against}", partial(draw, op))

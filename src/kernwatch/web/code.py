@@ -2,16 +2,16 @@
 
 import streamlit as st
 
-from kernwatch.collect.bundle import Builds, why_no_code
-from kernwatch.model.units import count_of
-from kernwatch.query.code import Change
-from kernwatch.web.cells import sha
+from kernwatch.history.code import CodeChange
+from kernwatch.model.metric import count_of
 from kernwatch.web.markup import commands, muted, notice, section, show, tag
+from kernwatch.web.tables import sha
+from kernwatch.workflows.diff import Builds, why_no_code
 
 _SHOWN_LINES = 300
 
 
-def code_change(title: str, change: Change) -> None:
+def code_change(title: str, change: CodeChange) -> None:
     """Shows nothing where kernwatch compiled nothing."""
     base, head = change.base, change.head
     if why_no_code(base, head):

@@ -3,18 +3,119 @@
 import pandas as pd
 import streamlit as st
 
-from kernwatch.analysis.cause import Finding
-from kernwatch.model.units import count_of, format_ratio
-from kernwatch.query.compare import Comparison
+from kernwatch.analysis.cause import ChangeGroup
+from kernwatch.errors import InputError
+from kernwatch.history.baselines import usual_sides, variants_of
+from kernwatch.history.compare import Comparison, compare_commits, compare_devices, compare_variants
+from kernwatch.history.runs import LATEST, find_runs
+from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.report.figures import change_by_size, spread_figure
 from kernwatch.report.markdown import comparison_markdown
-from kernwatch.report.ratio_figures import change_by_size, spread_figure
-from kernwatch.web.cache import remembered
-from kernwatch.web.cells import CHANGE_COLUMNS, VERDICT_NAMES, source_link, verdict_label
+from kernwatch.web import controls
 from kernwatch.web.charts import chart
-from kernwatch.web.markup import Card, cards, joined, muted, notice, section, show, tabs, tag
+from kernwatch.web.markup import Tile, cards, joined, muted, notice, section, show, tabs, tag
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import table, text
-from kernwatch.web.view import View
+from kernwatch.web.tables import (
+    CHANGE_COLUMNS,
+    VERDICT_NAMES,
+    source_link,
+    table,
+    text,
+    verdict_label,
+)
+from kernwatch.web.view import View, cached, remembered
+
+# Which two things the Compare page holds against each other, and the controls that choose them.
+
+
+_SIDES = {
+    "commits": ("base", "head"),
+    "devices": ("base_device", "head_device"),
+    "variants": ("base_variant", "head_variant"),
+}
+PARAMETERS = ("commit", *(name for names in _SIDES.values() for name in names))
+
+
+def load(view: View) -> Comparison | None:
+    """None if there is nothing before the head."""
+    asked = [kind for kind, names in _SIDES.items() if any(map(view.get, names))]
+    if len(asked) > 1:
+        raise InputError(f"The link compares both {' and '.join(asked)}. Keep one of them.")
+    if asked in ([], ["commits"]):
+        return _load_commits(view)
+    names = _SIDES[asked[0]]
+    base, head = map(view.get, names)
+    if not (base and head):
+        raise InputError(f"The link needs both {' and '.join(names)}.")
+    query = compare_devices if asked == ["devices"] else compare_variants
+    commit = view.get("commit") or LATEST
+    comparison = cached(query, view.store, view.scope, view.selection, commit, base, head)
+    view.pins["commit"] = _pinned(view, commit, comparison.head)
+    return comparison
+
+
+def _load_commits(view: View) -> Comparison | None:
+    base, head = view.get("base"), view.get("head") or view.get("commit")
+    if not base:
+        base, head = cached(usual_sides, view.store, view.scope, head)
+        if not base:
+            return None
+    head = head or LATEST
+    comparison = cached(compare_commits, view.store, view.scope, view.selection, base, head)
+    view.pins["base"] = _pinned(view, base, comparison.base or base)
+    view.pins["head"] = _pinned(view, head, comparison.head)
+    return comparison
+
+
+def _pinned(view: View, reference: str, commit: str) -> str:
+    return reference if (view.all_runs["run"] == reference).any() else commit
+
+
+def choices(view: View, comparison: Comparison) -> None:
+    at_head = find_runs(view.all_runs, comparison.head)
+    runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
+    devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
+    variants = cached(variants_of, view.store, at_head[at_head["run"].isin(view.runs["run"])])
+    _kinds(view, comparison, devices, variants)
+    with controls.bar():
+        if comparison.kind == "commits":
+            _choose_commits(view, runs)
+        else:
+            options = {
+                name: name for name in (devices if comparison.kind == "devices" else variants)
+            }
+            for label, name in zip(("Base", "Head"), _SIDES[comparison.kind], strict=True):
+                controls.choose(label, name, options, view.get(name))
+            controls.choose_commit(view, runs)
+        if comparison.kind != "devices":
+            controls.choose_scope(view, clears=["base", "head"])
+        controls.choose_filters(view)
+
+
+def _kinds(view: View, comparison: Comparison, devices: list[str], variants: list[str]) -> None:
+    links = {"commits": view.filtered("compare", head=comparison.head)}
+    ordered = sorted(variants, key=lambda name: name != DEFAULT_VARIANT)
+    for kind, names in (("devices", devices), ("variants", ordered)):
+        if len(names) > 1:
+            sides = dict(zip(_SIDES[kind], names, strict=False))
+            links[kind] = view.filtered("compare", commit=comparison.head, variant=None, **sides)
+    if len(links) > 1:
+        tabs((f"Two {kind}", href, kind == comparison.kind) for kind, href in links.items())
+
+
+def _choose_commits(view: View, runs: pd.DataFrame) -> None:
+    """Any commit of any branch, or one run of a commit that has several on a device."""
+    options = controls.commit_labels(runs)
+    repeated = runs[runs.duplicated(["commit", "device"], keep=False)].iloc[::-1]
+    options |= {
+        run.run: f"{run.commit[:8]} · run {run.date:%m-%d %H:%M} UTC"
+        for run in repeated.itertuples()
+    }
+    for label, name, other in (("Base", "base", "head"), ("Head", "head", "base")):
+        keeps = {other: view.pins[other]}
+        controls.choose(label, name, options, view.pins[name], keeps=keeps)
+
 
 _MOST_FINDINGS = 4
 
@@ -48,19 +149,19 @@ def summary(view: View, comparison: Comparison) -> None:
             [
                 _moved(rows, "slower"),
                 _moved(rows, "faster"),
-                Card("Geometric mean", mean, f"of {count_of(comparison.compared, 'kernel')}"),
-                Card("Left out of the mean", f"{sum(comparison.left_out.values()):,}", left_out),
+                Tile("Geometric mean", mean, f"of {count_of(comparison.compared, 'kernel')}"),
+                Tile("Left out of the mean", f"{sum(comparison.left_out.values()):,}", left_out),
             ]
         )
 
 
-def _moved(rows: pd.DataFrame, verdict: str) -> Card:
+def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
     ratios = rows.loc[rows["verdict"] == verdict, "ratio"]
     if ratios.empty:
-        return Card(VERDICT_NAMES[verdict], "None", "beyond their noise")
+        return Tile(VERDICT_NAMES[verdict], "None", "beyond their noise")
     most = format_ratio(ratios.max() if verdict == "slower" else ratios.min())
     count = tag("span", f"{len(ratios):,}", css=f"kw-{verdict}")
-    return Card(VERDICT_NAMES[verdict], count, f"up to {most}")
+    return Tile(VERDICT_NAMES[verdict], count, f"up to {most}")
 
 
 def findings(comparison: Comparison) -> None:
@@ -81,7 +182,7 @@ def findings(comparison: Comparison) -> None:
     show(*lines)
 
 
-def _why(finding: Finding) -> object:
+def _why(finding: ChangeGroup) -> object:
     return finding.explanation and muted(finding.explanation)
 
 

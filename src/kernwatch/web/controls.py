@@ -6,10 +6,9 @@ import pandas as pd
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
+from kernwatch.history.results import filter_names, stored_problems
 from kernwatch.model.selection import Selection
-from kernwatch.query.names import filter_names, stored_problems
-from kernwatch.web.cache import cached, remembered
-from kernwatch.web.view import View
+from kernwatch.web.view import View, cached, remembered
 
 _FILTERS = {"op": "Op", "dtype": "Type", "backend": "Backend", "tag": "Tag"}
 

@@ -1,4 +1,4 @@
-"""The parts of one problem's page. Each takes the view and the kernel, and stands alone."""
+"""The Kernel page: finding a problem, and the parts of its page."""
 
 import gzip
 from dataclasses import dataclass
@@ -7,32 +7,76 @@ import pandas as pd
 import streamlit as st
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
-from kernwatch.collect.cache import cache_root
 from kernwatch.errors import InputError, unknown
+from kernwatch.history import results as details
+from kernwatch.history.code import last_change
+from kernwatch.history.results import search_problems, stored_problems, usable
+from kernwatch.history.runs import LATEST, Scope, find_runs
+from kernwatch.history.series import Series
+from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
+from kernwatch.model.metric import count_of, format_bytes, format_time, three_digits
 from kernwatch.model.problem import parse_problem
 from kernwatch.model.sdpa_rename import PINNED
 from kernwatch.model.selection import Selection
-from kernwatch.model.units import count_of, format_bytes, format_time, three_digits
-from kernwatch.query import details
-from kernwatch.query.code import last_change
-from kernwatch.query.history import Series
-from kernwatch.query.links import reproduce_command
-from kernwatch.query.names import stored_problems
-from kernwatch.query.results import usable
-from kernwatch.query.roofline import load_roofline
-from kernwatch.query.runs import LATEST, Scope, find_runs
 from kernwatch.report.history_figure import samples_figure
-from kernwatch.report.style import STATUS_NAMES, implementation
-from kernwatch.web import controls, history, search
-from kernwatch.web.cache import cached
-from kernwatch.web.cells import change, moment, plus_minus, source_link, time_column
+from kernwatch.report.links import reproduce_command
+from kernwatch.report.style import OP_NAMES, STATUS_NAMES, implementation
+from kernwatch.runner.build.cache import cache_root
+from kernwatch.web import charts as history
+from kernwatch.web import controls
 from kernwatch.web.charts import chart
 from kernwatch.web.code import code_change
-from kernwatch.web.markup import Card, cards, commands, link, notice, section, show, tag
+from kernwatch.web.markup import Tile, cards, commands, link, notice, section, show, tag
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Column, Row, number, table, text
-from kernwatch.web.view import View, timed_runs
+from kernwatch.web.tables import (
+    Column,
+    Row,
+    change,
+    moment,
+    number,
+    plus_minus,
+    source_link,
+    table,
+    text,
+    time_column,
+)
+from kernwatch.web.view import View, cached, timed_runs
+
+# Finding a problem on the Kernel page.
+
+
+def box(view: View) -> None:
+    clears = ["problem", "variant", "commit", *(["backend"] if view.get("problem") else [])]
+    controls.search_box(view, "Find a problem", "q", "4096 f16 gemm", clears)
+
+
+def results(view: View) -> None:
+    def problem(row: Row) -> object:
+        return link(row["problem"], view.to("kernel", problem=row["problem"]))
+
+    every = cached(stored_problems, view.store)
+    found = search_problems(every, view.get("q") or "", view.selection)
+    verdict = count_of(len(found), "problem") if len(found) else "No problem has all these words"
+    narrowed = len(found) < len(every) and f"of {len(every):,} stored"
+    headline(view, verdict, narrowed, "Search by size, type, op, tag or backend, in any order")
+    with controls.bar():
+        box(view)
+        controls.choose_filters(view)
+    columns = [
+        Column("Problem", problem, ("problem",)),
+        Column("Op", lambda row: OP_NAMES[row["op"]], ("op",)),
+        text("Type", "dtype"),
+        number("GFLOP", "gflop", three_digits),
+        text("Backends", "backends"),
+        text("Tags", "tags", prose=True),
+    ]
+    spelled = {name: found[name].map(", ".join) for name in ("backends", "tags")}
+    table(view, "problems", found.assign(gflop=found["flops"] / 1e9, **spelled), columns, first=20)
+
+
+# The parts of one problem's page. Each takes the view and the kernel, and stands alone.
+
 
 _STATISTICS = {
     "vgprs": "VGPRs",
@@ -75,7 +119,7 @@ def load(view: View, problem: str) -> Shown:
     result = own.sort_values("date").iloc[-1]
     view.pins |= {"backend": result["backend"], "variant": result["variant"]}
     scope = Scope(result["project"], result["branch"], result["device"])
-    series = history.load(view, scope, problem)
+    series = history.load_history(view, scope, problem)
     focus = history.pick(series, result["backend"], result["variant"], result["clock"])
     return Shown(problem, having, runs, results, own, result, series, focus)
 
@@ -129,37 +173,37 @@ def summary(view: View, shown: Shown) -> None:
         cards([*_speed(points.iloc[-1], len(usable(shown.own))), *noise])
 
 
-def _speed(point: pd.Series, runs: int) -> list[Card]:
+def _speed(point: pd.Series, runs: int) -> list[Tile]:
     repeats = f", median of {runs} runs" if runs > 1 else ""
     roof = pd.notna(point["share"]) and f"{point['share']:.1%} of its {point['bound']} ceiling"
     size = f"{format_bytes(point['bytes'])} moved"
     return [
-        Card("Time", format_time(point["time_us"]), f"{point['clock']} clock{repeats}"),
-        Card("Throughput", f"{three_digits(point['tflops'])} TFLOP/s", roof or size),
+        Tile("Time", format_time(point["time_us"]), f"{point['clock']} clock{repeats}"),
+        Tile("Throughput", f"{three_digits(point['tflops'])} TFLOP/s", roof or size),
     ]
 
 
-def _noise(series: Series) -> Card:
+def _noise(series: Series) -> Tile:
     if series.noise is None:
-        return Card("Usual noise", "Not known", "too few nights to tell")
+        return Tile("Usual noise", "Not known", "too few nights to tell")
     remark = "unstable: it flips between two levels" if series.unstable else "from night to night"
-    return Card("Usual noise", plus_minus(series.noise), remark)
+    return Tile("Usual noise", plus_minus(series.noise), remark)
 
 
-def _last_change(view: View, series: Series) -> Card:
+def _last_change(view: View, series: Series) -> Tile:
     if series.changes.empty:
         nights = count_of(int(series.points["time_us"].count()), "night")
-        return Card("Last change", "None found", f"in {nights}")
+        return Tile("Last change", "None found", f"in {nights}")
     last = series.changes.sort_values("point").iloc[-1]
     at = f"at {series.points['commit'].iloc[last['point']][:8]}"
     at += "" if last["confirmed"] else ", unconfirmed"
     remark = link(at, view.to("alerts", id=last["alert"])) if pd.notna(last["alert"]) else at
-    return Card("Last change", change(last["ratio"]), remark)
+    return Tile("Last change", change(last["ratio"]), remark)
 
 
 def choices(view: View, shown: Shown) -> None:
     with controls.bar():
-        search.box(view)
+        box(view)
         devices = {device: device for device in shown.history["device"].unique()}
         clears = ["commit", "backend", "variant"]
         controls.choose("Device", "device", devices, view.pins["device"], clears=clears)

@@ -52,13 +52,13 @@ def notice(*children: object) -> None:
     show(tag("div", *children, css="kw-notice", role="status"))
 
 
-class Card(NamedTuple):
+class Tile(NamedTuple):
     label: object
     value: object
     remark: object = None
 
 
-def cards(items: Iterable[Card]) -> None:
+def cards(items: Iterable[Tile]) -> None:
     drawn = (
         tag("div", tag("small", label), tag("strong", value), tag("small", remark))
         for label, value, remark in items

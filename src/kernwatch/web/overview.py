@@ -4,22 +4,21 @@ from collections import Counter
 
 import pandas as pd
 
+from kernwatch.history.runs import LATEST, find_runs, main_line
+from kernwatch.history.trends import Times, time_trends
 from kernwatch.model.alert import Alert
-from kernwatch.model.units import count_of
-from kernwatch.query.runs import LATEST, find_runs, main_line
-from kernwatch.query.trends import Times, time_trends
+from kernwatch.model.metric import count_of
+from kernwatch.report.figures import heat_map
 from kernwatch.report.roofline import about_peaks
 from kernwatch.report.style import counted
-from kernwatch.report.trend_figures import heat_map
-from kernwatch.web import controls, roofline, trends
+from kernwatch.web import charts as trends
+from kernwatch.web import controls, roofline
 from kernwatch.web.alerts import alert_table, load, no_alerts
-from kernwatch.web.cache import remembered
-from kernwatch.web.cells import age, moment, source_link
 from kernwatch.web.charts import chart
-from kernwatch.web.markup import Card, cards, joined, link, muted, notice, section, show, tag
+from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tag
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Row
-from kernwatch.web.view import View, timed_runs
+from kernwatch.web.tables import Row, age, moment, source_link
+from kernwatch.web.view import View, remembered, timed_runs
 
 _FIRST_ALERTS = 6
 _HEAT_NIGHTS = 30
@@ -95,14 +94,14 @@ def freshness(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
     cards(items)
 
 
-def _about(view: View, run: Row, overdue: bool) -> tuple[Card, Card, Card]:
+def _about(view: View, run: Row, overdue: bool) -> tuple[Tile, Tile, Tile]:
     when = tag("span", f"● Overdue: {age(run['date'])}", css="kw-slower") if overdue else None
     label, done = ("Tried", run["kernels"]) if run["kind"] == "built" else ("Timed", run["ok"])
     why = f"why {run['failed']:,} failed" if run["failed"] else "the run"
     return (
-        Card(f"Last run on {run['device']}", when or age(run["date"]), moment(run["date"])),
-        Card(label, f"{done:,} of {run['planned']:,}", _completeness(run)),
-        Card(
+        Tile(f"Last run on {run['device']}", when or age(run["date"]), moment(run["date"])),
+        Tile(label, f"{done:,} of {run['planned']:,}", _completeness(run)),
+        Tile(
             "Failed",
             f"{run['failed'] or 'None'}",
             link(f"See {why}", view.to("runs", run=run["run"])),
@@ -150,7 +149,7 @@ def charts(view: View, runs: pd.DataFrame) -> None:
         )
         return
     last = view.one_device(timed[timed["commit"] == timed["commit"].iloc[-1]])
-    times = trends.load(view, last)
+    times = trends.load_trend_times(view, last)
     if len(times.points) > 1:
         _trends(view, times, last)
     else:

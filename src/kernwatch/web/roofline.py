@@ -6,19 +6,16 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from kernwatch.analysis.roofline import ceilings, moves
-from kernwatch.model.units import count_of, three_digits
-from kernwatch.query.roofline import Roofline, load_roofline
-from kernwatch.query.runs import find_runs
-from kernwatch.report.roofline import about_peaks, lay_out
-from kernwatch.report.roofline_figure import roofline_figure
+from kernwatch.history.runs import find_runs
+from kernwatch.history.trends import Roofline, load_roofline
+from kernwatch.model.metric import count_of, three_digits
+from kernwatch.report.roofline import about_peaks, lay_out, roofline_figure
 from kernwatch.web import controls
-from kernwatch.web.cache import cached
-from kernwatch.web.cells import BACKEND, PROBLEM, sha, time_column
 from kernwatch.web.charts import chart
 from kernwatch.web.markup import muted, section, show, tabs
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import number, table, text
-from kernwatch.web.view import View, timed_runs
+from kernwatch.web.tables import BACKEND, PROBLEM, number, sha, table, text, time_column
+from kernwatch.web.view import View, cached, timed_runs
 
 # A smaller move would be an arrow shorter than its own head.
 _SMALLEST_ARROW = 1.05

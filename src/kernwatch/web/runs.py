@@ -4,18 +4,30 @@ import pandas as pd
 from markupsafe import Markup
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.model.units import count_of, format_bytes, format_duration
-from kernwatch.query.details import RunDetail, run_detail
-from kernwatch.query.hiding import list_hidden
-from kernwatch.query.runs import find_runs
+from kernwatch.history.results import RunDetail, run_detail
+from kernwatch.history.runs import find_runs
+from kernwatch.model.metric import count_of, format_bytes, format_duration
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.web import controls
-from kernwatch.web.cache import cached
-from kernwatch.web.cells import BACKEND, PROBLEM, age, moment, sha, source_link, time_column
 from kernwatch.web.markup import facts, joined, link, muted, notice, section, show, tag
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Column, Row, download, number, table, text
-from kernwatch.web.view import View
+from kernwatch.web.tables import (
+    BACKEND,
+    PROBLEM,
+    Column,
+    Row,
+    age,
+    download,
+    moment,
+    number,
+    sha,
+    source_link,
+    table,
+    text,
+    time_column,
+)
+from kernwatch.web.view import View, cached
+from kernwatch.workflows.hiding import list_hidden
 
 _MOST_REASONS = 30
 _MOST_NAMED = 12

@@ -1,20 +1,64 @@
 """What a visitor asked for. The URL is the only state, so every view can be linked to."""
 
-from collections.abc import Collection, Iterable
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar, TypeVarTuple, cast
 from urllib.parse import urlencode
 
 import pandas as pd
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, main_line
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.selection import SELECTION_KEYS, Selection
-from kernwatch.query.links import page_path
-from kernwatch.query.runs import LATEST, Scope, find_runs, list_runs, main_line
+from kernwatch.report.links import page_path
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
-from kernwatch.web.cache import cached
+
+# Answers that every visitor shares until the store changes. Callers must not alter them.
+
+
+Answer = TypeVar("Answer")
+Arguments = TypeVarTuple("Arguments")
+
+_MOST_ANSWERS = 48
+_answers: OrderedDict[Hashable, Any] = OrderedDict()
+_revision: Hashable = None
+_lock = threading.Lock()
+
+
+def cached(
+    query: Callable[[Store, *Arguments], Answer], store: Store, *arguments: *Arguments
+) -> Answer:
+    """`query(store, *arguments)`. A frame among the arguments must be one of runs."""
+    return remembered(store, (query, *map(_key, arguments)), lambda: query(store, *arguments))
+
+
+def remembered(store: Store, name: Hashable, compute: Callable[[], Answer]) -> Answer:
+    global _revision
+    revision = (store.path, store.revision)
+    key = (revision, name)
+    with _lock:
+        if revision != _revision:
+            _answers.clear()
+            _revision = revision
+        if key in _answers:
+            _answers.move_to_end(key)
+            return cast(Answer, _answers[key])
+    answer = compute()
+    with _lock:
+        _answers[key] = answer
+        if len(_answers) > _MOST_ANSWERS:
+            _answers.popitem(last=False)
+    return answer
+
+
+def _key(argument: object) -> Hashable:
+    return tuple(argument["run_key"].tolist()) if isinstance(argument, pd.DataFrame) else argument
+
 
 SCOPE_KEYS = ("project", "branch", "device")
 Value = str | Iterable[str] | None

@@ -1,7 +1,20 @@
 """Finds the nights on which kernels changed speed. docs/reference/detector.md states the rule."""
 
-from kernwatch.analysis.detect.frames import detect_frame
-from kernwatch.analysis.detect.pipeline import detect
-from kernwatch.analysis.detect.types import Change, Detection, History, MachineShift, Settings
+from kernwatch.analysis.detect.pipeline import detect, detect_frame
+from kernwatch.analysis.detect.types import (
+    Change,
+    Detection,
+    DetectorSettings,
+    History,
+    MachineShift,
+)
 
-__all__ = ["Change", "Detection", "History", "MachineShift", "Settings", "detect", "detect_frame"]
+__all__ = [
+    "Change",
+    "Detection",
+    "DetectorSettings",
+    "History",
+    "MachineShift",
+    "detect",
+    "detect_frame",
+]

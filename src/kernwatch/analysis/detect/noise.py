@@ -1,18 +1,27 @@
-"""Each series' noise: from its own nights when it has many, else borrowed from others."""
+"""Noise: each series' own, and what the series of one machine share."""
+
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from scipy.ndimage import uniform_filter1d
 from scipy.special import ndtri
 
-from kernwatch.analysis.detect.arrays import (
+from kernwatch.analysis.arrays import (
     MAD_TO_SIGMA,
     Array,
     Packing,
     chunks,
     filled,
     median,
+    members,
+    pick,
     quantile,
+    running_median,
 )
+
+# Each series' noise: from its own nights when it has many, else borrowed from others.
+
 
 FLOOR = 0.001
 ROUNDING_STEP = 0.01
@@ -106,3 +115,154 @@ def _from_peers(own: Array, size: Array, hint: Array) -> Array:
     typical = [np.quantile(own[band], 0.6) for band in bands]
     borrowed: Array = np.interp(size, sizes, typical)
     return borrowed
+
+
+# The passing noise that the series of one machine share on a night.
+
+
+MIN_SERIES = 6
+MAX_PATTERNS = 4
+MIN_PATTERN_NIGHTS = 4.0
+"""A pattern must recur. One that shows on a night or two may be a change in a family."""
+SHARED_DOUBT = 0.6
+"""The share of a correction by which it may itself be wrong."""
+ABOVE_CHANCE = 1.5
+"""How far a pattern must stand above the strongest that independent noise would show."""
+RIDGE = 0.3
+
+
+def spells(logs: Array, noise: Array) -> Array:
+    """By night, how far off the machine was if nearly all series briefly were, else 0."""
+    packing = Packing(logs)
+    jumps = packing.unpack(np.diff(packing.pack(logs), axis=1, prepend=np.float32(np.nan)))
+    nights = ~np.isnan(logs).all(axis=0)
+    # A spell would drag a series' own running median along, so the common path is taken apart.
+    common = np.where(nights, np.cumsum(filled(median(jumps.T))), np.nan)[None]
+    residuals = logs - running_median(logs - common) - running_median(common)
+    scores = np.ascontiguousarray((residuals / noise[:, None]).T)
+    enough = np.count_nonzero(~np.isnan(scores), axis=1) >= MIN_SERIES
+    agreed = enough & ((quantile(scores, 0.2) > 0.5) | (quantile(scores, 0.8) < -0.5))
+    return np.where(agreed, median(residuals.T), 0)
+
+
+def shared_noise(residuals: Array, noise: Array) -> Array:
+    """What the other series predict of each residual.
+
+    A night is explained as one shift of all series plus a few recurring patterns, such as short
+    kernels suffering together. The regression is robust, so series that really changed pull little.
+    """
+    measured = ~np.isnan(residuals)
+    usable = measured & (measured.sum(axis=0) >= MIN_SERIES)
+    scores = filled(residuals) / noise[:, None]
+    uniform = 1 / noise
+    typical = filled(median(np.ascontiguousarray(residuals.T)))
+    loadings = np.column_stack([uniform / np.sqrt(np.mean(uniform**2)), _patterns(scores, usable)])
+    size = loadings.shape[1]
+    pairs = (loadings[:, :, None] * loadings[:, None, :]).reshape(len(loadings), -1)
+    ridge = RIDGE * np.eye(size, dtype=np.float32)
+    predicted = typical / noise[:, None]
+    for _ in range(3):
+        trust = usable * (5 / (4 + np.square(scores - predicted)))
+        inverse = np.linalg.inv((trust.T @ pairs).reshape(-1, size, size) + ridge)
+        strengths = np.einsum("nij,nj->ni", inverse, (trust * scores).T @ loadings)
+        predicted = loadings @ strengths.T
+    leverage = np.minimum(trust * (pairs @ inverse.reshape(len(inverse), -1).T), 0.9)
+    from_others: Array = (predicted - leverage * scores) / (1 - leverage) * noise[:, None]
+    return from_others
+
+
+def _patterns(scores: Array, usable: Array) -> Array:
+    """Principal components of night-to-night differences, in which a missed step barely shows."""
+    jumps = np.diff(scores, axis=1) * (usable[:, 1:] & usable[:, :-1])
+    limit = 3 * np.maximum(median(np.ascontiguousarray(np.abs(jumps).T)), 1)
+    jumps = np.clip(jumps, -limit, limit)
+    lengths = np.linalg.norm(jumps, axis=0)
+    jumps = jumps[:, lengths > 0] / lengths[lengths > 0]
+    series, nights = jumps.shape
+    if nights < 2 * MIN_PATTERN_NIGHTS:
+        return np.empty((series, 0), np.float32)
+    if series <= nights:
+        power, patterns = np.linalg.eigh(jumps @ jumps.T)
+    else:
+        power, timing = np.linalg.eigh(jumps.T @ jumps)
+        patterns = jumps @ timing[:, -MAX_PATTERNS:] / np.sqrt(np.abs(power[-MAX_PATTERNS:]) + 1e-9)
+    by_chance = ABOVE_CHANCE * (1 + np.sqrt(nights / series)) ** 2
+    real = power[-MAX_PATTERNS:] > max(by_chance, MIN_PATTERN_NIGHTS)
+    found: Array = patterns[:, -MAX_PATTERNS:][:, real] * np.float32(np.sqrt(series))
+    return found
+
+
+def night_noise(residuals: Array, shared: Array, noise: Array) -> Array:
+    """Each cell's noise: more on a night that was rough for most, or needed a large correction."""
+    sizes = np.ascontiguousarray((np.abs(residuals) / noise[:, None]).T)
+    enough = np.count_nonzero(~np.isnan(sizes), axis=1) >= MIN_SERIES
+    rough = np.where(enough, np.maximum(median(sizes) * MAD_TO_SIGMA, 1), 1)
+    corrected = np.maximum(np.abs(shared), median(np.abs(shared).T))
+    cells: Array = np.sqrt(np.square(noise[:, None] * rough) + np.square(SHARED_DOUBT * corrected))
+    return cells
+
+
+# Which series share a machine, where one was swapped, and how the machines of a pool differ.
+
+
+MIN_STINT = 3
+MIN_VISITS = 5
+
+
+@dataclass(frozen=True)
+class Machines:
+    """How the series relate to their machines."""
+
+    cohorts: list[Array]
+    """Sets of series that are measured together."""
+    swaps: Array
+    """Cells where a series left a machine for good. Its level starts afresh there."""
+    pooled: Array
+    """The series that wander between machines."""
+
+
+def arrange(machine: Array, logs: Array) -> Machines:
+    """Reads the machine code of every cell."""
+    swaps = np.zeros(logs.shape, bool)
+    home = np.zeros(len(logs), int)
+    pooled = np.zeros(len(logs), bool)
+    for rows in chunks(*logs.shape):
+        packing = Packing(logs[rows])
+        codes = packing.pack(machine[rows], -1)
+        home[rows] = pick(codes, np.maximum(packing.count - 1, 0))
+        moves = np.zeros(codes.shape, bool)
+        moves[:, 1:] = (codes[:, 1:] != codes[:, :-1]) & packing.used[:, 1:]
+        lasting = _lasting(moves, packing.count)
+        swaps[rows] = packing.unpack(moves & lasting[:, None], False)
+        pooled[rows] = ~lasting
+    return Machines(members(np.where(pooled, -2, home)), swaps, np.flatnonzero(pooled))
+
+
+def _lasting(moves: Array, count: Array) -> Array:
+    """Whether a series moves so rarely that each stint can have a level of its own."""
+    rare: Array = moves.sum(axis=1) <= np.maximum(count / (4 * MIN_STINT), 2)
+    return rare
+
+
+def pool_offsets(logs: Array, machine: Array, levels: Array | None) -> Array:
+    """How much slower each cell's machine is for its series than the pool's other machines.
+
+    A machine that a series seldom visits is taken to be as slow as it is for all series.
+    """
+    measured = ~np.isnan(logs)
+    if levels is None:
+        weight = uniform_filter1d(measured.astype(np.float32), 12, axis=1)
+        levels = uniform_filter1d(filled(logs), 12, axis=1) / np.maximum(weight, 1e-3)
+    cells = pd.DataFrame(
+        {
+            "series": np.nonzero(measured)[0],
+            "machine": machine[measured],
+            "residual": (logs - levels)[measured],
+        }
+    )
+    own = cells.groupby(["series", "machine"])["residual"]
+    common = cells.groupby("machine")["residual"]
+    fallback = common.transform("median").where(common.transform("size") >= MIN_VISITS, 0)
+    offsets = np.zeros_like(logs)
+    offsets[measured] = own.transform("median").where(own.transform("size") >= MIN_VISITS, fallback)
+    return offsets

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kernwatch import paths
 from kernwatch.backends.base import Backend, Code, Launch, Source
 from kernwatch.backends.triton import compiler, launcher_tools
-from kernwatch.backends.triton.plan import Plan, make_plan
+from kernwatch.backends.triton.plan import TritonPlan, make_plan
 from kernwatch.backends.triton.tuning import VARIANT_KEYS
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
@@ -38,7 +38,9 @@ class TritonBackend(Backend):
         return Source(compiler.kernel_text(kernel.problem.op), [plan.to_json()])
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
-        return compiler.compile_plan(kernel.problem.op, Plan.from_json(source.flags[0]), folder)
+        return compiler.compile_plan(
+            kernel.problem.op, TritonPlan.from_json(source.flags[0]), folder
+        )
 
     def load(
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None

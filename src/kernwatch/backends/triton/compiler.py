@@ -3,8 +3,10 @@
 import importlib.util
 import json
 import os
+import re
+import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -16,12 +18,46 @@ from packaging.version import Version
 
 from kernwatch import paths
 from kernwatch.backends import assembly
+from kernwatch.backends.assembly import Stats
 from kernwatch.backends.base import BuildError, Code, Unsupported
 from kernwatch.backends.triton import tuning
-from kernwatch.backends.triton.plan import Plan, Step
-from kernwatch.backends.triton.statistics import cubin_stats, plan_stats
+from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
+
+# What Triton knows of a kernel beyond its assembly.
+
+
+def plan_stats(plan: TritonPlan) -> Stats:
+    constants = plan.steps[0].constants
+    return {
+        "workgroups": sum(step.programs for step in plan.steps),
+        "tile": f"{constants['TILE_M']}x{constants['TILE_N']}",
+        "reduction_tile": str(constants["TILE_K"]) if "TILE_K" in constants else None,
+    }
+
+
+def cubin_stats(cubins: Sequence[Path]) -> Stats:
+    """Unlike PTX, a cubin has its registers allocated. Empty if Triton ships no cuobjdump."""
+    import triton
+
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    usage = []
+    for cubin in cubins if tool.exists() else ():
+        done = subprocess.run(
+            [tool, "--dump-resource-usage", cubin], capture_output=True, text=True
+        )
+        usage += re.findall(r"REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", done.stdout)
+    if not cubins or len(usage) != len(cubins):
+        return {}
+    scratch = [int(stack) + int(local) for _, stack, local in usage]
+    return {
+        "vgprs": max(int(registers) for registers, _, _ in usage),
+        # As Triton counts them: the 32-bit words that a thread keeps in local memory.
+        "spills": sum(scratch) // 4,
+        "scratch_bytes": max(scratch),
+    }
+
 
 PLAN_FILE = "plan.json"
 VERSION_FILE = "triton-version.txt"
@@ -78,17 +114,17 @@ def kernel_module(op: str) -> ModuleType:
     return module
 
 
-def pointer_types(plan: Plan, step: Step) -> list[str]:
+def pointer_types(plan: TritonPlan, step: TritonLaunch) -> list[str]:
     return [f"*{_TYPES[plan.tensors[index].dtype]}" for index in step.tensors]
 
 
-def step_files(folder: Path, step: Step, target: str) -> tuple[Path, Path]:
+def step_files(folder: Path, step: TritonLaunch, target: str) -> tuple[Path, Path]:
     """A step's binary, and what Triton's launcher must know about it."""
     suffix = "hsaco" if vendor_of(target) == "amd" else "cubin"
     return folder / f"{step.function}.{suffix}", folder / f"{step.function}.json"
 
 
-def compile_plan(op: str, plan: Plan, folder: Path) -> Code:
+def compile_plan(op: str, plan: TritonPlan, folder: Path) -> Code:
     """Leave the plan, its binaries and their assembly in `folder`."""
     import triton
 
@@ -135,7 +171,7 @@ def _cold_cache() -> Iterator[None]:
             os.environ.update(before)
 
 
-def _compile_step(op: str, plan: Plan, step: Step) -> Any:
+def _compile_step(op: str, plan: TritonPlan, step: TritonLaunch) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -154,7 +190,7 @@ def _compile_step(op: str, plan: Plan, step: Step) -> Any:
         raise _failure(error) from error
 
 
-def _promises(plan: Plan, step: Step) -> dict[tuple[int], list[list[object]]]:
+def _promises(plan: TritonPlan, step: TritonLaunch) -> dict[tuple[int], list[list[object]]]:
     """What Triton's JIT would see in the tensors. Loads are neither wide nor pipelined without."""
     promises = {}
     for place, index in enumerate(step.tensors):

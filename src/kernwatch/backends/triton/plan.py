@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from kernwatch.backends.base import Unsupported
 from kernwatch.backends.triton import tuning
-from kernwatch.backends.triton.tuning import Settings, ceil_div
+from kernwatch.backends.triton.tuning import TritonSettings, ceil_div
 from kernwatch.model.device import missing_type, vendor_of
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import Attention, Gemm, TensorSpec
@@ -17,7 +17,7 @@ _SUM_TILE = 512
 
 
 @dataclass(frozen=True)
-class Step:
+class TritonLaunch:
     """One launch of a function in `kernels/triton/`."""
 
     function: str
@@ -29,23 +29,23 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TritonPlan:
     target: str
     # The problem's inputs, then any workspace, then the output.
     tensors: list[TensorSpec]
-    steps: list[Step]
+    steps: list[TritonLaunch]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Plan":
+    def from_json(cls, text: str) -> "TritonPlan":
         data = json.loads(text)
         tensors = [TensorSpec(tuple(shape), dtype) for shape, dtype in data["tensors"]]
-        return cls(data["target"], tensors, [Step(**step) for step in data["steps"]])
+        return cls(data["target"], tensors, [TritonLaunch(**step) for step in data["steps"]])
 
 
-def make_plan(kernel: Kernel, target: str) -> Plan:
+def make_plan(kernel: Kernel, target: str) -> TritonPlan:
     problem = kernel.problem
     if target == "cpu" or not isinstance(problem, Gemm | Attention):
         raise Unsupported("triton runs GEMM and attention on NVIDIA and AMD GPUs only")
@@ -64,7 +64,7 @@ def make_plan(kernel: Kernel, target: str) -> Plan:
     return plan
 
 
-def _gemm(problem: Gemm, params: dict[str, str], target: str) -> Plan:
+def _gemm(problem: Gemm, params: dict[str, str], target: str) -> TritonPlan:
     settings = tuning.gemm_settings(problem, params, target)
     tile_m, tile_n, tile_k = settings.tile
     slices = settings.split_k
@@ -86,16 +86,16 @@ def _gemm(problem: Gemm, params: dict[str, str], target: str) -> Plan:
         "WIDE": wide,
     }
     programs = problem.batch * slices * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
-    steps = [Step("gemm", [0, 1, 2], constants, _options(settings), programs)]
+    steps = [TritonLaunch("gemm", [0, 1, 2], constants, _options(settings), programs)]
     if slices > 1:
         size = problem.m * problem.n
         constants = {"SIZE": size, "SLICES": slices, "TILE": _SUM_TILE, "WIDE": wide}
         programs = problem.batch * ceil_div(size, _SUM_TILE)
-        steps.append(Step("sum_slices", [2, 3], constants, {"num_warps": 4}, programs))
-    return Plan(target, tensors, steps)
+        steps.append(TritonLaunch("sum_slices", [2, 3], constants, {"num_warps": 4}, programs))
+    return TritonPlan(target, tensors, steps)
 
 
-def _attention(problem: Attention, params: dict[str, str], target: str) -> Plan:
+def _attention(problem: Attention, params: dict[str, str], target: str) -> TritonPlan:
     if problem.dtype == "i8":
         raise Unsupported("triton's attention takes float types only")
     if max(problem.head_dim_qk, problem.head_dim_v) > MAX_HEAD_DIM:
@@ -130,11 +130,11 @@ def _attention(problem: Attention, params: dict[str, str], target: str) -> Plan:
         "WIDE": _needs_wide_offsets(tensors, max(settings.tile)),
     }
     programs = problem.batch * heads * slices * ceil_div(rows, settings.tile[0])
-    step = Step("attention", [0, 1, 2, 3], constants, _options(settings), programs)
-    return Plan(target, tensors, [step, _merge(problem, partial)] if slices > 1 else [step])
+    step = TritonLaunch("attention", [0, 1, 2, 3], constants, _options(settings), programs)
+    return TritonPlan(target, tensors, [step, _merge(problem, partial)] if slices > 1 else [step])
 
 
-def _merge(problem: Attention, partial: TensorSpec) -> Step:
+def _merge(problem: Attention, partial: TensorSpec) -> TritonLaunch:
     heads, slices, rows, width = partial.shape
     constants: dict[str, float] = {
         "SEQ_Q": rows,
@@ -144,7 +144,7 @@ def _merge(problem: Attention, partial: TensorSpec) -> Step:
         "SLICES": slices,
         "PADDED_SLICES": tuning.padded(slices, 2),
     }
-    return Step(
+    return TritonLaunch(
         "merge_slices", [3, 4], constants, {"num_warps": 1 if slices <= 8 else 4}, heads * rows
     )
 
@@ -156,6 +156,6 @@ def _needs_wide_offsets(tensors: list[TensorSpec], overhang: int) -> bool:
     )
 
 
-def _options(settings: Settings) -> dict[str, int]:
+def _options(settings: TritonSettings) -> dict[str, int]:
     options = {"num_warps": settings.warps, "num_stages": settings.stages}
     return options | ({"waves_per_eu": settings.waves_per_eu} if settings.waves_per_eu else {})

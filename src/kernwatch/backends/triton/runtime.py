@@ -16,7 +16,7 @@ from kernwatch.backends.hip_library import require_one_hip_library
 from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.backends.triton.compiler import PLAN_FILE, VERSION_FILE, pointer_types, step_files
 from kernwatch.backends.triton.launcher_tools import missing_tools
-from kernwatch.backends.triton.plan import Plan, Step
+from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.problem import TensorSpec
@@ -28,7 +28,7 @@ def load_build(folder: Path, inputs: Sequence[Tensor], card: Card) -> Launch:
             f"This kernel was built with Triton {built_with}, and Triton {triton.__version__} is "
             f"installed. Build it again, or use a toolchain with triton=={built_with}."
         )
-    plan = Plan.from_json((folder / PLAN_FILE).read_text())
+    plan = TritonPlan.from_json((folder / PLAN_FILE).read_text())
     if plan.target != card.target:
         raise JobError(f"This kernel was built for {plan.target}. Build it for {card.target}.")
     torch.cuda.set_device(card.index)
@@ -52,7 +52,7 @@ def load_build(folder: Path, inputs: Sequence[Tensor], card: Card) -> Launch:
     return Launch(call)
 
 
-def all_tensors(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+def all_tensors(plan: TritonPlan, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The inputs, with a new workspace and output."""
     for tensor, (shape, dtype) in zip(inputs, plan.tensors, strict=False):
         fits = tensor.shape == shape and tensor.dtype == torch_dtype(dtype)
@@ -67,7 +67,9 @@ def _poisoned(spec: TensorSpec, device: torch.device) -> Tensor:
     return raw.view(torch_dtype(spec.dtype)).view(spec.shape)
 
 
-def _bind(folder: Path, plan: Plan, step: Step, tensors: Sequence[Tensor]) -> Callable[[], None]:
+def _bind(
+    folder: Path, plan: TritonPlan, step: TritonLaunch, tensors: Sequence[Tensor]
+) -> Callable[[], None]:
     # The launcher reads only the argument types from a source, and the binary takes no constants.
     # Given no function, Triton has nothing that it could compile again.
     source = SimpleNamespace(signature=dict(enumerate(pointer_types(plan, step))), constants={})

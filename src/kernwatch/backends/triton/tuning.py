@@ -33,7 +33,7 @@ _GEMM_TILES = {(128, 256): 1.0, (128, 128): 0.85, (64, 128): 0.65, (64, 64): 0.5
 
 
 @dataclass(frozen=True)
-class Settings:
+class TritonSettings:
     tile: tuple[int, ...]
     stages: int
     warps: int
@@ -64,7 +64,7 @@ def least_depth(dtype: str) -> int:
     return 32 if DTYPES[dtype].size == 1 else 16
 
 
-def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> Settings:
+def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> TritonSettings:
     named = _numbers(params, target)
     if "tile" in params:
         tile, split_k = _tile(params["tile"], "MxNxK", problem.dtype), 1
@@ -79,7 +79,7 @@ def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> Sett
     room = shared_memory_limit(target) // (1 if large else 2)
     stages = 2 if vendor_of(target) == "amd" else max(2, min(4, room // stage_bytes))
     chosen = {"stages": stages, "warps": 8 if large else 4}
-    return _checked(Settings(tile, **chosen | named), problem.k, target)
+    return _checked(TritonSettings(tile, **chosen | named), problem.k, target)
 
 
 def _gemm_tile(problem: Gemm, target: str) -> tuple[int, ...]:
@@ -120,7 +120,7 @@ def _compute_units(target: str) -> int:
 
 def attention_settings(
     problem: Attention, params: Mapping[str, str], target: str, rows: int
-) -> Settings:
+) -> TritonSettings:
     """`rows` is the number of queries that the kernel takes as one head."""
     named = _numbers(params, target)
     qk, v = padded_heads(problem)
@@ -138,7 +138,7 @@ def attention_settings(
     else:
         room = shared_memory_limit(target) // DTYPES[problem.dtype].size - m * qk
         chosen = {"stages": max(1, min(3, room // (n * (qk + v)))), "warps": 8 if m >= 128 else 4}
-    return _checked(Settings((m, n), **chosen | named), problem.seq_kv, target)
+    return _checked(TritonSettings((m, n), **chosen | named), problem.seq_kv, target)
 
 
 def padded_heads(problem: Attention) -> tuple[int, int]:
@@ -183,7 +183,7 @@ def _tile(text: str, form: str, dtype: str) -> tuple[int, ...]:
     return tuple(map(int, sides))
 
 
-def _checked(settings: Settings, depth: int, target: str) -> Settings:
+def _checked(settings: TritonSettings, depth: int, target: str) -> TritonSettings:
     """`depth` is the length of the sum: k, or the number of keys."""
     if settings.split_k > ceil_div(depth, settings.tile[-1]):
         raise Unsupported(

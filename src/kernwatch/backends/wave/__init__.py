@@ -15,7 +15,7 @@ from kernwatch import paths
 from kernwatch.backends.assembly import with_stats
 from kernwatch.backends.base import BuildError, Code, Launch, Source, Unsupported
 from kernwatch.backends.iree import IreeBackend, compiler
-from kernwatch.backends.wave import entry
+from kernwatch.backends.wave import plan as entry
 from kernwatch.backends.wave.plan import plan, schedule
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel

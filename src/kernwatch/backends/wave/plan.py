@@ -1,4 +1,8 @@
-"""Which Wave kernel computes a problem, and with what settings. Needs no Wave."""
+"""Which Wave kernel computes a problem, its settings and its entry point. Needs no Wave.
+
+Wave's own takes the result as an argument, which IREE would copy before each call. Ours has the
+form of the IREE backend's: inputs in, a fresh result out.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +11,10 @@ from kernwatch.backends.base import Unsupported
 from kernwatch.backends.iree.tuning import sizes
 from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Attention, Conv, Gemm, TensorSpec
+from kernwatch.model.problem import Attention, Conv, Gemm, Problem, TensorSpec
+
+# Which Wave kernel computes a problem, and with what settings. Needs no Wave.
+
 
 # The schedules that Wave can give each file's kernel beside `none`, with Wave's names for them.
 _GEMM_SCHEDULES = {"prefetch": "PREFETCH", "modulo": "MODULO", "four_stage": "FOUR_STAGE"}
@@ -23,7 +30,7 @@ _FP8_SHAPES = ("16x16x32", "32x32x16")
 
 
 @dataclass(frozen=True)
-class Plan:
+class WavePlan:
     # A file in kernels/wave/, and the arguments of its `describe`.
     file: str
     arguments: dict[str, Any]
@@ -33,7 +40,7 @@ class Plan:
     swaps_axes: bool = False
 
 
-def plan(kernel: Kernel) -> Plan:
+def plan(kernel: Kernel) -> WavePlan:
     problem = kernel.problem
     if isinstance(problem, Gemm):
         return _gemm(kernel, problem)
@@ -43,7 +50,7 @@ def plan(kernel: Kernel) -> Plan:
     return _attention(kernel, problem)
 
 
-def schedule(kernel: Kernel, chosen: Plan) -> str:
+def schedule(kernel: Kernel, chosen: WavePlan) -> str:
     known = {"none": "NONE"} | _SCHEDULES.get(chosen.file, {})
     name = kernel.params.get("schedule", "none")
     what = chosen.file.replace("_", " ")
@@ -51,7 +58,7 @@ def schedule(kernel: Kernel, chosen: Plan) -> str:
     return known[name]
 
 
-def _gemm(kernel: Kernel, problem: Gemm) -> Plan:
+def _gemm(kernel: Kernel, problem: Gemm) -> WavePlan:
     _require_matrix_type(problem.dtype, "GEMM")
     _require(problem.acc_dtype == "f32", "Wave's GEMM sums in f32 only")
     _require(problem.trans_a != problem.trans_b, "Wave's GEMM takes the layouts nt and tn only")
@@ -62,12 +69,12 @@ def _gemm(kernel: Kernel, problem: Gemm) -> Plan:
     tensors = (*problem.inputs, TensorSpec(problem.output.shape, "f32"))
     if problem.batch > 1:
         _require(not problem.trans_a, "the batched Wave GEMM takes the layout nt only")
-        return Plan("batched_gemm", arguments | {"shape": [problem.batch, *shape]}, tensors)
+        return WavePlan("batched_gemm", arguments | {"shape": [problem.batch, *shape]}, tensors)
     matrices = tuple(TensorSpec(spec.shape[1:], spec.dtype) for spec in tensors)
-    return Plan("gemm", arguments | {"shape": shape, "trans_a": problem.trans_a}, matrices)
+    return WavePlan("gemm", arguments | {"shape": shape, "trans_a": problem.trans_a}, matrices)
 
 
-def _conv(kernel: Kernel, problem: Conv) -> Plan:
+def _conv(kernel: Kernel, problem: Conv) -> WavePlan:
     _require(problem.dtype == "f16", f"Wave's conv takes f16, not {problem.dtype}")
     _require(problem.pad == 0, "Wave's conv has no padding")
     # The template splits both its row and its column index by the width.
@@ -84,10 +91,10 @@ def _conv(kernel: Kernel, problem: Conv) -> Plan:
         "stride": problem.stride,
         "tile": _tile(kernel, [64, 128, 32], [16, 16, 16], waves=(2, 2)),
     }
-    return Plan("conv", arguments, (*problem.inputs, TensorSpec(problem.output.shape, "f32")))
+    return WavePlan("conv", arguments, (*problem.inputs, TensorSpec(problem.output.shape, "f32")))
 
 
-def _attention(kernel: Kernel, problem: Attention) -> Plan:
+def _attention(kernel: Kernel, problem: Attention) -> WavePlan:
     _require_matrix_type(problem.dtype, "attention")
     is_fp8 = problem.dtype in FP8
     _require(not is_fp8 or problem.dtype == "f8E4M3FNUZ", "Wave's fp8 attention is f8E4M3FNUZ")
@@ -110,10 +117,10 @@ def _attention(kernel: Kernel, problem: Attention) -> Plan:
     if problem.dtype == "f16" and not causal:
         q, k, v, out = (TensorSpec((*s[:2], s[3]), dtype) for s, dtype in (q, k, v, out))
         arguments = settings | {"queries": q.shape, "values": v.shape}
-        return Plan("attention", arguments, (q, k, v, TensorSpec(out.shape, "f32")))
+        return WavePlan("attention", arguments, (q, k, v, TensorSpec(out.shape, "f32")))
     types = {"dtype": _torch(problem.dtype), "out_dtype": _torch(problem.out_dtype)}
     arguments = {**settings, **types, "queries": q.shape, "values": v.shape, "causal": causal}
-    return Plan("grouped_attention", arguments, (q, k, v, out), swaps_axes=q.shape[2] > 1)
+    return WavePlan("grouped_attention", arguments, (q, k, v, out), swaps_axes=q.shape[2] > 1)
 
 
 def _attention_tensors(problem: Attention, causal: bool) -> tuple[TensorSpec, ...]:
@@ -171,3 +178,77 @@ def _require(holds: bool, reason: str) -> None:
 
 def _torch(dtype: str) -> str:
     return DTYPES[dtype].torch_name
+
+
+# The entry point that is put round a Wave kernel.
+
+
+FUNCTION = "main"
+WAVE_FUNCTION = "isolated_benchmark"
+
+
+def signature(plan: WavePlan, problem: Problem) -> tuple[TensorSpec, ...]:
+    """The inputs and then the result: the problem's bytes, in the entry point's shapes."""
+    first, *others, result = plan.tensors
+    if plan.swaps_axes:
+        first, result = _swapped(first), _swapped(result)
+    return first, *others, TensorSpec(result.shape, problem.output.dtype)
+
+
+def note(plan: WavePlan, problem: Problem) -> str | None:
+    """The work that is timed on top of Wave's kernel."""
+    if plan.swaps_axes:
+        return "includes transposing Q and the result to and from Wave's layout"
+    if plan.tensors[-1].dtype != problem.output.dtype:
+        return f"includes converting Wave's f32 result to {problem.output.dtype}"
+    return None
+
+
+def mlir(plan: WavePlan, problem: Problem) -> str:
+    *inputs, result = signature(plan, problem)
+    inner = plan.tensors[-1]
+    names = [f"%input{i}" for i in range(len(inputs))]
+    arguments = ", ".join(
+        f"{name}: {_type(spec)}" for name, spec in zip(names, inputs, strict=True)
+    )
+    lines = []
+    if plan.swaps_axes:
+        lines += _transpose(names[0], inputs[0], "%swapped")
+        names[0] = "%swapped"
+    lines += [
+        f"%empty = flow.tensor.empty : {_type(inner)}",
+        f"%raw = func.call @{WAVE_FUNCTION}({', '.join(names)}, %empty) : "
+        f"({', '.join(map(_type, plan.tensors))}) -> {_type(inner)}",
+    ]
+    if plan.swaps_axes:
+        lines += _transpose("%raw", inner, "%result")
+    elif inner != result:
+        lines.append(f"%result = arith.truncf %raw : {_type(inner)} to {_type(result)}")
+    lines.append(f"return {'%result' if note(plan, problem) else '%raw'} : {_type(result)}")
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"  func.func @{FUNCTION}({arguments}) -> {_type(result)} {{\n{body}  }}\n"
+
+
+def join(module: str, entry: str) -> str:
+    """Wave's module with `entry` as its one public function."""
+    body, brace, rest = module.rpartition("}")
+    private = body.replace(f"func.func @{WAVE_FUNCTION}(", f"func.func private @{WAVE_FUNCTION}(")
+    return private + entry + brace + rest
+
+
+def _transpose(value: str, spec: TensorSpec, name: str) -> list[str]:
+    swapped = _type(_swapped(spec))
+    return [
+        f"{name}_empty = tensor.empty() : {swapped}",
+        f"{name} = linalg.transpose ins({value} : {_type(spec)}) "
+        f"outs({name}_empty : {swapped}) permutation = [0, 2, 1, 3]",
+    ]
+
+
+def _swapped(spec: TensorSpec) -> TensorSpec:
+    batch, first, second, width = spec.shape
+    return TensorSpec((batch, second, first, width), spec.dtype)
+
+
+def _type(spec: TensorSpec) -> str:
+    return f"tensor<{'x'.join(map(str, spec.shape))}x{spec.dtype}>"

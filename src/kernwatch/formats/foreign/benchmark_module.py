@@ -8,10 +8,8 @@ import re
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.names import problem_in
-from kernwatch.formats.foreign.sheet import MissingFlagError, Row, Sheet
-from kernwatch.formats.numbers import read_number
-from kernwatch.formats.table import split_lines
+from kernwatch.formats.foreign.sheet import MissingFlagError, Row, Sheet, problem_in
+from kernwatch.formats.table import read_number, split_lines
 from kernwatch.model.kernel import variant_name
 from kernwatch.model.problem import Problem, parse_problem
 from kernwatch.model.run import parse_date

@@ -4,10 +4,14 @@ import re
 from dataclasses import dataclass, replace
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.cells import column_major_gemm, optional_number
 from kernwatch.formats.foreign.doubt import ceilings
-from kernwatch.formats.foreign.names import usual_device
-from kernwatch.formats.foreign.sheet import Row, Sheet
+from kernwatch.formats.foreign.sheet import (
+    Row,
+    Sheet,
+    column_major_gemm,
+    optional_number,
+    usual_device,
+)
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import variant_name

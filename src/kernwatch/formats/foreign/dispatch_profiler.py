@@ -3,8 +3,7 @@
 import re
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.cells import is_absent, optional_number, rounding_of
-from kernwatch.formats.foreign.sheet import Row, Sheet
+from kernwatch.formats.foreign.sheet import Row, Sheet, is_absent, optional_number, rounding_of
 from kernwatch.formats.table import Cells, Table, read_headless
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name

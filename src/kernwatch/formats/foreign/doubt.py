@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from kernwatch.formats.foreign.sheet import Row
-from kernwatch.model.catalog import listed_peaks
+from kernwatch.model.device import listed_peaks
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.problem import Problem, parse_problem
 from kernwatch.model.run import Measurement

@@ -5,12 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.cells import is_transposed
-from kernwatch.formats.foreign.names import words_in
 from kernwatch.formats.foreign.nightly import TIME, Spelled, read_nightly
-from kernwatch.formats.foreign.sheet import Sheet
-from kernwatch.formats.numbers import read_whole
-from kernwatch.formats.table import Cells, Columns, Table
+from kernwatch.formats.foreign.sheet import Sheet, is_transposed, words_in
+from kernwatch.formats.table import Cells, Columns, Table, read_whole
 from kernwatch.model.dtypes import DTYPES, accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
 from kernwatch.model.problem import LAYOUTS, make_problem

@@ -6,10 +6,10 @@ A flag comes first, then what the file states, then the names of the file and it
 from dataclasses import dataclass, field, replace
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import names
+from kernwatch.formats.foreign import sheet as names
 from kernwatch.formats.foreign.doubt import ceilings, checked, to_results
 from kernwatch.formats.foreign.sheet import Hints, MissingFlagError, Row, Sheet, Stated
-from kernwatch.model.hashing import digest
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, Revision, Run, RunData, now
 
 UNKNOWN_DEVICE = "unknown device"

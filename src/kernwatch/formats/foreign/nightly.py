@@ -10,10 +10,15 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.cells import is_absent, read_truth, rounding_of
-from kernwatch.formats.foreign.sheet import MissingFlagError, Row, Sheet
-from kernwatch.formats.numbers import read_number
-from kernwatch.formats.table import Cells, Table
+from kernwatch.formats.foreign.sheet import (
+    MissingFlagError,
+    Row,
+    Sheet,
+    is_absent,
+    read_truth,
+    rounding_of,
+)
+from kernwatch.formats.table import Cells, Table, read_number
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.problem import Problem
 

@@ -11,11 +11,18 @@ from typing import Any
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.csv_writer import guarded, unguarded
-from kernwatch.formats.foreign.cells import optional_number, read_date, read_truth, rounding_of
 from kernwatch.formats.foreign.doubt import doubt_of, why_no_time
-from kernwatch.formats.foreign.sheet import Row, Sheet, Stated
-from kernwatch.formats.problem_list import SHAPE_COLUMNS, names_problems, problem_of, tags_of
+from kernwatch.formats.foreign.sheet import (
+    Row,
+    Sheet,
+    Stated,
+    optional_number,
+    read_date,
+    read_truth,
+    rounding_of,
+)
 from kernwatch.formats.records import from_record
+from kernwatch.formats.suites import SHAPE_COLUMNS, names_problems, problem_of, tags_of
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
 from kernwatch.model import sdpa_rename
 from kernwatch.model.kernel import DEFAULT_VARIANT

@@ -1,9 +1,7 @@
 """rocm-gemm-benchmark's GEMM and attention CSVs."""
 
-from kernwatch.formats.foreign.cells import column_major_gemm, is_transposed
-from kernwatch.formats.foreign.names import backend_in
 from kernwatch.formats.foreign.nightly import TIME, Spelled, read_nightly
-from kernwatch.formats.foreign.sheet import Sheet
+from kernwatch.formats.foreign.sheet import Sheet, backend_in, column_major_gemm, is_transposed
 from kernwatch.formats.table import Cells, Table
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import make_problem

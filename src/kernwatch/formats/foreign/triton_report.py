@@ -6,9 +6,13 @@ Most state TFLOP/s and no time, so the time is worked back with the script's own
 import re
 from dataclasses import dataclass
 
-from kernwatch.formats.foreign.cells import optional_number
-from kernwatch.formats.foreign.names import backend_in
-from kernwatch.formats.foreign.sheet import MissingFlagError, Row, Sheet
+from kernwatch.formats.foreign.sheet import (
+    MissingFlagError,
+    Row,
+    Sheet,
+    backend_in,
+    optional_number,
+)
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.kernel import variant_name
 from kernwatch.model.problem import make_problem

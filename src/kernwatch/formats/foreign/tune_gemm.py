@@ -1,8 +1,7 @@
 """The CSV of Triton's tune_gemm."""
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.cells import optional_number, rounding_of
-from kernwatch.formats.foreign.sheet import Row, Sheet
+from kernwatch.formats.foreign.sheet import Row, Sheet, optional_number, rounding_of
 from kernwatch.formats.table import Cells, Table
 from kernwatch.model.problem import make_problem
 

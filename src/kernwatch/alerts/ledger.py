@@ -1,0 +1,310 @@
+"""Carries a line's alerts from one update to the next, so that their ids and links last."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from kernwatch.alerts.finding import Candidate, Window, candidates, to_alert
+from kernwatch.alerts.recovery import recovery, stirring, tolerance
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.cause import UNCONFIRMED
+from kernwatch.analysis.detect import Detection
+from kernwatch.analysis.grid import fit_grid, muted
+from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.kernel import digest
+from kernwatch.model.sdpa_rename import variant_in_alert_id
+
+# Which of the alerts that were worked out afresh are old ones, and so keep their ids.
+
+
+SAME_EVENT = 3
+"""By how many nights an alert's range may move and still be the same alert."""
+SERIES = ["problem", "backend", "variant", "clock"]
+# No noise blurs these.
+EXACT = ("broken", "worse")
+
+
+@dataclass
+class Entry:
+    """An alert with its kernels, which are indexed by the window's series."""
+
+    alert: Alert
+    kernels: pd.DataFrame
+    # Its range in the window's points; None if it lies before them, or on a commit that is gone.
+    span: tuple[int, int] | None
+    verdict: str
+    back_at: Array | None = None
+    carried: Array | None = None
+
+
+def overlap(new: Entry, old: Entry) -> int:
+    """How many kernels two alerts share, if they tell of the same move at about the same time."""
+    if new.verdict != old.verdict or new.span is None or old.span is None:
+        return 0
+    # A slowdown soon after a bad night that has closed is news.
+    passed = old.alert.state == "recovered" and not old.alert.confirmed
+    near = 0 if passed or new.verdict in EXACT else SAME_EVENT
+    if new.span[0] - near >= old.span[1] or old.span[0] - near >= new.span[1]:
+        return 0
+    return len(np.intersect1d(new.kernels.index, old.kernels.index))
+
+
+def give_ids(fresh: list[Entry], earlier: list[Entry], taken: set[str]) -> None:
+    """Each old id goes to the new alert that is most like its owner. The rest get new ids."""
+    claims = sorted(_claims(fresh, earlier))
+    heirs: dict[int, Entry] = {}
+    for *_, i, j in claims:
+        new, old = fresh[i], earlier[j].alert
+        if not new.alert.id and j not in heirs:
+            heirs[j] = new
+            new.alert = replace(new.alert, id=old.id, split_from=old.split_from)
+    for *_, shared, _, i, j in claims:
+        new = fresh[i]
+        # A second step of the same kernels is news, and must not inherit the first one's triage.
+        again = j in heirs and len(np.intersect1d(heirs[j].kernels.index, new.kernels.index))
+        if not (new.alert.id or new.alert.split_from or again) and -2 * shared > len(new.kernels):
+            new.alert = replace(new.alert, split_from=earlier[j].alert.id)
+    for entry in (entry for entry in fresh if not entry.alert.id):
+        # From what it is about, so that a store made again from the same files has the same ids.
+        alert, first = entry.alert, entry.kernels.sort_index().iloc[0]
+        kernel = first["problem"], first["backend"], variant_in_alert_id(first["variant"])
+        name = digest(alert.line, alert.commit, entry.verdict, *kernel, alert.date[:10])
+        while name[:10] in taken:
+            name = digest(name)
+        taken.add(name[:10])
+        entry.alert = replace(alert, id=name[:10])
+
+
+def _claims(fresh: list[Entry], earlier: list[Entry]) -> Iterator[tuple[int, ...]]:
+    """Which new alert `i` may have the id of which old one `j`. The better claims sort first."""
+    shares = {old.alert.id: [overlap(new, old) for new in fresh] for old in earlier}
+    for j, old in enumerate(earlier):
+        heir, own = old.alert.merged_into, shares[old.alert.id]
+        parted = np.count_nonzero(shares.get(heir or "", [])) > 1
+        for i, shared in enumerate(own):
+            distance = _distance(fresh[i], old)
+            # A merged id leads to its heir, and must not pass to another event on a night nearby.
+            if shared and not (heir and distance):
+                # Where a merged alert falls apart again, each part has its own id back.
+                back = parted and shared == len(old.kernels) == len(fresh[i].kernels)
+                minor = 2 * shared < max(own)
+                yield not back, bool(heir), minor, distance > 0, -shared, distance, i, j
+
+
+def _distance(new: Entry, old: Entry) -> int:
+    return abs(new.span[1] - old.span[1]) if new.span and old.span else 0
+
+
+__all__ = ["Ledger", "Window", "revise"]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Alerts, and their kernels as rows of the `alert_kernels` table."""
+
+    alerts: list[Alert]
+    kernels: pd.DataFrame
+
+    def only(self, ids: Collection[str]) -> "Ledger":
+        alerts = [alert for alert in self.alerts if alert.id in ids]
+        return Ledger(alerts, self.kernels[self.kernels["alert"].isin(ids)])
+
+    @classmethod
+    def joined(cls, parts: list["Ledger"]) -> "Ledger":
+        frames = [part.kernels for part in parts if len(part.kernels)] or [parts[0].kernels]
+        kernels = pd.concat(frames, ignore_index=True)[parts[0].kernels.columns]
+        return cls([alert for part in parts for alert in part.alerts], kernels)
+
+
+def revise(
+    old: Ledger, window: Window, settings: AlertSettings, hidden: Mapping[str, str] | None = None
+) -> Ledger:
+    """The line's alerts, with those of the window's unsettled part worked out afresh.
+
+    `hidden` gives for each hidden run the one that now stands in its place, if any.
+    """
+    hidden = hidden or {}
+    grid, smallest = window.grid, float(np.log1p(settings.min_change))
+    detection = fit_grid(grid, settings)
+    kernels = _by_series(old.kernels, window)
+    resting = _resting(old.alerts, kernels, window, detection, smallest, hidden)
+    awake = [alert for alert in old.alerts if alert.id not in resting]
+    known = list(_entries(awake, kernels[~kernels["alert"].isin(resting)], window, hidden))
+    settled = [entry for entry in known if entry.alert.run in window.settled_runs]
+    earlier = [entry for entry in known if entry.alert.run not in window.settled_runs]
+    for entry in settled:
+        if not entry.alert.merged_into:
+            # Nothing revises this verdict later, so one good night is not enough for it.
+            _check_recovery(entry, window, detection, smallest, nights=3)
+
+    fresh: list[Entry] = []
+    undone: list[tuple[Entry, Entry]] = []
+    for found in candidates(window, detection, settings):
+        for part, undoes in _apart_from_returns(found, [*settled, *fresh], smallest):
+            alert, own = to_alert(window, part)
+            entry = Entry(alert, own, _span(alert, window), part.verdict)
+            if not any(overlap(entry, other) for other in settled):
+                _check_recovery(entry, window, detection, smallest)
+                fresh.append(entry)
+                undone += [(entry, undoes)] if undoes else []
+    give_ids(fresh, earlier, {alert.id for alert in old.alerts})
+    for entry, undoes in undone:
+        entry.alert = replace(entry.alert, undoes=undoes.alert.id)
+
+    alive = {entry.alert.id for entry in fresh}
+    gone = [entry for entry in earlier if entry.alert.id not in alive]
+    for entry in gone:
+        entry.alert = _withdrawn(entry, fresh, window, settings, hidden)
+    return _ledger([*settled, *gone], fresh, old, resting, window)
+
+
+def _by_series(kernels: pd.DataFrame, window: Window) -> pd.DataFrame:
+    """Indexed by the window's series; -1 for one that it lacks."""
+    keys = kernels[SERIES].fillna("").astype(str)
+    series = pd.MultiIndex.from_frame(window.grid.kernels[SERIES].astype(str))
+    return kernels.set_axis(series.get_indexer(pd.MultiIndex.from_frame(keys)))
+
+
+def _resting(
+    alerts: list[Alert],
+    kernels: pd.DataFrame,
+    window: Window,
+    detection: Detection,
+    smallest: float,
+    hidden: Mapping[str, str],
+) -> set[str]:
+    """The ids of the alerts that this window leaves as they are."""
+    before = window.settled_runs.difference(window.grid.point_of_run)
+    old = {alert.id for alert in alerts if alert.run in before}
+    later = {alert.id for alert in alerts if hidden.get(alert.run, alert.run) in window.later_runs}
+    # Their return is still being revised.
+    old -= {alert.undoes for alert in alerts if alert.run not in window.settled_runs}
+    rows = kernels[kernels["alert"].isin(old & {a.id for a in alerts if a.state == "open"})]
+    stirs = stirring(window.grid, detection, rows, smallest)
+    return later | old.difference(rows.loc[stirs, "alert"].unique())
+
+
+def _entries(
+    alerts: list[Alert], rows: pd.DataFrame, window: Window, hidden: Mapping[str, str]
+) -> Iterator[Entry]:
+    by_alert = dict(list(rows.groupby("alert", sort=False)))
+    for alert in alerts:
+        kernels = by_alert[alert.id]
+        # A lasting change outlives its first run. The id of one that has passed goes to no other.
+        passed = alert.state == "recovered" and not alert.confirmed
+        placed = alert if passed else replace(alert, run=hidden.get(alert.run, alert.run))
+        yield Entry(alert, kernels, _span(placed, window), kernels["verdict"].iloc[0])
+
+
+def _span(alert: Alert, window: Window) -> tuple[int, int] | None:
+    points = window.grid.point_of_run
+    if alert.run not in points:
+        return None
+    return points.get(alert.base_run, points[alert.run] - 1), points[alert.run]
+
+
+def _check_recovery(
+    entry: Entry, window: Window, detection: Detection, smallest: float, nights: int = 1
+) -> None:
+    after = entry.span[1] if entry.span else -1
+    nights = 1 if entry.verdict == "worse" else nights
+    found = recovery(window.grid, detection, entry.kernels, after, smallest, nights)
+    entry.back_at, entry.carried = found.back_at, found.carried
+    if entry.alert.state == "recovered":
+        return
+    # The next stretch judges a return near this one's end, and must find its alert open.
+    horizon = len(window.grid.points) - window.grid.points["run"].isin(window.later_runs).sum()
+    soon = found.back & (found.back_at >= horizon) & ~entry.kernels["recovered"].to_numpy(bool)
+    if window.later_runs and soon.any():
+        return
+    entry.kernels = entry.kernels.assign(recovered=found.back)
+    entry.alert = replace(
+        entry.alert,
+        state="recovered" if found.closed else "open",
+        recovered_count=int(entry.kernels["recovered"].sum()),
+    )
+
+
+def _apart_from_returns(
+    found: Candidate, earlier: list[Entry], smallest: float
+) -> Iterator[tuple[Candidate, Entry | None]]:
+    """Splits off the kernels that only came back from an earlier alert, each part with that alert.
+
+    Losing a confirmed improvement is a regression, and no mere return.
+    """
+    rows, head = found.rows, found.event.head
+    for entry in reversed(earlier):
+        if {entry.verdict, found.verdict} != {"slower", "faster"} or entry.back_at is None:
+            continue
+        if entry.alert.kind == "improvement" and entry.alert.confirmed:
+            continue
+        now = np.abs(entry.back_at - head) <= SAME_EVENT
+        if not (now := now & np.isin(entry.kernels.index, rows)).any():
+            continue
+        kernels = entry.kernels[now]
+        past_base = np.log(found.pairs.head_us[kernels.index] / kernels["base_us"].to_numpy())
+        past_base -= 0 if entry.carried is None else entry.carried[now]
+        slack = np.maximum(tolerance(kernels, smallest), 2 * kernels["noise"].to_numpy())
+        returned = kernels.index.to_numpy()[np.abs(past_base) <= np.maximum(slack, smallest)]
+        if len(returned):
+            yield replace(found, rows=returned), entry
+            rows = np.setdiff1d(rows, returned)
+    if len(rows):
+        yield replace(found, rows=rows), None
+
+
+def _withdrawn(
+    old: Entry,
+    fresh: list[Entry],
+    window: Window,
+    settings: AlertSettings,
+    hidden: Collection[str],
+) -> Alert:
+    """An alert that the data no longer shows. It stays, so that its link still says so."""
+    alert, rows = old.alert, old.kernels.index.to_numpy()
+    heir = max(fresh, key=lambda new: overlap(new, old), default=None)
+    lost_a_run = alert.run in hidden or alert.base_run in hidden
+    if heir and overlap(heir, old) and not (lost_a_run and heir.alert.kind != alert.kind):
+        return replace(alert, merged_into=heir.alert.id)
+    if alert.state == "recovered" and not alert.merged_into:
+        return alert
+    cause = alert.cause
+    if lost_a_run:
+        why = "Without its hidden run, the results do not show it."
+    elif old.span is None:
+        why = "Closed: its commit is no longer on the branch."
+    elif (rows >= 0).all() and muted(window.grid, settings)[rows].all():
+        why = "Closed: its kernels are muted."
+    else:
+        why = "Closed: later runs do not bear it out."
+        cause = cause if old.verdict in EXACT or cause == "machine" else "noise"
+    evidence = [why, *(line for line in alert.evidence if line != UNCONFIRMED)]
+    return replace(
+        alert,
+        state="recovered",
+        confirmed=False,
+        cause=cause,
+        evidence=evidence,
+        blames_commits=False,
+        merged_into=None,
+    )
+
+
+def _ledger(
+    kept: list[Entry], fresh: list[Entry], old: Ledger, resting: set[str], window: Window
+) -> Ledger:
+    """The old alerts that remain keep their order, and the fresh ones follow."""
+    revised = {entry.alert.id: entry.alert for entry in kept}
+    alerts = [revised.get(a.id, a) for a in old.alerts if a.id in resting or a.id in revised]
+    alerts += [entry.alert for entry in fresh]
+    frames = [Ledger([], entry.kernels.assign(alert=entry.alert.id)) for entry in (*kept, *fresh)]
+    kernels = Ledger.joined([old.only(resting), *frames]).kernels
+    return Ledger([_with_full_shas(alert, window.commit_of_run) for alert in alerts], kernels)
+
+
+def _with_full_shas(alert: Alert, commits: Mapping[str, str]) -> Alert:
+    """A short SHA may have been completed since."""
+    base, head = commits.get(alert.base_run), commits.get(alert.run)
+    return replace(alert, base_commit=base or alert.base_commit, commit=head or alert.commit)

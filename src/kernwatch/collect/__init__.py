@@ -1,1 +1,0 @@
-"""Planning, building and scheduling a run."""

@@ -1,0 +1,112 @@
+"""Asking git about a checkout of the project under test."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernwatch.errors import InputError, JobError
+from kernwatch.model.run import parse_commit, parse_date
+from kernwatch.secrecy import redact
+
+_MAX_ANCESTORS = 2000
+# A hook is given these, and they would overrule the folder that git is run in.
+_OF_ONE_REPOSITORY = (
+    *("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"),
+    *("GIT_SHALLOW_FILE", "GIT_PREFIX"),
+)
+
+
+def environment() -> dict[str, str]:
+    """For whatever runs git in a folder of our choice."""
+    return {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
+
+
+def run_git(
+    repo: Path,
+    *arguments: str,
+    may_lack: bool = False,
+    given: str = "",
+    variables: Mapping[str, str] | None = None,
+) -> str:
+    """`may_lack` is for a look-up that finds nothing with status 1, and makes that empty."""
+    try:
+        done = subprocess.run(
+            ["git", "-C", repo, *arguments],
+            input=os.fsencode(given),
+            capture_output=True,
+            env={**environment(), **(variables or {})},
+        )
+    except FileNotFoundError:
+        raise JobError("--repo needs git, which is not on PATH. Install it.") from None
+    if done.returncode and not (may_lack and done.returncode == 1):
+        why = redact(done.stderr.decode(errors="replace").strip()) or f"status {done.returncode}"
+        raise InputError(f"`git {arguments[0]}` failed in {repo}: {why}")
+    return os.fsdecode(done.stdout).strip()
+
+
+def find_commit(repo: Path, name: str) -> str:
+    """The full SHA of a commit, branch or tag; empty if the checkout has none."""
+    flags = "--verify", "--quiet", "--end-of-options"
+    return run_git(repo, "rev-parse", *flags, f"{name}^{{commit}}", may_lack=True)
+
+
+def checkout_commit(repo: Path, name: str) -> str:
+    if re.fullmatch("0{40,}", name):
+        parse_commit(name)
+    try:
+        commit = find_commit(repo, name)
+    except InputError as error:
+        raise InputError(
+            f"{error}\n{repo} is not a git checkout that git will read. Mend that, or give the "
+            "checkout of the project under test in --repo."
+        ) from error
+    if not commit:
+        raise InputError(f"{repo} has no one commit {name!r}. Fetch it, or give more of its SHA.")
+    return commit
+
+
+def commit_date(repo: Path, commit: str) -> str:
+    return parse_date(_describe(repo, commit, "%cI"))
+
+
+def commit_subject(repo: Path, commit: str) -> str:
+    return _as_text(_describe(repo, commit, "%s"))
+
+
+def current_branch(repo: Path) -> str:
+    """Empty if the checkout is detached."""
+    return _as_text(run_git(repo, "branch", "--show-current"))
+
+
+def _as_text(output: str) -> str:
+    """`git` decodes as file names are, which may leave what cannot be stored or printed."""
+    return os.fsencode(output).decode(errors="replace")
+
+
+def _describe(repo: Path, commit: str, form: str) -> str:
+    """Not with `git show`, which would fetch the trees that a partial clone lacks."""
+    return run_git(repo, "log", "-1", "--no-show-signature", f"--format={form}", commit, "--")
+
+
+def is_shallow(repo: Path) -> bool:
+    return run_git(repo, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def merge_base(repo: Path, one: str, other: str) -> str:
+    """Empty if the checkout lacks either, or a history that joins them."""
+    commits = [find_commit(repo, name) for name in (one, other)]
+    return run_git(repo, "merge-base", *commits, may_lack=True) if all(commits) else ""
+
+
+def first_parents(repo: Path, commit: str) -> list[str]:
+    """The commit and its first-parent ancestors, the nearest first."""
+    limit = f"--max-count={_MAX_ANCESTORS + 1}"
+    return run_git(repo, "rev-list", "--first-parent", limit, commit, "--").split()
+
+
+def fork_line(repo: Path, base: str, head: str) -> list[str]:
+    """The merge base and its ancestors; empty if the checkout is too shallow to tell."""
+    fork = merge_base(repo, base, head)
+    return first_parents(repo, fork) if fork else []

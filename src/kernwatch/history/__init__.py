@@ -1,0 +1,1 @@
+"""Read-only questions about a store. Commands, pages and reports all ask them here."""

@@ -1,0 +1,174 @@
+"""The stored results on the two sides of a change or of a pull request."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import pandas as pd
+
+from kernwatch.analysis.codegen import explain
+from kernwatch.backends.registry import hashes_are_proof
+from kernwatch.errors import InputError
+from kernwatch.history.baselines import known_commit
+from kernwatch.history.lines import ancestors, without_orphans
+from kernwatch.history.results import load_results, problem_results
+from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
+from kernwatch.model.alert import Alert
+from kernwatch.model.kernel import Kernel
+from kernwatch.model.run import FAILURES, Measurement, Run, StoredResult
+from kernwatch.model.selection import Selection
+from kernwatch.report.records import to_records
+from kernwatch.store.commits import read_parents
+from kernwatch.store.database import Store
+
+# The stored results on the two sides of a change, from which its binaries can be found.
+
+
+@dataclass(frozen=True)
+class CodeChange:
+    base: StoredResult
+    head: StoredResult
+
+    @property
+    def explanation(self) -> str | None:
+        """None unless the code is known to differ."""
+        base, head = self.base.result, self.head.result
+        differs = base.code_hash and head.code_hash and base.code_hash != head.code_hash
+        return explain(base.codegen or {}, head.codegen or {}) if differs else None
+
+
+def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
+    """For a row of `alert_kernels`: its nearest results outside the alert's range."""
+    runs = list_runs(store, Scope(alert.project, alert.branch, alert.device))
+    first, last = (runs[runs["run"] == run].iloc[0] for run in (alert.base_run, alert.run))
+    runs = runs[(runs["kind"] == last["kind"]) & (runs["method"] == last["method"])]
+    kept = runs.index.isin([first.name, last.name, *without_orphans(store, runs).index])
+    results = _results(store, runs[kept], row.problem, row.backend, row.variant)
+    works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
+    if pd.notna(row.ratio):
+        works &= results["clock"] == row.clock
+    shows = results["status"].isin(FAILURES) if row.verdict == "broken" else works
+    earlier = (results["order"] < last.name) & (results["position"] <= first["position"])
+    before, after = results[works & earlier], results[shows & (results["order"] >= last.name)]
+    if before.empty or after.empty:
+        raise InputError(f"The store no longer has both sides of {row.problem} in this alert.")
+    return CodeChange(_stored(before.iloc[-1]), _stored(after.iloc[0]))
+
+
+def run_change(
+    store: Store, base: pd.DataFrame, head: pd.DataFrame, kernel: Kernel
+) -> CodeChange | None:
+    """The kernel's newest result among the runs of each side, if both have one."""
+    sides = []
+    for runs in (base, head):
+        results = _results(store, runs, kernel.problem.id, kernel.backend, kernel.variant)
+        if results.empty:
+            return None
+        sides.append(_stored(results.iloc[-1]))
+    return CodeChange(*sides)
+
+
+def last_change(store: Store, runs: pd.DataFrame, kernel: Kernel) -> CodeChange | None:
+    """The last time that the kernel's code changed along `runs`, which are of one device."""
+    results = _results(store, runs, kernel.problem.id, kernel.backend, kernel.variant)
+    results = results[results["artifact"].notna() & results["code_hash"].notna()]
+    hashes = results["code_hash"].tolist()
+    at = next((at for at in range(len(hashes) - 1, 0, -1) if hashes[at] != hashes[at - 1]), None)
+    return CodeChange(_stored(results.iloc[at - 1]), _stored(results.iloc[at])) if at else None
+
+
+def _results(
+    store: Store, runs: pd.DataFrame, problem: str, backend: str, variant: str
+) -> pd.DataFrame:
+    """In the order of history, which is that of the index of `runs`."""
+    results = problem_results(store, runs, problem)
+    results = results[(results["backend"] == backend) & (results["variant"] == variant)]
+    places = runs[["run_key", "target", "position"]].assign(order=runs.index)
+    return results.merge(places, on="run_key").sort_values("order")
+
+
+def to_measurements(results: pd.DataFrame) -> list[Measurement]:
+    """From rows that were loaded with `detail`. A code hash that proves nothing is dropped."""
+    proven = results["artifact"].notna() | results["backend"].map(hashes_are_proof).astype(bool)
+    results = results.assign(code_hash=results["code_hash"].where(proven))
+    return [
+        Measurement(
+            **record | {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}
+        )
+        for record in to_records(results[[item.name for item in fields(Measurement)]])
+    ]
+
+
+def _stored(row: pd.Series) -> StoredResult:
+    (result,) = to_measurements(row.to_frame().T)
+    target = row["target"] if pd.notna(row["target"]) else None
+    return StoredResult(result, row["commit"], row["run"], target)
+
+
+# Finding a pull request's runs, and the results that a commit not yet stored is held against.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    commit: str
+    # How many commits before the one that was asked for.
+    back: int
+    # In the order in which they were measured.
+    results: list[Measurement]
+
+
+def latest_head(store: Store, scope: Scope, number: int) -> str:
+    """The commit of the pull request that was measured last."""
+    runs = list_runs(store, scope)
+    own = runs[runs["pull_request"].isin([number])]
+    if own.empty:
+        raise InputError(
+            f"The store has no run of pull request #{number}. `kernwatch collect` in its workflow "
+            "makes one."
+        )
+    return str(own.sort_values(["started", "run_key"])["commit"].iloc[-1])
+
+
+def head_facts(store: Store, commit: str) -> tuple[str, int | None]:
+    """A measured commit's date, and the number of the pull request that it was measured for."""
+    own = find_runs(list_runs(store, Scope()), commit)
+    numbers = own["pull_request"].dropna().astype(int).tolist()
+    return f"{own['commit_date'].iloc[-1]:%Y-%m-%dT%H:%M:%SZ}", numbers[-1] if numbers else None
+
+
+def descends_from(store: Store, commit: str, ancestor: str) -> bool:
+    """As far as the store knows."""
+    projects = list_runs(store, Scope())["project"].unique()
+    with store.read() as connection:
+        known = [read_parents(connection, project) for project in projects]
+    return any(ancestor in ancestors(commit, parents) for parents in known)
+
+
+def stored_commit(store: Store, project: str, reference: str) -> str:
+    """The full SHA of `latest~N`, of a run, or of a commit that the store has heard of."""
+    runs = _of_project(store, project)
+    if reference.startswith(LATEST) or (runs["run"] == reference).any():
+        return str(find_runs(tracked(runs), reference)["commit"].iloc[0])
+    with store.read() as connection:
+        return known_commit(runs, read_parents(connection, project), reference)
+
+
+def nearest_baseline(store: Store, head: Run, line: Sequence[str]) -> Baseline | None:
+    """`line` is a commit and some of its ancestors; the store may know of more."""
+    runs = tracked(_of_project(store, head.revision.project))
+    alike = runs[["device", "kind", "method"]] == [head.device, head.kind, head.method]
+    runs = runs[alike.all(axis=1) & (runs["commit"] != head.revision.commit)]
+    with store.read() as connection:
+        parents = read_parents(connection, head.revision.project)
+    measured = set(runs["commit"])
+    for back, commit in enumerate([*line[:-1], *ancestors(line[-1], parents)]):
+        if commit in measured:
+            results = load_results(store, runs[runs["commit"] == commit], Selection(), detail=True)
+            return Baseline(commit, back, to_measurements(results))
+    return None
+
+
+def _of_project(store: Store, project: str) -> pd.DataFrame:
+    runs = list_runs(store, Scope())
+    return runs[runs["project"] == project]

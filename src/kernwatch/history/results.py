@@ -1,0 +1,246 @@
+"""Stored results: of runs, of one problem, and the names that they hold."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from kernwatch.backends.registry import BUILT_IN
+from kernwatch.errors import InputError, unknown
+from kernwatch.formats.suites import named_problems
+from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
+from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
+from kernwatch.model.problem import parse_problem
+from kernwatch.model.selection import Selection
+from kernwatch.report.records import to_records
+from kernwatch.store import queries
+from kernwatch.store.database import Store
+
+# The results of runs, narrowed by a selection.
+
+
+RESULT_KEYS = (
+    *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
+    *("variant", "tags", "status", "reason", "time_us", "tflops", "suspect", "code_hash"),
+    *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
+)
+
+
+def load_results(
+    store: Store, runs: pd.DataFrame, selection: Selection, *, detail: bool = False
+) -> pd.DataFrame:
+    """One row for each kernel and run."""
+    with store.read() as connection:
+        require_known_backends(selection, queries.read_names(connection, "backend"))
+        results = queries.read_results(connection, runs["run_key"], detail=detail)
+    return select_rows(results, selection)
+
+
+def commit_results(
+    store: Store, scope: Scope, selection: Selection, commit: str | None, *, best: bool = False
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The runs of a commit, by default the latest, and their results in detail."""
+    runs = list_runs(store, scope)
+    if commit or not runs.empty:
+        runs = find_runs(runs, commit or LATEST)
+    rows = load_results(store, runs, selection, detail=True)
+    return runs, best_variants(rows) if best else rows
+
+
+def require_known_backends(selection: Selection, stored: list[str]) -> None:
+    for backend in selection.backend:
+        if backend not in (*BUILT_IN, *stored):
+            raise unknown("backend", backend, (*BUILT_IN, *stored))
+
+
+def require_known_names(store: Store, selection: Selection) -> None:
+    """A misspelt name beside a sound one would quietly leave kernels out."""
+    asked = {
+        "variant": ([usual_name(name) for name in selection.variant], "variant FROM kernels"),
+        "problem": (list(selection.problem), "problem FROM kernels"),
+        "tag": (list(selection.tag), "unnest(tags) FROM results"),
+    }
+    with store.read() as connection:
+        require_known_backends(selection, queries.read_names(connection, "backend"))
+        for kind, (names, source) in asked.items():
+            rows = connection.execute(f"SELECT DISTINCT {source}").fetchall() if names else []
+            if missing := [name for name in names if (name,) not in rows]:
+                raise unknown(kind, missing[0], (name for (name,) in rows))
+
+
+def select_rows(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
+    """`rows` has problem, op, dtype, tags, backend and variant."""
+    keep = pd.Series(True, index=rows.index)
+    for column in ("op", "dtype", "problem", "backend"):
+        if wanted := getattr(selection, column):
+            keep &= rows[column].isin(wanted)
+    if selection.variant:
+        keep &= rows["variant"].isin([usual_name(name) for name in selection.variant])
+    if (problems := named_problems(selection)) is not None:
+        keep &= rows["problem"].isin([problem.id for problem in problems])
+    if tags := set(selection.tag):
+        keep &= rows["tags"].map(lambda own: not tags.isdisjoint(own)).astype(bool)
+    return rows[keep]
+
+
+def usable(results: pd.DataFrame) -> pd.DataFrame:
+    """The rows whose time may enter a ratio, a mean or a chart."""
+    return results[(results["status"] == "ok") & results["suspect"].isna()]
+
+
+def best_variants(results: pd.DataFrame) -> pd.DataFrame:
+    """The fastest variant of each sweep in each run, with `default_us` beside it."""
+    sweep = ["run_key", "problem", "backend", "clock"]
+    timed = usable(results)
+    timed = timed[timed.groupby(sweep)["variant"].transform("size") > 1]
+    default = timed.loc[timed["variant"] == DEFAULT_VARIANT, [*sweep, "time_us"]]
+    best = timed.loc[timed.groupby(sweep)["time_us"].idxmin()]
+    return best.merge(default.rename(columns={"time_us": "default_us"}), on=sweep, how="left")
+
+
+def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
+    """The JSON of `kernwatch results`, from rows loaded with `detail`."""
+    of_sweeps = ("default_us",) if "default_us" in results else ()
+    records = with_problem_keys(results, (*RESULT_KEYS, *of_sweeps))
+    for record in records:
+        record["toolchain"] = json.loads(record["toolchain"])
+        record["codegen"] = json.loads(record["codegen"] or "null")
+        record["samples_us"] = [round(sample, 3) for sample in record["samples_us"]]
+    return records
+
+
+def with_problem_keys(rows: pd.DataFrame, keys: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Each row as the keys of its problem, followed by `keys`."""
+    return [
+        parse_problem(record["problem"]).columns() | record
+        for record in to_records(rows[["problem", *keys]])
+    ]
+
+
+# Everything stored about one run, or about one problem.
+
+
+_NUMBER = r"-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?"
+
+
+@dataclass(frozen=True)
+class RunDetail:
+    # What started each part of the run.
+    origins: list[str]
+    cards: list[dict[str, Any]]
+    # By backend.
+    versions: dict[str, dict[str, str]]
+    drivers: list[str]
+    clocks: list[str]
+    # card, phase, time, and a column of times for each of `canary_names`.
+    canaries: pd.DataFrame
+    canary_names: list[str]
+    # problem, backend, variant, device, status, failed, log, reason, and its `pattern`,
+    # in which reasons that differ only in their numbers are equal.
+    troubles: pd.DataFrame
+
+
+def run_detail(store: Store, run_key: int) -> RunDetail:
+    with store.read() as connection:
+        parts = queries.read_parts(connection, run_key)
+        setups = queries.read_toolchains(connection, run_key)
+        checkpoints = queries.read_checkpoints(connection, [run_key])
+        troubles = queries.read_troubles(connection, [run_key])
+    versions: dict[str, dict[str, str]] = {}
+    for backend, toolchain in zip(setups["backend"], setups["toolchain"], strict=True):
+        versions.setdefault(backend, {}).update(json.loads(toolchain))
+    times = pd.DataFrame([json.loads(text) for text in checkpoints["canaries_us"]])
+    return RunDetail(
+        origins=_distinct(parts["origin"]),
+        cards=[card for cards in parts["cards"] for card in json.loads(cards)],
+        versions=versions,
+        drivers=_distinct(setups["driver"]),
+        clocks=_distinct(setups["clock"]),
+        canaries=checkpoints[["card", "phase", "time"]].join(times.add_suffix("_us")),
+        canary_names=list(times.columns),
+        troubles=troubles.assign(pattern=troubles["reason"].str.replace(_NUMBER, "#", regex=True)),
+    )
+
+
+def _distinct(texts: pd.Series) -> list[str]:
+    return [text for text in texts.dropna().unique() if text]
+
+
+def problem_runs(
+    store: Store, problem: str, backend: str | None = None, variant: str | None = None
+) -> list[int]:
+    """The keys of the runs that have a problem, or one kernel of it."""
+    with store.read() as connection:
+        return queries.read_problem_runs(connection, problem, backend, variant)
+
+
+def problem_results(store: Store, runs: pd.DataFrame, problem: str) -> pd.DataFrame:
+    """With samples and logs; the fastest first."""
+    with store.read() as connection:
+        return queries.read_problem_results(connection, runs["run_key"], problem)
+
+
+def code_history(store: Store, problem: str, backend: str, variant: str) -> pd.DataFrame:
+    """A row for each time that a kernel's code changed, on any device; the newest first.
+
+    The statistics of `codegen` are columns.
+    """
+    with store.read() as connection:
+        builds = queries.read_builds(connection, problem, backend, variant)
+    before = builds.groupby(["project", "branch", "device"])["code_hash"].shift()
+    changes = builds[builds["code_hash"] != before].iloc[::-1].reset_index(drop=True)
+    stats = pd.DataFrame([json.loads(text) for text in changes["codegen"].fillna("{}")])
+    return changes.join(stats.drop(columns=changes.columns, errors="ignore"))
+
+
+def sweep_winners(store: Store, runs: pd.DataFrame, selection: Selection) -> pd.DataFrame:
+    """The best variant of each sweep, with its `ratio` to the default; the largest gain first."""
+    best = best_variants(load_results(store, runs, selection))
+    best = best.sort_values("date").drop_duplicates(["problem", "backend", "clock"], keep="last")
+    return best.assign(ratio=best["time_us"] / best["default_us"]).sort_values("ratio")
+
+
+# The names that a store holds, for filters and search.
+
+
+def stored_problems(store: Store) -> pd.DataFrame:
+    """problem, op, dtype, flops, tags, backends and variants; the largest first."""
+    with store.read() as connection:
+        return queries.read_problems(connection)
+
+
+def filter_names(problems: pd.DataFrame) -> dict[str, list[str]]:
+    columns = {"op": "op", "dtype": "dtype", "backend": "backends", "tag": "tags"}
+    return {
+        name: sorted(problems[own].explode().dropna().unique()) for name, own in columns.items()
+    }
+
+
+def search_problems(problems: pd.DataFrame, query: str, selection: Selection) -> pd.DataFrame:
+    """Those that have every word, in any order. `128` is not found in 1280, nor `f16` in bf16."""
+    if selection.parameters():
+        kernels = problems.assign(backend=problems["backends"], variant=problems["variants"])
+        kernels = kernels.explode("backend").explode("variant").reset_index(drop=True)
+        problems = problems[problems["problem"].isin(select_rows(kernels, selection)["problem"])]
+    for word in query.replace("×", "x").replace(",", " ").split():
+        if len(problems):
+            problems = problems[_has(problems, word)]
+    return problems
+
+
+def _has(problems: pd.DataFrame, word: str) -> pd.Series:
+    try:
+        return problems["dtype"].isin(Selection.parse(dtype=[word]).dtype)
+    except InputError:
+        pass
+    if word.isdigit():
+        # The digits in the name of a type or a tag are no size.
+        text = problems["problem"].str.replace(r"-(?:b?f|i)\d\w*", "", regex=True)
+    else:
+        labels = (problems[name].map(" ".join) for name in ("tags", "backends"))
+        text = problems["problem"].str.cat(list(labels), sep=" ")
+    before = r"(?:^|\D)" if word[0].isdigit() else ""
+    after = r"(?:\D|$)" if word[-1].isdigit() else ""
+    return text.str.contains(before + re.escape(word) + after, case=False)

@@ -1,0 +1,188 @@
+"""One problem's series, with what a chart draws on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kernwatch.alerts.listing import alert_kernels, list_alerts
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.grid import STATES, Grid, fit_grid
+from kernwatch.analysis.pairs import FLAGS, SOURCE, version_changes
+from kernwatch.history.lines import Line, list_lines, load_grid, main_branches
+from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.problem import parse_problem
+from kernwatch.settings import load_settings
+from kernwatch.store.database import Store
+
+# What a chart draws on one series.
+
+
+MIN_NIGHTS = 3
+_NEAR = 2
+
+
+class ChartStep(NamedTuple):
+    point: int
+    base_point: int
+    before_us: float
+    after_us: float
+    ratio: float
+    confirmed: bool
+    alert: str | None
+
+
+@dataclass(frozen=True)
+class SeriesFit:
+    levels: Array
+    noise: float | None
+    unstable: bool
+    changes: list[ChartStep]
+
+
+def fit_series(grid: Grid, row: int, alerts: list[Alert], settings: AlertSettings) -> SeriesFit:
+    """The series' own fit, with the steps of its `alerts`, which also heard its siblings."""
+    times, fit = grid.time[row], fit_grid(grid, settings, slice(row, row + 1))
+    timed = np.flatnonzero(np.isfinite(times))
+    # Each is the point of the new level, the point before, and whether that was a drift.
+    found: dict[int, tuple[int, bool, bool, str | None]] = {}
+    for alert in alerts:
+        ends = [grid.point_of_run.get(run, -1) for run in (alert.base_run, alert.run)]
+        earlier, later = timed[timed <= ends[0]], timed[timed >= ends[1]]
+        if min(ends) >= 0 and len(earlier) and len(later):
+            found[int(later[0])] = int(earlier[-1]), alert.drift, alert.confirmed, alert.id
+    for change in fit.changes:
+        point = change.position if change.end is None else change.end
+        told = [(base, at) for at, (base, *_, name) in found.items() if name]
+        near = _NEAR if change.confirmed else 0
+        if not any(change.previous < at + near and base - near < point for base, at in told):
+            found[point] = change.previous, change.end is not None, change.confirmed, None
+    starts = {shift.position for shift in fit.shifts} | set(found)
+    drifts = [(base, point) for point, (base, drift, *_) in found.items() if drift]
+    levels = _levels(times, sorted(starts | {base + 1 for base, _ in drifts}), drifts)
+    marks = [
+        ChartStep(
+            point, base, levels[base], levels[point], levels[point] / levels[base], sure, name
+        )
+        for point, (base, _, sure, name) in sorted(found.items())
+    ]
+    noise = float(fit.noise[0]) if len(timed) >= MIN_NIGHTS else None
+    return SeriesFit(levels, noise, bool(fit.unstable[0]), marks)
+
+
+def _levels(times: Array, starts: list[int], drifts: list[tuple[int, int]]) -> Array:
+    levels = np.full(len(times), np.nan)
+    for start, stop in pairwise([0, *starts, len(times)]):
+        if np.isfinite(times[start:stop]).any():
+            levels[start:stop] = np.nanmedian(times[start:stop])
+    for base, point in drifts:
+        levels[base : point + 1] = np.geomspace(levels[base], levels[point], point - base + 1)
+    return np.where(np.isfinite(times), levels, np.nan)
+
+
+def machine_events(grid: Grid, row: int) -> Iterator[tuple[int, str]]:
+    """What changed besides the commit. A kernel that takes turns on several cards swaps none."""
+    timed = np.flatnonzero(np.isfinite(grid.time[row])).tolist()
+    cards = grid.card[row]
+    for before, point in pairwise(timed):
+        old, new = (grid.names.get(int(grid.setup[row, at]), {}) for at in (before, point))
+        parts = [p for p in version_changes(old, new) if not p.startswith(grid.project.lower())]
+        if cards[before] and cards[point] and cards[before] not in cards[point:]:
+            parts.insert(0, f"another card ({grid.names[int(cards[point])]})")
+        for part, codes in ((SOURCE, grid.source[row]), (FLAGS, grid.flags[row])):
+            if codes[before] and codes[point] and codes[before] != codes[point]:
+                parts.append(f"a change of {part}")
+        if parts:
+            yield point, "; ".join(parts)
+
+
+_CHANGE_COLUMNS = ("point", "base_point", "before_us", "after_us", "ratio", "confirmed", "alert")
+
+
+@dataclass(frozen=True)
+class Series:
+    """A kernel on one device and clock, along a branch. `point` is an index into `points`.
+
+    points    one row a night, in the order of history:
+              commit, date, run, runs (how many repeats), status, reason, time_us,
+              level_us (the fitted level), low_us and high_us (the noise band).
+              Times are NaN in a gap, and `status` says why: a run's status, `suspect` or `not_run`.
+    changes   point, base_point, before_us, after_us, ratio, confirmed, alert (an id, or None).
+              A step's `base_point` is the measured point before it; a drift's is where it began.
+    events    point, text: what changed besides the commit, such as the card or the driver.
+    """
+
+    problem: str
+    backend: str
+    variant: str
+    project: str
+    branch: str
+    device: str
+    clock: str | None
+    # "measured" or "imported".
+    kind: str
+    # The usual night-to-night noise: 0.011 is ±1.1%. None with too few nights to tell.
+    noise: float | None
+    # Whether it flips between two levels.
+    unstable: bool
+    points: pd.DataFrame = field(repr=False)
+    changes: pd.DataFrame = field(repr=False)
+    events: pd.DataFrame = field(repr=False)
+
+
+def kernel_history(
+    store: Store, scope: Scope, problem: str, backend: str | None = None, variant: str | None = None
+) -> list[Series]:
+    """Every series of a problem, on the main branch unless `scope` names another."""
+    parse_problem(problem)
+    runs = list_runs(store, scope)
+    lines = list_lines(store, runs if scope.branch else main_branches(runs))
+    alerts = list_alerts(store, scope, include_closed=True)
+    members = alert_kernels(store, [alert for alert in alerts if alert.ratio])
+    members = members[members["problem"] == problem]
+    found = []
+    for line in (line for line in lines if line.kind != "built"):
+        grid = load_grid(store, line.runs, problem)
+        for row, kernel in enumerate(grid.kernels.itertuples()):
+            if backend in (None, kernel.backend) and variant in (None, kernel.variant):
+                same = (members["backend"] == kernel.backend) & (
+                    members["variant"] == kernel.variant
+                )
+                names = set(members.loc[same & (members["clock"] == kernel.clock), "alert"])
+                own = [alert for alert in alerts if alert.id in names and alert.line == line.key]
+                found.append(_series(line, grid, row, own))
+    return found
+
+
+def _series(line: Line, grid: Grid, row: int, alerts: list[Alert]) -> Series:
+    kernel = grid.kernels.iloc[row]
+    fit = fit_series(grid, row, alerts, load_settings().alerts)
+    band = np.exp(2 * fit.noise) if fit.noise else np.nan
+    points = grid.points[["commit", "date", "run"]].assign(
+        runs=grid.repeats[row],
+        status=np.array(STATES)[grid.status[row]],
+        reason=[grid.names.get(code) for code in grid.reason[row].tolist()],
+        time_us=grid.time[row],
+        level_us=fit.levels,
+        low_us=fit.levels / band,
+        high_us=fit.levels * band,
+    )
+    return Series(
+        problem=kernel["problem"],
+        backend=kernel["backend"],
+        variant=kernel["variant"],
+        project=line.project,
+        branch=line.branch,
+        device=line.device,
+        clock=kernel["clock"] or None,
+        kind=line.kind,
+        noise=fit.noise,
+        unstable=fit.unstable,
+        points=points,
+        changes=pd.DataFrame(fit.changes, columns=list(_CHANGE_COLUMNS)),
+        events=pd.DataFrame(machine_events(grid, row), columns=["point", "text"]),
+    )

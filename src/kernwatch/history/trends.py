@@ -1,0 +1,149 @@
+"""Many kernels at once: their trends, the backends against each other, and the roofline."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from kernwatch.analysis import roofline as analysis
+from kernwatch.analysis import trends as backends
+from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.trends import family_steps, trends
+from kernwatch.errors import InputError, unknown
+from kernwatch.history.lines import load_grid, load_sides, without_orphans
+from kernwatch.history.results import load_results, require_known_backends, select_rows, usable
+from kernwatch.model.device import Peak, listed_peaks
+from kernwatch.model.selection import Selection
+from kernwatch.store import queries
+from kernwatch.store.database import Store
+
+# How families of kernels moved along one history, and how the backends stand to each other.
+
+
+@dataclass(frozen=True)
+class Times:
+    """The part of a `Grid` that these questions need, which is small enough to keep."""
+
+    kernels: pd.DataFrame
+    points: pd.DataFrame
+    time: Array
+
+
+def comparable(line: pd.DataFrame, last: pd.DataFrame) -> pd.DataFrame:
+    """The runs of `line` that have times of the kind and method of the fullest of `last`."""
+    like = last.loc[last["ok"].idxmax()]
+    same = (line["kind"] == like["kind"]) & (line["method"] == like["method"])
+    return line[same & (line["ok"] > 0)]
+
+
+def load_times(store: Store, runs: pd.DataFrame, commits: int) -> Times:
+    """The nights of the last `commits` commits of comparable runs."""
+    runs = without_orphans(store, runs)
+    grid = load_grid(store, runs[runs["commit"].isin(runs["commit"].unique()[-commits:])])
+    return Times(grid.kernels, grid.points, grid.time)
+
+
+def load_commit_times(store: Store, runs: pd.DataFrame) -> Times:
+    """The comparable runs of one commit, as one point."""
+    grid = load_sides(store, runs)
+    return Times(grid.kernels, grid.points, grid.time)
+
+
+def time_trends(times: Times, selection: Selection) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """`analysis.trends.trends` and `family_steps` of the selected kernels."""
+    kernels = select_rows(times.kernels, selection)
+    values = times.time[kernels.index]
+    return trends(kernels, values, from_first=True), family_steps(kernels, values)
+
+
+def usual_reference(times: Times) -> str:
+    has_vendor = backends.in_reference(times.kernels["backend"], backends.VENDOR)
+    return backends.VENDOR if has_vendor.any() and not has_vendor.all() else backends.BEST
+
+
+def backend_pairs(times: Times, selection: Selection, reference: str) -> pd.DataFrame:
+    """The selected kernels of one point that have a rival, the most time lost first.
+
+    Adds time_us, reference_us, ratio, lost_us, and `to_best`, the ratio to the fastest backend.
+    """
+    names = [backends.VENDOR, backends.BEST, *times.kernels["backend"]]
+    if reference not in names:
+        raise unknown("reference", reference, names)
+    require_known_backends(selection, names)
+    field = backends.entrants(times.kernels, times.time)
+    own = times.time[field.index, 0]
+    theirs = backends.reference_times(field, times.time, reference)[:, 0]
+    best = backends.reference_times(field, times.time, backends.BEST)[:, 0]
+    pairs = field.assign(
+        time_us=own, reference_us=theirs, ratio=own / theirs, lost_us=own - theirs
+    ).assign(to_best=own / best)
+    pairs = select_rows(pairs[np.isfinite(theirs)], selection)
+    return pairs.sort_values("lost_us", ascending=False)
+
+
+def backend_trends(times: Times, selection: Selection, reference: str) -> pd.DataFrame:
+    field = backends.entrants(times.kernels, times.time)
+    ratios = times.time[field.index] / backends.reference_times(field, times.time, reference)
+    chosen = select_rows(field.reset_index(drop=True), selection)
+    return trends(chosen, ratios[chosen.index], from_first=False)
+
+
+# The roofline of one commit on one device.
+
+
+@dataclass(frozen=True)
+class Roofline:
+    device: str
+    # One row for each kernel, as `analysis.roofline.place` gives it.
+    points: pd.DataFrame
+    # Only those of the points' types.
+    peaks: list[Peak]
+    # Selected kernels whose time is missing or doubted.
+    left_out: int
+
+    @property
+    def dtypes(self) -> list[str]:
+        return analysis.types_of(self.points)
+
+    @property
+    def without_peak(self) -> list[str]:
+        return [dtype for dtype in self.dtypes if dtype not in {p.dtype for p in self.peaks}]
+
+    @property
+    def median_shares(self) -> dict[str, float]:
+        """Each backend's median share of the ceiling, the highest first."""
+        medians = self.points.groupby("backend")["share"].median().dropna()
+        return dict(medians.sort_values(ascending=False))
+
+    @property
+    def type_groups(self) -> list[tuple[str, ...]]:
+        """The types that share a ceiling, the group with the most kernels first."""
+        groups = [line.dtypes for line in analysis.ceilings(self.peaks)]
+        groups += [(dtype,) for dtype in self.without_peak]
+        return sorted(groups, key=lambda group: -self.points["dtype"].isin(group).sum())
+
+
+def load_roofline(store: Store, runs: pd.DataFrame, selection: Selection) -> Roofline:
+    """`runs` are those of one commit, or have a `file` column, by which they are kept apart."""
+    devices = runs["device"].unique().tolist()
+    if len(devices) != 1:
+        raise InputError(
+            f"A roofline is of one device, and these results are of {', '.join(devices)}. "
+            "Choose one with --device."
+        )
+    results = load_results(store, runs, Selection())
+    with store.read() as connection:
+        require_known_backends(selection, queries.read_names(connection, "backend"))
+        measured = queries.read_measured_peaks(connection, devices[0], runs["run_key"].max())
+    # The ceilings come from all results, so that a filter does not move them.
+    peaks = listed_peaks(devices[0]) or analysis.raise_to_best(measured, usable(results))
+    selected = select_rows(results, selection)
+    sources = dict(zip(runs["run_key"], runs.get("file", runs["commit"]), strict=True))
+    selected = selected.assign(source=selected["run_key"].map(sources))
+    timed = usable(selected)
+    points = analysis.place(analysis.one_time_each(timed), peaks)
+    dtypes = analysis.types_of(points)
+    peaks = [peak for dtype in dtypes for peak in peaks if peak.dtype == dtype]
+    kernel = ["problem", "backend", "variant", "source"]
+    left_out = len(selected.drop_duplicates(kernel)) - len(points.drop_duplicates(kernel))
+    return Roofline(devices[0], points, peaks, left_out)

@@ -1,0 +1,68 @@
+"""Links to the dashboard and to commits, and commands that run a kernel again."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from urllib.parse import parse_qs, urlencode
+
+from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.settings import load_settings
+
+# Links into the dashboard, and commands that run a kernel again.
+
+
+_NO_DASHBOARD = "none"
+Parameters = Mapping[str, str | Iterable[str] | None]
+
+
+def page_path(page: str, parameters: Parameters) -> str:
+    """Such as `compare?base=…&head=…`. Empty parameters are left out; lists are repeated."""
+    query = urlencode({key: value for key, value in parameters.items() if value}, doseq=True)
+    return f"{page}?{query}" if query else page
+
+
+def page_url(page: str, parameters: Parameters) -> str:
+    """Empty where the settings say that there is no dashboard."""
+    base = load_settings().base_url
+    return "" if base == _NO_DASHBOARD else f"{base}/{page_path(page, parameters)}"
+
+
+def narrowed(url: str, parameters: Parameters) -> str:
+    """A page's link with these parameters in place of its own of the same names."""
+    page, _, query = url.partition("?")
+    return page_path(page, {**parse_qs(query), **parameters})
+
+
+def reproduce_command(problem: str, backend: str, variant: str, *, on_cpu: bool = False) -> str:
+    """It stores into a scratch file, so that trying a kernel adds nothing to the history."""
+    return _command("collect", problem, backend, variant, "--device", "cpu" if on_cpu else "gpu")
+
+
+def build_command(problem: str, backend: str, variant: str, target: str) -> str:
+    return _command("build", problem, backend, variant, "--target", target)
+
+
+def _command(name: str, problem: str, backend: str, variant: str, *where: str) -> str:
+    words = ["kernwatch", name, "--problem", problem, "--backend", backend]
+    if variant != DEFAULT_VARIANT:
+        words += ["--variant", variant]
+    return shlex.join([*words, *where, "--db", "scratch.duckdb"])
+
+
+# Links to the commits of the project under test.
+
+
+_KNOWN = {
+    "iree": "https://github.com/iree-org/iree",
+    "triton": "https://github.com/triton-lang/triton",
+    "wave": "https://github.com/iree-org/wave",
+}
+
+
+def source_url(project: str, commit: str, base: str | None = None) -> str | None:
+    """Of a commit, or of the range from `base`. GitHub, GitLab and Gitea take the same paths."""
+    home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(project.lower(), "")
+    if not home.startswith(("https://", "http://")):
+        return None
+    path = f"compare/{base}...{commit}" if base and base != commit else f"commit/{commit}"
+    return f"{home.rstrip('/')}/{path}"

@@ -1,0 +1,1 @@
+"""Building, checking and timing kernels. Nothing here knows of a store."""

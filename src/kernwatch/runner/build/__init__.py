@@ -1,0 +1,1 @@
+"""Building kernels, with no GPU."""

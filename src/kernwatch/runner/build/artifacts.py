@@ -1,0 +1,93 @@
+"""What the build cache still has of a stored result, and how to build it again."""
+
+import gzip
+import json
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernwatch.backends.assembly import ASSEMBLY_FILE
+from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
+from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.run import Measurement
+from kernwatch.runner.build import cache
+from kernwatch.runner.releases import NIGHTLY_LINKS, Release, release_of
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    # A kernwatch command that builds the kernel into this machine's cache.
+    rebuild: str
+    # The rest is None where the build was evicted, or made on another machine.
+    folder: Path | None = None
+    # None also for a build that failed.
+    assembly: str | None = None
+    # MLIR for IREE and Wave; for other backends, the text that they give as their source.
+    source: str | None = None
+    # For MLIR: the compiler's own command, which expects the source in source.mlir.
+    compile_command: str | None = None
+
+
+def find_artifacts(result: Measurement, target: str, root: Path | None = None) -> Artifacts:
+    """`target` is the run's. `root` is a built folder's `kernels`, in place of the cache."""
+    rebuild = rebuild_command(result, target)
+    name = result.artifact or cache.entry_name(result, target)
+    folder = (root or cache.cache_root()) / name
+    # An imported run file may name anything.
+    recipe = _unpack(folder / cache.RECIPE_FILE) if name.isalnum() else None
+    if recipe is None:
+        return Artifacts(rebuild)
+    given, command = json.loads(recipe), None
+    source = given["source"]
+    if (folder / SOURCE_FILE).exists():
+        source = (folder / SOURCE_FILE).read_text(encoding="utf-8")
+        dump = "--iree-hal-dump-executable-files-to=dump"
+        command = shlex.join(
+            ["iree-compile", SOURCE_FILE, *given["flags"], dump, "-o", MODULE_FILE]
+        )
+    return Artifacts(rebuild, folder, _unpack(folder / ASSEMBLY_FILE), source, command)
+
+
+def rebuild_command(result: Measurement, target: str) -> str:
+    """With the result's own IREE release, where it names one. It stores into a scratch file."""
+    if release := _release(result):
+        words = ["backfill", str(release), "--again"]
+        words += ["--find-links", NIGHTLY_LINKS] * (not release.final)
+    else:
+        words = ["build"]
+    words += ["--target", target, "--problem", result.problem, "--backend", result.backend]
+    if result.variant != DEFAULT_VARIANT:
+        words += ["--variant", result.variant]
+    return shlex.join(["kernwatch", *words, "--db", "scratch.duckdb"])
+
+
+def install_command(result: Measurement) -> str | None:
+    """A release's compiler calls itself by its last nightly, a version that pip's index lacks."""
+    if (release := _release(result)) is None:
+        return None
+    links = ["--find-links", NIGHTLY_LINKS] * (not release.final)
+    return shlex.join(["pip", "install", f"iree-base-compiler=={release}", *links])
+
+
+def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
+    """What would surprise someone who runs the `rebuild_command` of these."""
+    caveats = []
+    for result in results:
+        if not _release(result):
+            versions = ", ".join(f"{name} {version}" for name, version in result.toolchain.items())
+            caveats.append(f"It takes the same compiler ({versions}); --toolchain chooses one.")
+        if result.status == "build_failed":
+            caveats.append("The build that failed will fail again, and its source is then kept.")
+    return list(dict.fromkeys(caveats))
+
+
+def _release(result: Measurement) -> Release | None:
+    return release_of(result.toolchain) if result.backend == "iree" else None
+
+
+def _unpack(path: Path) -> str | None:
+    try:
+        return gzip.decompress(path.read_bytes()).decode()
+    except (OSError, EOFError):
+        return None

@@ -1,0 +1,331 @@
+"""Building kernels side by side. No build runs while kernels are timed.
+
+IREE emits PTX, and the driver compiles it when a module is loaded, which takes longer than checking
+and timing the kernel. The driver keeps the result on disk, so loading all modules once, side by
+side and before any timing, takes that wait out of the measuring worker.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from kernwatch.backends.base import Backend
+from kernwatch.backends.registry import backend_classes, get_backend
+from kernwatch.errors import JobError
+from kernwatch.model.device import (
+    KNOWN_TARGETS,
+    Card,
+    missing_type,
+    parse_target,
+    unknown_target,
+    vendor_of,
+)
+from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
+from kernwatch.model.metric import count_of, format_duration
+from kernwatch.model.problem import parse_problem
+from kernwatch.model.run import Measurement
+from kernwatch.runner.build import cache
+from kernwatch.runner.measure import host
+from kernwatch.runner.progress import Budget, Progress
+from kernwatch.runner.toolchains import Toolchains
+from kernwatch.runner.worker import Stopped, Worker, WorkerError, WorkerTimeout, run_together
+
+_BYTES_FOR_A_JOB = 2 << 30
+
+
+@dataclass(frozen=True)
+class Build:
+    """One entry for each kernel. Those with status `built` are ready to measure."""
+
+    target: str
+    entries: list[Measurement]
+    # Holds a folder for each entry's `artifact`.
+    root: Path
+
+
+def why_unsupported(kernel: Kernel, target: str) -> str | None:
+    """What can be told without asking the backend's worker."""
+    backend, problem = get_backend(kernel.backend), kernel.problem
+    if vendor_of(target) not in backend.vendors:
+        return f"{kernel.backend} does not run on {target}"
+    if problem.op not in backend.ops:
+        return f"{kernel.backend} has no {problem.op}"
+    if problem.op == "attention" and problem.dtype == "i8":
+        return "softmax has no integer form"
+    return missing_type(problem.dtype, target) or missing_type(problem.output.dtype, target)
+
+
+def has_source(backend: str) -> bool:
+    """False for a library, which has nothing to build ahead of time."""
+    return type(get_backend(backend)).source is not Backend.source
+
+
+def build_kernels(
+    kernels: Sequence[Kernel],
+    target: str,
+    toolchains: Toolchains,
+    progress: Progress,
+    *,
+    timeout: float,
+    jobs: int | None = None,
+    root: Path | None = None,
+    make_pool: "Callable[[Order], Pool] | None" = None,
+    deadline: float = math.inf,
+) -> Build:
+    """`root` replaces the shared cache; an empty folder there makes every build cold.
+
+    After `deadline`, on `time.monotonic`, it stops as soon as it has built anything, and leaves
+    the other kernels out.
+    """
+    root = root or cache.cache_root()
+    pool = (make_pool or Pool)(Order(target, root, toolchains, progress, timeout, jobs, deadline))
+    waiting = []
+    for kernel in kernels:
+        if reason := why_unsupported(kernel, target):
+            pool.done[kernel] = Measurement.of(kernel, "unsupported", reason=reason)
+        elif not has_source(kernel.backend):
+            pool.done[kernel] = Measurement.of(kernel, "built")
+        else:
+            toolchains.ensure(kernel.backend)
+            waiting.append(kernel)
+    if waiting:
+        root.mkdir(parents=True, exist_ok=True)
+        pool.run(waiting)
+        cache.prune(root)
+    # Equal kernels may differ in their tags, which are labels.
+    entries = [replace(pool.done[k], tags=list(k.tags)) for k in kernels if k in pool.done]
+    return Build(target, entries, root)
+
+
+def compiler_versions(backend: str, target: str, toolchains: Toolchains) -> dict[str, str]:
+    with start_builder(backend, target, toolchains) as worker:
+        return dict(worker.call("versions", timeout=60))
+
+
+def affordable_jobs() -> int:
+    return min(host.usable_cores(), max(1, host.free_memory() // _BYTES_FOR_A_JOB))
+
+
+def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
+    """A backend's `JobError` is about its toolchain and not this kernel, so it ends the job."""
+    kind, _, message = str(error).partition(": ")
+    if kind == JobError.__name__:
+        raise JobError(f"Cannot build with {kernel.backend}. {message}") from error
+    status = "timeout" if isinstance(error, WorkerTimeout) else "build_failed"
+    return Measurement.of(kernel, status, reason=f"while building, {error}", log=error.log)
+
+
+def start_builder(
+    backend: str, target: str, toolchains: Toolchains, stop: threading.Event | None = None
+) -> Worker:
+    toolchain = toolchains.ensure(backend)
+    try:
+        return Worker(
+            "kernwatch.runner.build.cache:Builder",
+            backend_classes()[backend],
+            target,
+            python=toolchain.python,
+            environment=get_backend(backend).environment(target),
+            stop=stop,
+        )
+    except WorkerError as error:
+        raise JobError(
+            f"Cannot build with {backend} in the toolchain {toolchain.name}: {error}. Repair that, "
+            "or name the other backends with --backend."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Order:
+    """How a pool is to build."""
+
+    target: str
+    root: Path
+    toolchains: Toolchains
+    progress: Progress
+    timeout: float
+    jobs: int | None
+    deadline: float = math.inf
+
+
+class _StopWhen(threading.Event):
+    def __init__(self, condition: Callable[[], bool]) -> None:
+        super().__init__()
+        self._condition = condition
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._condition()
+
+
+class Pool:
+    """Builds on this machine."""
+
+    def __init__(self, order: Order) -> None:
+        self._order, self._progress = order, order.progress
+        self._stop = _StopWhen(lambda: bool(self._cached) and time.monotonic() > order.deadline)
+        self._queues: list[tuple[str, deque[Kernel]]] = []
+        self._cached: list[bool] = []
+        self.done: dict[Kernel, Measurement] = {}
+
+    def run(self, kernels: Sequence[Kernel]) -> None:
+        started = time.monotonic()
+        self._progress.begin(f"Building for {self._order.target}", len(kernels))
+        try:
+            self._build(kernels)
+        finally:
+            self._progress.end()
+        cached, built = sum(self._cached), sum(kernel in self.done for kernel in kernels)
+        self._progress.say(
+            f"Building {count_of(built, 'kernel')} took "
+            f"{format_duration(time.monotonic() - started)}; "
+            f"{cached:,} {'was' if cached == 1 else 'were'} cached."
+        )
+
+    def _build(self, kernels: Sequence[Kernel]) -> None:
+        self._queues = [(name, deque(run)) for name, run in groupby(kernels, lambda k: k.backend)]
+        jobs = self._order.jobs or affordable_jobs()
+        run_together([self._work] * min(jobs, len(kernels)), self._stop)
+
+    def _work(self) -> None:
+        order = self._order
+        for backend, queue in self._queues:
+            while queue:
+                with start_builder(backend, order.target, order.toolchains, self._stop) as worker:
+                    self._drain(queue, worker)
+
+    def _drain(self, queue: deque[Kernel], worker: Worker) -> None:
+        """Until the queue is empty or the worker is gone."""
+        while not self._stop.is_set():
+            try:
+                kernel = queue.popleft()
+            except IndexError:
+                return
+            try:
+                result, cached = worker.call(
+                    "build", kernel, str(self._order.root), timeout=self._order.timeout
+                )
+            except WorkerError as error:
+                self._record(kernel, failed_build(kernel, error))
+                return
+            self._cached.append(cached)
+            self._record(kernel, result)
+        raise Stopped
+
+    def _record(self, kernel: Kernel, result: Measurement) -> None:
+        self.done[kernel] = result
+        self._progress.advance(result)
+
+
+# Building in batches, so that a time budget shorter than the builds still measures something.
+
+
+class Backlog:
+    """The kernels that are still to be built, in the order in which they are to be timed.
+
+    `build` takes kernels and a deadline, and leaves out those that it did not reach.
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        build: Callable[[Sequence[Kernel], float], Build],
+        budget: Budget,
+    ) -> None:
+        self.kernels, self._build, self._budget = list(kernels), build, budget
+
+    def build_next(self) -> Build:
+        """As many as half of the time left allows: with no budget, all."""
+        build = self._build(self.kernels, time.monotonic() + self._budget.left / 2)
+        built = {entry.kernel: entry for entry in build.entries}
+        entries, waiting = [], list[Kernel]()
+        for kernel in self.kernels:
+            # A library's kernels are always ready, and must not overtake those still unbuilt.
+            if kernel in built and (has_source(kernel.backend) or not waiting):
+                entries.append(built[kernel])
+            else:
+                waiting.append(kernel)
+        self.kernels = waiting
+        return Build(build.target, entries, build.root)
+
+
+# Whether a target that the user typed exists.
+
+
+_PROBE = "gemm-64x64x64-nn-f32-f32-f32"
+# IREE builds for any NVIDIA name that it does not know as for sm_80, so it is no judge of those.
+_COMPILERS = {"amd": ("iree", "triton"), "nvidia": ("triton",)}
+
+
+def require_target(
+    text: str, backends: Sequence[str], toolchains: Toolchains, timeout: float
+) -> str:
+    """One that is not listed counts if an installed compiler builds a small GEMM for it."""
+    target = parse_target(text)
+    if target in KNOWN_TARGETS:
+        return target
+    compilers = _COMPILERS[vendor_of(target)]
+    probes = [
+        Kernel(parse_problem(_PROBE), name, DEFAULT_VARIANT, ())
+        for name in [name for name in compilers if name in backends] or compilers
+        if name in backends or toolchains.installed(name)
+    ]
+    build = build_kernels(probes, target, toolchains, Progress(), timeout=timeout)
+    if any(entry.status == "built" for entry in build.entries):
+        return target
+    raise unknown_target(target, "".join(f" {e.backend}: {e.reason}." for e in build.entries))
+
+
+# The last step of building IREE's kernels for NVIDIA, which needs the GPU's driver.
+
+
+# Each worker holds a context on the GPU, and is worth starting only for several modules.
+_MAX_WORKERS = 8
+_MODULES_FOR_A_WORKER = 4
+_SECONDS_FOR_A_MODULE = 60
+
+
+def needs_preloading(entry: Measurement, card: Card) -> bool:
+    return card.vendor == "nvidia" and entry.backend == "iree" and bool(entry.artifact)
+
+
+def preload(
+    entries: Sequence[Measurement],
+    root: Path,
+    card: Card,
+    toolchains: Toolchains,
+    progress: Progress,
+    seconds: float,
+) -> None:
+    """Modules that are not reached within `seconds` are compiled when they are first run."""
+    deadline = time.monotonic() + seconds
+    modules = [entry for entry in entries if needs_preloading(entry, card)]
+    workers = min(_MAX_WORKERS, host.usable_cores(), len(modules) // _MODULES_FOR_A_WORKER)
+    if workers < 2:
+        return
+    python, stop = toolchains.ensure("iree").python, threading.Event()
+
+    def load(share: Sequence[Measurement]) -> None:
+        # Whatever fails here fails again when it is measured, and is recorded then.
+        service = "kernwatch.backends.iree.device:Preloader"
+        with (
+            contextlib.suppress(WorkerError),
+            Worker(service, card, python=python, stop=stop) as worker,
+        ):
+            for entry in share:
+                if time.monotonic() > deadline:
+                    return
+                worker.call("load", str(root / str(entry.artifact)), timeout=_SECONDS_FOR_A_MODULE)
+                progress.advance(entry)
+
+    progress.begin("Compiling PTX in the driver", len(modules))
+    try:
+        run_together([partial(load, modules[first::workers]) for first in range(workers)], stop)
+    finally:
+        progress.end()

@@ -1,0 +1,389 @@
+"""A Dask cluster as the site of a job: building and measuring on its workers."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernwatch.errors import JobError
+from kernwatch.model.device import Card, Peak, listed_peaks
+from kernwatch.model.kernel import Kernel
+from kernwatch.model.run import Checkpoint, Measurement
+from kernwatch.runner.build import cache
+from kernwatch.runner.build.pool import (
+    Order,
+    Pool,
+    compiler_versions,
+    failed_build,
+    needs_preloading,
+)
+from kernwatch.runner.fleet.cluster import Cluster, Lost, Peer, Unfit
+from kernwatch.runner.fleet.roster import TRIES, Member, Roster, Seat, Session
+from kernwatch.runner.fleet.services import FleetSettings
+from kernwatch.runner.measure.lane import AnyLane, CardLost, Record, Scheduler, Shared, card_for
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.site import Site
+from kernwatch.runner.toolchains import Toolchains
+from kernwatch.runner.worker import Jobs, Stopped, WorkerError, run_as_they_come, run_together
+
+# Building on a cluster's workers, into the collector's cache.
+
+
+class FleetPool(Pool):
+    def __init__(self, order: Order, roster: Roster) -> None:
+        super().__init__(order)
+        self._roster = roster
+        self._patience = roster.patience(measuring=False)
+        self._lock = threading.Lock()
+        self._waiting: deque[Kernel] = deque()
+        self._sessions: Counter[Peer] = Counter()
+        self._losses: Counter[Kernel] = Counter()
+
+    def _build(self, kernels: Sequence[Kernel]) -> None:
+        order, backends = self._order, {kernel.backend for kernel in kernels}
+        self._roster.require(
+            {name: compiler_versions(name, order.target, order.toolchains) for name in backends}
+        )
+        # A run that could not be measured should fail before its long build.
+        self._roster.patience(measuring=True).is_met(bool(self._roster.seats()))
+        self._waiting += kernels
+        run_as_they_come(self._more, self._stop)
+
+    def _more(self) -> Jobs | None:
+        """A session for each thread that is free, as long as kernels wait."""
+        with self._lock:
+            if not self._waiting:
+                return [] if self._sessions.total() else None
+        members = self._roster.builders()
+        self._patience.is_met(bool(members or self._sessions.total()))
+        with self._lock:
+            free = sorted(
+                (
+                    (slot, number)
+                    for number, member in enumerate(members)
+                    for slot in range(self._sessions[member.peer], _slots(member))
+                ),
+            )
+            allowed = self._order.jobs or self._sessions.total() + len(free)
+            count = min(len(self._waiting), allowed - self._sessions.total())
+            chosen = [members[number] for _, number in free[:count]]
+            self._sessions.update(member.peer for member in chosen)
+            return [partial(self._serve, member, self._waiting.popleft()) for member in chosen]
+
+    def _serve(self, member: Member, first: Kernel) -> None:
+        kernel = first
+        try:
+            with closing(self._roster.session(member, self._stop)) as session:
+                while not self._stop.is_set():
+                    self._record(kernel, self._build_one(session, kernel))
+                    with self._lock:
+                        if not self._waiting:
+                            return
+                        kernel = self._waiting.popleft()
+                raise Stopped
+        except Lost as error:
+            self._roster.lose(member, error)
+            self._try_again(kernel, member, error)
+        finally:
+            with self._lock:
+                self._sessions[member.peer] -= 1
+
+    def _build_one(self, session: Session, kernel: Kernel) -> Measurement:
+        """The collector's cache is asked first, since a batch job's may be new every night."""
+        target, root = self._order.target, self._order.root
+        try:
+            named: tuple[Measurement, str | None] = session.call("name", kernel, target)
+            result, name = named
+            if name is None:
+                return result
+            if known := cache.look_up(
+                result, root / name, retry_failed=bool(self._roster.settings.pass_env)
+            ):
+                self._cached.append(True)
+                return known
+            built: tuple[Measurement, bool, cache.Files] = session.call(
+                "build", kernel, target, name
+            )
+        except WorkerError as error:
+            return failed_build(kernel, error)
+        result, cached, files = built
+        if files:
+            cache.unpack(files, root / name)
+        self._cached.append(cached)
+        return result
+
+    def _try_again(self, kernel: Kernel, member: Member, error: Lost) -> None:
+        if not isinstance(error, Unfit):
+            self._losses[kernel] += 1
+            self._progress.say(f"The worker {member} was lost while it built {kernel}: {error}.")
+        if self._losses[kernel] < TRIES:
+            with self._lock:
+                self._waiting.append(kernel)
+        else:
+            self._record(kernel, failed_build(kernel, WorkerError(f"{TRIES} workers were lost")))
+
+
+def _slots(member: Member) -> int:
+    return min(member.peer.threads, member.machine.build_jobs)
+
+
+# A lane whose card is in another machine.
+
+
+class WorkerLost(CardLost):
+    """The card may be well, but its Dask worker is gone."""
+
+
+def send_builds(session: Session, names: Collection[str], root: Path) -> None:
+    """Those that the worker's cache lacks."""
+    for name in session.call("lacking", names):
+        session.call("receive", name, cache.pack(root / name))
+
+
+class RemoteLane:
+    def __init__(self, card: Card, seat: Seat, roster: Roster, shared: Shared) -> None:
+        self.card, self.label = card, str(seat)
+        self.in_flight: Measurement | None = None
+        self.has_measured = False
+        self._seat, self._roster, self._shared = seat, roster, shared
+        self._session = roster.session(seat.member, shared.stop, on_card=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """After an error the card stays locked until `close`."""
+        try:
+            self._roster.lock(self._session, self._seat)
+            yield
+            self._session.call("unlock")
+        except Lost as error:
+            raise self._lose(error) from error
+
+    def measure(self, entry: Measurement) -> Measurement:
+        try:
+            if entry.artifact:
+                send_builds(self._session, [entry.artifact], self._shared.artifacts)
+        except Lost as error:
+            raise self._lose(error) from error
+        self.in_flight = entry
+        result: Measurement = self._ask("measure", entry)
+        self.in_flight, self.has_measured = None, True
+        if result.clock:
+            self._shared.clocks.setdefault(result.backend, result.clock)
+        return result
+
+    def checkpoint(self, phase: str, backend: str) -> Checkpoint | None:
+        checkpoint: Checkpoint | None = self._ask("checkpoint", phase, backend)
+        return checkpoint
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        clocks = dict(self._shared.clocks)
+        try:
+            return self._session.call(method, self._seat.card, clocks, *arguments)
+        except Lost as error:
+            raise self._lose(error) from error
+
+    def _lose(self, error: Lost) -> WorkerLost:
+        self._roster.lose(self._seat.member, error)
+        return WorkerLost(str(error))
+
+
+# Spreading a run's kernels over cards that come and go.
+
+
+class FleetScheduler(Scheduler):
+    def __init__(
+        self, device: str, roster: Roster, shared: Shared, record: Record, progress: Progress
+    ) -> None:
+        super().__init__((), shared, record, progress)
+        self._device, self._roster = device, roster
+        self._patience = roster.patience(measuring=True)
+        # Entries that have no card, because there is none.
+        self._homeless: list[Measurement] = []
+        self._started = False
+        self._losses: Counter[Kernel] = Counter()
+        self._false_starts: Counter[Card] = Counter()
+
+    def _run(self, entries: Sequence[Measurement]) -> None:
+        self._homeless = list(entries)
+        self._progress.begin(f"Measuring on {self._device}", len(entries))
+        try:
+            run_as_they_come(self._more, self._shared.stop)
+        finally:
+            self._progress.end()
+
+    def _more(self) -> Jobs | None:
+        """A lane for each card that has none."""
+        if self._is_done():
+            return None
+        with self._changed:  # Before the seats, which are stale for a card that is lost meanwhile.
+            served = set(self._queues)
+        seats = {card: seat for card, seat in self._roster.seats().items() if card not in served}
+        self._patience.is_met(bool(seats or served))
+        if not seats or self._is_done():
+            return []
+        lanes = [RemoteLane(card, seat, self._roster, self._shared) for card, seat in seats.items()]
+        with self._changed:
+            self._share_out(list(seats))
+        for lane in lanes if self._started else ():
+            self._progress.say(f"{lane.label} joins the run.")
+        self._started = True
+        return [partial(self._serve, lane) for lane in lanes]
+
+    def _is_done(self) -> bool:
+        with self._changed:
+            return not self._homeless and not any(self._queues.values())
+
+    def _share_out(self, new: Sequence[Card]) -> None:
+        waiting, self._homeless = self._homeless, []
+        self._queues.update({card: deque() for card in new})
+        self._assign(waiting)
+        self._changed.notify_all()
+
+    def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
+        """An idle lane holds no lock: whoever waits for it may hold another lane's card."""
+        assert isinstance(lane, RemoteLane)
+        with lane.locked():
+            super()._work_through(lane, queue)
+
+    def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
+        assert isinstance(lane, RemoteLane)
+        lane.close()  # Before another worker that sees this card can take it.
+        worker_died = isinstance(reason, WorkerLost) and not isinstance(reason.__cause__, Unfit)
+        with self._changed:
+            orphans = self._queues[lane.card]
+            self._progress.say(f"{lane.label} is lost ({reason}); its kernels are tried again.")
+            if worker_died and lane.in_flight:
+                self._blame_kernel(lane, orphans)
+            elif worker_died and not lane.has_measured:
+                self._false_starts[lane.card] += 1
+            if not isinstance(reason, WorkerLost) or self._false_starts[lane.card] == TRIES:
+                self._roster.retire(lane.card, f"{lane.label} cannot be used: {reason}.")
+            del self._queues[lane.card]
+            if self._queues:
+                self._assign(orphans)
+            else:
+                self._homeless += orphans
+            self._changed.notify_all()
+
+    def _blame_kernel(self, lane: RemoteLane, queue: deque[Measurement]) -> None:
+        entry = queue[0]
+        self._losses[entry.kernel] += 1
+        if self._losses[entry.kernel] == TRIES:
+            reason = f"{TRIES} workers were lost while they ran it"
+            result = replace(entry, status="run_failed", reason=reason, card=lane.card.uuid)
+            self._record(result)
+            queue.popleft()
+            self._progress.advance(result)
+
+
+# A Dask cluster as the site of a job.
+
+
+@contextmanager
+def open_fleet(
+    address: str, settings: FleetSettings, *, on_cpu: bool, wait: float, say: Callable[[str], None]
+) -> Iterator["Fleet"]:
+    """The cluster is this collector's alone within the block."""
+    with closing(Cluster(address, wait)) as cluster:
+        cluster.take_turn(say)
+        yield Fleet(Roster(cluster, settings, on_cpu, say))
+
+
+class Fleet(Site):
+    """Call `choose_cards` first."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+
+    def choose_cards(self, model: str | None) -> list[Card]:
+        return self._roster.choose(model)
+
+    def pool(self, order: Order) -> Pool:
+        return FleetPool(order, self._roster)
+
+    def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
+        if listed_peaks(card.device):
+            return []
+        for _ in range(TRIES):
+            seat = next(iter(self._seats().values()))
+            session = self._roster.session(seat.member, threading.Event(), on_card=True)
+            try:
+                with closing(session):
+                    self._roster.lock(session, seat)
+                    return list(session.call("peaks", seat.card, dtypes))
+            except Lost as error:
+                self._roster.lose(seat.member, error)
+        raise JobError(
+            f"{TRIES} workers were lost while they measured the peaks of {card.device}. "
+            f"`kernwatch doctor` on {seat.member.machine.name} tells more."
+        )
+
+    def runtime(self, backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
+        """Known only if every host with a card has the same."""
+        answers = []
+        for member in {s.member.machine.name: s.member for s in self._seats().values()}.values():
+            try:
+                with closing(self._roster.session(member, threading.Event())) as session:
+                    answers.append(session.call("runtime", backend, target))
+            except Lost:
+                return None  # Timing its kernels deals with the worker.
+        return answers[0] if all(answer == answers[0] for answer in answers) else None
+
+    def measure(
+        self,
+        entries: Sequence[Measurement],
+        cards: Sequence[Card],
+        shared: Shared,
+        record: Record,
+        progress: Progress,
+    ) -> None:
+        FleetScheduler(cards[0].device, self._roster, shared, record, progress).run(entries)
+
+    def _seats(self) -> dict[Card, Seat]:
+        patience = self._roster.patience(measuring=True)
+        while not patience.is_met(bool(seats := self._roster.seats())):
+            time.sleep(0.2)
+        return seats
+
+    def preload(
+        self,
+        entries: Sequence[Measurement],
+        card: Card,
+        shared: Shared,
+        progress: Progress,
+        seconds: float,
+    ) -> None:
+        """Once on each host, whose cards share the driver's cache, and before any of them times."""
+        if not (modules := [entry for entry in entries if needs_preloading(entry, card)]):
+            return
+        deadline = time.monotonic() + seconds
+        seats, stop = self._seats(), threading.Event()
+        hosts: dict[str, tuple[Seat, list[Measurement]]] = {}
+        for entry in modules:
+            seat = seats[card_for(entry.problem, list(seats))]
+            hosts.setdefault(seat.member.machine.name, (seat, []))[1].append(entry)
+
+        def load(seat: Seat, share: list[Measurement]) -> None:
+            try:
+                with closing(self._roster.session(seat.member, stop, on_card=True)) as session:
+                    send_builds(session, [str(entry.artifact) for entry in share], shared.artifacts)
+                    self._roster.lock(session, seat)
+                    session.call("preload", share, seat.card, deadline - time.monotonic())
+            except Lost as error:  # Its modules are compiled when they are first run.
+                self._roster.lose(seat.member, error)
+            for entry in share:
+                progress.advance(entry)
+
+        progress.begin("Compiling PTX in the drivers", len(modules))
+        try:
+            run_together([partial(load, *host) for host in hosts.values()], stop)
+        finally:
+            progress.end()

@@ -1,0 +1,281 @@
+"""The measuring worker: checks and times one backend's kernels on one card."""
+
+import gc
+import statistics
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernwatch.backends.base import Launch, Unsupported
+from kernwatch.backends.hip_library import mapped_hip_libraries
+from kernwatch.backends.registry import instantiate
+from kernwatch.backends.torch import ops
+from kernwatch.model.device import Card
+from kernwatch.model.kernel import Kernel, digest
+from kernwatch.model.metric import format_bytes
+from kernwatch.model.problem import Problem, make_problem
+from kernwatch.model.run import Checkpoint, Measurement, now
+from kernwatch.runner.measure import gpus, host, sampling
+from kernwatch.runner.measure.check import (
+    Check,
+    Checker,
+    bytes_needed,
+    is_poisoned,
+    make_inputs,
+    poison,
+)
+from kernwatch.runner.measure.clocks import After, Call, open_card
+from kernwatch.runner.measure.sampling import LostEvents, NoEvents
+from kernwatch.runner.worker import describe, shorten
+
+# Fixed torch kernels that are bound by arithmetic, by memory and by launching. Changing them
+# needs a new model.run.METHOD.
+_CANARIES = {
+    "cpu": {"compute": (512, 512, 512), "memory": (1, 2048, 2048), "launch": (16, 16, 16)},
+    "gpu": {"compute": (2048, 2048, 2048), "memory": (1, 8192, 8192), "launch": (64, 64, 64)},
+}
+# How the BLAS libraries say, through torch, that they have no kernel for a problem.
+_LIBRARY_REFUSALS = ("STATUS_NOT_SUPPORTED", "not supported for ROCm")
+_STATIC_INPUTS = "it copies an input when it is loaded, which is not in its time"
+_UNCHECKABLE = (
+    "its calls cannot be told from ones that do nothing, since it copies both an input and its "
+    "output. Have `call` read the given inputs, or return its output buffer"
+)
+
+
+class _Failed(Exception):
+    """The kernel cannot run, but has left the worker in order."""
+
+    def __init__(self, status: str, reason: str, log: str | None = None) -> None:
+        self.status, self.reason, self.log = status, reason, log
+
+
+class Bench:
+    """For each kernel call `check`, and then `time` if that gave `ok`.
+
+    An exception ends the worker, since it may leave the device in any state.
+    """
+
+    def __init__(
+        self, backend: str, card: Card, clock: str | None, profiler_fault: str | None = None
+    ) -> None:
+        """No profile is opened with another `clock`, or with a known `profiler_fault`."""
+        self._backend, self._card = instantiate(backend), card
+        self._clocks = open_card(card)
+        self._versions = self._backend.runtime_versions()
+        self._default_blas = torch.backends.cuda.preferred_blas_library()
+        # None until the first kernel shows whether the profiler sees this backend.
+        self._clock = "host" if card.vendor == "cpu" else clock
+        self._profiler_fault = profiler_fault
+        if self._clock not in (None, "profiler"):
+            self._profiler_fault = f"the {self._clock} clock is in use"
+        self._profiler_fault = self._profiler_fault or self._clocks.start_profiler()
+        self._loaded: tuple[Launch, Checker] | None = None
+        self._checkable = True
+
+    def check(self, planned: Measurement, folder: str | None) -> Measurement:
+        self._release()
+        result = replace(
+            planned,
+            card=self._card.uuid,
+            driver=self._card.driver or None,
+            toolchain=self._versions | planned.toolchain,
+        )
+        if shortage := self._memory_shortage(planned.kernel.problem):
+            return replace(result, status="run_failed", reason=shortage)
+        try:
+            verdict, note = self._first_calls(planned.kernel, Path(folder) if folder else None)
+        except _Failed as failure:
+            return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
+        return replace(_judged(result, verdict), note=note)
+
+    def time(self, checked: Measurement, clock: str | None = None) -> Measurement:
+        """Checks each call too. `clock` is this backend's, if another worker has settled that."""
+        assert self._loaded is not None
+        launch, checker = self._loaded
+        fallback = "events" if self._backend.on_torch_stream else "host"
+        clock, suspect = clock or self._clock, None if self._checkable else _UNCHECKABLE
+        clock = fallback if clock == "events" else clock
+        try:
+            timing = self._time(launch.call, clock or "profiler", self._record)
+        except LostEvents as error:
+            timing = self._time(launch.call, fallback, self._record)
+            if clock is None and isinstance(error, NoEvents):
+                clock = fallback
+            else:
+                lost = f"{error}, so this time is from the {fallback} clock"
+                suspect = "; ".join(filter(None, [suspect, lost]))
+        checked = _judged(checked, checker.verdict())
+        if checked.status != "ok":
+            return checked
+        self._clock = clock or "profiler"
+        samples = timing.samples
+        # A library's code cannot be hashed; its version and any kernel names stand in.
+        known = self._backend.is_library and self._versions
+        stand_in = digest(samples.names, self._versions) if known else None
+        return replace(
+            checked,
+            clock=self._clock,
+            time_us=round(timing.time_us, 3),
+            samples_us=[round(time, 3) for time in samples.times_us],
+            noise=round(timing.noise, 5),
+            settled=timing.settled,
+            suspect=suspect,
+            events=len(samples.names) or None,
+            span_us=round(statistics.median(samples.spans_us), 3) if samples.names else None,
+            device_kernels=[name[:300] for name in dict.fromkeys(samples.names)],
+            code_hash=checked.code_hash or stand_in,
+        )
+
+    def checkpoint(self, phase: str) -> Checkpoint:
+        self._release()
+        torch.backends.cuda.preferred_blas_library(self._default_blas)
+        on_cpu = self._card.vendor == "cpu"
+        clock = "host" if on_cpu else "events" if self._profiler_fault else "profiler"
+        canaries = _CANARIES["cpu" if on_cpu else "gpu"]
+        if clock == "events":
+            # Canaries are compared by name, and this clock is too coarse for the smallest.
+            canaries = {f"{name} (events)": canaries[name] for name in ("compute", "memory")}
+        times = {}
+        for name, (m, n, k) in canaries.items():
+            dtype = "f32" if on_cpu else "f16"
+            problem = make_problem("gemm", {"m": m, "n": n, "k": k, "dtype": dtype})
+            inputs = make_inputs(problem, self._card.torch_device, seed=0)
+            try:
+                call = ops.launch(problem, inputs, self._card).call
+                times[name] = self._time(call, clock, lambda _: None).time_us
+            except LostEvents:
+                continue
+        facts = gpus.telemetry(self._card) | {
+            "canary_clock": clock,
+            "torch": str(torch.__version__),
+        }
+        return Checkpoint(
+            card=self._card.uuid, phase=phase, time=now(), canaries_us=times, telemetry=facts
+        )
+
+    def profiler_fault(self) -> str | None:
+        return self._profiler_fault
+
+    def hip_libraries(self) -> list[str]:
+        return mapped_hip_libraries()
+
+    def _first_calls(self, kernel: Kernel, folder: Path | None) -> tuple[Check, str | None]:
+        """Load the kernel and check two calls. Gives the verdict and the result's note."""
+        # Each kernel has its own inputs, so that one which writes nothing cannot pass with the
+        # output that another left in memory.
+        seed = int(digest(str(kernel))[:8], 16)
+        note = self._load(kernel, folder, seed).note
+        if (first := self._check_call()).reason:
+            return first, note
+        if not (second := self._check_call()).reason:
+            return second, note
+        # The second call had a negated input, which a backend that repacks its inputs in `load`
+        # cannot see. Such a backend misses it in a first call too; a broken kernel does not.
+        self._load(kernel, folder, seed + 1)
+        assert self._loaded is not None
+        checker = self._loaded[1]
+        checker.negate()
+        if not self._check_call().reason:
+            return second, note
+        checker.reset(alternate=False)
+        if self._check_call(self._record_and_probe).reason:
+            return second, note
+        return checker.verdict(), "; ".join(filter(None, [note, _STATIC_INPUTS]))
+
+    def _load(self, kernel: Kernel, folder: Path | None, seed: int) -> Launch:
+        self._release()
+        checker = Checker(kernel.problem, self._card.torch_device, seed)
+        self._clocks.synchronize()
+        with self._survivable(Exception):
+            launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
+        self._loaded, self._checkable = (launch, checker), True
+        return launch
+
+    def _check_call(self, after: After | None = None) -> Check:
+        assert self._loaded is not None
+        launch, checker = self._loaded
+        self._clocks.synchronize()
+        with self._survivable(torch.OutOfMemoryError):
+            self._clocks.wall_us(launch.call, after or self._record)
+            return checker.verdict()
+
+    def _record(self, result: Any) -> None:
+        assert self._loaded is not None
+        launch, checker = self._loaded
+        checker.record(launch.output(result))
+        # With inputs that never change, only this shows a call that wrote nothing.
+        if not checker.alternates and isinstance(result, torch.Tensor):
+            with torch.inference_mode():
+                poison(result)
+
+    def _record_and_probe(self, result: Any) -> None:
+        """Finds out whether overwriting the output reaches the kernel's own buffer."""
+        assert self._loaded is not None
+        self._record(result)
+        self._clocks.synchronize()
+        self._checkable = is_poisoned(self._loaded[0].output(result))
+
+    @contextmanager
+    def _survivable(self, harmless: type[Exception]) -> Iterator[None]:
+        """Turns a refusal, or an error of the kind `harmless`, into `_Failed`."""
+        try:
+            yield
+        except Unsupported as error:
+            raise _Failed("unsupported", str(error)) from None
+        except Exception as error:
+            if any(refusal in str(error) for refusal in _LIBRARY_REFUSALS):
+                raise _Failed("unsupported", describe(error)) from None
+            if not isinstance(error, harmless):
+                raise
+            self._clocks.synchronize()  # Raises if the device did not survive.
+            raise _Failed("run_failed", describe(error), shorten(traceback.format_exc())) from None
+
+    def _time(self, call: Call, clock: str, after: After) -> sampling.Timing:
+        if clock == "profiler" and self._profiler_fault:
+            raise NoEvents(self._profiler_fault)
+        gc.disable()
+        try:
+            expected_us = sampling.warm_up(partial(self._clocks.wall_us, call, after))
+            batch = partial(getattr(self._clocks, clock), call, after=after)
+            return sampling.sample(batch, expected_us)
+        finally:
+            gc.enable()
+
+    def _release(self) -> None:
+        if self._loaded is not None:
+            self._loaded = None
+            self._backend.release(self._card)
+        # IREE allocates beside torch, and cannot use what torch keeps in reserve.
+        if self._card.vendor != "cpu" and torch.cuda.memory_reserved() > 4 << 30:
+            torch.cuda.empty_cache()
+
+    def _memory_shortage(self, problem: Problem) -> str | None:
+        """Refused ahead, because Linux grants any allocation and kills the process later."""
+        needed = bytes_needed(problem)
+        if self._card.vendor == "cpu":
+            free = host.free_memory()
+        else:
+            reserve = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            free = torch.cuda.mem_get_info()[0] + reserve
+            if self._card.device.startswith("MI300A"):  # Its memory is the host's too.
+                free = min(free, host.free_memory() + reserve)
+        if needed <= free:
+            return None
+        return (
+            f"too big for memory: needs {format_bytes(needed)}, and {format_bytes(free)} are free"
+        )
+
+
+def _judged(result: Measurement, verdict: Check) -> Measurement:
+    result = replace(result, reason=verdict.reason, check_error=verdict.error)
+    if verdict.reason is None:
+        return replace(result, status="ok")
+    # An earlier round of an interleaved comparison may have left a time.
+    return replace(result, status="wrong", time_us=None, samples_us=[])

@@ -1,0 +1,245 @@
+"""The clocks, the cache flush, and trying both on known work. Imported in workers only."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.autograd.profiler import profile
+
+from kernwatch.model.device import Card
+from kernwatch.runner.measure.sampling import DeviceEvent, LostEvents, Samples, split_calls
+
+# The clocks, and the cache flush before each timed call. Imported in workers only.
+
+
+Call = Callable[[], Any]
+# Takes what a call returned, once that call is done and timed.
+After = Callable[[Any], object]
+
+_ATTEMPTS = 4
+_ROW = 4096
+_LINE_BYTES = 64
+_LINES_IN_ROW = 256
+# Some 0.5 ms, in which the host can queue a call of several launches.
+_HEAD_START_CYCLES = 1_000_000
+
+
+def open_card(card: Card) -> "Clocks":
+    if card.vendor == "cpu":
+        torch.set_num_threads(card.compute_units)
+    else:
+        torch.cuda.set_device(card.index)
+        if (found := str(torch.cuda.get_device_properties(card.index).uuid)) != card.uuid:
+            raise RuntimeError(f"the worker was to use the GPU {card.uuid}, and got {found}")
+    return Clocks(card)
+
+
+def synchronize(card: Card) -> None:
+    if card.vendor != "cpu":
+        torch.cuda.synchronize()
+
+
+def flush_bytes(card: Card) -> int:
+    """Replacement is not strictly oldest-first, so once the cache's size is not enough."""
+    return max(2 * card.llc_bytes, 0 if card.vendor == "cpu" else 256 << 20)
+
+
+class Reader:
+    """Reads a buffer through the last-level cache, in one kernel. Writing leaves dirty lines."""
+
+    def __init__(self, card: Card, size: int, *, strided: bool = True) -> None:
+        """`strided` reads one byte of each cache line, and not all."""
+        if strided:
+            shape = (max(1, size // _LINE_BYTES // _LINES_IN_ROW), _LINES_IN_ROW, _LINE_BYTES)
+            self._rows = torch.ones(shape, dtype=torch.int8, device=card.torch_device)[:, :, 0]
+        else:
+            rows = max(1, size // 4 // _ROW)
+            self._rows = torch.ones(rows, _ROW, dtype=torch.int32, device=card.torch_device)
+        self._maxima = self._rows.new_empty(len(self._rows))
+
+    def __call__(self) -> None:
+        torch.amax(self._rows, dim=1, out=self._maxima)
+
+
+def _ignore(_result: Any) -> None:
+    pass
+
+
+class Clocks:
+    """Each of `profiler`, `events` and `host` times `count` calls, each on a flushed cache."""
+
+    def __init__(self, card: Card) -> None:
+        self.synchronize = partial(synchronize, card)
+        # On gfx942 torch reduces with non-temporal loads, which the Infinity Cache does not keep,
+        # unless each load is under 4 bytes.
+        self.flusher = Reader(card, flush_bytes(card), strided=card.vendor == "amd")
+        # A kernel that no backend has a use for, which ends each call in the profiler's trace.
+        marked = torch.zeros(1, dtype=torch.int16, device=card.torch_device)
+        self._marker = partial(torch.bitwise_not, marked, out=marked)
+        self._flush_name = self._marker_name = ""
+
+    def start_profiler(self) -> str | None:
+        """Gives why the profiler cannot be used, or None if it can.
+
+        Call it before IREE creates a device, or on ROCm it may never see IREE's kernels.
+        """
+        self.flush()
+        self._mark()
+        for attempt in range(_ATTEMPTS):
+            try:
+                events = self._trace(self._mark, attempt)
+            except RuntimeError as error:
+                return f"the profiler failed: {error}"
+            # The one marker stands among the flushes that pad the window.
+            names = [event.name for event in sorted(events)]
+            for before, name in pairwise(names):
+                if names.count(name) == 1 < names.count(before):
+                    self._flush_name, self._marker_name = before, name
+                    return None
+        return "the profiler records no device events"
+
+    def flush(self) -> None:
+        self.flusher()
+        self.synchronize()
+
+    def profiler(self, call: Call, count: int, after: After = _ignore) -> Samples:
+        def calls() -> None:
+            self._mark()
+            for _ in range(count):
+                self.flush()
+                result = call()
+                self.synchronize()
+                self._mark()
+                after(result)
+                del result
+
+        attempt = 0
+        while True:
+            try:
+                events = self._trace(calls, attempt)
+                return split_calls(events, self._flush_name, self._marker_name, count)
+            except LostEvents:
+                attempt += 1
+                if attempt == _ATTEMPTS:
+                    raise
+
+    def events(self, call: Call, count: int, after: After = _ignore) -> Samples:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        times = []
+        for _ in range(count):
+            self.flush()
+            # An idle device would record `start` at once, and then wait for the host's launch.
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+            start.record()
+            result = call()
+            end.record()
+            self.synchronize()
+            times.append(start.elapsed_time(end) * 1000)
+            after(result)
+            del result
+        return Samples(times)
+
+    def host(self, call: Call, count: int, after: After = _ignore) -> Samples:
+        times = []
+        for _ in range(count):
+            self.flush()
+            times.append(self.wall_us(call, after))
+        return Samples(times)
+
+    def wall_us(self, call: Call, after: After = _ignore) -> float:
+        start = time.perf_counter_ns()
+        result = call()
+        self.synchronize()
+        elapsed = time.perf_counter_ns() - start
+        after(result)
+        self.synchronize()
+        return elapsed / 1000
+
+    def _mark(self) -> None:
+        """Waits, so that nothing on another stream can start before the marker."""
+        self._marker()
+        self.synchronize()
+
+    def _trace(self, work: Call, attempt: int) -> list[DeviceEvent]:
+        """Events near the window's edges get lost, so both are padded, and more on each attempt."""
+        # What torch.profiler wraps. The wrapper takes seconds to import torch's compiler.
+        with profile(use_device="cuda", use_cpu=False, use_kineto=True) as window:
+            self._pad(attempt)
+            work()
+            self._pad(attempt)
+        assert window.kineto_results is not None
+        return [
+            DeviceEvent(event.start_ns(), event.duration_ns(), event.name())
+            for event in window.kineto_results.events()
+            if event.device_type() == torch._C._autograd.DeviceType.CUDA
+        ]
+
+    def _pad(self, attempt: int) -> None:
+        for _ in range(4 * 5**attempt):
+            self.flush()
+
+
+# The worker that tries the clocks and the cache flush on work whose cost is known.
+
+
+_LONG_SPIN_CYCLES = 100_000_000
+_SAMPLES = 20
+_ROUNDS = 5
+
+
+class Calibration:
+    def __init__(self, card: Card) -> None:
+        self._card, self._clocks = card, open_card(card)
+
+    def start_profiler(self) -> str | None:
+        return self._clocks.start_profiler()
+
+    def spin_us(self, clock: str, lengths_us: Sequence[int]) -> list[float]:
+        """What `clock` reads for kernels that spin for each of these times."""
+        spinner = self._spinner()
+        timed = (getattr(self._clocks, clock)(spinner(length), _SAMPLES) for length in lengths_us)
+        return [statistics.median(samples.times_us) for samples in timed]
+
+    def read_us(self, flush: bool) -> dict[str, float]:
+        """The time to read a quarter of the last-level cache: `cached`, `flushed` and `uncached`.
+
+        `uncached` needs no flush: it takes turns among buffers that no cache can hold together.
+        """
+        card, clocks = self._card, self._clocks
+        size = card.llc_bytes // 4
+        readers = [Reader(card, size) for _ in range(4 * flush_bytes(card) // size)]
+        turns = itertools.cycle(readers[1:])
+        no_flush = Reader(card, 0)
+        cases: dict[str, tuple[Reader, Call]] = {
+            "cached": (no_flush, readers[0]),
+            "flushed": (clocks.flusher if flush else no_flush, readers[0]),
+            "uncached": (no_flush, lambda: next(turns)()),
+        }
+        clock = clocks.host if card.vendor == "cpu" else clocks.events
+        times: dict[str, list[float]] = {name: [] for name in cases}
+        for _, name in itertools.product(range(_ROUNDS), cases):
+            clocks.flusher, read = cases[name]
+            times[name] += clock(read, _SAMPLES).times_us
+        # Other processes only ever add to a CPU's time.
+        typical = min if card.vendor == "cpu" else statistics.median
+        return {name: typical(values) for name, values in times.items()}
+
+    def _spinner(self) -> Callable[[int], Call]:
+        if self._card.vendor == "cpu":
+            return lambda length_us: partial(_spin_on_cpu, length_us)
+        # A spin this long is timed well by the host, whatever a launch costs.
+        long_spin = partial(torch.cuda._sleep, _LONG_SPIN_CYCLES)
+        cycles_in_us = _LONG_SPIN_CYCLES / min(self._clocks.wall_us(long_spin) for _ in range(5))
+        return lambda length_us: partial(torch.cuda._sleep, round(length_us * cycles_in_us))
+
+
+def _spin_on_cpu(length_us: int) -> None:
+    """By the thread's CPU time, which is not the clock under test."""
+    end = time.thread_time_ns() + 1000 * length_us
+    while time.thread_time_ns() < end:
+        pass

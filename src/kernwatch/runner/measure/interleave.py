@@ -1,0 +1,202 @@
+"""Timing built binaries in turns on one card, each in its own toolchain.
+
+Whatever the machine does to one of them it does to all, so their ratio is the code's. This needs
+no compiler and no store: a built folder will do.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from kernwatch.model.device import Card
+from kernwatch.model.run import Measurement
+from kernwatch.runner.measure.lane import failed, profiles, start_bench
+from kernwatch.runner.measure.sampling import median_interval
+from kernwatch.runner.toolchains import OWN, Toolchain
+from kernwatch.runner.worker import Worker, WorkerCrash, WorkerError
+
+# The range of six values is a 97% interval of their median.
+MIN_ROUNDS = 6
+MAX_ROUNDS = 24
+# Two processes on a CPU differ by several percent for as long as they live.
+_CPU_MIN_CHANGE = 0.1
+
+
+@dataclass(frozen=True)
+class Binary:
+    """An entry of a build, the `root` of that build, and the toolchain whose runtime it needs."""
+
+    entry: Measurement
+    root: Path
+    toolchain: Toolchain = OWN
+
+
+@dataclass
+class Timed:
+    # The latest outcome. Unless its status is `ok`, the binary took no further turns.
+    result: Measurement
+    # By round. A round in which the profiler lost events is missing.
+    times_us: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.result.status == "ok"
+
+    @property
+    def time_us(self) -> float | None:
+        return statistics.median(self.times_us.values()) if self.ok and self.times_us else None
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Head time over base time: the median of the rounds, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def verdict(self, min_change: float) -> str:
+        """`slower`, `faster`, `same` or `unclear`."""
+        limit = 1 + min_change
+        # The rounds stop at the first verdict, so the interval must clear more than just 1.
+        if self.value >= limit and self.low >= math.sqrt(limit):
+            return "slower"
+        if self.value <= 1 / limit and self.high <= 1 / math.sqrt(limit):
+            return "faster"
+        return "same" if 1 / limit < self.low and self.high < limit else "unclear"
+
+
+def ratio_of(head: Timed, *bases: Timed) -> Ratio | None:
+    """Round by round, against the bases' geometric mean. None if they cannot be compared."""
+    every = (head, *bases)
+    rounds = set(head.times_us).intersection(*(base.times_us for base in bases))
+    if not all(timed.ok for timed in every) or len({timed.result.clock for timed in every}) > 1:
+        return None
+    if len(rounds) < MIN_ROUNDS:
+        return None
+    ratios = [
+        head.times_us[turn] / statistics.geometric_mean(base.times_us[turn] for base in bases)
+        for turn in rounds
+    ]
+    return Ratio(statistics.median(ratios), *median_interval(ratios))
+
+
+def smallest_change(card: Card, wanted: float) -> float:
+    """`wanted`, or more where interleaving cannot resolve so little."""
+    return max(wanted, _CPU_MIN_CHANGE) if card.vendor == "cpu" else wanted
+
+
+class Interleaver:
+    """Keeps its workers from one comparison to the next, since starting one takes seconds.
+
+    Use it in one thread, and close it. It holds `turn` for each comparison, and not between them.
+    """
+
+    def __init__(
+        self,
+        card: Card,
+        timeout: float,
+        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+        clock: str | None = None,
+    ) -> None:
+        self._card, self._timeout, self._turn, self._clock = card, timeout, turn, clock
+        self._crashed = False
+        # By toolchain, backend, and a count that tells two binaries of one toolchain apart.
+        self._workers: dict[tuple[Path, str, int], Worker] = {}
+
+    def compare(
+        self, base: Binary, head: Binary, min_change: float
+    ) -> tuple[Timed, Timed, Ratio | None]:
+        """Take turns until the ratio has a verdict other than `unclear`, within a cap."""
+
+        def decided(timed: Sequence[Timed]) -> bool:
+            ratio = ratio_of(timed[1], timed[0])
+            return ratio is not None and ratio.verdict(min_change) != "unclear"
+
+        old, new = self.time([base, head], decided)
+        return old, new, ratio_of(new, old)
+
+    def time(
+        self,
+        binaries: Sequence[Binary],
+        enough: Callable[[Sequence[Timed]], bool] = lambda _: True,
+    ) -> list[Timed]:
+        """Check each, then time them in rounds until there are `enough` or one of them fails."""
+        with self._turn():
+            timed = self._rounds(binaries, enough)
+            if self._crashed and profiles(self._card, self._clock):
+                # It may be the profiler that crashed. All sides change clock, so they compare.
+                self.close()
+                wanted, self._clock = self._clock, "events"
+                timed = self._rounds(binaries, enough)
+                if self._crashed:
+                    self.close()
+                    self._clock = wanted
+        return timed
+
+    def _rounds(
+        self, binaries: Sequence[Binary], enough: Callable[[Sequence[Timed]], bool]
+    ) -> list[Timed]:
+        self._crashed = False
+        kinds = [(binary.toolchain.python, binary.entry.backend) for binary in binaries]
+        keys = [(*kind, kinds[:place].count(kind)) for place, kind in enumerate(kinds)]
+        for unused in self._workers.keys() - set(keys):
+            self._workers.pop(unused).close()
+        timed = [Timed(self._check(*pair)) for pair in zip(keys, binaries, strict=True)]
+        turns = list(zip(keys, timed, strict=True))
+        for number in range(MAX_ROUNDS):
+            if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
+                break
+            for key, one in turns:
+                one.result = self._call(key, one.result, "time")
+                if one.ok and not one.result.suspect:
+                    one.times_us[number] = self._time_of(one.result)
+            turns.reverse()  # So that a steady drift favours neither.
+        return timed
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, key: tuple[Path, str, int], binary: Binary) -> Measurement:
+        entry = binary.entry
+        if entry.status not in ("built", "ok"):
+            return entry
+        if key not in self._workers:
+            try:
+                python = binary.toolchain.python
+                self._workers[key] = start_bench(entry.backend, self._card, python, self._clock)
+            except WorkerError as error:
+                self._crashed |= isinstance(error, WorkerCrash)
+                reason = f"the worker of the toolchain {binary.toolchain.name} did not start"
+                return replace(failed(entry, error, f"{reason}: {error}"), status="run_failed")
+        folder = str(binary.root / entry.artifact) if entry.artifact else None
+        # A stored result names the runtime that it had then.
+        built = {name: text for name, text in entry.toolchain.items() if "runtime" not in name}
+        return self._call(key, replace(entry, toolchain=built), "check", folder)
+
+    def _call(
+        self, key: tuple[Path, str, int], entry: Measurement, method: str, *more: object
+    ) -> Measurement:
+        try:
+            done: Measurement = self._workers[key].call(method, entry, *more, timeout=self._timeout)
+        except WorkerError as error:
+            del self._workers[key]
+            self._crashed |= isinstance(error, WorkerCrash)
+            return replace(failed(entry, error, str(error)), time_us=None, samples_us=[])
+        return done
+
+    def _time_of(self, result: Measurement) -> float:
+        """Other processes only ever add to a CPU's time, so its best sample is the steadiest."""
+        on_cpu = self._card.vendor == "cpu"
+        return min(result.samples_us) if on_cpu else statistics.median(result.samples_us)

@@ -1,0 +1,341 @@
+"""Lanes: each card's share of a run, and spreading kernels over them."""
+
+import contextlib
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from kernwatch.backends.registry import backend_classes, get_backend
+from kernwatch.errors import JobError
+from kernwatch.model.device import Card
+from kernwatch.model.kernel import Kernel, digest
+from kernwatch.model.run import Checkpoint, Measurement
+from kernwatch.runner.measure.host import mask_for
+from kernwatch.runner.progress import Progress
+from kernwatch.runner.toolchains import OWN, Toolchains
+from kernwatch.runner.worker import (
+    Stopped,
+    Worker,
+    WorkerCrash,
+    WorkerError,
+    WorkerTimeout,
+    run_together,
+)
+
+# One card's share of a run. It holds one worker at a time, so nothing else of ours is on it.
+
+
+# After a cache flush, torch's idle threads would spin on the cores that the kernel needs.
+_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
+_CHECKPOINT_SECONDS = 120
+# Each costs three workers, so after this many kernels in a row the profiler stays off.
+_MAX_PROFILER_CRASHES = 3
+
+
+class CardLost(WorkerError):
+    """Not even plain torch can open the card."""
+
+
+@dataclass
+class Shared:
+    """What the lanes of one run have in common."""
+
+    toolchains: Toolchains
+    artifacts: Path
+    timeout: float
+    # Each backend's clock, once known: it is chosen once for all cards and workers.
+    clocks: dict[str, str] = field(default_factory=dict)
+    stop: threading.Event = field(default_factory=threading.Event)
+    # The user's --clock.
+    clock: str | None = None
+
+
+class Lane:
+    def __init__(self, card: Card, shared: Shared) -> None:
+        self.card, self._shared = card, shared
+        self.label = card.label
+        self._worker: Worker | None = None
+        self._backend = ""
+        self._fresh = True
+        self._broken: dict[str, WorkerError] = {}
+        # By backend: why its workers open no profile, and its latest run of profiler crashes.
+        self._profiler_faults: dict[str, str] = {}
+        self._profiler_crashes: Counter[str] = Counter()
+
+    def measure(self, entry: Measurement) -> Measurement:
+        """Whatever the kernel does, gives its result. Raises only `CardLost` and `Stopped`."""
+        backend = entry.backend
+        entry = replace(entry, card=self.card.uuid, driver=self.card.driver or None)
+        while True:
+            worker = self._worker_for(backend)
+            if worker is None:
+                error = self._broken[backend]
+                return failed(entry, error, f"the {backend} worker did not start: {error}")
+            fresh, self._fresh = self._fresh, False
+            try:
+                known = self._shared.clocks.get(backend)
+                done = self._check_and_time(worker, entry, known)
+                if done.status != "ok":
+                    return done
+                self._profiler_crashes[backend] = 0
+                if known or self._shared.clocks.setdefault(backend, str(done.clock)) == done.clock:
+                    return done
+                # Another card has settled on another clock meanwhile.
+            except WorkerError as error:
+                self.close()
+                if fresh or isinstance(error, WorkerTimeout):
+                    if retried := self._without_profiler(entry, error):
+                        return retried
+                    # Starting the next worker now tells a bad kernel from a lost card.
+                    self._worker_for(backend)
+                    return failed(entry, error, str(error))
+                # An earlier kernel may have done the damage, so this one gets a clean worker.
+
+    def checkpoint(self, phase: str, backend: str) -> Checkpoint | None:
+        """Canaries and telemetry, in the worker that the next kernel needs anyway."""
+        worker = self._worker_for(backend) or self._worker_for("torch")
+        try:
+            return worker.call("checkpoint", phase, timeout=_CHECKPOINT_SECONDS) if worker else None
+        except WorkerError:
+            self.close()
+            return None
+
+    def ask(self, backend: str, question: str) -> Any:
+        """A fact from a backend's worker; None if that does not start."""
+        worker = self._worker_for(backend)
+        return worker.call(question, timeout=_CHECKPOINT_SECONDS) if worker else None
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+        self._worker = None
+
+    def _check_and_time(self, worker: Worker, entry: Measurement, clock: str | None) -> Measurement:
+        folder = str(self._shared.artifacts / entry.artifact) if entry.artifact else None
+        # Each has its own limit, since a library may search and compile in its first call.
+        done: Measurement = worker.call("check", entry, folder, timeout=self._shared.timeout)
+        if done.status == "ok":
+            done = worker.call("time", done, clock, timeout=self._shared.timeout)
+        return done
+
+    def _without_profiler(self, entry: Measurement, error: WorkerError) -> Measurement | None:
+        """The kernel's result, as a gap in its series, if it was the profiler that crashed."""
+        backend = entry.backend
+        if not (isinstance(error, WorkerCrash) and self._profiles(backend)):
+            return None
+        fault = f"with the profiler on, {error}"
+        with contextlib.suppress(WorkerError), self._start(backend, fault) as worker:
+            done = self._check_and_time(worker, entry, "profiler")
+            self._profiler_crashes[backend] += 1
+            if self._profiler_crashes[backend] >= _MAX_PROFILER_CRASHES:
+                self._profiler_faults[backend] = fault
+            return done
+        return None
+
+    def _worker_for(self, backend: str) -> Worker | None:
+        """None if this backend cannot start although the card is well."""
+        if backend in self._broken:
+            return None
+        if self._worker is None or self._backend != backend:
+            self.close()
+            try:
+                self._worker = self._start_somehow(backend)
+            except WorkerError as error:
+                self._require_card()
+                self._broken[backend] = error
+            self._backend, self._fresh = backend, True
+        return self._worker
+
+    def _start_somehow(self, backend: str) -> Worker:
+        """A profiler that crashes twice at the start, or hangs there, stays off."""
+        if not self._profiles(backend):
+            return self._start(backend, self._profiler_faults.get(backend))
+        try:
+            with contextlib.suppress(WorkerCrash):
+                return self._start(backend)
+            return self._start(backend)
+        except (WorkerCrash, WorkerTimeout) as error:
+            fault = f"with the profiler on, {error}"
+        worker = self._start(backend, fault)
+        self._profiler_faults[backend] = fault
+        return worker
+
+    def _require_card(self) -> None:
+        try:
+            start_bench("torch", self.card, OWN.python, "host", self._shared.stop).close()
+        except WorkerError as error:
+            raise CardLost(str(error), error.log) from error
+
+    def _clock(self, backend: str) -> str | None:
+        return self._shared.clocks.get(backend) or self._shared.clock
+
+    def _profiles(self, backend: str) -> bool:
+        return backend not in self._profiler_faults and profiles(self.card, self._clock(backend))
+
+    def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
+        python, stop = self._shared.toolchains.ensure(backend).python, self._shared.stop
+        return start_bench(backend, self.card, python, self._clock(backend), stop, profiler_fault)
+
+
+def profiles(card: Card, clock: str | None) -> bool:
+    """Whether a worker on `clock` opens the profiler."""
+    return card.vendor != "cpu" and clock in (None, "profiler")
+
+
+def start_bench(
+    backend: str,
+    card: Card,
+    python: Path,
+    clock: str | None = None,
+    stop: threading.Event | None = None,
+    profiler_fault: str | None = None,
+) -> Worker:
+    return Worker(
+        "kernwatch.runner.measure.bench:Bench",
+        backend_classes()[backend],
+        replace(card, index=0),
+        clock,
+        profiler_fault,
+        python=python,
+        environment=card_environment(card) | get_backend(backend).environment(card.target),
+        stop=stop,
+    )
+
+
+def card_environment(card: Card) -> dict[str, str]:
+    """For a worker that times. It sees `card` alone, with the index 0."""
+    return _ENVIRONMENT | mask_for(card, os.environ)
+
+
+def failed(entry: Measurement, error: WorkerError, reason: str) -> Measurement:
+    status = "timeout" if isinstance(error, WorkerTimeout) else "run_failed"
+    return replace(entry, status=status, reason=reason, log=error.log or None)
+
+
+# Spreading a run's kernels over its cards.
+
+
+Record = Callable[[Measurement | Checkpoint], None]
+
+
+class AnyLane(Protocol):
+    """A `Lane`, here or on another machine."""
+
+    card: Card
+    label: str
+
+    def measure(self, entry: Measurement) -> Measurement: ...
+    def checkpoint(self, phase: str, backend: str) -> Checkpoint | None: ...
+    def close(self) -> None: ...
+
+
+def card_for(problem: str, cards: Sequence[Card]) -> Card:
+    """Rendezvous hashing: the same card every night, and only a lost card's problems move.
+
+    All backends of a problem share a card, so that they compare.
+    """
+    if len(cards) == 1:
+        return cards[0]
+    return max(
+        cards, key=lambda card: digest(problem, card.uuid, card.index * _shares_id(card, cards))
+    )
+
+
+def _shares_id(card: Card, cards: Sequence[Card]) -> bool:
+    """The partitions of one card may all report its UUID."""
+    return sum(other.uuid == card.uuid for other in cards) > 1
+
+
+class Scheduler:
+    def __init__(
+        self, cards: Sequence[Card], shared: Shared, record: Record, progress: Progress
+    ) -> None:
+        self._shared, self._record, self._progress = shared, record, progress
+        self._queues: dict[Card, deque[Measurement]] = {card: deque() for card in cards}
+        self._changed = threading.Condition()
+        self._places: dict[Kernel, int] = {}
+
+    def run(self, entries: Sequence[Measurement]) -> None:
+        """Each card keeps the order of `entries`. A change of backend means a new worker."""
+        self._places = {entry.kernel: place for place, entry in enumerate(entries)}
+        self._run(entries)
+
+    def _run(self, entries: Sequence[Measurement]) -> None:
+        lanes = [Lane(card, self._shared) for card in self._queues]
+        self._assign(entries)
+        self._progress.begin(f"Measuring on {lanes[0].card.device}", len(entries))
+        try:
+            run_together([partial(self._serve, lane) for lane in lanes], self._shared.stop)
+        finally:
+            self._progress.end()
+
+    def _assign(self, entries: Sequence[Measurement]) -> None:
+        """Shares out these and all that wait. The first of a queue is in flight, and stays."""
+        cards, waiting = list(self._queues), list(entries)
+        for queue in self._queues.values():
+            waiting += [queue.pop() for _ in range(len(queue) - 1)]
+        for entry in sorted(waiting, key=lambda entry: self._places[entry.kernel]):
+            self._queues[card_for(entry.problem, cards)].append(entry)
+
+    def _serve(self, lane: AnyLane) -> None:
+        queue = self._queues[lane.card]
+        try:
+            while self._wait_for_work(queue):
+                self._work_through(lane, queue)
+        except CardLost as error:
+            self._hand_on(lane, error)
+        finally:
+            lane.close()
+
+    def _wait_for_work(self, queue: deque[Measurement]) -> bool:
+        """An idle lane stays until all are done, in case another card is lost."""
+        with self._changed:
+            self._changed.notify_all()
+            while not queue and any(self._queues.values()):
+                if self._shared.stop.is_set():
+                    raise Stopped
+                self._changed.wait(0.5)
+            return bool(queue)
+
+    def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
+        """An entry leaves its queue only when it is recorded."""
+        middle, done, backend = len(queue) // 2, 0, queue[0].backend
+        self._checkpoint(lane, "start", backend)
+        while queue:
+            if self._shared.stop.is_set():
+                raise Stopped
+            backend = queue[0].backend
+            if done == middle > 0:
+                self._checkpoint(lane, "middle", backend)
+            result = lane.measure(queue[0])
+            with self._changed:
+                self._record(result)
+                queue.popleft()
+            self._progress.advance(result)
+            done += 1
+        self._checkpoint(lane, "end", backend)
+
+    def _checkpoint(self, lane: AnyLane, phase: str, backend: str) -> None:
+        if checkpoint := lane.checkpoint(phase, backend):
+            with self._changed:
+                self._record(checkpoint)
+            if phase == "start" and (others := checkpoint.telemetry.get("other_processes")):
+                self._progress.say(
+                    f"{lane.label} has other processes on it ({others}), which can slow "
+                    "the kernels. Choose a free one with --gpus."
+                )
+
+    def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
+        with self._changed:
+            orphans = self._queues.pop(lane.card)
+            name = lane.label
+            if not self._queues:
+                raise JobError(f"{name} cannot be used: {reason}. `kernwatch doctor` tells more.")
+            self._progress.say(f"{name} is lost ({reason}); the others take over its work.")
+            self._assign(orphans)
+            self._changed.notify_all()

@@ -1,0 +1,144 @@
+"""From a profiler's events to samples, and how many samples to take.
+
+Each call stands between a cache flush and a marker kernel; what runs from a marker to the next
+flush is the check. The profiler can lose events silently, and a partial trace must never pass for
+a time.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+# Turning a profiler's device events into the times of calls.
+
+
+class DeviceEvent(NamedTuple):
+    start_ns: int
+    duration_ns: int
+    name: str
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.duration_ns
+
+
+@dataclass
+class Samples:
+    """The times of some calls, and what the profiler saw of each, if it was the clock."""
+
+    times_us: list[float] = field(default_factory=list)
+    spans_us: list[float] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+
+class LostEvents(Exception):
+    pass
+
+
+class NoEvents(LostEvents):
+    """The profiler saw nothing of the kernel at all."""
+
+
+def split_calls(events: Iterable[DeviceEvent], flush: str, marker: str, calls: int) -> Samples:
+    """`flush` and `marker` are event names. One more marker stands before the first call."""
+    ordered = sorted(events)
+    if any(event.start_ns <= 0 and event.name != flush for event in ordered):
+        raise LostEvents("the profiler gave an event no time")
+    marks = [place for place, event in enumerate(ordered) if event.name == marker]
+    if len(marks) != calls + 1:
+        raise LostEvents(f"the profiler saw {max(0, len(marks) - 1)} of {calls} calls")
+    groups = [_after_flush(ordered[start + 1 : end], flush) for start, end in pairwise(marks)]
+    if not any(groups):
+        raise NoEvents("the profiler saw none of the kernel's events")
+    if len({tuple(sorted(event.name for event in group)) for group in groups}) > 1:
+        raise LostEvents("the profiler saw other events for some calls than for the rest")
+    if any(event.duration_ns <= 0 for group in groups for event in group):
+        raise LostEvents("the profiler gave an event no time")
+    return Samples(
+        times_us=[_busy_ns(group) / 1000 for group in groups],
+        spans_us=[
+            (max(event.end_ns for event in group) - group[0].start_ns) / 1000 for group in groups
+        ],
+        names=[event.name for event in groups[0]],
+    )
+
+
+def _after_flush(events: Sequence[DeviceEvent], flush: str) -> Sequence[DeviceEvent]:
+    places = [place for place, event in enumerate(events) if event.name == flush]
+    if len(places) != 1:
+        raise LostEvents(f"the profiler saw {len(places)} cache flushes for one call")
+    return events[places[0] + 1 :]
+
+
+def _busy_ns(events: Sequence[DeviceEvent]) -> int:
+    """The time that `events`, in order of their start, cover. Overlap counts once."""
+    busy = covered_until = 0
+    for event in events:
+        busy += max(0, event.end_ns - max(event.start_ns, covered_until))
+        covered_until = max(covered_until, event.end_ns)
+    return busy
+
+
+# How long to warm up and how many samples to take.
+
+
+WARM_UP_SECONDS = 0.03
+SAMPLING_SECONDS = 0.4
+TARGET_NOISE = 0.01
+MIN_SAMPLES = 3
+MAX_SAMPLES = 200
+_FIRST_BATCH = 20
+# Device timers tick in steps of some 30 ns, which no number of samples can refine.
+_RESOLUTION_US = 0.04
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: Samples
+    time_us: float
+    noise: float
+    settled: bool
+
+
+def warm_up(timed_call: Callable[[], float]) -> float:
+    """Call until three times in a row agree within 5%, within a cap. Gives the last time."""
+    deadline = time.monotonic() + WARM_UP_SECONDS
+    times = [timed_call()]
+    while time.monotonic() < deadline and (
+        len(times) < 3 or max(times[-3:]) > 1.05 * min(times[-3:])
+    ):
+        times.append(timed_call())
+    return times[-1]
+
+
+def sample(clock: Callable[[int], Samples], expected_us: float) -> Timing:
+    """Take batches until the median's interval is tight, or a cap is reached."""
+    started = time.monotonic()
+    affordable = int(SAMPLING_SECONDS / 4 * 1e6 / max(expected_us, 1))
+    samples = clock(max(MIN_SAMPLES, min(_FIRST_BATCH, affordable)))
+    while True:
+        times = samples.times_us
+        low, high = median_interval(times)
+        median, half_width = statistics.median(times), (high - low) / 2
+        settled = half_width <= max(TARGET_NOISE * median, _RESOLUTION_US)
+        elapsed = time.monotonic() - started
+        affordable = int((SAMPLING_SECONDS - elapsed) / elapsed * len(times))
+        count = min(len(times), affordable, MAX_SAMPLES - len(times))
+        if settled or count < MIN_SAMPLES:
+            return Timing(samples, median, half_width / median, settled)
+        batch = clock(count)
+        if sorted(batch.names) != sorted(samples.names):
+            raise LostEvents("the profiler saw other events in one batch than in another")
+        samples.times_us += batch.times_us
+        samples.spans_us += batch.spans_us
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The distribution-free 95% interval of the median; the whole range for a few values."""
+    ordered = sorted(values)
+    skipped = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values)) - 0.5))
+    return ordered[skipped], ordered[-1 - skipped]

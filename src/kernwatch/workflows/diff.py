@@ -1,0 +1,131 @@
+"""Two builds of a kernel side by side: their assembly's diff, and a zip for a compiler bug."""
+
+import difflib
+import io
+import json
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernwatch.errors import InputError
+from kernwatch.model.run import StoredResult
+from kernwatch.runner.build.artifacts import (
+    Artifacts,
+    find_artifacts,
+    install_command,
+    rebuild_caveats,
+)
+
+_SIDES = ("old", "new")
+_FACTS = (
+    *("problem", "backend", "variant", "status", "reason", "toolchain", "driver"),
+    *("code_hash", "codegen", "clock", "time_us"),
+)
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    stored: StoredResult
+    files: Artifacts
+
+    @property
+    def assembly_path(self) -> str:
+        return f"{self.name}/assembly.{'ptx' if str(self.stored.target)[:3] == 'sm_' else 's'}"
+
+
+@dataclass(frozen=True)
+class Builds:
+    old: Side
+    new: Side
+
+    @classmethod
+    def find(cls, base: StoredResult, head: StoredResult) -> "Builds":
+        if why := why_no_code(base, head):
+            raise InputError(why)
+        sides = zip(_SIDES, (base, head), strict=True)
+        return cls(*(Side(n, s, find_artifacts(s.result, str(s.target))) for n, s in sides))
+
+    @property
+    def gone(self) -> list[Side]:
+        return [side for side in (self.old, self.new) if side.files.folder is None]
+
+    def how_to_restore(self) -> tuple[str, list[str]]:
+        """A sentence on what is `gone`, and the commands that bring it back."""
+        names = " and the ".join(f"{s.name} build ({s.stored.commit[:8]})" for s in self.gone)
+        sentences = [
+            f"This machine's cache lacks the {names}: evicted, or made on another machine.",
+            *rebuild_caveats(side.stored.result for side in self.gone),
+            "To build again, which needs no GPU:",
+        ]
+        return " ".join(sentences), list(dict.fromkeys(side.files.rebuild for side in self.gone))
+
+    def diff(self) -> str | None:
+        """Unified. None unless both sides have assembly, and empty if it is equal."""
+        old, new = self.old, self.new
+        if old.files.assembly is None or new.files.assembly is None:
+            return None
+        return _unified(
+            {old.assembly_path: old.files.assembly, new.assembly_path: new.files.assembly}
+        )
+
+    def bundle(self, explanation: str | None) -> bytes:
+        files = {"README.md": self._readme(explanation), "assembly.diff": self.diff()}
+        for side in (self.old, self.new):
+            source = "source.mlir" if side.files.compile_command else "source.txt"
+            files[f"{side.name}/{source}"] = side.files.source
+            files[side.assembly_path] = side.files.assembly
+            files[f"{side.name}/error.log"] = side.stored.result.log
+            files[f"{side.name}/build.json"] = json.dumps(_facts(side.stored), indent=2)
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            for path, text in files.items():
+                if text:
+                    archive.writestr(path, text)
+        return packed.getvalue()
+
+    def _readme(self, explanation: str | None) -> str:
+        head = self.new.stored
+        lines = [f"# {head.result.kernel}, built for {head.target}", ""]
+        lines += [f"From old to new: {explanation}.", ""] if explanation else []
+        for side in (self.old, self.new):
+            result = side.stored.result
+            lines += [f"## {side.name}: {side.stored.commit}", ""]
+            lines += [f"- {name} {version}" for name, version in result.toolchain.items()]
+            lines += [f"- {result.status}: {result.reason}"] if result.reason else []
+            if command := side.files.compile_command:
+                lines += ["", f"With that compiler, in `{side.name}/`:", ""]
+                lines += [f"    {step}" for step in (install_command(result), command) if step]
+            lines += ["", "With kernwatch:", "", f"    {side.files.rebuild}", ""]
+        return "\n".join(lines)
+
+
+def why_no_code(base: StoredResult, head: StoredResult) -> str | None:
+    """None if kernwatch compiled both sides, or tried to."""
+    if all(side.target and side.result.source_hash for side in (base, head)):
+        return None
+    return (
+        f"kernwatch has no code of {head.result.kernel} on both sides. A library has no binary, "
+        "and neither has an imported time or a build that timed out."
+    )
+
+
+def _facts(stored: StoredResult) -> dict[str, object]:
+    where = {"commit": stored.commit, "run": stored.run, "target": stored.target}
+    return where | {key: getattr(stored.result, key) for key in _FACTS}
+
+
+def _unified(texts: dict[str, str]) -> str:
+    """difflib can take minutes over a long listing, so it only stands in for a missing `diff`."""
+    if shutil.which("diff") is None:
+        (old_name, old), (new_name, new) = texts.items()
+        lines = old.splitlines(keepends=True), new.splitlines(keepends=True)
+        return "".join(difflib.unified_diff(*lines, old_name, new_name))
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in zip(_SIDES, texts.values(), strict=True):
+            Path(folder, name).write_text(text, encoding="utf-8")
+        command = ["diff", "-a", "-u", *(f"--label={label}" for label in texts), *_SIDES]
+        return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8").stdout
