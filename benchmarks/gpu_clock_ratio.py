@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from kernwatch.formats.runfile import read_run_file
+from kernwatch.ops import kernel_of
 
 LIMITS_US = (20, 200)
 SIZES = ("under 20 µs", "20 to 200 µs", "over 200 µs")
@@ -21,7 +22,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_files", type=Path, nargs=2)
     first, second = (
-        {r.kernel: r for r in read_run_file(path)[-1].measurements if r.time_us and not r.suspect}
+        {
+            kernel_of(r): r
+            for r in read_run_file(path)[-1].measurements
+            if r.time_us and not r.suspect
+        }
         for path in parser.parse_args().run_files
     )
     pairs = defaultdict(list)

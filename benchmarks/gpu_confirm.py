@@ -72,7 +72,7 @@ def measure(timer: Interleaver, binaries: list[Binary]) -> list[Binary]:
     timed = timer.time(binaries, lambda now: not any(one.result.suspect for one in now))
     for binary, one in zip(binaries, timed, strict=True):
         if not one.ok or one.result.suspect:
-            sys.exit(f"{one.result.kernel}: {one.result.reason or one.result.suspect}")
+            sys.exit(f"{one.result.key}: {one.result.reason or one.result.suspect}")
         stored.append(replace(binary, entry=one.result))
     return stored
 

@@ -24,6 +24,7 @@ from kernwatch.backends.iree.mlir import signature
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.device import vendor_of
 from kernwatch.model.run import Measurement
+from kernwatch.ops import kernel_of
 from kernwatch.runner.job import read_folder, write_folder
 
 PEER = Path(iree._runtime_libs.__file__).with_name("iree-benchmark-module")
@@ -31,7 +32,7 @@ DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}
 
 
 def run_peer(entry: Measurement, root: Path, target: str, cache: str) -> bool:
-    inputs = signature(entry.kernel.problem)[:-1]
+    inputs = signature(kernel_of(entry).problem)[:-1]
     command = [
         PEER,
         f"--device={DRIVERS[vendor_of(target)]}",

@@ -19,8 +19,7 @@ def main() -> None:
     parser.add_argument("run_files", type=Path, nargs="+")
     runs = [run for path in parser.parse_args().run_files for run in read_run_file(path)][-2:]
     first, second = (
-        {r.kernel: r.time_us for r in run.measurements if r.time_us and not r.suspect}
-        for run in runs
+        {r.key: r.time_us for r in run.measurements if r.time_us and not r.suspect} for run in runs
     )
     moves = {
         kernel: max(time / second[kernel], second[kernel] / time) - 1

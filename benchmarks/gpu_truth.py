@@ -31,6 +31,7 @@ from kernwatch.backends.registry import get_backend
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement, RunData
+from kernwatch.ops import kernel_of
 from kernwatch.runner.job import read_folder
 from kernwatch.runner.measure.check import make_inputs
 from kernwatch.runner.measure.clocks import Call, open_card
@@ -62,10 +63,10 @@ def spinners(data: RunData) -> list[Call]:
 
 def loaded(results: list[Measurement], root: Path, card: Card) -> Iterator[Call]:
     for result in results:
-        inputs = make_inputs(result.kernel.problem, card.torch_device, seed=0)
+        inputs = make_inputs(kernel_of(result).problem, card.torch_device, seed=0)
         torch.cuda.synchronize()
         built = root / result.artifact if result.artifact else None
-        call = get_backend(result.backend).load(result.kernel, inputs, card, built).call
+        call = get_backend(result.backend).load(kernel_of(result), inputs, card, built).call
         for _ in range(3):
             call()
         torch.cuda.synchronize()
@@ -108,7 +109,7 @@ def summary(results: list[Measurement], times: list[float], launch_us: float) ->
         raw.append(result.time_us / theirs - 1)
         net.append(result.time_us / (theirs - launch_us * result.events) - 1)
         figures = f"{result.time_us:9.1f} {theirs:9.1f} {raw[-1]:+7.1%} {net[-1]:+7.1%}"
-        print(figures, result.kernel)
+        print(figures, kernel_of(result))
 
     def spread(differences: list[float]) -> dict:
         sizes = [abs(difference) for difference in differences]

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from kernwatch.model.kernel import digest
-from kernwatch.model.problem import make_problem
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, iso
+from kernwatch.ops import make_problem
 from kernwatch.store.ingest import ingest
 
 PROBLEMS, BACKENDS = 2000, ("iree", "triton", "torch")

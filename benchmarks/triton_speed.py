@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from kernwatch.formats.runfile import read_run_file
+from kernwatch.ops import kernel_of
 
 
 def main() -> None:
@@ -25,11 +26,11 @@ def main() -> None:
         if not ours:
             continue
         best = min(ours, key=lambda result: result.time_us)
-        pair = f"{peer.kernel.problem.op} against torch {peer.variant}"
+        pair = f"{kernel_of(peer).problem.op} against torch {peer.variant}"
         shares.setdefault(f"{pair}, our best variant", []).append(peer.time_us / best.time_us)
         for default in (result for result in ours if result.variant == "default"):
             shares.setdefault(f"{pair}, our default", []).append(peer.time_us / default.time_us)
-        print(f"{peer.time_us / best.time_us:5.0%} {best.kernel}, against torch {peer.variant}")
+        print(f"{peer.time_us / best.time_us:5.0%} {kernel_of(best)}, against torch {peer.variant}")
     for name, values in sorted(shares.items()):
         print(f"{data.run.device}, {name}: {geometric_mean(values):.0%} over {len(values)}")
 

@@ -71,7 +71,7 @@ def brief_measuring():
     def remembering(method, *given):
         return peaks(given[0], *given[1]) if method == "peaks" else survey(method, *given)
 
-    shorter = "\nimport kernwatch.measure.sampling as sampling; sampling.SAMPLING_SECONDS = 0.04"
+    shorter = "\nfrom kernwatch.runner.measure import sampling; sampling.SAMPLING_SECONDS = 0.04"
     start, _, serve = worker._BOOTSTRAP.rpartition("\nserve(")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cards, "_survey", remembering)

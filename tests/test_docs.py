@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kernwatch.formats.suites import suite_names, suite_problems
-from kernwatch.model.problem import OP_COLUMNS, OPS
+from kernwatch.ops import OP_COLUMNS, OPS
 from kernwatch.store.database import Store
 
 CHECKOUT = Path(__file__).resolve().parents[1]

@@ -9,6 +9,7 @@ import pytest
 from kernwatch.alerts.listing import alert_records, follow_ups, set_triage
 from kernwatch.analysis.codegen import explain, explain_group, fault_of
 from kernwatch.model.run import Measurement
+from kernwatch.ops import kernel_of
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows.bisect.search import bisect_statistic
 from kernwatch.workflows.bisect.state import Bisection, BisectStep
@@ -204,7 +205,7 @@ def test_a_resumed_bisection_does_not_blame_the_rounding_of_lds(monkeypatch):
         return Measurement(problem=FEW[0].problem, backend="iree", **values)
 
     line = SimpleNamespace(names=["old", "new"], identity=(), noun="release", label=str)
-    session = Bisection(line, entry({}).kernel, "gfx942", None, 60, print)
+    session = Bisection(line, kernel_of(entry({})), "gfx942", None, 60, print)
     monkeypatch.setattr(session, "binary", lambda _: SimpleNamespace(entry=entry(ROUNDED)))
     session.steps[0] = BisectStep(entry(UNROUNDED))
     with session:

@@ -11,7 +11,7 @@ from kernwatch.backends.hip_library import mapped_hip_libraries
 from kernwatch.backends.iree import IreeBackend
 from kernwatch.backends.iree.device import open_device
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import make_problem
+from kernwatch.ops import make_problem
 from kernwatch.runner.measure.gpus import list_gpus
 
 

@@ -159,8 +159,8 @@ def test_interleaving_moves_both_sides_off_a_profiler_that_crashes(machine):
     (problem,) = spread(machine, [0])
     program = f"""
 from pathlib import Path
-from kernwatch.collect.cards import visible_gpus
-from kernwatch.collect.interleave import Binary, Interleaver
+from kernwatch.runner.measure.cards import visible_gpus
+from kernwatch.runner.measure.interleave import Binary, Interleaver
 from kernwatch.model.run import Measurement
 side = Binary(Measurement(problem={problem!r}, backend="torch", status="built"), Path())
 with Interleaver(visible_gpus()[2], timeout=120) as timer:

@@ -37,7 +37,7 @@ def test_masks_apply_as_on_rocm(machine, masks, cards):
 
 def test_left_alone_iree_reaches_for_every_visible_card(machine):
     program = (
-        "import torch; from kernwatch.measure.gpus import list_gpus;"
+        "import torch; from kernwatch.runner.measure.gpus import list_gpus;"
         "from kernwatch.backends.iree.device import open_device; open_device(list_gpus()[3])"
     )
     machine.python("-c", program)
@@ -47,7 +47,8 @@ def test_left_alone_iree_reaches_for_every_visible_card(machine):
 
 
 def test_its_cards_are_no_product(machine):
-    program = "from kernwatch.measure.gpus import *; print(*{card.device for card in list_gpus()})"
+    program = "from kernwatch.runner.measure.gpus import *"
+    program += "; print(*{card.device for card in list_gpus()})"
     device = machine.python("-c", program).stdout.strip()
     assert device == "Stand-in gfx942 7CU"
     assert not listed_peaks(device)

@@ -13,7 +13,7 @@ from kernwatch.backends import Card, Kernel, Unsupported
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree import IreeBackend
 from kernwatch.model.kernel import parse_variant, variant_name
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure.check import check_output, make_inputs
 
 HALF = "gemm-512x256x2048-nn-f16-f32-f32"

@@ -15,7 +15,7 @@ from kernwatch.backends import Kernel
 from kernwatch.backends.assembly import amd_stats, ptx_stats
 from kernwatch.backends.iree import compiler
 from kernwatch.model.kernel import digest
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build import cache
 from kernwatch.runner.build.artifacts import find_artifacts
 from kernwatch.runner.build.pool import build_kernels

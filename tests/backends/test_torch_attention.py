@@ -14,8 +14,8 @@ from kernwatch.errors import InputError
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
+from kernwatch.ops import parse_problem
 from kernwatch.runner.plan import Request, make_plan
 from kernwatch.runner.toolchains import Toolchains
 from made_up import gemm, result, run

@@ -13,7 +13,7 @@ from kernwatch import paths
 from kernwatch.backends import Kernel
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.triton.compiler import VERSION_FILE
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains

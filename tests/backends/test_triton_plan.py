@@ -9,7 +9,7 @@ from kernwatch import paths
 from kernwatch.backends import Kernel, Unsupported
 from kernwatch.backends.triton.plan import TritonPlan, make_plan
 from kernwatch.model.kernel import parse_variant, variant_name
-from kernwatch.model.problem import make_problem, parse_problem
+from kernwatch.ops import make_problem, parse_problem
 
 GEMM = "gemm-4096x4096x4096-nt-f16-f32-f16"
 ATTENTION = "attention-b2-h8x2-s1024x1024-d128x128-f16"

@@ -25,7 +25,7 @@ from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.backends.wave import WaveBackend
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.kernel import parse_variant, variant_name
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure.check import check_output, make_inputs
 from kernwatch.runner.toolchains import Toolchains
 

@@ -17,7 +17,7 @@ from kernwatch.backends.triton.compiler import kernel_module
 from kernwatch.backends.triton.plan import make_plan
 from kernwatch.backends.triton.runtime import all_tensors
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure.check import check_output, make_inputs
 
 FLOATS = {

@@ -17,7 +17,7 @@ import triton
 from kernwatch.backends.triton import TritonBackend
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure.check import make_inputs
 
 STREAM = 77

@@ -142,7 +142,7 @@ def test_an_unexpected_error_shows_its_place_and_no_secret(shadow, monkeypatch):
 SIGNAL_IN_A_QUERY = """
 import os, signal, threading, duckdb
 from kernwatch.cli.main import main
-from kernwatch.query import {module}
+import kernwatch.{module} as module
 
 def long_query(*_):
     connection = duckdb.connect()
@@ -150,7 +150,7 @@ def long_query(*_):
     while True:
         connection.execute("CREATE OR REPLACE TABLE t AS SELECT sum(range) FROM range(1e8::INT)")
 
-{module}.{function} = long_query
+module.{function} = long_query
 main()
 """
 
@@ -158,8 +158,8 @@ main()
 @pytest.mark.parametrize(
     ("name", "module", "function", "stored"),
     [
-        ("SIGTERM", "importing", "add_runs", 0),
-        ("SIGHUP", "alerts", "update_alerts", 1),
+        ("SIGTERM", "workflows.importing", "add_runs", 0),
+        ("SIGHUP", "alerts.listing", "update_alerts", 1),
     ],
 )
 def test_a_signal_inside_a_query_is_3(name, module, function, stored, cli, tmp_path):

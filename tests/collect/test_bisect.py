@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kernwatch.backends import Kernel
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.interleave import Interleaver
 from kernwatch.workflows.bisect.revisions import GitLine

@@ -84,7 +84,7 @@ def test_no_ratio_across_clocks_or_from_few_rounds():
 
 
 def test_timing_in_turns_needs_no_compiler_and_no_store():
-    program = "import sys, kernwatch.collect.folder, kernwatch.collect.interleave as turns"
+    program = "import sys, kernwatch.runner.job, kernwatch.runner.measure.interleave as turns"
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
     loaded = subprocess.check_output(command, text=True).split()
     assert "kernwatch.runner.measure.interleave" in loaded

@@ -21,8 +21,8 @@ from kernwatch.cli.collecting import Collection
 from kernwatch.errors import JobError
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import Measurement
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import Build, build_kernels
 from kernwatch.runner.job import Job

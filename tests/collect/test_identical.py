@@ -9,6 +9,7 @@ from kernwatch.history.code import to_measurements
 from kernwatch.history.results import problem_results
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.run import Measurement
+from kernwatch.ops import kernel_of
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.measure.bench import Bench
 from kernwatch.runner.measure.host import cpu_card
@@ -43,7 +44,7 @@ def test_only_a_declared_library_gets_a_stand_in_hash(backend):
 @pytest.mark.parametrize("backend", ["faulty", "torch"])
 def test_a_stored_stand_in_counts_only_for_a_library(faulty, db, tmp_path, backend):
     stored = result(SMALL, backend=backend, code_hash="stand-in", toolchain={"torch": "2"})
-    build = Build(target="cpu", root=tmp_path, entries=[Measurement.of(stored.kernel, "built")])
+    build = Build(target="cpu", root=tmp_path, entries=[Measurement.of(kernel_of(stored), "built")])
     skipped = identical_entries(build, [stored], "abcd", lambda _: {"torch": "2"})
     ingest(store := Store(db), [run("c1", [stored])])
     (read,) = to_measurements(problem_results(store, list_runs(store, Scope()), SMALL))

@@ -24,7 +24,7 @@ SMALL = ["--commit", "abcd1234", "--problem", "gemm-8x8x8-nn-f32-f32-f32"]
 COLLECT = ["collect", "--device", "cpu", *SMALL]
 PRELUDE = """
 import os, subprocess, sys
-from kernwatch.collect.locks import lock_cards
+from kernwatch.runner.measure.cards import lock_cards
 from kernwatch.model.device import Card
 def cards(uuids):
     return [Card("MI300X", "gfx942", uuid=uuid) for uuid in uuids]

@@ -13,8 +13,8 @@ from kernwatch.formats.runfile import read_run_file
 from kernwatch.history.rotation import MAX_AGES, Rotation, oldest_first
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import Measurement
+from kernwatch.ops import kernel_of, parse_problem
 from kernwatch.runner.build import pool
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.measure.lane import Lane, card_for
@@ -122,7 +122,7 @@ def test_a_librarys_kernels_do_not_overtake_unbuilt_ones(tmp_path):
 
     order = [PLAN[30], PLAN[0], PLAN[1], PLAN[31]]
     waiting = pool.Backlog(order, build, Budget(3600))
-    batches = [[entry.kernel for entry in waiting.build_next().entries] for _ in range(2)]
+    batches = [[kernel_of(entry) for entry in waiting.build_next().entries] for _ in range(2)]
     assert (batches, waiting.kernels) == ([order[:2], order[2:]], [])
 
 

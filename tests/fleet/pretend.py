@@ -14,5 +14,6 @@ host.cpu_card = lambda: replace(CARD, device=os.environ["PRETEND_DEVICE"])
 services.RELEASE = os.environ.get("PRETEND_RELEASE", services.RELEASE)
 # Fewer samples, as for the commands that run in the tests' own process.
 worker._BOOTSTRAP = worker._BOOTSTRAP.replace(
-    "\nserve(", "\nfrom kernwatch.measure import sampling; sampling.SAMPLING_SECONDS = 0.04\nserve("
+    "\nserve(",
+    "\nfrom kernwatch.runner.measure import sampling\nsampling.SAMPLING_SECONDS = 0.04\nserve(",
 )

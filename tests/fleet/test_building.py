@@ -9,7 +9,7 @@ import pytest
 
 QUICK_TO_GIVE_UP = """
 from kernwatch.cli.main import main
-from kernwatch.collect.fleet import cluster
+from kernwatch.runner.fleet import cluster
 cluster._SILENT_SECONDS = 10
 main()
 """

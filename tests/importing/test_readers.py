@@ -11,6 +11,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.doubt import checked, to_results
 from kernwatch.formats.foreign.sheet import Hints, backend_in, commit_in, night_in, usual_device
+from kernwatch.ops import kernel_of
 
 END = "mean_microseconds,arithmetic_intensity,tflops,ok"
 GEMM = "gemm-64x32x16-nt-f16-f32-f16"
@@ -51,13 +52,13 @@ def results_of(name, *lines, **hints):
 )  # fmt: skip
 def test_nightly_rows_map_to_kernels(name, columns, cells, kernel):
     (result,) = results_of(name, f"index,tag,name,{columns},{END}", f"0,t,{cells},12.5,1,,True")
-    assert (str(result.kernel), result.time_us, result.tags) == (kernel, 12.5, ["t"])
+    assert (str(kernel_of(result)), result.time_us, result.tags) == (kernel, 12.5, ["t"])
 
 
 def test_a_backend_flag_renames_but_does_not_change_the_layout():
     lines = f"name,M,N,K,dtype,A,B,{END}", "rocblas,32,64,16,fp16,T,N,5,1,,True"
     (result,) = results_of("x.csv", *lines, backend="iree")
-    assert str(result.kernel) == f"{GEMM} on iree"
+    assert str(kernel_of(result)) == f"{GEMM} on iree"
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ PROFILED = [
 @pytest.mark.parametrize("header", [[f"night,{PROFILER}"], []])
 def test_dispatch_profiler(header):
     results = results_of("x.csv", *header, *(f"monday,IREE Codegen,{row}" for row in PROFILED))
-    assert [(str(r.kernel), r.status, r.time_us, r.suspect) for r in results] == [
+    assert [(str(kernel_of(r)), r.status, r.time_us, r.suspect) for r in results] == [
         ("gemm-64x32x16-nt-f16-f32-f32 on iree stages=5+tile=128x128x32", "ok", 500, None),
         ("gemm-64x32x16-nn-f16-f16-f16 on iree split_k=4", "built", None, None),
         ("gemm-b3-32x64x16-tt-f32-f32-f32 on iree", "wrong", None, None),
@@ -127,7 +128,7 @@ ATTENTION = "attention-b2-h8x4-s1000x500-d125x125"
 )
 def test_tritons_rate_gives_a_time(column, hints, kind, time_us):
     (result,) = results_of(f"{REPORT}.csv", f"{SIZES},{column}", f"{SHAPE},2.0", **hints)
-    assert (str(result.kernel), result.time_us) == (f"{ATTENTION}-{kind} on triton", time_us)
+    assert (str(kernel_of(result)), result.time_us) == (f"{ATTENTION}-{kind} on triton", time_us)
 
 
 @pytest.mark.parametrize(("column", "hints"), [("Time (ms)", {}), ("torch", {"unit": "ms"})])
@@ -155,7 +156,11 @@ def test_random_lengths_are_suspect(equal):
 
 def test_tune_gemm():
     (result,) = results_of("x.csv", "trans,M,N,K,TFLOPS,us", "TN,64,32,16,0.01,5.5")
-    assert (str(result.kernel), result.time_us, result.suspect) == (f"{GEMM} on triton", 5.5, None)
+    assert (str(kernel_of(result)), result.time_us, result.suspect) == (
+        f"{GEMM} on triton",
+        5.5,
+        None,
+    )
 
 
 def entry(time, **others):

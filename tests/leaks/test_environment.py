@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kernwatch import paths, secrecy
 from kernwatch.cli.running import Working
-from kernwatch.runner import worker as environment
+from kernwatch.runner import worker
 from kernwatch.runner.measure.host import MASKS
 from kernwatch.runner.worker import Worker
 
@@ -66,7 +66,7 @@ def inherited(variables, pass_env=()):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        passed = environment.worker_variables(environment.added_variables(pass_env))
+        passed = worker.worker_variables(worker.added_variables(pass_env))
     return {name: passed[name] for name in variables if name in passed}
 
 
@@ -82,7 +82,7 @@ def test_every_variable_that_a_backend_names_can_be_passed():
 
 
 @given(
-    st.sampled_from(["", "PYTHON", "LC_", *environment._PREFIXES]),
+    st.sampled_from(["", "PYTHON", "LC_", *worker._PREFIXES]),
     st.text(string.ascii_uppercase, min_size=9, max_size=9),
     st.sampled_from(["", "_PATH", "_DIR"]),
     st.binary(min_size=12, max_size=30).map(lambda key: base64.b64encode(b"%b." % key).decode()),
@@ -131,7 +131,7 @@ def test_a_build_commands_output_keeps_its_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKSPACE", str(tmp_path))
     monkeypatch.setenv("ANY_NAME", "f00dfacef00d")
     said = f"{tmp_path}/a.cc: f00dfacef00d is not in {os.environ['PATH']}"
-    assert environment.redact_output(said) == said.replace("f00dfacef00d", "***")
+    assert worker.redact_output(said) == said.replace("f00dfacef00d", "***")
 
 
 def test_a_withheld_variable_that_looks_meant_for_a_tool_is_named(monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from kernwatch.backends.torch.ops import torch_dtype
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure import check
 from kernwatch.runner.measure.check import Checker, check_output, make_inputs
 

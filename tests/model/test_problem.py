@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from kernwatch.errors import InputError
 from kernwatch.model.kernel import parse_variant, variant_name
-from kernwatch.model.problem import LAYOUTS, make_problem, parse_problem
+from kernwatch.ops import LAYOUTS, make_problem, parse_problem
 
 size, switch = st.integers(1, 40), st.integers(0, 1)
 dtype = st.sampled_from(["f32", "f16", "bf16", "i8", "f8E4M3FNUZ", "f8E4M3FN"])

@@ -9,9 +9,9 @@ import duckdb
 import pytest
 
 from kernwatch.formats.runfile import RunWriter, read_run_file
+from kernwatch.formats.sdpa_rename import true_variant
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import backend_pairs, load_commit_times
-from kernwatch.model.sdpa_rename import true_variant
 from kernwatch.model.selection import Selection
 from kernwatch.runner.plan import Request, make_plan
 from kernwatch.runner.toolchains import Toolchains

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains

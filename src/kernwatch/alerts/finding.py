@@ -23,8 +23,8 @@ from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.thresholds import HOST_THRESHOLD
 from kernwatch.model.alert import Alert, AlertSettings
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import iso
+from kernwatch.ops import parse_problem
 
 
 @dataclass(frozen=True)

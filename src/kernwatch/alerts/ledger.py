@@ -12,9 +12,9 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.cause import UNCONFIRMED
 from kernwatch.analysis.detect import Detection
 from kernwatch.analysis.grid import fit_grid, muted
+from kernwatch.formats.sdpa_rename import variant_in_alert_id
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.kernel import digest
-from kernwatch.model.sdpa_rename import variant_in_alert_id
 
 # Which of the alerts that were worked out afresh are old ones, and so keep their ids.
 

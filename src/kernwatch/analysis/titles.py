@@ -9,7 +9,7 @@ import pandas as pd
 from kernwatch.analysis.arrays import Array
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio, format_time
-from kernwatch.model.problem import OPS, parse_problem
+from kernwatch.ops import OPS, parse_problem
 
 MAX_CONDITIONS = 2
 MIN_KERNELS = 3

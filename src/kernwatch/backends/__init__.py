@@ -3,7 +3,7 @@
 from kernwatch.backends.base import Backend, BuildError, Code, Launch, Source, Unsupported
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Attention, Conv, Gemm
+from kernwatch.ops import Attention, Conv, Gemm
 
 __all__ = [
     "Attention",

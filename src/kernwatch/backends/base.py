@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.model.device import VENDORS, Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import OPS
+from kernwatch.ops import OPS
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,7 @@ from kernwatch.backends.torch import TorchBackend
 from kernwatch.model.device import Card
 from kernwatch.model.dtypes import FP8
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Gemm
+from kernwatch.ops import Gemm
 
 if TYPE_CHECKING:
     from torch import Tensor

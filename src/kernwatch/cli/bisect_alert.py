@@ -10,8 +10,8 @@ from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
+from kernwatch.ops import parse_problem
 from kernwatch.runner.measure.cards import visible_gpus
 from kernwatch.runner.releases import Release, release_of
 from kernwatch.store.database import Store

@@ -11,7 +11,6 @@ from kernwatch.cli.confirming import confirm_suspects
 from kernwatch.cli.output import say
 from kernwatch.cli.progress import ConsoleProgress
 from kernwatch.cli.run_summary import summarise
-from kernwatch.cli.signals import raise_if_interrupted
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.runfile import RunWriter, read_runs
 from kernwatch.history.compare import compare_commits
@@ -24,6 +23,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.job import Job, measure_run
 from kernwatch.runner.progress import Budget, OutOfTime
+from kernwatch.runner.signals import raise_if_interrupted
 from kernwatch.runner.site import HERE, Site
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
@@ -103,12 +103,12 @@ class Collection:
     def _batches(self, data: RunData, writer: RunWriter) -> Iterator[Build]:
         build = self.job.build
         while True:
-            done = {result.kernel for result in data.measurements}
-            skipped = [result for result in self.skipped if result.kernel not in done]
+            done = {result.key for result in data.measurements}
+            skipped = [result for result in self.skipped if result.key not in done]
             writer.write(*skipped)
             data.measurements += skipped
             yield build
-            if done.issuperset(self.job.unbuilt):
+            if all(kernel.key in done for kernel in self.job.unbuilt):
                 return
             say(f"There is time left for the {count_of(len(self.job.unbuilt), 'unbuilt kernel')}.")
             build = self.job.build_more()

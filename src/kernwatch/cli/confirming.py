@@ -121,7 +121,7 @@ def _located(suspect: Suspect, target: str, roots: list[Path]) -> Suspect:
     commands = dict.fromkeys(rebuild_command(entry, target) for entry in gone.values())
     lacking = (
         f"This machine's cache lacks the {' and the '.join(gone)} binary of "
-        f"{suspect.head.entry.kernel}: evicted, or built on another machine. To build again:"
+        f"{suspect.head.entry.key}: evicted, or built on another machine. To build again:"
     )
     raise JobError("\n  ".join([lacking, *commands]))
 
@@ -200,9 +200,9 @@ def settle(
         if verdicts and time.monotonic() + suspect.seconds > judges.deadline:
             break
         entry = suspect.head.entry
-        say(f"Timing {entry.kernel} on {card.label}.")
+        say(f"Timing {entry.key} on {card.label}.")
         verdicts.append(verdict := judges.judge(suspect, card).settle(suspect))
-        evidence.append(f"{entry.kernel}: {verdict.why}.")
+        evidence.append(f"{entry.key}: {verdict.why}.")
         say(f"  {verdict.cause}: {verdict.why}.")
         kernel = {"problem": entry.problem, "backend": entry.backend, "variant": entry.variant}
         levels = {"stored_base_us": suspect.base_us, "stored_head_us": suspect.head_us}

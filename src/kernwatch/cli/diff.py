@@ -9,8 +9,8 @@ from kernwatch.cli.options import Reading, Selecting
 from kernwatch.cli.output import printable, say
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
+from kernwatch.ops import parse_problem
 
 if TYPE_CHECKING:
     from kernwatch.history.code import CodeChange
@@ -44,7 +44,7 @@ def diff(
     builds = Builds.find(change.base, change.head)
     old, new = change.base.result, change.head.result
     what = change.explanation or new.reason or old.reason or "the code is the same"
-    say(f"{new.kernel}, {change.base.commit[:8]} → {change.head.commit[:8]}: {what}.")
+    say(f"{new.key}, {change.base.commit[:8]} → {change.head.commit[:8]}: {what}.")
     if builds.gone:
         sentence, commands = builds.how_to_restore()
         raise JobError("\n  ".join([sentence, *commands]))

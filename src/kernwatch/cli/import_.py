@@ -22,8 +22,8 @@ from kernwatch.errors import InputError, KernwatchError
 from kernwatch.formats.buckets import public_address
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.metric import count_of
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import parse_commit, parse_date
+from kernwatch.ops import parse_problem
 from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:

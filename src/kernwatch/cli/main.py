@@ -15,9 +15,14 @@ from functools import cache
 from typing import Any, NoReturn
 
 from kernwatch.cli.output import say
-from kernwatch.cli.signals import Interrupted, catch_signals, raise_if_interrupted, release_signals
 from kernwatch.cli.streams import flush_stdout, replace_streams
 from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError
+from kernwatch.runner.signals import (
+    Interrupted,
+    catch_signals,
+    raise_if_interrupted,
+    release_signals,
+)
 
 
 def main(arguments: Sequence[str] | None = None, *, command: Sequence[str] = ()) -> NoReturn:

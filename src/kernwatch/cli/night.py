@@ -13,11 +13,11 @@ from kernwatch.cli import publish as publishing
 from kernwatch.cli.options import Names
 from kernwatch.cli.output import say
 from kernwatch.cli.running import Working
-from kernwatch.cli.signals import raise_if_interrupted
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.runner import toolchains
 from kernwatch.runner.progress import Budget, parse_duration
 from kernwatch.runner.releases import NIGHTLY_LINKS, PACKAGES, Releases
+from kernwatch.runner.signals import raise_if_interrupted
 
 if TYPE_CHECKING:
     from kernwatch.history.runs import Scope

@@ -5,7 +5,6 @@ A group is a dataclass whose fields are options. A command takes the group as on
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
@@ -13,12 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from kernwatch import paths
-from kernwatch.cli.output import say
-from kernwatch.cli.signals import raise_if_interrupted
-from kernwatch.errors import InputError, JobError
 from kernwatch.model.selection import Selection
 from kernwatch.settings import load_settings
+from kernwatch.workflows.context import Context
 
 if TYPE_CHECKING:
     from kernwatch.history.runs import Scope
@@ -38,52 +34,23 @@ Db = Annotated[
 Names = list[str] | None
 
 
-def open_store(db: Path | None, *, for_reading: bool = False) -> "Store":
-    """The store in the present format, with what a dead collector left in its journal."""
-    from kernwatch.store.database import Store
-    from kernwatch.store.journal import recover
+def make_context(db: Path | None = None) -> Context:
+    """A workflow's context on the command line: the settings file, and progress on stderr."""
+    from kernwatch.cli.progress import ConsoleProgress
 
-    store = Store(load_settings().store_path(db))
-    if backup := store.try_upgrade():
-        say(f"Upgraded the store {store.path}. Its backup from before is {backup}.")
-    lost = not store.exists and store.logbook_folder.is_dir()
-    if lost:
-        gone = (
-            f"{store.path} is gone, but its journal is there; `kernwatch rebuild` brings it back."
-        )
-        if for_reading:  # An empty answer would pass for "no alerts".
-            raise JobError(gone)
-        say(gone)
-    elif os.path.exists(store.loss_mark):  # noqa: PTH110
-        say(f"Warning: {store.path} took a lost store's place; `kernwatch rebuild` joins the two.")
-    for message in recover(store):
-        say(message)
-    if for_reading and not store.exists:
-        say(f"There is no store at {store.path} yet; `kernwatch collect` or `import` makes it.")
-    return store
+    return Context(load_settings(), db, ConsoleProgress())
+
+
+def open_store(db: Path | None, *, for_reading: bool = False) -> "Store":
+    return make_context(db).open_store(for_reading=for_reading)
 
 
 def require_lasting_store(db: Path | None, *others: str) -> None:
-    """For a command whose results would be only in the store. `others` are its other outputs."""
-    settings = load_settings()
-    path = settings.store_path(db)
-    if paths.in_workspace(path) and not (db or os.environ.get("KERNWATCH_DB") or settings.db):
-        choices = ", or ".join(["--db FILE or KERNWATCH_DB", *others])
-        raise InputError(
-            f"The default store {path} is in the workflow's workspace, where the next checkout "
-            f"step deletes it. Say where the results go: {choices}."
-        )
+    make_context(db).require_lasting_store(*others)
 
 
 def refresh_alerts(store: "Store") -> None:
-    """After storing, so that the next reader need not wait."""
-    from kernwatch.alerts.listing import update_alerts
-
-    try:
-        update_alerts(store)
-    except Exception as error:
-        raise_if_interrupted()
-        raise JobError(f"All is stored, but the alerts could not be updated: {error}") from error
+    make_context().refresh_alerts(store)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class ConsoleProgress(Progress):
             self._done += 1
             self._failed += result.status in FAILURES
             if result.status in FAILURES and self._failed <= _MAX_FAILURE_LINES:
-                self.say(f"  {result.kernel}: {result.status}: {result.reason}")
+                self.say(f"  {result.key}: {result.status}: {result.reason}")
             moment, remaining = time.monotonic(), self._total - self._done
             seconds = (moment - self._started) / self._done * remaining
             left = f"about {format_duration(seconds)} left" if remaining else ""

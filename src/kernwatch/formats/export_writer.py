@@ -15,19 +15,12 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kernwatch.formats import sdpa_rename
 from kernwatch.formats.csv_writer import write_rows
 from kernwatch.formats.foreign.kernel_benchmark import ATTENTION, GROUPED_ATTENTION
-from kernwatch.model import sdpa_rename
-from kernwatch.model.problem import (
-    OP_COLUMNS,
-    TEXT_COLUMNS,
-    Attention,
-    Conv,
-    Gemm,
-    Problem,
-    parse_problem,
-)
+from kernwatch.model.problem import Problem
 from kernwatch.model.run import iso
+from kernwatch.ops import OP_COLUMNS, TEXT_COLUMNS, Attention, Conv, Gemm, parse_problem
 
 # The columns of `kernwatch export`, and writing them as CSV, JSON and Parquet.
 

@@ -17,10 +17,9 @@ from typing import IO, Any, Self
 
 from kernwatch import files
 from kernwatch.errors import InputError, JobError
+from kernwatch.formats import sdpa_rename
 from kernwatch.formats.records import from_record, to_record
-from kernwatch.model import sdpa_rename
 from kernwatch.model.kernel import digest
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import (
     ORDER_SOURCES,
     RUN_KINDS,
@@ -33,6 +32,7 @@ from kernwatch.model.run import (
     parse_commit,
     parse_date,
 )
+from kernwatch.ops import parse_problem
 
 FORMAT = 1
 MAX_BYTES = 1 << 30

@@ -13,8 +13,9 @@ from kernwatch.errors import InputError, InputWarning, unknown
 from kernwatch.formats.csv_writer import unguarded
 from kernwatch.formats.table import Cells, Columns, decode, mark_among_whole, read_tables
 from kernwatch.model.dtypes import parse_dtype
-from kernwatch.model.problem import OP_COLUMNS, TEXT_COLUMNS, Problem, make_problem, parse_problem
+from kernwatch.model.problem import Problem
 from kernwatch.model.selection import Selection
+from kernwatch.ops import OP_COLUMNS, TEXT_COLUMNS, make_problem, parse_problem
 
 # Lists of problems: a CSV with the suites' columns, or Wave's `test_param.json`.
 

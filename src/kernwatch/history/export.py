@@ -7,11 +7,11 @@ import pandas as pd
 import pyarrow as pa
 
 from kernwatch.errors import InputError
+from kernwatch.formats import sdpa_rename
 from kernwatch.formats.export_writer import SCHEMA
 from kernwatch.formats.published import UploadState, progress_of
 from kernwatch.formats.runfile import packed_name, read_run_file
 from kernwatch.history.results import load_results
-from kernwatch.model import sdpa_rename
 from kernwatch.model.run import RunData
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Store

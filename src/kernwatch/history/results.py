@@ -12,8 +12,8 @@ from kernwatch.errors import InputError, unknown
 from kernwatch.formats.suites import named_problems
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.selection import Selection
+from kernwatch.ops import parse_problem
 from kernwatch.report.records import to_records
 from kernwatch.store import queries
 from kernwatch.store.database import Store

@@ -15,7 +15,7 @@ from kernwatch.analysis.pairs import FLAGS, SOURCE, version_changes
 from kernwatch.history.lines import Line, list_lines, load_grid, main_branches
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Alert, AlertSettings
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 

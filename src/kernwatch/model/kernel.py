@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.model.problem import Problem
@@ -14,6 +15,18 @@ from kernwatch.model.problem import Problem
 
 
 DEFAULT_VARIANT = "default"
+
+
+class KernelKey(NamedTuple):
+    """What identifies a kernel, also where its op's code is not installed."""
+
+    problem: str
+    backend: str
+    variant: str
+
+    def __str__(self) -> str:
+        variant = "" if self.variant == DEFAULT_VARIANT else f" {self.variant}"
+        return f"{self.problem} on {self.backend}{variant}"
 
 
 @dataclass(frozen=True)
@@ -33,9 +46,12 @@ class Kernel:
         """The extra compiler flags that are part of the variant."""
         return shlex.split(self.params.get("flags", ""))
 
+    @property
+    def key(self) -> KernelKey:
+        return KernelKey(self.problem.id, self.backend, self.variant)
+
     def __str__(self) -> str:
-        variant = "" if self.variant == DEFAULT_VARIANT else f" {self.variant}"
-        return f"{self.problem.id} on {self.backend}{variant}"
+        return str(self.key)
 
 
 def parse_variant(name: str) -> dict[str, str]:

@@ -1,5 +1,18 @@
 """Quantities as people say them."""
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A number besides the time that a result may carry."""
+
+    name: str
+    unit: str
+    lower_is_better: bool = True
+    # Whether it has no noise, as a binary's size has none.
+    exact: bool = False
+
 
 def format_time(time_us: float) -> str:
     for limit, unit in ((1e6, "s"), (1e3, "ms")):

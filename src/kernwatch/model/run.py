@@ -8,8 +8,7 @@ from typing import Any
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card, Peak
-from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
-from kernwatch.model.problem import parse_problem
+from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel, KernelKey
 
 # Raise this when a change to the measuring method moves times: it starts new series.
 METHOD = 1
@@ -106,8 +105,8 @@ class Measurement:
     artifact: str | None = None
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel(parse_problem(self.problem), self.backend, self.variant, tuple(self.tags))
+    def key(self) -> KernelKey:
+        return KernelKey(self.problem, self.backend, self.variant)
 
     @classmethod
     def of(cls, kernel: Kernel, status: str, **values: Any) -> "Measurement":

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kernwatch.errors import unknown
 from kernwatch.model.dtypes import FP8, parse_dtype
-from kernwatch.model.problem import OPS, Problem, parse_problem
+from kernwatch.model.problem import Problem
+from kernwatch.ops import OPS, parse_problem
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import Card, vendor_of
 from kernwatch.model.kernel import Kernel, digest
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
+from kernwatch.ops import kernel_of
 from kernwatch.runner.build.pool import Backlog, Build
 from kernwatch.runner.measure.lane import Shared
 from kernwatch.runner.progress import Budget, Progress
@@ -115,7 +116,7 @@ def start_run(job: Job, cards: Sequence[Card], repeat: int = 0, site: Site = HER
             f"These kernels were built for {job.build.target}, and {cards[0].device} is "
             f"{cards[0].target}. Build with --target {cards[0].target}."
         )
-    dtypes = {entry.kernel.problem.dtype for entry in job.build.entries}
+    dtypes = {kernel_of(entry).problem.dtype for entry in job.build.entries}
     dtypes |= {kernel.problem.dtype for kernel in job.unbuilt}
     return RunData(replace(job.new_run(cards, repeat), peaks=site.peaks(cards[0], dtypes)))
 
@@ -144,8 +145,8 @@ def measure_run(
     clocks = {result.backend: result.clock for result in data.measurements if result.clock}
     try:
         for build in batches or [job.build]:
-            done = {result.kernel for result in data.measurements}
-            waiting = [entry for entry in build.entries if entry.kernel not in done]
+            done = {result.key for result in data.measurements}
+            waiting = [entry for entry in build.entries if entry.key not in done]
             not_built = [entry for entry in waiting if entry.status != "built"]
             ready = [entry for entry in waiting if entry.status == "built"]
             writer.write(*not_built)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.model.device import Card, Peak
-from kernwatch.model.kernel import Kernel, runtime_of
+from kernwatch.model.kernel import KernelKey, runtime_of
 from kernwatch.model.run import Measurement
 from kernwatch.runner.build.pool import Build, Order, Pool, preload
 from kernwatch.runner.measure.cards import measured_peaks
@@ -25,11 +25,11 @@ def identical_entries(
     build: Build, base: Sequence[Measurement], commit: str, versions_of: RuntimeVersions
 ) -> list[Measurement]:
     """As results, which keep the status `built`. Of a kernel's `base` results the last counts."""
-    before: dict[Kernel, Measurement] = {result.kernel: result for result in base}
+    before: dict[KernelKey, Measurement] = {result.key: result for result in base}
     pairs = [
         (entry, old)
         for entry in build.entries
-        if entry.status == "built" and (old := before.get(entry.kernel)) and _may_match(entry, old)
+        if entry.status == "built" and (old := before.get(entry.key)) and _may_match(entry, old)
     ]
     backends = {entry.backend for entry, _ in pairs}
     runtimes = {name: versions_of(name) for name in backends}

@@ -165,7 +165,7 @@ import importlib.util, sys
 spec = importlib.util.spec_from_file_location("kernwatch", sys.argv[1])
 sys.modules["kernwatch"] = package = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package)
-from kernwatch.measure.worker import serve
+from kernwatch.runner.worker import serve
 serve(int(sys.argv[2]), int(sys.argv[3]))
 """
 

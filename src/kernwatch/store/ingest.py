@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kernwatch.model import sdpa_rename
-from kernwatch.model.problem import parse_problem
+from kernwatch.formats import sdpa_rename
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
+from kernwatch.ops import parse_problem
 from kernwatch.store import commits
 from kernwatch.store.commits import timestamp
 from kernwatch.store.database import Connection, Store

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection as Connection
 
-from kernwatch.model import sdpa_rename
+from kernwatch.formats import sdpa_rename
 
 _HASHES = """
     SELECT line, md5(concat(rules, runs::TEXT, own))[:12] FROM alert_cover LEFT JOIN (

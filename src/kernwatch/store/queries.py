@@ -15,7 +15,9 @@ import pandas as pd
 from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.model.device import Peak
 from kernwatch.model.kernel import Kernel
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Revision, now
+from kernwatch.ops import parse_problem
 from kernwatch.store.database import Connection, Store
 
 
@@ -36,6 +38,13 @@ def proven_hash(connection: Connection) -> str:
     # A hash that came with another tool's times is its binary's.
     return f"""CASE WHEN artifact IS NOT NULL OR clock = 'imported' OR starts_with(clock, 'iree-')
                OR kernel_key NOT IN (SELECT unnest({doubted})) THEN code_hash END"""
+
+
+def read_problem_records(connection: Connection, ids: Iterable[str]) -> dict[str, ProblemRecord]:
+    """Those of `ids` that the store has."""
+    query = "SELECT problem FROM problems WHERE problem IN (SELECT unnest(?))"
+    found = connection.execute(query, [list(ids)]).fetchall()
+    return {name: parse_problem(name).record() for (name,) in found}
 
 
 def read_runs(connection: Connection) -> pd.DataFrame:

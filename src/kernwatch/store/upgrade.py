@@ -9,7 +9,7 @@ from typing import Any
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from kernwatch.model import sdpa_rename
+from kernwatch.formats import sdpa_rename
 
 # Raise it with any change to schema.sql, and add fixtures: tests/fixtures/make_fixtures.py.
 FORMAT = 1

@@ -18,9 +18,7 @@ def code_change(title: str, change: CodeChange) -> None:
         return
     section(title)
     what = change.explanation or head.result.reason or "the code is the same"
-    show(
-        tag("p", f"{head.result.kernel}, ", sha(base.commit), " → ", sha(head.commit), f": {what}.")
-    )
+    show(tag("p", f"{head.result.key}, ", sha(base.commit), " → ", sha(head.commit), f": {what}."))
     builds = Builds.find(base, head)
     if builds.gone:
         sentence, rebuild = builds.how_to_restore()

@@ -8,6 +8,7 @@ import streamlit as st
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.errors import InputError, unknown
+from kernwatch.formats.sdpa_rename import PINNED
 from kernwatch.history import results as details
 from kernwatch.history.code import last_change
 from kernwatch.history.results import search_problems, stored_problems, usable
@@ -16,9 +17,8 @@ from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
 from kernwatch.model.metric import count_of, format_bytes, format_time, three_digits
-from kernwatch.model.problem import parse_problem
-from kernwatch.model.sdpa_rename import PINNED
 from kernwatch.model.selection import Selection
+from kernwatch.ops import parse_problem
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
 from kernwatch.report.style import OP_NAMES, STATUS_NAMES, implementation

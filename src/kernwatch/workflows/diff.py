@@ -89,7 +89,7 @@ class Builds:
 
     def _readme(self, explanation: str | None) -> str:
         head = self.new.stored
-        lines = [f"# {head.result.kernel}, built for {head.target}", ""]
+        lines = [f"# {head.result.key}, built for {head.target}", ""]
         lines += [f"From old to new: {explanation}.", ""] if explanation else []
         for side in (self.old, self.new):
             result = side.stored.result
@@ -108,7 +108,7 @@ def why_no_code(base: StoredResult, head: StoredResult) -> str | None:
     if all(side.target and side.result.source_hash for side in (base, head)):
         return None
     return (
-        f"kernwatch has no code of {head.result.kernel} on both sides. A library has no binary, "
+        f"kernwatch has no code of {head.result.key} on both sides. A library has no binary, "
         "and neither has an imported time or a build that timed out."
     )
 

@@ -16,8 +16,8 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import Card, listed_peaks
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import format_bytes, format_time
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import Measurement
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure import host

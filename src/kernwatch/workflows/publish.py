@@ -20,9 +20,9 @@ from kernwatch.history.export import export_tables
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import digest
-from kernwatch.model.problem import OPS
 from kernwatch.model.run import RunData
 from kernwatch.model.selection import Selection
+from kernwatch.ops import OPS
 from kernwatch.report.roofline import lay_out, roofline_png
 from kernwatch.report.run_page import Chart, run_page
 from kernwatch.report.style import OP_NAMES

@@ -9,7 +9,7 @@ from kernwatch.backends.base import Backend, Code, Launch, Source
 from kernwatch.backends.iree import compiler, mlir, tuning
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Attention, Conv, Gemm
+from kernwatch.ops import Attention, Conv, Gemm
 
 if TYPE_CHECKING:
     from torch import Tensor

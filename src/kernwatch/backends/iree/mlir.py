@@ -7,7 +7,8 @@ from string import Template
 
 from kernwatch import paths
 from kernwatch.model.dtypes import DTYPES, is_integer
-from kernwatch.model.problem import Attention, Conv, Gemm, Problem, TensorSpec
+from kernwatch.model.problem import Problem, TensorSpec
+from kernwatch.ops import Attention, Conv, Gemm
 
 
 def signature(problem: Problem) -> tuple[TensorSpec, ...]:

@@ -15,7 +15,7 @@ from kernwatch.backends.base import BuildError, Code, Source, Unsupported
 from kernwatch.backends.iree import compiler, mlir
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.kernel import Kernel, variant_name
-from kernwatch.model.problem import Gemm
+from kernwatch.ops import Gemm
 
 KEYS = ("tile", "stages", "split_k", "dynamic")
 

@@ -16,7 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kernwatch.backends.base import Launch, Unsupported
 from kernwatch.model.device import Card
 from kernwatch.model.dtypes import DTYPES, FP8
-from kernwatch.model.problem import Attention, Conv, Gemm, Problem
+from kernwatch.model.problem import Problem
+from kernwatch.ops import Attention, Conv, Gemm
 
 # The values of the variant key `sdpa`.
 FUSED_ATTENTION = {

@@ -9,7 +9,8 @@ from kernwatch.backends.triton import tuning
 from kernwatch.backends.triton.tuning import TritonSettings, ceil_div
 from kernwatch.model.device import missing_type, vendor_of
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Attention, Gemm, TensorSpec
+from kernwatch.model.problem import TensorSpec
+from kernwatch.ops import Attention, Gemm
 
 MAX_HEAD_DIM = 256
 _BAND = 8

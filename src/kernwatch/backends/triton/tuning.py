@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernwatch.backends.base import Unsupported
 from kernwatch.model.device import vendor_of
 from kernwatch.model.dtypes import DTYPES, FP8
-from kernwatch.model.problem import Attention, Gemm
+from kernwatch.ops import Attention, Gemm
 
 VARIANT_KEYS = ("tile", "stages", "warps", "split_k", "waves_per_eu")
 

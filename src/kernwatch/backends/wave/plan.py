@@ -11,7 +11,8 @@ from kernwatch.backends.base import Unsupported
 from kernwatch.backends.iree.tuning import sizes
 from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Attention, Conv, Gemm, Problem, TensorSpec
+from kernwatch.model.problem import Problem, TensorSpec
+from kernwatch.ops import Attention, Conv, Gemm
 
 # Which Wave kernel computes a problem, and with what settings. Needs no Wave.
 

@@ -11,8 +11,9 @@ from kernwatch.errors import InputError
 from kernwatch.formats.foreign.sheet import MissingFlagError, Row, Sheet, problem_in
 from kernwatch.formats.table import read_number, split_lines
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.problem import Problem, parse_problem
+from kernwatch.model.problem import Problem
 from kernwatch.model.run import parse_date
+from kernwatch.ops import parse_problem
 
 NAME = "iree-benchmark-module"
 _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}

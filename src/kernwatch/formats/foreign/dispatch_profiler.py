@@ -7,7 +7,8 @@ from kernwatch.formats.foreign.sheet import Row, Sheet, is_absent, optional_numb
 from kernwatch.formats.table import Cells, Table, read_headless
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.problem import Problem, make_problem
+from kernwatch.model.problem import Problem
+from kernwatch.ops import make_problem
 
 NAME = "dispatch_profiler"
 _COLUMNS = (

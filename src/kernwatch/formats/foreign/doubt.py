@@ -9,8 +9,9 @@ from typing import Any
 from kernwatch.formats.foreign.sheet import Row
 from kernwatch.model.device import listed_peaks
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import Problem, parse_problem
+from kernwatch.model.problem import Problem
 from kernwatch.model.run import Measurement
+from kernwatch.ops import parse_problem
 
 # Times are often printed with three digits, which alone can be 0.5% off.
 TOLERANCE = 0.01

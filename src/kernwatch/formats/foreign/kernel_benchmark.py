@@ -10,7 +10,7 @@ from kernwatch.formats.foreign.sheet import Sheet, is_transposed, words_in
 from kernwatch.formats.table import Cells, Columns, Table, read_whole
 from kernwatch.model.dtypes import DTYPES, accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.problem import LAYOUTS, make_problem
+from kernwatch.ops import LAYOUTS, make_problem
 
 NAME = "iree-kernel-benchmark"
 # Each problem column under the tool's name for it.

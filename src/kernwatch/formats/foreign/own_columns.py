@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.formats import sdpa_rename
 from kernwatch.formats.csv_writer import guarded, unguarded
 from kernwatch.formats.foreign.doubt import doubt_of, why_no_time
 from kernwatch.formats.foreign.sheet import (
@@ -24,7 +25,6 @@ from kernwatch.formats.foreign.sheet import (
 from kernwatch.formats.records import from_record
 from kernwatch.formats.suites import SHAPE_COLUMNS, names_problems, problem_of, tags_of
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
-from kernwatch.model import sdpa_rename
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.run import (
     METHOD,

@@ -4,7 +4,7 @@ from kernwatch.formats.foreign.nightly import TIME, Spelled, read_nightly
 from kernwatch.formats.foreign.sheet import Sheet, backend_in, column_major_gemm, is_transposed
 from kernwatch.formats.table import Cells, Table
 from kernwatch.model.dtypes import parse_dtype
-from kernwatch.model.problem import make_problem
+from kernwatch.ops import make_problem
 
 NAME = "rocm-gemm-benchmark"
 _GEMM = (TIME, "m", "n", "k", "dtype", "a", "b")

@@ -13,8 +13,9 @@ from kernwatch.formats.table import Cells, Table
 from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import Problem, make_problem, parse_problem
+from kernwatch.model.problem import Problem
 from kernwatch.model.run import RunData, iso, parse_commit, parse_date
+from kernwatch.ops import make_problem, parse_problem
 
 # What the names of files, folders and devices tell.
 

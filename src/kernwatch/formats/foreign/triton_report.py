@@ -15,7 +15,7 @@ from kernwatch.formats.foreign.sheet import (
 )
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.problem import make_problem
+from kernwatch.ops import make_problem
 
 NAME = "triton-perf-report"
 _SIZES = {

@@ -3,7 +3,7 @@
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.sheet import Row, Sheet, optional_number, rounding_of
 from kernwatch.formats.table import Cells, Table
-from kernwatch.model.problem import make_problem
+from kernwatch.ops import make_problem
 
 NAME = "triton-tune-gemm"
 HEADERS = [("us", "trans", "m", "n", "k")]

@@ -29,8 +29,8 @@ from kernwatch.model.device import (
 )
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
 from kernwatch.model.metric import count_of, format_duration
-from kernwatch.model.problem import parse_problem
 from kernwatch.model.run import Measurement
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build import cache
 from kernwatch.runner.measure import host
 from kernwatch.runner.progress import Budget, Progress
@@ -243,12 +243,12 @@ class Backlog:
     def build_next(self) -> Build:
         """As many as half of the time left allows: with no budget, all."""
         build = self._build(self.kernels, time.monotonic() + self._budget.left / 2)
-        built = {entry.kernel: entry for entry in build.entries}
+        built = {entry.key: entry for entry in build.entries}
         entries, waiting = [], list[Kernel]()
         for kernel in self.kernels:
             # A library's kernels are always ready, and must not overtake those still unbuilt.
-            if kernel in built and (has_source(kernel.backend) or not waiting):
-                entries.append(built[kernel])
+            if kernel.key in built and (has_source(kernel.backend) or not waiting):
+                entries.append(built[kernel.key])
             else:
                 waiting.append(kernel)
         self.kernels = waiting

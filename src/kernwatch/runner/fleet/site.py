@@ -12,7 +12,7 @@ from typing import Any
 
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card, Peak, listed_peaks
-from kernwatch.model.kernel import Kernel
+from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner.build import cache
 from kernwatch.runner.build.pool import (
@@ -208,7 +208,7 @@ class FleetScheduler(Scheduler):
         # Entries that have no card, because there is none.
         self._homeless: list[Measurement] = []
         self._started = False
-        self._losses: Counter[Kernel] = Counter()
+        self._losses: Counter[KernelKey] = Counter()
         self._false_starts: Counter[Card] = Counter()
 
     def _run(self, entries: Sequence[Measurement]) -> None:
@@ -275,8 +275,8 @@ class FleetScheduler(Scheduler):
 
     def _blame_kernel(self, lane: RemoteLane, queue: deque[Measurement]) -> None:
         entry = queue[0]
-        self._losses[entry.kernel] += 1
-        if self._losses[entry.kernel] == TRIES:
+        self._losses[entry.key] += 1
+        if self._losses[entry.key] == TRIES:
             reason = f"{TRIES} workers were lost while they ran it"
             result = replace(entry, status="run_failed", reason=reason, card=lane.card.uuid)
             self._record(result)

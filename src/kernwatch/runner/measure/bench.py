@@ -19,8 +19,9 @@ from kernwatch.backends.torch import ops
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel, digest
 from kernwatch.model.metric import format_bytes
-from kernwatch.model.problem import Problem, make_problem
+from kernwatch.model.problem import Problem
 from kernwatch.model.run import Checkpoint, Measurement, now
+from kernwatch.ops import kernel_of, make_problem
 from kernwatch.runner.measure import gpus, host, sampling
 from kernwatch.runner.measure.check import (
     Check,
@@ -87,10 +88,10 @@ class Bench:
             driver=self._card.driver or None,
             toolchain=self._versions | planned.toolchain,
         )
-        if shortage := self._memory_shortage(planned.kernel.problem):
+        if shortage := self._memory_shortage(kernel_of(planned).problem):
             return replace(result, status="run_failed", reason=shortage)
         try:
-            verdict, note = self._first_calls(planned.kernel, Path(folder) if folder else None)
+            verdict, note = self._first_calls(kernel_of(planned), Path(folder) if folder else None)
         except _Failed as failure:
             return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
         return replace(_judged(result, verdict), note=note)

@@ -17,7 +17,8 @@ from torch.nn import functional
 
 from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.model.dtypes import DTYPES, FP8, is_integer
-from kernwatch.model.problem import Attention, Conv, Gemm, Problem, TensorSpec
+from kernwatch.model.problem import Problem, TensorSpec
+from kernwatch.ops import Attention, Conv, Gemm
 
 # Random inputs, and the check of every value of a kernel's output against a reference.
 

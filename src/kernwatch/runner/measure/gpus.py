@@ -10,7 +10,7 @@ import torch
 from kernwatch.backends.base import Unsupported
 from kernwatch.backends.torch import ops
 from kernwatch.model.device import Card, Peak, missing_type
-from kernwatch.model.problem import make_problem
+from kernwatch.ops import make_problem
 from kernwatch.runner.measure import amd, host, nvidia
 from kernwatch.runner.measure.check import make_inputs
 from kernwatch.runner.measure.clocks import Clocks, flush_bytes, open_card

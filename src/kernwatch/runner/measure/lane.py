@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
-from kernwatch.model.kernel import Kernel, digest
+from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner.measure.host import mask_for
 from kernwatch.runner.progress import Progress
@@ -258,11 +258,11 @@ class Scheduler:
         self._shared, self._record, self._progress = shared, record, progress
         self._queues: dict[Card, deque[Measurement]] = {card: deque() for card in cards}
         self._changed = threading.Condition()
-        self._places: dict[Kernel, int] = {}
+        self._places: dict[KernelKey, int] = {}
 
     def run(self, entries: Sequence[Measurement]) -> None:
         """Each card keeps the order of `entries`. A change of backend means a new worker."""
-        self._places = {entry.kernel: place for place, entry in enumerate(entries)}
+        self._places = {entry.key: place for place, entry in enumerate(entries)}
         self._run(entries)
 
     def _run(self, entries: Sequence[Measurement]) -> None:
@@ -279,7 +279,7 @@ class Scheduler:
         cards, waiting = list(self._queues), list(entries)
         for queue in self._queues.values():
             waiting += [queue.pop() for _ in range(len(queue) - 1)]
-        for entry in sorted(waiting, key=lambda entry: self._places[entry.kernel]):
+        for entry in sorted(waiting, key=lambda entry: self._places[entry.key]):
             self._queues[card_for(entry.problem, cards)].append(entry)
 
     def _serve(self, lane: AnyLane) -> None:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from kernwatch.model.dtypes import FP8
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import Attention, parse_problem
 from kernwatch.model.run import Measurement, Run
+from kernwatch.ops import Attention, parse_problem
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
