@@ -1,18 +1,62 @@
-"""`flock`, also on NFS, where an exclusive lock needs a file that is open for writing."""
+"""Locking a file, and writing one so that a crash or a power cut leaves it whole."""
 
 import errno
 import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kernwatch.errors import JobError
 
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_FOLDER_SYNC = (errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write and close, which takes the place of `path` unless the block raises.
+
+    Its name is fixed, so the next writer overwrites what a killed one left. Writers of one path
+    must therefore take turns.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.part")
+    try:
+        yield unfinished
+        put_in_place(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_bytes(content)
+
+
+def put_in_place(unfinished: Path, path: Path) -> None:
+    """Renames a finished file. Both its content and its new name are on disk on return."""
+    sync(unfinished)
+    unfinished.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Flushes a file's content, or a folder's names where its file system and mode allow that."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not (error.errno in _NO_FOLDER_SYNC and path.is_dir()):
+            raise
 
 
 def open_to_lock(path: Path, flags: int = 0) -> int:
-    """For writing, or else for reading, which does for any lock on a local disk."""
+    """For writing, as an exclusive lock on NFS needs; else for reading, as a local disk allows."""
     try:
         return os.open(path, os.O_RDWR | flags, 0o666)
     except OSError as error:
