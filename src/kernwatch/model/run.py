@@ -9,6 +9,8 @@ from typing import Any
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel, KernelKey
+from kernwatch.model.metric import Metric
+from kernwatch.model.problem import ProblemRecord
 
 # Raise this when a change to the measuring method moves times: it starts new series.
 METHOD = 1
@@ -22,6 +24,8 @@ STATUSES = ("ok", "built", "unsupported", *FAILURES, "invalid")
 RUN_KINDS = ("measured", "built", "imported")
 # How a commit found its place in history, the most trusted first.
 ORDER_SOURCES = ("git", "date", "wheel", "measured")
+# What a code hash is of: the binary that ran, or the version of a library that declares it enough.
+CODE_HASH_KINDS = ("binary", "library")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,12 @@ class Run:
     plan_hash: str | None = None
     # The command line, or the imported file's name.
     origin: str | None = None
+    # The definition of each name in its results' `metrics`.
+    metrics: list[Metric] = field(default_factory=list)
+    # The options that chose its kernels, as JSON values; None where they are not known.
+    selection: dict[str, Any] | None = None
+    # Whatever else describes it, as JSON values.
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,12 +104,16 @@ class Measurement:
     span_us: float | None = None
     device_kernels: list[str] = field(default_factory=list)
     card: str | None = None
+    # Numbers besides the time, by the names in `Run.metrics`.
+    metrics: dict[str, float] = field(default_factory=dict)
 
     toolchain: dict[str, str] = field(default_factory=dict)
     driver: str | None = None
     source_hash: str | None = None
     flags_hash: str | None = None
     code_hash: str | None = None
+    # One of `CODE_HASH_KINDS`. With None, an equal hash proves nothing of the code.
+    code_hash_kind: str | None = None
     codegen: dict[str, Any] | None = None
     # The name of the built kernel's folder, in the build cache and in a built folder.
     artifact: str | None = None
@@ -150,6 +164,8 @@ class RunData:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     finished: str | None = None
     complete: bool = False
+    # By id. A result's problem that is not here is described by its op's code.
+    problems: dict[str, ProblemRecord] = field(default_factory=dict)
 
 
 def new_run_id() -> str:

@@ -229,7 +229,7 @@ def _add_results(connection: Connection, keys: Sequence[int], rows: Sequence[Mea
     """A field that none of the rows has set gets no column."""
     if not rows:
         return
-    names = sorted({"variant"}.union(*map(vars, rows)))
+    names = sorted({"variant"}.union(*map(vars, rows)) - {"metrics", "code_hash_kind"})
     columns = {name: [*map(attrgetter(name), rows)] for name in names}
     for name in set(_JSON_FIELDS).intersection(names):
         columns[name] = [v if v is None else json.dumps(v, sort_keys=True) for v in columns[name]]

@@ -56,7 +56,11 @@ def read_results(
     connection: Connection, run_keys: Iterable[int], *, detail: bool = False
 ) -> pd.DataFrame:
     """Rows as in the `measurements` view. `detail` adds the bulky columns."""
-    columns = "*" if detail else "* EXCLUDE (samples_us, log, device_kernels)"
+    columns = (
+        "*, NULL AS metrics, NULL AS code_hash_kind"
+        if detail
+        else "* EXCLUDE (samples_us, log, device_kernels)"
+    )
     return connection.execute(
         f"""SELECT {columns}, len(samples_us) AS samples FROM all_measurements
             WHERE {runs_in(run_keys)} ORDER BY date, run_key, op, problem, backend, variant"""
@@ -169,7 +173,8 @@ def read_problem_results(
     connection: Connection, run_keys: Iterable[int], problem: str
 ) -> pd.DataFrame:
     return connection.execute(
-        f"""FROM all_measurements WHERE {runs_in(run_keys)} AND problem = ?
+        f"""SELECT *, NULL AS metrics, NULL AS code_hash_kind
+            FROM all_measurements WHERE {runs_in(run_keys)} AND problem = ?
             ORDER BY time_us NULLS LAST, backend, variant, date""",
         [problem],
     ).df()

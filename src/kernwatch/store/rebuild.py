@@ -44,7 +44,9 @@ from kernwatch.store.journal import (
 
 
 _Row = dict[str, Any]
-_RESULT_FIELDS = [item.name for item in fields(Measurement)]
+_RESULT_FIELDS = [
+    f.name for f in fields(Measurement) if f.name not in ("metrics", "code_hash_kind")
+]
 _MOST_ANCESTORS = 2000
 
 
