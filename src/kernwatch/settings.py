@@ -114,6 +114,14 @@ def unused_settings(proposal: Proposal | None = None) -> list[str]:
     return _find_file(proposal)[2]
 
 
+def checkout_proposal(base: str, head: str) -> Proposal | None:
+    """For comparing these sides: the checked-out branch, if it may have changed the settings.
+
+    It asks git alone, since the settings also say which store knows the merge base.
+    """
+    return of_checkout(_local_file(), base, head)
+
+
 @contextmanager
 def reviewing_checkout(base: str, head: str) -> Iterator[None]:
     """For comparing these sides, since the settings also say which store names their merge base."""

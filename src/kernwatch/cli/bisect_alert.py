@@ -41,7 +41,7 @@ class Lead:
         if target == "cpu":
             return None, "cpu"
         visible_gpus(
-            f"The alert is about {self.alert.device}: bisect it there, or add --codegen STAT to "
+            instead=f"The alert is about {self.alert.device}: bisect it there, or add --codegen STAT to "
             "follow its code, which needs no GPU."
         )
         return None, "gpu"

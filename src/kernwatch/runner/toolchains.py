@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -272,10 +272,15 @@ def resolve(reference: str) -> Toolchain:
 
 
 class Toolchains:
-    """Which toolchain each backend uses: the user's choice, else where it is installed."""
+    """Which toolchain each backend uses: the user's choice, else where it is installed.
 
-    def __init__(self, chosen: Mapping[str, str], say: Callable[[str], None]) -> None:
-        self._say = say
+    `pass_env` is the setting of that name, for every worker that is started in one of them.
+    """
+
+    def __init__(
+        self, chosen: Mapping[str, str], say: Callable[[str], None], pass_env: Collection[str] = ()
+    ) -> None:
+        self._say, self.pass_env = say, pass_env
         self._known = {}
         for backend, reference in chosen.items():
             get_backend(backend)

@@ -198,8 +198,7 @@ class Guest:
     abandoned: Callable[[], bool]
     # Variables that the other program set for itself.
     withheld: Collection[str]
-    # The collector's setting.
-    pass_env: Collection[str]
+    pass_env: Collection[str] = ()
 
 
 guest: ContextVar[Guest | None] = ContextVar("guest", default=None)
@@ -213,12 +212,13 @@ class Worker:
         service: str,
         *arguments: Any,
         python: Path | None = None,
+        pass_env: Collection[str] | None = None,
         environment: Mapping[str, str] | None = None,
         stop: threading.Event | None = None,
     ) -> None:
         self._stop = stop or threading.Event()
         self._guest = guest.get() or Guest(lambda: False, (), load_settings().passed_names)
-        self._added = added_variables(self._guest.pass_env)
+        self._added = added_variables(pass_env or self._guest.pass_env)
         inherited = worker_variables(self._added)
         for name in self._guest.withheld:
             inherited.pop(name, None)

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -38,17 +38,19 @@ def parse_gpus(text: str) -> list[int]:
     return list(dict.fromkeys(indices))
 
 
-def choose_cards(device: str | None, gpus: str | None) -> list[Card]:
+def choose_cards(
+    device: str | None, gpus: str | None, pass_env: Collection[str] = ()
+) -> list[Card]:
     """`device` is `cpu`, `gpu`, or None for the GPU if the machine has one."""
     if device == "cpu" and gpus:
         raise InputError("--gpus does not go with --device cpu; leave one of them out.")
     wanted = parse_gpus(gpus) if gpus else [0]
     if device == "cpu" or not (device or gpus or host.gpu_evidence()):
         return [host.cpu_card()]
-    return _pick(visible_gpus(), wanted)
+    return _pick(visible_gpus(pass_env), wanted)
 
 
-def cards_for_target(target: str, gpus: str | None) -> list[Card]:
+def cards_for_target(target: str, gpus: str | None, pass_env: Collection[str] = ()) -> list[Card]:
     """For kernels that are already built, whose target decides between the CPU and a GPU."""
     if target == "cpu":
         if gpus:
@@ -56,12 +58,14 @@ def cards_for_target(target: str, gpus: str | None) -> list[Card]:
         return [host.cpu_card()]
     wanted = parse_gpus(gpus) if gpus else [0]
     instead = f"These kernels were built for {target}; measure them on a machine that has one."
-    return _pick(visible_gpus(instead), wanted)
+    return _pick(visible_gpus(pass_env, instead), wanted)
 
 
-def visible_gpus(instead: str = "To measure the CPU instead, give --device cpu.") -> list[Card]:
+def visible_gpus(
+    pass_env: Collection[str] = (), instead: str = "To measure the CPU instead, give --device cpu."
+) -> list[Card]:
     """At least one, or an error that says why not, and what to do `instead`."""
-    if cards := list(_survey("gpus")):
+    if cards := list(_survey(pass_env, "gpus")):
         return cards
     evidence = host.gpu_evidence()
     if not evidence:
@@ -69,7 +73,7 @@ def visible_gpus(instead: str = "To measure the CPU instead, give --device cpu."
     vendor, sign = next(iter(evidence.items()))
     raise JobError(
         f"This machine has an {_VENDOR_NAMES[vendor]} GPU ({sign}) that cannot be used: "
-        f"{_survey('why_unusable', vendor)} {instead}"
+        f"{_survey(pass_env, 'why_unusable', vendor)} {instead}"
     )
 
 
@@ -86,16 +90,16 @@ def _pick(visible: Sequence[Card], wanted: Sequence[int]) -> list[Card]:
     return cards
 
 
-def measured_peaks(card: Card, dtypes: Iterable[str]) -> list[Peak]:
+def measured_peaks(card: Card, dtypes: Iterable[str], pass_env: Collection[str] = ()) -> list[Peak]:
     """For the roofline of a device that data/devices.csv does not list."""
     if listed_peaks(card.device):
         return []
-    return list(_survey("peaks", card, sorted(set(dtypes))))
+    return list(_survey(pass_env, "peaks", card, sorted(set(dtypes))))
 
 
-def _survey(method: str, *arguments: Any) -> Any:
+def _survey(pass_env: Collection[str], method: str, *arguments: Any) -> Any:
     try:
-        with Worker("kernwatch.runner.measure.gpus:MachineSurvey") as worker:
+        with Worker("kernwatch.runner.measure.gpus:MachineSurvey", pass_env=pass_env) as worker:
             return worker.call(method, *arguments, timeout=300)
     except WorkerError as error:
         raise JobError(

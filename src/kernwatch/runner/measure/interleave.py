@@ -6,7 +6,7 @@ no compiler and no store: a built folder will do.
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -102,9 +102,10 @@ class Interleaver:
         timeout: float,
         turn: Callable[[], AbstractContextManager[None]] = nullcontext,
         clock: str | None = None,
+        pass_env: Collection[str] = (),
     ) -> None:
         self._card, self._timeout, self._turn, self._clock = card, timeout, turn, clock
-        self._crashed = False
+        self._pass_env, self._crashed = pass_env, False
         # By toolchain, backend, and a count that tells two binaries of one toolchain apart.
         self._workers: dict[tuple[Path, str, int], Worker] = {}
 
@@ -174,8 +175,9 @@ class Interleaver:
             return entry
         if key not in self._workers:
             try:
-                python = binary.toolchain.python
-                self._workers[key] = start_bench(entry.backend, self._card, python, self._clock)
+                self._workers[key] = start_bench(
+                    entry.backend, self._card, binary.toolchain.python, self._pass_env, self._clock
+                )
             except WorkerError as error:
                 self._crashed |= isinstance(error, WorkerCrash)
                 reason = f"the worker of the toolchain {binary.toolchain.name} did not start"

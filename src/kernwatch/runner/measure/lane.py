@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -166,8 +166,9 @@ class Lane:
         return worker
 
     def _require_card(self) -> None:
+        pass_env, stop = self._shared.toolchains.pass_env, self._shared.stop
         try:
-            start_bench("torch", self.card, OWN.python, "host", self._shared.stop).close()
+            start_bench("torch", self.card, OWN.python, pass_env, "host", stop).close()
         except WorkerError as error:
             raise CardLost(str(error), error.log) from error
 
@@ -178,8 +179,11 @@ class Lane:
         return backend not in self._profiler_faults and profiles(self.card, self._clock(backend))
 
     def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
-        python, stop = self._shared.toolchains.ensure(backend).python, self._shared.stop
-        return start_bench(backend, self.card, python, self._clock(backend), stop, profiler_fault)
+        toolchains, stop = self._shared.toolchains, self._shared.stop
+        python, clock = toolchains.ensure(backend).python, self._clock(backend)
+        return start_bench(
+            backend, self.card, python, toolchains.pass_env, clock, stop, profiler_fault
+        )
 
 
 def profiles(card: Card, clock: str | None) -> bool:
@@ -191,6 +195,7 @@ def start_bench(
     backend: str,
     card: Card,
     python: Path,
+    pass_env: Collection[str],
     clock: str | None = None,
     stop: threading.Event | None = None,
     profiler_fault: str | None = None,
@@ -202,6 +207,7 @@ def start_bench(
         clock,
         profiler_fault,
         python=python,
+        pass_env=pass_env,
         environment=card_environment(card) | get_backend(backend).environment(card.target),
         stop=stop,
     )
