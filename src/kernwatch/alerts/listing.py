@@ -31,7 +31,7 @@ from kernwatch.model.metric import format_duration
 from kernwatch.model.run import iso, now
 from kernwatch.model.selection import Selection
 from kernwatch.report.links import build_command, page_url, reproduce_command
-from kernwatch.settings import load_settings
+from kernwatch.settings import Settings, load_settings
 from kernwatch.store import events
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_confirmations, read_hidden_names
@@ -196,6 +196,7 @@ def list_alerts(
     scope: Scope,
     selection: Selection | None = None,
     *,
+    settings: Settings | None = None,
     include_closed: bool = False,
     every_branch: bool = False,
     today: datetime | None = None,
@@ -208,7 +209,7 @@ def list_alerts(
     if not (scope.branch or every_branch):
         runs = main_branches(runs)
     places = set(runs[["project", "branch", "device"]].itertuples(index=False, name=None))
-    every = _with_states(store, today)
+    every = _with_states(store, today, settings)
     alerts = [
         alert
         for alert in every.values()
@@ -219,14 +220,16 @@ def list_alerts(
         and (alert.undoes not in every or every[alert.undoes].state == "accepted")
     ]
     if selection and selection != Selection():
-        selected = set(select_rows(alert_kernels(store, alerts), selection)["alert"])
+        selected = set(
+            select_rows(alert_kernels(store, alerts, settings=settings), selection)["alert"]
+        )
         alerts = [alert for alert in alerts if alert.id in selected or alert.kind == "stale"]
     return sorted(alerts, key=_rank)
 
 
-def get_alert(store: Store, alert_id: str) -> Alert:
+def get_alert(store: Store, alert_id: str, *, settings: Settings | None = None) -> Alert:
     """By its id or a unique start of it. The id of an alert that was merged gives its heir."""
-    every, wanted = _with_states(store, None), alert_id.strip().lower()
+    every, wanted = _with_states(store, None, settings), alert_id.strip().lower()
     matches = [name for name in every if wanted and name.startswith(wanted)]
     if len(matches) > 1:
         listing = ", ".join(sorted(matches)[:12])
@@ -241,29 +244,33 @@ def get_alert(store: Store, alert_id: str) -> Alert:
     return alert
 
 
-def alert_kernels(store: Store, alerts: list[Alert]) -> pd.DataFrame:
+def alert_kernels(
+    store: Store, alerts: list[Alert], *, settings: Settings | None = None
+) -> pd.DataFrame:
     """The kernels of these alerts, the most time lost first.
 
     The columns are `alert` (its id), `recovered`, problem, op, dtype, tags and `compare.ROW_KEYS`.
     `base_us` and `head_us` are the levels on the two sides.
     """
-    rows = current_alerts(store).kernels
+    rows = current_alerts(store, settings=settings).kernels
     causes = {alert.id: alert.cause for alert in alerts}
     rows = rows[rows["alert"].isin(causes)].reset_index(drop=True)
     return rows.assign(cause=rows["alert"].map(causes))
 
 
-def selected_kernels(store: Store, alert: Alert, selection: Selection) -> pd.DataFrame:
+def selected_kernels(
+    store: Store, alert: Alert, selection: Selection, *, settings: Settings | None = None
+) -> pd.DataFrame:
     """At least one."""
-    rows = select_rows(alert_kernels(store, [alert]), selection)
+    rows = select_rows(alert_kernels(store, [alert], settings=settings), selection)
     if rows.empty:
         where = " in this selection" * (selection != Selection())
         raise InputError(f"The alert {alert.id} has no kernel{where}.")
     return rows
 
 
-def alert_url(alert: Alert) -> str:
-    return page_url("alerts", {"id": alert.id})
+def alert_url(alert: Alert, *, settings: Settings | None = None) -> str:
+    return page_url("alerts", {"id": alert.id}, settings=settings)
 
 
 def reproduce_alert(kernels: pd.DataFrame) -> str | None:
@@ -277,7 +284,7 @@ def reproduce_alert(kernels: pd.DataFrame) -> str | None:
     return reproduce_command(row.problem, row.backend, row.variant, on_cpu=row.on_cpu)
 
 
-def follow_ups(store: Store, alert: Alert) -> dict[str, str]:
+def follow_ups(store: Store, alert: Alert, *, settings: Settings | None = None) -> dict[str, str]:
     """The commands that take an alert further, each under what it does."""
     runs = list_runs(store, Scope())
     if alert.kind == "stale" or (runs.loc[runs["run"] == alert.run, "kind"] == "imported").any():
@@ -286,7 +293,7 @@ def follow_ups(store: Store, alert: Alert) -> dict[str, str]:
     if alert.ratio:
         commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
     if alert.blames_commits:
-        worse = alert_kernels(store, [alert])["worse_code"].dropna()
+        worse = alert_kernels(store, [alert], settings=settings)["worse_code"].dropna()
         statistic = f" --codegen {worse.iloc[0]}" if len(worse) else ""
         commands["To find its commit"] = f"kernwatch bisect --alert {alert.id}{statistic}"
     if alert.cause == "code":
@@ -294,9 +301,11 @@ def follow_ups(store: Store, alert: Alert) -> dict[str, str]:
     return commands
 
 
-def alert_records(store: Store, alerts: list[Alert]) -> list[dict[str, Any]]:
+def alert_records(
+    store: Store, alerts: list[Alert], *, settings: Settings | None = None
+) -> list[dict[str, Any]]:
     """The JSON of `kernwatch alerts`."""
-    rows = alert_kernels(store, alerts)
+    rows = alert_kernels(store, alerts, settings=settings)
     by_alert = dict(list(rows.groupby("alert", sort=False)))
     decisions = {decision.alert: decision for decision in triage_history(store)}
     records = []
@@ -305,7 +314,7 @@ def alert_records(store: Store, alerts: list[Alert]) -> list[dict[str, Any]]:
         records.append(
             {key: getattr(alert, key) for key in _JSON_KEYS}
             | {
-                "url": alert_url(alert),
+                "url": alert_url(alert, settings=settings),
                 "reproduce": reproduce_alert(kernels),
                 "note": decision and (decision.note or None),
                 "link": decision and (decision.link or None),
@@ -315,7 +324,15 @@ def alert_records(store: Store, alerts: list[Alert]) -> list[dict[str, Any]]:
     return records
 
 
-def set_triage(store: Store, alert_id: str, state: str, note: str = "", link: str = "") -> Alert:
+def set_triage(
+    store: Store,
+    alert_id: str,
+    state: str,
+    note: str = "",
+    link: str = "",
+    *,
+    settings: Settings | None = None,
+) -> Alert:
     """Adds a decision to the alert's history. The state `open` takes an earlier one back."""
     state = state.strip().lower().replace("-", "_").replace(" ", "_")
     if state not in TRIAGE_STATES:
@@ -324,19 +341,21 @@ def set_triage(store: Store, alert_id: str, state: str, note: str = "", link: st
         raise InputError(f"A note holds {MAX_NOTE:,} characters. Shorten it, and link to the rest.")
     if link := link.strip():
         _require_web_address(link)
-    alert = get_alert(store, alert_id)
+    alert = get_alert(store, alert_id, settings=settings)
     note = note.encode(errors="replace").decode()
     events.add_triage(store, [Triage(alert.id, now(), state, note, link)])
-    return get_alert(store, alert.id)
+    return get_alert(store, alert.id, settings=settings)
 
 
-def triage_history(store: Store, alert: Alert | None = None) -> list[Triage]:
+def triage_history(
+    store: Store, alert: Alert | None = None, *, settings: Settings | None = None
+) -> list[Triage]:
     """The decisions about one alert, or about all, the oldest first."""
     with store.read() as connection:
         decisions = events.read_triage(connection)
     if alert is None:
         return decisions
-    known = current_alerts(store).alerts
+    known = current_alerts(store, settings=settings).alerts
     names = {alert.id, alert.split_from, *(a.id for a in known if a.merged_into == alert.id)}
     return [decision for decision in decisions if decision.alert in names]
 
@@ -346,12 +365,14 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
     return [asdict(decision) for decision in triage_history(store)]
 
 
-def _with_states(store: Store, today: datetime | None) -> dict[str, Alert]:
+def _with_states(
+    store: Store, today: datetime | None, settings: Settings | None
+) -> dict[str, Alert]:
     """Every alert by its id, with its confirmations and its triage applied."""
     runs = list_runs(store, Scope())
-    found = _as_they_stand(store, current_alerts(store).alerts, runs)
+    found = _as_they_stand(store, current_alerts(store, settings=settings).alerts, runs)
     moment = (today or datetime.now(UTC)).astimezone(UTC).replace(tzinfo=None)
-    stale = stale_alerts(runs, moment, load_settings().alerts)
+    stale = stale_alerts(runs, moment, (settings or load_settings()).alerts)
     decided = {decision.alert: decision.state for decision in triage_history(store)}
     alerts = {}
     for alert in (*found, *stale):

@@ -15,7 +15,7 @@ from kernwatch.history.lines import Line, list_lines, load_grid
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.kernel import digest
-from kernwatch.settings import load_settings
+from kernwatch.settings import Settings, load_settings
 from kernwatch.store import alerts as stored
 from kernwatch.store.alerts import Cover
 from kernwatch.store.database import Store
@@ -36,20 +36,20 @@ _kept: dict[Path, tuple[object, Ledger]] = {}
 _one_at_a_time = threading.Lock()
 
 
-def update_alerts(store: Store) -> None:
+def update_alerts(store: Store, *, settings: Settings | None = None) -> None:
     """Call it after storing results, so that the next reader need not wait for the work."""
-    current_alerts(store)
+    current_alerts(store, settings=settings)
 
 
-def current_alerts(store: Store) -> Ledger:
+def current_alerts(store: Store, *, settings: Settings | None = None) -> Ledger:
     """The alerts of every line, before triage. Shared between callers: do not change it."""
-    settings = load_settings().alerts
+    rules = (settings or load_settings()).alerts
     with _one_at_a_time:
         # Saving changes the revision, so the pass after it finds nothing to do and is kept.
-        key = store.revision, settings
+        key = store.revision, rules
         if store.path not in _kept or _kept[store.path][0] != key:
             _kept.pop(store.path, None)
-            _kept[store.path] = key, _update(store, settings)
+            _kept[store.path] = key, _update(store, rules)
             for path in list(_kept)[:-_KEPT_STORES]:
                 del _kept[path]
         return _kept[store.path][1]

@@ -23,7 +23,7 @@ from kernwatch.model.alert import VERDICTS
 from kernwatch.model.metric import count_of
 from kernwatch.model.selection import Selection
 from kernwatch.report.links import page_url
-from kernwatch.settings import load_settings, unused_settings
+from kernwatch.settings import Settings, load_settings, unused_settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import INTO
 from kernwatch.store.queries import runs_in
@@ -195,7 +195,13 @@ class Comparison:
 
 
 def compare_commits(
-    store: Store, scope: Scope, selection: Selection, base: str | None, head: str
+    store: Store,
+    scope: Scope,
+    selection: Selection,
+    base: str | None,
+    head: str,
+    *,
+    settings: Settings | None = None,
 ) -> Comparison:
     """`base` and `head` are SHAs, run ids or `latest~N`. `base` may be an unmeasured ancestor.
 
@@ -204,12 +210,12 @@ def compare_commits(
     matched = match_runs(store, scope, base, head)
     under_review = matched.proposed or is_checked_out(Path.cwd(), matched.head_commit)
     proposal = Proposal(matched.asked or "", matched.head_commit) if under_review else None
-    settings = load_settings(proposal).alerts
+    rules = (settings if settings and not proposal else load_settings(proposal)).alerts
     parts, notes = [], [*matched.notes, *unused_settings(proposal)]
     for match in matched.matches:
         device = match.head["device"].iloc[0]
         grid, past, filled = load_filled_sides(store, match)
-        parts.append((device, judge_sides(grid, past, settings)))
+        parts.append((device, judge_sides(grid, past, rules)))
         if filled:
             notes.append(
                 f"The base has no result for {count_of(filled, 'kernel')} on {device}, or one from "
@@ -232,7 +238,14 @@ def coverage_of(store: Store, sides: list[tuple[pd.DataFrame, pd.DataFrame]]) ->
 
 
 def compare_devices(
-    store: Store, scope: Scope, selection: Selection, commit: str, base: str, head: str
+    store: Store,
+    scope: Scope,
+    selection: Selection,
+    commit: str,
+    base: str,
+    head: str,
+    *,
+    settings: Settings | None = None,
 ) -> Comparison:
     """The devices `base` and `head` at one commit. `scope.device` is not used."""
     runs = find_runs(list_runs(store, Scope(scope.project, scope.branch)), commit)
@@ -243,7 +256,12 @@ def compare_devices(
     sha, parts = runs["commit"].iloc[0], []
     for _, alike in runs.groupby(["kind", "method"]):
         grid = load_sides(store, alike[alike["device"] == base], alike[alike["device"] == head])
-        parts.append((head, judge_sides(grid, None, load_settings().alerts, across_devices=True)))
+        parts.append(
+            (
+                head,
+                judge_sides(grid, None, (settings or load_settings()).alerts, across_devices=True),
+            )
+        )
     link = {"commit": sha, "base_device": base, "head_device": head, "project": scope.project}
     notes = [f"This compares two devices at {sha[:12]}, not two commits."]
     sides = Sides("devices", sha, sha, (base, head), link)
@@ -251,7 +269,14 @@ def compare_devices(
 
 
 def compare_variants(
-    store: Store, scope: Scope, selection: Selection, commit: str, base: str, head: str
+    store: Store,
+    scope: Scope,
+    selection: Selection,
+    commit: str,
+    base: str,
+    head: str,
+    *,
+    settings: Settings | None = None,
 ) -> Comparison:
     """The variants `base` and `head` at one commit, on the problems and backends that have both."""
     runs = find_runs(list_runs(store, scope), commit)
@@ -259,7 +284,9 @@ def compare_variants(
     for (device, *_), alike in runs.groupby(["device", "kind", "method"]):
         grid = load_sides(store, alike)
         known |= set(grid.kernels["variant"])
-        parts.append((device, judge_variants(grid, base, head, load_settings().alerts)))
+        parts.append(
+            (device, judge_variants(grid, base, head, (settings or load_settings()).alerts))
+        )
     for variant in (base, head):
         if variant not in known:
             raise unknown("variant at this commit", variant, known)

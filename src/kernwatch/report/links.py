@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterable, Mapping
 from urllib.parse import parse_qs, urlencode
 
+from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.settings import load_settings
+from kernwatch.settings import Settings, load_settings
 
 # Links into the dashboard, and commands that run a kernel again.
 
@@ -21,10 +22,14 @@ def page_path(page: str, parameters: Parameters) -> str:
     return f"{page}?{query}" if query else page
 
 
-def page_url(page: str, parameters: Parameters) -> str:
+def page_url(page: str, parameters: Parameters, *, settings: Settings | None = None) -> str:
     """Empty where the settings say that there is no dashboard."""
-    base = load_settings().base_url
+    base = (settings or load_settings()).base_url
     return "" if base == _NO_DASHBOARD else f"{base}/{page_path(page, parameters)}"
+
+
+def alert_url(alert: Alert, *, settings: Settings) -> str:
+    return page_url("alerts", {"id": alert.id}, settings=settings)
 
 
 def narrowed(url: str, parameters: Parameters) -> str:

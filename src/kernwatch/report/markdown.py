@@ -14,6 +14,7 @@ from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio, format_time
 from kernwatch.report.links import narrowed
+from kernwatch.settings import Settings
 
 MAX_COMMENT = 65_536
 # Leaves room for whatever is posted with it.
@@ -60,9 +61,12 @@ def unmeasured_markdown(commit: str) -> str:
     return f"### Not measured: there is no run of {commit[:12]}.\n\nThe workflow's log says why.\n"
 
 
-def alert_markdown(alert: Alert, kernels: pd.DataFrame) -> str:
+def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings | None = None) -> str:
     """`kernels` are the alert's rows of `alert_kernels`."""
-    url, sure = alert_url(alert), "confirmed" if alert.confirmed else "unconfirmed"
+    url, sure = (
+        alert_url(alert, settings=settings),
+        "confirmed" if alert.confirmed else "unconfirmed",
+    )
     facts = [f"{alert.base_commit[:12]}..{alert.commit[:12]}", alert.device, alert.state, sure]
     lines = [f"### {inert(alert.title)}", ""]
     lines += [" · ".join([*map(inert, facts), f"cause: {alert.cause}", _link(url)]), ""]
