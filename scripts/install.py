@@ -44,7 +44,7 @@ def find_torch(python: Path) -> "Torch | None":
 
 def pip(python: Path, *arguments: str) -> None:
     if subprocess.run([python, "-m", "pip", *arguments], cwd=CHECKOUT).returncode:
-        sys.exit("pip failed; its message is above. docs/mi300.md covers ROCm builds of torch.")
+        sys.exit("pip failed; its message is above. docs/measuring.md covers ROCm builds of torch.")
 
 
 def require_supported(torch: Torch, python: Path) -> Torch:

@@ -49,7 +49,7 @@ def test_the_actions_run_on_node_24():
     [
         "examples/github/pull-request.yml",
         "examples/github/code-check.yml",
-        "docs/reference/bisect.md",
+        "docs/regressions.md",
     ],
 )
 def test_iree_is_built_from_source_with_amd_support(file):
