@@ -1,45 +1,101 @@
-"""The list of commands."""
+"""The list of commands. A command's module is imported only when that command is asked for."""
 
-from collections.abc import Callable
-from importlib import metadata
-from typing import Annotated
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperGroup
 
-from kernwatch.cli import (
-    alerts,
-    backfill,
-    backup,
-    bisect,
-    build,
-    check,
-    collect,
-    comment,
-    compare,
-    confirm,
-    dashboard,
-    detect,
-    diff,
-    doctor,
-    export,
-    hide,
-    import_,
-    measure,
-    notify,
-    problems,
-    publish,
-    rebuild,
-    results,
-    roofline,
-    runs,
-    toolchain,
-    triage,
-)
-from kernwatch.cli.options import with_groups
+
+class Command(NamedTuple):
+    # `module:name` under `kernwatch.cli`: a function, or a `Typer` of subcommands.
+    source: str
+    summary: str
+
+
+COMMANDS: dict[str, dict[str, Command]] = {
+    "Measure": {
+        "problems": Command("problems:problems", "List the problems that a selection holds."),
+        "collect": Command("collect:collect", "Build, check and time kernels, and store them."),
+        "build": Command("build:build", "Build kernels without a GPU."),
+        "measure": Command("measure:measure", "Check and time a built folder into a run file."),
+        "backfill": Command("backfill:backfill", "Collect with other IREE releases."),
+        "toolchain": Command("toolchain:app", "Manage the environments that backends run in."),
+        "doctor": Command("doctor:doctor", "Say what this machine can build and measure."),
+    },
+    "Inspect": {
+        "runs": Command("runs:runs", "List the stored runs."),
+        "results": Command("results:results", "Show the results of a commit."),
+        "compare": Command("compare:compare", "Compare two commits, or two result files."),
+        "alerts": Command("alerts:alerts", "List the alerts, or show one."),
+        "roofline": Command("roofline:roofline", "Draw a roofline."),
+        "detect": Command("detect:detect", "Find the changes in a history of times."),
+        "dashboard": Command("dashboard:dashboard", "Serve the pages and their JSON."),
+    },
+    "Investigate": {
+        "confirm": Command("confirm:confirm", "Time an alert's old and new binary in turns."),
+        "diff": Command("diff:diff", "Show how a kernel's assembly changed."),
+        "bisect": Command("bisect:bisect", "Find the release or commit that changed a kernel."),
+        "triage": Command("triage:triage", "Record a decision about an alert."),
+    },
+    "Share": {
+        "import": Command("import_:import_", "Store run files and other tools' results."),
+        "export": Command("export:export", "Write the stored results out."),
+        "publish": Command("publish:publish", "Upload a run and its report to a folder or bucket."),
+        "notify": Command("notify:notify", "Post the new alerts to Slack or another webhook."),
+        "comment": Command("comment:comment", "Put a comparison on its pull request."),
+    },
+    "Maintain": {
+        "backup": Command("backup:backup", "Copy the store and its run files."),
+        "check": Command("check:check", "List what is wrong with the store and its run files."),
+        "rebuild": Command("rebuild:rebuild", "Make the store again from its run files."),
+        "hide": Command("hide:hide", "Take a bad run out of results, alerts and pages."),
+        "unhide": Command("hide:unhide", "Bring a hidden run back."),
+    },
+}
+_BY_NAME = {name: command for group in COMMANDS.values() for name, command in group.items()}
+
+
+class _LazyCommands(Mapping[str, Any]):
+    def __iter__(self) -> Iterator[str]:
+        return iter(_BY_NAME)
+
+    def __len__(self) -> int:
+        return len(_BY_NAME)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """`Mapping.get` would take a KeyError inside the module for a missing command."""
+        return self[name] if name in _BY_NAME else default
+
+    def __getitem__(self, name: str) -> Any:
+        from kernwatch.cli.options import with_groups
+
+        source = pkgutil.resolve_name(f"kernwatch.cli.{_BY_NAME[name].source}")
+        parent = typer.Typer(rich_markup_mode=None)
+        if isinstance(source, typer.Typer):
+            parent.add_typer(source, name=name)
+        else:
+            parent.command(name)(with_groups(source))
+        return typer.main.get_group(parent).commands[name]
+
+
+class _Root(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = _LazyCommands()  # type: ignore[assignment]
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _BY_NAME))
+        for heading, commands in COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(n.ljust(width), c.summary) for n, c in commands.items()])
+
 
 app = typer.Typer(
     name="kernwatch",
-    help="Track GEMM, convolution and attention kernel performance by commit.",
+    cls=_Root,
+    help="Track GPU kernel performance by commit.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,42 +103,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "problems": problems.problems,
-    "collect": collect.collect,
-    "build": build.build,
-    "measure": measure.measure,
-    "import": import_.import_,
-    "runs": runs.runs,
-    "results": results.results,
-    "export": export.export,
-    "compare": compare.compare,
-    "alerts": alerts.alerts,
-    "triage": triage.triage,
-    "confirm": confirm.confirm,
-    "diff": diff.diff,
-    "detect": detect.detect,
-    "roofline": roofline.roofline,
-    "backfill": backfill.backfill,
-    "bisect": bisect.bisect,
-    "comment": comment.comment,
-    "notify": notify.notify,
-    "publish": publish.publish,
-    "backup": backup.backup,
-    "check": check.check,
-    "rebuild": rebuild.rebuild,
-    "hide": hide.hide,
-    "unhide": hide.unhide,
-    "dashboard": dashboard.dashboard,
-    "doctor": doctor.doctor,
-}
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(with_groups(_command))
-app.add_typer(toolchain.app, name="toolchain")
-
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         print(f"kernwatch {metadata.version('kernwatch')}")
         raise typer.Exit
 
