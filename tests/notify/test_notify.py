@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernwatch.alerts.pending import unsent_alerts
-from kernwatch.cli.notify import require_webhook, send_digest, send_failure
+from kernwatch.cli.options import make_context
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.events import add_sent
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.notify import require_webhook, send_digest, send_failure
 from made_up import sha
 from nights import alerts, hashes, large_by, night
 
@@ -88,7 +90,7 @@ def test_years_of_alerts_make_one_message_recent_first(cli, store, hook, monkeyp
     assert "id=old" not in texts[2] and "id=old" in texts[3]
     assert texts[-1].startswith("And 3 more alerts")
 
-    monkeypatch.setattr("kernwatch.cli.notify.JSON_BATCH", 20)
+    monkeypatch.setattr("kernwatch.workflows.notify.JSON_BATCH", 20)
     hook.answers += [(200, {}, ""), (400, {}, "")]
     cli("notify", "--webhook", f"{hook.origin}/other", status=3)
     cli("notify", "--webhook", f"{hook.origin}/other")
@@ -105,7 +107,7 @@ def test_two_at_once_send_one_message(store, hook):
 
     hook.answers += [held, held]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(send_digest, [store, store], [Scope(), Scope()]))
+        list(pool.map(send_digest, [store, store], [Scope()] * 2, [make_context()] * 2))
     assert len(hook.messages) == 1
 
 
@@ -139,7 +141,7 @@ def test_without_a_webhook_there_is_only_a_dry_run(cli, hook, monkeypatch):
     assert "KERNWATCH_WEBHOOK" in cli("notify", status=2).err
     assert "No new alerts" in cli("notify", "--dry-run").err
     with pytest.raises(InputError, match="no webhook"):
-        require_webhook()
+        require_webhook(Settings())
 
 
 def test_without_a_store_nothing_is_sent_or_made(cli, db, hook):
@@ -152,7 +154,7 @@ def test_a_failed_night_is_told_without_its_secrets(hook, monkeypatch, capsys):
     monkeypatch.setenv("SLACK_WEBHOOK_URL", f"{hook.origin}/relay")
     monkeypatch.setenv("GITHUB_TOKEN", "ghp_0123456789")
     hook.answers.append((410, {}, "channel_is_archived"))
-    send_failure("No GPU answered to ghp_0123456789")
+    send_failure("No GPU answered to ghp_0123456789", make_context())
     (message,) = hook.messages
     assert "failed. No GPU answered" in message["blocks"][0]["text"]["text"]
     assert "ghp_" not in json.dumps(message)
@@ -167,7 +169,7 @@ def test_a_slack_workflow_gets_only_strings(cli, store, hook, monkeypatch, varia
     monkeypatch.delenv("KERNWATCH_WEBHOOK")
     monkeypatch.setenv(variable, f"{hook.origin}/{path}")
     assert "Sent 2 new alerts to Slack" in cli("notify").err
-    send_failure("No GPU answered")
+    send_failure("No GPU answered", make_context())
     digest, failure = hook.messages
     assert "1 regression" in digest["text"] and "No GPU answered" in failure["text"]
     assert {type(value) for value in (*digest.values(), *failure.values())} == {str}

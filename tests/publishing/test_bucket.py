@@ -5,12 +5,13 @@ import socket
 import fsspec
 import pytest
 
-from kernwatch.cli.publish import publish_runs, require_publishable
+from kernwatch.cli.options import make_context
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.published import Destination, Place
 from kernwatch.formats.sources import list_files
 from kernwatch.history.export import whole_run
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.publish import publish_runs, require_publishable
 from made_up import gemm, result, run, sha
 
 URL = "s3://team/nights"
@@ -110,10 +111,10 @@ def test_a_silent_server_is_given_up_on_and_the_password_is_kept_nowhere(runner,
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}/x"
         with pytest.raises(JobError, match=f"^ftp://{address} did not answer") as raised:
-            publish_runs(runner, f"ftp://me:p@ss-w0rd@{address}", ["run-a-1"])
+            publish_runs(runner, f"ftp://me:p@ss-w0rd@{address}", ["run-a-1"], make_context())
         # With a new password it is still the same place.
         with pytest.raises(JobError, match="1 run not published"):
-            publish_runs(runner, f"ftp://me:another@{address}/", [])
+            publish_runs(runner, f"ftp://me:another@{address}/", [], make_context())
     kept = [str(raised.value).encode()]
     kept += [bytes(f) + f.read_bytes() for f in runner.path.parent.rglob("*") if f.is_file()]
     assert not any(b"w0rd" in data for data in kept)

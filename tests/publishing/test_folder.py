@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.cli.publish import publish_runs
+from kernwatch.cli.options import make_context
 from kernwatch.formats.foreign.sheet import Hints
 from kernwatch.formats.published import RUN_FILE, Destination, Place
 from kernwatch.formats.runfile import packed
@@ -18,6 +18,7 @@ from kernwatch.model.run import Checkpoint
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows.importing import Importer
+from kernwatch.workflows.publish import publish_runs
 from made_up import gemm, result, run, sha
 
 HOSTILE = "<script>alert(1)</script>"
@@ -54,7 +55,7 @@ def published(tmp_path_factory):
     """Do not change it."""
     home = tmp_path_factory.mktemp("published")
     ingest(store := Store(home / "store.duckdb"), [built("a", 8, 16, planned=3, complete=False)])
-    publish_runs(store, str(home / "out"), ["run-a-1"])
+    publish_runs(store, str(home / "out"), ["run-a-1"], make_context())
     return home / "out"
 
 

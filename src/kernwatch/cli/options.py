@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from kernwatch.model.selection import Selection
-from kernwatch.settings import load_settings
+from kernwatch.settings import Settings, load_settings
 from kernwatch.workflows.context import Context
 
 if TYPE_CHECKING:
@@ -80,11 +80,14 @@ class Reading:
     branch: Annotated[str | None, Option(metavar="NAME", help="Only this branch.")] = None
     device: Annotated[str | None, Option(metavar="NAME", help="Only this device.")] = None
 
-    def open(self) -> tuple["Store", "Scope"]:
+    def scope(self, settings: Settings) -> "Scope":
         from kernwatch.history.runs import Scope
 
-        scope = Scope(self.project or load_settings().project or None, self.branch, self.device)
-        return open_store(self.db, for_reading=True), scope
+        return Scope(self.project or settings.project or None, self.branch, self.device)
+
+    def open(self) -> tuple["Store", "Scope"]:
+        context = make_context(self.db)
+        return context.open_store(for_reading=True), self.scope(context.settings)
 
 
 @dataclass(frozen=True)

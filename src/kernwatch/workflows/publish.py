@@ -1,25 +1,27 @@
 """Publishing runs to a folder or a bucket."""
 
 import io
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernwatch.errors import InputError
+from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.formats.csv_writer import write_csv
 from kernwatch.formats.export_writer import SCHEMA, write_as_csv
-from kernwatch.formats.published import RUN_FILE
+from kernwatch.formats.published import RUN_FILE, Destination, Place
 from kernwatch.formats.runfile import packed
 from kernwatch.history.baselines import usual_sides
 from kernwatch.history.compare import Comparison, compare_commits, row_records
-from kernwatch.history.export import export_tables
-from kernwatch.history.runs import Scope, list_runs
+from kernwatch.history.export import export_tables, run_names, whole_run
+from kernwatch.history.runs import Scope, find_runs, list_runs
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import digest
+from kernwatch.model.metric import count_of, format_bytes
 from kernwatch.model.run import RunData
 from kernwatch.model.selection import Selection
 from kernwatch.ops import OPS
@@ -27,15 +29,90 @@ from kernwatch.report.roofline import lay_out, roofline_png
 from kernwatch.report.run_page import Chart, run_page
 from kernwatch.report.style import OP_NAMES
 from kernwatch.store.database import Store
-
-# The runs that are still to be published, noted beside the store under a hash of the address.
+from kernwatch.workflows.context import Context
 
 
 @dataclass(frozen=True)
-class Unsent:
-    """A file for each run, so that several publishers need no lock."""
+class Publish:
+    """With neither `commit` nor `runs`, the run that ended last."""
+
+    url: str
+    scope: Scope = field(default_factory=Scope)
+    commit: str | None = None
+    runs: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class PublishedRun:
+    run: str
+    folder: str
+    # False if the folder already held it.
+    uploaded: bool
+
+
+def publish(request: Publish, context: Context) -> list[PublishedRun]:
+    Destination(request.url)  # A bad URL is refused before the store is opened.
+    if request.commit is not None and request.runs:
+        raise InputError("Give --commit or --run, not both.")
+    store = context.open_store(for_reading=True)
+    chosen = _choose_runs(list_runs(store, request.scope), request, context)
+    return publish_runs(store, request.url, chosen, context)
+
+
+def require_publishable(url: str) -> None:
+    """Needs no network, so a long job can check it before it starts."""
+    Destination(url).require_writable()
+
+
+def note_unsent(store: Store, url: str, run: str) -> None:
+    """Makes the next publish to this URL send the run too."""
+    _Unsent(store, Destination(url).key).add([run])
+
+
+def publish_runs(
+    store: Store, url: str, run_ids: Sequence[str], context: Context
+) -> list[PublishedRun]:
+    """These runs, and then those that did not reach this URL before. A shard's id names its run."""
+    destination = Destination(url)
+    unsent = _Unsent(store, destination.key)
+    # Noted first, so that they are sent later even if the store is busy or this process is killed.
+    try:
+        unsent.add(run_ids)
+        next_time = "the next publish to this URL sends what is left"
+    except OSError:
+        next_time = "publish again"
+    names = run_names(store)
+    if missing := [name for name in run_ids if name not in names]:
+        raise unknown("run", missing[0], names)
+    waiting = dict.fromkeys(names[name] for name in run_ids)
+    noted = unsent.among(names)
+    if earlier := {names[name] for name in noted}.difference(waiting):
+        visible = [run for run in list_runs(store, Scope())["run"] if run in earlier]
+        waiting |= dict.fromkeys(visible)
+        if visible:
+            context.say(
+                f"Also sending {count_of(len(visible), 'run')} that did not arrive earlier."
+            )
+    published: list[PublishedRun] = []
+    for run in waiting:
+        try:
+            published.append(_publish_run(store, destination, run, context))
+        except JobError as error:
+            left = count_of(len(waiting) - len(published), "run")
+            raise JobError(
+                f"{error}\n{left} not published. Nothing is lost from the store; {next_time}."
+            ) from None
+        with suppress(OSError):
+            unsent.remove(name for name in noted if names[name] == run)
+    return published
+
+
+@dataclass(frozen=True)
+class _Unsent:
+    """The runs still to be published: a file for each, so that several publishers need no lock."""
 
     store: Store
+    # A hash of the address, which may hold a password.
     key: str
 
     @property
@@ -56,10 +133,43 @@ class Unsent:
             (self._folder / digest(run)).unlink(missing_ok=True)
 
 
-# The files that `publish` sends for one run.
+def _choose_runs(runs: pd.DataFrame, request: Publish, context: Context) -> list[str]:
+    if runs.empty:
+        raise InputError("There is no run to publish. `kernwatch collect` or `import` adds some.")
+    if request.commit is not None:
+        return list(find_runs(runs, request.commit)["run"])
+    if request.runs:
+        known = set(runs["run"])
+        if missing := [name for name in request.runs if name not in known]:
+            raise unknown("run", missing[0], known)
+        return list(request.runs)
+    ended = runs.assign(ended=runs["finished"].fillna(runs["started"]))
+    last = ended.sort_values(["ended", "run_key"]).iloc[-1]
+    if others := int((runs["commit"] == last["commit"]).sum()) - 1:
+        context.say(
+            f"The latest run's commit has {count_of(others, 'other run')}; "
+            f"--commit {last['commit'][:12]} publishes all."
+        )
+    return [last["run"]]
 
 
-def run_files(store: Store, name: str, parts: list[RunData]) -> dict[str, bytes]:
+def _publish_run(
+    store: Store, destination: Destination, run: str, context: Context
+) -> PublishedRun:
+    parts = whole_run(store, run)
+    place = Place.of(run, parts)
+    folder = f"{destination.shown}/{place.folder}"
+    if destination.has(place):
+        context.say(f"Run {run} is already in {folder}/.")
+        return PublishedRun(run, folder, uploaded=False)
+    files = _run_files(store, run, parts)
+    destination.send(place, files)
+    size = format_bytes(sum(map(len, files.values())))
+    context.say(f"Published run {run} ({size}). Its report: {folder}/{place.name('report.html')}")
+    return PublishedRun(run, folder, uploaded=True)
+
+
+def _run_files(store: Store, name: str, parts: list[RunData]) -> dict[str, bytes]:
     """By their plain names. The run file comes first, as it matters most."""
     runs = list_runs(store, Scope())
     own = runs[runs["run"] == name]
