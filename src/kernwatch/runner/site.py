@@ -1,7 +1,7 @@
 """Where a job's kernels are built and measured."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.model.device import Card, Peak
@@ -97,3 +97,22 @@ class Site:
 
 
 HERE = Site()
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where and with what a job is built and timed. Without cards it only builds."""
+
+    target: str
+    toolchains: Toolchains
+    # In seconds, for each build, first call and timing.
+    timeout: float
+    cards: Sequence[Card] = ()
+    # None is the profiler, or a fallback for a backend that it does not see.
+    clock: str | None = None
+    site: Site = HERE
+
+    @property
+    def device(self) -> str:
+        """A run that only builds is stored under its target."""
+        return self.cards[0].device if self.cards else self.target
