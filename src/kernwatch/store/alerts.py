@@ -26,35 +26,42 @@ def read_covers(connection: Connection) -> dict[str, Cover]:
     return {line: Cover(rules, runs) for line, rules, runs in rows}
 
 
-def read_ledger(connection: Connection) -> Ledger:
+def read_alerts(connection: Connection) -> tuple[list[Alert], pd.DataFrame]:
+    """The alerts of every line, and their rows of `alert_kernels`."""
     names = [column[0] for column in connection.execute("FROM alerts ORDER BY rowid").description]
     rows = [dict(zip(names, row, strict=True)) for row in connection.fetchall()]
     kernels = connection.execute("FROM alert_kernels ORDER BY rowid").df()
     alerts = [Alert(**{name: row[name] for name in _FIELDS}) for row in rows]
-    return Ledger(alerts, kernels.assign(tags=kernels["tags"].map(list)))
+    return alerts, kernels.assign(tags=kernels["tags"].map(list))
+
+
+def write_line(
+    connection: Connection, line: str, alerts: list[Alert], kernels: pd.DataFrame, cover: Cover
+) -> None:
+    """Replaces the line's alerts."""
+    for statement in (
+        "DELETE FROM alert_kernels WHERE alert IN (SELECT id FROM alerts WHERE line = ?)",
+        "DELETE FROM alerts WHERE line = ?",
+        "DELETE FROM alert_cover WHERE line = ?",
+    ):
+        connection.execute(statement, [line])
+    connection.execute("INSERT INTO alert_cover VALUES (?, ?, ?)", [line, *cover])
+    if alerts:
+        columns = {name: [getattr(alert, name) for alert in alerts] for name in _FIELDS}
+        _append(connection, "alerts", pa.table(columns))
+    if len(kernels):
+        _append(connection, "alert_kernels", pa.Table.from_pandas(kernels, preserve_index=False))
+
+
+def read_ledger(connection: Connection) -> Ledger:
+    return Ledger(*read_alerts(connection))
 
 
 def write_lines(
     connection: Connection, ledgers: Mapping[str, Ledger], covers: Mapping[str, Cover]
 ) -> None:
-    """Replaces the alerts of these lines."""
     for line, ledger in ledgers.items():
-        for statement in (
-            "DELETE FROM alert_kernels WHERE alert IN (SELECT id FROM alerts WHERE line = ?)",
-            "DELETE FROM alerts WHERE line = ?",
-            "DELETE FROM alert_cover WHERE line = ?",
-        ):
-            connection.execute(statement, [line])
-        connection.execute("INSERT INTO alert_cover VALUES (?, ?, ?)", [line, *covers[line]])
-        if ledger.alerts:
-            columns = {name: [getattr(a, name) for a in ledger.alerts] for name in _FIELDS}
-            _append(connection, "alerts", pa.table(columns))
-        if len(ledger.kernels):
-            _append(connection, "alert_kernels", _arrow(ledger.kernels))
-
-
-def _arrow(frame: pd.DataFrame) -> pa.Table:
-    return pa.Table.from_pandas(frame, preserve_index=False)
+        write_line(connection, line, ledger.alerts, ledger.kernels, covers[line])
 
 
 def _append(connection: Connection, table: str, rows: pa.Table) -> None:
