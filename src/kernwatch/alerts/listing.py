@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pandas as pd
 
 from kernwatch.alerts.update import current_alerts, update_alerts
+from kernwatch.alerts.wording import outcome
 from kernwatch.analysis.cause import MACHINE_TITLE, NO_HASH, UNCONFIRMED
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.compare import row_records
@@ -35,20 +36,6 @@ from kernwatch.settings import Settings, load_settings
 from kernwatch.store import events
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_confirmations, read_hidden_names
-
-# An alert as it stands once its binaries have been run again.
-
-
-_OUTCOMES = {
-    "code": "the code is the cause",
-    "machine": "the code is not the cause; the machine is",
-    "noise": "the code is not the cause, and the move has passed",
-    "unknown": "not settled",
-}
-
-
-def outcome(cause: str) -> str:
-    return _OUTCOMES[cause]
 
 
 def with_confirmations(alert: Alert, tries: Sequence[Confirmation], last_run_key: int) -> Alert:
@@ -174,6 +161,7 @@ __all__ = [
     "follow_ups",
     "get_alert",
     "list_alerts",
+    "outcome",
     "reproduce_alert",
     "selected_kernels",
     "set_triage",

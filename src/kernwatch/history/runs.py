@@ -1,7 +1,7 @@
 """Which runs a question is about."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -26,6 +26,9 @@ class Scope:
     project: str | None = None
     branch: str | None = None
     device: str | None = None
+
+    def with_default_project(self, project: str) -> "Scope":
+        return replace(self, project=self.project or project or None)
 
 
 def list_runs(store: Store, scope: Scope) -> pd.DataFrame:

@@ -17,12 +17,14 @@ VERDICTS = ("broken", "worse", "slower", "faster", "fixed", "unclear", "removed"
 class AlertSettings:
     """The `[alerts]` table of kernwatch.toml."""
 
-    # The smallest change worth telling: 0.015 is 1.5%.
+    # The smallest change to report: 0.015 is 1.5%.
     min_change: float = 0.015
     # Shell patterns for a problem id, or for BACKEND:PROBLEM.
     mute: tuple[str, ...] = ()
     # After how long a run is overdue. Zero learns it from the runs so far.
     overdue_hours: float = 0
+    # Shell patterns for tools whose versions the project's commits set, where no run shows that.
+    own_tools: tuple[str, ...] = ()
 
     def mutes(self, problem: str, backend: str) -> bool:
         names = problem, f"{backend}:{problem}"

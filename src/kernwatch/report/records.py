@@ -19,3 +19,27 @@ def _plain(value: Any) -> Any:
     if isinstance(value, pd.Timestamp):
         return iso(value.to_pydatetime().replace(tzinfo=UTC, microsecond=0))
     return value if isinstance(value, list | dict) or not pd.isna(value) else None
+
+
+def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
+    from kernwatch.history import results as source
+
+    return source.result_records(results)
+
+
+def row_records(rows: pd.DataFrame, *more_keys: str) -> list[dict[str, Any]]:
+    from kernwatch.history import compare
+
+    return compare.row_records(rows, *more_keys)
+
+
+def comparison_record(comparison: Any) -> dict[str, Any]:
+    from kernwatch.history import compare
+
+    return compare.comparison_record(comparison)
+
+
+def alert_records(store: Any, alerts: Any, *, settings: Any) -> list[dict[str, Any]]:
+    from kernwatch.alerts import listing
+
+    return listing.alert_records(store, alerts, settings=settings)

@@ -2,6 +2,7 @@
 
 import html
 import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernwatch.model.alert import KINDS, Alert
@@ -63,6 +64,16 @@ STATUS_NAMES = {
     "suspect": "Suspect time",
 }
 OP_NAMES = {"gemm": "GEMM", "conv": "Convolution", "attention": "Attention"}
+
+
+def op_name(op: str) -> str:
+    return OP_NAMES.get(op, op)
+
+
+def ops_in_order(ops: Iterable[str]) -> list[str]:
+    """Each once: the built-in ones first, and then the others by name."""
+    present = set(ops)
+    return [*(op for op in OP_NAMES if op in present), *sorted(present - OP_NAMES.keys())]
 
 
 def counted(alerts: list[Alert]) -> str:

@@ -10,7 +10,7 @@ from kernwatch.history.baselines import variants_of
 from kernwatch.history.results import sweep_winners
 from kernwatch.model.metric import count_of, format_ratio
 from kernwatch.report.figures import backends_by_size
-from kernwatch.report.style import OP_NAMES
+from kernwatch.report.style import op_name
 from kernwatch.web import charts, controls
 from kernwatch.web.charts import chart
 from kernwatch.web.markup import link, muted, section, show
@@ -111,7 +111,7 @@ def coverage(view: View, field: Field) -> None:
     table(view, "coverage", counts, columns)
 
 
-_OP = Column("Op", lambda row: OP_NAMES[row["op"]], ("op",))
+_OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 
 
 def standing(view: View, field: Field) -> None:

@@ -14,7 +14,7 @@ from kernwatch.history.trends import Times, comparable, load_times
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.report.figures import trend_figure
 from kernwatch.report.history_figure import history_figure
-from kernwatch.report.style import OP_NAMES
+from kernwatch.report.style import op_name, ops_in_order
 from kernwatch.web import controls
 from kernwatch.web.markup import show, tag
 from kernwatch.web.view import View, cached, remembered
@@ -106,8 +106,8 @@ def by_op(
         hrefs = [link(r.point, op, r.backend) if r.op == op else "" for r in trend.itertuples()]
         return trend_figure(trend.assign(href=hrefs), op, points, against)
 
-    ops = [op for op in OP_NAMES if op in set(trend["op"])]
+    ops = ops_in_order(trend["op"])
     for op, column in zip(ops, st.columns(len(ops) or 1, gap="medium"), strict=False):
         with column, st.container(gap=None):
-            show(tag("b", OP_NAMES[op]))
-            chart(view, f"{OP_NAMES[op]} along history, against {against}", partial(draw, op))
+            show(tag("b", op_name(op)))
+            chart(view, f"{op_name(op)} along history, against {against}", partial(draw, op))

@@ -21,7 +21,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.ops import parse_problem
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
-from kernwatch.report.style import OP_NAMES, STATUS_NAMES, implementation
+from kernwatch.report.style import STATUS_NAMES, implementation, op_name
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.web import charts as history
 from kernwatch.web import controls
@@ -65,7 +65,7 @@ def results(view: View) -> None:
         controls.choose_filters(view)
     columns = [
         Column("Problem", problem, ("problem",)),
-        Column("Op", lambda row: OP_NAMES[row["op"]], ("op",)),
+        Column("Op", lambda row: op_name(row["op"]), ("op",)),
         text("Type", "dtype"),
         number("GFLOP", "gflop", three_digits),
         text("Backends", "backends"),

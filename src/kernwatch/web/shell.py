@@ -46,11 +46,12 @@ def run_page(
     hidden = st.container(key="kw-hidden")
     hidden.html(f"<style>{_STYLE}</style><script>{_SCRIPT}</script>", unsafe_allow_javascript=True)
     try:
-        store = Store(load_settings().store_path())
+        settings = load_settings()
+        store = Store(settings.store_path())
     except KernwatchError as error:
         show(tag("h1", "The store cannot be read"), tag("p", str(error)))
         return
-    view = View(page, store, {key: given[key] for key in given if key in known})
+    view = View(page, store, {key: given[key] for key in given if key in known}, settings)
     with hidden:
         _watch(store, store.revision)
     _navigation(view)
@@ -94,7 +95,7 @@ def headline(view: View, verdict: object, *context: object, markdown: str | None
     buttons = [tag("button", "Copy link", data_link=pinned)]
     if markdown:
         # The browser swaps the configured address for the one by which it came.
-        base = f"{load_settings().base_url}/"
+        base = f"{view.settings.base_url}/"
         # Quoted, since Streamlit's sanitiser drops an attribute that looks like markup.
         text = quote(markdown)
         buttons.append(

@@ -15,7 +15,7 @@ from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, main_lin
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
-from kernwatch.settings import load_settings
+from kernwatch.settings import Settings, load_settings
 from kernwatch.store.database import Store
 
 # Answers that every visitor shares until the store changes. Callers must not alter them.
@@ -69,6 +69,7 @@ class View:
     page: str
     store: Store
     parameters: dict[str, list[str]]
+    settings: Settings = field(default_factory=load_settings)
     # What the defaults stood for, such as the latest commit. A copied link spells them out.
     pins: dict[str, str] = field(default_factory=dict)
     has_headline: bool = False
@@ -78,8 +79,7 @@ class View:
 
     @cached_property
     def scope(self) -> Scope:
-        project = self.get("project") or load_settings().project or None
-        return Scope(project, self.get("branch"), self.get("device"))
+        return Scope(*map(self.get, SCOPE_KEYS)).with_default_project(self.settings.project)
 
     @cached_property
     def selection(self) -> Selection:

@@ -37,10 +37,6 @@ class OpenFiles:
     # For each argument, how many of its rows were refused.
     refused: list[int]
 
-    @property
-    def refused_rows(self) -> int:
-        return sum(self.refused)
-
 
 @contextmanager
 def open_files(

@@ -1,0 +1,5 @@
+"""A comparison in words."""
+
+from kernwatch.history.compare import Comparison
+
+ComparisonReport = Comparison

@@ -1,0 +1,95 @@
+"""Comparing two commits, two result files, two devices or two variants."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernwatch.errors import InputError
+from kernwatch.github import current_event
+from kernwatch.history import compare as facts
+from kernwatch.history.code import latest_head
+from kernwatch.history.runs import Scope
+from kernwatch.model.selection import Selection
+from kernwatch.report.comparison import ComparisonReport
+from kernwatch.settings import Settings, unused_settings
+from kernwatch.store.database import Store
+from kernwatch.workflows.context import Context
+
+_FILE_SUFFIXES = (".csv", ".json", ".jsonl", ".gz", ".zip")
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Each side is a commit, a run's id, `latest~N` or a result file.
+
+    With neither, the head is that of the pull request `pr`, or of the GitHub workflow, and the
+    base is its merge base.
+    """
+
+    base: str | None = None
+    head: str | None = None
+    pr: int | None = None
+    scope: Scope = field(default_factory=Scope)
+    selection: Selection = field(default_factory=Selection)
+
+
+def compare(request: Compare, context: Context) -> ComparisonReport:
+    try:
+        return _compare(request, context)
+    except InputError as error:
+        # The cause may be a setting that does not count, such as the store's path.
+        raise type(error)(" ".join([str(error), *unused_settings()])) from error
+
+
+def compare_commits(
+    store: Store,
+    scope: Scope,
+    selection: Selection,
+    base: str | None,
+    head: str,
+    *,
+    settings: Settings,
+) -> ComparisonReport:
+    """`base` and `head` are SHAs, run ids or `latest~N`. `base` may be an unmeasured ancestor.
+
+    With no `base`, that is the head's merge base, or else its parent.
+    """
+    return facts.compare_commits(store, scope, selection, base, head, settings=settings)
+
+
+def _compare(request: Compare, context: Context) -> ComparisonReport:
+    base, head, settings = request.base, request.head, context.settings
+    if base is not None:
+        if head is None:
+            raise InputError(f"Give a HEAD after {base}, or neither side for a pull request.")
+        files = [side for side in (base, head) if _is_path(side)]
+        if len(files) == 2:
+            # The readers of other tools' files take long to import.
+            from kernwatch.workflows.result_files import compare_files
+
+            return compare_files(base, head, request.selection, request.scope.device)
+        if files:
+            raise InputError(
+                f"{files[0]} names a file, and the other side does not. Give two files, or store "
+                "it with `kernwatch import` and give two commits."
+            )
+    store = context.open_store(for_reading=True)
+    scope = request.scope.with_default_project(settings.project)
+    if head is None:
+        head = _head_of_workflow(request.pr) or latest_head(store, scope, request.pr or 0)
+    return compare_commits(store, scope, request.selection, base, head, settings=settings)
+
+
+def _head_of_workflow(pr: int | None) -> str | None:
+    event = current_event()
+    pull_request = event and event.pull_request
+    if event and pr in (None, pull_request and pull_request.number):
+        return event.commit
+    if pr is None:
+        raise InputError("Give BASE and HEAD, or --pr N. Only GitHub Actions needs neither.")
+    return None
+
+
+def _is_path(side: str) -> bool:
+    """A folder that is named after a commit takes `./` before it."""
+    is_file = len(side) < 256 and Path(side).is_file()
+    return is_file or "/" in side or side.endswith(_FILE_SUFFIXES)
