@@ -56,13 +56,13 @@ OTHER_FORMS = [
     "conv-1x16x16x16-3x3x16-s2p1-nchw-i8-i32",
     "attention-b1-h4x2-s64x128-d64x64-causal-f16",
 ]
-# For each subject: the target, backend, problems and variants of each `build`.
+# For each subject: the target, backend, problems and variants of each `build`. None is for a CPU,
+# whose cache key and code depend on the machine that builds.
 BUILDS = {
     "builds-iree": [
         ("gfx942", "iree", [GEMM, CONV, ATTENTION, *OTHER_FORMS], "default"),
         ("gfx942", "iree", [GEMM], "dynamic=m,tile=64x64x32"),
         ("sm_90", "iree", [GEMM], "default"),
-        ("cpu", "iree", ["gemm-32x32x32-nn-f32-f32-f32"], "default"),
     ],
     "builds-triton": [("gfx942", "triton", [GEMM, ATTENTION], "default")],
     "builds-wave": [("gfx942", "wave", [GEMM, CONV, ATTENTION], "default")],
@@ -190,11 +190,12 @@ def history(cli, sample):
 
 
 def builds(subject, cli, sample):
-    """Cold, as the cache would hand back the hash that it was given."""
+    """The cache hands back old code hashes, so only Wave uses it: its builds are the slow ones."""
     store, naming = f"{subject}.duckdb", ["--commit", "1" * 40, "--date", "2025-01-01"]
     for target, backend, chosen, variants in BUILDS[subject]:
         selection = ["--backend", backend, "--problem", ",".join(chosen), "--variant", variants]
-        cli("build", "--cold", "--target", target, *selection, *naming, "--db", store)
+        cold = [] if backend == "wave" else ["--cold"]
+        cli("build", *cold, "--target", target, *selection, *naming, "--db", store)
     rows = select(
         store,
         """SELECT problem, backend, variant, device, status, toolchain,
@@ -203,8 +204,6 @@ def builds(subject, cli, sample):
     )
     for row in rows:
         row |= {key: json.loads(row[key] or "null") for key in ("toolchain", "codegen")}
-        if row["device"] == "cpu":  # These are of the machine that builds.
-            del row["flags_hash"], row["artifact"], row["code_hash"]
     return {"builds": rows}
 
 
