@@ -119,7 +119,7 @@ def test_the_limit_on_lines():
 
 
 def test_problem_lists_and_help_need_no_heavy_library():
-    code = "import sys, kernwatch.cli.app, kernwatch.formats.problem_list; print(*sys.modules)"
+    code = "import sys, kernwatch.cli.app, kernwatch.formats.suites; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

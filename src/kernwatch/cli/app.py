@@ -31,7 +31,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "alerts": Command("inspect:alerts", "List the alerts, or show one."),
         "roofline": Command("inspect:roofline", "Draw a roofline."),
         "detect": Command("inspect:detect", "Find the changes in a history of times."),
-        "dashboard": Command("dashboard:dashboard", "Serve the pages and their JSON."),
+        "dashboard": Command("share:dashboard", "Serve the pages and their JSON."),
     },
     "Investigate": {
         "confirm": Command("confirm:confirm", "Time an alert's old and new binary in turns."),
@@ -40,18 +40,18 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "triage": Command("inspect:triage", "Record a decision about an alert."),
     },
     "Share": {
-        "import": Command("import_:import_", "Store run files and other tools' results."),
-        "export": Command("export:export", "Write the stored results out."),
-        "publish": Command("publish:publish", "Upload a run and its report to a folder or bucket."),
-        "notify": Command("notify:notify", "Post the new alerts to Slack or another webhook."),
+        "import": Command("share:import_", "Store run files and other tools' results."),
+        "export": Command("share:export", "Write the stored results out."),
+        "publish": Command("share:publish", "Upload a run and its report to a folder or bucket."),
+        "notify": Command("share:notify", "Post the new alerts to Slack or another webhook."),
         "comment": Command("comment:comment", "Put a comparison on its pull request."),
     },
     "Maintain": {
-        "backup": Command("backup:backup", "Copy the store and its run files."),
-        "check": Command("check:check", "List what is wrong with the store and its run files."),
-        "rebuild": Command("rebuild:rebuild", "Make the store again from its run files."),
-        "hide": Command("hide:hide", "Take a bad run out of results, alerts and pages."),
-        "unhide": Command("hide:unhide", "Bring a hidden run back."),
+        "backup": Command("maintain:backup", "Copy the store and its run files."),
+        "check": Command("maintain:check", "List what is wrong with the store and its run files."),
+        "rebuild": Command("maintain:rebuild", "Make the store again from its run files."),
+        "hide": Command("maintain:hide", "Take a bad run out of results, alerts and pages."),
+        "unhide": Command("maintain:unhide", "Bring a hidden run back."),
     },
 }
 _BY_NAME = {name: command for group in COMMANDS.values() for name, command in group.items()}

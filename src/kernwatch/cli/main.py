@@ -14,8 +14,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NoReturn
 
-from kernwatch.cli.output import say
-from kernwatch.cli.streams import flush_stdout, replace_streams
+from kernwatch.cli.output import flush_stdout, replace_streams, say
 from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError
 from kernwatch.runner.signals import (
     Interrupted,
@@ -68,7 +67,7 @@ def _run(arguments: list[str]) -> int:
     from kernwatch.cli.app import app
 
     try:
-        with _input_warnings_said():
+        with _printing_input_warnings():
             app(args=arguments, prog_name="kernwatch")
     except SystemExit as stopped:
         # Typer exits while it handles a command's own `Exit`, a usage error, or something else.
@@ -82,7 +81,7 @@ def _run(arguments: list[str]) -> int:
 
 
 @contextmanager
-def _input_warnings_said() -> Iterator[None]:
+def _printing_input_warnings() -> Iterator[None]:
     say_once, usual = cache(say), warnings.showwarning
 
     def show(message: Warning | str, *details: Any, **more: Any) -> None:

@@ -42,6 +42,10 @@ class File:
     # The run file of a whole upload of `publish`.
     published: bool = False
 
+    @classmethod
+    def in_memory(cls, name: str, data: bytes) -> "File":
+        return cls(name, name, len(data), partial(io.BytesIO, data), named=True)
+
     @property
     def may_hold_results(self) -> bool:
         path = PurePosixPath(self.name)

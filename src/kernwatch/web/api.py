@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import re
-import tempfile
 import traceback
 import zlib
 from collections import defaultdict
@@ -13,7 +12,6 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPMethod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import streamlit as st
@@ -28,11 +26,10 @@ from kernwatch.alerts.listing import (
     get_alert,
     list_alerts,
     stale_alerts,
-    update_alerts,
 )
 from kernwatch.errors import InputError, JobError, KernwatchError, unknown
-from kernwatch.formats.foreign.sheet import Hints
 from kernwatch.formats.runfile import is_run_file
+from kernwatch.formats.sources import File
 from kernwatch.history.compare import comparison_record
 from kernwatch.history.results import commit_results, result_records
 from kernwatch.model.alert import KINDS, STATES, VERDICTS
@@ -44,7 +41,8 @@ from kernwatch.store.database import Store
 from kernwatch.web import compare
 from kernwatch.web.access import is_token, server_token
 from kernwatch.web.view import SCOPE_KEYS, View
-from kernwatch.workflows.importing import Importer
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.importing import Import, import_files
 
 # What the reading routes answer: the JSON of the commands, for the parameters of the pages.
 
@@ -150,7 +148,7 @@ async def receive(request: Request) -> bytes:
     return body.getvalue()
 
 
-def store_runs(store: Store, body: bytes) -> dict[str, Any]:
+def _upload(body: bytes, context: Context) -> dict[str, Any]:
     """As `kernwatch import` would, but nothing other than a run file."""
     content = _unpacked(body) if body.startswith(_GZIP) else body
     # The importer would unpack a second gzip layer, past this limit.
@@ -159,19 +157,12 @@ def store_runs(store: Store, body: bytes) -> dict[str, Any]:
             "The body is not a run file. Send one from `kernwatch collect --output` as it is, "
             "with `curl --data-binary @FILE`; other tools' files go through `kernwatch import`."
         )
-    with tempfile.TemporaryDirectory(prefix="kernwatch-") as folder:
-        path = Path(folder) / "upload.jsonl"
-        path.write_bytes(content)
-        try:
-            (report,) = Importer(store, Hints()).run([str(path)])
-        except InputError as error:
-            raise InputError(str(error).replace(str(path), "Run file")) from None
+    imported = import_files(Import([File.in_memory("Run file", content)]), context)
+    (report,) = imported.files
     if report.error:
         raise report.error
-    try:
-        update_alerts(store)
-    except Exception as error:  # The results are stored, and the next reader tries again.
-        logging.getLogger(__name__).error(redact(f"The alerts could not be updated: {error}"))
+    if imported.alerts_error:
+        _log.error(redact(str(imported.alerts_error)))
     answer = {key: getattr(report, key) for key in _REPORT_KEYS}
     if report.refused:
         raise PartlyStored(answer)
@@ -236,17 +227,18 @@ async def _answer(name: str, request: Request) -> Response:
     methods = ("POST",) if name == _UPLOAD else ("GET", "HEAD")
     if request.method not in methods:
         raise HTTPException(405, f"/api/{name} takes {methods[0]}.", {"Allow": ", ".join(methods)})
-    work: Callable[[Store], object]
+    work: Callable[[Context], object]
     if name == _UPLOAD:
         require_token(request)
         _parameters(request, ())
-        work = partial(store_runs, body=await receive(request))
+        work = partial(_upload, await receive(request))
     else:
         work = partial(_ask, name, _parameters(request, QUESTIONS[name].parameters))
-    return await to_thread.run_sync(lambda: _json(work(_open_store())), limiter=_THREADS[name])
+    return await to_thread.run_sync(lambda: _json(work(_context())), limiter=_THREADS[name])
 
 
-def _ask(name: str, parameters: dict[str, list[str]], store: Store) -> object:
+def _ask(name: str, parameters: dict[str, list[str]], context: Context) -> object:
+    store = Store(context.store_path)
     store.require_history()
     return QUESTIONS[name].answer(View(name, store, parameters))
 
@@ -264,12 +256,12 @@ def _parameters(request: Request, known: Collection[str]) -> dict[str, list[str]
     return dict(given)
 
 
-def _open_store() -> Store:
+def _context() -> Context:
     """Bad settings, or a file that is no store, are the server's fault and not the request's."""
     try:
-        store = Store(load_settings().store_path())
-        with store.read():
-            return store
+        settings = load_settings()
+        with Store(path := settings.store_path()).read():
+            return Context(settings, path)
     except KernwatchError as error:
         raise JobError(str(error)) from error
 

@@ -1,15 +1,24 @@
 """Taking a bad run out of every answer, and bringing it back."""
 
+from typing import NamedTuple
+
 import pandas as pd
 
 from kernwatch.errors import InputError
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_hidden_runs, set_hidden
+from kernwatch.workflows.context import Context
 
 HIDDEN_KEYS = ("hidden_at", "hidden_reason")
 MAX_REASON = 10_000
 _MOST_NAMED = 12
+
+
+class HidingResult(NamedTuple):
+    run: str
+    # False if the run was already in that state.
+    changed: bool
 
 
 def list_hidden(store: Store, scope: Scope) -> pd.DataFrame:
@@ -22,25 +31,32 @@ def list_hidden(store: Store, scope: Scope) -> pd.DataFrame:
     return runs
 
 
-def hide_run(store: Store, reference: str, reason: str = "") -> tuple[str, bool]:
-    """Gives the run's id, and whether anything changed. A new reason replaces the old."""
+def hide(reference: str, reason: str, context: Context) -> HidingResult:
+    store = context.open_store(for_reading=True)
+    result = hide_run(store, reference, reason)
+    context.refresh_alerts(store)
+    return result
+
+
+def hide_run(store: Store, reference: str, reason: str = "") -> HidingResult:
+    """Leaves the alerts to the next reader. A new reason replaces the old."""
     if len(reason) > MAX_REASON:
         raise InputError(f"A reason holds {MAX_REASON:,} characters. Shorten it.")
-    shown, hidden = list_runs(store, Scope()), list_hidden(store, Scope())
-    run = _one_run(reference, shown, hidden)
-    is_news = bool(reason) or run not in set(hidden["run"])
-    if is_news:
+    hidden = list_hidden(store, Scope())
+    run = _one_run(reference, list_runs(store, Scope()), hidden)
+    if changed := bool(reason) or run not in set(hidden["run"]):
         set_hidden(store, run, hidden=True, reason=reason.encode(errors="replace").decode())
-    return run, is_news
+    return HidingResult(run, changed)
 
 
-def unhide_run(store: Store, reference: str) -> tuple[str, bool]:
-    """Gives the run's id, and whether it was hidden."""
-    shown, hidden = list_runs(store, Scope()), list_hidden(store, Scope())
-    run = _one_run(reference, hidden, shown)
-    if was_hidden := run in set(hidden["run"]):
+def unhide(reference: str, context: Context) -> HidingResult:
+    store = context.open_store(for_reading=True)
+    hidden = list_hidden(store, Scope())
+    run = _one_run(reference, hidden, list_runs(store, Scope()))
+    if changed := run in set(hidden["run"]):
         set_hidden(store, run, hidden=False)
-    return run, was_hidden
+    context.refresh_alerts(store)
+    return HidingResult(run, changed)
 
 
 def _one_run(reference: str, likely: pd.DataFrame, others: pd.DataFrame) -> str:

@@ -1,18 +1,20 @@
 """Bringing files into a store, and accounting for every row of them."""
 
-import gc
 import io
+import os
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import duckdb
 
 from kernwatch import paths
-from kernwatch.errors import InputError, KernwatchError
+from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.formats.buckets import public_address
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.labels import Defaults, Labelled, label
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError, night_in
@@ -28,27 +30,198 @@ from kernwatch.formats.published import (
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.formats.sources import File, contents, list_files
 from kernwatch.history.export import stored_parts
+from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import FAILURES, RunData
+from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, FAILURES, RunData
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.events import add_triage
+from kernwatch.store.events import add_triage, adopt_decisions
 from kernwatch.store.files import copy_database
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
+from kernwatch.store.upgrade import FORMAT
+from kernwatch.workflows.context import Context
 
-# Which of the files that `publish` wrote an import needs.
+# Files are stored together up to this many rows, which bounds memory and the readers' wait.
+_BATCH_ROWS = 100_000
+_FAILED = {*FAILURES, "invalid"}
+_RECORD_KEYS = (
+    *("file", "format", "read", "stored", "known", "summaries", "refused", "results", "suspect"),
+    *("failed", "runs", "assumptions", "refusals"),
+)
+_SOME_REFUSED = (
+    "The rows named above were refused, and only those. Mend them and import again; no row is "
+    "stored twice."
+)
+
+
+class Refusal(NamedTuple):
+    # Such as "line 4".
+    where: str
+    reason: str
+
+
+class SuspectResult(NamedTuple):
+    """A time that was stored, but is left out of means and alerts."""
+
+    run: str
+    problem: str
+    backend: str
+    variant: str
+    time_us: float | None
+    reason: str
 
 
 @dataclass
-class News:
-    """The store's own parts say what is known, so no list of imported folders can go stale."""
+class Report:
+    """What became of one file. Each row read is stored, known, a summary or refused."""
+
+    file: str
+    format: str | None = None
+    read: int = 0
+    stored: int = 0
+    known: int = 0
+    summaries: int = 0
+    refused: int = 0
+    # Repeats of a kernel make one result, and a row with two backends makes two.
+    results: int = 0
+    failed: int = 0
+    runs: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    refused_rows: list[Refusal] = field(default_factory=list)
+    suspects: list[SuspectResult] = field(default_factory=list)
+    error: KernwatchError | None = None
+    # Why it was not read: a file in a folder holds no results, or a published run is already in
+    # the store, or only half uploaded.
+    skipped: Literal["no_results", "known", "incomplete"] | None = None
+    why_incomplete: str = ""
+
+    @property
+    def suspect(self) -> int:
+        return len(self.suspects)
+
+    @property
+    def refusals(self) -> list[str]:
+        return [f"{where}: {reason}" for where, reason in self.refused_rows]
+
+    @property
+    def is_skipped_upload(self) -> bool:
+        return self.skipped in ("known", "incomplete")
+
+    def record(self) -> dict[str, Any]:
+        """As in JSON output."""
+        values = {key: getattr(self, key) for key in _RECORD_KEYS}
+        return values | {"error": self.error and str(self.error)}
+
+
+@dataclass(frozen=True)
+class Import:
+    # Files, folders, archives or bucket URLs; or files in memory.
+    sources: Sequence[str | File]
+    hints: Hints = field(default_factory=Hints)
+    dry_run: bool = False
+
+
+@dataclass
+class Imported:
+    """What could be read is stored, whatever else was refused."""
+
+    sources: list[str]
+    files: list[Report] = field(default_factory=list)
+    # Where a journal's decisions could not be read.
+    damaged_lines: list[str] = field(default_factory=list)
+    # The results are stored even so, and the next reader updates the alerts.
+    alerts_error: JobError | None = None
+
+    def require_success(self) -> None:
+        """Raises if anything was refused, or if there was nothing to read."""
+        if self.alerts_error:
+            raise self.alerts_error
+        _require_no_refusal(self.files)
+        if not any(f.runs or f.stored or f.known or f.is_skipped_upload for f in self.files):
+            raise InputError(f"There are no results in {_list_of(self.sources, 3)}.")
+        if damaged := self.damaged_lines:
+            raise InputError(
+                f"{damaged[0]} is damaged, so the store lacks {count_of(len(damaged), 'decision')}"
+                "; all else is stored. Mend or delete such lines, and import again."
+            )
+
+
+def import_files(
+    request: Import, context: Context, on_read: Callable[[list[Report]], None] = lambda _: None
+) -> Imported:
+    """`on_read` gets the reports so far when reading ends, also by an error or a signal."""
+    hints, settings = request.hints.parsed(), context.settings
+    defaults = Defaults(settings.project or DEFAULT_PROJECT, settings.branch or DEFAULT_BRANCH)
+    imported = Imported([_shown(source) for source in request.sources])
+    with ExitStack() as cleanup:
+        if request.dry_run:
+            store = cleanup.enter_context(scratch_store(Store(context.store_path)))
+        else:
+            context.require_lasting_store()
+            store = context.open_store()
+        cleanup.callback(on_read, imported.files)
+        importer = Importer(store, hints, defaults, journal=not request.dry_run)
+        for count, report in enumerate(importer.run(request.sources), 1):
+            imported.files.append(report)
+            if count % 500 == 0 and not report.is_skipped_upload:
+                context.say(f"{count:,} files so far.")
+    if request.dry_run:
+        return imported
+    adopted, imported.damaged_lines = _adopt_decisions(store, request.sources, context)
+    if adopted or any(report.results for report in imported.files):
+        try:
+            context.refresh_alerts(store)
+        except JobError as error:
+            imported.alerts_error = error
+    return imported
+
+
+def _shown(source: str | File) -> str:
+    if isinstance(source, File):
+        return source.name
+    return public_address(source) if "://" in source else source
+
+
+def _adopt_decisions(
+    store: Store, sources: Sequence[str | File], context: Context
+) -> tuple[bool, list[str]]:
+    """A store's journal folder brings its decisions. Gives whether any did, and damaged lines."""
+    adopted, damaged = False, []
+    for folder in (Path(one, store.logbook_folder.name) for one in sources if isinstance(one, str)):
+        if os.path.isdir(folder) and folder.resolve() != store.logbook_folder:  # noqa: PTH112
+            gained, lines = adopt_decisions(store, folder)
+            damaged += lines
+            if gained["triage"] or gained["hiding"]:
+                adopted, notes = True, count_of(gained["triage"], "triage note")
+                marks = count_of(gained["hiding"], "hiding mark")
+                context.say(f"Took {notes} and {marks} from {folder}.")
+    return adopted, damaged
+
+
+def _require_no_refusal(reports: list[Report]) -> None:
+    errors: dict[str, list[str]] = {}
+    for report in reports:
+        if report.error:
+            errors.setdefault(str(report.error), []).append(report.file)
+        elif report.refused:
+            why = _SOME_REFUSED if report.stored + report.known else "Every row was refused."
+            errors.setdefault(why, []).append(report.file)
+    if errors:
+        kinds = (type(r.error) for r in reports if r.error and not isinstance(r.error, InputError))
+        kind: type[KernwatchError] = next(kinds, InputError)
+        raise kind("\n".join(f"{_list_of(files, 3)}: {why}" for why, files in errors.items()))
+
+
+@dataclass
+class _NewUploads:
+    """Picks the published runs to fetch. The store says what is known, so no list goes stale."""
 
     # None takes every whole upload.
     store: Store | None
     # Each upload that was not taken, and why: None if the store has it.
-    left: list[tuple[Upload, KernwatchError | None]] = field(default_factory=list)
+    skipped: list[tuple[Upload, KernwatchError | None]] = field(default_factory=list)
 
     def choose(self, files: list[File]) -> Iterator[File]:
         """The run file of each new and whole upload, and all files of other origin."""
@@ -58,9 +231,9 @@ class News:
                 if file := self._run_file(upload):
                     yield file
                 else:
-                    self.left.append((upload, None))
+                    self.skipped.append((upload, None))
             except KernwatchError as error:
-                self.left.append((upload, error))
+                self.skipped.append((upload, error))
         yield from others
 
     def _run_file(self, upload: Upload) -> File | None:
@@ -83,43 +256,13 @@ class News:
         return parts, {*map(state_of, runs), *(state_of({name: parts[name]}) for name in parts)}
 
 
-# Files are stored together up to this many rows, which bounds memory and the readers' wait.
-_BATCH_ROWS = 100_000
-_FAILED = {*FAILURES, "invalid"}
-
-
-@dataclass
-class Report:
-    """What became of one file. Its rows read are stored, known, summaries or refused."""
-
-    file: str
-    format: str | None = None
-    read: int = 0
-    stored: int = 0
-    known: int = 0
-    summaries: int = 0
-    refused: int = 0
-    # Repeats of a kernel make one result, and a row with two backends makes two.
-    results: int = 0
-    suspect: int = 0
-    failed: int = 0
-    runs: list[str] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
-    refusals: list[str] = field(default_factory=list)
-    error: KernwatchError | None = None
-    # A file in a folder or an archive that holds no results.
-    passed_over: bool = False
-    # An upload of `publish` that was not read: the store has it, or it is not whole.
-    left: bool = False
-    why_not_whole: str | None = None
-
-
 @dataclass
 class _Pending:
     report: Report
     parts: list[Labelled]
     # A run file in the store's own journal needs no copy there.
     journaled: bool
+    is_run_file: bool = False
     notes: list[Triage] = field(default_factory=list)
 
 
@@ -132,32 +275,27 @@ class Importer:
     # Runs that other tools' results must not join.
     closed: Collection[str] = ()
 
-    def run(self, sources: Sequence[str]) -> Iterator[Report]:
+    def run(self, sources: Sequence[str | File]) -> Iterator[Report]:
         """Each file's report, once its rows are stored. One bad file stops no other."""
-        listed = [(source, list_files(source)) for source in sources]
-        with _without_collector():
-            yield from self._run(listed)
-
-    def _run(self, listed: list[tuple[str, list[File]]]) -> Iterator[Report]:
+        listed = [(s.name, [s]) if isinstance(s, File) else (s, list_files(s)) for s in sources]
         batch: list[_Pending] = []
         nights: dict[str, set[str]] = {"commit": set(), "date": set()}
-        # A look at files wants each one's runs, also those that an earlier file has given.
-        news, rows = News(None if self.hints.lenient else self.store), 0
+        # Files that are only looked at each need their runs, also those of an earlier file.
+        uploads, rows = _NewUploads(None if self.hints.lenient else self.store), 0
         for source, files in listed:
-            for file in news.choose(files):
-                for member, content in contents(file, news.choose):
+            for file in uploads.choose(files):
+                for member, content in contents(file, uploads.choose):
                     if not member.published:
                         _require_one_night(self.hints, member, nights)
                     batch.append(self._read(member, content, _near(member, source)))
                     if (rows := rows + batch[-1].report.read) >= _BATCH_ROWS:
                         yield from self._store(batch)
                         batch, rows = [], 0
-                        gc.collect(0)
         yield from self._store(batch)
-        yield from (_left(upload, why) for upload, why in news.left)
+        yield from (_skipped(upload, why) for upload, why in uploads.skipped)
 
     def _read(self, file: File, content: bytes | KernwatchError | None, near: str) -> _Pending:
-        report = Report(file.name, passed_over=content is None)
+        report = Report(file.name, skipped="no_results" if content is None else None)
         pending = _Pending(report, [], Path(file.path).parent == self.store.journal_folder)
         if not isinstance(content, bytes):
             report.error = content
@@ -172,17 +310,20 @@ class Importer:
             report.format, pending.notes = sheet.format, sheet.notes
             pending.parts = label(sheet, file.path, near, self.defaults)
         except InputError as error:
-            report.passed_over = isinstance(error, UnknownFormatError) and not file.named
-            report.error = None if report.passed_over else error
+            if isinstance(error, UnknownFormatError) and not file.named:
+                report.skipped = "no_results"
+            else:
+                report.error = error
             return pending
-        if sheet.format != "run file":
+        pending.is_run_file = sheet.is_run_file
+        if not sheet.is_run_file:
             refused = 0 if hints.lenient else len(sheet.refused)
             pending.parts = _with_plans(pending.parts, refused)
         report.read, report.summaries = sheet.read, sheet.summaries
         report.refused = len(sheet.refused)
-        report.refusals = [f"{sheet.counting} {line}: {why}" for line, why in sheet.refused]
+        report.refused_rows = [Refusal(f"{sheet.counting} {n}", why) for n, why in sheet.refused]
         report.assumptions = list(sheet.assumptions)
-        if sheet.format == "run file" and not all(data.complete for data in sheet.runs):
+        if sheet.is_run_file and not all(data.complete for data in sheet.runs):
             report.assumptions.append(
                 "A run in it is partial: it was interrupted, or the file is cut short. A longer "
                 "copy adds the rest."
@@ -199,7 +340,7 @@ class Importer:
                 with self.store.write() as connection:
                     self._add_results(connection, batch)
             except duckdb.ConversionException as error:
-                files = which_files([pending.report.file for pending in batch], 3)
+                files = _list_of([pending.report.file for pending in batch], 3)
                 raise InputError(f"{files}: A number is too large to store. {error}") from None
         for pending in batch:
             if pending.notes:
@@ -210,28 +351,16 @@ class Importer:
     def _add_results(self, connection: Connection, batch: list[_Pending]) -> None:
         joiner = Joiner(connection, self.closed)
         placed = [
-            (pending, part, _place(joiner, part, pending.report))
+            (pending, part, _place(joiner, part, pending.is_run_file))
             for pending in batch
             for part in pending.parts
         ]
         outcomes = iter(add_runs(connection, [place.part for *_, place in placed if place.part]))
         for pending, part, place in placed:
             stored = next(outcomes) if place.part else Ingested(place.run, 0)
-            _account(pending.report, part, place, stored.run, stored.added)
+            _account(pending, part, place, stored.run, stored.added)
             if place.part and stored.changed and self.journal and not pending.journaled:
                 write_packed(self.store.journal_folder / packed_name(place.part.run.id), place.part)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Rows form no cycles, and searching them for some takes a third of an import's time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:
@@ -244,11 +373,11 @@ def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:
     return [replace(part, data=planned(part.data)) for part in parts]
 
 
-def _left(upload: Upload, why: KernwatchError | None) -> Report:
+def _skipped(upload: Upload, why: KernwatchError | None) -> Report:
     name = f"{upload.folder}/*.{upload.mark}.*"
     if isinstance(why, NotWholeError):
-        return Report(name, left=True, why_not_whole=str(why))
-    return Report(name, left=why is None, error=why)
+        return Report(name, skipped="incomplete", why_incomplete=str(why))
+    return Report(name, error=why) if why else Report(name, skipped="known")
 
 
 def _require_one_night(hints: Hints, file: File, seen: dict[str, set[str]]) -> None:
@@ -268,16 +397,16 @@ def _near(file: File, source: str) -> str:
     return "/".join(file.path.split("/")[-depth - 2 + file.named :])
 
 
-def _place(joiner: Joiner, part: Labelled, report: Report) -> Placed:
+def _place(joiner: Joiner, part: Labelled, is_run_file: bool) -> Placed:
     if part.rows:
         return joiner.place(part.data, dated=part.dated)
-    if report.format == "run file" and joiner.is_plain(part.data):
+    if is_run_file and joiner.is_plain(part.data):
         return joiner.place_plain(part.data)
     return joiner.place_named(part.data)
 
 
-def _account(report: Report, part: Labelled, place: Placed, run: str, added: int) -> None:
-    results = part.data.measurements
+def _account(pending: _Pending, part: Labelled, place: Placed, run: str, added: int) -> None:
+    report, results = pending.report, part.data.measurements
     rows, stored = len(results), added
     if part.rows:
         rows = stored = len({row.line for row in part.rows})
@@ -294,19 +423,22 @@ def _account(report: Report, part: Labelled, place: Placed, run: str, added: int
     report.stored += stored
     report.known += rows - stored - place.differing
     report.results += added
-    report.suspect += len([result for result in results if result.suspect])
+    report.suspects += [
+        SuspectResult(run, one.problem, one.backend, one.variant, one.time_us, one.suspect)
+        for one in results
+        if one.suspect
+    ]
     report.failed += len([result for result in results if result.status in _FAILED])
     if run not in report.runs:
         report.runs.append(run)
     if place.differing:
         report.refused += place.differing
         fix = "Delete the run column to import them as a new run."
-        if report.format == "run file":
+        if pending.is_run_file:
             fix = "One copy was edited or damaged; `kernwatch check` tests the store's."
-        report.refusals.append(
-            f"{count_of(place.differing, 'row')} of the run {run}: the store has other results for "
-            f"those kernels, and keeps them. {fix}"
-        )
+        where = f"{count_of(place.differing, 'row')} of the run {run}"
+        why = f"the store has other results for those kernels, and keeps them. {fix}"
+        report.refused_rows.append(Refusal(where, why))
     if place.repeats:
         report.assumptions.append(
             "It has new times for kernels that its commit already has, so it is a further run."
@@ -325,19 +457,19 @@ def scratch_store(like: Store | None = None) -> Iterator[Store]:
 
 
 def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:
-    """The lines to tell the user. What holds for several files is said once."""
+    """What was assumed, skipped and refused. What holds for several files is said once."""
     sentences: dict[str, list[str]] = {}
     for report in reports:
         for sentence in report.assumptions:
             sentences.setdefault(sentence, []).append(report.file)
-    lines = [f"{which_files(files)}: {sentence}" for sentence, files in sentences.items()]
-    if others := [report.file for report in reports if report.passed_over]:
+    lines = [f"{_list_of(files)}: {sentence}" for sentence, files in sentences.items()]
+    if others := [report.file for report in reports if report.skipped == "no_results"]:
         others.sort(key=lambda name: not name.lower().endswith(".csv"))
-        lines.append(f"Passed over, as not results: {which_files(others, 5)}.")
-    if known := sum(report.left and not report.why_not_whole for report in reports):
+        lines.append(f"Skipped, as not results: {_list_of(others, 5)}.")
+    if known := sum(report.skipped == "known" for report in reports):
         lines.append(f"Not read again, as the store has them: {count_of(known, 'published run')}.")
     for report in reports:
-        if why := report.why_not_whole:
+        if why := report.why_incomplete:
             lines.append(
                 f"Skipped {report.file}: it is half uploaded ({why}). An import takes it once "
                 "`kernwatch publish` has finished it."
@@ -348,21 +480,16 @@ def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:
     return lines
 
 
-def which_files(files: Sequence[str], shown: int = 1) -> str:
+def _list_of(files: Sequence[str], shown: int = 1) -> str:
     more = f" and {count_of(len(files) - shown, 'more file')}" if len(files) > shown else ""
     return ", ".join(files[:shown]) + more
 
 
-# The sample: real runs that ship with kernwatch, in a store apart from the user's.
-
-
 def sample_store() -> Store:
-    """Made in the cache on first use, and anew when the shipped files change."""
+    """The real runs that ship with kernwatch, in a cached store for these files and format."""
     files = sorted((paths.DATA / "sample").glob("*.jsonl.gz"))
-    edition = digest([(file.name, file.stat().st_size) for file in files])[:8]
+    edition = digest(FORMAT, [(file.name, file.stat().st_size) for file in files])[:8]
     store = Store(paths.cache_folder() / "sample" / edition / "sample.duckdb")
-    with store.read() as connection:
-        filled = connection.execute("FROM runs LIMIT 1").fetchone()
-    if not filled:
+    if list_runs(store, Scope()).empty:
         ingest(store, [run for file in files for run in read_run_file(file)])
     return store

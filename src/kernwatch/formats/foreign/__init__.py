@@ -49,7 +49,8 @@ _UNKNOWN = (
 def read_sheet(name: str, data: bytes, hints: Hints) -> Sheet:
     sheet = Sheet(name, hints)
     if is_run_file(data[:4096]):
-        sheet.format, sheet.runs = "run file", read_runs(io.BytesIO(data), "Run file")
+        sheet.format, sheet.is_run_file = "run file", True
+        sheet.runs = read_runs(io.BytesIO(data), "Run file")
         sheet.read = sum(len(run.measurements) for run in sheet.runs)
     elif data.startswith(b"PAR1"):
         _read_json(sheet, _parquet_records(data))

@@ -75,6 +75,7 @@ class _Sparse(Measurement):
     samples_us: list[float] = []  # noqa: RUF012
     device_kernels: list[str] = []  # noqa: RUF012
     toolchain: dict[str, str] = {}  # noqa: RUF012
+    metrics: dict[str, float] = {}  # noqa: RUF012
 
     def __init__(self, values: dict[str, Any]) -> None:
         object.__setattr__(self, "__dict__", values)

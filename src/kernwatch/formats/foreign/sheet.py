@@ -3,15 +3,16 @@
 import contextlib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernwatch.errors import InputError
+from kernwatch.errors import InputError, unknown
 from kernwatch.formats.table import Cells, Table
 from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices
+from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.problem import Problem
 from kernwatch.model.run import RunData, iso, parse_commit, parse_date
@@ -174,6 +175,9 @@ def rounding_of(text: str) -> float:
     return 0.5 * 10.0 ** -len(digits) if digits.isdecimal() else 0.0
 
 
+UNITS = ("tflops", "ms")
+
+
 @dataclass(frozen=True)
 class Hints:
     """What the user says of the files. Each field is named as its flag."""
@@ -194,6 +198,22 @@ class Hints:
     lenient: bool = False
     # The backend of a file that would otherwise be guessed.
     likely_backend: str | None = None
+
+    def parsed(self) -> "Hints":
+        """Checked, and with the commit, the date and the type in their usual spelling."""
+        for name, value in vars(self).items():
+            if isinstance(value, str) and not value.strip():
+                raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
+        if self.problem:
+            parse_problem(self.problem)
+        if self.unit not in (None, *UNITS):
+            raise unknown("unit", str(self.unit), UNITS)
+        return replace(
+            self,
+            commit=self.commit and parse_commit(self.commit),
+            date=self.date and parse_date(self.date),
+            dtype=self.dtype and parse_dtype(self.dtype),
+        )
 
 
 class Stated(NamedTuple):
@@ -242,6 +262,7 @@ class Sheet:
     name: str
     hints: Hints
     format: str = ""
+    is_run_file: bool = False
     stated: Stated = field(default_factory=Stated)
     # What the numbers of rows count: lines, or a JSON file's entries.
     counting: str = "line"
