@@ -144,7 +144,7 @@ import os, signal, threading, duckdb
 from kernwatch.cli.main import main
 import kernwatch.{module} as module
 
-def long_query(*_):
+def long_query(*_, **__):
     connection = duckdb.connect()
     threading.Timer(0.1, os.kill, [os.getpid(), signal.{name}]).start()
     while True:
@@ -159,7 +159,7 @@ main()
     ("name", "module", "function", "stored"),
     [
         ("SIGTERM", "workflows.importing", "add_runs", 0),
-        ("SIGHUP", "alerts.listing", "update_alerts", 1),
+        ("SIGHUP", "alerts.update", "update_alerts", 1),
     ],
 )
 def test_a_signal_inside_a_query_is_3(name, module, function, stored, cli, tmp_path):

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernwatch.alerts.listing import update_alerts
+from kernwatch.alerts.update import update_alerts
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from nights import hashes, large_by, night
@@ -59,7 +60,7 @@ def slowed_store(tmp_path_factory):
     slower = {"factor": large_by(1.4), "fields": hashes(lambda kernel: kernel.large)}
     before = [night(day, fields=hashes()) for day in range(1, 9)]
     ingest(store, [*before, *(night(day, **slower) for day in range(9, 12))])
-    update_alerts(store)
+    update_alerts(store, settings=Settings())
     return store
 
 

@@ -12,6 +12,7 @@ import pytest
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.alert import Alert
 from kernwatch.report.webhook import Webhook, failure_message, inert, json_digest, slack_digest
+from kernwatch.settings import Settings
 
 INBOX = "http://localhost:8501/alerts"
 HOSTILE = "<!channel> <@U1> @here #general *b* _i_ ~s~ `c` :x: <http://a.test|y> [z](//a.test)\n>q"
@@ -25,12 +26,12 @@ def alert_with(text):
 
 def test_names_mention_nobody_and_format_nothing():
     alerts = [alert_with(HOSTILE)]
-    slack = slack_digest(alerts, INBOX)
+    slack = slack_digest(alerts, INBOX, Settings())
     assert all(block["text"]["verbatim"] for block in slack["blocks"])
     for text in (
         slack["text"],
         slack["blocks"][1]["text"]["text"],
-        json_digest(alerts, [], INBOX)["text"],
+        json_digest(alerts, [], INBOX, Settings())["text"],
         failure_message(HOSTILE, HOSTILE, slack=True)["text"],
     ):
         text = re.sub(rf"<?{INBOX}(\|open the alert>)?", "", text)
@@ -46,7 +47,7 @@ def test_an_ordinary_title_is_left_as_it_is():
 
 @pytest.mark.parametrize("text", ["short", "& " * 9_000, "é" * 9_000, "😀😀 " * 9_000], ids=len)
 def test_a_digest_fits_slack(text):
-    message = slack_digest([alert_with(text)] * 500, INBOX)
+    message = slack_digest([alert_with(text)] * 500, INBOX, Settings())
     texts = [block["text"]["text"] for block in message["blocks"]]
     assert 2 < len(texts) <= 50
     assert max(map(len, texts)) <= 3_000

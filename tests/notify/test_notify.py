@@ -12,9 +12,10 @@ from kernwatch.alerts.pending import unsent_alerts
 from kernwatch.cli.options import make_context
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
+from kernwatch.model.alert import Triage
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
-from kernwatch.store.events import add_sent
+from kernwatch.store.events import add_sent, add_triage
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows.notify import require_webhook, send_digest, send_failure
 from made_up import sha
@@ -69,11 +70,11 @@ def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(store):
             """INSERT INTO alerts SELECT alerts.* REPLACE (name AS id, source AS split_from)
                FROM alerts, (VALUES ('heir', NULL), ('part', 'heir'), ('seen', NULL), ('new', NULL))
                    AS copies(name, source);
-               INSERT INTO triage VALUES ('seen', '2025-02-01', 'acknowledged', '', '');
                UPDATE alerts SET merged_into = 'heir' WHERE id = ?""",
             [told.id],
         )
-    stale, *others = unsent_alerts(store, Scope(), "channel")
+    add_triage(store, [Triage("seen", "2025-02-01T00:00:00Z", "acknowledged", "", "")])
+    stale, *others = unsent_alerts(store, Scope(), "channel", settings=Settings())
     assert (stale.kind, [alert.id for alert in others]) == ("stale", ["new"])
 
 

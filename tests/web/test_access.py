@@ -9,8 +9,10 @@ import pytest
 from playwright.sync_api import expect
 
 from kernwatch import paths
-from kernwatch.alerts.listing import list_alerts, update_alerts
+from kernwatch.alerts.listing import list_alerts
+from kernwatch.alerts.update import update_alerts
 from kernwatch.history.runs import Scope
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.web import access
 from kernwatch.web.access import is_local, why_not_listed
@@ -127,7 +129,7 @@ def test_only_verified_addresses_that_are_listed(email, claims, allowed):
 
 
 def documented_secrets(dashboard, provider):
-    manual = (paths.ROOT / "docs/reference/dashboard.md").read_text()
+    manual = (paths.ROOT / "docs/automation.md").read_text()
     text = re.search(r"```toml\n(\[auth\].*?)```", manual, re.DOTALL)[1]
     text = text.replace("https://perf.example.com/kernwatch", dashboard)
     return text.replace("https://accounts.google.com", provider).replace("CLIENT_ID", CLIENT)
@@ -136,8 +138,8 @@ def documented_secrets(dashboard, provider):
 @pytest.mark.slow
 def test_the_documented_login(serve, story_store, browser, tmp_path):
     store = Store(shutil.copyfile(story_store.path, tmp_path / "login.duckdb"))
-    update_alerts(store)
-    alert = list_alerts(store, Scope())[0]
+    update_alerts(store, settings=Settings())
+    alert = list_alerts(store, Scope(), settings=Settings())[0]
     (tmp_path / ".streamlit").mkdir()
     with (
         oidc_provider() as provider,

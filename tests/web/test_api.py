@@ -8,15 +8,18 @@ import socket
 import httpx
 import pytest
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from streamlit.testing.v1 import AppTest
 
 from kernwatch import paths
-from kernwatch.alerts.listing import list_alerts, update_alerts
+from kernwatch.alerts.listing import list_alerts
+from kernwatch.alerts.update import update_alerts
 from kernwatch.formats.runfile import write_packed
 from kernwatch.history.runs import Scope
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from kernwatch.web import api
+from kernwatch.web import access, api
 from made_up import DEVICE, gemm, result, run, sha
 from web.story import NIGHTS, STEP
 
@@ -27,7 +30,7 @@ BEFORE, AFTER = (sha(f"night{day}") for day in (STEP - 1, STEP))
 @pytest.fixture(scope="module")
 def store(story_store, tmp_path_factory):
     copy = Store(shutil.copyfile(story_store.path, tmp_path_factory.mktemp("api") / "api.duckdb"))
-    update_alerts(copy)
+    update_alerts(copy, settings=Settings())
     return copy
 
 
@@ -42,8 +45,10 @@ def client(store, serve):
 
 
 def in_process(method, route, **options):
+    app = Starlette(routes=api.routes(), middleware=[Middleware(access.HostCheck)])
+
     async def ask():
-        transport = httpx.ASGITransport(Starlette(routes=api.routes()))
+        transport = httpx.ASGITransport(app)
         async with httpx.AsyncClient(transport=transport) as client:
             return await client.request(method, f"http://127.0.0.1/api/{route}", **options)
 
@@ -118,6 +123,20 @@ def test_an_empty_store_is_healthy_and_a_bad_one_does_not_name_its_file(db, capl
     assert "not a kernwatch store" in caplog.text
 
 
+def test_a_request_loads_the_settings_once(db, monkeypatch):
+    loads = []
+
+    def load():
+        loads.append(settings := Settings(allowed_hosts=["gpu-1", "proxy"]))
+        return settings
+
+    monkeypatch.setattr(access, "load_settings", load)
+    names = {"Host": "proxy", "X-Forwarded-Host": "gpu-1"}
+    for count in (1, 2):
+        in_process("GET", "health", headers=names).raise_for_status()
+        assert len(loads) == count
+
+
 def test_an_upload_is_stored_once_and_journaled(client, store, tmp_path):
     body = packed(tmp_path, "sent")
     first = client.post("runs", content=body, headers=TOKEN).json()
@@ -190,7 +209,7 @@ def test_the_link_of_an_overdue_run_explains_itself_once_late_runs_fill_the_gap(
         return [run(f"c{day}", [result(gemm(64))], day) for day in days]
 
     ingest(Store(db), nights(range(1, 7)))
-    (stale,) = list_alerts(Store(db), Scope())
+    (stale,) = list_alerts(Store(db), Scope(), settings=Settings())
     ingest(Store(db), nights([7, 8]))
     page = AppTest.from_file(paths.ROOT / "pages/alerts.py")
     page.query_params["id"] = stale.id

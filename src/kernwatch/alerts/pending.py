@@ -8,10 +8,11 @@ from kernwatch.alerts.update import current_alerts
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Alert, Confirmation
 from kernwatch.model.run import now
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.events import add_confirmation, read_confirmations, read_sent
 
-# Writing down what `confirm` found, and which alerts still wait for it.
+_RECENT = timedelta(days=14)
 
 
 def record_confirmation(store: Store, alert: Alert, cause: str, evidence: list[str]) -> None:
@@ -19,11 +20,13 @@ def record_confirmation(store: Store, alert: Alert, cause: str, evidence: list[s
     add_confirmation(store, Confirmation(alert.id, alert.run, now(), cause, evidence, newest))
 
 
-def new_suspects(store: Store, scope: Scope, runs: Collection[str]) -> list[Alert]:
+def new_suspects(
+    store: Store, scope: Scope, runs: Collection[str], *, settings: Settings | None = None
+) -> list[Alert]:
     """Open slowdowns that nobody ran again: those that began in `runs`, and any unconfirmed."""
     slower = [
         alert
-        for alert in list_alerts(store, scope)
+        for alert in list_alerts(store, scope, settings=settings)
         if alert.state == "open"
         and (alert.ratio or 0) > 1
         and (alert.run in runs or not alert.confirmed)
@@ -37,35 +40,37 @@ def new_suspects(store: Store, scope: Scope, runs: Collection[str]) -> list[Aler
     return [a for a in slower if a.run in measured and (a.id, a.run) not in tried]
 
 
-# The alerts that a channel has not heard of.
-
-
-_RECENT = timedelta(days=14)
-
-
-def unsent_alerts(store: Store, scope: Scope, channel: str) -> list[Alert]:
+def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Settings) -> list[Alert]:
     """The open ones, the most pressing first. Whoever triaged an alert has seen it."""
-    alerts = [alert for alert in list_alerts(store, scope) if alert.state == "open"]
-    told = _with_regrouped(read_sent(store, channel), current_alerts(store).alerts)
-    alerts = [alert for alert in alerts if alert.id not in told]
+    alerts = [
+        alert for alert in list_alerts(store, scope, settings=settings) if alert.state == "open"
+    ]
+    sent = _with_regrouped(
+        read_sent(store, channel), current_alerts(store, settings=settings).alerts
+    )
+    alerts = [alert for alert in alerts if alert.id not in sent]
     dates = {alert.id: datetime.fromisoformat(alert.date) for alert in alerts}
     newest = max(dates.values(), default=datetime.min)
     # A first digest of a long history must not bury last night under the worst of all years.
     return sorted(alerts, key=lambda a: (a.kind != "stale", newest - dates[a.id] > _RECENT))
 
 
-def with_merged(store: Store, alerts: Iterable[Alert]) -> set[str]:
-    """Their ids, and those of alerts merged into these, which more data may set apart again."""
+def with_merged(store: Store, alerts: Iterable[Alert], *, settings: Settings) -> set[str]:
+    """Tsuccessor ids, and those of alerts merged into these, which more data may set apart again."""
     ids = {alert.id for alert in alerts}
-    merged = {alert.id for alert in current_alerts(store).alerts if alert.merged_into in ids}
+    merged = {
+        alert.id
+        for alert in current_alerts(store, settings=settings).alerts
+        if alert.merged_into in ids
+    }
     return ids | merged
 
 
 def _with_regrouped(sent: set[str], alerts: list[Alert]) -> set[str]:
-    """An alert that took over a told one's kernels, or some of them, is the same news."""
+    """An alert that took over any of a sent one's kernels counts as sent."""
     steps = [(alert.id, alert.merged_into) for alert in alerts if alert.merged_into]
     steps += [(alert.split_from, alert.id) for alert in alerts if alert.split_from]
-    told = set(sent)
-    while heirs := {heir for source, heir in steps if source in told} - told:
-        told |= heirs
-    return told
+    sent = set(sent)
+    while added := {target for source, target in steps if source in sent} - sent:
+        sent |= added
+    return sent

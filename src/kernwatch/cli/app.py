@@ -44,7 +44,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "export": Command("share:export", "Write the stored results out."),
         "publish": Command("share:publish", "Upload a run and its report to a folder or bucket."),
         "notify": Command("share:notify", "Post the new alerts to Slack or another webhook."),
-        "comment": Command("comment:comment", "Put a comparison on its pull request."),
+        "comment": Command("share:comment", "Put a comparison on its pull request."),
     },
     "Maintain": {
         "backup": Command("maintain:backup", "Copy the store and its run files."),

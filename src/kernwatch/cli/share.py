@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from kernwatch import paths
+from kernwatch.cli.inspect import SideOptions
 from kernwatch.cli.options import Db, Format, Names, Naming, Reading, Selecting, make_context
 from kernwatch.cli.output import Columns, print_json, print_records, say
 from kernwatch.errors import InputError, JobError
@@ -219,6 +220,31 @@ def notify(
         for message in notified.messages:
             print_json(message)
         say(f"{count_of(len(notified.alerts), 'new alert')} would be sent. This was a dry run.")
+
+
+def comment(
+    sides: SideOptions,
+    selecting: Selecting,
+    reading: Reading,
+    repository: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="[default: GITHUB_REPOSITORY]")
+    ] = None,
+    key: Annotated[
+        str, Option(metavar="NAME", help="Each key has a comment of its own.")
+    ] = "default",
+    dry_run: Annotated[bool, Option("--dry-run", help="Print it, and post nothing.")] = False,
+) -> None:
+    """Put a comparison on its pull request, as one comment that is updated in place.
+
+    It takes the sides as `compare` does, and its token from GITHUB_TOKEN. Where it may not post,
+    as for a fork or in a merge queue, the report goes to the step summary.
+    """
+    from kernwatch.workflows.comment import Comment, comment
+
+    request = Comment(sides.request(selecting, reading), repository, key, dry_run)
+    commented = comment(request, sides.context(reading.db))
+    if commented.action is None:
+        print(commented.markdown, end="")
 
 
 def dashboard(

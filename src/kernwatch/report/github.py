@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic, sleep, time
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import httpx
 
@@ -38,9 +38,8 @@ class Head(NamedTuple):
     date: str
 
 
-class Outcome(NamedTuple):
-    # "posted", "updated" or "outdated".
-    action: str
+class CommentOutcome(NamedTuple):
+    action: Literal["posted", "updated", "outdated"]
     # The comment's address, or the commit that has outdated the report.
     detail: str
 
@@ -61,7 +60,7 @@ class PullRequestComment:
     # Whether the first commit is known to descend from the second.
     descends: Callable[[str, str], bool]
 
-    def put(self, head: Head, text: str) -> Outcome:
+    def put(self, head: Head, text: str) -> CommentOutcome:
         """Each try starts afresh: in the wait a post may have arrived, or the head moved on."""
         deadline, tries = monotonic() + _LONGEST_WAIT_SECONDS, 0
         while True:
@@ -81,10 +80,10 @@ class PullRequestComment:
             base_url=self.api, headers=headers, timeout=_TIMEOUT_SECONDS, follow_redirects=True
         )
 
-    def _put(self, client: httpx.Client, head: Head, text: str) -> Outcome:
+    def _put(self, client: httpx.Client, head: Head, text: str) -> CommentOutcome:
         ours, theirs = next(self._own_comments(client), (None, None))
         if newer := self._newer_head(client, head, theirs):
-            return Outcome("outdated", newer)
+            return CommentOutcome("outdated", newer)
         body, issues = {"body": marked(self.key, head, text)}, f"/repos/{self.repository}/issues"
         if ours is None:
             response = _send(client, "POST", f"{issues}/{self.number}/comments", json=body)
@@ -95,7 +94,7 @@ class PullRequestComment:
         if response.status_code in (403, 404):
             raise ReadOnlyToken(f"The token may not write comments ({_message(response)}).")
         answer = self._json(response, dict)
-        return Outcome("updated" if ours else "posted", str(answer.get("html_url", "")))
+        return CommentOutcome("updated" if ours else "posted", str(answer.get("html_url", "")))
 
     def _newer_head(self, client: httpx.Client, head: Head, theirs: Head | None) -> str | None:
         """GitHub knows the present head. A token that may not ask has the comment to go by."""

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,18 @@ import pandas as pd
 from markupsafe import Markup
 from PIL import Image
 
-from kernwatch.alerts.listing import alert_url, list_alerts
-from kernwatch.history.compare import Comparison
+from kernwatch.alerts.listing import list_alerts
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of, format_ratio, format_time
 from kernwatch.model.run import FAILURES, now
+from kernwatch.report.comparison import ComparisonReport
+from kernwatch.report.links import alert_url
 from kernwatch.report.markdown import left_out_sentence
 from kernwatch.report.records import to_records
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.secrecy import redact
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 
 _TEMPLATE = Path(__file__).with_name("run_page.html")
@@ -54,8 +56,9 @@ def run_page(
     store: Store,
     own: pd.DataFrame,
     results: pd.DataFrame,
-    comparison: Comparison | None,
+    comparison: ComparisonReport | None,
     charts: Sequence[Chart],
+    settings: Settings,
 ) -> str:
     """`own` is the run's row of `list_runs`."""
     (run,) = to_records(own)
@@ -64,7 +67,7 @@ def run_page(
         run=run,
         comparison=comparison,
         **_changes(comparison),
-        alerts=_alerts(store, run),
+        alerts=_alerts(store, run, settings),
         failures=_failures(results),
         statuses=statuses.value_counts().to_dict(),
         charts=charts,
@@ -73,7 +76,7 @@ def run_page(
         signs=_SIGNS,
         status_names=STATUS_NAMES,
         implementation=implementation,
-        alert_url=alert_url,
+        alert_url=partial(alert_url, settings=settings),
     )
 
 
@@ -97,7 +100,7 @@ def _shown(value: Any) -> Any:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 
 
-def _changes(comparison: Comparison | None) -> dict[str, Any]:
+def _changes(comparison: ComparisonReport | None) -> dict[str, Any]:
     if comparison is None:
         return {"mood": "unknown", "rows": [], "changed": 0, "notes": []}
     rows = comparison.rows[comparison.rows["verdict"] != "same"]
@@ -110,11 +113,13 @@ def _changes(comparison: Comparison | None) -> dict[str, Any]:
     }
 
 
-def _alerts(store: Store, run: dict[str, Any]) -> list[Alert] | None:
+def _alerts(store: Store, run: dict[str, Any], settings: Settings) -> list[Alert] | None:
     """A pull request has none. That the collector is overdue says nothing of this run."""
     if run["pull_request"] is not None:
         return None
-    alerts = list_alerts(store, Scope(run["project"], run["branch"], run["device"]))
+    alerts = list_alerts(
+        store, Scope(run["project"], run["branch"], run["device"]), settings=settings
+    )
     return [alert for alert in alerts if alert.kind != "stale"]
 
 

@@ -1,4 +1,8 @@
-"""Messages for Slack and other webhooks, and posting them."""
+"""Messages for Slack and other webhooks, and posting them.
+
+A message is Slack's blocks, or JSON whose `text` a workflow or chat can show. A webhook's address
+is a secret, so no error holds any part of it.
+"""
 
 import html
 import json
@@ -16,16 +20,13 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from kernwatch import secrecy
-from kernwatch.alerts.listing import alert_url
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
-from kernwatch.report.links import source_url
+from kernwatch.report.links import alert_url, source_url
 from kernwatch.report.style import KIND_WORDS, counted
-
-# A webhook's messages: Slack's blocks, or JSON whose `text` a workflow or chat can show.
-
+from kernwatch.settings import Settings
 
 Message = dict[str, Any]
 _Link = Callable[[str, str], str]
@@ -58,26 +59,28 @@ def inert(text: str, room: int = 400) -> str:
     return " ".join(words)
 
 
-def slack_digest(alerts: list[Alert], inbox_url: str) -> Message:
+def slack_digest(alerts: list[Alert], inbox_url: str, settings: Settings) -> Message:
     """One message, however many alerts there are: the first are shown and the rest counted."""
     summary = f"kernwatch: {counted(alerts)}"
-    parts = [f"*{summary}*", *_entries(alerts, inbox_url, _slack_link, _SLACK_BYTES)]
+    parts = [f"*{summary}*", *_entries(alerts, inbox_url, settings, _slack_link, _SLACK_BYTES)]
     return _slack_message(f"{summary}. {inert(alerts[0].title)}", parts)
 
 
-def text_digest(alerts: list[Alert], inbox_url: str) -> Message:
+def text_digest(alerts: list[Alert], inbox_url: str, settings: Settings) -> Message:
     """Only strings: a Slack workflow's variables can be neither lists nor objects."""
     parts = [
         f"kernwatch: {counted(alerts)}",
-        *_entries(alerts, inbox_url, _plain_link, _TEXT_BYTES),
+        *_entries(alerts, inbox_url, settings, _plain_link, _TEXT_BYTES),
     ]
     return {"event": "alerts", "text": "\n\n".join(parts)}
 
 
-def json_digest(alerts: list[Alert], records: list[dict[str, Any]], inbox_url: str) -> Message:
+def json_digest(
+    alerts: list[Alert], records: list[dict[str, Any]], inbox_url: str, settings: Settings
+) -> Message:
     """`records` are the alerts' JSON. Their kernels, which may be thousands, are left out."""
     brief = [{key: record[key] for key in record if key != "kernels"} for record in records]
-    return text_digest(alerts, inbox_url) | {"alerts": brief}
+    return text_digest(alerts, inbox_url, settings) | {"alerts": brief}
 
 
 def failure_message(host: str, error: str, *, slack: bool) -> Message:
@@ -97,10 +100,12 @@ def _slack_message(notice: str, sections: Iterable[str]) -> Message:
     return {"text": notice, "blocks": blocks, "unfurl_links": False, "unfurl_media": False}
 
 
-def _entries(alerts: list[Alert], inbox_url: str, link: _Link, room: int) -> list[str]:
+def _entries(
+    alerts: list[Alert], inbox_url: str, settings: Settings, link: _Link, room: int
+) -> list[str]:
     entries = []
     for alert in alerts[:MOST_SHOWN]:
-        entry = _entry(alert, link)
+        entry = _entry(alert, alert_url(alert, settings=settings), link)
         if (room := room - len(json.dumps(entry))) < 0:
             break
         entries.append(entry)
@@ -109,7 +114,7 @@ def _entries(alerts: list[Alert], inbox_url: str, link: _Link, room: int) -> lis
     return entries
 
 
-def _entry(alert: Alert, link: _Link) -> str:
+def _entry(alert: Alert, url: str, link: _Link) -> str:
     lines = [f"{KIND_WORDS[alert.kind].sign} {inert(alert.title)}"]
     facts = [inert(f"{alert.project} {alert.branch} on {alert.device}", 200)]
     if alert.kind == "stale":
@@ -120,7 +125,7 @@ def _entry(alert: Alert, link: _Link) -> str:
         facts.append("unconfirmed")
     if alert.explanation:
         lines.append(f"In the code: {inert(alert.explanation)}")
-    return "\n".join([*lines, " · ".join([*facts, link("open the alert", alert_url(alert))])])
+    return "\n".join([*lines, " · ".join([*facts, link("open the alert", url)])])
 
 
 def _since(alert: Alert, link: _Link) -> str:
@@ -141,9 +146,6 @@ def _plain_link(text: str, url: str) -> str:
 
 def _quoted(url: str) -> str:
     return quote(url, safe=":/?&=%+#[]")
-
-
-# Posting to a webhook. Its address is a secret, so no error holds any part of it.
 
 
 TIMEOUT_SECONDS = 15.0

@@ -13,6 +13,7 @@ import re
 import socket
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from typing import cast
 from urllib.parse import urlsplit
 
 import streamlit as st
@@ -25,14 +26,12 @@ from streamlit import config, net_util
 
 from kernwatch.errors import KernwatchError
 from kernwatch.secrecy import redact
-from kernwatch.settings import load_settings
+from kernwatch.settings import Settings, load_settings
 from kernwatch.web.markup import muted, show
-
-# The names that the dashboard answers to.
-
 
 _HOST = re.compile(r"(?:([\w.-]+?)\.?|\[([\da-f:.]+)\])(?::\d+)?", re.ASCII)
 _EVERY_INTERFACE = (None, "", "0.0.0.0", "::")
+_SETTINGS_KEY = "kernwatch.settings"
 
 
 class HostCheck:
@@ -49,35 +48,43 @@ class HostCheck:
         answer = self._app
         try:
             if scope["type"] != "lifespan":
-                self._check(Headers(scope=scope))
+                self._check(scope)
         except HTTPException as refusal:
             response = JSONResponse({"error": refusal.detail}, refusal.status_code)
             answer = response if scope["type"] == "http" else WebSocketClose()
         await answer(scope, receive, send)
 
-    def _check(self, headers: Headers) -> None:
+    def _check(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
         # A proxy that replaces Host gives the visitor's in the second header.
         forwarded = ",".join(headers.getlist("x-forwarded-host")).replace(",", " ").split()
         for host in (headers.get("host", ""), *forwarded):
             name = host_name(host)
             if not name:
                 raise HTTPException(400, "The request's Host is not a host name.")
-            if not (is_loopback(name) or is_served(name, self._address, self._configured())):
+            if not (is_loopback(name) or is_served(name, self._address, self._configured(scope))):
                 raise HTTPException(
                     403,
                     f"This dashboard is not served under the name {name}. If it should be, add "
                     "that name to allowed_hosts in kernwatch.toml, or to KERNWATCH_ALLOWED_HOSTS.",
                 )
 
-    def _configured(self) -> list[str]:
+    def _configured(self, scope: Scope) -> list[str]:
         try:
-            settings = load_settings()
+            settings = request_settings(scope)
             own = urlsplit(settings.base_url).hostname or ""
         except (KernwatchError, ValueError) as error:
             logging.getLogger(__name__).error(redact(str(error)))
             message = "The settings cannot be read. The server's log says why."
             raise HTTPException(503, message) from None
         return [own, *settings.host_names, *self._listed]
+
+
+def request_settings(scope: Scope) -> Settings:
+    """Loaded once for each request, so an edit of the file needs no restart."""
+    if _SETTINGS_KEY not in scope:
+        scope[_SETTINGS_KEY] = load_settings()
+    return cast(Settings, scope[_SETTINGS_KEY])
 
 
 def host_name(host: str) -> str:
@@ -170,14 +177,14 @@ def is_token(given: bytes) -> bool:
     return bool(given) and hmac.compare_digest(given, os.fsencode(server_token()))
 
 
-def may_write() -> bool:
+def may_write(settings: Settings | None = None) -> bool:
     """Where the answer is no, it shows how to get in."""
     token = server_token()
     if token and st.session_state.get("token") == token:
         return True
     has_login = "is_logged_in" in st.user
     if st.user.get("is_logged_in"):
-        refusal = why_not_listed(st.user, load_settings().triagers)
+        refusal = why_not_listed(st.user, (settings or load_settings()).triagers)
         if refusal is None:
             return True
         show(muted(refusal))

@@ -1,4 +1,7 @@
-"""The routes under /api/. Every answer is JSON, and no error reveals the server's files."""
+"""The routes under /api/: the commands' JSON for the pages' parameters, and uploads of run files.
+
+Every answer is JSON, and no error reveals the server's files.
+"""
 
 import gzip
 import io
@@ -21,31 +24,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kernwatch.alerts.listing import (
-    alert_records,
-    get_alert,
-    list_alerts,
-    stale_alerts,
-)
+from kernwatch.alerts.listing import get_alert, list_alerts, stale_alerts
 from kernwatch.errors import InputError, JobError, KernwatchError, unknown
 from kernwatch.formats.runfile import is_run_file
 from kernwatch.formats.sources import File
-from kernwatch.history.compare import comparison_record
-from kernwatch.history.results import commit_results, result_records
+from kernwatch.history.results import commit_results
 from kernwatch.model.alert import KINDS, STATES, VERDICTS
 from kernwatch.model.selection import SELECTION_KEYS
-from kernwatch.report.records import to_records
+from kernwatch.report.records import alert_records, comparison_record, result_records, to_records
 from kernwatch.secrecy import redact
-from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.web import compare
-from kernwatch.web.access import is_token, server_token
+from kernwatch.web.access import is_token, request_settings, server_token
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.importing import Import, import_files
-
-# What the reading routes answer: the JSON of the commands, for the parameters of the pages.
-
 
 _FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
@@ -73,14 +66,18 @@ def _compare(view: View) -> dict[str, Any]:
 
 
 def _alerts(view: View) -> list[dict[str, Any]]:
+    store, settings = view.store, view.settings
     if alert_id := view.get("id"):
-        return alert_records(view.store, [get_alert(view.store, alert_id)])
+        alert = get_alert(store, alert_id, settings=settings)
+        return alert_records(store, [alert], settings=settings)
     state = view.get("state") and view.one_of("state", ("all", *STATES), "all")
     kind = view.get("kind") and view.one_of("kind", KINDS, "")
     closed = _is_on(view, "all") or bool(state)
-    alerts = list_alerts(view.store, view.scope, view.selection, include_closed=closed)
+    alerts = list_alerts(
+        store, view.scope, view.selection, include_closed=closed, settings=settings
+    )
     chosen = [a for a in alerts if state in (None, "all", a.state) and kind in (None, a.kind)]
-    return alert_records(view.store, chosen)
+    return alert_records(store, chosen, settings=settings)
 
 
 def _health(view: View) -> dict[str, Any]:
@@ -90,7 +87,7 @@ def _health(view: View) -> dict[str, Any]:
         age_seconds=[int((now - at).total_seconds()) for at in newest["started"]]
     )
     records = to_records(newest[["run", "commit", "device", "started", "age_seconds"]])
-    silences = stale_alerts(runs, now, load_settings().alerts)
+    silences = stale_alerts(runs, now, view.settings.alerts)
     return {
         "status": "ok",
         "runs": len(runs),
@@ -111,22 +108,12 @@ QUESTIONS = {
 }
 
 
-# Run files that arrive over HTTP.
-
-
 MAX_BYTES = 64 << 20
 _GZIP = b"\x1f\x8b"
 _REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
 
 
-class PartlyStored(Exception):
-    """Some rows were refused. `answer` has the counts and the reasons."""
-
-    def __init__(self, answer: dict[str, Any]) -> None:
-        self.answer = {"error": "Some rows were refused, and the rest are stored.", **answer}
-
-
-def require_token(request: Request) -> None:
+def _require_token(request: Request) -> None:
     if not server_token():
         raise HTTPException(403, "Uploads are off. Start the server with KERNWATCH_TOKEN.")
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -136,7 +123,7 @@ def require_token(request: Request) -> None:
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
-async def receive(request: Request) -> bytes:
+async def _receive(request: Request) -> bytes:
     _require_within_limit(int(request.headers.get("content-length", 0)))
     body = io.BytesIO()
     try:
@@ -148,7 +135,7 @@ async def receive(request: Request) -> bytes:
     return body.getvalue()
 
 
-def _upload(body: bytes, context: Context) -> dict[str, Any]:
+def _upload(body: bytes, context: Context) -> Response:
     """As `kernwatch import` would, but nothing other than a run file."""
     content = _unpacked(body) if body.startswith(_GZIP) else body
     # The importer would unpack a second gzip layer, past this limit.
@@ -165,8 +152,8 @@ def _upload(body: bytes, context: Context) -> dict[str, Any]:
         _log.error(redact(str(imported.alerts_error)))
     answer = {key: getattr(report, key) for key in _REPORT_KEYS}
     if report.refused:
-        raise PartlyStored(answer)
-    return answer
+        return _json({"error": "Some rows were refused, and the rest are stored.", **answer}, 422)
+    return _json(answer)
 
 
 def _unpacked(body: bytes) -> bytes:
@@ -185,9 +172,6 @@ def _require_within_limit(size: int) -> None:
             f"An upload holds {MAX_BYTES >> 20} MiB, packed or unpacked. Send one run at a time, "
             "or use `kernwatch import` on the server.",
         )
-
-
-# The routes under /api/. Every answer is JSON, and no error tells of the server's files.
 
 
 _UPLOAD = "runs"
@@ -209,8 +193,6 @@ async def _respond(request: Request) -> Response:
         return await _answer(request.path_params["name"].removesuffix("/"), request)
     except HTTPException as error:
         return _error(error.status_code, error.detail, error.headers)
-    except PartlyStored as partly:
-        return _json(partly.answer, 422)
     except InputError as error:
         return _error(404 if _ABSENT.match(str(error)) else 400, str(error))
     except (JobError, OSError) as error:
@@ -227,24 +209,24 @@ async def _answer(name: str, request: Request) -> Response:
     methods = ("POST",) if name == _UPLOAD else ("GET", "HEAD")
     if request.method not in methods:
         raise HTTPException(405, f"/api/{name} takes {methods[0]}.", {"Allow": ", ".join(methods)})
-    work: Callable[[Context], object]
+    work: Callable[[Context], Response]
     if name == _UPLOAD:
-        require_token(request)
+        _require_token(request)
         _parameters(request, ())
-        work = partial(_upload, await receive(request))
+        work = partial(_upload, await _receive(request))
     else:
         work = partial(_ask, name, _parameters(request, QUESTIONS[name].parameters))
-    return await to_thread.run_sync(lambda: _json(work(_context())), limiter=_THREADS[name])
+    return await to_thread.run_sync(lambda: work(_context(request)), limiter=_THREADS[name])
 
 
-def _ask(name: str, parameters: dict[str, list[str]], context: Context) -> object:
+def _ask(name: str, parameters: dict[str, list[str]], context: Context) -> Response:
     store = Store(context.store_path)
     store.require_history()
-    return QUESTIONS[name].answer(View(name, store, parameters))
+    return _json(QUESTIONS[name].answer(View(name, store, parameters, context.settings)))
 
 
 def _parameters(request: Request, known: Collection[str]) -> dict[str, list[str]]:
-    """A misspelt filter is refused: passed over, it would give a wrong answer that looks right."""
+    """A misspelt filter is refused: if ignored, it would give a wrong answer that looks right."""
     given = defaultdict(list)
     for name, value in request.query_params.multi_items():
         if name not in known:
@@ -256,10 +238,10 @@ def _parameters(request: Request, known: Collection[str]) -> dict[str, list[str]
     return dict(given)
 
 
-def _context() -> Context:
+def _context(request: Request) -> Context:
     """Bad settings, or a file that is no store, are the server's fault and not the request's."""
     try:
-        settings = load_settings()
+        settings = request_settings(request.scope)
         with Store(path := settings.store_path()).read():
             return Context(settings, path)
     except KernwatchError as error:

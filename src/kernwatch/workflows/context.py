@@ -72,10 +72,10 @@ class Context:
 
     def refresh_alerts(self, store: "Store") -> None:
         """After storing, so that the next reader need not wait."""
-        from kernwatch.alerts.listing import update_alerts
+        from kernwatch.alerts.update import update_alerts
 
         try:
-            update_alerts(store)
+            update_alerts(store, settings=self.settings)
         except Exception as error:
             raise_if_interrupted()
             raise JobError(

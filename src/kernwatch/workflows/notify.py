@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kernwatch.alerts.listing import alert_records
 from kernwatch.alerts.pending import unsent_alerts, with_merged
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of
 from kernwatch.report.links import page_url
+from kernwatch.report.records import alert_records
 from kernwatch.report.webhook import (
     Message,
     Webhook,
@@ -110,12 +110,12 @@ def _send(
     if not store.exists:
         return Notified([], [])
     store.require_writable()
-    messages = []
+    settings, messages = context.settings, []
     with senders_turn(store):
         alerts = _new_alerts(request, context, store, webhook.channel)
-        for batch, message in _batches(store, request.scope, alerts, style, context.settings):
+        for batch, message in _batches(store, request.scope, alerts, style, settings):
             count = count_of(len(batch), "new alert")
-            with sending(store, webhook.channel, with_merged(store, batch)):
+            with sending(store, webhook.channel, with_merged(store, batch, settings=settings)):
                 try:
                     webhook.post(message)
                 except JobError as error:
@@ -127,7 +127,7 @@ def _send(
             store_receipts(store, webhook.channel)
         except JobError as error:
             raise JobError(f"{error} What was sent is noted, and is not sent again.") from error
-    if alerts and context.settings.base_url == Settings.url:
+    if alerts and settings.base_url == Settings.url:
         context.say(
             f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address."
         )
@@ -136,7 +136,7 @@ def _send(
 
 def _new_alerts(request: Notify, context: Context, store: Store, channel: str) -> list[Alert]:
     store.require_history()
-    unsent = unsent_alerts(store, request.scope, channel)
+    unsent = unsent_alerts(store, request.scope, channel, settings=context.settings)
     alerts = [alert for alert in unsent if alert.confirmed or request.unconfirmed]
     if held := len(unsent) - len(alerts):
         context.say(
@@ -152,10 +152,11 @@ def _batches(
     store: Store, scope: Scope, alerts: list[Alert], style: Style, settings: Settings
 ) -> Iterator[tuple[list[Alert], Message]]:
     """Each message with its alerts. People get one message; a program gets every alert."""
-    inbox = page_url("alerts", vars(scope))
+    inbox = page_url("alerts", vars(scope), settings=settings)
     if style == "json":
         for start in range(0, len(alerts), JSON_BATCH):
             batch = alerts[start : start + JSON_BATCH]
-            yield batch, json_digest(batch, alert_records(store, batch), inbox)
+            records = alert_records(store, batch, settings=settings)
+            yield batch, json_digest(batch, records, inbox, settings)
     elif alerts:
-        yield alerts, (slack_digest if style == "slack" else text_digest)(alerts, inbox)
+        yield alerts, (slack_digest if style == "slack" else text_digest)(alerts, inbox, settings)

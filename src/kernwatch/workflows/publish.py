@@ -1,7 +1,8 @@
 """Publishing runs to a folder or a bucket."""
 
 import io
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +17,6 @@ from kernwatch.formats.export_writer import SCHEMA, write_as_csv
 from kernwatch.formats.published import RUN_FILE, Destination, Place
 from kernwatch.formats.runfile import packed
 from kernwatch.history.baselines import usual_sides
-from kernwatch.history.compare import Comparison, compare_commits, row_records
 from kernwatch.history.export import export_tables, run_names, whole_run
 from kernwatch.history.runs import Scope, find_runs, list_runs
 from kernwatch.history.trends import load_roofline
@@ -24,11 +24,14 @@ from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of, format_bytes
 from kernwatch.model.run import RunData
 from kernwatch.model.selection import Selection
-from kernwatch.ops import OPS
+from kernwatch.report.comparison import ComparisonReport
+from kernwatch.report.records import row_records
 from kernwatch.report.roofline import lay_out, roofline_png
 from kernwatch.report.run_page import Chart, run_page
-from kernwatch.report.style import OP_NAMES
+from kernwatch.report.style import op_name, ops_in_order
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
+from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
 
 
@@ -162,14 +165,16 @@ def _publish_run(
     if destination.has(place):
         context.say(f"Run {run} is already in {folder}/.")
         return PublishedRun(run, folder, uploaded=False)
-    files = _run_files(store, run, parts)
+    files = _run_files(store, run, parts, context.settings)
     destination.send(place, files)
     size = format_bytes(sum(map(len, files.values())))
     context.say(f"Published run {run} ({size}). Its report: {folder}/{place.name('report.html')}")
     return PublishedRun(run, folder, uploaded=True)
 
 
-def _run_files(store: Store, name: str, parts: list[RunData]) -> dict[str, bytes]:
+def _run_files(
+    store: Store, name: str, parts: list[RunData], settings: Settings
+) -> dict[str, bytes]:
     """By their plain names. The run file comes first, as it matters most."""
     runs = list_runs(store, Scope())
     own = runs[runs["run"] == name]
@@ -177,29 +182,37 @@ def _run_files(store: Store, name: str, parts: list[RunData]) -> dict[str, bytes
         raise InputError(f"The run {name} is hidden. `kernwatch unhide` brings it back.")
     results = pa.concat_tables([SCHEMA.empty_table(), *export_tables(store, own, Selection())])
     files = {RUN_FILE: packed(parts)} | _by_op(results)
-    comparison = _comparison(store, own.iloc[0])
+    comparison = _comparison(store, own.iloc[0], settings)
     if comparison:
         write_csv(row_records(comparison.rows), text := io.StringIO())
         files["compare.csv"] = text.getvalue().encode()
     charts = _rooflines(store, own) if own["ok"].any() else {}
     files |= {f"roofline_{subject}.png": chart.png for subject, chart in charts.items()}
-    page = run_page(store, own, results.to_pandas(), comparison, [*dict.fromkeys(charts.values())])
+    distinct = [*dict.fromkeys(charts.values())]
+    page = run_page(store, own, results.to_pandas(), comparison, distinct, settings)
     return files | {"report.html": page.encode()}
 
 
 def _by_op(results: pa.Table) -> dict[str, bytes]:
     files = {}
-    for op in OPS:
-        if len(rows := results.filter(pc.field("op") == op)):
-            write_as_csv([rows], text := io.StringIO())
-            files[f"results_{op}.csv"] = text.getvalue().encode()
+    for op in ops_in_order(results["op"].unique().to_pylist()):
+        write_as_csv([results.filter(pc.field("op") == op)], text := io.StringIO())
+        files[f"results_{_file_label(op)}.csv"] = text.getvalue().encode()
     return files
 
 
-def _comparison(store: Store, run: pd.Series) -> Comparison | None:
+def _file_label(name: str, taken: Collection[str] = ()) -> str:
+    """A run file may give an op or a type any name, which must not become a path."""
+    label = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]
+    return label if label == name and name not in taken else f"{label}-{digest(name)[:6]}"
+
+
+def _comparison(store: Store, run: pd.Series, settings: Settings) -> ComparisonReport | None:
     scope = Scope(run["project"], device=run["device"])
     base, head = usual_sides(store, scope, run["run"])
-    return compare_commits(store, scope, Selection(), base, head) if base else None
+    return (
+        compare_commits(store, scope, Selection(), base, head, settings=settings) if base else None
+    )
 
 
 def _rooflines(store: Store, own: pd.DataFrame) -> dict[str, Chart]:
@@ -211,15 +224,17 @@ def _rooflines(store: Store, own: pd.DataFrame) -> dict[str, Chart]:
     source = f"{run['project']} {run['commit'][:8]}"
     if pd.notna(run["pull_request"]):
         source += f", pull request {int(run['pull_request'])}"
-    subjects = [("combined", "All kernels", whole.points)]
-    subjects += [(op, OP_NAMES[op], whole.points[whole.points["op"] == op]) for op in OPS]
-    subjects += [(name, name, whole.points[whole.points["dtype"] == name]) for name in whole.dtypes]
+    every, taken = whole.points, {"combined", *whole.dtypes}
+    subjects = [("combined", "All kernels", every)]
+    for op in ops_in_order(every["op"]):
+        subjects.append((_file_label(op, taken), op_name(op), every[every["op"] == op]))
+    subjects += [(_file_label(name), name, every[every["dtype"] == name]) for name in whole.dtypes]
     drawn: dict[tuple[int, ...], Chart] = {}
     charts = {}
     for subject, heading, points in subjects:
         if (kernels := tuple(points.index)) and kernels not in drawn:
             peaks = [peak for peak in whole.peaks if peak.dtype in set(points["dtype"])]
-            ops = ", ".join(OP_NAMES[op] for op in OPS if op in set(points["op"]))
+            ops = ", ".join(map(op_name, ops_in_order(points["op"])))
             picture = lay_out(replace(whole, points=points, peaks=peaks), f"{ops} · {source}")
             drawn[kernels] = Chart(heading, picture.title, roofline_png(picture))
         if kernels:
