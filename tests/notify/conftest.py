@@ -5,7 +5,6 @@ import shutil
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 
@@ -44,9 +43,7 @@ def hook(monkeypatch):
     server.url = f"{server.origin}/services/T01/B02/{server.secret}"
     monkeypatch.setenv("KERNWATCH_WEBHOOK", server.url)
     monkeypatch.delenv("SLACK_WEBHOOK_URL", raising=False)
-    monkeypatch.setattr(
-        "kernwatch.report.webhook.time", SimpleNamespace(sleep=server.pauses.append)
-    )
+    monkeypatch.setattr("kernwatch.report.webhook.sleep", server.pauses.append)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()

@@ -94,7 +94,7 @@ def test_a_server_that_is_down_is_tried_three_times(hook):
     with socket.socket() as closed, pytest.raises(JobError, match="Cannot reach"):
         closed.bind(("127.0.0.1", 0))
         Webhook(f"http://127.0.0.1:{closed.getsockname()[1]}/hook").post({})
-    assert len(hook.pauses) == 2
+    assert hook.pauses == [1, 3]
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,8 @@ def test_rate_limits_are_obeyed_and_a_lost_answer_posts_nothing_twice(comment, g
     assert len(github.comments) == 1 and waits[:2] == [60, 7] and 0 < waits[2] <= 31
     github.troubles = [(429, {"retry-after": "3600"}, False)]
     assert "again later" in comment(head, status=3).err and len(waits) == 4
+    github.troubles = [(502, {}, False)] * 5
+    assert "again later" in comment(head, status=3).err and waits[4:] == [1, 2, 4, 8]
 
 
 def test_a_forks_report_goes_to_the_step_summary(comment, github, push, tmp_path):

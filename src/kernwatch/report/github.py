@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic, sleep, time
-from typing import Any, Literal, NamedTuple
+from time import sleep, time
+from typing import Any, Literal, NamedTuple, cast
 
 import httpx
+import tenacity
 
 from kernwatch.errors import JobError
 
@@ -28,6 +29,13 @@ class _Later(JobError):
     def __init__(self, reason: str, seconds: float | None = None, backoff: float = 1) -> None:
         super().__init__(reason)
         self.seconds, self.backoff = seconds, backoff
+
+    def pause(self, tries: int) -> float:
+        return self.backoff * 2.0 ** (tries - 1) if self.seconds is None else self.seconds
+
+
+def _raised(state: tenacity.RetryCallState) -> _Later:
+    return cast(_Later, state.outcome and state.outcome.exception())
 
 
 class Head(NamedTuple):
@@ -62,17 +70,22 @@ class PullRequestComment:
 
     def put(self, head: Head, text: str) -> CommentOutcome:
         """Each try starts afresh: in the wait a post may have arrived, or the head moved on."""
-        deadline, tries = monotonic() + _LONGEST_WAIT_SECONDS, 0
-        while True:
-            try:
-                with self._client() as client:
-                    return self._put(client, head, text)
-            except _Later as error:
-                wait = error.backoff * 2**tries if error.seconds is None else error.seconds
-                if (tries := tries + 1) == _TRIES or monotonic() + wait > deadline:
-                    raise JobError(f"{error} Run `kernwatch comment` again later.") from None
-                self.say(f"{error} Trying again in {wait:.0f} s.")
-                sleep(wait)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Later),
+            stop=tenacity.stop_after_attempt(_TRIES)
+            | tenacity.stop_before_delay(_LONGEST_WAIT_SECONDS),
+            wait=lambda state: _raised(state).pause(state.attempt_number),
+            before_sleep=lambda state: self.say(
+                f"{_raised(state)} Trying again in {state.upcoming_sleep:.0f} s."
+            ),
+            sleep=sleep,
+            reraise=True,
+        )
+        try:
+            with self._client() as client:
+                return retrying(self._put, client, head, text)
+        except _Later as error:
+            raise JobError(f"{error} Run `kernwatch comment` again later.") from None
 
     def _client(self) -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.token}", "Accept": "application/vnd.github+json"}

@@ -8,16 +8,17 @@ import html
 import json
 import logging
 import re
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple
+from time import sleep
+from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 import httpx
+import tenacity
 
 from kernwatch import secrecy
 from kernwatch.errors import InputError, JobError
@@ -159,10 +160,12 @@ _WORKFLOW_PATH = re.compile(r"/(triggers|workflows)/[TE][A-Z0-9]+/")
 logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each request's address.
 
 
-class _Failure(NamedTuple):
-    reason: str
-    # The least wait before another try; None if one would not help, or might post twice.
-    wait: float | None = None
+class _Busy(JobError):
+    """The message did not arrive, so another try after `seconds` cannot post it twice."""
+
+    def __init__(self, reason: str, seconds: float = 0) -> None:
+        super().__init__(reason)
+        self.seconds = seconds
 
 
 @dataclass(frozen=True)
@@ -196,37 +199,46 @@ class Webhook:
         """The trigger of a workflow from Slack's Workflow Builder, or a relay to one."""
         return bool(_WORKFLOW_PATH.search(urlsplit(self.url).path))
 
-    def post(self, message: dict[str, Any]) -> None:
-        pauses = iter(_PAUSES)
-        while failure := self._try(message):
-            pause = next(pauses, None)
-            if pause is None or failure.wait is None:
-                raise JobError(secrecy.redact(failure.reason))
-            time.sleep(max(pause, failure.wait))
+    def post(self, message: Message) -> None:
+        tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Busy),
+            stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
+            wait=_pause,
+            sleep=sleep,
+            reraise=True,
+        )(self._post_once, message)
 
-    def _try(self, message: dict[str, Any]) -> _Failure | None:
+    def _post_once(self, message: Message) -> None:
+        """httpx's own errors may quote the address or what was sent, so none is chained."""
         try:
             with httpx.stream("POST", self.url, json=message, timeout=TIMEOUT_SECONDS) as response:
-                return None if response.is_success else _refusal(response)
+                if not response.is_success:
+                    raise _refusal(response)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            return _Failure(f"Cannot reach the webhook: {error}. Check its address.", wait=0)
+            why = secrecy.redact(str(error))
+            raise _Busy(f"Cannot reach the webhook: {why}. Check its address.") from None
         except httpx.TimeoutException:
-            return _Failure(f"The webhook did not answer within {TIMEOUT_SECONDS:g} s.")
-        except httpx.HTTPError as error:  # Its text may quote what was sent.
-            return _Failure(f"The webhook gave no proper answer ({type(error).__name__}).")
+            raise JobError(f"The webhook did not answer within {TIMEOUT_SECONDS:g} s.") from None
+        except httpx.HTTPError as error:
+            raise JobError(f"The webhook gave no proper answer ({type(error).__name__}).") from None
 
 
-def _refusal(response: httpx.Response) -> _Failure:
+def _pause(state: tenacity.RetryCallState) -> float:
+    busy = cast(_Busy, state.outcome and state.outcome.exception())
+    return max(tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES))(state), busy.seconds)
+
+
+def _refusal(response: httpx.Response) -> JobError:
     status = response.status_code
-    answered = f"The webhook answered {status}{_error_code(response)}"
+    answered = secrecy.redact(f"The webhook answered {status}{_error_code(response)}")
     if 300 <= status < 400:
-        return _Failure(f"{answered}, a redirect, which is not followed. Give the final address.")
+        return JobError(f"{answered}, a redirect, which is not followed. Give the final address.")
     if status < 500 and status not in (408, 429):
-        return _Failure(f"{answered}. Check that it still exists, and that --style fits it.")
+        return JobError(f"{answered}. Check that it still exists, and that --style fits it.")
     wait = _retry_after(response.headers.get("retry-after", ""))
     if wait > LONGEST_WAIT_SECONDS:
-        return _Failure(f"{answered}, and asks for a pause of {wait:,.0f} s.")
-    return _Failure(f"{answered}.", wait)
+        return JobError(f"{answered}, and asks for a pause of {wait:,.0f} s.")
+    return _Busy(f"{answered}.", wait)
 
 
 def _error_code(response: httpx.Response) -> str:
