@@ -56,7 +56,7 @@ def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Setting
 
 
 def with_merged(store: Store, alerts: Iterable[Alert], *, settings: Settings) -> set[str]:
-    """Tsuccessor ids, and those of alerts merged into these, which more data may set apart again."""
+    """Their ids, and those of alerts merged into these, which more data may set apart again."""
     ids = {alert.id for alert in alerts}
     merged = {
         alert.id
