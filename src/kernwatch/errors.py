@@ -16,6 +16,10 @@ class InputError(KernwatchError):
     exit_status = 2
 
 
+class NotFoundError(InputError):
+    """A valid question about something that the store does not have."""
+
+
 class JobError(KernwatchError):
     """The input was fine, but the job could not be done."""
 
@@ -24,12 +28,14 @@ class InputWarning(UserWarning):
     """Part of an input is not used, and no result depends on it. The CLI prints each once."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+def unknown(
+    kind: str, name: str, known: Iterable[str], *, error: type[InputError] = InputError
+) -> InputError:
     """The error for a name that is not among `known`, offering the nearest ones."""
     choices = sorted(set(known))
     if not choices:
-        return InputError(f"Unknown {kind} {name!r}: there is none yet.")
+        return error(f"Unknown {kind} {name!r}: there is none yet.")
     if len(choices) <= 12:
-        return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
+        return error(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
     nearest = difflib.get_close_matches(name, choices, n=3, cutoff=0)
-    return InputError(f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest)}.")
+    return error(f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest)}.")
