@@ -10,6 +10,7 @@ from kernwatch.backends import Kernel
 from kernwatch.ops import parse_problem
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.interleave import Interleaver
+from kernwatch.workflows.bisect.result import summarize
 from kernwatch.workflows.bisect.revisions import GitLine
 from kernwatch.workflows.bisect.search import TimeBisection
 from kernwatch.workflows.bisect.state import Bisection
@@ -90,9 +91,9 @@ def test_a_timeout_counts_as_slow_and_a_broken_commit_is_skipped(repo, tmp_path)
         Bisection(line, kernel, "cpu", None, 120, print) as session,
         Interleaver(host.cpu_card(), timeout=5) as timer,
     ):
-        finding = TimeBisection(session, timer, min_change=0.1).run()
-    assert (finding.outcome, finding.step) == ("range", (0, 2))
-    assert "ok → timeout" in finding.summary
+        result = TimeBisection(session, timer, min_change=0.1).run()
+    assert (result.outcome, result.places) == ("range", (0, 2))
+    assert "ok → timeout" in summarize(result)
     assert "SyntaxError" in session.steps[1].remark
 
 

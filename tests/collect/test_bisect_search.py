@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure.interleave import Timed, ratio_of
-from kernwatch.workflows.bisect.state import code_changes, narrow
+from kernwatch.workflows.bisect.search import code_changes, narrow
 
 PLACES = st.integers(1, 62)
 

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from shlex import split
@@ -16,7 +17,6 @@ from shlex import split
 import pytest
 
 from kernwatch.alerts.pending import new_suspects, record_confirmation
-from kernwatch.cli import confirming
 from kernwatch.cli.collecting import Collection
 from kernwatch.errors import JobError
 from kernwatch.history.runs import Scope
@@ -31,9 +31,12 @@ from kernwatch.runner.measure.interleave import Binary, Interleaver
 from kernwatch.runner.progress import Budget, Progress
 from kernwatch.runner.releases import Releases, parse_release
 from kernwatch.runner.toolchains import Toolchains
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from kernwatch.workflows.confirm import ConfirmVerdict, Suspect, overall
+from kernwatch.workflows import confirm
+from kernwatch.workflows.confirm.judge import Basis, Suspect, explain, overall
+from kernwatch.workflows.context import Context
 from made_up import run, sha
 from nights import alerts
 
@@ -113,17 +116,19 @@ def test_verdicts_and_an_old_binary_in_its_own_runtime(binaries):
         return judge.settle(Suspect(*sides, base_us, head_us))
 
     fast, slow = binaries
-    with Interleaver(CARD, timeout=300) as timer:
-        judge = replace(confirming.make_judge(timer, CARD, None), deadline=0)
+    toolchains, context = Toolchains({}, print), Context(Settings())
+    confirmer = confirm.Confirmer(confirm.Confirm(""), None, [], toolchains, context, deadline=0)
+    with closing(confirmer):
+        judge = confirmer.judge(CARD, "host")
         cleared = settle(slow, fast, 0.1, 1)
-        assert cleared.cause == "machine" and cleared.ratio < 1
+        assert cleared.cause == "machine" and cleared.ratio.value < 1
         gain = settle(old_and_slow, fast, 1000, 100)
-        assert gain.cause == "code" and "its own runtime" in gain.why
+        assert gain.cause == "code" and "its own runtime" in explain(gain)
         assert settle(fast, fast, 0.1, 1).cause == "machine"
         library = Measurement(problem=PROBLEM, backend="torch", status="ok", toolchain={"x": "1"})
         upgraded = settle(library, library, 0.1, 1)
-        assert upgraded.cause == "unknown" and "torch has no binary" in upgraded.why
-        installed = timer.time([Binary(replace(library, toolchain={}), Path())])[0].result
+        assert (upgraded.cause, upgraded.basis) == ("unknown", Basis.OTHER_VERSION)
+        installed = replace(library, toolchain=upgraded.timed[0].runtime)
         assert settle(installed, installed, SECOND, 10 * SECOND).cause == "noise"
 
 
@@ -131,8 +136,24 @@ def test_verdicts_and_an_old_binary_in_its_own_runtime(binaries):
     ("causes", "cause"),
     [("noise code", "code"), ("noise machine", "machine"), ("noise unknown", "unknown")],
 )
-def test_one_kernel_convicts_and_it_takes_all_to_clear(causes, cause):
-    assert overall([ConfirmVerdict(one, "") for one in causes.split()]) == cause
+def test_one_kernel_blames_the_code_and_it_takes_all_to_clear_it(causes, cause):
+    assert overall(causes.split()) == cause
+
+
+@pytest.mark.parametrize(("flag", "used"), [(None, ["profiler", "host"]), ("events", ["events"])])
+def test_each_kernel_is_confirmed_on_the_clock_of_its_series(monkeypatch, flag, used):
+    made = []
+
+    def timer(*arguments, **options):
+        made.append(options["clock"])
+        return Interleaver(*arguments, **options)
+
+    monkeypatch.setattr(confirm, "Interleaver", timer)
+    request, context = confirm.Confirm("", clock=flag), Context(Settings(clock="events"))
+    with closing(confirm.Confirmer(request, None, [], Toolchains({}, print), context)) as confirmer:
+        for clock in ("profiler", "profiler", "host"):
+            confirmer.judge(replace(CARD, target="gfx942"), clock)
+    assert made == used
 
 
 def test_the_machine_takes_the_blame_off_the_commits(store, cli, binaries):
@@ -172,16 +193,16 @@ def test_the_budget_and_a_failure_leave_the_run_alone(store, binaries, capsys, m
     alert = slowdown(store, *binaries)
     job = Job(Build("cpu", [], cache_root()), run("c9", []).run.revision, "")
 
-    def confirm():
+    def confirm_run():
         collection = Collection(store, job, [CARD], Toolchains({}, print), 300, None)
         collection.stored.append(alert.run)
         collection.confirm(Budget(5))
         return capsys.readouterr().err
 
-    assert f"`kernwatch confirm {alert.id}` settles it" in confirm()
-    monkeypatch.setattr(confirming, "cache_root", lambda: 1 / 0)
+    assert f"`kernwatch confirm {alert.id}` settles it" in confirm_run()
+    monkeypatch.setattr(confirm, "cache_root", lambda: 1 / 0)
     with pytest.raises(JobError, match="Confirming stopped"):
-        confirm()
+        confirm_run()
     assert alerts(store) == [alert]
 
 

@@ -21,7 +21,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "build": Command("build:build", "Build kernels without a GPU."),
         "measure": Command("measure:measure", "Check and time a built folder into a run file."),
         "backfill": Command("backfill:backfill", "Collect with other IREE releases."),
-        "toolchain": Command("toolchain:app", "Manage the environments that backends run in."),
+        "toolchain": Command("doctor:toolchain", "Manage the environments that backends run in."),
         "doctor": Command("doctor:doctor", "Say what this machine can build and measure."),
     },
     "Inspect": {
@@ -34,9 +34,9 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "dashboard": Command("share:dashboard", "Serve the pages and their JSON."),
     },
     "Investigate": {
-        "confirm": Command("confirm:confirm", "Time an alert's old and new binary in turns."),
-        "diff": Command("diff:diff", "Show how a kernel's assembly changed."),
-        "bisect": Command("bisect:bisect", "Find the release or commit that changed a kernel."),
+        "confirm": Command("investigate:confirm", "Time an alert's old and new binary in turns."),
+        "diff": Command("investigate:diff", "Show how a kernel's assembly changed."),
+        "bisect": Command("investigate:bisect", "Find the release or commit that changed a kernel."),
         "triage": Command("inspect:triage", "Record a decision about an alert."),
     },
     "Share": {

@@ -1,27 +1,27 @@
-"""`kernwatch doctor`"""
+"""`kernwatch doctor` and `kernwatch toolchain`"""
 
 import textwrap
-from collections.abc import Iterator
-from dataclasses import asdict, replace
-from typing import Annotated
+from dataclasses import asdict
+from operator import itemgetter
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option, Typer
 
-from kernwatch.backends.registry import get_backend
-from kernwatch.cli.options import Format, Names
-from kernwatch.cli.output import print_records, printable, say
-from kernwatch.cli.running import Clock, Device, Gpus, Working, choose_clock
-from kernwatch.errors import InputError, JobError
+from kernwatch.cli.flags import Clock, Device, FindLinks, Gpus, WorkerFlags
+from kernwatch.cli.options import Format, Names, make_context
+from kernwatch.cli.output import Columns, print_records, printable, say
+from kernwatch.errors import JobError
 from kernwatch.model.selection import Selection
-from kernwatch.runner.measure.cards import choose_cards
-from kernwatch.secrecy import redact
-from kernwatch.workflows.doctor import Doctor, DoctorCheck, describe_machine
+from kernwatch.runner import toolchains
+
+if TYPE_CHECKING:
+    from kernwatch.workflows.doctor import DoctorCheck
 
 _INDENT = " " * 8
 
 
 def doctor(
-    working: Working,
+    workers: WorkerFlags,
     backend: Annotated[
         Names, Option(metavar="NAME", help="Try only these, installing them if need be.")
     ] = None,
@@ -37,41 +37,62 @@ def doctor(
     output_format: Format = "table",
 ) -> None:
     """Say what this machine can build and measure, and how to fix what it cannot."""
-    if no_flush and not measure:
-        raise InputError("--no-flush changes only a test of --measure; add that.")
+    from kernwatch.workflows.doctor import Diagnose, diagnose
+
     backends = Selection.parse(backend=backend).backend
-    for name in backends:
-        get_backend(name)
-    toolchains = working.toolchains()
-
-    def all_checks() -> Iterator[DoctorCheck]:
-        yield from describe_machine()
-        try:
-            cards = choose_cards(device, gpus)
-        except JobError as error:
-            cards = []
-            fix = "Follow that advice, or give --device cpu. `kernwatch build` needs no GPU."
-            yield DoctorCheck("device", "failed", str(error), fix=fix)
-        chosen = choose_clock(clock, cards[0] if cards else None)
-        yield from Doctor(
-            backends, toolchains, working.timeout, say, chosen, measure, not no_flush
-        ).diagnose(cards)
-
+    request = Diagnose(backends, device, gpus, clock, measure, not no_flush, workers)
     checks = []
-    for check in all_checks():
-        checks.append(replace(check, detail=redact(check.detail)))
-        if output_format == "table":  # Line by line, so that a hang shows where it is.
-            _print(checks[-1])
+    for check in diagnose(request, make_context()):
+        checks.append(check)
+        if output_format == "table":
+            _print(check)
     if output_format != "table":
         print_records([asdict(check) for check in checks], output_format, {})
     if failed := [check.subject for check in checks if check.state == "failed"]:
         raise JobError(f"These checks failed: {', '.join(failed)}.")
 
 
-def _print(check: DoctorCheck) -> None:
+def _print(check: "DoctorCheck") -> None:
     lines = [f"{check.state:8}{check.subject:22} {check.detail}"]
     if check.log:
         lines.append(textwrap.indent(check.log.rstrip(), f"{_INDENT}| "))
     if check.fix:
         lines.append(f"{_INDENT}Fix: {check.fix}")
     print(printable("\n".join(lines)), flush=True)
+
+
+toolchain = Typer(help="Manage the environments that backends can run in.", no_args_is_help=True)
+
+_TOOLCHAIN_COLUMNS: Columns = {
+    "name": itemgetter("name"),
+    "requirements": lambda row: " ".join(row["requirements"]),
+    "python": itemgetter("python"),
+}
+
+
+@toolchain.command()
+def create(
+    name: Annotated[str, Argument(metavar="NAME", help="Its name, such as iree-3.9.")],
+    requirements: Annotated[list[str], Argument(metavar="REQUIREMENT...", help="As for pip.")],
+    find_links: FindLinks = None,
+) -> None:
+    """Make a toolchain from pip requirements, or update one."""
+    say(f"Installing {' '.join(requirements)} into the toolchain {name}.")
+    toolchains.create(name, requirements, find_links or ())
+    say(f"Use it with --toolchain BACKEND={name}.")
+
+
+@toolchain.command("list")
+def list_(output_format: Format = "table") -> None:
+    """List the toolchains that kernwatch made."""
+    records = [
+        {"name": item.name, "requirements": list(item.requirements), "python": str(item.python)}
+        for item in toolchains.list_toolchains()
+    ]
+    print_records(records, output_format, _TOOLCHAIN_COLUMNS)
+
+
+@toolchain.command()
+def remove(name: Annotated[str, Argument(metavar="NAME")]) -> None:
+    """Delete a toolchain that kernwatch made."""
+    toolchains.remove(name)

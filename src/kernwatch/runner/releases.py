@@ -10,13 +10,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from kernwatch.backends import iree
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.run import Revision, parse_date
+from kernwatch.model.device import Card
+from kernwatch.model.run import Measurement, Revision, parse_date
 from kernwatch.runner import toolchains
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.secrecy import redact
 
+BACKEND, NIGHTLY_TOOLCHAIN = "iree", "iree-nightly"
 PACKAGES = _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
 NIGHTLY_LINKS = "https://iree.dev/pip-release-links.html"
 # Wheels that are built to be reproducible carry a made-up day before this year.
@@ -52,6 +55,20 @@ def release_of(versions: Mapping[str, str]) -> Release | None:
     return release
 
 
+def possible_releases(result: Measurement) -> tuple[Release, Release] | None:
+    """A nightly and its release, since a release's compiler has the version of its last nightly."""
+    nightly = read_release(result.toolchain.get("iree-compiler", ""))
+    if nightly is None or result.backend != BACKEND:
+        return None
+    return nightly, nightly._replace(final=True, day="")
+
+
+def installed_toolchain(releases: Sequence[Release]) -> Toolchain | None:
+    """That of the first of them that has one."""
+    names = (f"iree-{release}" for release in releases)
+    return next((toolchains.resolve(name) for name in names if toolchains.find(name)), None)
+
+
 def parse_release(text: str) -> Release:
     if release := read_release(text):
         return release
@@ -80,6 +97,14 @@ class Releases:
             runtime = f"{_RUNTIME}=={release.major}.{release.minor}.*,<={release}"
             toolchains.create(name, [f"{_COMPILER}=={release}", runtime], self.find_links)
         return toolchains.resolve(name)
+
+    def install_nightly(self) -> Release:
+        """The newest, into `NIGHTLY_TOOLCHAIN`."""
+        toolchains.create(NIGHTLY_TOOLCHAIN, PACKAGES, self.find_links)
+        return self.newest_linked()
+
+    def why_not_timed(self, release: Release, card: Card) -> str | None:
+        return iree.why_not_timed(str(release), card)
 
     def listed(self, *, nightlies: bool) -> list[Release]:
         self.require_links()

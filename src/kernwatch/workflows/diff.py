@@ -10,14 +10,23 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernwatch.alerts.listing import get_alert, selected_kernels
 from kernwatch.errors import InputError
+from kernwatch.history.baselines import match_runs
+from kernwatch.history.code import CodeChange, alert_change, run_change
+from kernwatch.history.runs import Scope
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import StoredResult
+from kernwatch.model.selection import Selection
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build.artifacts import (
     Artifacts,
     find_artifacts,
     install_command,
     rebuild_caveats,
 )
+from kernwatch.workflows.compare import compare_commits
+from kernwatch.workflows.context import Context
 
 _SIDES = ("old", "new")
 _FACTS = (
@@ -27,7 +36,7 @@ _FACTS = (
 
 
 @dataclass(frozen=True)
-class Side:
+class DiffSide:
     name: str
     stored: StoredResult
     files: Artifacts
@@ -39,18 +48,18 @@ class Side:
 
 @dataclass(frozen=True)
 class Builds:
-    old: Side
-    new: Side
+    old: DiffSide
+    new: DiffSide
 
     @classmethod
     def find(cls, base: StoredResult, head: StoredResult) -> "Builds":
         if why := why_no_code(base, head):
             raise InputError(why)
         sides = zip(_SIDES, (base, head), strict=True)
-        return cls(*(Side(n, s, find_artifacts(s.result, str(s.target))) for n, s in sides))
+        return cls(*(DiffSide(n, s, find_artifacts(s.result, str(s.target))) for n, s in sides))
 
     @property
-    def gone(self) -> list[Side]:
+    def gone(self) -> list[DiffSide]:
         return [side for side in (self.old, self.new) if side.files.folder is None]
 
     def how_to_restore(self) -> tuple[str, list[str]]:
@@ -101,6 +110,36 @@ class Builds:
                 lines += [f"    {step}" for step in (install_command(result), command) if step]
             lines += ["", "With kernwatch:", "", f"    {side.files.rebuild}", ""]
         return "\n".join(lines)
+
+
+def alert_code_change(alert_id: str, selection: Selection, context: Context) -> CodeChange:
+    """Of the alert's worst kernel in the selection. `Builds.find` gives its diff."""
+    store, settings = context.open_store(for_reading=True), context.settings
+    alert = get_alert(store, alert_id, settings=settings)
+    worst = selected_kernels(store, alert, selection, settings=settings).iloc[0]
+    return alert_change(store, alert, worst)
+
+
+def commits_code_change(
+    base: str, head: str, scope: Scope, selection: Selection, context: Context
+) -> CodeChange:
+    """Of the worst kernel in the selection whose code changed, if any did."""
+    store = context.open_store(for_reading=True)
+    comparison = compare_commits(store, scope, selection, base, head, settings=context.settings)
+    rows = comparison.rows[~comparison.rows["verdict"].isin(("added", "removed"))]
+    if rows.empty:
+        raise InputError(f"No selected kernel is on both sides. {comparison.verdict}")
+    differ = rows[(rows["code"] == "changed") | rows["verdict"].isin(("broken", "fixed"))]
+    row = (differ if len(differ) else rows).iloc[0]
+    if len(differ) > 1:
+        context.say(f"The code of {len(differ):,} kernels changed; --problem chooses another.")
+    kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
+    changes = (
+        run_change(store, match.base, match.head, kernel)
+        for match in match_runs(store, scope, base, head).matches
+        if match.head["device"].iloc[0] == row.device
+    )
+    return next(change for change in changes if change)
 
 
 def why_no_code(base: StoredResult, head: StoredResult) -> str | None:

@@ -4,11 +4,11 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import metadata
-from pathlib import Path
 
 from kernwatch import paths
 from kernwatch.backends.registry import backend_classes, get_backend
@@ -21,122 +21,15 @@ from kernwatch.ops import parse_problem
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure import host
-from kernwatch.runner.measure.cards import lock_cards, visible_gpus
+from kernwatch.runner.measure.cards import choose_cards, lock_cards, visible_gpus
 from kernwatch.runner.measure.lane import CardLost, Lane, Shared, card_environment, profiles
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains, list_toolchains
 from kernwatch.runner.worker import Worker, WorkerError
-
-
-@dataclass(frozen=True)
-class DoctorCheck:
-    subject: str
-    # ok, warning, failed, or info for a plain fact.
-    state: str
-    detail: str
-    log: str | None = None
-    # What to do about a warning or a failure.
-    fix: str | None = None
-    # The numbers in `detail`, where it gives a measurement.
-    values: dict[str, float] | None = None
-
-
-# `doctor --measure`: whether a card's clocks read true, and its cache flush works.
-
-
-SPINS_US = (50, 1000)
-# What each clock may add to a kernel's time, and how far the card's clock rate may wander.
-_OVERHEAD_US = {"profiler": 5, "events": 15, "host": 200}
-_RATE_TOLERANCE = 0.05
-# A read that misses the cache must take this much longer, or nothing can be told from it.
-_MIN_MISS_RATIO, _CPU_MIN_MISS_RATIO = 1.1, 1.5
-# The share of that extra time that a read after the flush must take.
-_MIN_FLUSHED_SHARE = 0.7
-_SECONDS = 120
-
-PROFILER_FIX = (
-    "Runs fall back to another clock by themselves; --clock events skips the attempt. On ROCm, "
-    "try another torch: its wheel brings the profiler, which loses events before ROCm 7.2.2."
-)
-_REPORT = "report it with the output of `kernwatch doctor --measure --format json`"
-
-
-def check_timing(card: Card, clock: str | None, flush: bool) -> Iterator[DoctorCheck]:
-    """The profiler has a worker of its own, so that its crash costs no other check."""
-    if profiles(card, clock):
-        try:
-            with _start(card) as worker:
-                if fault := worker.call("start_profiler", timeout=_SECONDS):
-                    raise WorkerError(fault)
-                yield _spin(worker, card, "profiler")
-        except WorkerError as error:
-            subject = f"{card.label} profiler clock"
-            yield DoctorCheck(subject, "failed", str(error), error.log or None, PROFILER_FIX)
-    try:
-        with _start(card) as worker:
-            for fallback in ("host",) if card.vendor == "cpu" else ("events", "host"):
-                yield _spin(worker, card, fallback)
-            check = judge_flush(card, worker.call("read_us", flush, timeout=_SECONDS))
-            if not flush:
-                fix = check.fix and "Leave out --no-flush."
-                check = replace(check, detail=f"with --no-flush, {check.detail}", fix=fix)
-            yield check
-    except WorkerError as error:
-        fix = f"Check the driver and the card's free memory. If it lasts, {_REPORT}."
-        yield DoctorCheck(f"{card.label} timing", "failed", str(error), error.log or None, fix)
-
-
-def judge_clock(card: Card, clock: str, read_us: Sequence[float]) -> DoctorCheck:
-    pairs = list(zip(SPINS_US, read_us, strict=True))
-    short = any(read < known * (1 - _RATE_TOLERANCE) for known, read in pairs)
-    long = any(read > known * (1 + _RATE_TOLERANCE) + _OVERHEAD_US[clock] for known, read in pairs)
-    state, fix = "ok", None
-    if long and not short and clock == "host":
-        state = "warning"
-        fix = "The host is busy or slow to launch. Stop other work before you use this clock."
-    elif short or long:
-        state = "failed"
-        fix = (
-            "Make sure that nothing else uses the card and that its clock rate is steady. If it "
-            f"lasts, choose another --clock, and {_REPORT}."
-        )
-    readings = (f"{format_time(read)} for a spin of {format_time(known)}" for known, read in pairs)
-    values = {f"spin_{known}_us": round(read, 2) for known, read in pairs}
-    detail = f"reads {' and '.join(readings)}"
-    return DoctorCheck(f"{card.label} {clock} clock", state, detail, fix=fix, values=values)
-
-
-def judge_flush(card: Card, read_us: Mapping[str, float]) -> DoctorCheck:
-    cached, flushed, uncached = (read_us[name] for name in ("cached", "flushed", "uncached"))
-    detail = (
-        f"reading {format_bytes(card.llc_bytes // 4)} takes {format_time(flushed)} after the "
-        f"flush, {format_time(cached)} from the cache and {format_time(uncached)} from memory"
-    )
-    state, fix = "ok", None
-    if uncached < cached * (_CPU_MIN_MISS_RATIO if card.vendor == "cpu" else _MIN_MISS_RATIO):
-        # A virtual machine's CPU may have little of the cache that it reports.
-        state = "warning" if card.vendor == "cpu" else "failed"
-        detail += ", which are too close to show whether the flush works"
-        fix = f"Stop other work that uses this cache, and try again. If it lasts, {_REPORT}."
-    elif flushed - cached < _MIN_FLUSHED_SHARE * (uncached - cached):
-        state = "failed"
-        detail += ", so the flush leaves data in the cache"
-        fix = f"Do not trust the times of memory-bound kernels on this card, and {_REPORT}."
-    values = {f"{name}_us": round(time, 2) for name, time in read_us.items()}
-    return DoctorCheck(f"{card.label} cache flush", state, detail, fix=fix, values=values)
-
-
-def _spin(worker: Worker, card: Card, clock: str) -> DoctorCheck:
-    return judge_clock(card, clock, worker.call("spin_us", clock, SPINS_US, timeout=_SECONDS))
-
-
-def _start(card: Card) -> Worker:
-    service = "kernwatch.runner.measure.clocks:Calibration"
-    return Worker(service, replace(card, index=0), environment=card_environment(card))
-
-
-# Describing the machine, and trying one kernel on each card and backend.
-
+from kernwatch.secrecy import redact
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.jobs import choose_clock, open_toolchains
+from kernwatch.workflows.options import WorkerOptions
 
 # One that every backend can express.
 _TINY = {
@@ -153,38 +46,98 @@ _VARIABLES = (
 )
 _OTHER_RELEASE = "try another release with --toolchain {backend}=NAME"
 _FIXES = {
-    "unsupported": "Mend what the reason names, or leave {backend} out of --backend.",
-    "build_failed": f"Mend what the reason names, or {_OTHER_RELEASE}.",
-    "run_failed": f"Mend what the reason names, or {_OTHER_RELEASE}.",
+    "unsupported": "Fix what the reason names, or leave {backend} out of --backend.",
+    "build_failed": f"Fix what the reason names, or {_OTHER_RELEASE}.",
+    "run_failed": f"Fix what the reason names, or {_OTHER_RELEASE}.",
     "timeout": "Raise --timeout: a library may search and compile in its first call.",
-    "wrong": f"Trust no result of {{backend}} on this card. Tell its makers, or {_OTHER_RELEASE}.",
+    "wrong": f"Trust no result of {{backend}} on this card. Report it, or {_OTHER_RELEASE}.",
 }
+SPINS_US = (50, 1000)
+# What each clock may add to a kernel's time, and how far the card's clock rate may wander.
+_OVERHEAD_US = {"profiler": 5, "events": 15, "host": 200}
+_RATE_TOLERANCE = 0.05
+# A read that misses the cache must take this much longer, or the test shows nothing.
+_MIN_MISS_RATIO, _CPU_MIN_MISS_RATIO = 1.1, 1.5
+# The share of that extra time that a read after the flush must take.
+_MIN_FLUSHED_SHARE = 0.7
+_SECONDS = 120
+
+PROFILER_FIX = (
+    "Runs fall back to another clock by themselves; --clock events skips the attempt. On ROCm, "
+    "try another torch: its wheel brings the profiler, which loses events before ROCm 7.2.2."
+)
+_REPORT = "report it with the output of `kernwatch doctor --measure --format json`"
 
 
 @dataclass(frozen=True)
-class Doctor:
-    # Those that are asked for by name get their toolchain; with none, all installed ones are tried.
-    backends: Sequence[str]
-    toolchains: Toolchains
-    timeout: float
-    say: Callable[[str], None]
+class Diagnose:
+    # Those that are named get their toolchain installed; with none, all installed ones are tried.
+    backends: Sequence[str] = ()
+    device: str | None = None
+    gpus: str | None = None
     clock: str | None = None
-    # Whether to try the clocks and the flush, and whether the flush is on for that.
+    # Whether to test the clocks and the cache flush, and whether the flush is on for that.
     measure: bool = False
     flush: bool = True
+    workers: WorkerOptions = field(default_factory=WorkerOptions)
 
-    def diagnose(self, cards: Sequence[Card]) -> Iterator[DoctorCheck]:
+
+@dataclass(frozen=True)
+class DoctorCheck:
+    subject: str
+    # ok, warning, failed, or info for a plain fact.
+    state: str
+    detail: str
+    log: str | None = None
+    # What to do about a warning or a failure.
+    fix: str | None = None
+    # The numbers in `detail`, where it gives a measurement.
+    values: dict[str, float] | None = None
+
+
+def diagnose(request: Diagnose, context: Context) -> Iterator[DoctorCheck]:
+    """Each check as soon as it is done, so that a hang shows where it is."""
+    if not (request.flush or request.measure):
+        raise InputError("--no-flush changes only a test of --measure; add that.")
+    for name in request.backends:
+        get_backend(name)
+    checks = _checks(request, open_toolchains(request.workers, context), context)
+    return (replace(check, detail=redact(check.detail)) for check in checks)
+
+
+def _checks(request: Diagnose, toolchains: Toolchains, context: Context) -> Iterator[DoctorCheck]:
+    yield from _describe_machine()
+    try:
+        cards = choose_cards(request.device, request.gpus, toolchains.pass_env)
+    except JobError as error:
+        cards = []
+        fix = "Follow that advice, or give --device cpu. `kernwatch build` needs no GPU."
+        yield DoctorCheck("device", "failed", str(error), fix=fix)
+    clock = choose_clock(request.clock, cards[0] if cards else None, context.settings)
+    yield from _Trials(request, toolchains, clock, context.say).run(cards)
+
+
+@dataclass(frozen=True)
+class _Trials:
+    """One tiny kernel on each card and backend."""
+
+    request: Diagnose
+    toolchains: Toolchains
+    clock: str | None
+    say: Callable[[str], None]
+
+    def run(self, cards: Sequence[Card]) -> Iterator[DoctorCheck]:
         on_gpu = bool(cards) and cards[0].vendor != "cpu"
-        for card in visible_gpus() if on_gpu else cards:
+        for card in visible_gpus(self.toolchains.pass_env) if on_gpu else cards:
             yield _describe(card)
-        chosen = self.backends or list(filter(self.toolchains.installed, backend_classes()))
-        for name in () if self.backends else backend_classes():
+        chosen = self.request.backends or list(filter(self.toolchains.installed, backend_classes()))
+        for name in () if self.request.backends else backend_classes():
             if name not in chosen:
                 fix = (
                     f"`kernwatch doctor --backend {name}` installs it into a toolchain and tries it"
                 )
                 yield DoctorCheck(name, "info", f"not installed; {fix}")
-        for name in self.backends if cards else ():
+        for name in self.request.backends if cards else ():
             if cards[0].vendor not in get_backend(name).vendors:
                 fix = "Leave it out of --backend, or try it on a card that it is made for."
                 yield DoctorCheck(name, "warning", f"does not run on {cards[0].target}", fix=fix)
@@ -198,7 +151,9 @@ class Doctor:
                     yield self._outcome(f"{name} for gfx942", result, on_gpu=False)
 
     def _try_card(self, card: Card, backends: Sequence[str]) -> Iterator[DoctorCheck]:
-        shared = Shared(self.toolchains, cache_root(), self.timeout, clock=self.clock)
+        shared = Shared(
+            self.toolchains, cache_root(), self.request.workers.timeout, clock=self.clock
+        )
         with closing(Lane(card, shared)) as lane:
             try:
                 yield from _state_of(lane, self.clock)
@@ -211,8 +166,9 @@ class Doctor:
                 detail = f"torch cannot open it: {error}"
                 yield DoctorCheck(card.label, "failed", detail, error.log, fix)
                 return
-        if self.measure:
-            yield from check_timing(card, self.clock, self.flush)
+        if self.request.measure:
+            flush, pass_env = self.request.flush, self.toolchains.pass_env
+            yield from _check_timing(card, self.clock, flush, pass_env)
 
     def _try_backend(self, lane: Lane, name: str) -> Iterator[DoctorCheck]:
         card, subject = lane.card, f"{name} on {lane.card.label}"
@@ -223,7 +179,7 @@ class Doctor:
         yield self._outcome(subject, lane.measure(result), card.vendor != "cpu")
         with suppress(WorkerError):  # The outcome says why its worker does not start.
             if name == "triton":
-                yield from _triton_tools(self.toolchains.ensure(name).python)
+                yield from _triton_tools(self.toolchains)
             if card.vendor == "amd" and (loaded := lane.ask(name, "hip_libraries")) is not None:
                 yield judge_hip_runtimes(f"{name} HIP runtime", loaded)
 
@@ -232,7 +188,7 @@ class Doctor:
         try:
             self.toolchains.ensure(name)
             build = build_kernels(
-                [kernel], target, self.toolchains, Progress(), timeout=self.timeout
+                [kernel], target, self.toolchains, Progress(), timeout=self.request.workers.timeout
             )
         except (InputError, JobError) as error:
             return Measurement.of(kernel, "build_failed", reason=str(error))
@@ -259,7 +215,7 @@ class Doctor:
         return DoctorCheck(subject, "ok", detail, values=values)
 
 
-def describe_machine() -> Iterator[DoctorCheck]:
+def _describe_machine() -> Iterator[DoctorCheck]:
     memory = format_bytes(host.free_memory())
     system = f"{platform.platform()}, {host.usable_cores()} cores, {memory} of memory free"
     yield DoctorCheck("system", "info", system)
@@ -333,8 +289,9 @@ def _no_telemetry(card: Card, answers: bool) -> DoctorCheck:
     return DoctorCheck(subject, "warning", detail, fix=f"Run: {command}")
 
 
-def _triton_tools(python: Path) -> Iterator[DoctorCheck]:
-    with Worker("kernwatch.backends.triton:TritonBackend", python=python) as worker:
+def _triton_tools(toolchains: Toolchains) -> Iterator[DoctorCheck]:
+    service, python = "kernwatch.backends.triton:TritonBackend", toolchains.ensure("triton").python
+    with Worker(service, python=python, pass_env=toolchains.pass_env) as worker:
         if missing := worker.call("missing_tools", timeout=60):
             yield DoctorCheck("triton launcher", "failed", "it cannot be compiled", fix=missing)
 
@@ -347,3 +304,78 @@ def judge_hip_runtimes(subject: str, loaded: Sequence[str]) -> DoctorCheck:
         return DoctorCheck(subject, "failed", "none is loaded, so none can be shared", fix=fix)
     fix = "Take the one that torch does not use out of LD_PRELOAD and LD_LIBRARY_PATH."
     return DoctorCheck(subject, "failed", f"several are loaded: {', '.join(loaded)}", fix=fix)
+
+
+def _check_timing(
+    card: Card, clock: str | None, flush: bool, pass_env: Collection[str]
+) -> Iterator[DoctorCheck]:
+    """The profiler has a worker of its own, so that its crash costs no other check."""
+    service, variables = "kernwatch.runner.measure.clocks:Calibration", card_environment(card)
+    start = partial(
+        Worker, service, replace(card, index=0), pass_env=pass_env, environment=variables
+    )
+    if profiles(card, clock):
+        try:
+            with start() as worker:
+                if fault := worker.call("start_profiler", timeout=_SECONDS):
+                    raise WorkerError(fault)
+                yield _spin(worker, card, "profiler")
+        except WorkerError as error:
+            subject = f"{card.label} profiler clock"
+            yield DoctorCheck(subject, "failed", str(error), error.log or None, PROFILER_FIX)
+    try:
+        with start() as worker:
+            for fallback in ("host",) if card.vendor == "cpu" else ("events", "host"):
+                yield _spin(worker, card, fallback)
+            check = judge_flush(card, worker.call("read_us", flush, timeout=_SECONDS))
+            if not flush:
+                fix = check.fix and "Leave out --no-flush."
+                check = replace(check, detail=f"with --no-flush, {check.detail}", fix=fix)
+            yield check
+    except WorkerError as error:
+        fix = f"Check the driver and the card's free memory. If it lasts, {_REPORT}."
+        yield DoctorCheck(f"{card.label} timing", "failed", str(error), error.log or None, fix)
+
+
+def judge_clock(card: Card, clock: str, read_us: Sequence[float]) -> DoctorCheck:
+    pairs = list(zip(SPINS_US, read_us, strict=True))
+    short = any(read < known * (1 - _RATE_TOLERANCE) for known, read in pairs)
+    long = any(read > known * (1 + _RATE_TOLERANCE) + _OVERHEAD_US[clock] for known, read in pairs)
+    state, fix = "ok", None
+    if long and not short and clock == "host":
+        state = "warning"
+        fix = "The host is busy or slow to launch. Stop other work before you use this clock."
+    elif short or long:
+        state = "failed"
+        fix = (
+            "Make sure that nothing else uses the card and that its clock rate is steady. If it "
+            f"lasts, choose another --clock, and {_REPORT}."
+        )
+    readings = (f"{format_time(read)} for a spin of {format_time(known)}" for known, read in pairs)
+    values = {f"spin_{known}_us": round(read, 2) for known, read in pairs}
+    detail = f"reads {' and '.join(readings)}"
+    return DoctorCheck(f"{card.label} {clock} clock", state, detail, fix=fix, values=values)
+
+
+def judge_flush(card: Card, read_us: Mapping[str, float]) -> DoctorCheck:
+    cached, flushed, uncached = (read_us[name] for name in ("cached", "flushed", "uncached"))
+    detail = (
+        f"reading {format_bytes(card.llc_bytes // 4)} takes {format_time(flushed)} after the "
+        f"flush, {format_time(cached)} from the cache and {format_time(uncached)} from memory"
+    )
+    state, fix = "ok", None
+    if uncached < cached * (_CPU_MIN_MISS_RATIO if card.vendor == "cpu" else _MIN_MISS_RATIO):
+        # A virtual machine's CPU may have little of the cache that it reports.
+        state = "warning" if card.vendor == "cpu" else "failed"
+        detail += ", which are too close to show whether the flush works"
+        fix = f"Stop other work that uses this cache, and try again. If it lasts, {_REPORT}."
+    elif flushed - cached < _MIN_FLUSHED_SHARE * (uncached - cached):
+        state = "failed"
+        detail += ", so the flush leaves data in the cache"
+        fix = f"Do not trust the times of memory-bound kernels on this card, and {_REPORT}."
+    values = {f"{name}_us": round(time, 2) for name, time in read_us.items()}
+    return DoctorCheck(f"{card.label} cache flush", state, detail, fix=fix, values=values)
+
+
+def _spin(worker: Worker, card: Card, clock: str) -> DoctorCheck:
+    return judge_clock(card, clock, worker.call("spin_us", clock, SPINS_US, timeout=_SECONDS))

@@ -47,7 +47,7 @@ def choose_cards(
     wanted = parse_gpus(gpus) if gpus else [0]
     if device == "cpu" or not (device or gpus or host.gpu_evidence()):
         return [host.cpu_card()]
-    return _pick(visible_gpus(pass_env), wanted)
+    return pick_gpus(visible_gpus(pass_env), wanted)
 
 
 def cards_for_target(target: str, gpus: str | None, pass_env: Collection[str] = ()) -> list[Card]:
@@ -58,7 +58,7 @@ def cards_for_target(target: str, gpus: str | None, pass_env: Collection[str] = 
         return [host.cpu_card()]
     wanted = parse_gpus(gpus) if gpus else [0]
     instead = f"These kernels were built for {target}; measure them on a machine that has one."
-    return _pick(visible_gpus(pass_env, instead), wanted)
+    return pick_gpus(visible_gpus(pass_env, instead), wanted)
 
 
 def visible_gpus(
@@ -77,7 +77,7 @@ def visible_gpus(
     )
 
 
-def _pick(visible: Sequence[Card], wanted: Sequence[int]) -> list[Card]:
+def pick_gpus(visible: Sequence[Card], wanted: Sequence[int]) -> list[Card]:
     if missing := [index for index in wanted if index >= len(visible)]:
         raise InputError(
             f"There is no GPU {missing[0]}: {len(visible)} are visible, numbered from 0 after any "

@@ -7,13 +7,14 @@ no compiler and no store: a built folder will do.
 import math
 import statistics
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement
+from kernwatch.runner.measure.cards import lock_cards
 from kernwatch.runner.measure.lane import failed, profiles, start_bench
 from kernwatch.runner.measure.sampling import median_interval
 from kernwatch.runner.toolchains import OWN, Toolchain
@@ -39,6 +40,8 @@ class Binary:
 class Timed:
     # The latest outcome. Unless its status is `ok`, the binary took no further turns.
     result: Measurement
+    # The versions of what ran it.
+    runtime: dict[str, str] = field(default_factory=dict)
     # By round. A round in which the profiler lost events is missing.
     times_us: dict[int, float] = field(default_factory=dict)
 
@@ -93,19 +96,23 @@ def smallest_change(card: Card, wanted: float) -> float:
 class Interleaver:
     """Keeps its workers from one comparison to the next, since starting one takes seconds.
 
-    Use it in one thread, and close it. It holds `turn` for each comparison, and not between them.
+    Use it in one thread, and close it. It locks the card for each comparison and not between them,
+    unless the caller has `locked` it already.
     """
 
     def __init__(
         self,
         card: Card,
         timeout: float,
-        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+        *,
         clock: str | None = None,
         pass_env: Collection[str] = (),
+        say: Callable[[str], None] = lambda _: None,
+        locked: bool = False,
     ) -> None:
-        self._card, self._timeout, self._turn, self._clock = card, timeout, turn, clock
-        self._pass_env, self._crashed = pass_env, False
+        self.card, self._timeout, self._clock, self._pass_env = card, timeout, clock, pass_env
+        self._lock = partial(lock_cards, [] if locked else [card], say)
+        self._crashed = False
         # By toolchain, backend, and a count that tells two binaries of one toolchain apart.
         self._workers: dict[tuple[Path, str, int], Worker] = {}
 
@@ -127,9 +134,9 @@ class Interleaver:
         enough: Callable[[Sequence[Timed]], bool] = lambda _: True,
     ) -> list[Timed]:
         """Check each, then time them in rounds until there are `enough` or one of them fails."""
-        with self._turn():
+        with self._lock():
             timed = self._rounds(binaries, enough)
-            if self._crashed and profiles(self._card, self._clock):
+            if self._crashed and profiles(self.card, self._clock):
                 # It may be the profiler that crashed. All sides change clock, so they compare.
                 self.close()
                 wanted, self._clock = self._clock, "events"
@@ -147,7 +154,7 @@ class Interleaver:
         keys = [(*kind, kinds[:place].count(kind)) for place, kind in enumerate(kinds)]
         for unused in self._workers.keys() - set(keys):
             self._workers.pop(unused).close()
-        timed = [Timed(self._check(*pair)) for pair in zip(keys, binaries, strict=True)]
+        timed = [self._check(*pair) for pair in zip(keys, binaries, strict=True)]
         turns = list(zip(keys, timed, strict=True))
         for number in range(MAX_ROUNDS):
             if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
@@ -169,23 +176,24 @@ class Interleaver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, key: tuple[Path, str, int], binary: Binary) -> Measurement:
+    def _check(self, key: tuple[Path, str, int], binary: Binary) -> Timed:
         entry = binary.entry
         if entry.status not in ("built", "ok"):
-            return entry
+            return Timed(entry)
         if key not in self._workers:
             try:
                 self._workers[key] = start_bench(
-                    entry.backend, self._card, binary.toolchain.python, self._pass_env, self._clock
+                    entry.backend, self.card, binary.toolchain.python, self._pass_env, self._clock
                 )
             except WorkerError as error:
                 self._crashed |= isinstance(error, WorkerCrash)
                 reason = f"the worker of the toolchain {binary.toolchain.name} did not start"
-                return replace(failed(entry, error, f"{reason}: {error}"), status="run_failed")
+                result = failed(entry, error, f"{reason}: {error}")
+                return Timed(replace(result, status="run_failed"))
         folder = str(binary.root / entry.artifact) if entry.artifact else None
-        # A stored result names the runtime that it had then.
-        built = {name: text for name, text in entry.toolchain.items() if "runtime" not in name}
-        return self._call(key, replace(entry, toolchain=built), "check", folder)
+        # A stored result names the runtime that it had then, so the worker is shown no versions.
+        done = self._call(key, replace(entry, toolchain={}), "check", folder)
+        return Timed(replace(done, toolchain=entry.toolchain | done.toolchain), done.toolchain)
 
     def _call(
         self, key: tuple[Path, str, int], entry: Measurement, method: str, *more: object
@@ -200,5 +208,5 @@ class Interleaver:
 
     def _time_of(self, result: Measurement) -> float:
         """Other processes only ever add to a CPU's time, so its best sample is the steadiest."""
-        on_cpu = self._card.vendor == "cpu"
+        on_cpu = self.card.vendor == "cpu"
         return min(result.samples_us) if on_cpu else statistics.median(result.samples_us)

@@ -1,10 +1,10 @@
 """What is bisected: IREE's releases, or the commits of a checkout.
 
-`git clone --shared` would not do: it loses a partial clone's remote, and does not share with a
-shallow one.
+Commits are built in a private clone that borrows the checkout's objects. `git clone --shared` would
+not do: it loses a partial clone's remote, and does not share with a shallow one. Another build
+command gets another clone, and so no stale CMakeCache.txt.
 """
 
-import contextlib
 import json
 import os
 import shutil
@@ -26,9 +26,7 @@ from kernwatch.runner.releases import Release, Releases, parse_release
 from kernwatch.runner.toolchains import Toolchain
 from kernwatch.runner.worker import redact_output
 
-# The private clone in which a checkout's commits are built. It borrows the checkout's objects.
-
-
+_LOG_LINES = 12
 _REMOTES = r"^remote\..*\.(url|promisor|partialclonefilter)$"
 # How the checkout reaches its remotes. These may hold a token, so they are not written down.
 _TRANSPORT = r"^(http|url|credential|protocol)\.|^core\.sshcommand$"
@@ -38,7 +36,7 @@ class CloneError(KernwatchError):
     """It is not the commit's fault, so it stops the bisection, where a `JobError` would skip."""
 
 
-def check_out(repo: Path, commit: str, source: Path) -> None:
+def _check_out(repo: Path, commit: str, source: Path) -> None:
     """Untracked files stay from one commit to the next, so that builds are incremental."""
     try:
         if not (ready := source / ".git/kernwatch-ready").exists():
@@ -91,12 +89,6 @@ def _as_variables(settings: list[tuple[str, str]]) -> dict[str, str]:
     for place, (key, value) in enumerate(settings, first):
         variables |= {f"GIT_CONFIG_KEY_{place}": key, f"GIT_CONFIG_VALUE_{place}": value}
     return variables
-
-
-# What is bisected: IREE's releases, or the commits of a checkout. Each yields toolchains.
-
-
-_LOG_LINES = 12
 
 
 class Revisions(Protocol):
@@ -161,7 +153,7 @@ class GitLine:
         home = folder / name / "toolchain"
         made, source = folder / name / "made", folder / "source"
         if not made.exists():
-            check_out(self._repo, name, source)
+            _check_out(self._repo, name, source)
             toolchains.create_empty(home)
             untouched = set(home.rglob("*"))
             try:
@@ -219,7 +211,7 @@ class GitLine:
             raise JobError(f"the build command took over {self._timeout:g} s") from None
         finally:
             # Nothing that it started may run beside the timings.
-            with contextlib.suppress(ProcessLookupError):
+            with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             output = redact_output(log.read_text(encoding="utf-8", errors="replace"))
@@ -234,7 +226,7 @@ def _commits_between(repo: Path, old: str, new: str) -> list[str]:
     first, last = git.checkout_commit(repo, old), git.checkout_commit(repo, new)
     fork = git.merge_base(repo, first, last)
     walk = "rev-list", "--first-parent", "--reverse", last, f"^{first}", "--"
-    later = git.run_git(repo, *walk).split()
+    later = run_git(repo, *walk).split()
     # Where a shallow clone's history ends, a commit seems to have no parent.
     if later and git.is_shallow(repo) and not git.find_commit(repo, f"{later[0]}^"):
         raise InputError(

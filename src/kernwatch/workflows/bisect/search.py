@@ -1,24 +1,17 @@
-"""Bisecting on a statistic of the compiled code, or on time."""
+"""Searching for the revision that changed a statistic of the compiled code, or its time.
 
-from collections.abc import Sequence
-from math import log
+A place is a position in the line of revisions, the oldest first.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
-from kernwatch.errors import InputError, JobError, unknown
+from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import is_unrounded
-from kernwatch.model.metric import format_ratio, format_time
 from kernwatch.runner.measure.interleave import Interleaver, Ratio, Timed, ratio_of
-from kernwatch.workflows.bisect.state import (
-    Bisection,
-    BisectResult,
-    BisectStep,
-    Side,
-    code_changes,
-    narrow,
-)
-
-# Bisecting on a statistic of the compiled code. Nothing is run.
-
+from kernwatch.workflows.bisect.result import BisectResult, BisectStep, Outcome, Side
+from kernwatch.workflows.bisect.state import Bisection
 
 STATISTICS = (
     *("builds", "matrix_instructions", "spills", "occupancy", "code_hash", "vgprs", "sgprs"),
@@ -26,31 +19,51 @@ STATISTICS = (
     *("dispatches", "workgroups", "pipeline", "tile", "reduction_tile"),
 )
 # Where none is named: the first of these that differs between the ends.
-_TELLING = STATISTICS[:5]
-# For these, None is a value and not a lack of one.
-_MAY_BE_NONE = ("matrix_kind", "pipeline", "tile", "reduction_tile")
+_DEFAULT_STATISTICS = STATISTICS[:5]
 
 
-def require_statistic(name: str) -> None:
-    if name not in STATISTICS:
-        raise unknown("statistic", name, STATISTICS)
+def narrow(places: Sequence[int], side: Callable[[int], Side]) -> tuple[int, int]:
+    """The last old and the first new place, given that the first is old and the last new.
+
+    Any places between the two were skipped.
+    """
+    low, high = 0, len(places) - 1
+    skipped: set[int] = set()
+    while (middle := _untried(low, high, skipped)) is not None:
+        found = side(places[middle])
+        if found is None:
+            skipped.add(middle)
+        elif found == "old":
+            low = middle
+        else:
+            high = middle
+    return places[low], places[high]
 
 
-def value_of(step: BisectStep, statistic: str) -> Any:
-    """None if the revision cannot tell."""
-    entry = step.entry
-    if statistic == "builds":
-        # A compiler that ran out of time has given no verdict on the source.
-        return entry.status == "built" if entry and entry.status != "timeout" else None
-    if statistic == "code_hash":
-        return step.code
-    if entry is None or statistic not in (entry.codegen or {}):
-        return None
-    value = (entry.codegen or {})[statistic]
-    return "none" if value is None and statistic in _MAY_BE_NONE else value
+def code_changes(low: int, high: int, code: Callable[[int], str | None]) -> list[tuple[int, int]]:
+    """Each pair of neighbours whose code differs, skipping places that have no code.
+
+    A stretch with the same code at both ends is not opened: whatever happened in it was undone.
+    """
+    if code(low) == code(high):
+        return []
+    skipped: set[int] = set()
+    while (middle := _untried(low, high, skipped)) is not None:
+        if code(middle) is not None:
+            return code_changes(low, middle, code) + code_changes(middle, high, code)
+        skipped.add(middle)
+    return [(low, high)]
+
+
+def _untried(low: int, high: int, skipped: set[int]) -> int | None:
+    """The middle of the widest untried gap: commits that do not build come in stretches."""
+    tried = sorted({low, high, *(place for place in skipped if low < place < high)})
+    start, end = max(pairwise(tried), key=lambda gap: gap[1] - gap[0])
+    return (start + end) // 2 if end - start > 1 else None
 
 
 def bisect_statistic(session: Bisection, statistic: str | None) -> BisectResult:
+    """Nothing is run."""
     # A resumed step with such an occupancy is built again, so that all steps count LDS alike.
     for place, saved in list(session.steps.items()):
         if saved.entry and is_unrounded(saved.entry.codegen or {}):
@@ -59,37 +72,37 @@ def bisect_statistic(session: Bisection, statistic: str | None) -> BisectResult:
     session.require_ends(lambda step: step.entry if about_building else step.code)
     first, last = session.steps[0], session.steps[session.last]
     if statistic is None:
-        statistic = next((name for name in _TELLING if _differs(first, last, name)), "code_hash")
-        session.require_ends(lambda step: value_of(step, statistic) is not None)
+        statistic = next(
+            (name for name in _DEFAULT_STATISTICS if _differs(first, last, name)), "code_hash"
+        )
+        session.require_ends(lambda step: step.value(statistic) is not None)
         session.say(f"Bisecting on {statistic}; --codegen chooses another statistic.")
-    old, new = value_of(first, statistic), value_of(last, statistic)
+    old, new = first.value(statistic), last.value(statistic)
     if old is None or new is None:
-        known = [name for name in STATISTICS if value_of(first, name) is not None]
+        known = [name for name in STATISTICS if first.value(name) is not None]
         raise InputError(
-            f"Code for {session.target} does not tell {statistic}. Choose from: {', '.join(known)}."
+            f"Code for {session.target} has no statistic {statistic}. "
+            f"Choose from: {', '.join(known)}."
         )
     if old == new:
-        alike = f"has {statistic} {value_text(old)}"
-        if statistic == "builds":
-            alike = "builds" if old else "fails to build"
-        return session.not_reproduced(f"{alike} both")
+        return session.conclude("not_reproduced", (0, session.last), statistic=statistic)
     first.side, last.side = "old", "new"
 
     def side(place: int) -> Side:
         step = session.build(place)
-        step.side = _nearer(value_of(step, statistic), old, new)
+        step.side = _nearer(step.value(statistic), old, new)
         return step.side
 
     step = narrow(range(session.last + 1), side)
-    before, after = (value_of(session.steps[place], statistic) for place in step)
-    what = f"{statistic} {value_text(before)} → {value_text(after)}"
-    if (before, after) != (old, new):
-        what += f" (over the whole range {value_text(old)} → {value_text(new)})"
-    return session.blame(step, what, statistic=statistic)
+    return session.conclude(_blame(step), step, statistic=statistic)
+
+
+def _blame(step: tuple[int, int]) -> Outcome:
+    return "found" if step[1] - step[0] == 1 else "range"
 
 
 def _differs(first: BisectStep, last: BisectStep, statistic: str) -> bool:
-    old, new = value_of(first, statistic), value_of(last, statistic)
+    old, new = first.value(statistic), last.value(statistic)
     return old is not None and new is not None and old != new
 
 
@@ -104,20 +117,9 @@ def _nearer(value: Any, old: Any, new: Any) -> Side:
     return "old" if abs(value - old) < abs(value - new) else "new"
 
 
-def value_text(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-# Bisecting on time. Hashes come first, and a binary is timed in turns with both ends.
-
-
-# A step with less than this share of the whole change is not its only cause.
-_MOST = 0.8
-
-
 class TimeBisection:
+    """Hashes are compared first, and a binary is timed in turns with both ends."""
+
     def __init__(self, session: Bisection, timer: Interleaver, min_change: float) -> None:
         self._session, self._timer, self._min_change = session, timer, min_change
         self._steps, self._first, self._last = session.steps, 0, session.last
@@ -131,22 +133,18 @@ class TimeBisection:
         first, last = self._steps[self._first], self._steps[self._last]
         if "ok" not in (first.status, last.status):
             raise JobError(f"Neither end runs here. The older: {first.remark}")
-        if verdict == "same":
-            assert overall is not None
-            return self._not_reproduced(overall)
-        if verdict == "unclear":
-            return self._unclear("the two ends", overall)
+        if verdict in ("same", "unclear"):
+            outcome: Outcome = "not_reproduced" if verdict == "same" else "unclear"
+            return session.conclude(outcome, (self._first, self._last), ratio=overall)
         first.side, last.side = "old", "new"
         self._direction = verdict if overall else None
         if first.code != last.code:
             step = self._search_by_code(fewest_builds)
-            if finding := self._verified(step, overall):
-                return finding
+            if result := self._verified(step, overall):
+                return result
         session.say("The kernel's code does not explain it, so equal code is timed too.")
         step = self._search_every_step()
-        if finding := self._verified(step, overall):
-            return finding
-        return self._unclear(" and ".join(map(session.label, step)) + ", where it led,", None)
+        return self._verified(step, overall) or session.conclude("unclear", step)
 
     def _compare_ends(self) -> tuple[Ratio | None, str]:
         """`unsupported` says nothing of the kernel, so the search starts after such revisions."""
@@ -193,9 +191,9 @@ class TimeBisection:
 
     def _side_of_code(self, place: int) -> Side:
         step = self._session.build(place)
-        twins = (other for other in self._steps.values() if other.status and other.side)
-        if twin := next((other for other in twins if other.code == step.code), None):
-            return twin.side
+        placed = (other for other in self._steps.values() if other.status and other.side)
+        if equal := next((other for other in placed if other.code == step.code), None):
+            return equal.side
         return self._side(place)
 
     def _side(self, place: int) -> Side:
@@ -247,20 +245,11 @@ class TimeBisection:
         before, after = (self._steps[place] for place in step)
         if "unsupported" in (before.status, after.status):
             return None
-        if ratio is None:
-            # A crash tells nothing of a slowdown; a timeout does.
-            if self._direction and "timeout" not in (before.status, after.status):
-                return None
-            what = f"{before.status} → {after.status} ({after.remark or before.remark})"
-        else:
-            times = " → ".join(format_time(one.time_us or 0) for one in (before, after))
-            what = f"{format_ratio(ratio.value)}, {times}"
-            if overall and log(ratio.value) / log(overall.value) < _MOST:
-                what += f" (over the whole range {format_ratio(overall.value)})"
-        if before.code == after.code:
-            what += "; its code is the same, so look at the runtime"
+        # A crash says nothing about a slowdown; a timeout does.
+        if ratio is None and self._direction and "timeout" not in (before.status, after.status):
+            return None
         before.side, after.side = "old", "new"
-        return self._session.blame(step, what, ratio=ratio.value if ratio else None)
+        return self._session.conclude(_blame(step), step, ratio=ratio, overall=overall)
 
     def _compare(self, low: int, high: int) -> tuple[Ratio | None, str]:
         """The verdict is `fails` if just one of the two runs."""
@@ -279,20 +268,3 @@ class TimeBisection:
     def _note(self, place: int, timed: Timed) -> None:
         step, result = self._steps[place], timed.result
         step.status, step.remark, step.time_us = result.status, result.reason, timed.time_us
-
-    def _not_reproduced(self, ratio: Ratio) -> BisectResult:
-        session = self._session
-        ends = " and ".join(map(session.label, (self._first, self._last)))
-        summary = (
-            f"Does not reproduce: {session.kernel} measures the same with {ends}. No "
-            f"{session.line.noun} is blamed."
-        )
-        return BisectResult("not_reproduced", summary, ratio=ratio.value)
-
-    def _unclear(self, pair: str, ratio: Ratio | None) -> BisectResult:
-        seen = f" (their ratio lies between {ratio.low:.3f} and {ratio.high:.3f})" if ratio else ""
-        summary = (
-            f"Unclear: {pair} do not differ beyond the noise{seen} on {self._session.kernel}. No "
-            f"{self._session.line.noun} is blamed. Try again on a quiet machine."
-        )
-        return BisectResult("unclear", summary, ratio=ratio.value if ratio else None)

@@ -1,12 +1,10 @@
-"""What a bisection has found so far, and where to look next."""
+"""What a bisection has found so far. It is saved after every step, so that it can resume."""
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal, Self
+from typing import Any, Self
 
 from kernwatch import files, paths
 from kernwatch.errors import JobError
@@ -18,89 +16,15 @@ from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure.interleave import Binary
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
+from kernwatch.workflows.bisect.result import BisectResult, BisectStep, Outcome
 from kernwatch.workflows.bisect.revisions import Revisions
-
-# Where to look next. Places are positions in a line of revisions, the oldest first.
-
-
-# Which end a revision is like. None if it cannot tell, and is skipped.
-Side = Literal["old", "new"] | None
-
-
-def narrow(places: Sequence[int], side: Callable[[int], Side]) -> tuple[int, int]:
-    """The last old and the first new place, given that the first is old and the last new.
-
-    Any places between the two were skipped.
-    """
-    low, high = 0, len(places) - 1
-    skipped: set[int] = set()
-    while (middle := _untried(low, high, skipped)) is not None:
-        found = side(places[middle])
-        if found is None:
-            skipped.add(middle)
-        elif found == "old":
-            low = middle
-        else:
-            high = middle
-    return places[low], places[high]
-
-
-def code_changes(low: int, high: int, code: Callable[[int], str | None]) -> list[tuple[int, int]]:
-    """Each pair of neighbours whose code differs, passing over places that have no code.
-
-    A stretch with the same code at both ends is not opened: whatever happened in it was undone.
-    """
-    if code(low) == code(high):
-        return []
-    skipped: set[int] = set()
-    while (middle := _untried(low, high, skipped)) is not None:
-        if code(middle) is not None:
-            return code_changes(low, middle, code) + code_changes(middle, high, code)
-        skipped.add(middle)
-    return [(low, high)]
-
-
-def _untried(low: int, high: int, skipped: set[int]) -> int | None:
-    """The middle of the widest untried gap: commits that do not build come in stretches."""
-    tried = sorted({low, high, *(place for place in skipped if low < place < high)})
-    start, end = max(pairwise(tried), key=lambda gap: gap[1] - gap[0])
-    return (start + end) // 2 if end - start > 1 else None
-
-
-# What one bisection has learnt so far. It is saved after every step, so that it can resume.
-
-
-@dataclass
-class BisectStep:
-    """One revision that was looked at."""
-
-    # None if the revision gave no toolchain.
-    entry: Measurement | None = None
-    side: Side = None
-    # Why it was skipped, or how it failed.
-    remark: str | None = None
-    # What came of running it; None if it was not run.
-    status: str | None = None
-    time_us: float | None = None
-
-    @property
-    def code(self) -> str | None:
-        return self.entry.code_hash if self.entry else None
-
-
-@dataclass(frozen=True)
-class BisectResult:
-    # `found`; `range` if skipped revisions may be the cause too; `not_reproduced`; `unclear`.
-    outcome: str
-    summary: str
-    # The places of the last revision before the change and of the first after it.
-    step: tuple[int, int] | None = None
-    ratio: float | None = None
-    statistic: str | None = None
 
 
 class Bisection:
-    """Its folder holds the state, and a checkout's clone and toolchains, until `finish`."""
+    """Its folder holds the state, and a checkout's clone and toolchains, until `finish`.
+
+    Only a bisection with the same revisions, kernel, target, `question` and timeout resumes it.
+    """
 
     def __init__(
         self,
@@ -110,9 +34,10 @@ class Bisection:
         question: object,
         timeout: float,
         say: Callable[[str], None],
+        pass_env: Collection[str] = (),
     ) -> None:
         self.line, self.kernel, self.target, self.say = line, kernel, target, say
-        self.timeout, self.last = timeout, len(line.names) - 1
+        self.timeout, self.pass_env, self.last = timeout, pass_env, len(line.names) - 1
         key = digest(line.names, line.identity, str(kernel), target, question, timeout)
         self._folder = paths.cache_folder() / "bisections" / key[:16]
         self.steps: dict[int, BisectStep] = {}
@@ -122,7 +47,7 @@ class Bisection:
         path = self._folder.with_suffix(".lock")
         with ExitStack() as held:
             if not files.lock(held.enter_context(path.open("w")).fileno(), path):
-                raise JobError("This very bisection is already running. Let it finish.")
+                raise JobError("The same bisection is already running. Let it finish.")
             self._lock = held.pop_all()
         return self
 
@@ -139,17 +64,14 @@ class Bisection:
             self.steps.clear()
         if self.steps:
             done = count_of(len(self.steps), self.line.noun)
-            self.say(f"Resuming after {done}; --restart begins anew.")
+            self.say(f"Resuming after {done}; --restart starts over.")
 
     def save(self) -> None:
         state = {
             place: vars(step) | {"entry": step.entry and to_record(step.entry)}
             for place, step in self.steps.items()
         }
-        self._folder.mkdir(exist_ok=True)
-        unfinished = self._folder / "steps.tmp"
-        unfinished.write_text(json.dumps(state))
-        unfinished.replace(self._folder / "steps.json")
+        files.write_whole(self._folder / "steps.json", json.dumps(state).encode())
 
     def finish(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -175,7 +97,7 @@ class Bisection:
     def require_ends(self, usable: Callable[[BisectStep], object]) -> None:
         for place in (0, self.last):
             if not usable(step := self.build(place)):
-                # Forgotten, since the fault may be the machine's and be mended by the next try.
+                # Forgotten, since the fault may be the machine's and be fixed before the next try.
                 del self.steps[place]
                 self.save()
                 raise JobError(
@@ -191,35 +113,13 @@ class Bisection:
         root = self.line.builds(name, self._folder)
         entry = self.steps[place].entry if place in self.steps else None
         if not (entry and entry.artifact and (root / entry.artifact).is_dir()):
-            chosen = Toolchains({self.kernel.backend: toolchain.name}, self.say)
+            chosen = Toolchains({self.kernel.backend: toolchain.name}, self.say, self.pass_env)
             (entry,) = build_kernels(
                 [self.kernel], self.target, chosen, Progress(), timeout=self.timeout, root=root
             ).entries
         return Binary(entry, root, toolchain)
 
-    def blame(
-        self,
-        step: tuple[int, int],
-        what: str,
-        *,
-        ratio: float | None = None,
-        statistic: str | None = None,
-    ) -> BisectResult:
-        """`what` says how the kernel changed over the step."""
-        low, high = step
-        noun, subject = self.line.noun, f"{self.kernel}: {what}"
-        if high - low == 1:
-            summary = f"The {noun} {self.label(high)} changed {subject}."
-            return BisectResult("found", summary, step, ratio, statistic)
-        summary = (
-            f"One of the {high - low:,} {noun}s from {self.label(low + 1)} to {self.label(high)} "
-            f"changed {subject}. All but the last had to be skipped."
+    def conclude(self, outcome: Outcome, places: tuple[int, int], **facts: Any) -> BisectResult:
+        return BisectResult(
+            outcome, places, self.line, self.kernel, self.target, self.steps, **facts
         )
-        return BisectResult("range", summary, step, ratio, statistic)
-
-    def not_reproduced(self, what: str, ratio: float | None = None) -> BisectResult:
-        summary = (
-            f"Does not reproduce: {self.kernel} {what} with {self.label(0)} and "
-            f"{self.label(self.last)}. No {self.line.noun} is blamed."
-        )
-        return BisectResult("not_reproduced", summary, ratio=ratio)

@@ -1,10 +1,8 @@
-"""`kernwatch bisect --alert`: what an alert says to bisect, and writing the finding on it."""
+"""What an alert says to bisect, and writing the result on it."""
 
 import json
-from typing import Literal
 
 from kernwatch.alerts import listing
-from kernwatch.cli.output import say
 from kernwatch.errors import InputError
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
@@ -12,19 +10,22 @@ from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.selection import Selection
 from kernwatch.ops import parse_problem
+from kernwatch.report.links import alert_url
 from kernwatch.runner.measure.cards import visible_gpus
 from kernwatch.runner.releases import Release, release_of
-from kernwatch.store.database import Store
 from kernwatch.workflows.bisect.state import Bisection
+from kernwatch.workflows.context import Context
 
 
-class Lead:
-    """An alert, and the worst of its kernels that the selection admits."""
+class BisectedAlert:
+    """An alert, and its worst kernel in the selection."""
 
-    def __init__(self, store: Store, alert_id: str, selection: Selection) -> None:
+    def __init__(self, alert_id: str, selection: Selection, context: Context) -> None:
+        store, settings = context.open_store(), context.settings
         store.require_writable()
-        self._store, self.alert = store, listing.get_alert(store, alert_id)
-        row = listing.selected_kernels(store, self.alert, selection).iloc[0]
+        self._store, self._context = store, context
+        self.alert = listing.get_alert(store, alert_id, settings=settings)
+        row = listing.selected_kernels(store, self.alert, selection, settings=settings).iloc[0]
         self.kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
         self.clock = row.clock if isinstance(row.clock, str) else None
         # What a codegen alert is about. Other statistics may have moved at other revisions.
@@ -32,17 +33,19 @@ class Lead:
         runs = list_runs(store, Scope())
         self._runs = [runs[runs["run"] == run] for run in (self.alert.base_run, self.alert.run)]
 
-    def where(self, *, only_build: bool) -> tuple[str | None, Literal["cpu", "gpu"] | None]:
+    def where(self, *, only_build: bool) -> tuple[str | None, str | None]:
         """The `--target` and the `--device` that the alert's run stands for."""
         run = self._runs[1].iloc[0]
         target = run.target if isinstance(run.target, str) else None
-        if only_build or run.kind == "built" or self._stops_building():
+        statuses = self._results(0, "status") + self._results(1, "status")
+        if only_build or run.kind == "built" or "build_failed" in statuses:
             return target, None
         if target == "cpu":
             return None, "cpu"
         visible_gpus(
-            instead=f"The alert is about {self.alert.device}: bisect it there, or add --codegen STAT to "
-            "follow its code, which needs no GPU."
+            self._context.settings.passed_names,
+            f"The alert is about {self.alert.device}: bisect it there, or add --codegen STAT to "
+            "follow its code, which needs no GPU.",
         )
         return None, "gpu"
 
@@ -72,17 +75,17 @@ class Lead:
                     f"{commit[:12]}. Give --repo DIR and --build-command."
                 )
 
-    def write(self, finding: str) -> None:
-        """As a note, which leaves the alert's state and link as they are."""
-        alert = listing.get_alert(self._store, self.alert.id)
-        history = listing.triage_history(self._store, alert)
+    def add_note(self, note: str) -> None:
+        """The alert's state and link stay as they are."""
+        store, settings = self._store, self._context.settings
+        alert = listing.get_alert(store, self.alert.id, settings=settings)
+        history = listing.triage_history(store, alert, settings=settings)
         state = alert.state if alert.state in TRIAGE_STATES else "open"
         link = history[-1].link if history else ""
-        listing.set_triage(self._store, alert.id, state, finding[: listing.MAX_NOTE], link)
-        say(f"Wrote this on the alert: {listing.alert_url(alert)}")
-
-    def _stops_building(self) -> bool:
-        return "build_failed" in self._results(0, "status") + self._results(1, "status")
+        listing.set_triage(
+            store, alert.id, state, note[: listing.MAX_NOTE], link, settings=settings
+        )
+        self._context.say(f"Wrote the result on the alert: {alert_url(alert, settings=settings)}")
 
     def _results(self, side: int, column: str) -> list[str]:
         kernel = self.kernel
