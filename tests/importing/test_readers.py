@@ -10,7 +10,8 @@ import pytest
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.doubt import checked, to_results
-from kernwatch.formats.foreign.sheet import Hints, backend_in, commit_in, night_in, usual_device
+from kernwatch.formats.foreign.labels import commit_in, night_in
+from kernwatch.formats.foreign.sheet import Hints, backend_in, usual_device
 from kernwatch.ops import kernel_of
 
 END = "mean_microseconds,arithmetic_intensity,tflops,ok"
@@ -251,4 +252,4 @@ def test_names():
     assert backend_in("network.csv") is None
     assert commit_in("results_ref@709e3fdbf.csv") == "709e3fdbf"
     night = night_in("b/2024-10-15.sha_ABCDEF1.timestamp_1728957600/x.csv")
-    assert night == ("abcdef1", "2024-10-15T02:00:00Z")
+    assert (night.commit, night.date) == ("abcdef1", "2024-10-15T02:00:00Z")

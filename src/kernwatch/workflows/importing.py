@@ -16,8 +16,8 @@ from kernwatch import paths
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.buckets import public_address
 from kernwatch.formats.foreign import read_sheet
-from kernwatch.formats.foreign.labels import Defaults, Labelled, label
-from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError, night_in
+from kernwatch.formats.foreign.labels import Defaults, Labelled, label, night_in
+from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
 from kernwatch.formats.published import (
     RUN_FILE,
     NotWholeError,

@@ -1,22 +1,19 @@
-"""Files of results, recognised by content. Each module here reads one tool's files."""
+"""Files of results, recognised by content. Each reader's module is about one project's tools."""
 
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign import (
-    benchmark_module,
     blas_bench,
-    dispatch_profiler,
+    iree,
     kernel_benchmark,
     own_columns,
-    rocm_gemm,
     triage_notes,
-    triton_report,
-    tune_gemm,
+    triton,
 )
 from kernwatch.formats.foreign.sheet import Hints, Sheet, UnknownFormatError
 from kernwatch.formats.runfile import is_run_file, read_runs
@@ -29,17 +26,21 @@ class _Reader(NamedTuple):
     read: Callable[[Sheet, list[Table]], None]
 
 
-def _by_headers(headers: Sequence[Columns]) -> Callable[[Columns], bool]:
-    needed = [set(header) for header in headers]
-    return lambda columns: any(names.issubset(columns) for names in needed)
-
-
-# Each has HEADERS: the columns that one of its layouts needs, that of the time first.
-_FIXED = (kernel_benchmark, rocm_gemm, dispatch_profiler, blas_bench, tune_gemm)
+_TOOLS = (
+    kernel_benchmark.IREE,
+    kernel_benchmark.ROCM,
+    iree.DISPATCH_PROFILER,
+    blas_bench.BENCH,
+    triton.TUNE_GEMM,
+)
 _READERS = [
-    *(_Reader(_by_headers(tool.HEADERS), tool.read) for tool in _FIXED),
-    *(_Reader(tool.fits, tool.read) for tool in (triton_report, own_columns, triage_notes)),
+    *(_Reader(tool.fits, tool.read) for tool in _TOOLS),
+    _Reader(triton.fits_report, triton.read_report),
+    _Reader(own_columns.fits, own_columns.read),
+    _Reader(triage_notes.fits, triage_notes.read),
 ]
+# The other tools whose files are read.
+TOOL_NAMES = (*(tool.name for tool in _TOOLS), triton.PERF_REPORT, iree.BENCHMARK_MODULE)
 _UNKNOWN = (
     "It is in no format that kernwatch reads. A table of your own needs the columns time_us and "
     "problem, or time_us and the sizes; `kernwatch import --help` lists the other tools."
@@ -75,10 +76,10 @@ def _read_text(sheet: Sheet, text: str) -> None:
             reader.read(sheet, list(own))
             if before and before != sheet.format:
                 raise InputError(f"It holds results of {before} and {sheet.format}; split it.")
-    elif tables := dispatch_profiler.headless_tables(text):
-        dispatch_profiler.read(sheet, tables)
-    elif benchmark_module.fits_console(text):
-        benchmark_module.read_console(sheet, text)
+    elif tables := iree.headless_profile(text):
+        iree.DISPATCH_PROFILER.read(sheet, tables)
+    elif iree.fits_console(text):
+        iree.read_console(sheet, text)
     else:
         raise _why_unknown(text)
 
@@ -98,9 +99,9 @@ def _why_unknown(text: str) -> InputError:
 
 def _nearest(columns: Columns) -> tuple[str, Columns, list[str]] | None:
     layouts = (
-        (tool.NAME, header, [name for name in header if name not in columns])
-        for tool in _FIXED
-        for header in tool.HEADERS
+        (tool.name, header, [name for name in header if name not in columns])
+        for tool in _TOOLS
+        for header in tool.headers
     )
     near = (layout for layout in layouts if len(layout[2]) <= len(layout[1]) // 3)
     return min(near, key=lambda layout: len(layout[2]), default=None)
@@ -117,8 +118,8 @@ def _json(text: str) -> Any:
 
 
 def _read_json(sheet: Sheet, value: Any) -> None:
-    if benchmark_module.fits_json(value):
-        benchmark_module.read_json(sheet, value)
+    if iree.fits_json(value):
+        iree.read_json(sheet, value)
         return
     first = value[0] if isinstance(value, list) and value else None
     if not isinstance(first, dict) or not (reader := _reader_of(tuple(first))):

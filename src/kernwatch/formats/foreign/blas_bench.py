@@ -8,6 +8,7 @@ from kernwatch.formats.foreign.doubt import ceilings
 from kernwatch.formats.foreign.sheet import (
     Row,
     Sheet,
+    ToolFormat,
     column_major_gemm,
     optional_number,
     usual_device,
@@ -16,9 +17,8 @@ from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import variant_name
 
-NAME = "rocblas-bench or hipblaslt-bench"
 _LIBRARIES = ("rocblas", "hipblaslt")
-HEADERS = [(f"{library}_gflops", "us", "transb", "m", "n", "k") for library in _LIBRARIES]
+_HEADERS = [(f"{library}_gflops", "us", "transb", "m", "n", "k") for library in _LIBRARIES]
 _SOLUTION = re.compile(r"(\d{1,9})_(transa|function)")
 _DEVICE = re.compile(r"Device ID \d+ ?: *([^,;\t\r\n\"]*)", re.I)
 _OPTION = re.compile(r"(?<!\S)(-[rf]|--precision|--function|--\w+_type)[ =]+(\w+)")
@@ -36,7 +36,7 @@ class _Call:
     solution: int
 
 
-def read(sheet: Sheet, tables: list[Table]) -> None:
+def _read(sheet: Sheet, tables: list[Table]) -> None:
     sheet.used.add("backend")
     _read_banner(sheet, tables[0].above)
     options: dict[str, str] = {}
@@ -100,21 +100,21 @@ def _row(line: int, cells: Cells, call: _Call) -> Row:
 
 
 def _types(cells: Cells, call: _Call) -> dict[str, str | None]:
-    sheet, told = call.sheet, call.options | cells
-    inputs = told.get("a_type") or told.get("precision")
-    if inputs is None and "d_type" in told and not sheet.hints.dtype:
-        inputs = told["d_type"]
+    sheet, given = call.sheet, call.options | cells
+    inputs = given.get("a_type") or given.get("precision")
+    if inputs is None and "d_type" in given and not sheet.hints.dtype:
+        inputs = given["d_type"]
         sheet.assume("The inputs have the result's type; --dtype names another.")
     dtype = _dtype(inputs, sheet) if inputs else sheet.dtype("f32")
-    if "b_type" in told and _dtype(told["b_type"], sheet) != dtype:
-        raise InputError(f"A is {dtype} and B {told['b_type']}; a GEMM's inputs have one type.")
-    compute = told.get("compute_type", "").lower().removeprefix("c_").removesuffix("_r")
-    if not compute and "precision" in told and call.library == "rocblas":
+    if "b_type" in given and _dtype(given["b_type"], sheet) != dtype:
+        raise InputError(f"A is {dtype} and B {given['b_type']}; a GEMM's inputs have one type.")
+    compute = given.get("compute_type", "").lower().removeprefix("c_").removesuffix("_r")
+    if not compute and "precision" in given and call.library == "rocblas":
         compute = dtype  # `-r h` is hgemm, which sums in f16.
     return {
         "dtype": dtype,
         "acc_dtype": "f16" if compute in ("f16", "h") else None,
-        "out_dtype": _dtype(told["d_type"], sheet) if "d_type" in told else None,
+        "out_dtype": _dtype(given["d_type"], sheet) if "d_type" in given else None,
     }
 
 
@@ -139,3 +139,6 @@ def _variant(cells: Cells, call: _Call) -> str:
     if "xf32" in cells.get("compute_type", "").lower():
         settings["compute"] = "xf32"
     return variant_name(settings)
+
+
+BENCH = ToolFormat("rocblas-bench or hipblaslt-bench", _HEADERS, _read)

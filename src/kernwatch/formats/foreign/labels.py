@@ -3,18 +3,45 @@
 A flag comes first, then what the file states, then the names of the file and its folders.
 """
 
+import contextlib
+import re
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import sheet as names
 from kernwatch.formats.foreign.doubt import ceilings, checked, to_results
-from kernwatch.formats.foreign.sheet import Hints, MissingFlagError, Row, Sheet, Stated
+from kernwatch.formats.foreign.sheet import (
+    Hints,
+    MissingFlagError,
+    Row,
+    Sheet,
+    Stated,
+    usual_device,
+)
+from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import digest
-from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, Revision, Run, RunData, now
+from kernwatch.model.run import (
+    DEFAULT_BRANCH,
+    DEFAULT_PROJECT,
+    Revision,
+    Run,
+    RunData,
+    iso,
+    now,
+    parse_commit,
+    parse_date,
+)
 
 UNKNOWN_DEVICE = "unknown device"
 _LABELS = ("project", "commit", "branch", "date", "device")
 _ABOUT_ROWS = ("backend", "problem", "dtype", "head_dim", "causal", "equal_seqlens", "unit")
+_NIGHT = re.compile(
+    r"\d{4}-?\d\d-?\d\d\.sha_([0-9a-f]{4,64})\.timestamp_(\d{13}|\d{1,10})(?!\d)", re.I
+)
+_COMMIT = re.compile(
+    r"(?:(?:@|(?<![a-z])(?:sha|commit)[_-])([0-9a-f]{7,64})|(?<![a-z0-9])([0-9a-f]{40}))(?![a-z0-9])",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +63,7 @@ class Labelled:
 
 
 def label(sheet: Sheet, path: str, near: str, defaults: Defaults) -> list[Labelled]:
-    """`near` is the end of `path`: the part whose names are taken to speak of this file."""
+    """`near` is the end of `path`: the part whose names are taken to describe this file."""
     _account_for_flags(sheet)
     groups: dict[Stated, list[Row]] = {}
     for row in sheet.rows:
@@ -50,7 +77,7 @@ def label(sheet: Sheet, path: str, near: str, defaults: Defaults) -> list[Labell
 
 
 def _account_for_flags(sheet: Sheet) -> None:
-    """No flag is passed over in silence."""
+    """No flag is silently ignored."""
     backends = {result.backend for data in sheet.runs for result in data.measurements}
     if sheet.hints.lenient or backends == {sheet.hints.backend}:
         sheet.used.add("backend")
@@ -69,7 +96,7 @@ def _flag(name: str) -> str:
 
 
 def _stated_by(data: RunData) -> Stated:
-    """The runs of one commit may all take one --date, so theirs is not held against it."""
+    """The runs of one commit may all take one --date, so the commit stands in for the date."""
     revision = data.run.revision
     return Stated(
         "", revision.project, revision.commit, revision.branch, revision.commit, data.run.device
@@ -87,18 +114,46 @@ def _require_one_each(hints: Hints, stated: list[Stated]) -> None:
 
 
 def _from_names(path: str, near: str) -> Stated:
-    night = names.night_in(path)
-    return Stated(
-        commit=night.commit if night else names.commit_in(near),
-        date=night.date if night else names.date_in(near),
-        device=names.device_in(near),
-    )
+    named = night_in(path) or Stated(commit=commit_in(near), date=date_in(near))
+    return named._replace(device=device_in(near))
+
+
+def commit_in(path: str) -> str | None:
+    """`results@709e3fdbf.csv`, `sha_709e3fd` or a whole SHA; the innermost counts."""
+    found = _COMMIT.findall(path)
+    return parse_commit("".join(found[-1])) if found else None
+
+
+def date_in(path: str) -> str | None:
+    for day in reversed(re.findall(r"(?<!\d)20\d\d-\d\d-\d\d(?!\d)", path, re.ASCII)):
+        with contextlib.suppress(InputError):
+            return parse_date(day)
+    return None
+
+
+def night_in(path: str) -> Stated | None:
+    """From the innermost folder or archive that is named `DATE.sha_SHA.timestamp_EPOCH`."""
+    if not (found := _NIGHT.findall(path)):
+        return None
+    commit, epoch = found[-1]
+    seconds = int(epoch) // (1000 if len(epoch) > 10 else 1)
+    return Stated(commit=parse_commit(commit), date=iso(datetime.fromtimestamp(seconds, UTC)))
+
+
+def device_in(path: str) -> str | None:
+    """The listed device that the file's name, or else its nearest folder's, spells."""
+    for part in reversed(path.lower().split("/")):
+        for device in listed_devices():
+            spelling = device.lower().replace("-", "[-_ ]?")
+            if re.search(rf"(?<![a-z0-9]){spelling}(?![a-z0-9])", part):
+                return device
+    return None
 
 
 def _chosen(sheet: Sheet, name: str, stated: Stated, named: Stated) -> str | None:
     flag, own, by_name = (getattr(source, name) for source in (sheet.hints, stated, named))
     if name == "device":
-        flag, own = flag and names.usual_device(flag), own and names.usual_device(own)
+        flag, own = flag and usual_device(flag), own and usual_device(own)
     if sheet.hints.lenient and own:
         return str(own)
     other = own or by_name
@@ -127,7 +182,7 @@ def _labelled(
         )
         raise MissingFlagError(f"Neither the file nor its name gives {what}. Give {flags}.{nights}")
     if not sheet.hints.lenient:
-        _tell_defaults(sheet, defaults, project, branch, date)
+        _note_defaults(sheet, defaults, project, branch, date)
     if device != UNKNOWN_DEVICE and not ceilings(device):
         sheet.assume(f"The peaks of {device} are not known, so no time is checked against them.")
     # A date that the tool wrote is when it measured, which says less of the commit's place.
@@ -154,7 +209,7 @@ def _labelled(
     return Labelled(data, rows, dated=date is not None)
 
 
-def _tell_defaults(
+def _note_defaults(
     sheet: Sheet, defaults: Defaults, project: str | None, branch: str | None, date: str | None
 ) -> None:
     if not project:
@@ -184,7 +239,7 @@ def _relabelled(sheet: Sheet, data: RunData) -> RunData:
     revision = replace(
         revision, project=hints.project or revision.project, branch=hints.branch or revision.branch
     )
-    device = names.usual_device(hints.device) if hints.device else run.device
+    device = usual_device(hints.device) if hints.device else run.device
     changed = replace(run, revision=revision, device=device, date=hints.date or run.date)
     if changed == run:
         return data

@@ -1,25 +1,22 @@
-"""What every reader is given, and what it gives back."""
+"""What every reader is given and gives back, and the names and cells that tools write alike."""
 
 import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats.table import Cells, Table
+from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.problem import Problem
-from kernwatch.model.run import RunData, iso, parse_commit, parse_date
+from kernwatch.model.run import RunData, parse_commit, parse_date
 from kernwatch.ops import make_problem, parse_problem
-
-# What the names of files, folders and devices tell.
-
 
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
 _BACKENDS = {
@@ -32,13 +29,6 @@ _BACKENDS = {
     "torch": "torch|pytorch",
     "iree": "iree|sharkfa|amdsharkfa",
 }
-_NIGHT = re.compile(
-    r"\d{4}-?\d\d-?\d\d\.sha_([0-9a-f]{4,64})\.timestamp_(\d{13}|\d{1,10})(?!\d)", re.I
-)
-_COMMIT = re.compile(
-    r"(?:(?:@|(?<![a-z])(?:sha|commit)[_-])([0-9a-f]{7,64})|(?<![a-z0-9])([0-9a-f]{40}))(?![a-z0-9])",
-    re.I,
-)
 _MAKERS = re.compile(r"\b(amd|instinct|radeon instinct|nvidia|tesla|oam|vf)\b|\((tm|r)\)", re.I)
 # Cards whose reported name is not their listed one.
 _MODELS = {
@@ -48,11 +38,6 @@ _MODELS = {
     r"a100.*80gb.*": "A100-80GB",
     r"mi250x/?mi250": "MI250X",
 }
-
-
-class NamedCommit(NamedTuple):
-    commit: str
-    date: str
 
 
 def words_in(name: str) -> set[str]:
@@ -65,34 +50,12 @@ def backend_in(name: str) -> str | None:
     return next(fits, None)
 
 
-def commit_in(path: str) -> str | None:
-    """`results@709e3fdbf.csv`, `sha_709e3fd` or a whole SHA; the innermost counts."""
-    found = _COMMIT.findall(path)
-    return parse_commit("".join(found[-1])) if found else None
-
-
-def date_in(path: str) -> str | None:
-    for day in reversed(re.findall(r"(?<!\d)20\d\d-\d\d-\d\d(?!\d)", path, re.ASCII)):
-        with contextlib.suppress(InputError):
-            return parse_date(day)
-    return None
-
-
 def problem_in(name: str) -> Problem | None:
     """From a file that is named after a problem's id."""
     found = re.search(r"(gemm|conv|attention)-[\w-]+", name)
     with contextlib.suppress(InputError):
         return parse_problem(found[0]) if found else None
     return None
-
-
-def night_in(path: str) -> NamedCommit | None:
-    """From the innermost folder or archive that is named `DATE.sha_SHA.timestamp_EPOCH`."""
-    if not (found := _NIGHT.findall(path)):
-        return None
-    commit, epoch = found[-1]
-    seconds = int(epoch) // (1000 if len(epoch) > 10 else 1)
-    return NamedCommit(parse_commit(commit), iso(datetime.fromtimestamp(seconds, UTC)))
 
 
 @lru_cache(maxsize=256)
@@ -104,21 +67,8 @@ def usual_device(name: str) -> str:
     return listed.get(model) or next(renamed, name.strip())
 
 
-def device_in(path: str) -> str | None:
-    """The listed device that the file's name, or else its nearest folder's, spells."""
-    for part in reversed(path.lower().split("/")):
-        for device in listed_devices():
-            spelling = device.lower().replace("-", "[-_ ]?")
-            if re.search(rf"(?<![a-z0-9]){spelling}(?![a-z0-9])", part):
-                return device
-    return None
-
-
 def _squeezed(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
-
-
-# Cells that several tools write alike.
 
 
 _TRUTHS = {
@@ -194,7 +144,7 @@ class Hints:
     causal: bool = False
     equal_seqlens: bool = False
     unit: str | None = None
-    # For a look at files that are not kept: what is unknown is assumed, and not asked for.
+    # For files that are only looked at: what is unknown is assumed, and not asked for.
     lenient: bool = False
     # The backend of a file that would otherwise be guessed.
     likely_backend: str | None = None
@@ -248,7 +198,7 @@ class Row(NamedTuple):
 
 
 class UnknownFormatError(InputError):
-    """In a folder, such a file is passed over."""
+    """In a folder, such a file is skipped."""
 
 
 class MissingFlagError(InputError):
@@ -274,7 +224,7 @@ class Sheet:
     summaries: int = 0
     refused: list[tuple[int, str]] = field(default_factory=list)
     assumptions: dict[str, None] = field(default_factory=dict)
-    # The hints that the reader took up.
+    # The hints that the reader used.
     used: set[str] = field(default_factory=set)
 
     @property
@@ -328,3 +278,15 @@ class Sheet:
                 raise
             except InputError as error:
                 self.refuse(line, error)
+
+
+class ToolFormat(NamedTuple):
+    """A tool's table, which is recognised by its columns."""
+
+    name: str
+    # The columns that each of its layouts needs, that of the time first.
+    headers: Sequence[Columns]
+    read: Callable[[Sheet, list[Table]], None]
+
+    def fits(self, columns: Columns) -> bool:
+        return any(map(set(columns).issuperset, self.headers))

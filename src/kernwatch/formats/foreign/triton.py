@@ -1,23 +1,28 @@
-"""The CSV and the printed table of Triton's flash-attention perf_report.
+"""Triton's tools: the CSV and the printed table of perf_report, and the CSV of tune_gemm.
 
-Most state TFLOP/s and no time, so the time is worked back with the script's own FLOP count.
+Most flash-attention reports state TFLOP/s and no time, so the time is computed from the script's
+own FLOP count.
 """
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
+from kernwatch.errors import InputError
 from kernwatch.formats.foreign.sheet import (
     MissingFlagError,
     Row,
     Sheet,
+    ToolFormat,
     backend_in,
     optional_number,
+    rounding_of,
 )
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.kernel import variant_name
 from kernwatch.ops import make_problem
 
-NAME = "triton-perf-report"
+PERF_REPORT = "triton-perf-report"
 _SIZES = {
     "batch": "batch",
     "hq": "heads_q",
@@ -42,20 +47,16 @@ class _Plot:
     suspect: str | None
 
 
-def fits(columns: Columns) -> bool:
+def fits_report(columns: Columns) -> bool:
     return set(_SIZES).issubset(columns) and any(map(_is_value, columns))
 
 
-def read(sheet: Sheet, tables: list[Table]) -> None:
-    sheet.written_by(NAME)
+def read_report(sheet: Sheet, tables: list[Table]) -> None:
+    sheet.written_by(PERF_REPORT)
     name = sheet.file_name
     for table in tables:
         name = next((line for line in reversed(table.above) if "-layout" in line), name).lower()
-        _read_table(sheet, table, _plot(sheet, table, name))
-
-
-def _read_table(sheet: Sheet, table: Table, plot: _Plot) -> None:
-    sheet.read_rows(table, lambda line, cells: _rows(line, cells, plot))
+        sheet.read_rows(table, partial(_report_rows, plot=_plot(sheet, table, name)))
 
 
 def _is_value(column: str) -> bool:
@@ -112,7 +113,7 @@ def _head_dim(sheet: Sheet, name: str) -> int:
     return _DEFAULT_HEAD
 
 
-def _rows(line: int, cells: Cells, plot: _Plot) -> list[Row]:
+def _report_rows(line: int, cells: Cells, plot: _Plot) -> list[Row]:
     sizes = {ours: cells.whole(theirs) for theirs, ours in _SIZES.items()}
     head_dim = cells.whole("d_head") if plot.head_dim is None else plot.head_dim
     others = {"head_dim_qk": head_dim, "causal": int(plot.causal), "dtype": plot.dtype}
@@ -128,3 +129,26 @@ def _rows(line: int, cells: Cells, plot: _Plot) -> list[Row]:
             Row(line, problem, backend, time_us, None, plot.variant, tags, suspect=plot.suspect)
         )
     return rows
+
+
+def _read_tune_gemm(sheet: Sheet, tables: list[Table]) -> None:
+    sheet.written_by(TUNE_GEMM.name)
+    backend, dtype = sheet.backend("triton"), sheet.dtype("f16")
+    for table in tables:
+        sheet.read_rows(table, lambda line, cells: [_tune_gemm_row(line, cells, backend, dtype)])
+
+
+def _tune_gemm_row(line: int, cells: Cells, backend: str, dtype: str) -> Row:
+    """Here T is row-major, and N column-major."""
+    trans = cells["trans"].upper()
+    if trans not in ("NN", "NT", "TN", "TT"):
+        raise InputError(f"trans must be NN, NT, TN or TT, not {cells['trans'][:40]!r}.")
+    columns = {name: cells.whole(name) for name in "mnk"}
+    columns |= {"trans_a": int(trans[0] == "N"), "trans_b": int(trans[1] == "N")}
+    problem = make_problem("gemm", {**columns, "dtype": dtype})
+    time_us, tflops = optional_number(cells, "us"), optional_number(cells, "tflops")
+    rounding = rounding_of(cells.get("tflops", ""))
+    return Row(line, problem, backend, time_us, tflops, rounding=rounding)
+
+
+TUNE_GEMM = ToolFormat("triton-tune-gemm", [("us", "trans", "m", "n", "k")], _read_tune_gemm)
