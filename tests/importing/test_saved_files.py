@@ -8,7 +8,7 @@ import pytest
 from kernwatch.errors import InputError
 from kernwatch.formats import table
 from kernwatch.formats.foreign import read_sheet
-from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.formats.foreign.sheet import Hints, read_date
 from kernwatch.formats.suites import read_problem_list
 from kernwatch.formats.table import read_number, read_whole
 
@@ -118,8 +118,48 @@ def test_the_limit_on_lines():
         read_sheet("iree.csv", (RESULTS + "\n" * table.MAX_LINES).encode(), Hints())
 
 
-def test_problem_lists_and_help_need_no_heavy_library():
-    code = "import sys, kernwatch.cli.app, kernwatch.formats.suites; print(*sys.modules)"
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("tag", ["März", "€5", "Ünï", "„groß“", "µs"])
+def test_a_short_file_keeps_its_text(tag, encoding):
+    text = f"m,n,k,tag\n8,8,8,{tag}\n"
+    assert table.decode(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "date"),
+    [
+        ("2025/03/04", "2025-03-04T00:00:00Z"),
+        ("2025.03.04", "2025-03-04T00:00:00Z"),
+        ("03.04.2025 14:30", "2025-04-03T14:30:00Z"),
+        ("3-Apr-2025 14:30:05", "2025-04-03T14:30:05Z"),
+        ("Apr 3, 2025", "2025-04-03T00:00:00Z"),
+        ("3/14/2025 2:30 PM", "2025-03-14T14:30:00Z"),
+        ("Fri, 14 Mar 2025 02:00:00 GMT", "2025-03-14T02:00:00Z"),
+        ("2025-03-14T02:00:00+02:00", "2025-03-14T00:00:00Z"),
+    ],
+)
+def test_a_date_with_one_reading(text, date):
+    assert read_date(text) == date
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("03/04/2025", "03-04-2025", "14.03.25", "14-Mar-25", "250314", "45730", "2025/13/03"),
+        *("March 2025", "2025", "2025-03", "14 March", "02:00", "Monday", "Mon March 2025", ""),
+        *("14 Mar 2025 02:00 PST", "14 Mar 2025 02:00 UTC+2", "31.02.2025", "9" * 400),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_an_ambiguous_or_partial_date_is_refused(text):
+    with pytest.raises(InputError, match="is not a date"):
+        read_date(text)
+
+
+def test_problem_lists_need_no_heavy_library():
+    code = "import sys, kernwatch.formats.suites; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

@@ -1,12 +1,12 @@
 """Tables as people save them. Every reader of CSV goes through here.
 
-The caller says what a header looks like. That finds the delimiter too, and passes over whatever
+The caller says what a header looks like. That finds the delimiter too, and skips whatever
 stands above the table. Only the standard library is used: `kernwatch measure` needs this module.
 """
 
-import codecs
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -104,12 +104,6 @@ _DELIMITERS = (",", ";", "\t", "|", _ALIGNED)
 _TEXT_ABOVE = 1 << 19
 _LONGEST_HEADER = 4096
 _STRAY_QUOTES = 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _SPLIT_NAMES = {"t_a": "ta", "t_b": "tb"}
 # A version or a date in these says nothing of how the file writes its numbers.
 _TEXT_COLUMNS = {
@@ -170,15 +164,12 @@ class Cells(dict[str, str]):
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, and failing those the Western code page of Windows."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    start = data[:200]
-    if encoding == "utf-8" and start.count(0) > len(start) // 3:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    """UTF-8, 16 or 32, else Windows-1252. A statistical guess misreads short files."""
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+        text = data.decode("cp1252" if encoding.startswith("utf-8") else encoding, "replace")
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff")
 
 

@@ -4,9 +4,11 @@ import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
+
+import dateutil.parser
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.table import Cells, Columns, Table
@@ -15,7 +17,7 @@ from kernwatch.model.device import listed_devices
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.problem import Problem
-from kernwatch.model.run import RunData, parse_commit, parse_date
+from kernwatch.model.run import RunData, iso, parse_commit, parse_date
 from kernwatch.ops import make_problem, parse_problem
 
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
@@ -75,8 +77,6 @@ _TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux", "falso"), False),
 }
-# 03/04/2025 is not among these: it is March in some places, and April in others.
-_DAYS = ("%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
 _NO_VALUE = ("", "-", "--", "n/a", "na", "#n/a", "none", "null")
 
 
@@ -88,13 +88,35 @@ def read_truth(text: str, name: str) -> bool:
 
 
 def read_date(text: str) -> str:
+    """ISO 8601, or a date in UTC that has only one reading, as `03/04/2025` does not."""
     try:
         return parse_date(text)
     except InputError:
-        for form in (day + clock for day in _DAYS for clock in ("", " %H:%M", " %H:%M:%S")):
-            with contextlib.suppress(ValueError):
-                return parse_date(datetime.strptime(text, form).isoformat())
+        with contextlib.suppress(ValueError, ArithmeticError):
+            (moment,) = _date_readings(text.strip())
+            if f"{moment.year:04}" in text:
+                return iso(moment)
         raise
+
+
+def _date_readings(text: str) -> set[datetime]:
+    """Two defaults expose a missing part.
+
+    `2025/03/04` is in March, and `03.04.2025` in April; any other order is open.
+    """
+    orders = [False] if text[:4].isdecimal() else [True] if text.count(".") == 2 else [False, True]
+    return {
+        dateutil.parser.parse(text, default=default, dayfirst=day_first, tzinfos=_only_utc)
+        for default in (datetime(2000, 1, 1), datetime(2004, 3, 20))
+        for day_first in orders
+    }
+
+
+def _only_utc(name: str | None, offset: int | None) -> tzinfo:
+    """dateutil would drop a zone that it does not know, and reads UTC+2 as two hours behind."""
+    if offset or name not in (None, "UTC", "GMT"):
+        raise ValueError(name)
+    return UTC
 
 
 def is_absent(text: str) -> bool:
