@@ -12,7 +12,7 @@ from kernwatch.analysis.codegen import FAULTS, explain, explain_group
 from kernwatch.analysis.grid import STATES
 from kernwatch.analysis.machine import MachineMove
 from kernwatch.analysis.pairs import FLAGS, Pairs
-from kernwatch.analysis.titles import overhead_title, size_of
+from kernwatch.analysis.traits import overhead_title, size_of
 from kernwatch.model.alert import VERDICTS
 from kernwatch.model.metric import count_of, format_ratio, format_time
 

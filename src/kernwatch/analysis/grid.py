@@ -13,7 +13,7 @@ import pandas as pd
 
 from kernwatch.analysis.arrays import Array, median
 from kernwatch.analysis.detect import Detection, DetectorSettings, History, detect
-from kernwatch.analysis.titles import Traits
+from kernwatch.analysis.traits import Traits
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.run import FAILURES, STATUSES
 

@@ -8,7 +8,7 @@ import pandas as pd
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.titles import listing
+from kernwatch.analysis.traits import listing
 from kernwatch.model.metric import count_of, format_ratio, format_time
 
 MIN_WITNESSES = 3

@@ -15,10 +15,10 @@ from kernwatch.analysis.gate import Coverage
 from kernwatch.errors import InputError, unknown
 from kernwatch.github import Proposal, is_checked_out
 from kernwatch.history.baselines import match_runs
-from kernwatch.history.earlier_results import load_filled_sides
 from kernwatch.history.lines import load_sides
 from kernwatch.history.results import require_known_names, select_rows, with_problem_keys
 from kernwatch.history.runs import Scope, find_runs, list_runs
+from kernwatch.history.sides import load_filled_sides
 from kernwatch.model.alert import VERDICTS
 from kernwatch.model.metric import count_of
 from kernwatch.model.selection import Selection

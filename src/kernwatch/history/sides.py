@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.bad_base import without_bad_night, without_base_times
+from kernwatch.analysis.earlier_results import without_bad_night, without_base_times
 from kernwatch.analysis.grid import INVALID, OK, SUSPECT, Grid, GridCells, make_grid
 from kernwatch.history.baselines import Match, last_nights
 from kernwatch.history.lines import load_grid
