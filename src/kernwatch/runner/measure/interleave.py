@@ -40,10 +40,10 @@ class Binary:
 class Timed:
     # The latest outcome. Unless its status is `ok`, the binary took no further turns.
     result: Measurement
-    # The versions of what ran it.
-    runtime: dict[str, str] = field(default_factory=dict)
     # By round. A round in which the profiler lost events is missing.
     times_us: dict[int, float] = field(default_factory=dict)
+    # The versions of what ran it.
+    runtime: dict[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -193,7 +193,7 @@ class Interleaver:
         folder = str(binary.root / entry.artifact) if entry.artifact else None
         # A stored result names the runtime that it had then, so the worker is shown no versions.
         done = self._call(key, replace(entry, toolchain={}), "check", folder)
-        return Timed(replace(done, toolchain=entry.toolchain | done.toolchain), done.toolchain)
+        return Timed(replace(done, toolchain=entry.toolchain | done.toolchain), {}, done.toolchain)
 
     def _call(
         self, key: tuple[Path, str, int], entry: Measurement, method: str, *more: object
