@@ -1,4 +1,4 @@
-"""Asking git about a checkout of the project under test."""
+"""Asking git about a checkout."""
 
 import os
 import re
@@ -29,6 +29,7 @@ def run_git(
     may_lack: bool = False,
     given: str = "",
     variables: Mapping[str, str] | None = None,
+    strip: bool = True,
 ) -> str:
     """`may_lack` is for a look-up that finds nothing with status 1, and makes that empty."""
     try:
@@ -43,7 +44,7 @@ def run_git(
     if done.returncode and not (may_lack and done.returncode == 1):
         why = redact(done.stderr.decode(errors="replace").strip()) or f"status {done.returncode}"
         raise InputError(f"`git {arguments[0]}` failed in {repo}: {why}")
-    return os.fsdecode(done.stdout).strip()
+    return os.fsdecode(done.stdout.strip() if strip else done.stdout)
 
 
 def find_commit(repo: Path, name: str) -> str:
@@ -59,7 +60,7 @@ def checkout_commit(repo: Path, name: str) -> str:
         commit = find_commit(repo, name)
     except InputError as error:
         raise InputError(
-            f"{error}\n{repo} is not a git checkout that git will read. Mend that, or give the "
+            f"{error}\n{repo} is not a git checkout that git will read. Fix that, or give the "
             "checkout of the project under test in --repo."
         ) from error
     if not commit:
@@ -107,6 +108,23 @@ def first_parents(repo: Path, commit: str) -> list[str]:
 
 
 def fork_line(repo: Path, base: str, head: str) -> list[str]:
-    """The merge base and its ancestors; empty if the checkout is too shallow to tell."""
+    """The merge base and its ancestors; empty if the checkout is too shallow."""
     fork = merge_base(repo, base, head)
     return first_parents(repo, fork) if fork else []
+
+
+def is_tracked(file: Path) -> bool:
+    return bool(run_git(file.parent, "ls-files", "--", file.name))
+
+
+def changed_since(file: Path, commit: str) -> bool:
+    """Whether the file differs between that commit and HEAD."""
+    arguments = "diff-tree", "--name-only", "-r", commit, "HEAD", "--", file.name
+    return bool(run_git(file.parent, *arguments))
+
+
+def file_at(file: Path, commit: str) -> bytes | None:
+    """None if the commit has no such file."""
+    batch, name = ("cat-file", "--batch", "--follow-symlinks"), f"{commit}:./{file.name}\n"
+    header, _, content = run_git(file.parent, *batch, given=name, strip=False).partition("\n")
+    return os.fsencode(content)[:-1] if header.split()[1:2] == ["blob"] else None

@@ -3,19 +3,18 @@
 import json
 import os
 import re
-import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from kernwatch import paths
-from kernwatch.errors import InputError
+from kernwatch import git, paths
+from kernwatch.errors import InputError, KernwatchError
 from kernwatch.model.run import MAIN_BRANCHES, parse_commit
 
-# What GitHub Actions says of the workflow run that this process is part of.
-
-
+_T = TypeVar("_T")
 _QUEUE_BRANCH = re.compile(r"gh-readonly-queue/(?P<base>.+)/pr-(?P<number>\d+)\b")
+_MAIN_NAMES = ("origin/HEAD", *(f"origin/{name}" for name in MAIN_BRANCHES), *MAIN_BRANCHES)
 
 
 @dataclass(frozen=True)
@@ -93,15 +92,9 @@ def _read_pull_request(payload: Any) -> tuple[str, PullRequest]:
     return parse_commit(head["sha"]), PullRequest(number, branch, base_branch, base_commit)
 
 
-# A change under review, such as a pull request, and a file as it stood before that change.
-
-
-_MAIN_NAMES = ("origin/HEAD", *(f"origin/{name}" for name in MAIN_BRANCHES), *MAIN_BRANCHES)
-
-
 @dataclass(frozen=True)
 class Proposal:
-    """Each side is a name that git may know, or empty."""
+    """A change under review, such as a pull request. Each side is a name for git, or empty."""
 
     base: str
     head: str
@@ -109,7 +102,7 @@ class Proposal:
     def may_have_written(self, file: Path, *, named: bool) -> bool:
         """`file` is in the working directory, or else the user has `named` it."""
         folder = file.parent
-        if named and not _is_tracked(file):
+        if named and not _ask(git.is_tracked, file):
             return False
         if _find(folder, self.head):
             return True
@@ -119,17 +112,13 @@ class Proposal:
 
     def merge_base(self, folder: Path) -> str:
         """The base itself if the history is too shallow; empty if the checkout lacks that too."""
-        base, head = _find(folder, self.base), _find(folder, self.head)
-        return (base and head and _git(folder, "merge-base", base, head).decode().strip()) or base
+        base = _find(folder, self.base)
+        return base and (_ask(git.merge_base, folder, base, self.head) or base)
 
     def read_before(self, file: Path) -> bytes | None:
         """None if the merge base has no such file, or cannot be read."""
-        if not (commit := self.merge_base(file.parent)):
-            return None
-        name = os.fsencode(f"{commit}:./{file.name}\n")
-        answer = _git(file.parent, "cat-file", "--batch", "--follow-symlinks", given=name)
-        header, _, content = answer.partition(b"\n")
-        return content[:-1] if header.split()[1:2] == [b"blob"] else None
+        commit = self.merge_base(file.parent)
+        return _ask(git.file_at, file, commit) if commit else None
 
 
 def of_workflow() -> Proposal | None:
@@ -148,13 +137,12 @@ def of_checkout(file: Path, base: str, head: str) -> Proposal | None:
     `base` and `head` are the sides as the user gave them; a pull request needs neither.
     """
     folder = file.parent
-    if not _is_tracked(file):
+    if not _ask(git.is_tracked, file):
         return None
     under_test = not head or is_checked_out(folder, head)
     for name in (*[base] * under_test, *_MAIN_NAMES):
         if fork := (proposal := Proposal(name, "HEAD")).merge_base(folder):
-            changed = _git(folder, "diff-tree", "--name-only", "-r", fork, "HEAD", "--", file.name)
-            return proposal if changed else None
+            return proposal if _ask(git.changed_since, file, fork) else None
     return Proposal("", "HEAD") if under_test else None
 
 
@@ -162,19 +150,13 @@ def is_checked_out(folder: Path, name: str) -> bool:
     return bool(commit := _find(folder, name)) and commit == _find(folder, "HEAD")
 
 
-def _is_tracked(file: Path) -> bool:
-    return bool(_git(file.parent, "ls-files", "--", file.name))
+def _ask(question: Callable[..., _T], *arguments: object) -> _T | None:
+    """None where there is no git or no checkout."""
+    try:
+        return question(*arguments)
+    except KernwatchError:
+        return None
 
 
 def _find(folder: Path, name: str) -> str:
-    flags = "--verify", "--quiet", "--end-of-options"
-    return name and _git(folder, "rev-parse", *flags, f"{name}^{{commit}}").decode().strip()
-
-
-def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
-    """Empty where there is no git, no checkout or no answer."""
-    try:
-        done = subprocess.run(["git", "-C", folder, *arguments], input=given, capture_output=True)
-    except FileNotFoundError:
-        return b""
-    return b"" if done.returncode else done.stdout
+    return name and (_ask(git.find_commit, folder, name) or "")

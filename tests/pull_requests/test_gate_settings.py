@@ -74,6 +74,12 @@ def test_the_merge_bases_file_counts(cli, checkout, sides, after):
     assert done.out.startswith("9 muted regressions")
 
 
+def test_a_hooks_repository_does_not_replace_the_checkout(cli, checkout, tmp_path, monkeypatch):
+    repo, other = checkout(MUTE, ""), Repository(tmp_path / "other")
+    monkeypatch.setenv("GIT_DIR", str(other.folder / ".git"))
+    assert cli("compare", repo.base, repo.head, "--fail-on-regression").out.startswith("9 muted")
+
+
 def test_the_head_cannot_name_another_store(cli, checkout, sides, db, monkeypatch):
     repo = checkout(f'db = "{db}"', 'db = "forged.duckdb"')
     ingest(Store(repo.folder / "forged.duckdb"), runs(repo.base, repo.head, 1))
