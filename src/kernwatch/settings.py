@@ -1,14 +1,16 @@
 """Lasting settings, from `kernwatch.toml`. Flags and environment variables win over them."""
 
-import math
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
 
 from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
@@ -20,31 +22,75 @@ CLOCKS = get_args(ClockName)
 
 _FILE_NAME = "kernwatch.toml"
 _reviewed = ContextVar[Proposal | None]("reviewed", default=None)
-_PATH_KEYS = ("db", "repo")
+
+
+def _about(description: str, example: str, variable: str = "", **limits: float) -> dict[str, Any]:
+    """For the manual's reference and for errors. `variable` overrides the file."""
+    return {"description": description, "example": example, "variable": variable, "limits": limits}
 
 
 @dataclass(frozen=True)
 class Settings:
-    db: str = ""
-    project: str = ""
-    branch: str = ""
-    repo: str = ""
-    # For GPUs. Empty means the profiler, or a fallback for a backend that it does not see.
-    clock: str = ""
-    url: str = "http://localhost:8501"
-    webhook: str = field(default="", repr=False)
-    # Further variables that workers and compilers get: names, or patterns such as MY_TOOL_*.
-    pass_env: list[str] = field(default_factory=list)
-    # Further names that the dashboard is served under.
-    allowed_hosts: list[str] = field(default_factory=list)
-    # With Streamlit's login, who may triage: addresses, or domains such as @example.com.
-    triage_users: list[str] = field(default_factory=list)
-    # Backend name to toolchain name or path.
-    toolchains: dict[str, str] = field(default_factory=dict)
-    alerts: AlertSettings = field(default_factory=AlertSettings)
+    db: str = field(
+        default="", metadata=_about("The store's file.", '"/srv/store.duckdb"', "KERNWATCH_DB")
+    )
+    project: str = field(default="", metadata=_about("The project under test.", '"iree"'))
+    branch: str = field(default="", metadata=_about("The branch of new runs.", '"main"'))
+    repo: str = field(default="", metadata=_about("A checkout of the project.", '"/srv/iree"'))
+    clock: Literal[ClockName, ""] = field(
+        default="", metadata=_about(f"The clock for GPUs: {', '.join(CLOCKS)}.", '"events"')
+    )
+    url: str = field(
+        default="http://localhost:8501",
+        metadata=_about("How printed links start.", '"https://perf.example.com"', "KERNWATCH_URL"),
+    )
+    webhook: str = field(
+        default="",
+        repr=False,
+        metadata=_about("Where `notify` posts.", '"https://example.com/hook"', "KERNWATCH_WEBHOOK"),
+    )
+    pass_env: list[str] = field(
+        default_factory=list,
+        metadata=_about(
+            "More variables for workers and compilers: names or patterns.",
+            '["MY_TOOL_*"]',
+            "KERNWATCH_PASS_ENV",
+        ),
+    )
+    allowed_hosts: list[str] = field(
+        default_factory=list,
+        metadata=_about(
+            "More host names for the dashboard.", '["*.lab.example.com"]', "KERNWATCH_ALLOWED_HOSTS"
+        ),
+    )
+    triage_users: list[str] = field(
+        default_factory=list,
+        metadata=_about(
+            "The logins that may triage: addresses or domains.",
+            '["@example.com"]',
+            "KERNWATCH_TRIAGE_USERS",
+        ),
+    )
+    toolchains: dict[str, str] = field(
+        default_factory=dict,
+        metadata=_about("Each backend's toolchain, by name or path.", '{ iree = "iree-3.9" }'),
+    )
+    alerts: AlertSettings = field(
+        default_factory=AlertSettings,
+        metadata=_about("What counts as a change.", "{ min_change = 0.02 }"),
+    )
+
+    # Whether they come from `load_settings`.
+    loaded: bool = field(default=False, compare=False)
+    # Says so if the checked-out file is not the one that counts.
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    def reviewing(self, proposal: Proposal) -> "Settings":
+        """The settings that judge `proposal`. Those that were made by hand stay as they are."""
+        return load_settings(proposal) if self.loaded else self
 
     def store_path(self, flag: Path | None = None) -> Path:
-        chosen = flag or os.environ.get("KERNWATCH_DB") or self.db or paths.default_store()
+        chosen = flag or _variable("db") or self.db or paths.default_store()
         return Path(chosen).expanduser().absolute()
 
     @property
@@ -53,65 +99,65 @@ class Settings:
 
     @property
     def base_url(self) -> str:
-        return (os.environ.get("KERNWATCH_URL") or self.url).rstrip("/")
+        return (_variable("url") or self.url).rstrip("/")
 
     @property
     def webhook_url(self) -> str:
-        return (os.environ.get("KERNWATCH_WEBHOOK") or self.webhook).strip()
+        return (_variable("webhook") or self.webhook).strip()
 
     @property
     def passed_names(self) -> list[str]:
-        return _listed("KERNWATCH_PASS_ENV") or self.pass_env
+        return _listed("pass_env") or self.pass_env
 
     @property
     def host_names(self) -> list[str]:
-        return _listed("KERNWATCH_ALLOWED_HOSTS") or self.allowed_hosts
+        return _listed("allowed_hosts") or self.allowed_hosts
 
     @property
     def triagers(self) -> list[str]:
-        return _listed("KERNWATCH_TRIAGE_USERS") or self.triage_users
+        return _listed("triage_users") or self.triage_users
 
 
-def _listed(variable: str) -> list[str]:
-    return os.environ.get(variable, "").replace(",", " ").split()
+# The keys of the file, and of its `[alerts]` table.
+KEYS = {item.name: item.metadata for item in fields(Settings) if item.metadata}
+ALERT_KEYS = {
+    "min_change": _about("The smallest change to report, as a share.", "0.02", ge=0, lt=1),
+    "mute": _about(
+        "Patterns for kernels that raise no alert and fail no gate.", '["torch:conv-*"]'
+    ),
+    "overdue_hours": _about("How long a device may go without a run.", "36", ge=0, lt=1e6),
+    "own_tools": _about("Patterns for tools that the project's commits change.", '["iree-*"]'),
+}
+
+
+def _variable(key: str) -> str:
+    return os.environ.get(KEYS[key]["variable"], "")
+
+
+def _listed(key: str) -> list[str]:
+    return _variable(key).replace(",", " ").split()
 
 
 def load_settings(proposal: Proposal | None = None) -> Settings:
-    """A change under review does not set its own gate: its file counts as at the merge base."""
-    path, content, _ = _find_file(proposal)
-    if path is None:
-        return Settings()
-    try:
-        text = (path.read_bytes() if content is None else content).decode("utf-8-sig")
-        values: dict[str, Any] = tomllib.loads(text)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the settings in {path}: {error}") from error
-    secrecy.hide(str(values.get("webhook", "")))
-    defaults = {item.name: getattr(Settings(), item.name) for item in fields(Settings)}
-    for key, value in values.items():
-        if key not in defaults:
-            raise InputError(f"{path}: {unknown('setting', key, defaults)}")
-        if key == "alerts":
-            values[key] = _alert_settings(value, path)
-        elif isinstance(defaults[key], list):
-            if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
-                raise InputError(f"{path}: {key} must be a list of texts in quotes, not {value!r}.")
-        elif not isinstance(value, type(defaults[key])):
-            kind = "a table" if isinstance(defaults[key], dict) else "text in quotes"
-            raise InputError(f"{path}: {key} must be {kind}, not {value!r}.")
-        if key == "clock" and value not in CLOCKS:
-            raise InputError(f"{path}: {unknown('clock', value, CLOCKS)}")
-        if key in _PATH_KEYS:
-            values[key] = str(path.parent / Path(value).expanduser())
-    for backend, name in values.get("toolchains", {}).items():
-        if "/" in str(name):
-            values["toolchains"][backend] = str(path.parent / Path(name).expanduser())
-    return Settings(**values)
+    """A change under review does not set its own gate: its file counts as at the merge base.
+
+    In a pull request's workflow, that pull request is the change, whatever `proposal` is.
+    """
+    path, content, notes = _find_file(of_workflow() or proposal or _reviewed.get())
+    return replace(_read(path, content) if path else Settings(), loaded=True, notes=notes)
 
 
 def unused_settings(proposal: Proposal | None = None) -> list[str]:
-    """A sentence if the file that is there is not what counts."""
-    return _find_file(proposal)[2]
+    return list(_find_file(of_workflow() or proposal or _reviewed.get())[2])
+
+
+@contextmanager
+def reviewing_checkout(base: str, head: str) -> Iterator[None]:
+    token = _reviewed.set(checkout_proposal(base, head))
+    try:
+        yield
+    finally:
+        _reviewed.reset(token)
 
 
 def checkout_proposal(base: str, head: str) -> Proposal | None:
@@ -122,56 +168,69 @@ def checkout_proposal(base: str, head: str) -> Proposal | None:
     return of_checkout(_local_file(), base, head)
 
 
-@contextmanager
-def reviewing_checkout(base: str, head: str) -> Iterator[None]:
-    """For comparing these sides, since the settings also say which store names their merge base."""
-    token = _reviewed.set(of_checkout(_local_file(), base, head))
+def _read(path: Path, content: bytes | None) -> Settings:
     try:
-        yield
-    finally:
-        _reviewed.reset(token)
+        table = tomllib.loads(
+            (path.read_bytes() if content is None else content).decode("utf-8-sig")
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the settings in {path}: {error}") from error
+    secrecy.hide(str(table.get("webhook", "")))
+    if isinstance(alerts := table.get("alerts"), dict):
+        table["alerts"] = _converted(alerts, AlertSettings, ALERT_KEYS, f"{path}, in [alerts]")
+    values = _converted(table, Settings, KEYS, str(path))
+
+    def beside(name: str) -> str:
+        return str(path.parent / Path(name).expanduser())
+
+    values |= {key: beside(values[key]) for key in ("db", "repo") if key in values}
+    named = values.get("toolchains", {})
+    named |= {backend: beside(name) for backend, name in named.items() if "/" in name}
+    return Settings(**values)
 
 
-def _alert_settings(table: Any, path: Path) -> AlertSettings:
-    if not isinstance(table, dict):
-        raise InputError(f"{path}: alerts must be a table, not {table!r}.")
-    known = [item.name for item in fields(AlertSettings)]
+def _converted(
+    table: dict[str, Any], kind: type, keys: Mapping[str, Mapping[str, Any]], where: str
+) -> dict[str, Any]:
+    """Each value as the type of its field in `kind`."""
+    values = {}
     for key, value in table.items():
-        if key not in known:
-            raise InputError(f"{path}: {unknown('alerts setting', key, known)}")
-        if key == "mute":
-            sound = isinstance(value, list) and all(isinstance(item, str) for item in value)
-            wanted = 'a list of patterns, such as ["torch:conv-*"]'
-        else:
-            limit = 1 if key == "min_change" else math.inf
-            sound = type(value) in (int, float) and 0 <= value < limit
-            wanted = "a share below 1, such as 0.02 for 2%" if limit == 1 else "a number of hours"
-        if not sound:
-            raise InputError(f"{path}: alerts.{key} must be {wanted}, not {value!r}.")
-    values: dict[str, Any] = table | {"mute": tuple(table.get("mute", ()))}
-    return AlertSettings(**values)
+        if key not in keys:
+            nearest = get_close_matches(key, keys) or keys
+            raise InputError(f"{where}: {unknown('setting', key, nearest)}")
+        about = keys[key]
+        wanted = Annotated[kind.__annotations__[key], msgspec.Meta(**about["limits"])]  # type: ignore[name-defined]
+        try:
+            values[key] = msgspec.convert(value, wanted)
+        except msgspec.ValidationError as error:
+            raise InputError(
+                f"{where}: {key} is not valid: {error}. {about['description']} Write it like "
+                f"{key} = {about['example']}."
+            ) from error
+    return values
 
 
 def _local_file() -> Path:
     return Path(os.environ.get("KERNWATCH_CONFIG") or _FILE_NAME).absolute()
 
 
-def _find_file(proposal: Proposal | None) -> tuple[Path | None, bytes | None, list[str]]:
-    """With its content if that comes from git, and the sentences of `unused_settings`."""
+def _find_file(proposal: Proposal | None) -> tuple[Path | None, bytes | None, tuple[str, ...]]:
+    """With its content if that comes from git, and the `notes` of the settings."""
     local, named = _local_file(), bool(os.environ.get("KERNWATCH_CONFIG"))
     folders = [*([paths.ROOT] if paths.IN_CHECKOUT else []), paths.config_folder()]
     others = [] if named else [folder / _FILE_NAME for folder in folders]
-    proposal = of_workflow() or proposal or _reviewed.get()
     if not (proposal and proposal.may_have_written(local, named=named)):
-        return local if named else next(filter(Path.is_file, [local, *others]), None), None, []
-    before, notes = proposal.read_before(local), []
-    if before != (local.read_bytes() if local.is_file() else None):
-        notes = [f"{local.name} counts as it stands at the merge base, not as it is checked out."]
-        if not proposal.merge_base(local.parent):
-            notes = [
-                f"The working directory's {local.name} is ignored, since git cannot read it at the "
-                "merge base. Fetch the base, or keep the file elsewhere, in KERNWATCH_CONFIG."
-            ]
+        return local if named else next(filter(Path.is_file, [local, *others]), None), None, ()
+    before = proposal.read_before(local)
+    if before == (local.read_bytes() if local.is_file() else None):
+        notes: tuple[str, ...] = ()
+    elif proposal.merge_base(local.parent):
+        notes = (f"{local.name} counts as it stands at the merge base, not as it is checked out.",)
+    else:
+        notes = (
+            f"The working directory's {local.name} is ignored, since git cannot read it at the "
+            "merge base. Fetch the base, or keep the file elsewhere, in KERNWATCH_CONFIG.",
+        )
     if before is not None:
         return local, before, notes
     return next((file for file in others if file != local and file.is_file()), None), None, notes

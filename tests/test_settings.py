@@ -1,0 +1,66 @@
+from dataclasses import fields
+
+import pytest
+
+from kernwatch.errors import InputError
+from kernwatch.github import Proposal
+from kernwatch.model.alert import AlertSettings
+from kernwatch.settings import ALERT_KEYS, KEYS, Settings, load_settings
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNWATCH_CONFIG", str(path := tmp_path / "kernwatch.toml"))
+
+    def run(text):
+        path.write_text(text)
+        return load_settings()
+
+    return run
+
+
+def test_every_example_is_valid_and_changes_its_setting(load):
+    assert list(ALERT_KEYS) == [item.name for item in fields(AlertSettings)]
+    for prefix, keys in (("", KEYS), ("alerts.", ALERT_KEYS)):
+        for key, about in keys.items():
+            assert load(f"{prefix}{key} = {about['example']}") != Settings()
+
+
+def test_paths_start_at_the_file_and_lists_of_alerts_can_be_hashed(load, tmp_path):
+    settings = load(
+        '\ufeffdb = "a.duckdb"\ntoolchains = { iree = "./env", wave = "w" }\nalerts.mute = ["a"]'
+    )
+    assert settings.db == str(tmp_path / "a.duckdb")
+    assert settings.toolchains == {"iree": str(tmp_path / "env"), "wave": "w"}
+    assert {settings.alerts} == {AlertSettings(mute=("a",))}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("wehbook = 'x'", "'wehbook'. Choose from: webhook."),
+        ("loaded = true", "Unknown setting 'loaded'"),
+        ("alerts.minchange = 0.1", "Choose from: min_change."),
+        ("alerts = 3", "alerts = { min_change = 0.02 }"),
+        ("alerts.min_change = 1", "min_change = 0.02"),
+        ("alerts.min_change = true", "min_change = 0.02"),
+        ("alerts.overdue_hours = nan", "overdue_hours = 36"),
+        ("alerts.overdue_hours = inf", "overdue_hours = 36"),
+        ("alerts.mute = 'a'", 'mute = ["torch:conv-*"]'),
+        ("pass_env = ['A', 1]", 'pass_env = ["MY_TOOL_*"]'),
+        ("clock = 'wall'", "profiler, events, host"),
+        ("webhook = ['https://example.com/made-up-secret']", "webhook is not valid"),
+        ("webhook = https://example.com/made-up-secret", "line 1"),
+    ],
+)
+def test_a_bad_setting_names_the_file_the_key_and_the_fix(load, tmp_path, text, words):
+    with pytest.raises(InputError) as raised:
+        load(text)
+    message = str(raised.value)
+    assert words in message and str(tmp_path) in message and "made-up-secret" not in message
+
+
+def test_only_loaded_settings_are_read_again_for_a_review(load):
+    loaded, by_hand = load("project = 'old'"), Settings(project="mine")
+    load("project = 'new'")
+    assert [one.reviewing(Proposal("", "")).project for one in (loaded, by_hand)] == ["new", "mine"]
