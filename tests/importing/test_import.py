@@ -3,13 +3,18 @@
 import gzip
 import io
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 
 from kernwatch.errors import InputError
 from kernwatch.formats import sources
+from kernwatch.formats.foreign.sheet import Hints
 from kernwatch.formats.runfile import read_run_file, write_packed
+from kernwatch.settings import Settings
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.importing import Import, import_files
 from kernwatch.workflows.result_files import open_files
 from made_up import gemm, result, run, sha
 
@@ -68,6 +73,21 @@ def test_new_times_for_a_commit_are_a_further_run(load, write, runs):
     load(*files)
     load(*reversed(files))
     assert [r["kernels"] for r in runs()] == [2, 2]
+
+
+def test_a_library_call_returns_what_it_stored_refused_and_doubted(write, db, capsys):
+    file = write("iree.csv", csv(8) + csv(8192, "x", time=1).removeprefix(HEADER))
+    request = Import([str(file)], Hints(commit="ABC1234", device="MI300X"))
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(import_files, request, Context(Settings(), db)).result()
+    (report,), (again,) = first.files, import_files(request, Context(Settings(), db)).files
+    assert (report.stored, again.stored, again.known) == (2, 0, 2)
+    assert report.refused_rows == [("line 4", "m must be a number, not 'x'.")]
+    (suspect,) = report.suspects
+    assert (suspect.problem, suspect.time_us) == (gemm(8192), 1) and "peak" in suspect.reason
+    assert capsys.readouterr() == ("", "")
+    with pytest.raises(InputError, match="refused, and only those"):
+        first.require_success()
 
 
 def test_repeated_rows_are_all_counted(load, write):

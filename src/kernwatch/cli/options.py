@@ -58,7 +58,7 @@ class Selecting:
     """Each may be repeated or comma-separated."""
 
     suite: Annotated[Names, Option(metavar="NAME", help="Only these suites.")] = None
-    op: Annotated[Names, Option(metavar="NAME", help="Only gemm, conv or attention.")] = None
+    op: Annotated[Names, Option(metavar="NAME", help="Only these ops, such as gemm.")] = None
     dtype: Annotated[Names, Option(metavar="TYPE", help="Only these input types.")] = None
     tag: Annotated[Names, Option(metavar="NAME", help="Only problems with these tags.")] = None
     backend: Annotated[Names, Option(metavar="NAME", help="Only these backends.")] = None

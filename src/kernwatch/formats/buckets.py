@@ -1,4 +1,7 @@
-"""Buckets: their URLs, and where the clients of S3 and GCS need more than fsspec."""
+"""Buckets: their URLs, and where the clients of S3 and GCS need more than fsspec.
+
+A password or a signature in a URL must reach neither the screen nor the store.
+"""
 
 import re
 from pathlib import PurePosixPath
@@ -8,14 +11,20 @@ from urllib.parse import unquote
 from kernwatch.errors import InputError, JobError
 from kernwatch.secrecy import hide
 
-# A bucket's URL. A password or a signature in it must reach neither the screen nor the store.
-
-
 # A key may hold a slash. Digits between the colon and a slash are a port.
 _LOGIN = re.compile(
     r"(?<=://)(?:(?P<user>[^/:]*):(?!\d+/)(?P<password>[^@]*(?:@[^/]*)?)|(?P<alone>[^/]*))@"
 )
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_CONTENT_TYPES = {
+    ".csv": "text/csv; charset=utf-8",
+    ".gz": "application/gzip",
+    ".html": "text/html; charset=utf-8",
+    ".json": "application/json",
+    ".png": "image/png",
+}
+# What each protocol's client calls a content type.
+_TYPE_KEYWORDS = {"s3": "ContentType", "gs": "content_type"}
 
 
 def public_address(url: str) -> str:
@@ -28,7 +37,7 @@ def user_in(url: str) -> str:
 
 
 def require_client(url: str) -> None:
-    """That fsspec can open such a URL here. Nothing is sent."""
+    """Checks that fsspec can open such a URL here. Nothing is sent."""
     from fsspec import get_filesystem_class
 
     login, shown = _LOGIN.search(url), public_address(url)
@@ -54,20 +63,6 @@ def require_client(url: str) -> None:
             raise JobError(f"Cannot open {shown}: a package is missing. {fix}.") from None
     if re.search("[/?#]", password):
         raise InputError(f"In the password for {shown}, write / as %2F, ? as %3F and # as %23.")
-
-
-# Where the clients of S3 and GCS need more than fsspec's plain calls.
-
-
-_CONTENT_TYPES = {
-    ".csv": "text/csv; charset=utf-8",
-    ".gz": "application/gzip",
-    ".html": "text/html; charset=utf-8",
-    ".json": "application/json",
-    ".png": "image/png",
-}
-# What each protocol's client calls a content type.
-_TYPE_KEYWORDS = {"s3": "ContentType", "gs": "content_type"}
 
 
 def list_objects(system: Any, folder: str) -> dict[str, dict[str, Any]]:

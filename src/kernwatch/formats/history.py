@@ -22,7 +22,7 @@ def read_history(path: Path) -> pd.DataFrame:
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file {path}. Give a CSV with series, position and value.")
     try:
-        if (saved := _as_people_save(path)) is not None:
+        if (saved := _read_irregular(path)) is not None:
             return saved
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
@@ -51,7 +51,7 @@ def _is_header(columns: Columns) -> bool:
     return _NEEDED.issubset(columns)
 
 
-def _as_people_save(path: Path) -> pd.DataFrame | None:
+def _read_irregular(path: Path) -> pd.DataFrame | None:
     """None for a plain CSV, which pandas reads far faster, and for one with no such header."""
     if not path.is_file():
         return None  # A pipe can be read only once.

@@ -2,7 +2,7 @@
 
 Runs of one commit may share a folder, and so may other tools' files. So every file's name carries
 a mark of its run and of how far that run had got. Two machines never write to one name unless they
-hold the same results, and a listing alone tells an import what is new, or half uploaded.
+hold the same results, and a listing alone shows an import what is new, or half uploaded.
 """
 
 import hashlib
@@ -34,14 +34,18 @@ from kernwatch.model.run import RunData
 from kernwatch.paths import require_writable
 from kernwatch.secrecy import redact
 
-# The folders that `publish` writes: their names, and the manifest that says an upload is whole.
-
-
 FORMAT = 1
 MANIFEST, RUN_FILE = "manifest.json", "run.jsonl.gz"
 _MARKED = re.compile(
     r"(?P<what>.*?)\.(?P<mark>[\w-]*\.kw-[0-9a-f]{6}-(?P<state>[0-9a-f]{12}))\.(?P<end>.*)"
 )
+# Each request gets this long, and a second more for each so many bytes.
+PATIENCE_SECONDS = 60.0
+_SLOWEST_BYTES_A_SECOND = 50_000
+_TRIES = 3
+_KINDS = "Give a folder, s3://BUCKET/PATH or gs://BUCKET/PATH."
+
+T = TypeVar("T")
 
 
 class NotWholeError(KernwatchError):
@@ -181,18 +185,6 @@ def _base_name(file: File) -> str:
     return file.name.rpartition("/")[2]
 
 
-# Sending a run's files to a folder or a bucket.
-
-
-T = TypeVar("T")
-
-# Each request gets this long, and a second more for each so many bytes.
-PATIENCE_SECONDS = 60.0
-_SLOWEST_BYTES_A_SECOND = 50_000
-_TRIES = 3
-_KINDS = "Give a folder, s3://BUCKET/PATH or gs://BUCKET/PATH."
-
-
 class Destination:
     """Making one checks the URL, and sends nothing."""
 
@@ -215,7 +207,7 @@ class Destination:
         self.key = digest(self.shown.removeprefix("file://"), user_in(url))
 
     def require_writable(self) -> None:
-        """Only a folder can be asked without the network."""
+        """Only a folder can be checked without the network."""
         if "://" not in self._url:
             try:
                 require_writable(Path(self._url, MANIFEST))
@@ -234,13 +226,16 @@ class Destination:
         return False
 
     def send(self, place: Place, files: Mapping[str, bytes]) -> None:
-        """It looks at what arrived: another machine may have been sending the same run."""
+        """Reads the upload back, since another machine may have been sending the same run.
+
+        If one of its files is missing or truncated, all are sent again.
+        """
         system, folder = self._system, self._path(place)
         if not system.async_impl:  # A bucket has no folders, and s3fs would make a missing bucket.
-            self._ask(partial(system.makedirs, folder, exist_ok=True))
+            self._request(partial(system.makedirs, folder, exist_ok=True))
         for _ in range(_TRIES):
             for name, data in place.with_manifest(files).items():
-                self._ask(partial(put_object, system, f"{folder}/{name}", data), len(data))
+                self._request(partial(put_object, system, f"{folder}/{name}", data), len(data))
             if self.has(place):
                 with suppress(JobError):  # The login may not be allowed to delete.
                     self._remove_earlier(place)
@@ -256,18 +251,18 @@ class Destination:
                 earlier = True
             if earlier and upload.mark != place.mark:
                 for file in upload.files.values():
-                    self._ask(partial(self._system.rm_file, file.path))
+                    self._request(partial(self._system.rm_file, file.path))
 
     def _uploads(self, place: Place) -> list[Upload]:
         system, folder = self._system, self._path(place)
         system.invalidate_cache()
-        found = self._ask(partial(list_objects, system, folder))
+        found = self._request(partial(list_objects, system, folder))
         sizes = {path: info.get("size") or 0 for path, info in found.items()}
         files = (File(p, p, size, partial(self._fetch, p, size)) for p, size in sizes.items())
         return split_uploads(files)[0]
 
     def _fetch(self, path: str, size: int) -> io.BytesIO:
-        return io.BytesIO(self._ask(partial(self._system.cat_file, path), size))
+        return io.BytesIO(self._request(partial(self._system.cat_file, path), size))
 
     def _path(self, place: Place) -> str:
         return f"{self._opened[1].rstrip('/')}/{place.folder}"
@@ -280,16 +275,16 @@ class Destination:
     def _opened(self) -> tuple[Any, str]:
         from fsspec.core import url_to_fs
 
-        system, root = self._ask(partial(url_to_fs, self._url, skip_instance_cache=True))
+        system, root = self._request(partial(url_to_fs, self._url, skip_instance_cache=True))
         return system, root
 
-    def _ask(self, request: Callable[[], T], size: int = 0) -> T:
+    def _request(self, call: Callable[[], T], size: int = 0) -> T:
         """In a thread that can be left behind: not every client, or mount, has a time limit."""
         answer: Future[T] = Future()
 
         def work() -> None:
             try:
-                answer.set_result(request())
+                answer.set_result(call())
             except Exception as error:  # Each bucket's client has errors of its own.
                 answer.set_exception(error)
 

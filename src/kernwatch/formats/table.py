@@ -18,8 +18,6 @@ from itertools import compress, islice
 from kernwatch.errors import InputError
 
 # Numbers as people and spreadsheets write them: `1,024`, `16.000000`, `1.234,5`, `2 048`.
-
-
 _OTHER = {".": ",", ",": "."}
 _LONGEST = 60
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|[+-]?(nan|inf|infinity)", re.A | re.I)
@@ -218,7 +216,7 @@ def _first_header(lines: list[str], is_header: IsHeader) -> tuple[int, str] | No
 def _completed(tables: list[Table], lines: list[str]) -> list[Table]:
     mark = decimal_mark(_values(tables))
     delimiter = tables[0].delimiter
-    # Only where commas part the cells, or none is seen, is a point the decimal mark by default.
+    # Only where commas separate the cells, or none is seen, is a point the decimal mark by default.
     if mark is None and delimiter != ";":
         mark = "." if delimiter == "," or not any("," in c for c in _values(tables)) else None
     previous = 0

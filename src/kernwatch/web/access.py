@@ -1,7 +1,7 @@
 """The names that the dashboard answers to, and who may change the store over HTTP.
 
 By DNS rebinding, any web page can point its own name at this server and read the answers. Its
-requests still carry that name.
+requests still carry that name. Everyone who can reach the pages may read them.
 """
 
 import functools
@@ -32,6 +32,9 @@ from kernwatch.web.markup import muted, show
 _HOST = re.compile(r"(?:([\w.-]+?)\.?|\[([\da-f:.]+)\])(?::\d+)?", re.ASCII)
 _EVERY_INTERFACE = (None, "", "0.0.0.0", "::")
 _SETTINGS_KEY = "kernwatch.settings"
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+# Microsoft Entra has a claim of its own for it.
+_VERIFIED_CLAIMS = ("email_verified", "xms_edov")
 
 
 class HostCheck:
@@ -128,14 +131,6 @@ def _ip_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return ipaddress.ip_address(name)
     except ValueError:
         return None
-
-
-# Who may change the store over HTTP. Everyone who can reach the pages may read them.
-
-
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
-# Microsoft Entra has a claim of its own for it.
-_VERIFIED_CLAIMS = ("email_verified", "xms_edov")
 
 
 def stay_inside() -> None:

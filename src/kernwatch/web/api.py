@@ -42,6 +42,10 @@ from kernwatch.workflows.importing import Import, import_files
 
 _FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
+MAX_BYTES = 64 << 20
+_GZIP = b"\x1f\x8b"
+_REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
+_log = logging.getLogger(__name__)
 
 
 class Question(NamedTuple):
@@ -106,11 +110,6 @@ QUESTIONS = {
     "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind")),
     "health": Question(_health),
 }
-
-
-MAX_BYTES = 64 << 20
-_GZIP = b"\x1f\x8b"
-_REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
 
 
 def _require_token(request: Request) -> None:
@@ -179,7 +178,6 @@ _UPLOAD = "runs"
 _THREADS = {name: CapacityLimiter(4) for name in QUESTIONS} | {_UPLOAD: CapacityLimiter(1)}
 # A sound question about something that the store does not have.
 _ABSENT = re.compile(r"Unknown (commit|alert|project|branch|device|variant)|There is no ")
-_log = logging.getLogger(__name__)
 
 
 def routes() -> list[Route]:

@@ -250,7 +250,7 @@ class _NewUploads:
 
     @cached_property
     def _known(self) -> tuple[Parts, set[str]]:
-        """A run is published whole, or shard by shard. Any other mix costs a look at a manifest."""
+        """A run is published whole, or shard by shard. Any other mix needs its manifest read."""
         runs = stored_parts(self.store).values() if self.store else ()
         parts = {name: progress for run in runs for name, progress in run.items()}
         return parts, {*map(state_of, runs), *(state_of({name: parts[name]}) for name in parts)}

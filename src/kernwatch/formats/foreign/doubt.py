@@ -114,7 +114,7 @@ def _result(row: Row, clock: str) -> Measurement:
 
 
 def _joined(repeats: list[Row], clock: str) -> Measurement:
-    """The median of the sound repeats. A wrong output in any repeat makes the kernel wrong."""
+    """The median, less suspect repeats. A wrong output in any repeat makes the kernel wrong."""
     timed = [row for row in repeats if row.status == "ok"]
     wrong = [row for row in repeats if row.status == "wrong"]
     counted = wrong or [row for row in timed if not row.suspect] or timed or repeats
