@@ -16,15 +16,16 @@ from kernwatch.backends.registry import backend_classes
 from kernwatch.formats.suites import suite_problems
 from kernwatch.model.device import missing_type
 from kernwatch.model.run import Measurement
+from kernwatch.ops.checking import Check
 from kernwatch.runner.measure import bench, gpus, host
-from kernwatch.runner.measure.check import Check, Checker, make_inputs
+from kernwatch.runner.measure.check import Checker
 
 
 class NoChecker:
     alternates = True
 
     def __init__(self, problem, device, seed) -> None:
-        self.inputs = make_inputs(problem, device, seed)
+        self.inputs = problem.make_inputs(device, seed)
 
     def record(self, output) -> None:
         pass

@@ -33,7 +33,6 @@ from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement, RunData
 from kernwatch.ops import kernel_of
 from kernwatch.runner.job import read_folder
-from kernwatch.runner.measure.check import make_inputs
 from kernwatch.runner.measure.clocks import Call, open_card
 from kernwatch.runner.measure.gpus import list_gpus
 
@@ -63,7 +62,7 @@ def spinners(data: RunData) -> list[Call]:
 
 def loaded(results: list[Measurement], root: Path, card: Card) -> Iterator[Call]:
     for result in results:
-        inputs = make_inputs(kernel_of(result).problem, card.torch_device, seed=0)
+        inputs = kernel_of(result).problem.make_inputs(card.torch_device, seed=0)
         torch.cuda.synchronize()
         built = root / result.artifact if result.artifact else None
         call = get_backend(result.backend).load(kernel_of(result), inputs, card, built).call

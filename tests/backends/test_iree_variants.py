@@ -14,7 +14,7 @@ from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree import IreeBackend
 from kernwatch.model.kernel import parse_variant, variant_name
 from kernwatch.ops import parse_problem
-from kernwatch.runner.measure.check import check_output, make_inputs
+from kernwatch.runner.measure.check import Checker
 
 HALF = "gemm-512x256x2048-nn-f16-f32-f32"
 SINGLE = "gemm-512x256x256-nn-f32-f32-f32"
@@ -34,9 +34,11 @@ def build(tmp_path):
 
 def run(problem_id, variant, folder):
     problem = parse_problem(problem_id)
-    inputs = make_inputs(problem, "cpu", seed=1)
+    checker = Checker(problem, "cpu", seed=1)
+    inputs = checker.inputs
     launch = IREE.load(Kernel(problem, "iree", variant), inputs, CPU, folder)
-    return check_output(problem, inputs, launch.output(launch.call()))
+    checker.record(launch.output(launch.call()))
+    return checker.verdict()
 
 
 def listing(folder):

@@ -8,7 +8,7 @@ import torch
 from torch.backends import cuda
 
 from kernwatch import paths
-from kernwatch.backends.base import Unsupported
+from kernwatch.backends import Unsupported
 from kernwatch.backends.torch import TorchBackend
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import RunWriter

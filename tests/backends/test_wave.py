@@ -21,12 +21,12 @@ from kernwatch import paths
 from kernwatch.backends import Card, Kernel, Launch, Unsupported
 from kernwatch.backends.iree import runtime
 from kernwatch.backends.iree.compiler import SOURCE_FILE
-from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.backends.wave import WaveBackend
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.kernel import parse_variant, variant_name
 from kernwatch.ops import parse_problem
-from kernwatch.runner.measure.check import check_output, make_inputs
+from kernwatch.ops.checking import torch_dtype
+from kernwatch.runner.measure.check import Checker
 from kernwatch.runner.toolchains import Toolchains
 
 WAVE = WaveBackend()
@@ -151,7 +151,7 @@ class Workgroup:
                 shape, dtype = re.search(r"to memref<([\dx]+)x(\w+)", rest).groups()
                 sizes = [int(size) for size in shape.split("x")]
                 strides = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
-                return args[0][args[1][0, 0] :: DTYPES[dtype].size], strides
+                return args[0][args[1][0, 0] :: DTYPES[dtype].bits // 8], strides
         if op == "store":
             args = [*args[1:], args[0]]
         (cells, strides), *others = args
@@ -254,13 +254,15 @@ def built(tmp_path_factory):
 
 def run(problem_id, variant, folder):
     problem = parse_problem(problem_id)
-    inputs = make_inputs(problem, "cpu", seed=1)
+    checker = Checker(problem, "cpu", seed=1)
+    inputs = checker.inputs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "load_module", interpret_module)
         launch = WAVE.load(
             Kernel(problem, "wave", variant), inputs, Card("mi300x", "gfx942"), folder
         )
-    return check_output(problem, inputs, launch.output(launch.call())).reason, launch.note
+    checker.record(launch.output(launch.call()))
+    return checker.verdict().reason, launch.note
 
 
 @pytest.mark.parametrize(("problem", "variant", "target"), CASES)

@@ -18,7 +18,7 @@ from kernwatch.backends.triton.plan import make_plan
 from kernwatch.backends.triton.runtime import all_tensors
 from kernwatch.model.kernel import Kernel
 from kernwatch.ops import parse_problem
-from kernwatch.runner.measure.check import check_output, make_inputs
+from kernwatch.runner.measure.check import Checker
 
 FLOATS = {
     "fp32": torch.float32,
@@ -60,13 +60,15 @@ def mend_interpreter():
 def verdict(problem_id, variant, target, wide=None):
     problem = parse_problem(problem_id)
     plan = make_plan(Kernel(problem, "triton", variant), target)
-    inputs = make_inputs(problem, "cpu", seed=1)
+    checker = Checker(problem, "cpu", seed=1)
+    inputs = checker.inputs
     tensors = all_tensors(plan, inputs)
     for step in plan.steps:
         function = getattr(kernel_module(problem.op), step.function)
         constants = step.constants | ({"WIDE": True} if wide else {})
         function[(step.programs,)](*(tensors[index] for index in step.tensors), **constants)
-    return vars(check_output(problem, inputs, tensors[-1]))
+    checker.record(tensors[-1])
+    return vars(checker.verdict())
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from kernwatch.backends.triton import TritonBackend
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.ops import parse_problem
-from kernwatch.runner.measure.check import make_inputs
 
 STREAM = 77
 
@@ -46,7 +45,7 @@ def install_driver(vendor, scratch):
 
 def main(target, problem_id, folder, scratch):
     card, problem = Card("fake", target), parse_problem(problem_id)
-    inputs = make_inputs(problem, "cpu", seed=1)
+    inputs = problem.make_inputs("cpu", seed=1)
     install_driver(card.vendor, Path(scratch))
     launch = TritonBackend().load(Kernel(problem, "triton"), inputs, card, Path(folder))
     launch.call()

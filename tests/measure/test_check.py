@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernwatch.backends.torch.ops import torch_dtype
-from kernwatch.ops import parse_problem
-from kernwatch.runner.measure import check
-from kernwatch.runner.measure.check import Checker, check_output, make_inputs
+from kernwatch.ops import checking, parse_problem
+from kernwatch.ops.checking import torch_dtype
+from kernwatch.runner.measure.check import Checker
 
 
 def gemm(problem, a, b):
@@ -37,11 +36,12 @@ RIGHT = {"gemm": gemm, "conv": conv, "attention": attention}
 
 def verdict(problem_id, kernel=None):
     problem = parse_problem(problem_id)
-    inputs = make_inputs(problem, "cpu", seed=1)
+    checker = Checker(problem, "cpu", seed=1)
     wide = torch.float64 if problem.dtype == "i8" else torch.float32
-    output = (kernel or RIGHT[problem.op])(problem, *(tensor.to(wide) for tensor in inputs))
+    output = (kernel or RIGHT[problem.op])(problem, *(tensor.to(wide) for tensor in checker.inputs))
     output = output.long() if problem.dtype == "i8" else output
-    return check_output(problem, inputs, output.to(torch_dtype(problem.output.dtype)))
+    checker.record(output.to(torch_dtype(problem.output.dtype)))
+    return checker.verdict()
 
 
 TYPES = ["f32-f32-f32", "f16-f32-f16", "bf16-f32-bf16", "i8-i32-i8", "f8E4M3FNUZ-f32-f16"]
@@ -115,7 +115,7 @@ IN_MANY_BLOCKS = [
 
 @pytest.mark.parametrize("problem_id", IN_MANY_BLOCKS)
 def test_one_wrong_value_is_found_wherever_it_is(problem_id, monkeypatch):
-    monkeypatch.setattr(check, "_CHUNK", 1000)
+    monkeypatch.setattr(checking, "CHUNK", 1000)
     assert verdict(problem_id).reason is None
     shape, chooser = parse_problem(problem_id).output.shape, random.Random(0)
     places = [[0] * len(shape), [size - 1 for size in shape]]
@@ -193,7 +193,7 @@ def test_one_nan_is_caught_wherever_it_is():
 
 def test_inputs_are_random_and_follow_their_seed():
     problem = parse_problem("gemm-64x64x64-nn-f16-f32-f16")
-    first, again, other = (make_inputs(problem, "cpu", seed)[0] for seed in (1, 1, 2))
+    first, again, other = (problem.make_inputs("cpu", seed)[0] for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert 0.9 < first.float().std() < 1.1

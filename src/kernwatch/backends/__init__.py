@@ -1,9 +1,10 @@
 """The public interface for backends. See docs/extending.md."""
 
-from kernwatch.backends.base import Backend, BuildError, Code, Launch, Source, Unsupported
+from kernwatch.backends.base import Backend, BuildError, Code, Source
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.ops import Attention, Conv, Gemm
+from kernwatch.model.metric import Metric
+from kernwatch.ops import Attention, Conv, Gemm, Launch, Unsupported
 
 __all__ = [
     "Attention",
@@ -15,6 +16,7 @@ __all__ = [
     "Gemm",
     "Kernel",
     "Launch",
+    "Metric",
     "Source",
     "Unsupported",
 ]

@@ -4,11 +4,12 @@ import gzip
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from kernwatch.backends.base import Code
+from kernwatch.backends import Code
 from kernwatch.model.device import LDS_GRANULARITY, occupancy, vendor_of
 from kernwatch.model.kernel import digest
 
@@ -130,7 +131,7 @@ def keep(
 
 def with_stats(code: Code, more: Stats) -> Code:
     """Add what only the backend knows. CPU code has no statistics, and gets none."""
-    return Code(code.hash, code.stats and code.stats | more)
+    return replace(code, stats=code.stats and code.stats | more)
 
 
 def write_compressed(path: Path, content: bytes) -> None:

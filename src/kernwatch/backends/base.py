@@ -1,21 +1,20 @@
 """What a backend is. The harness owns inputs, checking, the clock and the cache."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.model.device import VENDORS, Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.ops import OPS
+from kernwatch.model.metric import Metric
+from kernwatch.ops import Launch, Problem, Unsupported
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-class Unsupported(Exception):
-    """The backend cannot express this kernel here. The message becomes the stored reason."""
 
 
 class BuildError(Exception):
@@ -40,27 +39,27 @@ class Code:
 
     hash: str
     stats: dict[str, Any] | None = None
+    # Values for the backend's `metrics`. They are cached with the build.
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A kernel that is ready to run on its inputs."""
-
-    # Runs the kernel once. Work that is not on torch's stream must be done when it returns.
-    call: Callable[[], Any]
-    # Turns what `call` returned into the output tensor. Never timed.
-    output: Callable[[Any], "Tensor"] = lambda result: result
-    note: str | None = None
+class BadMetric(Exception):
+    """A backend gave a value that cannot be stored."""
 
 
 class Backend(ABC):
     """One implementer of kernels.
 
-    The class attributes and `environment` are read in the main process, so a backend's module
-    imports torch or a compiler only inside the other methods, which run in a worker.
+    The main process reads the class attributes and calls `environment` and `export`. So a backend's
+    module imports torch or a compiler only inside the methods that build and run, in a worker.
     """
 
-    ops: ClassVar[Sequence[str]] = OPS
+    # This default never grows: a backend gets only the ops that it was written for.
+    ops: ClassVar[Sequence[str]] = ("gemm", "conv", "attention")
+    # For each op, the parameters that it handles among those that an id spells as `name=value`.
+    op_params: ClassVar[Mapping[str, Sequence[str]]] = {}
+    # The numbers besides the time that its `Code` and `Launch` may give.
+    metrics: ClassVar[Sequence[Metric]] = ()
     vendors: ClassVar[Sequence[str]] = VENDORS
     # The keys that a variant may set; `flags` admits extra compiler flags.
     variant_keys: ClassVar[Sequence[str]] = ()
@@ -69,6 +68,9 @@ class Backend(ABC):
     requirements: ClassVar[Sequence[str]] = ()
     # False if torch's events cannot bracket the backend's work.
     on_torch_stream: ClassVar[bool] = True
+    # For code that NVIDIA's driver compiles when it is loaded: a class, as `module:Class`, that
+    # takes a card and has `load(folder)`. It is run side by side before any timing.
+    preloader: ClassVar[str | None] = None
     # True if `runtime_versions` changes whenever its kernels can, and so proves equal code.
     is_library: ClassVar[bool] = False
 
@@ -76,6 +78,18 @@ class Backend(ABC):
         """A subclass has code of its own, which its parent's versions do not cover."""
         super().__init_subclass__(**options)
         cls.is_library = vars(cls).get("is_library", False)
+
+    def has_op(self, op: str) -> bool:
+        return op in self.ops
+
+    def unhandled_params(self, problem: Problem) -> list[str]:
+        """Those that the problem sets and this backend would ignore."""
+        handled = self.op_params.get(problem.op, ())
+        return [name for name in problem.named_params if name not in handled]
+
+    def versions_prove_code(self, problem: Problem) -> bool:
+        """Whether equal `runtime_versions` mean equal code for this problem."""
+        return self.is_library
 
     def environment(self, target: str) -> dict[str, str]:
         """Variables that must be set before the worker starts."""
@@ -97,6 +111,9 @@ class Backend(ABC):
         """Build into `folder`, without a GPU. The folder may be moved to another machine."""
         raise Unsupported("this backend has a source but no compile method")
 
+    def export(self, folder: Path) -> None:  # noqa: B027
+        """Make a built folder's copy of a build fit for the backend's own tools."""
+
     def release(self, card: Card) -> None:  # noqa: B027
         """Give back device memory that is kept outside torch. Called after each kernel."""
 
@@ -105,3 +122,13 @@ class Backend(ABC):
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None
     ) -> Launch:
         """Bind a kernel to inputs shaped as `kernel.problem.inputs`. `folder` holds its build."""
+
+
+def checked_metrics(backend: Backend, values: Mapping[str, Any]) -> dict[str, float]:
+    declared = {metric.name for metric in backend.metrics}
+    for name, value in values.items():
+        if name not in declared:
+            raise BadMetric(f"the metric {name!r} is not declared; add it to the backend's metrics")
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise BadMetric(f"the metric {name} is {value!r:.40}; give a finite number, or none")
+    return {name: float(value) for name, value in values.items()}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from kernwatch.backends.base import Launch, Unsupported
-from kernwatch.backends.torch import TorchBackend
+from kernwatch.backends import Launch, Unsupported
+from kernwatch.backends.torch import ThroughTorch
 from kernwatch.model.device import Card
 from kernwatch.model.dtypes import FP8
 from kernwatch.model.kernel import Kernel
@@ -16,9 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class _Blas(TorchBackend):
+class _Blas(ThroughTorch):
     ops = ("gemm",)
-    variant_keys = ()
     # torch's name for the library: on ROCm "cublas" is rocBLAS and "cublaslt" hipBLASLt.
     library: ClassVar[str]
 

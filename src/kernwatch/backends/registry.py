@@ -1,11 +1,15 @@
 """Finding backends: the built-in ones and those of the `kernwatch.backends` entry point."""
 
 import pkgutil
+import re
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 
-from kernwatch.backends.base import Backend
+from kernwatch.backends import Backend
 from kernwatch.errors import JobError, unknown
+from kernwatch.model.metric import Metric
+from kernwatch.ops.registry import NAME_PATTERN
 
 _BUILT_IN = {
     "iree": "kernwatch.backends.iree:IreeBackend",
@@ -48,6 +52,31 @@ def get_backend(name: str) -> Backend:
 def instantiate(spec: str) -> Backend:
     try:
         backend: Backend = pkgutil.resolve_name(spec)()
+        _require_sound_metrics(backend)
     except Exception as error:
         raise JobError(f"Cannot load the backend {spec}: {error}. Repair its package.") from error
     return backend
+
+
+def _require_sound_metrics(backend: Backend) -> None:
+    taken = {"time", "time_us"}
+    for metric in backend.metrics:
+        if not isinstance(metric, Metric) or not re.fullmatch(NAME_PATTERN, metric.name):
+            raise ValueError(f"{metric!r} is no Metric named with lower-case letters, digits and _")
+        if metric.name in taken:
+            raise ValueError(f"the metric name {metric.name} is taken")
+        taken.add(metric.name)
+
+
+def declared_metrics(backends: Iterable[str]) -> list[Metric]:
+    """What the results of these backends may carry. One name has one meaning."""
+    found: dict[str, tuple[Metric, str]] = {}
+    for name in sorted(set(backends)):
+        for metric in get_backend(name).metrics:
+            first, other = found.setdefault(metric.name, (metric, name))
+            if first != metric:
+                raise JobError(
+                    f"The backends {other} and {name} declare the metric {metric.name} "
+                    "differently. Rename one, or choose one of them with --backend."
+                )
+    return [metric for metric, _ in found.values()]

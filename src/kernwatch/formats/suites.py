@@ -1,24 +1,26 @@
-"""Lists of problems: the built-in suites, and users' own files."""
+"""Lists of problems: the ops' own suites, and users' files.
+
+A file is a CSV with the suites' columns, or Wave's `test_param.json`.
+"""
 
 import json
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernwatch import paths
-from kernwatch.errors import InputError, InputWarning, unknown
+from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError, unknown
 from kernwatch.formats.csv_writer import unguarded
 from kernwatch.formats.table import Cells, Columns, decode, mark_among_whole, read_tables
 from kernwatch.model.dtypes import parse_dtype
-from kernwatch.model.problem import Problem
+from kernwatch.model.problem import Param
 from kernwatch.model.selection import Selection
-from kernwatch.ops import OP_COLUMNS, TEXT_COLUMNS, make_problem, parse_problem
-
-# Lists of problems: a CSV with the suites' columns, or Wave's `test_param.json`.
-
+from kernwatch.ops import Problem, built_in_ops, get_op, make_problem, parse_problem, plugin_faults
+from kernwatch.ops.base import ParamRule, param_rules
+from kernwatch.ops.registry import working_ops
 
 MAX_BYTES = 16 << 20
 _TAG_COLUMNS = ("tags", "tag")
@@ -28,9 +30,7 @@ _LABELS = (
     *(*_READ, "flops", "bytes", "index", "id", "name", "label", "model", "layer", "source"),
     *("description", "note", "notes", "comment", "comments", "remark", "remarks"),
 )
-_TELLING_COLUMN = {"k": "gemm", "h_in": "conv", "seq_q": "attention"}
-SHAPE_COLUMNS = {name for names in OP_COLUMNS.values() for name in names}
-_WHICH_OP = "Give m, n and k for a GEMM, h_in for a conv, or seq_q for attention."
+SHAPE_COLUMNS = {name for op in built_in_ops().values() for name in param_rules(op)}
 _WAVE_GEMM = {"trans_b": 1, "out_dtype": "f32"}
 _WAVE_TESTS: dict[str, tuple[str, tuple[str, ...], dict[str, Any]]] = {
     "test_gemm": ("gemm", ("m", "n", "k"), _WAVE_GEMM),
@@ -46,27 +46,41 @@ class Listed(NamedTuple):
 
 
 def read_problem_list(path: Path) -> list[Listed]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{path} is over the limit of 16 MiB for a list of problems.")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    text = decode(data)
+    text = _read_text(path)
+    _warn(plugin_faults())
     rows = _read_wave(text, path) if text.lstrip().startswith("{") else _read_csv(text, path)
     if not rows:
-        raise InputError(f"{path} lists no GEMM, conv or attention problem.")
+        raise InputError(f"{path} lists no problem.")
     return rows
 
 
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of 16 MiB for a list of problems.")
+    return decode(data)
+
+
+def shape_columns() -> set[str]:
+    """The parameters of every installed op."""
+    return {name for op in working_ops().values() for name in param_rules(op)}
+
+
 def names_problems(columns: Columns) -> bool:
-    return "problem" in columns or len(SHAPE_COLUMNS.intersection(columns)) > 1
+    if "problem" in columns or len(shape_columns().intersection(columns)) > 1:
+        return True
+    return any({*columns} >= _required(op) > set() for op in working_ops().values())
 
 
 def problem_of(cells: Cells) -> Problem:
     """From an id, from its columns, or from both if they agree. Other columns are passed over."""
-    given = {name: _value(cells, name) for name in cells if name in SHAPE_COLUMNS}
+    op = _op(cells)
+    rules = _built_in_rules() | param_rules(op)
+    given = {name: _value(cells, rules[name]) for name in cells if name in rules}
     if "problem" in cells:
         problem = parse_problem(cells["problem"])
         stated_op = {"op": cells["op"].lower()} if "op" in cells else {}
@@ -74,10 +88,8 @@ def problem_of(cells: Cells) -> Problem:
             if getattr(problem, name, None) != value:
                 raise InputError(f"{name} is {value}, which does not fit the id {problem.id}.")
         return problem
-    op = _op(cells)
-    if strange := [name for name in given if name not in OP_COLUMNS[op]]:
-        raise unknown(f"{op} column", strange[0], OP_COLUMNS[op])
-    return make_problem(op, given)
+    _require_params(op, given)
+    return make_problem(op.op, given)
 
 
 def tags_of(cells: Cells) -> tuple[str, ...]:
@@ -101,65 +113,106 @@ def _as_typed(tag: object) -> str:
     return unicodedata.normalize("NFC", text).replace("\0", "").strip()
 
 
-def _op(cells: Cells) -> str:
-    told = (op for column, op in _TELLING_COLUMN.items() if column in cells)
-    op = cells.get("op", "").lower() or next(told, None)
-    if op not in OP_COLUMNS:
-        raise InputError(_WHICH_OP)
-    return op
+@cache
+def _built_in_rules() -> dict[str, ParamRule]:
+    """A size in a row of another op is refused. A plug-in must not change how a file is read."""
+    return {name: rule for op in built_in_ops().values() for name, rule in param_rules(op).items()}
 
 
-def _value(cells: Cells, name: str) -> int | str:
-    text = cells[name].lower()
-    if name in TEXT_COLUMNS:
-        return text if name == "layout" else parse_dtype(text)
-    return int(text == "true") if text in ("true", "false") else cells.whole(name)
+def _required(op: type[Problem]) -> set[str]:
+    return {name for name, rule in param_rules(op).items() if rule.required}
 
 
-def _read_csv(text: str, path: Path) -> list[Listed]:
+def _require_params(op: type[Problem], names: Iterable[str]) -> None:
+    if strange := [name for name in names if name not in param_rules(op)]:
+        raise unknown(f"{op.op} column", strange[0], param_rules(op))
+
+
+def _op(cells: Cells) -> type[Problem]:
+    if "problem" in cells:
+        return type(parse_problem(cells["problem"]))
+    if "op" in cells:
+        return get_op(cells["op"].lower())
+    keyed = [op for op in built_in_ops().values() if op.key_param in cells]
+    if keyed and _required(keyed[0]).issubset(cells):
+        return keyed[0]
+    fitting = [op for op in working_ops().values() if {*cells} >= _required(op) > set()]
+    if len(fitting) > 1:
+        names = " and ".join(op.op for op in fitting)
+        raise InputError(f"These columns fit the ops {names}. Add a column op that names one.")
+    if not fitting + keyed:
+        raise InputError(_which_op())
+    return (fitting + keyed)[0]
+
+
+def _which_op() -> str:
+    needs = (
+        f"{', '.join(name for name in param_rules(op) if name in _required(op))} for {op.op}"
+        for op in working_ops().values()
+        if _required(op)
+    )
+    return f"Give the columns {'; '.join(needs)}."
+
+
+def _value(cells: Cells, rule: ParamRule) -> Param:
+    text = cells[rule.name]
+    if rule.is_dtype:
+        return parse_dtype(text.lower())
+    if rule.kind is str:
+        return next((word for word in rule.choices if word.lower() == text.lower()), text)
+    if rule.kind is float:
+        return cells.number(rule.name)
+    switch = {"true": 1, "false": 0}.get(text.lower())
+    return cells.whole(rule.name) if switch is None else switch
+
+
+def _read_csv(text: str, path: Path, op: type[Problem] | None = None) -> list[Listed]:
     """One bad row stops the list: a suite that silently lacks a shape would be worse."""
     rows, place = [], str(path)
     unread: dict[str, None] = {}
     try:
         tables = read_tables(text, _is_header)
         if not tables and text.strip():
-            raise InputError(f"No line is a header. {_WHICH_OP}")
+            raise InputError(f"No line is a header. {_which_op()}")
         for table in tables:
             table.mark = table.mark or mark_among_whole(c for _, row in table.rows for c in row)
             for line, cells in table.rows:
                 place = f"{path}, line {line}"
                 table.require_width(cells)
-                rows.append(_listed(table.named(cells)))
+                named = table.named(cells)
+                if op:
+                    named.setdefault("op", op.op)
+                rows.append(_listed(named))
                 unread |= dict.fromkeys(_unread(table.columns, cells, rows[-1].problem))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
     if unread:
-        told = f"{path}: These columns are not read: {', '.join(unread)}. Labels go into `tags`."
-        warnings.warn(told, InputWarning, stacklevel=1)
+        _warn([f"{path}: These columns are not read: {', '.join(unread)}. Labels go into `tags`."])
     return rows
 
 
 def _is_header(columns: Columns) -> bool:
     """Stricter than `names_problems`, so that a title such as `Problem list` is not taken."""
-    known = sum(name in SHAPE_COLUMNS or name in _LABELS for name in columns)
+    known = sum(map({*shape_columns(), *_LABELS}.__contains__, columns))
     return names_problems(columns) and 2 * known > sum(map(bool, columns))
 
 
 def _listed(cells: Cells) -> Listed:
     if next(iter(cells.values()), "").lower() in ("total", "sum"):
         raise InputError("This row adds up the others, and is no problem. Delete it.")
-    for name in cells:
-        if name and name not in _LABELS and name not in SHAPE_COLUMNS:
-            raise unknown(f"{_op(cells)} column", name, OP_COLUMNS[_op(cells)])
+    # Beside an id, another op's column may repeat what the id implies, such as conv's acc_dtype.
+    implied = {"dtype", *_built_in_rules()} if "problem" in cells else set()
+    _require_params(_op(cells), (name for name in cells if name not in {"", *_LABELS, *implied}))
     return Listed(problem_of(cells), cells.get("suite", ""), tags_of(cells))
 
 
 def _unread(columns: Columns, cells: list[str], problem: Problem) -> Iterator[str]:
     """The columns in which a row says more than its problem, suite and tags do."""
     derived = {"flops": str(problem.flops), "bytes": str(problem.bytes)}
+    read = {*_built_in_rules(), *problem.params, *_READ}
     first: dict[str, str] = {}
     for number, (name, text) in enumerate(zip(columns, map(str.strip, cells), strict=True), 1):
-        if text and (name in SHAPE_COLUMNS or name in _READ):
+        if text and name in read:
             if first.setdefault(name, text) != text:
                 raise InputError(
                     f"There are two columns {name}, with {first[name]!r} and {text!r}. Keep one."
@@ -185,12 +238,17 @@ def _read_wave(text: str, path: Path) -> list[Listed]:
     except (ValueError, RecursionError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
     if others:
-        told = f"{path}: These are no GEMM or attention tests, and are not read: "
-        warnings.warn(f"{told}{', '.join(others)}.", InputWarning, stacklevel=1)
+        unread = ", ".join(others)
+        _warn([f"{path}: These are no GEMM or attention tests, and are not read: {unread}."])
     return rows
 
 
-# The built-in suites, and the problems that a selection picks.
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, InputWarning, stacklevel=1)
+
+
+# The suites, and the problems that a selection picks.
 
 
 # Problems in their listed order, each once, with its tags.
@@ -202,22 +260,51 @@ QUICK = "quick"
 
 
 @cache
-def _built_in() -> list[Listed]:
-    files = [paths.KERNELS / "suites" / f"{op}.csv" for op in ("gemm", "conv", "attention")]
-    return [row for file in files for row in read_problem_list(file)]
+def _own_problems(op: type[Problem]) -> list[Listed]:
+    """A row that names no suite is in one that is named after its op."""
+    shapes = paths.KERNELS / "suites" / f"{op.op}.csv" if op.op in built_in_ops() else op.shapes
+    try:
+        if isinstance(shapes, Path):
+            rows = _read_csv(_read_text(shapes), shapes, op)
+        else:
+            rows = [_own_problem(op, shape) for shape in shapes]
+    except (InputError, TypeError, ValueError) as error:
+        raise JobError(f"Cannot read the shapes of the op {op.op}: {error}") from error
+    return [row._replace(suite=row.suite or op.op) for row in rows]
+
+
+def _own_problem(op: type[Problem], shape: Mapping[str, Param]) -> Listed:
+    params = dict(shape)
+    suite, tag = (str(params.pop(label, "")) for label in ("suite", "tag"))
+    _require_params(op, params)
+    return Listed(make_problem(op.op, params), suite, (tag,) if tag else ())
+
+
+def _suite_rows() -> list[Listed]:
+    """A plug-in that cannot give its problems is left out, with a warning."""
+    rows, faults = [], plugin_faults()
+    for name, op in working_ops().items():
+        try:
+            rows += _own_problems(op)
+        except KernwatchError as error:
+            if name in built_in_ops():
+                raise
+            faults.append(str(error))
+    _warn(faults)
+    return rows
 
 
 def suite_names() -> list[str]:
-    return [*dict.fromkeys(row.suite for row in _built_in()), NIGHTLY]
+    return list(dict.fromkeys([*(row.suite for row in _suite_rows()), NIGHTLY]))
 
 
 def suite_problems(names: Iterable[str]) -> Problems:
-    wanted = set(names)
-    if missing := sorted(wanted.difference(suite_names())):
-        raise unknown("suite", missing[0], suite_names())
+    wanted, known = set(names), suite_names()
+    if missing := sorted(wanted.difference(known)):
+        raise unknown("suite", missing[0], known)
     if NIGHTLY in wanted:
-        wanted |= set(suite_names()) - {QUICK}
-    return _merge(row for row in _built_in() if row.suite in wanted)
+        wanted |= set(known) - {QUICK}
+    return _merge(row for row in _suite_rows() if row.suite in wanted)
 
 
 def named_problems(selection: Selection) -> Problems | None:
@@ -235,13 +322,20 @@ def named_problems(selection: Selection) -> Problems | None:
 
 def select_problems(selection: Selection, default_suite: str) -> Problems:
     """At least one problem, or an error that says which filter left none."""
+    ops = [get_op(name) for name in selection.op]
+    named = [parse_problem(problem) for problem in selection.problem]
     problems = named_problems(selection)
-    if problems is None and selection.problem:
+    if problems is None and named:
         # An id spells its problem, which need not be in any suite.
-        tags = _merge(_built_in())
-        problems = {p: tags.get(p, ()) for p in map(parse_problem, selection.problem)}
+        tags = _merge(_suite_rows())
+        problems = {problem: tags.get(problem, ()) for problem in named}
     elif problems is None:
         problems = suite_problems([default_suite])
+        # An op that was asked for, and that this suite lacks, brings its own problems.
+        for op in [op for op in ops if op not in map(type, problems)]:
+            if not (own := _own_problems(op)):
+                raise InputError(f"{op.op} lists no shapes. Give --problem ID or --problems FILE.")
+            problems |= _merge(own)
     known_tags = {tag for tags in problems.values() for tag in tags}
     if missing := [tag for tag in selection.tag if tag not in known_tags]:
         raise unknown("tag", missing[0], known_tags)

@@ -12,9 +12,6 @@ from kernwatch import paths
 from kernwatch.errors import InputError
 from kernwatch.model.dtypes import FP8
 
-# Devices, and the targets that code is built for.
-
-
 VENDORS = ("cpu", "nvidia", "amd")
 # Taken without asking a compiler.
 KNOWN_TARGETS = (

@@ -7,22 +7,22 @@ from kernwatch.errors import unknown
 
 @dataclass(frozen=True)
 class DType:
-    size: int
+    bits: int
     torch_name: str
     # The largest relative error of rounding to this type; 0 for integers.
     roundoff: float
 
 
 DTYPES = {
-    "f32": DType(4, "float32", 2**-24),
-    "f16": DType(2, "float16", 2**-11),
-    "bf16": DType(2, "bfloat16", 2**-8),
-    "f8E4M3FNUZ": DType(1, "float8_e4m3fnuz", 2**-4),
-    "f8E4M3FN": DType(1, "float8_e4m3fn", 2**-4),
-    "f8E5M2FNUZ": DType(1, "float8_e5m2fnuz", 2**-3),
-    "f8E5M2": DType(1, "float8_e5m2", 2**-3),
-    "i8": DType(1, "int8", 0),
-    "i32": DType(4, "int32", 0),
+    "f32": DType(32, "float32", 2**-24),
+    "f16": DType(16, "float16", 2**-11),
+    "bf16": DType(16, "bfloat16", 2**-8),
+    "f8E4M3FNUZ": DType(8, "float8_e4m3fnuz", 2**-4),
+    "f8E4M3FN": DType(8, "float8_e4m3fn", 2**-4),
+    "f8E5M2FNUZ": DType(8, "float8_e5m2fnuz", 2**-3),
+    "f8E5M2": DType(8, "float8_e5m2", 2**-3),
+    "i8": DType(8, "int8", 0),
+    "i32": DType(32, "int32", 0),
 }
 FP8 = tuple(name for name in DTYPES if name.startswith("f8"))
 

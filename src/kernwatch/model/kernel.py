@@ -6,13 +6,12 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.model.problem import Problem
 
-# Kernels: a problem on one backend and variant.
-
+if TYPE_CHECKING:
+    from kernwatch.ops import Problem
 
 DEFAULT_VARIANT = "default"
 
@@ -31,7 +30,7 @@ class KernelKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    problem: Problem
+    problem: "Problem"
     backend: str
     variant: str = DEFAULT_VARIANT
     tags: tuple[str, ...] = field(default=(), compare=False)
@@ -87,15 +86,9 @@ def usual_name(variant: str) -> str:
     return variant_name(parse_variant(variant)) if "=" in variant else variant
 
 
-# The one hash behind cache keys, fingerprints and code hashes.
-
-
 def digest(*parts: object) -> str:
-    """A stable hash of JSON-like values, as 32 hex digits."""
+    """The one hash of cache keys, fingerprints and code: 32 hex digits, from JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-# Which of a result's versions can move its time while its binary stays the same.
 
 
 _COMPILER = "iree-compiler"
@@ -103,7 +96,10 @@ _DRIVER = "driver"
 
 
 def runtime_of(versions: Mapping[str, str]) -> dict[str, str]:
-    """All but the machine's driver and IREE's compiler. Triton, for one, also launches kernels."""
+    """The versions that can move a time while its binary stays the same.
+
+    That is all but the machine's driver and IREE's compiler: Triton also launches kernels.
+    """
     return {
         name: version
         for name, version in versions.items()

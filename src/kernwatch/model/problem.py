@@ -1,11 +1,13 @@
-"""Problems: an op with its sizes, layouts and types. Every tensor is row-major."""
+"""Problems as plain data. Their code is in `kernwatch.ops`."""
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernwatch.model.dtypes import DTYPES
+
+if TYPE_CHECKING:
+    from kernwatch.ops import Problem as Problem
 
 Param = int | float | str
 
@@ -33,51 +35,10 @@ class TensorSpec(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].size
+        return (math.prod(self.shape) * DTYPES[self.dtype].bits + 7) // 8
 
 
-class Problem(ABC):
-    """What `Gemm`, `Conv` and `Attention` share. An instance is always valid."""
-
-    op: ClassVar[str]
-    dtype: str
-
-    @property
-    @abstractmethod
-    def id(self) -> str:
-        """A readable name from which `parse_problem` gives this problem back."""
-
-    @property
-    @abstractmethod
-    def inputs(self) -> tuple[TensorSpec, ...]: ...
-
-    @property
-    @abstractmethod
-    def output(self) -> TensorSpec: ...
-
-    @property
-    @abstractmethod
-    def flops(self) -> int: ...
-
-    @property
-    def bytes(self) -> int:
-        """Every input read once and the output written once."""
-        return sum(tensor.bytes for tensor in (*self.inputs, self.output))
-
-    @property
-    def params(self) -> dict[str, Param]:
-        return {item.name: getattr(self, item.name) for item in fields(self)}  # type: ignore[arg-type]
-
-    def record(self) -> ProblemRecord:
-        return ProblemRecord(
-            id=self.id,
-            op=self.op,
-            family=self.op,
-            params=self.params,
-            dtype=self.dtype,
-            flops=self.flops,
-            bytes=self.bytes,
-        )
-
-    def columns(self) -> dict[str, Any]:
-        return self.record().columns()
+def __getattr__(name: str) -> Any:
+    if name != "Problem":
+        raise AttributeError(name)
+    return __import__("kernwatch.ops", fromlist=[name]).Problem

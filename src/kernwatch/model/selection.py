@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kernwatch.errors import unknown
 from kernwatch.model.dtypes import FP8, parse_dtype
-from kernwatch.model.problem import Problem
-from kernwatch.ops import OPS, parse_problem
+from kernwatch.model.problem import ProblemRecord
+
+if TYPE_CHECKING:
+    from kernwatch.ops import Problem
 
 
 @dataclass(frozen=True)
@@ -25,22 +27,20 @@ class Selection:
 
     @classmethod
     def parse(cls, problems: Path | None = None, **given: Iterable[str] | None) -> "Selection":
-        """From flags or URL parameters, each repeated or comma-separated."""
+        """From flags or URL parameters, each repeated or comma-separated.
+
+        Ops and ids are taken as given, since a store may hold an op that is not installed.
+        """
         values = {name: _split(texts or ()) for name, texts in given.items()}
         values["op"] = tuple(op.lower() for op in values.get("op", ()))
-        for op in values["op"]:
-            if op not in OPS:
-                raise unknown("op", op, OPS)
         values["dtype"] = tuple(
             dtype
             for text in values.get("dtype", ())
             for dtype in (FP8 if text.lower() in ("fp8", "f8") else [parse_dtype(text)])
         )
-        for problem in values.get("problem", ()):
-            parse_problem(problem)
         return cls(problems=problems, **values)
 
-    def admits(self, problem: Problem, tags: Iterable[str]) -> bool:
+    def admits(self, problem: "Problem | ProblemRecord", tags: Iterable[str]) -> bool:
         return (
             (not self.op or problem.op in self.op)
             and (not self.dtype or problem.dtype in self.dtype)

@@ -1,15 +1,15 @@
 """IREE: linalg MLIR compiled for llvm-cpu, CUDA or HIP."""
 
+import gzip
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from kernwatch.backends.base import Backend, Code, Launch, Source
+from kernwatch.backends import Backend, Code, Launch, Source
 from kernwatch.backends.iree import compiler, mlir, tuning
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
-from kernwatch.ops import Attention, Conv, Gemm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,9 +26,12 @@ def why_not_timed(runtime_version: str, card: Card) -> str | None:
 
 
 class IreeBackend(Backend):
+    ops: ClassVar[Sequence[str]] = tuple(mlir.LOWERINGS)
+    op_params: ClassVar[Mapping[str, Sequence[str]]] = mlir.OP_PARAMS
     variant_keys: ClassVar[Sequence[str]] = (*tuning.KEYS, "flags")
     module = "iree.runtime"
     on_torch_stream = False
+    preloader = "kernwatch.backends.iree.device:Preloader"
 
     def compiler_versions(self) -> dict[str, str]:
         return compiler.compiler_versions()
@@ -39,14 +42,7 @@ class IreeBackend(Backend):
     def source(self, kernel: Kernel, target: str) -> Source:
         if tuning.is_tuned(kernel):
             return tuning.source(kernel, target)
-        problem = kernel.problem
-        if isinstance(problem, Gemm):
-            text = mlir.gemm(problem)
-        elif isinstance(problem, Conv):
-            text = mlir.conv(problem)
-        else:
-            assert isinstance(problem, Attention)
-            text = mlir.attention(problem)
+        text = mlir.LOWERINGS[kernel.problem.op](kernel.problem)
         return Source(text, [*compiler.target_flags(target), *kernel.flags])
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
@@ -61,6 +57,12 @@ class IreeBackend(Backend):
 
         assert folder is not None
         return load_module(folder, "main", inputs, mlir.signature(kernel.problem), card)
+
+    def export(self, folder: Path) -> None:
+        """So that `iree-run-module` can run it too."""
+        if (packed := folder / compiler.PACKED_MODULE_FILE).exists():
+            (folder / compiler.MODULE_FILE).write_bytes(gzip.decompress(packed.read_bytes()))
+            packed.unlink()
 
     def release(self, card: Card) -> None:
         # The HIP allocator keeps every size that it has served, which over a night fills the card.

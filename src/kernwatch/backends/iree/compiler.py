@@ -12,15 +12,11 @@ from importlib import metadata
 from math import prod
 from pathlib import Path
 
-from kernwatch.backends import assembly
+from kernwatch.backends import BuildError, Code, assembly
 from kernwatch.backends.assembly import Stats
-from kernwatch.backends.base import BuildError, Code
 from kernwatch.errors import JobError
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import digest
-
-# Reading the IR that `iree-compile` dumps, in the syntax of any release.
-
 
 _COMMAND = r"hal\.(?:command_buffer|device\.queue)\.(dispatch|fill|copy)(.*)"
 _SUMS = re.compile(r'"reduction"|linalg\.(?:conv|\w*mat(?:mul|vec)|vecmat)|_ext\.\w*attention')

@@ -1,19 +1,20 @@
 """Filling the templates in `kernels/mlir/` for a problem."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from string import Template
+from typing import Any
 
 from kernwatch import paths
 from kernwatch.model.dtypes import DTYPES, is_integer
-from kernwatch.model.problem import Problem, TensorSpec
-from kernwatch.ops import Attention, Conv, Gemm
+from kernwatch.model.problem import TensorSpec
+from kernwatch.ops import Attention, Conv, Gemm, Problem
 
 
 def signature(problem: Problem) -> tuple[TensorSpec, ...]:
-    """The inputs and then the output as the MLIR sees them: the same bytes, in fewer dimensions."""
-    tensors = (*problem.inputs, problem.output)
+    """The inputs and then the outputs as the MLIR has them: the same bytes, in fewer axes."""
+    tensors = (*problem.inputs, *problem.outputs)
     if isinstance(problem, Gemm) and problem.batch == 1:
         return tuple(TensorSpec(shape[1:], dtype) for shape, dtype in tensors)
     if isinstance(problem, Attention):
@@ -133,6 +134,12 @@ def attention(problem: Attention) -> str:
     )
 
 
+# The ops that IREE has.
+LOWERINGS: dict[str, Callable[[Any], str]] = {"gemm": gemm, "conv": conv, "attention": attention}
+# The backend's `op_params`: a lowering that handles a parameter outside its op's stem lists it.
+OP_PARAMS: dict[str, Sequence[str]] = {}
+
+
 @cache
 def _template(name: str) -> Template:
     return Template((paths.KERNELS / "mlir" / f"{name}.mlir").read_text(encoding="utf-8"))
@@ -168,5 +175,5 @@ def _finish(acc: str, out: str) -> str:
     if is_integer(acc):
         convert = "trunci"
     else:
-        convert = "extf" if DTYPES[out].size > DTYPES[acc].size else "truncf"
+        convert = "extf" if DTYPES[out].bits > DTYPES[acc].bits else "truncf"
     return f"%result = arith.{convert} %sum : !acc to !out\n  return %result : !out"

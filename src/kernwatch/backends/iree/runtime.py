@@ -8,12 +8,12 @@ import iree.runtime as rt
 import torch
 from torch import Tensor
 
-from kernwatch.backends.base import Launch, Unsupported
+from kernwatch.backends import Launch, Unsupported
 from kernwatch.backends.iree import IreeBackend, why_not_timed
 from kernwatch.backends.iree.device import open_device, open_module
-from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.model.device import Card
 from kernwatch.model.problem import TensorSpec
+from kernwatch.ops.checking import torch_dtype
 
 _ELEMENT_TYPES = {
     "f32": "FLOAT_32",
@@ -35,28 +35,32 @@ def load_module(
     signature: Sequence[TensorSpec],
     card: Card,
 ) -> Launch:
-    """`signature` describes each argument and then the result. A call returns when it is done."""
+    """`signature` describes each argument and then each result. A call waits for its work."""
     if reason := why_not_timed(IreeBackend().runtime_versions()["iree-runtime"], card):
         raise Unsupported(reason)
     _, device = open_device(card)
     context, module = open_module(folder, card)
     entry = module.lookup_function(function)
     inputs = rt.VmVariantList(len(arguments))
-    for tensor, (shape, dtype) in zip(arguments, signature[:-1], strict=True):
+    for tensor, (shape, dtype) in zip(arguments, signature[: len(arguments)], strict=True):
         element_type = getattr(rt.HalElementType, _ELEMENT_TYPES[dtype], None)
         if element_type is None:
             raise Unsupported(f"this release of IREE's Python runtime has no {dtype}")
         inputs.push_ref(rt.HalBufferView(_share(device, tensor), list(shape), element_type))
 
+    results = signature[len(arguments) :]
+
     def call() -> Any:
-        outputs = rt.VmVariantList(1)
+        outputs = rt.VmVariantList(len(results))
         context.invoke(entry, inputs, outputs)
         return outputs
 
-    def output(outputs: Any) -> Tensor:
-        raw = _copy_out(device, outputs.get_as_object(0, rt.HalBufferView).get_buffer(), card)
-        result = signature[-1]
-        return raw[: result.bytes].view(torch_dtype(result.dtype))
+    def output(outputs: Any) -> Tensor | list[Tensor]:
+        tensors = []
+        for at, result in enumerate(results):
+            raw = _copy_out(device, outputs.get_as_object(at, rt.HalBufferView).get_buffer(), card)
+            tensors.append(raw[: result.bytes].view(torch_dtype(result.dtype)))
+        return tensors if len(tensors) > 1 else tensors[0]
 
     return Launch(call, output)
 

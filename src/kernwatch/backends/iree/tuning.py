@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from kernwatch.backends.base import BuildError, Code, Source, Unsupported
+from kernwatch.backends import BuildError, Code, Source, Unsupported
 from kernwatch.backends.iree import compiler, mlir
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.kernel import Kernel, variant_name
@@ -192,7 +192,7 @@ def _compilation_info(
     _require_multiple(shape, tile, f"the tile {_by(tile)} does not divide {_by(shape)}")
     choices = _choices(target, problem.dtype, problem.acc_dtype)
     m, n, k = tile
-    if (needed := (m + n) * k * DTYPES[problem.dtype].size) > choices.shared_bytes:
+    if (needed := (m + n) * k * DTYPES[problem.dtype].bits // 8) > choices.shared_bytes:
         raise Unsupported(
             f"the tile needs {needed:,} bytes of shared memory, and IREE allows "
             f"{choices.shared_bytes:,} on {target}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernwatch import paths
-from kernwatch.backends.base import Backend, Code, Launch, Source
+from kernwatch.backends import Backend, Code, Launch, Source
 from kernwatch.backends.triton import compiler, launcher_tools
 from kernwatch.backends.triton.plan import TritonPlan, make_plan
 from kernwatch.backends.triton.tuning import VARIANT_KEYS

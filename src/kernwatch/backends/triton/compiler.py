@@ -17,9 +17,8 @@ from typing import Any
 from packaging.version import Version
 
 from kernwatch import paths
-from kernwatch.backends import assembly
+from kernwatch.backends import BuildError, Code, Unsupported, assembly
 from kernwatch.backends.assembly import Stats
-from kernwatch.backends.base import BuildError, Code, Unsupported
 from kernwatch.backends.triton import tuning
 from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass
 
-from kernwatch.backends.base import Unsupported
+from kernwatch.backends import Unsupported
 from kernwatch.backends.triton import tuning
 from kernwatch.backends.triton.tuning import TritonSettings, ceil_div
 from kernwatch.model.device import missing_type, vendor_of

@@ -11,15 +11,15 @@ import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from kernwatch.backends.base import Launch
+from kernwatch.backends import Launch
 from kernwatch.backends.hip_library import require_one_hip_library
-from kernwatch.backends.torch.ops import torch_dtype
 from kernwatch.backends.triton.compiler import PLAN_FILE, VERSION_FILE, pointer_types, step_files
 from kernwatch.backends.triton.launcher_tools import missing_tools
 from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.problem import TensorSpec
+from kernwatch.ops.checking import torch_dtype
 
 
 def load_build(folder: Path, inputs: Sequence[Tensor], card: Card) -> Launch:

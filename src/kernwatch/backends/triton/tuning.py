@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernwatch.backends.base import Unsupported
+from kernwatch.backends import Unsupported
 from kernwatch.model.device import vendor_of
 from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.ops import Attention, Gemm
@@ -61,7 +61,7 @@ def padded(size: int, least: int = 16) -> int:
 
 def least_depth(dtype: str) -> int:
     """The shortest sum that a matrix instruction takes."""
-    return 32 if DTYPES[dtype].size == 1 else 16
+    return 32 if DTYPES[dtype].bits == 8 else 16
 
 
 def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> TritonSettings:
@@ -73,7 +73,7 @@ def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> Trit
         split_k = _slices(_tile_count(problem, tile), problem.k, target)
     m, n, k = tile
     named.setdefault("split_k", split_k)
-    stage_bytes = (m + n) * k * DTYPES[problem.dtype].size
+    stage_bytes = (m + n) * k * DTYPES[problem.dtype].bits // 8
     # Half of the memory for a smaller tile, so that two programs share a multiprocessor.
     large = m * n * (2 if problem.dtype in (*FP8, "f32") else 1) > 128 * 128
     room = shared_memory_limit(target) // (1 if large else 2)
@@ -83,7 +83,7 @@ def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> Trit
 
 
 def _gemm_tile(problem: Gemm, target: str) -> tuple[int, ...]:
-    size = DTYPES[problem.dtype].size
+    size = DTYPES[problem.dtype].bits // 8
     row_lengths = [spec.shape[-1] * size for spec in problem.inputs if spec.shape[-1] > 16]
     # These hold operands in registers: rows that cannot be copied in 16 bytes, and f32.
     hungry = any(length % 16 for length in row_lengths) or problem.dtype == "f32"
@@ -136,7 +136,7 @@ def attention_settings(
         if "tile" not in params and max(qk, v) <= 128:
             chosen["waves_per_eu"] = 2
     else:
-        room = shared_memory_limit(target) // DTYPES[problem.dtype].size - m * qk
+        room = 8 * shared_memory_limit(target) // DTYPES[problem.dtype].bits - m * qk
         chosen = {"stages": max(1, min(3, room // (n * (qk + v)))), "warps": 8 if m >= 128 else 4}
     return _checked(TritonSettings((m, n), **chosen | named), problem.seq_kv, target)
 
@@ -147,7 +147,7 @@ def padded_heads(problem: Attention) -> tuple[int, int]:
 
 
 def _attention_tile(problem: Attention, target: str) -> tuple[int, int]:
-    size, head = DTYPES[problem.dtype].size, max(padded_heads(problem))
+    size, head = DTYPES[problem.dtype].bits // 8, max(padded_heads(problem))
     roomy = shared_memory_limit(target) > 200 * 1024
     if problem.dtype == "f32":
         return 32, 16

@@ -5,15 +5,15 @@ import json
 import os
 import runpy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch import paths
+from kernwatch.backends import BuildError, Code, Launch, Source, Unsupported
 from kernwatch.backends.assembly import with_stats
-from kernwatch.backends.base import BuildError, Code, Launch, Source, Unsupported
 from kernwatch.backends.iree import IreeBackend, compiler
 from kernwatch.backends.wave import plan as entry
 from kernwatch.backends.wave.plan import plan, schedule
@@ -36,6 +36,8 @@ _SWITCHES = ("WAVE_EMULATE_CEILDIV", "WAVE_USE_AFFINE_EXPR", "WAVE_USE_SCHED_BAR
 
 
 class WaveBackend(IreeBackend):
+    ops = ("gemm", "conv", "attention")
+    op_params: ClassVar[Mapping[str, Sequence[str]]] = {}
     vendors = ("amd",)
     variant_keys = ("schedule", "mfma", "tile", "flags")
     module = "wave_lang"

@@ -7,12 +7,12 @@ form of the IREE backend's: inputs in, a fresh result out.
 from dataclasses import dataclass
 from typing import Any
 
-from kernwatch.backends.base import Unsupported
+from kernwatch.backends import Unsupported
 from kernwatch.backends.iree.tuning import sizes
 from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.problem import Problem, TensorSpec
-from kernwatch.ops import Attention, Conv, Gemm
+from kernwatch.model.problem import TensorSpec
+from kernwatch.ops import Attention, Conv, Gemm, Problem
 
 # Which Wave kernel computes a problem, and with what settings. Needs no Wave.
 

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch import paths
+from kernwatch.backends import BuildError, Source, Unsupported
 from kernwatch.backends.assembly import write_compressed
-from kernwatch.backends.base import BuildError, Source, Unsupported
+from kernwatch.backends.base import checked_metrics
 from kernwatch.backends.registry import instantiate
 from kernwatch.model.kernel import Kernel, digest
 from kernwatch.model.run import Measurement
@@ -27,15 +28,14 @@ from kernwatch.runner.measure import host
 from kernwatch.runner.worker import added_to_this_worker, describe, shorten, shorten_reason
 from kernwatch.secrecy import redact
 
-# The build cache.
-
-
 MAX_BYTES = 10 << 30
 # Raise this when an entry's files, code hash or statistics change.
 _LAYOUT = 3
 OUTCOME_FILE = "outcome.json"
 # The source and the flags, as the backend gave them.
 RECIPE_FILE = "recipe.json.gz"
+# The metrics that the backend declared when it was built, if any.
+_METRICS_FILE = "declared-metrics.txt"
 _DAY = 86400
 
 # An entry's files, by their paths within it.
@@ -117,7 +117,11 @@ def put_in_place(scratch: Path, folder: Path) -> None:
 
 def with_outcome(result: Measurement, outcome: dict[str, Any], folder: Path) -> Measurement:
     result = replace(result, **outcome)
-    return replace(result, artifact=folder.name if result.status == "built" else None)
+    if result.status != "built":
+        return replace(result, artifact=None)
+    return replace(
+        result, artifact=folder.name, code_hash_kind="binary" if result.code_hash else None
+    )
 
 
 def _file_stamp(path: str) -> str | None:
@@ -141,15 +145,13 @@ def prune(root: Path, max_bytes: int = MAX_BYTES) -> None:
                 shutil.rmtree(entry, ignore_errors=True)
 
 
-# The worker that builds kernels into the cache.
-
-
 class Builder:
-    """Runs in a worker, in the backend's toolchain."""
+    """The worker that builds kernels into the cache, in the backend's toolchain."""
 
     def __init__(self, backend: str, target: str) -> None:
         self._backend, self._target = instantiate(backend), target
         self._versions = self._backend.compiler_versions()
+        self._declared = "".join(f"{m.name} {m.unit}\n" for m in self._backend.metrics)
 
     def versions(self) -> dict[str, str]:
         return self._versions
@@ -165,6 +167,9 @@ class Builder:
         if source is None:
             return result, False
         folder = Path(root) / entry_name(result, self._target)
+        declared = folder / _METRICS_FILE
+        if self._declared != (declared.read_text("utf-8") if declared.exists() else ""):
+            (folder / OUTCOME_FILE).unlink(missing_ok=True)  # It has other metrics.
         if cached := look_up(result, folder, retry_failed=bool(added_to_this_worker())):
             return cached, True
         return with_outcome(result, self._compile(kernel, source, folder), folder), False
@@ -187,6 +192,8 @@ class Builder:
                 outcome = self._verdict(kernel, source, scratch)
                 recipe = {"source": source.text, "flags": list(source.flags)}
                 write_compressed(scratch / RECIPE_FILE, json.dumps(recipe).encode())
+                if self._declared:
+                    (scratch / _METRICS_FILE).write_text(self._declared, "utf-8")
                 (scratch / OUTCOME_FILE).write_text(json.dumps(outcome))
                 put_in_place(scratch, folder)
             except Exception as error:
@@ -205,4 +212,7 @@ class Builder:
                 raise OSError(f"no space left in {scratch.parent}") from error
             reason, log = shorten_reason(str(error)), shorten(error.log)
             return {"status": "build_failed", "reason": reason, "log": log}
-        return {"code_hash": code.hash, "codegen": code.stats}
+        outcome: dict[str, Any] = {"code_hash": code.hash, "codegen": code.stats}
+        if code.metrics:
+            outcome["metrics"] = checked_metrics(self._backend, code.metrics)
+        return outcome

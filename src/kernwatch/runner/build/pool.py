@@ -1,9 +1,4 @@
-"""Building kernels side by side. No build runs while kernels are timed.
-
-IREE emits PTX, and the driver compiles it when a module is loaded, which takes longer than checking
-and timing the kernel. The driver keeps the result on disk, so loading all modules once, side by
-side and before any timing, takes that wait out of the measuring worker.
-"""
+"""Building kernels side by side. No build runs while kernels are timed."""
 
 import contextlib
 import math
@@ -16,7 +11,7 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from kernwatch.backends.base import Backend
+from kernwatch.backends import Backend
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.errors import JobError
 from kernwatch.model.device import (
@@ -55,11 +50,13 @@ def why_unsupported(kernel: Kernel, target: str) -> str | None:
     backend, problem = get_backend(kernel.backend), kernel.problem
     if vendor_of(target) not in backend.vendors:
         return f"{kernel.backend} does not run on {target}"
-    if problem.op not in backend.ops:
+    if not backend.has_op(problem.op):
         return f"{kernel.backend} has no {problem.op}"
-    if problem.op == "attention" and problem.dtype == "i8":
-        return "softmax has no integer form"
-    return missing_type(problem.dtype, target) or missing_type(problem.output.dtype, target)
+    if unhandled := backend.unhandled_params(problem):
+        return f"{kernel.backend} does not handle the {problem.op} parameter {', '.join(unhandled)}"
+    dtypes = [problem.dtype, *(spec.dtype for spec in (*problem.outputs, *problem.inputs))]
+    reasons = [problem.why_undefined(), *(missing_type(dtype, target) for dtype in dtypes)]
+    return next(filter(None, reasons), None)
 
 
 def has_source(backend: str) -> bool:
@@ -133,6 +130,7 @@ def start_builder(
             target,
             python=toolchain.python,
             environment=get_backend(backend).environment(target),
+            pass_env=toolchains.pass_env,
             stop=stop,
         )
     except WorkerError as error:
@@ -223,12 +221,10 @@ class Pool:
         self._progress.advance(result)
 
 
-# Building in batches, so that a time budget shorter than the builds still measures something.
-
-
 class Backlog:
     """The kernels that are still to be built, in the order in which they are to be timed.
 
+    They are built in batches, so that a budget shorter than the builds still measures something.
     `build` takes kernels and a deadline, and leaves out those that it did not reach.
     """
 
@@ -255,9 +251,6 @@ class Backlog:
         return Build(build.target, entries, build.root)
 
 
-# Whether a target that the user typed exists.
-
-
 _PROBE = "gemm-64x64x64-nn-f32-f32-f32"
 # IREE builds for any NVIDIA name that it does not know as for sm_80, so it is no judge of those.
 _COMPILERS = {"amd": ("iree", "triton"), "nvidia": ("triton",)}
@@ -282,9 +275,6 @@ def require_target(
     raise unknown_target(target, "".join(f" {e.backend}: {e.reason}." for e in build.entries))
 
 
-# The last step of building IREE's kernels for NVIDIA, which needs the GPU's driver.
-
-
 # Each worker holds a context on the GPU, and is worth starting only for several modules.
 _MAX_WORKERS = 8
 _MODULES_FOR_A_WORKER = 4
@@ -292,7 +282,8 @@ _SECONDS_FOR_A_MODULE = 60
 
 
 def needs_preloading(entry: Measurement, card: Card) -> bool:
-    return card.vendor == "nvidia" and entry.backend == "iree" and bool(entry.artifact)
+    built_for_nvidia = card.vendor == "nvidia" and entry.artifact
+    return bool(built_for_nvidia and get_backend(entry.backend).preloader)
 
 
 def preload(
@@ -303,20 +294,38 @@ def preload(
     progress: Progress,
     seconds: float,
 ) -> None:
-    """Modules that are not reached within `seconds` are compiled when they are first run."""
+    """Have the driver compile the PTX of all modules, side by side and before any timing.
+
+    That takes longer than checking and timing a kernel, and the driver keeps the result on disk.
+    Modules that are not reached within `seconds` are compiled when they are first run.
+    """
     deadline = time.monotonic() + seconds
     modules = [entry for entry in entries if needs_preloading(entry, card)]
+    for backend in dict.fromkeys(entry.backend for entry in modules):
+        own = [entry for entry in modules if entry.backend == backend]
+        _preload(backend, own, root, card, toolchains, progress, deadline)
+
+
+def _preload(
+    backend: str,
+    modules: Sequence[Measurement],
+    root: Path,
+    card: Card,
+    toolchains: Toolchains,
+    progress: Progress,
+    deadline: float,
+) -> None:
     workers = min(_MAX_WORKERS, host.usable_cores(), len(modules) // _MODULES_FOR_A_WORKER)
     if workers < 2:
         return
-    python, stop = toolchains.ensure("iree").python, threading.Event()
+    python, stop = toolchains.ensure(backend).python, threading.Event()
+    service = str(get_backend(backend).preloader)
 
     def load(share: Sequence[Measurement]) -> None:
         # Whatever fails here fails again when it is measured, and is recorded then.
-        service = "kernwatch.backends.iree.device:Preloader"
         with (
             contextlib.suppress(WorkerError),
-            Worker(service, card, python=python, stop=stop) as worker,
+            Worker(service, card, python=python, pass_env=toolchains.pass_env, stop=stop) as worker,
         ):
             for entry in share:
                 if time.monotonic() > deadline:

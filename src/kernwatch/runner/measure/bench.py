@@ -12,25 +12,20 @@ from typing import Any
 
 import torch
 
-from kernwatch.backends.base import Launch, Unsupported
+from kernwatch.backends import Launch, Unsupported
+from kernwatch.backends.base import BadMetric, checked_metrics
 from kernwatch.backends.hip_library import mapped_hip_libraries
 from kernwatch.backends.registry import instantiate
-from kernwatch.backends.torch import ops
+from kernwatch.backends.torch import torch_launch
+from kernwatch.errors import KernwatchError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel, digest
 from kernwatch.model.metric import format_bytes
-from kernwatch.model.problem import Problem
 from kernwatch.model.run import Checkpoint, Measurement, now
-from kernwatch.ops import kernel_of, make_problem
+from kernwatch.ops import Gemm, Problem, kernel_of
+from kernwatch.ops.checking import Check, as_tensors
 from kernwatch.runner.measure import gpus, host, sampling
-from kernwatch.runner.measure.check import (
-    Check,
-    Checker,
-    bytes_needed,
-    is_poisoned,
-    make_inputs,
-    poison,
-)
+from kernwatch.runner.measure.check import Checker, bytes_needed, is_poisoned, poison
 from kernwatch.runner.measure.clocks import After, Call, open_card
 from kernwatch.runner.measure.sampling import LostEvents, NoEvents
 from kernwatch.runner.worker import describe, shorten
@@ -47,6 +42,10 @@ _STATIC_INPUTS = "it copies an input when it is loaded, which is not in its time
 _UNCHECKABLE = (
     "its calls cannot be told from ones that do nothing, since it copies both an input and its "
     "output. Have `call` read the given inputs, or return its output buffer"
+)
+_UNCHECKABLE_OP = (
+    "its calls cannot be told from ones that do nothing, since it copies its output and its op has "
+    "no input that changes sign"
 )
 
 
@@ -78,7 +77,8 @@ class Bench:
             self._profiler_fault = f"the {self._clock} clock is in use"
         self._profiler_fault = self._profiler_fault or self._clocks.start_profiler()
         self._loaded: tuple[Launch, Checker] | None = None
-        self._checkable = True
+        # Why the calls of the loaded kernel cannot all be checked.
+        self._uncheckable: str | None = None
 
     def check(self, planned: Measurement, folder: str | None) -> Measurement:
         self._release()
@@ -88,10 +88,18 @@ class Bench:
             driver=self._card.driver or None,
             toolchain=self._versions | planned.toolchain,
         )
-        if shortage := self._memory_shortage(kernel_of(planned).problem):
+        if planned.code_hash and planned.artifact:  # An old built folder does not say so.
+            result = replace(result, code_hash_kind="binary")
+        try:
+            kernel = kernel_of(planned)
+        except KernwatchError as error:
+            return replace(
+                result, status="run_failed", reason=f"in the backend's toolchain: {error}"
+            )
+        if shortage := self._memory_shortage(kernel.problem):
             return replace(result, status="run_failed", reason=shortage)
         try:
-            verdict, note = self._first_calls(kernel_of(planned), Path(folder) if folder else None)
+            verdict, note = self._first_calls(kernel, Path(folder) if folder else None)
         except _Failed as failure:
             return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
         return replace(_judged(result, verdict), note=note)
@@ -101,7 +109,7 @@ class Bench:
         assert self._loaded is not None
         launch, checker = self._loaded
         fallback = "events" if self._backend.on_torch_stream else "host"
-        clock, suspect = clock or self._clock, None if self._checkable else _UNCHECKABLE
+        clock, suspect = clock or self._clock, self._uncheckable
         clock = fallback if clock == "events" else clock
         try:
             timing = self._time(launch.call, clock or "profiler", self._record)
@@ -116,10 +124,16 @@ class Bench:
         if checked.status != "ok":
             return checked
         self._clock = clock or "profiler"
+        try:
+            metrics = checked.metrics | checked_metrics(self._backend, launch.metrics())
+        except BadMetric as error:
+            return _untimed(replace(checked, reason=str(error)), "run_failed")
         samples = timing.samples
         # A library's code cannot be hashed; its version and any kernel names stand in.
-        known = self._backend.is_library and self._versions
-        stand_in = digest(samples.names, self._versions) if known else None
+        known = self._versions and self._backend.versions_prove_code(kernel_of(checked).problem)
+        if known and not checked.code_hash:
+            stand_in = digest(samples.names, self._versions)
+            checked = replace(checked, code_hash=stand_in, code_hash_kind="library")
         return replace(
             checked,
             clock=self._clock,
@@ -131,7 +145,7 @@ class Bench:
             events=len(samples.names) or None,
             span_us=round(statistics.median(samples.spans_us), 3) if samples.names else None,
             device_kernels=[name[:300] for name in dict.fromkeys(samples.names)],
-            code_hash=checked.code_hash or stand_in,
+            metrics=metrics,
         )
 
     def checkpoint(self, phase: str) -> Checkpoint:
@@ -145,11 +159,10 @@ class Bench:
             canaries = {f"{name} (events)": canaries[name] for name in ("compute", "memory")}
         times = {}
         for name, (m, n, k) in canaries.items():
-            dtype = "f32" if on_cpu else "f16"
-            problem = make_problem("gemm", {"m": m, "n": n, "k": k, "dtype": dtype})
-            inputs = make_inputs(problem, self._card.torch_device, seed=0)
+            problem = Gemm(m=m, n=n, k=k, dtype="f32" if on_cpu else "f16")
+            inputs = problem.make_inputs(self._card.torch_device, seed=0)
             try:
-                call = ops.launch(problem, inputs, self._card).call
+                call = torch_launch(problem, inputs, self._card).call
                 times[name] = self._time(call, clock, lambda _: None).time_us
             except LostEvents:
                 continue
@@ -175,6 +188,8 @@ class Bench:
         note = self._load(kernel, folder, seed).note
         if (first := self._check_call()).reason:
             return first, note
+        if kernel.problem.negated_input is None:
+            return self._check_call(partial(self._record_and_probe, _UNCHECKABLE_OP)), note
         if not (second := self._check_call()).reason:
             return second, note
         # The second call had a negated input, which a backend that repacks its inputs in `load`
@@ -186,7 +201,7 @@ class Bench:
         if not self._check_call().reason:
             return second, note
         checker.reset(alternate=False)
-        if self._check_call(self._record_and_probe).reason:
+        if self._check_call(partial(self._record_and_probe, _UNCHECKABLE)).reason:
             return second, note
         return checker.verdict(), "; ".join(filter(None, [note, _STATIC_INPUTS]))
 
@@ -196,7 +211,7 @@ class Bench:
         self._clocks.synchronize()
         with self._survivable(Exception):
             launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
-        self._loaded, self._checkable = (launch, checker), True
+        self._loaded, self._uncheckable = (launch, checker), None
         return launch
 
     def _check_call(self, after: After | None = None) -> Check:
@@ -216,12 +231,13 @@ class Bench:
             with torch.inference_mode():
                 poison(result)
 
-    def _record_and_probe(self, result: Any) -> None:
-        """Finds out whether overwriting the output reaches the kernel's own buffer."""
+    def _record_and_probe(self, doubt: str, result: Any) -> None:
+        """Finds out whether overwriting the outputs reaches the kernel's own buffers."""
         assert self._loaded is not None
         self._record(result)
         self._clocks.synchronize()
-        self._checkable = is_poisoned(self._loaded[0].output(result))
+        reached = all(map(is_poisoned, as_tensors(self._loaded[0].output(result))))
+        self._uncheckable = None if reached else doubt
 
     @contextmanager
     def _survivable(self, harmless: type[Exception]) -> Iterator[None]:
@@ -276,7 +292,9 @@ class Bench:
 
 def _judged(result: Measurement, verdict: Check) -> Measurement:
     result = replace(result, reason=verdict.reason, check_error=verdict.error)
-    if verdict.reason is None:
-        return replace(result, status="ok")
-    # An earlier round of an interleaved comparison may have left a time.
-    return replace(result, status="wrong", time_us=None, samples_us=[])
+    return replace(result, status="ok") if verdict.reason is None else _untimed(result, "wrong")
+
+
+def _untimed(result: Measurement, status: str) -> Measurement:
+    """An earlier round of an interleaved comparison may have left a time."""
+    return replace(result, status=status, time_us=None, samples_us=[])

@@ -14,9 +14,6 @@ from torch.autograd.profiler import profile
 from kernwatch.model.device import Card
 from kernwatch.runner.measure.sampling import DeviceEvent, LostEvents, Samples, split_calls
 
-# The clocks, and the cache flush before each timed call. Imported in workers only.
-
-
 Call = Callable[[], Any]
 # Takes what a call returned, once that call is done and timed.
 After = Callable[[Any], object]

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from kernwatch.backends.base import Unsupported
-from kernwatch.backends.torch import ops
+from kernwatch.backends import Unsupported
+from kernwatch.backends.torch import torch_launch
+from kernwatch.errors import InputError
 from kernwatch.model.device import Card, Peak, missing_type
-from kernwatch.ops import make_problem
+from kernwatch.ops import Gemm
 from kernwatch.runner.measure import amd, host, nvidia
-from kernwatch.runner.measure.check import make_inputs
 from kernwatch.runner.measure.clocks import Clocks, flush_bytes, open_card
 from kernwatch.runner.measure.host import MASKS
 
-# The GPUs that torch can use, or why it cannot. Imported in workers only.
+_LONG_ENOUGH_US = 5000
 
 
 def list_gpus() -> list[Card]:
@@ -34,8 +34,6 @@ def list_gpus() -> list[Card]:
 
 
 def _pci_address(properties: Any) -> str:
-    if not hasattr(properties, "pci_bus_id"):  # Before torch 2.8.
-        return ""
     domain, bus, device = properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id
     return f"{domain:04x}:{bus:02x}:{device:02x}.0"
 
@@ -75,13 +73,9 @@ def telemetry(card: Card) -> dict[str, Any]:
     return facts
 
 
-# The worker that looks at the machine before a run: its GPUs, and an unlisted device's peaks.
-
-
-_LONG_ENOUGH_US = 5000
-
-
 class MachineSurvey:
+    """The worker that looks at the machine before a run."""
+
     def gpus(self) -> list[Card]:
         return list_gpus()
 
@@ -116,11 +110,10 @@ def _bandwidth_gbs(card: Card, clocks: Clocks) -> float:
 
 def _best_tflops(dtype: str, card: Card, clocks: Clocks) -> float:
     best = 0.0
-    with contextlib.suppress(Unsupported, RuntimeError):
+    with contextlib.suppress(Unsupported, RuntimeError, InputError):  # No GEMM takes i32.
         for size in (2**power for power in range(7, 14)):
-            columns = {"m": size, "n": size, "k": size, "trans_b": 1, "dtype": dtype}
-            problem = make_problem("gemm", columns)
-            call = ops.launch(problem, make_inputs(problem, card.torch_device, 0), card).call
+            problem = Gemm(m=size, n=size, k=size, trans_b=1, dtype=dtype)
+            call = torch_launch(problem, problem.make_inputs(card.torch_device, 0), card).call
             time_us = min(clocks.wall_us(call) for _ in range(8))
             best = max(best, problem.flops / time_us / 1e6)
             if time_us > _LONG_ENOUGH_US:
