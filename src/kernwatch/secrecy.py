@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 HIDDEN = "***"
-# Shorter values, such as the "1" of a switch, would be struck out of ordinary text.
+# Shorter values, such as the "1" of a switch, would be masked in ordinary text.
 _SHORTEST = 8
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|WEBHOOK|(ACCESS|API|PRIVATE|ACCOUNT)_?KEY)(_|$)"
@@ -24,7 +24,7 @@ _variables: dict[str, str] = {}
 
 
 def is_secret(name: str) -> bool:
-    """Whether a variable's name gives it away. A secret may have any other name too."""
+    """Whether a variable's name marks it as one. A secret may have any other name too."""
     return bool(_SECRET_NAME.search(name))
 
 

@@ -38,6 +38,10 @@ class Release(NamedTuple):
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}.{self.patch}" + ("" if self.final else f"rc{self.day}")
 
+    @property
+    def toolchain_name(self) -> str:
+        return f"iree-{self}"
+
 
 def read_release(text: str) -> Release | None:
     """`3.9`, `v3.9.0` and `iree-3.9.0` are all 3.9.0."""
@@ -65,7 +69,7 @@ def possible_releases(result: Measurement) -> tuple[Release, Release] | None:
 
 def installed_toolchain(releases: Sequence[Release]) -> Toolchain | None:
     """That of the first of them that has one."""
-    names = (f"iree-{release}" for release in releases)
+    names = (release.toolchain_name for release in releases)
     return next((toolchains.resolve(name) for name in names if toolchains.find(name)), None)
 
 
@@ -86,12 +90,12 @@ class Releases:
 
     def toolchain(self, release: Release) -> Toolchain:
         """Installed on first use."""
-        if _holds(sys.path, release):
+        if _has_release(sys.path, release):
             return OWN
-        name = f"iree-{release}"
+        name = release.toolchain_name
         found = toolchains.find(name)
         # Only its own packages count: what it shares with kernwatch may be upgraded.
-        if not (found and _holds([toolchains.packages_of(found.python.parents[1])], release)):
+        if not (found and _has_release([toolchains.packages_of(found.python.parents[1])], release)):
             self.say(f"Installing IREE {release} into the toolchain {name}, once.")
             # A patch release of the compiler may come without a runtime of its number.
             runtime = f"{_RUNTIME}=={release.major}.{release.minor}.*,<={release}"
@@ -108,7 +112,7 @@ class Releases:
 
     def listed(self, *, nightlies: bool) -> list[Release]:
         self.require_links()
-        return _in_order(toolchains.versions(_COMPILER, self.find_links, pre=nightlies))
+        return _in_order(toolchains.index_versions(_COMPILER, self.find_links, pre=nightlies))
 
     def require_links(self) -> None:
         if self.find_links:
@@ -129,7 +133,9 @@ class Releases:
             )
         known = self.listed(nightlies=bool(self.find_links))
         for end in (first, last):
-            if end not in known and not (_holds(sys.path, end) or toolchains.find(f"iree-{end}")):
+            if end not in known and not (
+                _has_release(sys.path, end) or toolchains.find(end.toolchain_name)
+            ):
                 finals = ", ".join(str(release) for release in known if release.final)
                 raise InputError(f"pip finds no IREE {end}. It lists: {finals}.")
         return sorted({first, last, *(release for release in known if first < release < last)})
@@ -153,8 +159,8 @@ class Releases:
         """For a release with no date in its version: the day on which its wheel was made."""
         with tempfile.TemporaryDirectory() as folder:
             arguments = "download", "--no-deps", f"--dest={folder}", f"{_COMPILER}=={release}"
-            done = toolchains.run(*arguments, links=self.find_links)
-            toolchains.output_of(done, f"pip could not download IREE {release}")
+            done = toolchains.run_pip(*arguments, links=self.find_links)
+            toolchains.pip_output(done, f"pip could not download IREE {release}")
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
                 year, month, day = max(entry.date_time[:3] for entry in wheel.infolist())
         if year < _FIRST_YEAR:
@@ -168,7 +174,7 @@ def _in_order(versions: list[str]) -> list[Release]:
     return sorted(release for text in versions if (release := read_release(text)))
 
 
-def _holds(path: list[str], release: Release) -> bool:
+def _has_release(path: list[str], release: Release) -> bool:
     """Whether these folders have the release's compiler, and a runtime that goes with it."""
     compiler, runtime = _installed(_COMPILER, path), _installed(_RUNTIME, path)
     return compiler == release and runtime is not None and runtime[:2] == release[:2]

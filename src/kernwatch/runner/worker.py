@@ -34,10 +34,7 @@ from kernwatch import paths, secrecy
 from kernwatch.model.run import Measurement
 from kernwatch.settings import load_settings
 
-# The variables that workers, and the compilers that they start, inherit.
-
-
-# Passed with any value.
+# Workers, and the compilers that they start, inherit these variables with any value.
 _NAMES = frozenset(
     """
     PATH HOME USER LOGNAME TMPDIR TMP TEMP TZ XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME
@@ -75,8 +72,8 @@ _NAMES = frozenset(
     ONEDNN_MAX_CPU_ISA DNNL_MAX_CPU_ISA ONEDNN_DEFAULT_FPMATH_MODE DNNL_DEFAULT_FPMATH_MODE
     """.split()  # noqa: SIM905
 )
-# These tools have hundreds more, and each release adds some. A name alone does not tell them from
-# a team's own CUDA_MIRROR_LOGIN, so they are passed only with a switch, a number or paths.
+# These tools have hundreds more, and each release adds some. By name they look like a team's own
+# CUDA_MIRROR_LOGIN, so they are passed only with a switch, a number or paths.
 _PREFIXES = tuple(
     f"{prefix}_"
     for prefix in """
@@ -93,7 +90,7 @@ _SWITCH_OR_NUMBER = re.compile(
 )
 # kernwatch's own credentials, which not even `pass_env` passes.
 _NEVER = ("KERNWATCH_TOKEN", "KERNWATCH_WEBHOOK", "SLACK_WEBHOOK_URL", "GITHUB_TOKEN", "GH_TOKEN")
-# Tells a worker the names that `pass_env` added.
+# Lists for a worker the names that `pass_env` added.
 _ADDED = "_PASS_ENV_NAMES"
 
 
@@ -252,7 +249,7 @@ class Worker:
             if failure:
                 raise WorkerError(self._redact(failure), self._read_log())
         except (EOFError, OSError):
-            error = WorkerCrash(self._describe_death(), self._read_log())
+            error = WorkerCrash(self._describe_exit(), self._read_log())
             self.close()
             raise error from None
         except BaseException:
@@ -279,7 +276,7 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _describe_death(self) -> str:
+    def _describe_exit(self) -> str:
         try:
             status = self._process.wait(10)
         except subprocess.TimeoutExpired:
@@ -302,7 +299,7 @@ class Worker:
         return secrecy.redact(text, self._added)
 
     def _redact_results(self, answer: Any) -> Any:
-        """A backend's own words come back in a result, as well as in a log."""
+        """A backend's messages come back in a result, as well as in a log."""
         if type(answer) is tuple:
             return tuple(map(self._redact_results, answer))
         if not isinstance(answer, Measurement):
@@ -334,7 +331,7 @@ def serve(descriptor: int, parent: int) -> None:
     """The worker's side. The first request names the class to make."""
     faulthandler.enable()
     secrecy.hide_variables(added_to_this_worker())
-    _prepare_to_die(parent)
+    _die_with_parent(parent)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     service = None
@@ -364,7 +361,7 @@ def _make(name: str, arguments: tuple[Any, ...]) -> Any:
         gc.enable()
 
 
-def _prepare_to_die(parent: int) -> None:
+def _die_with_parent(parent: int) -> None:
     """End with the collector, even one that is killed, and go first when memory runs out."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -374,18 +371,18 @@ def _prepare_to_die(parent: int) -> None:
         sys.exit("the collector is gone")
 
 
-# Running the threads that wait on workers, so that a signal or an error stops them all.
-
-
 Jobs = Sequence[Callable[[], None]]
 
 # Threads are made only as jobs need them.
 _MAX_THREADS = 4096
-_SECONDS_BETWEEN_ASKING = 0.2
+_POLL_SECONDS = 0.2
 
 
 def run_together(jobs: Jobs, stop: threading.Event) -> None:
-    """Returns when every job has ended. Jobs watch `stop`, and raise `Stopped` once it is set."""
+    """Runs each job in a thread, until all have ended. A signal or an error in one stops them all.
+
+    Jobs watch `stop`, and raise `Stopped` once it is set.
+    """
     run_as_they_come(iter([jobs, None]).__next__, stop)
 
 
@@ -397,7 +394,7 @@ def run_as_they_come(more: Callable[[], Jobs | None], stop: threading.Event) -> 
             while (jobs := more()) is not None:
                 futures += [pool.submit(copy_context().run, job) for job in jobs]
                 if not jobs:
-                    time.sleep(_SECONDS_BETWEEN_ASKING)
+                    time.sleep(_POLL_SECONDS)
                 if any(future.done() and future.exception() for future in futures):
                     break
             wait(futures, return_when=FIRST_EXCEPTION)

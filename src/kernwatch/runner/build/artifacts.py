@@ -12,7 +12,7 @@ from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.run import Measurement
 from kernwatch.runner.build import cache
-from kernwatch.runner.releases import NIGHTLY_LINKS, Release, release_of
+from kernwatch.runner.releases import BACKEND, NIGHTLY_LINKS, Release, release_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def rebuild_command(result: Measurement, target: str) -> str:
 
 
 def install_command(result: Measurement) -> str | None:
-    """A release's compiler calls itself by its last nightly, a version that pip's index lacks."""
+    """A release's compiler has the version of its last nightly, which pip's index lacks."""
     if (release := _release(result)) is None:
         return None
     links = ["--find-links", NIGHTLY_LINKS] * (not release.final)
@@ -83,7 +83,7 @@ def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
 
 
 def _release(result: Measurement) -> Release | None:
-    return release_of(result.toolchain) if result.backend == "iree" else None
+    return release_of(result.toolchain) if result.backend == BACKEND else None
 
 
 def _unpack(path: Path) -> str | None:

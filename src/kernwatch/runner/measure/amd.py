@@ -111,7 +111,7 @@ def telemetry(card: Card) -> dict[str, Any]:
             "power_w": ask("power_info", key="current_socket_power"),
             # Microwatts on bare-metal Linux, watts elsewhere.
             "power_cap_w": power_cap / 1e6 if power_cap and power_cap > 1e5 else power_cap,
-            # The address is the whole card's, so a partition cannot tell its own users.
+            # The address is the whole card's, so a partition's own users are unknown.
             "other_processes": None if partitioned else _count_others(ask("gpu_process_list")),
         }
 

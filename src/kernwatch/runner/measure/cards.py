@@ -1,4 +1,8 @@
-"""Choosing the cards of a run, and locking them."""
+"""Choosing the cards of a run, and locking them.
+
+A GPU that cannot be used is an error, never a quiet CPU run. A card times for one process on the
+whole machine, and one job never runs twice on a store.
+"""
 
 import errno
 import os
@@ -19,11 +23,11 @@ from kernwatch.model.run import now
 from kernwatch.runner.measure import host
 from kernwatch.runner.worker import Worker, WorkerError
 
-# Choosing the cards of a run. A GPU that cannot be used is an error, never a quiet CPU run.
-
-
 _VENDOR_NAMES = {"amd": "AMD", "nvidia": "NVIDIA"}
 _MAX_GPUS = 1024
+_LOCK_VARIABLE = "KERNWATCH_LOCK_DIR"
+_SHARED_MEMORY, _RUN_LOCK = Path("/dev/shm"), Path("/run/lock")
+_HOLDER_BYTES = 200
 
 
 def parse_gpus(text: str) -> list[int]:
@@ -86,7 +90,9 @@ def pick_gpus(visible: Sequence[Card], wanted: Sequence[int]) -> list[Card]:
     cards = [visible[index] for index in wanted]
     if len({card.device for card in cards}) > 1:
         listing = ", ".join(f"GPU {card.index} is {card.device}" for card in cards)
-        raise InputError(f"One run takes one kind of device, but {listing}. Collect each apart.")
+        raise InputError(
+            f"One run takes one kind of device, but {listing}. Collect each separately."
+        )
     return cards
 
 
@@ -106,14 +112,6 @@ def _survey(pass_env: Collection[str], method: str, *arguments: Any) -> Any:
             f"torch could not look at this machine: {error}. Check torch's installation and the "
             f"driver.\n{error.log}"
         ) from error
-
-
-# A card times for one process on the whole machine, and one job never runs twice on a store.
-
-
-_VARIABLE = "KERNWATCH_LOCK_DIR"
-_SHARED_MEMORY, _RUN_LOCK = Path("/dev/shm"), Path("/run/lock")
-_HOLDER_BYTES = 200
 
 
 @contextmanager
@@ -137,7 +135,8 @@ def lock_job(store: Path, job: object) -> Iterator[None]:
 def lock_cards(cards: Sequence[Card], say: Callable[[str], None]) -> Iterator[None]:
     """Waits for the cards, after `say` has said for whom. A `say` that raises prevents the wait.
 
-    Everyone locks in the same order, so no two wait for each other. Do not nest it.
+    Everyone locks in the same order, so no two wait for each other. Do not nest it. Partitions
+    that share a UUID share a lock, and one run may use them all. The CPU has one lock.
     """
 
     def announce(card: Card, holder: str) -> None:
@@ -151,7 +150,7 @@ def lock_cards(cards: Sequence[Card], say: Callable[[str], None]) -> Iterator[No
                 except OSError as error:
                     raise JobError(
                         f"Cannot lock {card.label} with {folder / name}: {error.strerror}. "
-                        f"Correct that, or set {_VARIABLE} for everyone on this machine to a "
+                        f"Correct that, or set {_LOCK_VARIABLE} for everyone on this machine to a "
                         "folder that all may write to."
                     ) from error
         yield
@@ -163,9 +162,9 @@ def lock_folders() -> list[Path]:
     Everyone may write to /dev/shm, but logind may remove a user's files from it at logout. It
     leaves /run/lock alone, which some distributions keep for root.
     """
-    if named := os.environ.get(_VARIABLE):
+    if named := os.environ.get(_LOCK_VARIABLE):
         if not Path(named).is_absolute():
-            raise JobError(f"{_VARIABLE} is {named!r}. Give the folder's absolute path.")
+            raise JobError(f"{_LOCK_VARIABLE} is {named!r}. Give the folder's absolute path.")
         return [Path(named)]
     return [_SHARED_MEMORY, _RUN_LOCK] if os.access(_RUN_LOCK, os.W_OK) else [_SHARED_MEMORY]
 

@@ -1,4 +1,4 @@
-"""What Linux says of this machine, and the variables that hide its GPUs."""
+"""This machine's CPU, memory and GPUs as Linux reports them, and the variables that hide GPUs."""
 
 import os
 import platform
@@ -9,10 +9,8 @@ from pathlib import Path
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import digest
 
-# What Linux says of this machine: its CPU, its memory and whether it has a GPU.
-
-
 ROOT = Path("/")
+MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _MAX_THREADS = 8
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 
@@ -90,12 +88,6 @@ def gpu_evidence() -> dict[str, str]:
         if (ROOT / node).exists():
             found[vendor] = f"/{node}"
     return found
-
-
-# The variables that hide GPUs from a process.
-
-
-MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def mask_for(card: Card, environment: Mapping[str, str]) -> dict[str, str]:

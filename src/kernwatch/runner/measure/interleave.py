@@ -113,7 +113,7 @@ class Interleaver:
         self.card, self._timeout, self._clock, self._pass_env = card, timeout, clock, pass_env
         self._lock = partial(lock_cards, [] if locked else [card], say)
         self._crashed = False
-        # By toolchain, backend, and a count that tells two binaries of one toolchain apart.
+        # By toolchain, backend, and a count that separates two binaries of one toolchain.
         self._workers: dict[tuple[Path, str, int], Worker] = {}
 
     def compare(

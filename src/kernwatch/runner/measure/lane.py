@@ -27,9 +27,6 @@ from kernwatch.runner.worker import (
     run_together,
 )
 
-# One card's share of a run. It holds one worker at a time, so nothing else of ours is on it.
-
-
 # After a cache flush, torch's idle threads would spin on the cores that the kernel needs.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
 _CHECKPOINT_SECONDS = 120
@@ -56,6 +53,8 @@ class Shared:
 
 
 class Lane:
+    """One card's share of a run. It holds one worker at a time, so no other of ours is on it."""
+
     def __init__(self, card: Card, shared: Shared) -> None:
         self.card, self._shared = card, shared
         self.label = card.label
@@ -91,7 +90,7 @@ class Lane:
                 if fresh or isinstance(error, WorkerTimeout):
                     if retried := self._without_profiler(entry, error):
                         return retried
-                    # Starting the next worker now tells a bad kernel from a lost card.
+                    # Starting the next worker now shows whether the kernel is bad or the card lost.
                     self._worker_for(backend)
                     return failed(entry, error, str(error))
                 # An earlier kernel may have done the damage, so this one gets a clean worker.
@@ -138,21 +137,24 @@ class Lane:
         return None
 
     def _worker_for(self, backend: str) -> Worker | None:
-        """None if this backend cannot start although the card is well."""
+        """None if this backend cannot start although the card works."""
         if backend in self._broken:
             return None
         if self._worker is None or self._backend != backend:
             self.close()
             try:
-                self._worker = self._start_somehow(backend)
+                self._worker = self._start_with_fallback(backend)
             except WorkerError as error:
                 self._require_card()
                 self._broken[backend] = error
             self._backend, self._fresh = backend, True
         return self._worker
 
-    def _start_somehow(self, backend: str) -> Worker:
-        """A profiler that crashes twice at the start, or hangs there, stays off."""
+    def _start_with_fallback(self, backend: str) -> Worker:
+        """A profiler that crashes twice at the start, or hangs there, stays off for this run.
+
+        If the backend has been timed with the profiler already, its other kernels are suspect.
+        """
         if not self._profiles(backend):
             return self._start(backend, self._profiler_faults.get(backend))
         try:
@@ -223,9 +225,6 @@ def failed(entry: Measurement, error: WorkerError, reason: str) -> Measurement:
     return replace(entry, status=status, reason=reason, log=error.log or None)
 
 
-# Spreading a run's kernels over its cards.
-
-
 Record = Callable[[Measurement | Checkpoint], None]
 
 
@@ -258,6 +257,8 @@ def _shares_id(card: Card, cards: Sequence[Card]) -> bool:
 
 
 class Scheduler:
+    """Spreads a run's kernels over its cards."""
+
     def __init__(
         self, cards: Sequence[Card], shared: Shared, record: Record, progress: Progress
     ) -> None:

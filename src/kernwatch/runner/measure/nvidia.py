@@ -54,7 +54,7 @@ def telemetry(card: Card) -> dict[str, Any]:
 
 
 def _ask(what: str, *arguments: Any) -> Any:
-    """None where NVML is missing or the card does not tell."""
+    """None where NVML is missing or the card does not report it."""
     try:
         import pynvml
 
