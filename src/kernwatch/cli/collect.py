@@ -1,70 +1,62 @@
-"""`kernwatch collect`"""
+"""The commands that build and measure: `problems`, `collect`, `build`, `measure` and `backfill`."""
 
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
+import shlex
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from kernwatch.cli import changed
-from kernwatch.cli.fleet import FleetOptions
-from kernwatch.cli.night import Night, NightOptions
-from kernwatch.cli.options import (
-    Db,
-    Naming,
-    Selecting,
-    open_store,
-    refresh_alerts,
-    require_lasting_store,
-)
-from kernwatch.cli.output import say
-from kernwatch.cli.run_summary import require_results
-from kernwatch.cli.running import (
-    Building,
+from kernwatch.cli.flags import (
+    BuildFlags,
+    Clock,
+    ClusterFlags,
     Device,
-    Measuring,
-    Working,
-    build_job,
-    choose_clock,
-    runs_to_measure,
+    FindLinks,
+    Gpus,
+    MeasureFlags,
+    NightFlags,
+    Target,
+    WorkerFlags,
 )
-from kernwatch.errors import JobError
-from kernwatch.formats.csv_writer import write_csv
-from kernwatch.formats.runfile import existing_runs
-from kernwatch.github import current_event
-from kernwatch.model.run import Measurement, RunData
-from kernwatch.model.selection import Selection
-from kernwatch.paths import require_writable
-from kernwatch.runner.build.pool import Build
-from kernwatch.runner.job import start_run
-from kernwatch.runner.measure.cards import choose_cards, lock_cards, lock_job
-from kernwatch.runner.measure.host import cpu_card
-from kernwatch.runner.measure.lane import card_for
-from kernwatch.runner.progress import Budget, OutOfTime
-from kernwatch.runner.site import HERE
-from kernwatch.settings import load_settings
+from kernwatch.cli.options import Db, Format, Naming, Selecting, make_context
+from kernwatch.cli.output import Columns, print_records, say
+from kernwatch.errors import JobError, KernwatchError
+from kernwatch.model.metric import count_of, format_bytes, three_digits
+from kernwatch.report.run_summary import failure_text
+from kernwatch.secrecy import redact
+from kernwatch.workflows.options import CONFIRM_SECONDS
 
-if TYPE_CHECKING:
-    from kernwatch.cli.collecting import Collection
-    from kernwatch.history.rotation import Rotation
-    from kernwatch.store.database import Store
+_PROBLEM_COLUMNS: Columns = {
+    "problem": lambda row: row["problem"],
+    ">GFLOP": lambda row: row["flops"] and three_digits(row["flops"] / 1e9),
+    ">data": lambda row: row["bytes"] and format_bytes(row["bytes"]),
+    "tags": lambda row: ", ".join(row["tags"]),
+}
 
-_NO_TIME = (
-    "--time-budget ran out before anything was measured. The builds so far are cached; give it "
-    "more time, select fewer kernels, or start it when the card is free."
-)
+
+def problems(selecting: Selecting, output_format: Format = "table") -> None:
+    """List problems; with no selection, those of the nightly suite."""
+    from kernwatch.formats.suites import suite_names
+    from kernwatch.runner.plan import list_problems
+
+    records = [
+        problem.columns() | {"tags": list(tags), "flops": problem.flops, "bytes": problem.bytes}
+        for problem, tags in list_problems(selecting.parse()).items()
+    ]
+    print_records(records, output_format, _PROBLEM_COLUMNS)
+    if output_format == "table":
+        say(f"{count_of(len(records), 'problem')}. The suites are {', '.join(suite_names())}.")
 
 
 def collect(
     selecting: Selecting,
     naming: Naming,
-    building: Building,
-    measuring: Measuring,
-    working: Working,
-    night_options: NightOptions,
-    fleet: FleetOptions,
+    building: BuildFlags,
+    measuring: MeasureFlags,
+    workers: WorkerFlags,
+    night: NightFlags,
+    cluster: ClusterFlags,
     device: Device = None,
     changed_since: Annotated[
         str | None,
@@ -77,131 +69,148 @@ def collect(
     confirm_seconds: Annotated[
         float,
         Option(metavar="SECONDS", min=0, help="For confirming new slowdowns; 0 turns that off."),
-    ] = 120,
+    ] = CONFIRM_SECONDS,
     db: Db = None,
 ) -> None:
     """Build, check and time kernels, store the results, and confirm new slowdowns.
 
-    With --update-iree, --time-budget, --publish and --notify it is a whole night. In GitHub
-    Actions it takes the commit, branch and pull request from the event.
+    With --update-iree, --time-budget, --publish and --notify it is a complete nightly job. In
+    GitHub Actions it takes the commit, branch and pull request from the event.
     """
-    from kernwatch.cli.collecting import Collection
-    from kernwatch.history.rotation import Rotation
+    from kernwatch.workflows import collect as workflow
+    from kernwatch.workflows.night import Night
 
-    night = Night(night_options)
-    fleet.check(measuring.gpus)
-    with night.watched(), ExitStack() as cleanup:
-        if not (output or night_options.publish):
-            require_lasting_store(db, "--output FILE", "--publish URL")
-        store = open_store(db)
-        store.require_writable()
-        as_csv = output is not None and output.suffix.lower() == ".csv"
-        run_file = None if as_csv else output
-        if run_file:
-            existing_runs(run_file)
-        if output:
-            require_writable(output)
-        site, event = HERE, current_event()
-        cards = [] if fleet.scheduler else choose_cards(device, measuring.gpus)
-        card = cards[0] if cards else cpu_card() if device == "cpu" else None
-        clock = choose_clock(measuring.clock, card)
-        where = cards or (fleet.scheduler, fleet.model, device), clock
-        asked = selecting, naming, building, working.toolchain, where, event and event.pull_request
-        cleanup.enter_context(lock_job(store.path, repr(asked)))
-        turn, rotation = cleanup.enter_context(ExitStack()), None
-        try:
-            working = night.with_nightly(working)
-            toolchains, timeout = working.toolchains(), working.timeout
-            with night.budget.enforced():
-                if fleet.scheduler:
-                    site, cards = fleet.open(
-                        turn, device, clock, working, building.cold, night_options
-                    )
-                target = cards[0].target
-                if site is HERE and target == "cpu":  # A build would disturb another job's times.
-                    turn.enter_context(lock_cards(cards, say))
-                if night_options.time_budget:
-                    rotation = Rotation(store, cards[0].device, partial(card_for, cards=cards))
-                job = build_job(
-                    target, selecting, naming, building, toolchains, timeout, cleanup,
-                    site=site, budget=night.budget, order=rotation.order if rotation else None,
-                )  # fmt: skip
-                if site is HERE and target != "cpu":
-                    turn.enter_context(lock_cards(cards, say))
-        except OutOfTime:
-            _record_unfinished(rotation)
-            raise JobError(_NO_TIME) from None
-        job = replace(job, clock=clock)
-        collection = Collection(store, job, cards, toolchains, timeout, run_file, site)
-        if changed_since is not None:
-            repo = building.repo or load_settings().checkout
-            line = changed.base_line(store, job.revision, changed_since, repo)
-            collection.unchanged = partial(_unchanged, collection, line)
-            collection.skipped = collection.unchanged(job.build)
-        _measure(collection, measuring, night, rotation)
-        say(f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it.")
-        if building.sweep:
-            say("`kernwatch results --best` shows the winner of each sweep.")
-        refreshed = night.attempt(partial(refresh_alerts, store))
-        if refreshed and confirm_seconds and night.budget.left > 0:
-            night.attempt(partial(collection.confirm, night.budget.at_most(confirm_seconds)))
-        turn.close()
-        if output and as_csv:
-            night.attempt(partial(_write_table, store, collection.stored, output))
-        night.deliver(store, collection.scope, collection.stored)
-
-
-def _unchanged(collection: "Collection", line: list[str], build: Build) -> list[Measurement]:
-    versions_of = partial(
-        collection.site.runtime, target=build.target, toolchains=collection.toolchains
-    )
-    run = collection.job.new_run(collection.cards)
-    return changed.unchanged(collection.store, run, build, line, versions_of)
-
-
-def _measure(
-    collection: "Collection", measuring: Measuring, night: Night, rotation: "Rotation | None"
-) -> None:
-    def start(repeat: int) -> RunData:
-        if collection.skipped:  # The base's run has measured the device's peaks.
-            return RunData(collection.job.new_run(collection.cards, repeat))
-        with night.budget.enforced():  # On a cluster, measuring the peaks may wait for a card.
-            return start_run(collection.job, collection.cards, repeat, collection.site)
-
-    def has_results(data: RunData) -> bool:
-        """A run in which nothing worked is still published, and its alerts are sent."""
-        return bool(collection.skipped) or night.attempt(partial(require_results, data, "ok"))
-
-    earlier = collection.left_off(measuring.repeat) if measuring.resume else None
-    first = None
+    context = make_context(db)
     try:
-        for data, resumed in runs_to_measure(start, measuring.repeat, earlier):
-            first = first or data
-            night.expect(collection.store, data.run.id)
-            collection.measure(data, night.budget, resumed=resumed)
-            if not has_results(data):
-                return
-    except OutOfTime:
-        _record_unfinished(rotation)
-        if not (first and collection.stored):
-            raise JobError(_NO_TIME) from None
-        say("--time-budget has run out, so measuring ends here.")
-        night.budget = Budget(0)
-        has_results(first)
+        selection = selecting.parse()
+    except KernwatchError as error:
+        Night(night, context).notify_of_failure(str(error))
+        raise
+    request = workflow.Collect(
+        selection=selection,
+        **vars(naming),
+        building=building,
+        workers=workers,
+        origin=_command_line(),
+        device=device,
+        measuring=measuring,
+        night=night,
+        cluster=cluster,
+        changed_since=changed_since,
+        output=output,
+        confirm_seconds=confirm_seconds,
+    )
+    if failure := workflow.collect(request, context).error:
+        raise JobError(failure)
 
 
-def _record_unfinished(rotation: "Rotation | None") -> None:
-    if rotation:
-        with suppress(JobError, OSError):  # The night must still be published.
-            rotation.record_unfinished()
+def build(
+    target: Annotated[
+        str, Option(metavar="ARCH", help="What to build for: gfx942, gfx90a, sm_90, cpu.")
+    ],
+    selecting: Selecting,
+    naming: Naming,
+    building: BuildFlags,
+    workers: WorkerFlags,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Also write a folder for `kernwatch measure`.")
+    ] = None,
+    db: Db = None,
+) -> None:
+    """Build kernels without a GPU, and store their code's hash and statistics."""
+    from kernwatch.workflows import build as workflow
+
+    context = make_context(db)
+    request = workflow.BuildRequest(
+        selection=selecting.parse(),
+        **vars(naming),
+        building=building,
+        workers=workers,
+        origin=_command_line(),
+        target=target,
+        out=out,
+    )
+    run = workflow.build(request, context)
+    if run is None:
+        say("These kernels have nothing to compile, so nothing was stored.")
+        return
+    say(f"Stored in {context.store_path}.")
+    if run.failed:
+        raise JobError(failure_text(run))
 
 
-def _write_table(store: "Store", run_ids: list[str], path: Path) -> None:
-    from kernwatch.history.results import load_results, result_records
-    from kernwatch.history.runs import Scope, list_runs
+def measure(
+    folder: Annotated[Path, Argument(metavar="DIR", help="What `kernwatch build --out` wrote.")],
+    output: Annotated[
+        Path, Option(metavar="FILE", help="The run file. One that exists is added to.")
+    ],
+    measuring: MeasureFlags,
+    workers: WorkerFlags,
+) -> None:
+    """Check and time a built folder into a run file. Needs no compiler and no store."""
+    from kernwatch.workflows import measure as workflow
 
-    runs = list_runs(store, Scope())
-    results = load_results(store, runs[runs["run"].isin(run_ids)], Selection(), detail=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        write_csv(result_records(results), file)
+    request = workflow.MeasureRequest(
+        folder=folder, output=output, measuring=measuring, workers=workers, origin=_command_line()
+    )
+    last = workflow.measure(request, make_context())[-1]
+    if last.failed:
+        raise JobError(failure_text(last))
+    say(f"Wrote {output}; store it with `kernwatch import {output}`.")
+
+
+def backfill(
+    releases: Annotated[
+        list[str], Argument(metavar="RELEASE...", help="Such as 3.9.0 or 3.10.0rc20251201.")
+    ],
+    selecting: Selecting,
+    naming: Naming,
+    building: BuildFlags,
+    workers: WorkerFlags,
+    target: Target = None,
+    device: Device = None,
+    gpus: Gpus = None,
+    clock: Clock = None,
+    find_links: FindLinks = None,
+    again: Annotated[bool, Option("--again", help="Do not skip what is stored.")] = False,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also write DIR/RELEASE for `kernwatch measure`."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Also add the runs to this run file.")
+    ] = None,
+    db: Db = None,
+) -> None:
+    """Collect with other IREE releases, each under its own commit and date."""
+    from kernwatch.workflows import backfill as workflow
+
+    context = make_context(db)
+    request = workflow.Backfill(
+        selection=selecting.parse(),
+        **vars(naming),
+        building=building,
+        workers=workers,
+        origin=_command_line(),
+        releases=[name for text in releases for name in text.split(",")],
+        target=target,
+        device=device,
+        gpus=gpus,
+        clock=clock,
+        find_links=find_links or (),
+        again=again,
+        out=out,
+        output=output,
+    )
+    result = workflow.backfill(request, context)
+    if result.done:
+        done = count_of(len(result.done), "release")
+        say(f"Done with {done}, in {context.store_path}; `kernwatch alerts` compares.")
+    if result.failed:
+        names = ", ".join(result.failed)
+        raise JobError(f"Could not collect with {names}; the reasons stand above.")
+
+
+def _command_line() -> str:
+    program = Path(sys.argv[0]).name.replace("__main__.py", "kernwatch")
+    return shlex.join(map(redact, [program, *sys.argv[1:]]))

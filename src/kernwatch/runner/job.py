@@ -1,4 +1,4 @@
-"""Recording a build or a measurement as a run."""
+"""A job's kernels, the runs that record them, and the folder that carries them. Needs no store."""
 
 import gzip
 import json
@@ -6,68 +6,80 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
+from kernwatch import files
 from kernwatch.backends.iree.compiler import MODULE_FILE, PACKED_MODULE_FILE
 from kernwatch.errors import InputError
 from kernwatch.formats.records import from_record, to_record
 from kernwatch.formats.runfile import RunWriter
-from kernwatch.model.device import Card, vendor_of
+from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import Kernel, digest
+from kernwatch.model.metric import Metric, count_of
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
 from kernwatch.ops import kernel_of
 from kernwatch.runner.build.pool import Backlog, Build
 from kernwatch.runner.measure.lane import Shared
-from kernwatch.runner.progress import Budget, Progress
-from kernwatch.runner.site import HERE, Site
-from kernwatch.runner.toolchains import Toolchains
+from kernwatch.runner.progress import NO_LIMIT, Budget, Progress
+from kernwatch.runner.site import Machine
 
-# Recording a build or a measurement as a run. Needs no store.
+_MANIFEST = "build.json"
+_FORMAT = 1
+_Keyed = TypeVar("_Keyed", Kernel, Measurement)
 
 
 @dataclass(frozen=True)
 class Job:
     """What the runs of one command have in common."""
 
+    # What is built so far.
     build: Build
     revision: Revision
     # Equal for all shards of one selection.
     plan_hash: str
     shard: tuple[int, int] = (1, 1)
     date: str | None = None
+    selection: dict[str, Any] | None = None
     origin: str | None = None
-    # None is the profiler, or a fallback for a backend that it does not see.
-    clock: str | None = None
-    budget: Budget = field(default_factory=Budget)
+    budget: Budget = NO_LIMIT
     backlog: Backlog | None = None
+    # The results of the built kernels that need no timing, and how to find those of a new batch.
+    skipped: list[Measurement] = field(default_factory=list)
+    find_skipped: Callable[[Build], list[Measurement]] = lambda _: []
 
     @property
     def unbuilt(self) -> list[Kernel]:
-        """The kernels that `build` lacks so far, for want of time."""
         return self.backlog.kernels if self.backlog else []
 
-    def build_more(self) -> Build:
-        """The next batch, which also joins `build`."""
+    @property
+    def metrics(self) -> list[Metric]:
+        return []
+
+    def reorder(self, unbuilt: Sequence[Kernel]) -> None:
+        self.unbuilt[:] = unbuilt
+
+    def build_next(self) -> Build:
+        """As many kernels as the budget allows: with none, all. They also join `build`."""
         assert self.backlog
         batch = self.backlog.build_next()
         self.build.entries.extend(batch.entries)
+        self.skipped.extend(self.find_skipped(batch))
         return batch
 
-    def new_run(self, cards: Sequence[Card], repeat: int = 0) -> Run:
-        """Without cards, a run that only builds."""
-        device = cards[0].device if cards else self.build.target
+    def new_run(self, machine: Machine, repeat: int = 0) -> Run:
         revision, started = self.revision, now()
         # Another clock makes another job, which neither resumes nor joins this one.
-        plan_hash = digest(self.plan_hash, self.clock) if self.clock else self.plan_hash
-        same_job = (revision.project, revision.branch, revision.commit, device, plan_hash)
+        plan_hash = digest(self.plan_hash, machine.clock) if machine.clock else self.plan_hash
+        same_job = (revision.project, revision.branch, revision.commit, machine.device, plan_hash)
         workflow = os.environ.get("GITHUB_RUN_ID")
         return Run(
             id=new_run_id() + (f"-r{repeat + 1}" if repeat else ""),
-            kind="measured" if cards else "built",
+            kind="measured" if machine.cards else "built",
             revision=revision,
-            device=device,
+            device=machine.device,
             date=self.date or started,
             started=started,
             target=self.build.target,
@@ -76,12 +88,13 @@ class Job:
             group=digest(same_job, self.shard[1], repeat, workflow) if self.shard[1] > 1 else None,
             shard=self.shard[0],
             shards=self.shard[1],
-            cards=list(cards),
+            cards=list(machine.cards),
             plan_hash=plan_hash,
             origin=self.origin,
+            metrics=self.metrics,
         )
 
-    def made(self, earlier: Run, cards: Sequence[Card]) -> bool:
+    def made(self, earlier: Run, machine: Machine) -> bool:
         """Whether `earlier` is a run of this very job."""
 
         def identity(run: Run) -> tuple[object, ...]:
@@ -89,12 +102,12 @@ class Job:
             where = (revision.project, revision.branch, revision.commit, run.device, run.method)
             return *where, run.plan_hash, run.shard, run.shards
 
-        return identity(earlier) == identity(self.new_run(cards))
+        return identity(earlier) == identity(self.new_run(machine))
 
-    def continues(self, data: RunData, cards: Sequence[Card], repeats: int = 1) -> bool:
+    def continues(self, data: RunData, machine: Machine, repeats: int = 1) -> bool:
         """Whether this job left off at `data`: within that run, or before its last repeat."""
         more = not data.complete or repeat_of(data.run) + 1 < repeats
-        return more and self.made(data.run, cards)
+        return more and self.made(data.run, machine)
 
 
 def repeat_of(run: Run) -> int:
@@ -103,57 +116,53 @@ def repeat_of(run: Run) -> int:
     return int(number[1]) - 1 if number else 0
 
 
-def built_run(job: Job) -> RunData:
+def built_run(job: Job, machine: Machine) -> RunData:
     """Kernels that had nothing to compile say nothing of the commit, and are left out."""
     entries = [entry for entry in job.build.entries if entry.status != "built" or entry.artifact]
-    run = replace(job.new_run(cards=()), planned=len(entries))
-    return RunData(run, entries, complete=True)
+    return RunData(replace(job.new_run(machine), planned=len(entries)), entries, complete=True)
 
 
-def start_run(job: Job, cards: Sequence[Card], repeat: int = 0, site: Site = HERE) -> RunData:
-    if job.build.target != cards[0].target:
+def start_run(job: Job, machine: Machine, repeat: int = 0) -> RunData:
+    """A run with no results yet, and with the device's peaks."""
+    if job.build.target != machine.target:
         raise InputError(
-            f"These kernels were built for {job.build.target}, and {cards[0].device} is "
-            f"{cards[0].target}. Build with --target {cards[0].target}."
+            f"These kernels were built for {job.build.target}, and {machine.device} is "
+            f"{machine.target}. Build with --target {machine.target}."
         )
-    dtypes = {kernel_of(entry).problem.dtype for entry in job.build.entries}
-    dtypes |= {kernel.problem.dtype for kernel in job.unbuilt}
-    return RunData(replace(job.new_run(cards, repeat), peaks=site.peaks(cards[0], dtypes)))
+    dtypes = {kernel.problem.dtype for kernel in [*map(kernel_of, job.build.entries), *job.unbuilt]}
+    run = job.new_run(machine, repeat)
+    peaks = machine.site.peaks(machine.cards[0], dtypes, machine.toolchains)
+    return RunData(replace(run, peaks=peaks))
 
 
 def measure_run(
-    data: RunData,
-    job: Job,
-    cards: Sequence[Card],
-    writer: RunWriter,
-    toolchains: Toolchains,
-    progress: Progress,
-    timeout: float,
-    site: Site = HERE,
-    batches: Iterable[Build] | None = None,
+    data: RunData, job: Job, machine: Machine, writer: RunWriter, progress: Progress
 ) -> None:
-    """Measure what `data` still lacks, adding each result to it and to the run file.
+    """Build and measure what `data` still lacks, adding each result to it and to the run file."""
 
-    `batches` replaces the job's build, and is asked for the next when one has been measured.
-    """
+    def record(*items: Measurement | Checkpoint) -> None:
+        writer.write(*items)
+        data.measurements.extend([item for item in items if isinstance(item, Measurement)])
 
-    def record(item: Measurement | Checkpoint) -> None:
-        writer.write(item)
-        if isinstance(item, Measurement):
-            data.measurements.append(item)
+    def lacking(items: Sequence[_Keyed]) -> list[_Keyed]:
+        done = {result.key for result in data.measurements}
+        return [item for item in items if item.key not in done]
+
+    def measure(build: Build) -> None:
+        record(*lacking(job.skipped))
+        record(*(entry for entry in lacking(build.entries) if entry.status != "built"))
+        ready = lacking(build.entries)
+        shared = Shared(machine.toolchains, build.root, machine.timeout, clocks, clock=machine.clock)
+        machine.site.preload(ready, machine.cards[0], shared, progress, job.budget.left / 2)
+        machine.site.measure(ready, machine.cards, shared, record, progress)
 
     clocks = {result.backend: result.clock for result in data.measurements if result.clock}
     try:
-        for build in batches or [job.build]:
-            done = {result.key for result in data.measurements}
-            waiting = [entry for entry in build.entries if entry.key not in done]
-            not_built = [entry for entry in waiting if entry.status != "built"]
-            ready = [entry for entry in waiting if entry.status == "built"]
-            writer.write(*not_built)
-            data.measurements += not_built
-            shared = Shared(toolchains, build.root, timeout, clocks, clock=job.clock)
-            site.preload(ready, cards[0], shared, progress, job.budget.left / 2)
-            site.measure(ready, cards, shared, record, progress)
+        measure(job.build)
+        while lacking(job.unbuilt):
+            unbuilt = count_of(len(job.unbuilt), "unbuilt kernel")
+            progress.say(f"There is time left for the {unbuilt}.")
+            measure(job.build_next())
         data.complete = True
     finally:
         writer.end(complete=data.complete)
@@ -162,12 +171,8 @@ def measure_run(
 # A built folder: what `build --out` writes and `measure` reads, perhaps on another machine.
 
 
-_MANIFEST = "build.json"
-_FORMAT = 1
-
-
-def require_usable(folder: Path) -> None:
-    """Checked before a long build, not after it."""
+def prepare_folder(folder: Path) -> None:
+    """Before a long build, so that a bad folder is refused at once."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file. Give a folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -187,9 +192,7 @@ def write_folder(folder: Path, job: Job) -> None:
         "date": job.date,
         "kernels": [to_record(entry) for entry in build.entries],
     }
-    unfinished = folder / f"{_MANIFEST}.tmp"
-    unfinished.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-    unfinished.replace(folder / _MANIFEST)
+    files.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
 def _unpack_module(kernel: Path) -> None:
@@ -222,4 +225,5 @@ def read_folder(folder: Path) -> Job:
             raise InputError(
                 f"{folder} lacks kernels/{name}. Copy the whole folder, or build again."
             )
-    return Job(Build(manifest["target"], entries, root), revision, plan_hash, (index, count), date)
+    build = Build(manifest["target"], entries, root)
+    return Job(build, revision, plan_hash, (index, count), date, manifest.get("selection"))

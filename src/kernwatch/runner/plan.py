@@ -35,6 +35,8 @@ class Plan:
     hash: str
     # The suite that stood in for a selection that named no problems.
     default_suite: str | None
+    # The options that chose the kernels, as a run records them.
+    selection: dict[str, Any]
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -68,11 +70,33 @@ def make_plan(request: Request, target: str, toolchains: Toolchains) -> Plan:
     ]
     kernels = list(dict.fromkeys(kernels))
     index, count = request.shard
+    default_suite = None if selection.suite or selection.problems or selection.problem else default
     return Plan(
         [kernel for kernel in kernels if int(digest(kernel.problem.id), 16) % count == index - 1],
         digest(sorted(map(str, kernels))),
-        None if selection.suite or selection.problems or selection.problem else default,
+        default_suite,
+        _options_in_use(request, default_suite),
     )
+
+
+def list_problems(selection: Selection) -> dict[Problem, tuple[str, ...]]:
+    """With their tags. The selection's backends leave only the ops that one of them has."""
+    ops = {op for backend in selection.backend for op in get_backend(backend).ops}
+    problems = select_problems(selection, NIGHTLY)
+    return {problem: tags for problem, tags in problems.items() if not ops or problem.op in ops}
+
+
+def _options_in_use(request: Request, default_suite: str | None) -> dict[str, Any]:
+    """By the names of their flags. The shard is left out, since shards join into one run."""
+    selection = request.selection
+    options: dict[str, Any] = {name: list(value) for name, value in selection.parameters().items()}
+    more = {
+        "suite": default_suite and [default_suite],
+        "problems": selection.problems and str(selection.problems),
+        "sweep": request.sweep,
+        "compiler_flag": list(request.compiler_flags),
+    }
+    return options | {name: value for name, value in more.items() if value}
 
 
 def _default_suite(target: str, tags: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 import math
 import re
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from contextlib import contextmanager
 from kernwatch.errors import InputError
 from kernwatch.model.run import Measurement
 
-# How a collection tells its caller where it stands.
+_UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_LONGEST = 366 * 24 * 3600
 
 
 class Progress:
@@ -27,13 +29,6 @@ class Progress:
 
     def end(self) -> None:
         """The stage is over."""
-
-
-# A limit on how long a collection works.
-
-
-_UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
-_LONGEST = 366 * 24 * 3600
 
 
 class OutOfTime(BaseException):
@@ -53,6 +48,17 @@ class Budget:
     def __init__(self, seconds: float = math.inf) -> None:
         self._deadline = time.monotonic() + seconds
 
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        """A user's limit, which must be able to end a hung kernel or a long wait."""
+        seconds = parse_duration(text)
+        if not _gets_signals():
+            raise InputError(
+                "A time budget is enforced by a signal, which only the main thread gets. Collect "
+                "from the main thread, or leave the budget out."
+            )
+        return cls(seconds)
+
     @property
     def left(self) -> float:
         return self._deadline - time.monotonic()
@@ -62,12 +68,15 @@ class Budget:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Raises `OutOfTime` inside the block. For the main thread, and never around storing."""
-        if self.left > _LONGEST:
-            yield
-            return
+        """Raises `OutOfTime` inside the block, so it is never put around storing.
+
+        In any thread but the main one it raises only as the block starts.
+        """
         if self.left <= 0:
             raise OutOfTime
+        if self.left > _LONGEST or not _gets_signals():
+            yield
+            return
         before = signal.signal(signal.SIGALRM, _run_out)
         try:
             signal.setitimer(signal.ITIMER_REAL, max(self.left, 1e-3))
@@ -79,6 +88,13 @@ class Budget:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)
+
+
+NO_LIMIT = Budget()
+
+
+def _gets_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _run_out(_number: int, _frame: object) -> None:

@@ -3,20 +3,53 @@
 None of them needs a store.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.device import Card
+from kernwatch.model.kernel import Kernel
+from kernwatch.model.metric import count_of
+from kernwatch.model.run import Revision, RunData, parse_date
 from kernwatch.model.selection import Selection
-from kernwatch.runner.build.pool import require_target
-from kernwatch.runner.measure.cards import choose_cards
+from kernwatch.runner.build.cache import cache_root, cold_root
+from kernwatch.runner.build.pool import (
+    Backlog,
+    Build,
+    build_kernels,
+    compiler_versions,
+    require_target,
+)
+from kernwatch.runner.job import Job, repeat_of
+from kernwatch.runner.measure.cards import choose_cards, lock_cards
 from kernwatch.runner.plan import Plan, Request, make_plan, parse_shard
-from kernwatch.runner.site import Machine
+from kernwatch.runner.progress import NO_LIMIT, Budget
+from kernwatch.runner.releases import BACKEND
+from kernwatch.runner.revision import RevisionFlags, resolve_revision
+from kernwatch.runner.site import HERE, Machine
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.runner.worker import withheld_tool_names
 from kernwatch.settings import CLOCKS, Settings
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.options import BuildOptions, WorkerOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRequest:
+    """What `collect`, `build` and `backfill` are all asked: which kernels, of which commit."""
+
+    selection: Selection = field(default_factory=Selection)
+    # Each of these four that is left out comes from the settings, the checkout or the compiler.
+    project: str | None = None
+    commit: str | None = None
+    branch: str | None = None
+    date: str | None = None
+    building: BuildOptions = field(default_factory=BuildOptions)
+    workers: WorkerOptions = field(default_factory=WorkerOptions)
+    # The command line, for the runs' records.
+    origin: str | None = None
 
 
 def chosen_toolchains(workers: WorkerOptions, settings: Settings) -> dict[str, str]:
@@ -32,11 +65,12 @@ def chosen_toolchains(workers: WorkerOptions, settings: Settings) -> dict[str, s
 
 def open_toolchains(workers: WorkerOptions, context: Context) -> Toolchains:
     """Also names the variables that workers do not get, since a time may depend on them."""
-    if names := withheld_tool_names(context.settings.passed_names):
+    pass_env = context.settings.passed_names
+    if names := withheld_tool_names(pass_env):
         context.say(
             f"Workers do not get {', '.join(names)}. Add to pass_env those that a tool should read."
         )
-    return Toolchains(chosen_toolchains(workers, context.settings), context.say)
+    return Toolchains(chosen_toolchains(workers, context.settings), context.say, pass_env)
 
 
 def choose_clock(
@@ -78,12 +112,108 @@ def choose_machine(
     if target is not None:
         target = require_target(target, backends, toolchains, workers.timeout)
         return Machine(target, toolchains, workers.timeout)
-    cards = choose_cards(device, gpus)
+    cards = choose_cards(device, gpus, toolchains.pass_env)
     clock = choose_clock(clock, cards[0], context.settings, series_clock)
     return Machine(cards[0].target, toolchains, workers.timeout, cards, clock)
+
+
+def lock_cpu(machine: Machine, context: Context) -> AbstractContextManager[None]:
+    """Taken before building, which would disturb another job's times on the CPU."""
+    local = machine.site is HERE and machine.target == "cpu"
+    return lock_cards(machine.cards if local else (), context.say)
+
+
+def lock_gpus(machine: Machine, context: Context) -> AbstractContextManager[None]:
+    """Taken after building, which leaves the cards to others. A cluster locks its own."""
+    local = machine.site is HERE and machine.target != "cpu"
+    return lock_cards(machine.cards if local else (), context.say)
 
 
 def plan_kernels(selection: Selection, building: BuildOptions, machine: Machine) -> Plan:
     flags = [flag for text in building.compiler_flag or () for flag in text.split()]
     request = Request(selection, building.sweep, flags, parse_shard(building.shard))
     return make_plan(request, machine.target, machine.toolchains)
+
+
+@contextmanager
+def plan_job(
+    request: JobRequest,
+    machine: Machine,
+    context: Context,
+    budget: Budget = NO_LIMIT,
+    named: tuple[Revision, str] | None = None,
+) -> Iterator[Job]:
+    """A job whose kernels are all still to be built. A cold build lasts as long as the block.
+
+    `named` is its revision and where that came from, if the caller knows them.
+    """
+    building = request.building
+    plan = plan_kernels(request.selection, building, machine)
+    revision, source = named or _find_revision(request, machine, context.settings)
+    date = parse_date(request.date) if request.date else None
+    if plan.default_suite:
+        why = "this is a CPU" if plan.default_suite == "quick" else "no suite was named"
+        context.say(f"Using the {plan.default_suite} suite, since {why}; --suite chooses another.")
+    if building.sweep and len({kernel.variant for kernel in plan.kernels}) == 1:
+        context.say(f"--sweep adds no variant to this selection for {machine.target}.")
+    commit, kernels = revision.commit[:12], count_of(len(plan.kernels), "kernel")
+    backends = ", ".join(dict.fromkeys(kernel.backend for kernel in plan.kernels))
+    context.say(f"Commit {commit} of {revision.project} on {revision.branch}, {source}.")
+    context.say(f"{kernels} for {machine.target}: {backends or 'none in this shard'}.")
+    with cold_root() if building.cold else nullcontext(cache_root()) as root:
+
+        def build_until(kernels: Sequence[Kernel], deadline: float) -> Build:
+            return build_kernels(
+                kernels,
+                machine.target,
+                machine.toolchains,
+                context.progress,
+                timeout=machine.timeout,
+                jobs=building.jobs,
+                root=Path(root),
+                make_pool=machine.site.pool,
+                deadline=deadline,
+            )
+
+        yield Job(
+            Build(machine.target, [], Path(root)),
+            revision,
+            plan.hash,
+            shard=parse_shard(building.shard),
+            date=date,
+            selection=plan.selection,
+            origin=request.origin,
+            budget=budget,
+            backlog=Backlog(plan.kernels, build_until, budget),
+        )
+
+
+def _find_revision(
+    request: JobRequest, machine: Machine, settings: Settings
+) -> tuple[Revision, str]:
+    flags = RevisionFlags(
+        project=request.project or settings.project,
+        commit=request.commit,
+        branch=request.branch or settings.branch,
+        date=request.date,
+        repo=request.building.repo or settings.checkout,
+    )
+    return resolve_revision(
+        flags, lambda: compiler_versions(BACKEND, machine.target, machine.toolchains)
+    )
+
+
+def runs_to_measure(
+    start: Callable[[int], RunData], repeats: int, earlier: RunData | None, context: Context
+) -> Iterator[tuple[RunData, bool]]:
+    """Each with whether it is resumed. `earlier` is the job's run that --resume goes on from."""
+    first = repeat_of(earlier.run) + 1 if earlier else 0
+    if earlier and not earlier.complete:
+        which = f", repeat {first} of {max(first, repeats)}," if max(first, repeats) > 1 else ""
+        done = count_of(len(earlier.measurements), "kernel")
+        context.say(f"Resuming the run {earlier.run.id}{which} after {done}.")
+        yield earlier, True
+    elif earlier:
+        context.say(f"Resuming after repeat {first} of {repeats}.")
+    for repeat in range(first, repeats):
+        yield start(repeat), False

@@ -3,9 +3,12 @@
 The command line takes their types and defaults from here, so this module loads nothing heavy.
 """
 
+import importlib.util
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernwatch.errors import InputError, JobError
 from kernwatch.settings import ClockName
 
 CONFIRM_SECONDS = 120
@@ -55,3 +58,20 @@ class ClusterOptions:
     scheduler: str | None = None
     model: str | None = None
     wait: float | None = None
+
+    def check(self, gpus: str | None) -> None:
+        if self.scheduler is None:
+            if self.model is not None or self.wait is not None:
+                raise InputError("--model and --wait go with --scheduler ADDRESS.")
+            return
+        if not self.scheduler.strip():
+            raise InputError("--scheduler is empty. Give an address, like tls://head:8786.")
+        if math.isnan(self.wait or 0):
+            raise InputError("--wait takes a number of seconds.")
+        if gpus:
+            raise InputError(
+                "--gpus does not go with --scheduler. Choose a worker's cards where it starts, "
+                "with ROCR_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."
+            )
+        if importlib.util.find_spec("distributed") is None:
+            raise JobError("--scheduler needs Dask. Install it with `pip install distributed`.")

@@ -309,7 +309,7 @@ class Fleet(Site):
     def pool(self, order: Order) -> Pool:
         return FleetPool(order, self._roster)
 
-    def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
+    def peaks(self, card: Card, dtypes: Collection[str], toolchains: Toolchains) -> list[Peak]:
         if listed_peaks(card.device):
             return []
         for _ in range(TRIES):

@@ -1,0 +1,168 @@
+"""Collecting with a compiler's other releases, each under its own commit and date."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.history.results import load_results
+from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.kernel import Kernel
+from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, Revision, RunData
+from kernwatch.model.selection import Selection
+from kernwatch.report.run_summary import RunSummary, failure_text, summarise
+from kernwatch.runner.build.pool import compiler_versions, has_source
+from kernwatch.runner.job import Job, built_run, prepare_folder, start_run, write_folder
+from kernwatch.runner.releases import BACKEND, Release, Releases, parse_release
+from kernwatch.runner.revision import RevisionFlags
+from kernwatch.runner.site import Machine
+from kernwatch.runner.toolchains import Toolchains
+from kernwatch.settings import Settings
+from kernwatch.store.database import Store
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.jobs import (
+    JobRequest,
+    choose_machine,
+    chosen_toolchains,
+    lock_cpu,
+    lock_gpus,
+    plan_job,
+    plan_kernels,
+)
+from kernwatch.workflows.recording import Recorder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backfill(JobRequest):
+    releases: Sequence[str]
+    # With a target it only builds.
+    target: str | None = None
+    device: str | None = None
+    gpus: str | None = None
+    clock: str | None = None
+    find_links: Sequence[str] = ()
+    again: bool = False
+    out: Path | None = None
+    output: Path | None = None
+
+
+@dataclass(frozen=True)
+class Backfilled:
+    runs: list[RunSummary]
+    # Collected, or found in the store.
+    done: list[str]
+    # Each release that failed, and why. It stops no other.
+    failed: dict[str, str]
+
+
+def backfill(request: Backfill, context: Context) -> Backfilled:
+    wanted = list(dict.fromkeys(map(parse_release, request.releases)))
+    if len(wanted) > 1 and (request.commit or request.date):
+        raise InputError("--commit and --date fit one release only: each names its own.")
+    if request.workers.names_toolchain(BACKEND):
+        raise InputError(
+            f"Each release has its own toolchain, so leave out --toolchain {BACKEND}=."
+        )
+    if not (request.output or (request.out and request.target)):
+        context.require_lasting_store("--output FILE")
+    selection = replace(request.selection, backend=request.selection.backend or (BACKEND,))
+    request = replace(request, selection=selection)
+    machine = choose_machine(
+        request.workers,
+        context,
+        target=request.target,
+        backends=selection.backend,
+        device=request.device,
+        gpus=request.gpus,
+        clock=request.clock,
+    )
+    recorder = Recorder.open(context, request.output)
+    if request.out:
+        prepare_folder(request.out)
+    kernels = plan_kernels(selection, request.building, machine).kernels
+    if not any(kernel.backend == BACKEND for kernel in kernels):
+        raise InputError(f"No IREE kernel is selected. Add {BACKEND} to --backend.")
+    failed = {}
+    for release in wanted:
+        context.say(f"IREE {release}:")
+        try:
+            _collect_release(release, request, kernels, machine, recorder)
+        except KernwatchError as error:
+            context.say(f"IREE {release} failed: {error}")
+            failed[str(release)] = str(error)
+    done = [name for name in map(str, wanted) if name not in failed]
+    return Backfilled(recorder.runs, done, failed)
+
+
+def _collect_release(
+    release: Release, request: Backfill, kernels: list[Kernel], machine: Machine, recorder: Recorder
+) -> None:
+    context = recorder.context
+    releases = Releases(request.find_links, context.say)
+    if machine.cards and (reason := releases.why_not_timed(release, machine.cards[0])):
+        raise JobError(f"{reason}. `--target {machine.target}` builds it without timing.")
+    chosen = chosen_toolchains(request.workers, context.settings)
+    chosen[BACKEND] = releases.toolchain(release).name
+    toolchains = Toolchains(chosen, context.say, machine.toolchains.pass_env)
+    machine = replace(machine, toolchains=toolchains)
+    versions = compiler_versions(BACKEND, machine.target, toolchains)
+    flags = _revision_flags(request, context.settings)
+    revision, source = releases.revision(release, versions, flags)
+    if stored := not request.again and _is_stored(recorder.store, revision, kernels, machine):
+        commit = revision.commit[:12]
+        context.say(f"Commit {commit} has these kernels already; --again repeats them.")
+        if not request.out:
+            return
+    with ExitStack() as held:
+        held.enter_context(lock_cpu(machine, context))
+        # Here --date dates the commit, and not the run.
+        undated = replace(request, date=None)
+        job = held.enter_context(plan_job(undated, machine, context, named=(revision, source)))
+        job.build_next()
+        if request.out:
+            write_folder(request.out / str(release), job)
+        if not stored:
+            held.enter_context(lock_gpus(machine, context))
+            _record(job, machine, recorder)
+
+
+def _revision_flags(request: Backfill, settings: Settings) -> RevisionFlags:
+    # The checkout in the settings may be of another project.
+    checkout = settings.checkout if settings.project in ("", DEFAULT_PROJECT) else None
+    branch = request.branch or settings.branch or DEFAULT_BRANCH
+    repo = request.building.repo or checkout
+    return RevisionFlags(request.project, request.commit, branch, request.date, repo)
+
+
+def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine: Machine) -> bool:
+    """Whether the store has every one of the kernels for this commit, branch and device."""
+    runs = list_runs(store, Scope())
+    runs = runs[
+        (runs["project"] == revision.project)
+        & (runs["branch"] == revision.branch)
+        & (runs["commit"] == revision.commit)
+        & (runs["device"] == machine.device)
+        & (runs["kind"] == ("measured" if machine.cards else "built"))
+    ]
+    results = load_results(store, runs, Selection())
+    # A run in which none of the release's kernels worked says more of the machine than of it.
+    working = results[results["status"].isin(["ok", "built"]) & (results["backend"] == BACKEND)]
+    if machine.clock:  # A backend that is not on torch's stream gets `host` for `events`.
+        working = working[(working["clock"] == "profiler") == (machine.clock == "profiler")]
+    results = results[results["run_key"].isin(working["run_key"])]
+    have = set(results[["problem", "backend", "variant"]].itertuples(index=False, name=None))
+    # A run that only builds leaves out the backends that have nothing to compile.
+    needed = [kernel for kernel in kernels if machine.cards or has_source(kernel.backend)]
+    return bool(needed) and all((k.problem.id, k.backend, k.variant) in have for k in needed)
+
+
+def _record(job: Job, machine: Machine, recorder: Recorder) -> None:
+    if machine.cards:
+        recorder.measure(data := start_run(job, machine), job, machine)
+    else:
+        recorder.store_built(data := built_run(job, machine))
+    # Another backend that works must not hide a release that ran nothing.
+    own = summarise(RunData(data.run, [r for r in data.measurements if r.backend == BACKEND]))
+    if own.failed:
+        raise JobError(f"{failure_text(own)} The run is stored all the same.")

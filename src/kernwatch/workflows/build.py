@@ -1,0 +1,38 @@
+"""Building kernels without a GPU, into the store and perhaps a folder for `measure`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernwatch.report.run_summary import RunSummary
+from kernwatch.runner.job import built_run, prepare_folder, write_folder
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.jobs import JobRequest, choose_machine, plan_job
+from kernwatch.workflows.recording import Recorder
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildRequest(JobRequest):
+    target: str
+    out: Path | None = None
+
+
+def build(request: BuildRequest, context: Context) -> RunSummary | None:
+    """The stored run, or None if the kernels have nothing to compile."""
+    out, backends = request.out, request.selection.backend
+    if not out:
+        context.require_lasting_store("--out DIR")
+    machine = choose_machine(request.workers, context, target=request.target, backends=backends)
+    recorder = Recorder.open(context)
+    if out:
+        prepare_folder(out)
+    with plan_job(request, machine, context) as job:
+        job.build_next()
+        if out:
+            write_folder(out, job)
+            context.say(f"Wrote {out}; measure it with `kernwatch measure {out} --output FILE`.")
+    data = built_run(job, machine)
+    # An empty shard is stored all the same, or its run would stay partial.
+    if not data.measurements and data.run.shards == 1:
+        return None
+    recorder.store_built(data)
+    return recorder.runs[0]

@@ -1,0 +1,56 @@
+"""Measuring a built folder into a run file, with no compiler, DuckDB, pandas or Streamlit."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from kernwatch.formats.runfile import RunWriter, existing_runs
+from kernwatch.report.run_summary import RunSummary, summarise, summary_text
+from kernwatch.runner.job import measure_run, read_folder, start_run
+from kernwatch.runner.measure.cards import cards_for_target, lock_cards
+from kernwatch.runner.site import Machine
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.jobs import choose_clock, open_toolchains, runs_to_measure
+from kernwatch.workflows.options import MeasureOptions, WorkerOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureRequest:
+    folder: Path
+    output: Path
+    measuring: MeasureOptions = field(default_factory=MeasureOptions)
+    workers: WorkerOptions = field(default_factory=WorkerOptions)
+    # The command line, for the runs' records.
+    origin: str | None = None
+
+
+def measure(request: MeasureRequest, context: Context) -> list[RunSummary]:
+    """The runs that were added to the file. One in which nothing worked is the last."""
+    output, measuring = request.output, request.measuring
+    job = replace(read_folder(request.folder), origin=request.origin)
+    earlier = existing_runs(output)
+    toolchains = open_toolchains(request.workers, context)
+    cards = cards_for_target(job.build.target, measuring.gpus, toolchains.pass_env)
+    clock = choose_clock(measuring.clock, cards[0], context.settings)
+    machine = Machine(cards[0].target, toolchains, request.workers.timeout, cards, clock)
+    last = None
+    if measuring.resume and earlier and job.continues(earlier[-1], machine, measuring.repeat):
+        last = earlier[-1]
+    elif measuring.resume:
+        context.say(
+            f"{output} ends in no unfinished run of this folder and clock, so a new run starts."
+        )
+    start, runs = partial(start_run, job, machine), []
+    with lock_cards(cards, context.say):
+        for data, resumed in runs_to_measure(start, measuring.repeat, last, context):
+            with RunWriter(output) as writer:
+                if not resumed:
+                    writer.write(data.run)
+                try:
+                    measure_run(data, job, machine, writer, context.progress)
+                finally:
+                    runs.append(summarise(data))
+                    context.say(summary_text(runs[-1], clock))
+            if runs[-1].failed:
+                break
+    return runs

@@ -1,0 +1,136 @@
+"""What makes a collection a nightly job: the steps before and after it, and its time budget."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.history.rotation import Rotation
+from kernwatch.history.runs import Scope
+from kernwatch.runner import toolchains
+from kernwatch.runner.job import Job
+from kernwatch.runner.measure.lane import card_for
+from kernwatch.runner.progress import NO_LIMIT, Budget
+from kernwatch.runner.releases import BACKEND, NIGHTLY_LINKS, NIGHTLY_TOOLCHAIN, Releases
+from kernwatch.runner.signals import raise_if_interrupted
+from kernwatch.runner.site import Machine, ToolchainUpdates
+from kernwatch.store.database import Store
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.options import NightOptions, WorkerOptions
+
+StepName = Literal["update", "measure", "alerts", "confirm", "output", "publish", "notify"]
+
+# The other steps' errors name their step by themselves.
+_TITLES = {"update": "Updating IREE", "publish": "Publishing", "notify": "Notifying"}
+
+
+@dataclass(frozen=True)
+class FailedStep:
+    step: StepName
+    error: str
+
+    def __str__(self) -> str:
+        return f"{_TITLES[self.step]} failed: {self.error}" if self.step in _TITLES else self.error
+
+
+class Night:
+    """With the default options it adds no step and no limit.
+
+    Publishing and notifying are slow to import, so they load only where they are asked for.
+    """
+
+    def __init__(self, options: NightOptions, context: Context) -> None:
+        """Refuses a mistake now. A place that is only out of reach may be back by morning."""
+        if options.find_links and not options.update_iree:
+            raise InputError("--find-links goes with --update-iree; add that, or leave it out.")
+        if options.publish is not None:
+            from kernwatch.workflows.publish import require_publishable
+
+            try:
+                require_publishable(options.publish)
+            except JobError as error:
+                context.say(f"{error} Measuring goes ahead, and publishing is tried at the end.")
+        if options.notify:
+            from kernwatch.workflows.notify import require_webhook
+
+            require_webhook(context.settings)
+        limit = options.time_budget
+        self.budget = NO_LIMIT if limit is None else Budget.parse(limit)
+        self.failures: list[FailedStep] = []
+        # What a cluster's workers must install too.
+        self.updates: ToolchainUpdates = {}
+        self._options, self._context = options, context
+        self._rotation: Rotation | None = None
+
+    @contextmanager
+    def step(self, name: StepName) -> Iterator[None]:
+        """A step that fails is noted in `failures`, and stops no other."""
+        try:
+            yield
+        except (KernwatchError, OSError) as error:
+            self.failures.append(FailedStep(name, str(error)))
+
+    def update_toolchain(self, workers: WorkerOptions) -> WorkerOptions:
+        """If the update fails, the night goes on with the compiler that is there."""
+        if not self._options.update_iree:
+            return workers
+        if workers.names_toolchain(BACKEND):
+            raise InputError("--update-iree has its own toolchain; leave out --toolchain iree=….")
+        say, links = self._context.say, self._options.find_links or [NIGHTLY_LINKS]
+        say(f"Updating the toolchain {NIGHTLY_TOOLCHAIN}.")
+        with self.step("update"):
+            say(f"The newest nightly is {Releases(links, say).install_nightly()}.")
+        if not (nightly := toolchains.find(NIGHTLY_TOOLCHAIN)):
+            return workers
+        self.updates = {BACKEND: (nightly.requirements, links)}
+        return replace(workers, toolchain=[*(workers.toolchain or ()), f"{BACKEND}={nightly.name}"])
+
+    def order_kernels(self, job: Job, machine: Machine, store: Store) -> None:
+        """A night that may be cut short starts with the least recently measured kernels."""
+        if self._options.time_budget:
+            self._rotation = Rotation(store, machine.device, partial(card_for, cards=machine.cards))
+            job.reorder(self._rotation.order(job.revision, job.unbuilt))
+
+    def time_is_up(self) -> None:
+        self.budget = Budget(0)
+        if self._rotation:
+            with suppress(JobError, OSError):  # The night must still be published.
+                self._rotation.record_unfinished()
+
+    def note_unpublished(self, store: Store, run: str) -> None:
+        """If this process is ended before it publishes the run, a later night does."""
+        if self._options.publish:
+            from kernwatch.workflows.publish import note_unsent
+
+            with suppress(KernwatchError, OSError):
+                note_unsent(store, self._options.publish, run)
+
+    def deliver(self, store: Store, scope: Scope, runs: list[str]) -> None:
+        if self._options.publish:
+            from kernwatch.workflows.publish import publish_runs
+
+            with self.step("publish"):
+                publish_runs(store, self._options.publish, runs, self._context)
+        if self._options.notify:
+            from kernwatch.workflows.notify import send_digest
+
+            with self.step("notify"):
+                send_digest(store, scope, self._context)
+
+    def notify_of_failure(self, error: str) -> None:
+        """Nobody reads cron's log, so a night that fails says so where its alerts go."""
+        if self._options.notify:
+            from kernwatch.workflows.notify import send_failure
+
+            send_failure(error, self._context)
+
+    @contextmanager
+    def notifying_of_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise_if_interrupted()
+            self.notify_of_failure(str(error))
+            raise
