@@ -17,7 +17,7 @@ BUILD += ["--problem", "gemm-8x8x8-nn-f32-f32-f32"]
 def test_only_the_key_gets_in_and_no_secret_gets_out(
     cli, faulty, unstarted, lets_in, tmp_path, monkeypatch
 ):
-    manual = (paths.ROOT / "docs/reference/fleet.md").read_text().partition("## TLS")[2]
+    manual = (paths.ROOT / "docs/automation.md").read_text().partition("## TLS")[2]
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual.replace("/etc", str(tmp_path)), re.S))
     subprocess.run(["bash", "-e", "-c", blocks["sh"]], check=True, capture_output=True)
     assert (tmp_path / "dask/tls/key.pem").stat().st_mode & 0o777 == 0o600

@@ -11,12 +11,15 @@ from kernwatch.model.run import Revision
 from kernwatch.store.database import Store
 from kernwatch.store.queries import KernelName, add_attempts, name_of, read_attempts
 
-# Each age may cost a new worker for each backend, so all ages after these count as one.
+# Changing backend costs a new worker, so only this many of the oldest groups are kept apart.
 MAX_AGES = 8
 
 
 def oldest_first(kernels: Sequence[Kernel], attempts: Mapping[KernelName, float]) -> list[Kernel]:
-    """Kernels last measured in the same run have one age, and stay together by backend."""
+    """Kernels last measured in the same run have one age, and stay together by backend.
+
+    A kernel that failed or timed out counts as measured.
+    """
     times = [attempts.get(name_of(kernel), -math.inf) for kernel in kernels]
     ages = {time: age for age, time in enumerate(sorted(set(times))[:MAX_AGES])}
     groups: dict[int, dict[str, list[Kernel]]] = defaultdict(lambda: defaultdict(list))

@@ -24,11 +24,11 @@ _SILENT_SECONDS = 60
 _CLOSE_SECONDS = 5
 
 
-class Lost(Exception):
+class PeerLost(Exception):
     """A worker has gone. It may come back."""
 
 
-class Unfit(Lost):
+class PeerUnusable(PeerLost):
     """A worker is there, but is of no use to this collection."""
 
 
@@ -43,7 +43,7 @@ class Peer:
 
 
 class Cluster:
-    """`wait` is how long to wait for a turn, or for a worker."""
+    """`wait` is how long to wait for the cluster's lock, or for a worker."""
 
     def __init__(self, address: str, wait: float) -> None:
         self.address, self.wait = address, wait
@@ -51,42 +51,45 @@ class Cluster:
         for name in ("distributed", "distributed.client", "tornado", "asyncio"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         self.client = _connect(address, min(wait, _SCHEDULER_SECONDS))
-        self._turn = Semaphore(1, "kernwatch", self.client.scheduler, self.client.loop)
-        self._has_turn = False
-        self._looking = threading.Lock()
-        self._looked = -math.inf
+        self._semaphore = Semaphore(1, "kernwatch", self.client.scheduler, self.client.loop)
+        self._locked = False
+        self._refreshing = threading.Lock()
+        self._refreshed = -math.inf
         self._scheduler_id = ""
-        self._gone = False
+        self._scheduler_lost = False
         self._peers: dict[str, Peer] = {}
         # Each worker's last heartbeat by the scheduler's clock, and when we first saw that.
-        self._heard: dict[str, tuple[float, float]] = {}
+        self._heartbeats: dict[str, tuple[float, float]] = {}
 
-    def take_turn(self, say: Callable[[str], None]) -> None:
-        """One collector at a time: no card gets two kernels, and no host builds while it times."""
-        deadline, told = time.monotonic() + self.wait, False
-        while not self._ask_scheduler(lambda: self._turn.acquire(timeout=0.5)):
+    def lock(self, say: Callable[[str], None]) -> None:
+        """One collector at a time: no card gets two kernels, and no host builds while it times.
+
+        A collector that is killed keeps the lock until its lease ends, for up to 40 seconds.
+        """
+        deadline, announced = time.monotonic() + self.wait, False
+        while not self._ask_scheduler(lambda: self._semaphore.acquire(timeout=0.5)):
             if time.monotonic() > deadline:
                 raise JobError(
                     f"Another collector has kept the cluster at {self.address} for "
                     f"{format_duration(self.wait)}. Start again later, or raise --wait."
                 )
-            if not told:
+            if not announced:
                 limit = format_duration(self.wait)
                 say(f"Another collector is using the cluster; waiting up to {limit} for it.")
-            told = True
-        self._has_turn = True
+            announced = True
+        self._locked = True
 
     def close(self) -> None:
-        if self._has_turn:
-            self._try_briefly(self._turn.release)
+        if self._locked:
+            self._try_briefly(self._semaphore.release)
         with contextlib.suppress(Exception):
             self.client.close(timeout=_CLOSE_SECONDS)
 
     def peers(self, max_age: float = 1) -> list[Peer]:
         """The workers that are alive."""
-        with self._looking:
-            if self._gone or time.monotonic() - self._looked >= max_age:
-                self._look()
+        with self._refreshing:
+            if self._scheduler_lost or time.monotonic() - self._refreshed >= max_age:
+                self._refresh_peers()
             return list(self._peers.values())
 
     def run(
@@ -105,39 +108,42 @@ class Cluster:
                     raise Stopped
                 check()
                 if peer not in self.peers():
-                    raise Lost("it has left the cluster, or is silent")
+                    raise PeerLost("it has left the cluster, or is silent")
         finally:
             future.cancel()
         try:
             return future.result()[peer.address]
         except Exception as error:
             if peer not in self.peers(max_age=0) or isinstance(error, OSError):
-                raise Lost("its connection broke") from error
-            raise Unfit(
+                raise PeerLost("its connection broke") from error
+            raise PeerUnusable(
                 f"it cannot run this kernwatch ({describe(error)}). Install the collector's "
                 "Python, kernwatch and Dask there"
             ) from error
 
-    def tidy(self, peer: Peer, function: Callable[..., Any], *arguments: Any) -> None:
+    def clean_up(self, peer: Peer, function: Callable[..., Any], *arguments: Any) -> None:
         if self._peers.get(peer.address) == peer:
             self._try_briefly(lambda: self.client.run(function, *arguments, workers=[peer.address]))
 
     def _try_briefly(self, request: Callable[[], Awaitable[Any]]) -> None:
         """For cleaning up, which Dask does by itself a little later if this fails."""
-        if not self._gone:
+        if not self._scheduler_lost:
             concurrent.futures.wait([self._begin(request)], _CLOSE_SECONDS)
 
-    def _look(self) -> None:
+    def _refresh_peers(self) -> None:
         answer = self._ask_scheduler(lambda: self.client.scheduler.identity())
         self._scheduler_id = self._scheduler_id or answer["id"]
         if answer["id"] != self._scheduler_id:
             raise self._lose_scheduler()
-        self._looked = moment = time.monotonic()
+        self._refreshed = moment = time.monotonic()
         before, self._peers = self._peers, {}
         for address, facts in answer["workers"].items():
-            if address not in self._heard or self._heard[address][0] != facts["last_seen"]:
-                self._heard[address] = facts["last_seen"], moment
-            if moment - self._heard[address][1] < _SILENT_SECONDS:
+            if (
+                address not in self._heartbeats
+                or self._heartbeats[address][0] != facts["last_seen"]
+            ):
+                self._heartbeats[address] = facts["last_seen"], moment
+            if moment - self._heartbeats[address][1] < _SILENT_SECONDS:
                 gpus = facts["resources"].get(RESOURCE, 0)
                 new = Peer(address, facts["nthreads"], gpus, moment)
                 self._peers[address] = before.get(address, new)
@@ -145,7 +151,7 @@ class Cluster:
     def _ask_scheduler(self, request: Callable[[], Awaitable[Any]]) -> Any:
         future, deadline = self._begin(request), time.monotonic() + _SCHEDULER_SECONDS
         try:
-            while not self._gone and self.client.status == "running":
+            while not self._scheduler_lost and self.client.status == "running":
                 if concurrent.futures.wait([future], 0.2).done:
                     return future.result()
                 if time.monotonic() > deadline:
@@ -157,7 +163,7 @@ class Cluster:
         raise self._lose_scheduler()
 
     def _lose_scheduler(self) -> JobError:
-        self._gone = True
+        self._scheduler_lost = True
         return JobError(
             f"The Dask scheduler at {self.address} is lost. What was measured is kept; once the "
             "cluster is back, the same command with --resume does the rest."
@@ -178,7 +184,7 @@ class _Client(Client):  # type: ignore[misc]
 
 
 def _connect(address: str, seconds: float) -> Client:
-    """In a thread, since Dask waits for ever on a port that accepts and then says nothing."""
+    """In a thread, since Dask waits for ever on a port that accepts and never answers."""
     outcome: concurrent.futures.Future[Client] = concurrent.futures.Future()
 
     def connect() -> None:

@@ -14,14 +14,19 @@ from kernwatch.errors import JobError, KernwatchError
 from kernwatch.model.device import Card
 from kernwatch.model.metric import count_of, format_duration
 from kernwatch.runner.fleet import services
-from kernwatch.runner.fleet.cluster import RESOURCE, Cluster, Lost, Peer, Unfit
+from kernwatch.runner.fleet.cluster import RESOURCE, Cluster, Peer, PeerLost, PeerUnusable
 from kernwatch.runner.worker import Stopped, WorkerError, describe, run_together
 
-# Waiting for workers, which a batch system starts when it pleases.
+# A kernel that was in flight on this many lost workers is taken for the cause.
+TRIES = 3
+# The scheduler may still list a worker that has just died.
+_RETRY_SECONDS = 2
+_LEAST_START_SECONDS = 30
+POLL_SECONDS = 0.2
 
 
-class Patience:
-    """Bounds each spell in which there is no worker to go on with."""
+class WorkerWait:
+    """Limits each wait for a worker, which a batch system may start at any time."""
 
     def __init__(
         self,
@@ -33,14 +38,14 @@ class Patience:
         self._wanted, self._seconds, self._explain, self._say = wanted, seconds, explain, say
         self._deadline: float | None = None
 
-    def is_met(self, found: bool) -> bool:
+    def check(self, found: bool) -> bool:
         """Gives `found`, or raises if it has been false for too long."""
         if found:
             self._deadline = None
             return True
-        hopeless, advice = self._explain()
+        none_usable, advice = self._explain()
         limit = format_duration(self._seconds)
-        if hopeless:
+        if none_usable:
             raise JobError(f"No worker is fit for this run. {advice}")
         if self._deadline is None:
             self._deadline = time.monotonic() + self._seconds
@@ -48,12 +53,6 @@ class Patience:
         elif time.monotonic() > self._deadline:
             raise JobError(f"Waited {limit} in vain for {self._wanted}. {advice}")
         return False
-
-
-# The collector's end of a session; `hosting` is the worker's.
-
-
-_LEAST_START_SECONDS = 30
 
 
 class Session:
@@ -84,7 +83,7 @@ class Session:
             raise
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Raises `Lost`, `Stopped`, or the `WorkerError` of a process that the service started."""
+        """Raises `PeerLost`, `Stopped`, or the `WorkerError` of one of the service's processes."""
         if self._start_by is not None:
             self._send("ready", ())
             self._start_by = None
@@ -96,7 +95,7 @@ class Session:
 
     def close(self) -> None:
         if self._task is not None:
-            self._cluster.tidy(self._peer, services.close, self._key)
+            self._cluster.clean_up(self._peer, services.close, self._key)
             self._task.release()
         self._task = None
 
@@ -116,48 +115,40 @@ class Session:
             raise error
         if isinstance(error, Stopped):
             self._cluster.peers(max_age=0)
-            raise Lost("it is shutting down")
+            raise PeerLost("it is shutting down")
         expected = isinstance(error, KernwatchError)
-        raise Unfit(str(error).strip().rstrip(".") if expected else describe(error))
+        raise PeerUnusable(str(error).strip().rstrip(".") if expected else describe(error))
 
     def _check(self) -> None:
         if self._task.done():
             if self._peer in self._cluster.peers(max_age=0) and self._start_by is not None:
-                raise Unfit(
+                raise PeerUnusable(
                     "Dask could not start kernwatch's task on it. The scheduler needs the "
                     "collector's Python, kernwatch and Dask too"
                 )
-            raise Lost("Dask ended its task")
+            raise PeerLost("Dask ended its task")
         if self._start_by is not None and time.monotonic() > self._start_by:
-            raise Unfit(f"other tasks kept its threads or its {RESOURCE} resource; raise --wait")
-
-
-# Which of a cluster's workers may build, and which cards may measure.
-
-
-# A kernel that was in flight on this many lost workers is taken for the cause.
-TRIES = 3
-# The scheduler may still list a worker that has just died.
-_REST_SECONDS = 2
-_LOCK_POLL_SECONDS = 0.2
+            raise PeerUnusable(
+                f"other tasks kept its threads or its {RESOURCE} resource; raise --wait"
+            )
 
 
 @dataclass
 class Member:
-    """A worker that has been looked at."""
+    """A worker whose host and cards are known."""
 
     peer: Peer
-    machine: services.Machine
+    host: services.HostInfo
     cards: list[Card]
     # The backends whose compiler is known to be the collector's.
     checked: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
-        return f"{self.machine.name} ({self.peer.address})"
+        return f"{self.host.name} ({self.peer.address})"
 
 
 @dataclass(frozen=True)
-class Seat:
+class RemoteCard:
     """A card, as one worker numbers it."""
 
     member: Member
@@ -177,33 +168,33 @@ class Roster:
     ) -> None:
         self._cluster, self.settings, self._on_cpu, self._say = cluster, settings, on_cpu, say
         self._members: dict[Peer, Member] = {}
-        self._left_out: dict[Peer, str] = {}
-        self._resting: dict[Peer, float] = {}
+        self._excluded: dict[Peer, str] = {}
+        self._retry_after: dict[Peer, float] = {}
         # Each card as it was first seen, whichever worker has it now.
         self._cards: dict[tuple[str, str, int], Card] = {}
         self._retired: dict[Card, str] = {}
-        self._chosen: Seat | None = None
+        self._chosen: RemoteCard | None = None
         self._compilers: dict[str, dict[str, str]] = {}
 
     def session(self, member: Member, stop: threading.Event, *, on_card: bool = False) -> Session:
         return Session(self._cluster, member.peer, self.settings, stop, on_card=on_card)
 
-    def lock(self, session: Session, seat: Seat) -> None:
-        """Waits until `session` has locked the seat's card, on its machine."""
-        if waiting := session.call("try_lock", seat.card):
-            self._say(f"{seat.member}: {waiting}")
-            while session.call("try_lock", seat.card):
-                session.sleep(_LOCK_POLL_SECONDS)
+    def lock(self, session: Session, remote: RemoteCard) -> None:
+        """Waits until `session` has locked the card: --time-budget limits that, not --wait."""
+        if waiting := session.call("try_lock", remote.card):
+            self._say(f"{remote.member}: {waiting}")
+            while session.call("try_lock", remote.card):
+                session.sleep(POLL_SECONDS)
 
     def choose(self, model: str | None) -> list[Card]:
         """The cards of the run's one device: `model`, or else the one with the most cards."""
-        patience = self.patience(measuring=True, model=model)
+        wait = self.worker_wait(measuring=True, model=model)
         while True:
-            found = self._seats(self._fit(lambda peer: peer.gpus > 0))
+            found = self._remote_cards(self._usable(lambda peer: peer.gpus > 0))
             counts = Counter(card.device for card in found)
-            if patience.is_met(model in counts if model else bool(counts)):
+            if wait.check(model in counts if model else bool(counts)):
                 break
-            time.sleep(0.2)
+            time.sleep(POLL_SECONDS)
         device = model or min(counts, key=lambda name: (-counts[name], name))
         if not model and len(counts) > 1:
             listing = ", ".join(f"{count} of {name!r}" for name, count in sorted(counts.items()))
@@ -213,7 +204,7 @@ class Roster:
             )
         cards = [card for card in found if card.device == device]
         self._chosen = found[cards[0]]
-        hosts = ", ".join(sorted({found[card].member.machine.name for card in cards}))
+        hosts = ", ".join(sorted({found[card].member.host.name for card in cards}))
         self._say(f"Measuring on {count_of(len(cards), 'card')} of {device}, on {hosts}.")
         return cards
 
@@ -221,79 +212,86 @@ class Roster:
         """From now on a worker must have these versions of each backend's compiler."""
         self._compilers |= compilers
 
-    def seats(self) -> dict[Card, Seat]:
+    def remote_cards(self) -> dict[Card, RemoteCard]:
         """The chosen device's cards that can be reached now, each through one worker."""
         assert self._chosen
-        device, found = self._chosen.card.device, self._seats(self._able(lambda p: p.gpus > 0))
+        device, found = (
+            self._chosen.card.device,
+            self._remote_cards(self._compatible(lambda p: p.gpus > 0)),
+        )
         return {
-            c: seat for c, seat in found.items() if c.device == device and c not in self._retired
+            c: remote
+            for c, remote in found.items()
+            if c.device == device and c not in self._retired
         }
 
     def builders(self) -> list[Member]:
-        """Workers without a GPU, or for want of any, those with one: none measures yet."""
-        return self._able(lambda peer: not peer.gpus) or self._able(lambda peer: peer.gpus > 0)
+        """Workers without a GPU, or if there are none, those with one: none measures yet."""
+        return self._compatible(lambda peer: not peer.gpus) or self._compatible(
+            lambda peer: peer.gpus > 0
+        )
 
-    def lose(self, member: Member, error: Lost) -> None:
-        if isinstance(error, Unfit):
-            self._leave_out(member.peer, str(member), str(error))
+    def lose(self, member: Member, error: PeerLost) -> None:
+        if isinstance(error, PeerUnusable):
+            self._exclude(member.peer, str(member), str(error))
         else:
-            self._resting[member.peer] = time.monotonic() + _REST_SECONDS
+            self._retry_after[member.peer] = time.monotonic() + _RETRY_SECONDS
 
     def retire(self, card: Card, why: str) -> None:
         self._retired[card] = why
 
-    def patience(self, *, measuring: bool, model: str | None = None) -> Patience:
+    def worker_wait(self, *, measuring: bool, model: str | None = None) -> WorkerWait:
         wanted = f"a worker with a {RESOURCE} resource" if measuring else "a worker to build on"
         model = self._chosen.card.device if self._chosen else model
         if measuring and model:
             wanted += f" and the device {model!r}"
-        return Patience(wanted, self._cluster.wait, partial(self._explain, measuring), self._say)
+        return WorkerWait(wanted, self._cluster.wait, partial(self._explain, measuring), self._say)
 
     def _explain(self, measuring: bool) -> tuple[bool, str]:
-        """Whether every worker that could have served is unfit, and what the user should know."""
+        """Whether every candidate is unusable, and what the user should know."""
         peers = self._cluster.peers()
         candidates = [peer for peer in peers if peer.gpus or not measuring]
-        reasons = [self._left_out[peer] for peer in candidates if peer in self._left_out]
-        hopeless = bool(candidates) and len(reasons) == len(candidates)
+        reasons = [self._excluded[peer] for peer in candidates if peer in self._excluded]
+        none_usable = bool(candidates) and len(reasons) == len(candidates)
         lines = [f"The cluster at {self._cluster.address} has {count_of(len(peers), 'worker')}."]
         if measuring and (devices := sorted({card.device for card in self._cards.values()})):
             lines.append(f"Devices seen: {', '.join(map(repr, devices))}.")
         lines += [*reasons[:3], *list(self._retired.values())[:3]]
-        if not hopeless:
+        if not none_usable:
             resource = f" --resources {RESOURCE}=1" if measuring else ""
             lines.append(
                 f"Start one with `dask worker {self._cluster.address}{resource}`, or raise --wait."
             )
-        return hopeless, " ".join(lines)
+        return none_usable, " ".join(lines)
 
-    def _seats(self, members: Iterable[Member]) -> dict[Card, Seat]:
-        seats: dict[Card, Seat] = {}
+    def _remote_cards(self, members: Iterable[Member]) -> dict[Card, RemoteCard]:
+        remotes: dict[Card, RemoteCard] = {}
         for member in members:
             for number, card in enumerate(member.cards):
                 # The partitions of one card may all report its UUID.
                 partition = sum(other.uuid == card.uuid for other in member.cards[:number])
                 known = self._cards.setdefault((card.device, card.uuid, partition), card)
-                seats.setdefault(known, Seat(member, card))
-        return seats
+                remotes.setdefault(known, RemoteCard(member, card))
+        return remotes
 
-    def _able(self, wanted: Callable[[Peer], bool]) -> list[Member]:
+    def _compatible(self, wanted: Callable[[Peer], bool]) -> list[Member]:
         """Those that can make and run the chosen device's code."""
         assert self._chosen
-        chosen, members = self._chosen, self._fit(wanted)
+        chosen, members = self._chosen, self._usable(wanted)
         if chosen.card.target != "cpu":
             return members
         # IREE compiles for the very CPU that it runs on.
         for member in members:
-            if member.machine.cpu_features != chosen.member.machine.cpu_features:
-                why = f"its CPU is not of the kind that {chosen.member.machine.name} has"
-                self._leave_out(member.peer, str(member), why)
-        return [member for member in members if member.peer not in self._left_out]
+            if member.host.cpu_features != chosen.member.host.cpu_features:
+                why = f"its CPU is not of the kind that {chosen.member.host.name} has"
+                self._exclude(member.peer, str(member), why)
+        return [member for member in members if member.peer not in self._excluded]
 
-    def _fit(self, wanted: Callable[[Peer], bool]) -> list[Member]:
+    def _usable(self, wanted: Callable[[Peer], bool]) -> list[Member]:
         def available() -> list[Peer]:
             moment = time.monotonic()
-            usable = (p for p in peers if p not in self._left_out)
-            return [p for p in usable if self._resting.get(p, moment) <= moment]
+            usable = (p for p in peers if p not in self._excluded)
+            return [p for p in usable if self._retry_after.get(p, moment) <= moment]
 
         peers = [peer for peer in self._cluster.peers() if wanted(peer)]
         if new := [peer for peer in available() if not self._is_examined(peer)]:
@@ -308,7 +306,7 @@ class Roster:
         try:
             theirs = self._cluster.run(peer, services.release, stop=stop)
             if theirs != services.RELEASE:
-                raise Unfit(
+                raise PeerUnusable(
                     f"it has kernwatch {theirs}, and the collector has {services.RELEASE}. "
                     "Install the same on both, and restart the worker"
                 )
@@ -316,12 +314,12 @@ class Roster:
                 if peer not in self._members:
                     cards = session.call("cards", self._on_cpu) if peer.gpus else []
                     held = cards[: max(1, int(peer.gpus))]
-                    self._members[peer] = Member(peer, session.call("machine"), held)
+                    self._members[peer] = Member(peer, session.call("host_info"), held)
                 self._check_compilers(self._members[peer], session)
-        except (Unfit, WorkerError) as error:
-            self._leave_out(peer, str(self._members.get(peer, peer.address)), str(error))
-        except Lost:
-            self._resting[peer] = time.monotonic() + _REST_SECONDS
+        except (PeerUnusable, WorkerError) as error:
+            self._exclude(peer, str(self._members.get(peer, peer.address)), str(error))
+        except PeerLost:
+            self._retry_after[peer] = time.monotonic() + _RETRY_SECONDS
 
     def _check_compilers(self, member: Member, session: Session) -> None:
         for backend in self._compilers.keys() - member.checked:
@@ -329,17 +327,17 @@ class Roster:
             ours = self._compilers[backend]
             theirs = session.call("compiler", backend, self._chosen.card.target, ours)
             if theirs != ours:
-                raise Unfit(
-                    f"its {backend} compiler is {_spell(theirs)}, and the collector's is "
-                    f"{_spell(ours)}. Install the same on both, or name it with --toolchain"
+                raise PeerUnusable(
+                    f"its {backend} compiler is {_versions_text(theirs)}, and the collector's is "
+                    f"{_versions_text(ours)}. Install the same on both, or name it with --toolchain"
                 )
             member.checked.add(backend)
 
-    def _leave_out(self, peer: Peer, name: str, why: str) -> None:
-        if peer not in self._left_out:
-            self._left_out[peer] = f"The worker {name} is left out: {why}."
-            self._say(self._left_out[peer])
+    def _exclude(self, peer: Peer, name: str, why: str) -> None:
+        if peer not in self._excluded:
+            self._excluded[peer] = f"The worker {name} is left out: {why}."
+            self._say(self._excluded[peer])
 
 
-def _spell(versions: dict[str, str]) -> str:
+def _versions_text(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())

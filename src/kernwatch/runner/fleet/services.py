@@ -35,11 +35,9 @@ from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import lock_cards, measured_peaks, visible_gpus
 from kernwatch.runner.measure.lane import Lane, Shared
 from kernwatch.runner.progress import Progress
-from kernwatch.runner.site import runtime_versions
+from kernwatch.runner.site import ToolchainUpdates, runtime_versions
 from kernwatch.runner.toolchains import Toolchain, Toolchains
 from kernwatch.runner.worker import Guest, Stopped, Worker, WorkerError, guest
-
-# On a Dask worker: what a collector asks of it. Each step is that of a single machine.
 
 
 def _release() -> str:
@@ -52,7 +50,7 @@ def _release() -> str:
     return f"{metadata.version('kernwatch')} (code {code.hexdigest()[:8]})"
 
 
-# Taken at import, so that a worker which has outlived an upgrade tells its old one.
+# Taken at import, so that a worker which has outlived an upgrade reports its old release.
 RELEASE = _release()
 
 
@@ -67,26 +65,25 @@ class FleetSettings:
     toolchains: Mapping[str, str]
     timeout: float
     cold: bool
-    # For a backend whose toolchain the collector has just updated: pip's requirements and links.
-    updates: Mapping[str, tuple[Sequence[str], Sequence[str]]]
+    updates: ToolchainUpdates
     clock: str | None = None
     # Names only: each worker has values of its own.
     pass_env: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Machine:
+class HostInfo:
     name: str
     cpu_features: str
     build_jobs: int
 
 
-class _WhenNeeded(Toolchains):
+class _LazyToolchains(Toolchains):
     """A worker need not have the toolchain of a backend that it never runs."""
 
-    def __init__(self, chosen: Mapping[str, str]) -> None:
-        super().__init__({}, logging.getLogger(__name__).warning)
-        self._chosen = chosen
+    def __init__(self, settings: FleetSettings) -> None:
+        super().__init__({}, logging.getLogger(__name__).warning, settings.pass_env)
+        self._chosen = settings.toolchains
 
     def installed(self, backend: str) -> Toolchain | None:
         if backend in self._chosen:
@@ -103,11 +100,11 @@ def _do_not_wait(message: str) -> None:
 
 
 class Service:
-    """Holds at most one process, a builder's or a lane's."""
+    """A single machine's steps. It holds at most one process, a builder's or a lane's."""
 
     def __init__(self, settings: FleetSettings) -> None:
         self._settings = settings
-        self._toolchains = _WhenNeeded(settings.toolchains)
+        self._toolchains = _LazyToolchains(settings)
         self._cleanup, self._card_lock = ExitStack(), ExitStack()
         self._builder: tuple[str, Worker] | None = None
         self._lane: Lane | None = None
@@ -147,11 +144,11 @@ class Service:
     def ready(self) -> None:
         """Answered as soon as Dask has started the session."""
 
-    def machine(self) -> Machine:
-        return Machine(platform.node(), host.cpu_features(), affordable_jobs())
+    def host_info(self) -> HostInfo:
+        return HostInfo(platform.node(), host.cpu_features(), affordable_jobs())
 
     def cards(self, on_cpu: bool) -> list[Card]:
-        return [host.cpu_card()] if on_cpu else visible_gpus()
+        return [host.cpu_card()] if on_cpu else visible_gpus(self._settings.pass_env)
 
     def compiler(self, backend: str, target: str, wanted: dict[str, str]) -> dict[str, str]:
         """Its versions, after the collector's update if that is needed to reach `wanted`."""
@@ -166,7 +163,7 @@ class Service:
         return runtime_versions(backend, target, self._toolchains)
 
     def peaks(self, card: Card, dtypes: Collection[str]) -> list[Peak]:
-        return measured_peaks(card, dtypes)
+        return measured_peaks(card, dtypes, self._settings.pass_env)
 
     def name(self, kernel: Kernel, target: str) -> Any:
         return self._ask_builder("name", target, kernel)
@@ -177,7 +174,7 @@ class Service:
         result, cached = self._ask_builder("build", target, kernel, str(self._root))
         return result, cached, cache.pack(self._root / name)
 
-    def lacking(self, names: Collection[str]) -> set[str]:
+    def missing(self, names: Collection[str]) -> set[str]:
         return {name for name in names if not cache.holds(self._root / name)}
 
     def receive(self, name: str, files: cache.Files) -> None:
@@ -213,9 +210,6 @@ class Service:
         if self._builder:
             self._builder[1].close()
         self._builder = None
-
-
-# On a Dask worker: sessions, each of which keeps one service alive between calls.
 
 
 # An exception or None, and the value. Dask would log a raised one with all its arguments.

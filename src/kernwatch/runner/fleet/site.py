@@ -22,8 +22,8 @@ from kernwatch.runner.build.pool import (
     failed_build,
     needs_preloading,
 )
-from kernwatch.runner.fleet.cluster import Cluster, Lost, Peer, Unfit
-from kernwatch.runner.fleet.roster import TRIES, Member, Roster, Seat, Session
+from kernwatch.runner.fleet.cluster import Cluster, Peer, PeerLost, PeerUnusable
+from kernwatch.runner.fleet.roster import POLL_SECONDS, TRIES, Member, RemoteCard, Roster, Session
 from kernwatch.runner.fleet.services import FleetSettings
 from kernwatch.runner.measure.lane import AnyLane, CardLost, Record, Scheduler, Shared, card_for
 from kernwatch.runner.progress import Progress
@@ -31,14 +31,14 @@ from kernwatch.runner.site import Site
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.runner.worker import Jobs, Stopped, WorkerError, run_as_they_come, run_together
 
-# Building on a cluster's workers, into the collector's cache.
-
 
 class FleetPool(Pool):
+    """Builds are copied into the collector's cache, and from there to workers that lack them."""
+
     def __init__(self, order: Order, roster: Roster) -> None:
         super().__init__(order)
         self._roster = roster
-        self._patience = roster.patience(measuring=False)
+        self._worker_wait = roster.worker_wait(measuring=False)
         self._lock = threading.Lock()
         self._waiting: deque[Kernel] = deque()
         self._sessions: Counter[Peer] = Counter()
@@ -50,7 +50,7 @@ class FleetPool(Pool):
             {name: compiler_versions(name, order.target, order.toolchains) for name in backends}
         )
         # A run that could not be measured should fail before its long build.
-        self._roster.patience(measuring=True).is_met(bool(self._roster.seats()))
+        self._roster.worker_wait(measuring=True).check(bool(self._roster.remote_cards()))
         self._waiting += kernels
         run_as_they_come(self._more, self._stop)
 
@@ -60,7 +60,7 @@ class FleetPool(Pool):
             if not self._waiting:
                 return [] if self._sessions.total() else None
         members = self._roster.builders()
-        self._patience.is_met(bool(members or self._sessions.total()))
+        self._worker_wait.check(bool(members or self._sessions.total()))
         with self._lock:
             free = sorted(
                 (
@@ -86,7 +86,7 @@ class FleetPool(Pool):
                             return
                         kernel = self._waiting.popleft()
                 raise Stopped
-        except Lost as error:
+        except PeerLost as error:
             self._roster.lose(member, error)
             self._try_again(kernel, member, error)
         finally:
@@ -117,8 +117,8 @@ class FleetPool(Pool):
         self._cached.append(cached)
         return result
 
-    def _try_again(self, kernel: Kernel, member: Member, error: Lost) -> None:
-        if not isinstance(error, Unfit):
+    def _try_again(self, kernel: Kernel, member: Member, error: PeerLost) -> None:
+        if not isinstance(error, PeerUnusable):
             self._losses[kernel] += 1
             self._progress.say(f"The worker {member} was lost while it built {kernel}: {error}.")
         if self._losses[kernel] < TRIES:
@@ -129,45 +129,44 @@ class FleetPool(Pool):
 
 
 def _slots(member: Member) -> int:
-    return min(member.peer.threads, member.machine.build_jobs)
-
-
-# A lane whose card is in another machine.
+    return min(member.peer.threads, member.host.build_jobs)
 
 
 class WorkerLost(CardLost):
-    """The card may be well, but its Dask worker is gone."""
+    """The card may work, but its Dask worker is gone."""
 
 
 def send_builds(session: Session, names: Collection[str], root: Path) -> None:
     """Those that the worker's cache lacks."""
-    for name in session.call("lacking", names):
+    for name in session.call("missing", names):
         session.call("receive", name, cache.pack(root / name))
 
 
 class RemoteLane:
-    def __init__(self, card: Card, seat: Seat, roster: Roster, shared: Shared) -> None:
-        self.card, self.label = card, str(seat)
+    """A lane whose card is in another machine."""
+
+    def __init__(self, card: Card, remote: RemoteCard, roster: Roster, shared: Shared) -> None:
+        self.card, self.label = card, str(remote)
         self.in_flight: Measurement | None = None
         self.has_measured = False
-        self._seat, self._roster, self._shared = seat, roster, shared
-        self._session = roster.session(seat.member, shared.stop, on_card=True)
+        self._remote, self._roster, self._shared = remote, roster, shared
+        self._session = roster.session(remote.member, shared.stop, on_card=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """After an error the card stays locked until `close`."""
         try:
-            self._roster.lock(self._session, self._seat)
+            self._roster.lock(self._session, self._remote)
             yield
             self._session.call("unlock")
-        except Lost as error:
+        except PeerLost as error:
             raise self._lose(error) from error
 
     def measure(self, entry: Measurement) -> Measurement:
         try:
             if entry.artifact:
                 send_builds(self._session, [entry.artifact], self._shared.artifacts)
-        except Lost as error:
+        except PeerLost as error:
             raise self._lose(error) from error
         self.in_flight = entry
         result: Measurement = self._ask("measure", entry)
@@ -186,33 +185,32 @@ class RemoteLane:
     def _ask(self, method: str, *arguments: Any) -> Any:
         clocks = dict(self._shared.clocks)
         try:
-            return self._session.call(method, self._seat.card, clocks, *arguments)
-        except Lost as error:
+            return self._session.call(method, self._remote.card, clocks, *arguments)
+        except PeerLost as error:
             raise self._lose(error) from error
 
-    def _lose(self, error: Lost) -> WorkerLost:
-        self._roster.lose(self._seat.member, error)
+    def _lose(self, error: PeerLost) -> WorkerLost:
+        self._roster.lose(self._remote.member, error)
         return WorkerLost(str(error))
 
 
-# Spreading a run's kernels over cards that come and go.
-
-
 class FleetScheduler(Scheduler):
+    """Spreads a run's kernels over cards that come and go."""
+
     def __init__(
         self, device: str, roster: Roster, shared: Shared, record: Record, progress: Progress
     ) -> None:
         super().__init__((), shared, record, progress)
         self._device, self._roster = device, roster
-        self._patience = roster.patience(measuring=True)
-        # Entries that have no card, because there is none.
-        self._homeless: list[Measurement] = []
+        self._worker_wait = roster.worker_wait(measuring=True)
+        # Entries that wait for any card.
+        self._unassigned: list[Measurement] = []
         self._started = False
         self._losses: Counter[KernelKey] = Counter()
-        self._false_starts: Counter[Card] = Counter()
+        self._failed_starts: Counter[Card] = Counter()
 
     def _run(self, entries: Sequence[Measurement]) -> None:
-        self._homeless = list(entries)
+        self._unassigned = list(entries)
         self._progress.begin(f"Measuring on {self._device}", len(entries))
         try:
             run_as_they_come(self._more, self._shared.stop)
@@ -223,15 +221,24 @@ class FleetScheduler(Scheduler):
         """A lane for each card that has none."""
         if self._is_done():
             return None
-        with self._changed:  # Before the seats, which are stale for a card that is lost meanwhile.
+        with self._changed:  # Before the roster's list, which is stale for a card lost meanwhile.
             served = set(self._queues)
-        seats = {card: seat for card, seat in self._roster.seats().items() if card not in served}
-        self._patience.is_met(bool(seats or served))
-        if not seats or self._is_done():
+        remotes = {
+            card: remote
+            for card, remote in self._roster.remote_cards().items()
+            if card not in served
+        }
+        self._worker_wait.check(bool(remotes or served))
+        if not remotes or self._is_done():
             return []
-        lanes = [RemoteLane(card, seat, self._roster, self._shared) for card, seat in seats.items()]
+        lanes = [
+            RemoteLane(card, remote, self._roster, self._shared) for card, remote in remotes.items()
+        ]
         with self._changed:
-            self._share_out(list(seats))
+            waiting, self._unassigned = self._unassigned, []
+            self._queues.update({card: deque() for card in remotes})
+            self._assign(waiting)
+            self._changed.notify_all()
         for lane in lanes if self._started else ():
             self._progress.say(f"{lane.label} joins the run.")
         self._started = True
@@ -239,13 +246,7 @@ class FleetScheduler(Scheduler):
 
     def _is_done(self) -> bool:
         with self._changed:
-            return not self._homeless and not any(self._queues.values())
-
-    def _share_out(self, new: Sequence[Card]) -> None:
-        waiting, self._homeless = self._homeless, []
-        self._queues.update({card: deque() for card in new})
-        self._assign(waiting)
-        self._changed.notify_all()
+            return not self._unassigned and not any(self._queues.values())
 
     def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
         """An idle lane holds no lock: whoever waits for it may hold another lane's card."""
@@ -256,21 +257,23 @@ class FleetScheduler(Scheduler):
     def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
         assert isinstance(lane, RemoteLane)
         lane.close()  # Before another worker that sees this card can take it.
-        worker_died = isinstance(reason, WorkerLost) and not isinstance(reason.__cause__, Unfit)
+        worker_died = isinstance(reason, WorkerLost) and not isinstance(
+            reason.__cause__, PeerUnusable
+        )
         with self._changed:
-            orphans = self._queues[lane.card]
+            remaining = self._queues[lane.card]
             self._progress.say(f"{lane.label} is lost ({reason}); its kernels are tried again.")
             if worker_died and lane.in_flight:
-                self._blame_kernel(lane, orphans)
+                self._blame_kernel(lane, remaining)
             elif worker_died and not lane.has_measured:
-                self._false_starts[lane.card] += 1
-            if not isinstance(reason, WorkerLost) or self._false_starts[lane.card] == TRIES:
+                self._failed_starts[lane.card] += 1
+            if not isinstance(reason, WorkerLost) or self._failed_starts[lane.card] == TRIES:
                 self._roster.retire(lane.card, f"{lane.label} cannot be used: {reason}.")
             del self._queues[lane.card]
             if self._queues:
-                self._assign(orphans)
+                self._assign(remaining)
             else:
-                self._homeless += orphans
+                self._unassigned += remaining
             self._changed.notify_all()
 
     def _blame_kernel(self, lane: RemoteLane, queue: deque[Measurement]) -> None:
@@ -284,16 +287,13 @@ class FleetScheduler(Scheduler):
             self._progress.advance(result)
 
 
-# A Dask cluster as the site of a job.
-
-
 @contextmanager
 def open_fleet(
     address: str, settings: FleetSettings, *, on_cpu: bool, wait: float, say: Callable[[str], None]
 ) -> Iterator["Fleet"]:
     """The cluster is this collector's alone within the block."""
     with closing(Cluster(address, wait)) as cluster:
-        cluster.take_turn(say)
+        cluster.lock(say)
         yield Fleet(Roster(cluster, settings, on_cpu, say))
 
 
@@ -313,27 +313,29 @@ class Fleet(Site):
         if listed_peaks(card.device):
             return []
         for _ in range(TRIES):
-            seat = next(iter(self._seats().values()))
-            session = self._roster.session(seat.member, threading.Event(), on_card=True)
+            remote = next(iter(self._remote_cards().values()))
+            session = self._roster.session(remote.member, threading.Event(), on_card=True)
             try:
                 with closing(session):
-                    self._roster.lock(session, seat)
-                    return list(session.call("peaks", seat.card, dtypes))
-            except Lost as error:
-                self._roster.lose(seat.member, error)
+                    self._roster.lock(session, remote)
+                    return list(session.call("peaks", remote.card, dtypes))
+            except PeerLost as error:
+                self._roster.lose(remote.member, error)
         raise JobError(
             f"{TRIES} workers were lost while they measured the peaks of {card.device}. "
-            f"`kernwatch doctor` on {seat.member.machine.name} tells more."
+            f"`kernwatch doctor` on {remote.member.host.name} says more."
         )
 
     def runtime(self, backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
         """Known only if every host with a card has the same."""
         answers = []
-        for member in {s.member.machine.name: s.member for s in self._seats().values()}.values():
+        for member in {
+            s.member.host.name: s.member for s in self._remote_cards().values()
+        }.values():
             try:
                 with closing(self._roster.session(member, threading.Event())) as session:
                     answers.append(session.call("runtime", backend, target))
-            except Lost:
+            except PeerLost:
                 return None  # Timing its kernels deals with the worker.
         return answers[0] if all(answer == answers[0] for answer in answers) else None
 
@@ -347,11 +349,11 @@ class Fleet(Site):
     ) -> None:
         FleetScheduler(cards[0].device, self._roster, shared, record, progress).run(entries)
 
-    def _seats(self) -> dict[Card, Seat]:
-        patience = self._roster.patience(measuring=True)
-        while not patience.is_met(bool(seats := self._roster.seats())):
-            time.sleep(0.2)
-        return seats
+    def _remote_cards(self) -> dict[Card, RemoteCard]:
+        wait = self._roster.worker_wait(measuring=True)
+        while not wait.check(bool(remotes := self._roster.remote_cards())):
+            time.sleep(POLL_SECONDS)
+        return remotes
 
     def preload(
         self,
@@ -365,20 +367,20 @@ class Fleet(Site):
         if not (modules := [entry for entry in entries if needs_preloading(entry, card)]):
             return
         deadline = time.monotonic() + seconds
-        seats, stop = self._seats(), threading.Event()
-        hosts: dict[str, tuple[Seat, list[Measurement]]] = {}
+        remotes, stop = self._remote_cards(), threading.Event()
+        hosts: dict[str, tuple[RemoteCard, list[Measurement]]] = {}
         for entry in modules:
-            seat = seats[card_for(entry.problem, list(seats))]
-            hosts.setdefault(seat.member.machine.name, (seat, []))[1].append(entry)
+            remote = remotes[card_for(entry.problem, list(remotes))]
+            hosts.setdefault(remote.member.host.name, (remote, []))[1].append(entry)
 
-        def load(seat: Seat, share: list[Measurement]) -> None:
+        def load(remote: RemoteCard, share: list[Measurement]) -> None:
             try:
-                with closing(self._roster.session(seat.member, stop, on_card=True)) as session:
+                with closing(self._roster.session(remote.member, stop, on_card=True)) as session:
                     send_builds(session, [str(entry.artifact) for entry in share], shared.artifacts)
-                    self._roster.lock(session, seat)
-                    session.call("preload", share, seat.card, deadline - time.monotonic())
-            except Lost as error:  # Its modules are compiled when they are first run.
-                self._roster.lose(seat.member, error)
+                    self._roster.lock(session, remote)
+                    session.call("preload", share, remote.card, deadline - time.monotonic())
+            except PeerLost as error:  # Its modules are compiled when they are first run.
+                self._roster.lose(remote.member, error)
             for entry in share:
                 progress.advance(entry)
 
