@@ -1,20 +1,14 @@
 """`--clock` and its setting: which wins, where they are refused, and what they reach."""
 
-from contextlib import closing
-from pathlib import Path
-
 import pytest
 
-from kernwatch.cli import confirming
-from kernwatch.cli.running import choose_clock
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.device import Card
-from kernwatch.model.run import Measurement
 from kernwatch.runner.measure.host import cpu_card
-from kernwatch.runner.measure.interleave import Binary, Interleaver
 from kernwatch.runner.measure.lane import Scheduler
-from kernwatch.workflows.confirm import Suspect
+from kernwatch.settings import load_settings
+from kernwatch.workflows.jobs import choose_clock
 
 GPU, CPU = Card("MI300X", "gfx942"), cpu_card()
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"
@@ -47,13 +41,15 @@ def test_the_flag_wins_then_the_series_then_the_setting(
     set_clock, flag, series, setting, card, chosen
 ):
     set_clock(setting)
-    assert choose_clock(flag, card, series) == chosen
+    assert choose_clock(flag, card, load_settings(), series) == chosen
 
 
-def test_an_unknown_clock_in_the_settings_is_refused(set_clock):
+def test_an_unknown_clock_is_refused(set_clock):
+    with pytest.raises(InputError, match="Choose from: events, host, profiler"):
+        choose_clock("wall", GPU, load_settings())
     set_clock("wall")
     with pytest.raises(InputError, match="Choose from: events, host, profiler"):
-        choose_clock(None, GPU)
+        load_settings()
 
 
 @pytest.mark.parametrize("clock", ["profiler", "events"])
@@ -103,20 +99,3 @@ def test_the_clock_reaches_the_lanes_and_only_its_own_run_resumes(
         assert "Resuming the run" in cli(*command, "--clock", "host", status=3).err
         assert len({data.run.id for data in read_run_file(output)}) == 2
     assert seen == [None, "host", "host"] * 2
-
-
-@pytest.mark.parametrize(("flag", "used"), [(None, ["profiler", "host"]), ("events", ["events"])])
-def test_each_kernel_is_confirmed_on_the_clock_of_its_series(monkeypatch, set_clock, flag, used):
-    made = []
-
-    def timer(*arguments, clock):
-        made.append(clock)
-        return Interleaver(*arguments, clock=clock)
-
-    monkeypatch.setattr(confirming, "Interleaver", timer)
-    set_clock("events")
-    with closing(confirming.Judges(1, clock=flag)) as judges:
-        for clock in ("profiler", "profiler", "host"):
-            stored = Measurement(problem=SMALL, backend="iree", status="ok", clock=clock)
-            judges.judge(Suspect(Binary(stored, Path()), Binary(stored, Path()), 1, 2), GPU)
-    assert made == used

@@ -17,12 +17,13 @@ from shlex import split
 import pytest
 
 from kernwatch.alerts.pending import new_suspects, record_confirmation
-from kernwatch.cli.collecting import Collection
+from kernwatch.cli.options import make_context
 from kernwatch.errors import JobError
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
+from kernwatch.report.run_summary import summarise
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import Build, build_kernels
 from kernwatch.runner.job import Job
@@ -30,13 +31,16 @@ from kernwatch.runner.measure.host import cpu_card
 from kernwatch.runner.measure.interleave import Binary, Interleaver
 from kernwatch.runner.progress import Budget, Progress
 from kernwatch.runner.releases import Releases, parse_release
+from kernwatch.runner.site import Machine
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows import confirm
+from kernwatch.workflows.collect import confirm_slowdowns
 from kernwatch.workflows.confirm.judge import Basis, Suspect, explain, overall
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.recording import Recorder
 from made_up import run, sha
 from nights import alerts
 
@@ -194,9 +198,9 @@ def test_the_budget_and_a_failure_leave_the_run_alone(store, binaries, capsys, m
     job = Job(Build("cpu", [], cache_root()), run("c9", []).run.revision, "")
 
     def confirm_run():
-        collection = Collection(store, job, [CARD], Toolchains({}, print), 300, None)
-        collection.stored.append(alert.run)
-        collection.confirm(Budget(5))
+        stored = replace(summarise(run("c9", [])), id=alert.run)
+        machine = Machine("cpu", Toolchains({}, print), 300, [CARD])
+        confirm_slowdowns(job, machine, Recorder(store, make_context(), runs=[stored]), Budget(5))
         return capsys.readouterr().err
 
     assert f"`kernwatch confirm {alert.id}` settles it" in confirm_run()

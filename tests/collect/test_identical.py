@@ -13,9 +13,9 @@ from kernwatch.ops import kernel_of
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.measure.bench import Bench
 from kernwatch.runner.measure.host import cpu_card
-from kernwatch.runner.site import identical_entries
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.unchanged import identical_entries
 from made_up import result, run
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"

@@ -31,9 +31,9 @@ def test_without_dask(cli, monkeypatch):
 
 
 def test_one_machine_never_imports_dask():
-    modules = "import sys, kernwatch.cli.app, kernwatch.runner.job; print(*sys.modules)"
+    modules = "import sys, kernwatch.cli.collect, kernwatch.workflows.collect; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", modules], text=True).split()
-    assert "kernwatch.cli.fleet" in loaded
+    assert "kernwatch.runner.site" in loaded
     assert not {"dask", "distributed"} & set(loaded)
 
 

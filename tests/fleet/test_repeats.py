@@ -4,17 +4,21 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.cli.collecting import Collection
-from kernwatch.cli.running import runs_to_measure
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import Card
 from kernwatch.model.run import Revision, RunData, now
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.job import Job, repeat_of
+from kernwatch.runner.site import Machine
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.journal import close_journal, open_journal
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.jobs import runs_to_measure
+from kernwatch.workflows.recording import Recorder
 
-CARDS = [Card("MI300X", "gfx942")]
+MACHINE = Machine("gfx942", None, 1, [Card("MI300X", "gfx942")])
+CONTEXT = Context(Settings())
 
 
 @pytest.mark.parametrize(
@@ -32,7 +36,7 @@ def test_finished_repeats_count(db, stored, expected):
     )
     store, job = Store(db), Job(Build("gfx942", [], db.parent), revision, "plan")
     for repeat, complete in enumerate(stored):
-        run = job.new_run(CARDS, repeat)
+        run = job.new_run(MACHINE, repeat)
         # All start within one second here, so their ids need help to sort by age.
         run = replace(run, id=f"{repeat}{run.id}")
         with RunWriter(open_journal(store, run.id)) as writer:
@@ -40,6 +44,8 @@ def test_finished_repeats_count(db, stored, expected):
             writer.end(complete=complete)
             close_journal(store, writer.path)
 
-    earlier = Collection(store, job, CARDS, None, 1, None).left_off(3)
-    runs = runs_to_measure(lambda repeat: RunData(job.new_run(CARDS, repeat)), 3, earlier)
+    earlier = Recorder(store, CONTEXT).run_to_resume(job, MACHINE, 3)
+    runs = runs_to_measure(
+        lambda repeat: RunData(job.new_run(MACHINE, repeat)), 3, earlier, CONTEXT
+    )
     assert [(repeat_of(data.run), resumed) for data, resumed in runs] == expected

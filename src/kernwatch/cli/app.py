@@ -16,11 +16,11 @@ class Command(NamedTuple):
 
 COMMANDS: dict[str, dict[str, Command]] = {
     "Measure": {
-        "problems": Command("problems:problems", "List the problems that a selection holds."),
+        "problems": Command("collect:problems", "List the problems that a selection holds."),
         "collect": Command("collect:collect", "Build, check and time kernels, and store them."),
-        "build": Command("build:build", "Build kernels without a GPU."),
-        "measure": Command("measure:measure", "Check and time a built folder into a run file."),
-        "backfill": Command("backfill:backfill", "Collect with other IREE releases."),
+        "build": Command("collect:build", "Build kernels without a GPU."),
+        "measure": Command("collect:measure", "Check and time a built folder into a run file."),
+        "backfill": Command("collect:backfill", "Collect with other IREE releases."),
         "toolchain": Command("doctor:toolchain", "Manage the environments that backends run in."),
         "doctor": Command("doctor:doctor", "Say what this machine can build and measure."),
     },
@@ -36,7 +36,9 @@ COMMANDS: dict[str, dict[str, Command]] = {
     "Investigate": {
         "confirm": Command("investigate:confirm", "Time an alert's old and new binary in turns."),
         "diff": Command("investigate:diff", "Show how a kernel's assembly changed."),
-        "bisect": Command("investigate:bisect", "Find the release or commit that changed a kernel."),
+        "bisect": Command(
+            "investigate:bisect", "Find the release or commit that changed a kernel."
+        ),
         "triage": Command("inspect:triage", "Record a decision about an alert."),
     },
     "Share": {

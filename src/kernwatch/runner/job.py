@@ -152,7 +152,9 @@ def measure_run(
         record(*lacking(job.skipped))
         record(*(entry for entry in lacking(build.entries) if entry.status != "built"))
         ready = lacking(build.entries)
-        shared = Shared(machine.toolchains, build.root, machine.timeout, clocks, clock=machine.clock)
+        shared = Shared(
+            machine.toolchains, build.root, machine.timeout, clocks, clock=machine.clock
+        )
         machine.site.preload(ready, machine.cards[0], shared, progress, job.budget.left / 2)
         machine.site.measure(ready, machine.cards, shared, record, progress)
 

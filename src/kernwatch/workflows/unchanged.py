@@ -30,7 +30,9 @@ def skip_unchanged(
 ) -> Job:
     """The job, set to skip such kernels in what it has built and in what it builds later."""
     line = _base_line(store, job.revision, base, repo or context.settings.checkout)
-    versions_of = partial(machine.site.runtime, target=machine.target, toolchains=machine.toolchains)
+    versions_of = partial(
+        machine.site.runtime, target=machine.target, toolchains=machine.toolchains
+    )
 
     def find_unchanged(build: Build) -> list[Measurement]:
         baseline = nearest_baseline(store, job.new_run(machine), line)

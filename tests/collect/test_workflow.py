@@ -1,0 +1,93 @@
+"""`collect` as a notebook calls it: from any thread, silently, and with a result to read."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from kernwatch.errors import InputError
+from kernwatch.formats.runfile import read_run_file
+from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.selection import Selection
+from kernwatch.runner.progress import Budget, OutOfTime, Progress
+from kernwatch.settings import Settings
+from kernwatch.workflows.collect import Collect, collect
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.options import NightOptions
+
+SMALL = "gemm-8x8x8-nn-f32-f32-f32"
+
+
+def faults(*names):
+    variants = tuple(f"fault={name}" for name in names)
+    selection = Selection(problem=(SMALL,), backend=("faulty",), variant=variants)
+    return Collect(selection=selection, device="cpu", commit="abcd1234")
+
+
+def in_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
+
+
+def test_a_selection_is_enough_in_any_thread_and_nothing_is_printed(db, capfd):
+    """Outside the main thread, setting a signal's handler would raise."""
+    context = Context(Settings(), db)
+    request = Collect(selection=Selection(problem=(SMALL,), backend=("iree",)))
+    collected = in_thread(collect, request, context)
+    (run,) = collected.runs
+    assert (run.counts, run.complete, collected.failures) == ({"ok": 1}, True, [])
+    assert (collected.store, collected.error) == (db, None)
+    assert list(list_runs(context.open_store(), Scope())["run"]) == [run.id]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_failed_steps_are_in_the_result_and_stop_no_other(faulty, db, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernwatch.workflows.collect.new_suspects", lambda *_, **__: 1 / 0)
+    request = replace(faults("build_error"), output=tmp_path / "results.csv")
+    collected = collect(request, Context(Settings(), db))
+    assert [run.counts for run in collected.runs] == [{"build_failed": 1}]
+    assert [failure.step for failure in collected.failures] == ["measure", "confirm"]
+    assert "No kernel is ok" in collected.error and "Confirming stopped" in collected.error
+    assert "no such instruction" in request.output.read_text()
+
+
+def test_only_the_main_thread_may_have_a_time_budget(db):
+    request = Collect(night=NightOptions(time_budget="1h"))
+    with pytest.raises(InputError, match="Collect from the main thread"):
+        in_thread(collect, request, Context(Settings(), db))
+    assert not db.exists()
+
+
+def test_a_limit_on_confirming_needs_no_signal_in_another_thread():
+    def enter(budget):
+        with budget.enforced():
+            return True
+
+    assert in_thread(enter, Budget(600))
+    with pytest.raises(OutOfTime):
+        in_thread(enter, Budget(0))
+
+
+def test_an_interrupt_ends_the_workers_and_keeps_what_was_measured(faulty, db):
+    workers, others = set(), set(psutil.Process().children())
+
+    class Interrupting(Progress):
+        def advance(self, result):
+            if result.status == "ok":
+                workers.update(set(psutil.Process().children()) - others)
+                os.kill(os.getpid(), signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            collect(faults("none", "hang"), Context(Settings(), db, Interrupting()))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert workers and not any(worker.is_running() for worker in workers)
+    (journal,) = db.with_suffix(".runs").glob("*.jsonl")
+    (data,) = read_run_file(journal)
+    assert ([result.status for result in data.measurements], data.complete) == (["ok"], False)
+    assert not list(db.parent.glob("*.job-*"))
