@@ -69,7 +69,7 @@ def test_a_roofline_that_lacks_a_refused_row_is_drawn_and_is_2(cli, spoilt, tmp_
 
 
 def test_alerts_that_cannot_be_updated_are_3(cli, times, monkeypatch):
-    monkeypatch.setattr("kernwatch.alerts.listing.update_alerts", lambda _: 1 / 0)
+    monkeypatch.setattr("kernwatch.alerts.update.update_alerts", lambda *_, **__: 1 / 0)
     assert "alerts could not be updated" in cli("import", times, *WHERE, status=3).err
     assert len(cli("results", "--format", "json").json()) == 2
 

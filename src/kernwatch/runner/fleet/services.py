@@ -68,7 +68,7 @@ class FleetSettings:
     updates: ToolchainUpdates
     clock: str | None = None
     # Names only: each worker has values of its own.
-    pass_env: Sequence[str] = ()
+    pass_env: Collection[str] = ()
 
 
 @dataclass(frozen=True)
