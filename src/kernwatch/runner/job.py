@@ -92,6 +92,7 @@ class Job:
             plan_hash=plan_hash,
             origin=self.origin,
             metrics=self.metrics,
+            selection=self.selection,
         )
 
     def made(self, earlier: Run, machine: Machine) -> bool:
@@ -192,6 +193,7 @@ def write_folder(folder: Path, job: Job) -> None:
         "plan_hash": job.plan_hash,
         "shard": job.shard,
         "date": job.date,
+        "selection": job.selection,
         "kernels": [to_record(entry) for entry in build.entries],
     }
     files.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
