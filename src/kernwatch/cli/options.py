@@ -41,18 +41,6 @@ def make_context(db: Path | None = None) -> Context:
     return Context(load_settings(), db, ConsoleProgress())
 
 
-def open_store(db: Path | None, *, for_reading: bool = False) -> "Store":
-    return make_context(db).open_store(for_reading=for_reading)
-
-
-def require_lasting_store(db: Path | None, *others: str) -> None:
-    make_context(db).require_lasting_store(*others)
-
-
-def refresh_alerts(store: "Store") -> None:
-    make_context().refresh_alerts(store)
-
-
 @dataclass(frozen=True)
 class Selecting:
     """Each may be repeated or comma-separated."""

@@ -24,11 +24,11 @@ from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of, format_bytes
 from kernwatch.model.run import RunData
 from kernwatch.model.selection import Selection
+from kernwatch.ops import op_words, sort_ops
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.records import row_records
 from kernwatch.report.roofline import lay_out, roofline_png
 from kernwatch.report.run_page import Chart, run_page
-from kernwatch.report.style import op_name, ops_in_order
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
@@ -195,7 +195,7 @@ def _run_files(
 
 def _by_op(results: pa.Table) -> dict[str, bytes]:
     files = {}
-    for op in ops_in_order(results["op"].unique().to_pylist()):
+    for op in sort_ops(results["op"].unique().to_pylist()):
         write_as_csv([results.filter(pc.field("op") == op)], text := io.StringIO())
         files[f"results_{_file_label(op)}.csv"] = text.getvalue().encode()
     return files
@@ -226,15 +226,15 @@ def _rooflines(store: Store, own: pd.DataFrame) -> dict[str, Chart]:
         source += f", pull request {int(run['pull_request'])}"
     every, taken = whole.points, {"combined", *whole.dtypes}
     subjects = [("combined", "All kernels", every)]
-    for op in ops_in_order(every["op"]):
-        subjects.append((_file_label(op, taken), op_name(op), every[every["op"] == op]))
+    for op in sort_ops(every["op"]):
+        subjects.append((_file_label(op, taken), op_words(op).heading, every[every["op"] == op]))
     subjects += [(_file_label(name), name, every[every["dtype"] == name]) for name in whole.dtypes]
     drawn: dict[tuple[int, ...], Chart] = {}
     charts = {}
     for subject, heading, points in subjects:
         if (kernels := tuple(points.index)) and kernels not in drawn:
             peaks = [peak for peak in whole.peaks if peak.dtype in set(points["dtype"])]
-            ops = ", ".join(map(op_name, ops_in_order(points["op"])))
+            ops = ", ".join(op_words(op).heading for op in sort_ops(points["op"]))
             picture = lay_out(replace(whole, points=points, peaks=peaks), f"{ops} · {source}")
             drawn[kernels] = Chart(heading, picture.title, roofline_png(picture))
         if kernels:

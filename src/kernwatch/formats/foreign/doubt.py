@@ -9,9 +9,8 @@ from typing import Any
 from kernwatch.formats.foreign.sheet import Row
 from kernwatch.model.device import listed_peaks
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import Problem
 from kernwatch.model.run import Measurement
-from kernwatch.ops import parse_problem
+from kernwatch.ops import Problem
 
 # Times are often printed with three digits, which alone can be 0.5% off.
 TOLERANCE = 0.01
@@ -33,8 +32,10 @@ def doubt_of(
     problem: Problem, time_us: float, stated: float | None, device: str, rounding: float = 0.0
 ) -> str | None:
     """Why a time should not be trusted, if there is a reason."""
-    megaflops, peak = _work_and_peak(problem.id, device)
-    tflops = megaflops / time_us
+    if (flops := problem.flops) is None:
+        return None
+    tflops, peaks = flops / 1e6 / time_us, ceilings(device)
+    peak = peaks.get(problem.dtype) or peaks.get(problem.dtype[:2], math.inf)
     doubt = None
     if stated is not None and not abs(stated - tflops) <= TOLERANCE * tflops + rounding:
         doubt = f"the file says {stated:.4g} TFLOP/s, but its shape and time give {tflops:.4g}"
@@ -42,12 +43,6 @@ def doubt_of(
         above = f"{tflops:.5g} TFLOP/s is above {device}'s peak of {peak:.5g} for {problem.dtype}"
         return f"{doubt}; {above}" if doubt else above
     return doubt
-
-
-@lru_cache(maxsize=65536)
-def _work_and_peak(problem_id: str, device: str) -> tuple[float, float]:
-    problem, peaks = parse_problem(problem_id), ceilings(device)
-    return problem.flops / 1e6, peaks.get(problem.dtype) or peaks.get(problem.dtype[:2], math.inf)
 
 
 def why_no_time(time_us: float | None) -> str | None:

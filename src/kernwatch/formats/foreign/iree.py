@@ -22,9 +22,8 @@ from kernwatch.formats.foreign.sheet import (
 from kernwatch.formats.table import Cells, Table, read_headless, read_number, split_lines
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.problem import Problem
 from kernwatch.model.run import parse_date
-from kernwatch.ops import make_problem, parse_problem
+from kernwatch.ops import Problem, make_problem, parse_problem
 
 BENCHMARK_MODULE = "iree-benchmark-module"
 _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}

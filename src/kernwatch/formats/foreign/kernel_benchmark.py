@@ -27,8 +27,7 @@ from kernwatch.formats.foreign.sheet import (
 from kernwatch.formats.table import Cells, Columns, Table, read_number, read_whole
 from kernwatch.model.dtypes import DTYPES, accumulator_of, parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT, variant_name
-from kernwatch.model.problem import Problem
-from kernwatch.ops import LAYOUTS, make_problem
+from kernwatch.ops import LAYOUTS, Problem, make_problem
 
 TIME = "mean_microseconds"
 _OF_ONE_NIGHT = (

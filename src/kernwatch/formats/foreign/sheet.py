@@ -16,9 +16,8 @@ from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import Problem
 from kernwatch.model.run import RunData, iso, parse_commit, parse_date
-from kernwatch.ops import make_problem, parse_problem
+from kernwatch.ops import Problem, make_problem, op_names, parse_problem
 
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
 _BACKENDS = {
@@ -54,7 +53,7 @@ def backend_in(name: str) -> str | None:
 
 def problem_in(name: str) -> Problem | None:
     """From a file that is named after a problem's id."""
-    found = re.search(r"(gemm|conv|attention)-[\w-]+", name)
+    found = re.search(rf"({'|'.join(map(re.escape, op_names()))})-[\w-]+", name)
     with contextlib.suppress(InputError):
         return parse_problem(found[0]) if found else None
     return None
