@@ -105,7 +105,7 @@ def test_devices_repeats_and_shards_from_several_machines_share_a_folder(host, o
     assert sorted(runs["kernels"]) == [1, 1, 2] and set(runs["state"]) == {"complete"}
     joined = whole_run(host, runs["kernels"].idxmax())
     assert sorted(joined, key=lambda part: part.run.shard) == shards
-    assert [report.left for report in fetch(host, out)] == [True] * 4
+    assert [report.skipped == "known" for report in fetch(host, out)] == [True] * 4
 
 
 def test_a_resumed_run_replaces_its_partial_upload_and_never_the_reverse(host, out):
@@ -179,7 +179,7 @@ def test_a_folder_that_is_not_whole_is_skipped(runner, published, out, damage):
     shutil.copytree(published, out)
     damage(next(out.iterdir()))
     (report,) = fetch(runner, out)
-    assert report.why_not_whole and not report.error and not runner.exists
+    assert report.skipped == "incomplete" and not report.error and not runner.exists
 
 
 def test_another_tools_nights_import_beside_it_and_can_be_published(
