@@ -13,7 +13,7 @@ from kernwatch.backends import Code
 from kernwatch.model.device import LDS_GRANULARITY, occupancy, vendor_of
 from kernwatch.model.kernel import digest
 
-# What a GPU kernel's assembly says of it. docs/reference/codegen.md describes every key.
+# What a GPU kernel's assembly says of it. docs/reference/kernels.md describes every key.
 
 
 Stats = dict[str, Any]

@@ -48,7 +48,7 @@ class BadMetric(Exception):
 
 
 class Backend(ABC):
-    """One implementer of kernels.
+    """A way to build and run kernels, such as a compiler or a library.
 
     The main process reads the class attributes and calls `environment` and `export`. So a backend's
     module imports torch or a compiler only inside the methods that build and run, in a worker.
@@ -115,7 +115,7 @@ class Backend(ABC):
         """Make a built folder's copy of a build fit for the backend's own tools."""
 
     def release(self, card: Card) -> None:  # noqa: B027
-        """Give back device memory that is kept outside torch. Called after each kernel."""
+        """Free device memory that is kept outside torch. Called after each kernel."""
 
     @abstractmethod
     def load(

@@ -30,6 +30,8 @@ class KernelKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
+    """A problem on one backend and variant."""
+
     problem: "Problem"
     backend: str
     variant: str = DEFAULT_VARIANT
@@ -43,7 +45,7 @@ class Kernel:
     @property
     def flags(self) -> list[str]:
         """The extra compiler flags that are part of the variant."""
-        return shlex.split(self.params.get("flags", ""))
+        return flags_of(self.variant)
 
     @property
     def key(self) -> KernelKey:
@@ -73,6 +75,10 @@ def parse_variant(name: str) -> dict[str, str]:
         except ValueError as error:
             raise InputError(f"Cannot split the compiler flags {flags!r}: {error}.") from error
     return params
+
+
+def flags_of(variant: str) -> list[str]:
+    return shlex.split(parse_variant(variant).get("flags", ""))
 
 
 def variant_name(params: Mapping[str, object]) -> str:

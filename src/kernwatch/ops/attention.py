@@ -110,6 +110,7 @@ class Attention(Problem):
     def reference_blocks(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterator[Block]:
+        """In f32, which is wide enough, or in f64 for f32 inputs."""
         import torch
 
         group, seq_kv = self.heads_q // self.heads_kv, self.seq_kv

@@ -230,22 +230,18 @@ class Problem(ABC):
         return sum(tensor.bytes for tensor in (*self.inputs, *self.outputs))
 
     def record(self) -> ProblemRecord:
-        """With the parameters that the id spells, so that a new one changes no stored record."""
-        spelled = {*self.stem_params, *self.named_params}
-        params = {name: value for name, value in self.params.items() if name in spelled}
         return ProblemRecord(
             id=self.id,
             op=self.op,
             family=self.family,
-            params=params | {"dtype": self.dtype},
+            params=self.params,
             dtype=self.dtype,
             flops=self.flops,
             bytes=self.bytes,
         )
 
     def columns(self) -> dict[str, Any]:
-        """The id, the op and every parameter, as in a list of problems."""
-        return {"problem": self.id, "op": self.op, **self.params}
+        return self.record().columns()
 
     def make_inputs(self, device: str, seed: int) -> list[Tensor]:
         """Random, because zeros draw less power and run faster than real data.

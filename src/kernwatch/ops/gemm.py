@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(SumOfProducts):
-    """`batch` products of an m × k A and a k × n B. A transposed operand is stored so."""
+    """`batch` products of an m × k A and a k × n B.
+
+    `trans_a` and `trans_b` mean that the operand is stored transposed.
+    """
 
     op = family = "gemm"
     display_name = display_heading = "GEMM"

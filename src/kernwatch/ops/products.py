@@ -85,7 +85,8 @@ class SumOfProducts(Problem):
         slack = self.tolerance * typical + 1e-7
         if self.out_dtype not in ("f16", "bf16"):
             return Block(got, expected, slack)
-        # Split-K with atomics, as in Composable Kernel, rounds the output once for each split.
+        # Split-K with atomics, as in Composable Kernel, rounds the output once for each split. A
+        # sum of some thousand terms that is kept in 16 bits throughout is still caught.
         splits = min(_MAX_SPLITS, terms // _MIN_SPLIT_TERMS)
         roundoff = DTYPES[self.out_dtype].roundoff * math.sqrt(splits)
         return Block(got, expected, slack + 2.25 * roundoff * typical, roundoff / 2)

@@ -21,9 +21,8 @@ from kernwatch.backends import BuildError, Source, Unsupported
 from kernwatch.backends.assembly import write_compressed
 from kernwatch.backends.base import checked_metrics
 from kernwatch.backends.registry import instantiate
-from kernwatch.model.kernel import Kernel, digest
+from kernwatch.model.kernel import Kernel, digest, flags_of
 from kernwatch.model.run import Measurement
-from kernwatch.ops import kernel_of
 from kernwatch.runner.measure import host
 from kernwatch.runner.worker import added_to_this_worker, describe, shorten, shorten_reason
 from kernwatch.secrecy import redact
@@ -55,7 +54,7 @@ def cold_root() -> tempfile.TemporaryDirectory[str]:
 def entry_name(result: Measurement, target: str) -> str:
     """From a build's result alone, so that the source of a failed one can be found again."""
     machine = host.cpu_features() if target == "cpu" else None
-    named_files = [_file_stamp(flag.partition("=")[2]) for flag in kernel_of(result).flags]
+    named_files = [_file_stamp(flag.partition("=")[2]) for flag in flags_of(result.variant)]
     inputs = (result.problem, result.source_hash, result.flags_hash, named_files)
     return digest(_LAYOUT, result.backend, target, machine, result.toolchain, inputs)
 
