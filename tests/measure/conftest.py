@@ -1,4 +1,4 @@
-"""A fake of what the GPU driver tells torch and amdsmi. Everything above that edge is real."""
+"""A fake of what the GPU driver reports to torch and amdsmi. Everything above that edge is real."""
 
 import sys
 from types import SimpleNamespace

@@ -25,7 +25,7 @@ def worker():
 
 @pytest.fixture(autouse=True)
 def fewest_calls(monkeypatch):
-    """As for a very slow kernel: these verdicts must not rest on many calls."""
+    """As for a very slow kernel: these verdicts must not depend on many calls."""
     monkeypatch.setattr(sampling, "SAMPLING_SECONDS", 0)
     monkeypatch.setattr(sampling, "WARM_UP_SECONDS", 0)
 
@@ -89,7 +89,7 @@ def test_a_kernel_that_goes_wrong_in_a_later_round_loses_its_earlier_time(worker
     assert (first.status, second.status, second.time_us) == ("ok", "wrong", None)
 
 
-def test_a_time_that_no_check_can_vouch_for_is_suspect(worker, monkeypatch):
+def test_a_time_that_cannot_be_checked_is_suspect(worker, monkeypatch):
     opaque = functools.partial(plugin.owns_its_buffers, calls=2, handle=id)
     monkeypatch.setitem(plugin.WRONG, "opaque", opaque)
     assert "copies both an input and its output" in measure(worker, PROBLEMS[0], "opaque").suspect

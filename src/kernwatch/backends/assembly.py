@@ -1,4 +1,4 @@
-"""The hash and statistics of a kernel's assembly."""
+"""The hash and statistics of a kernel's assembly. docs/reference/kernels.md has every key."""
 
 import gzip
 import re
@@ -12,9 +12,6 @@ from typing import Any
 from kernwatch.backends import Code
 from kernwatch.model.device import LDS_GRANULARITY, occupancy, vendor_of
 from kernwatch.model.kernel import digest
-
-# What a GPU kernel's assembly says of it. docs/reference/kernels.md describes every key.
-
 
 Stats = dict[str, Any]
 
@@ -70,7 +67,7 @@ def _amd_functions(listing: str, dynamic_lds: Mapping[str, int]) -> list[dict[st
 
 
 def ptx_stats(listing: str, dynamic_lds: Mapping[str, int]) -> Stats | None:
-    """PTX has virtual registers only, so it cannot tell registers, spills or occupancy."""
+    """PTX has virtual registers only, and so shows no registers, spills or occupancy."""
     modules = re.split(r"^\.version\s", listing, flags=re.MULTILINE)
     lds = [size for module in modules for size in _ptx_shared(module, dynamic_lds)]
     if not lds:

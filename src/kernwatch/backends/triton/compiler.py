@@ -24,8 +24,6 @@ from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import digest
 
-# What Triton knows of a kernel beyond its assembly.
-
 
 def plan_stats(plan: TritonPlan) -> Stats:
     constants = plan.steps[0].constants

@@ -1,4 +1,7 @@
-"""A variant's settings: checking those that it names, and choosing the rest."""
+"""A variant's settings: checking those that it names, and choosing the rest.
+
+`kernels/variants/triton.toml` includes ROCm Triton's GEMM and attention configurations for AMD.
+"""
 
 import re
 from collections.abc import Mapping

@@ -15,8 +15,16 @@ from kernwatch import paths
 from kernwatch.backends import BuildError, Code, Launch, Source, Unsupported
 from kernwatch.backends.assembly import with_stats
 from kernwatch.backends.iree import IreeBackend, compiler
-from kernwatch.backends.wave import plan as entry
-from kernwatch.backends.wave.plan import plan, schedule
+from kernwatch.backends.wave.plan import (
+    FUNCTION,
+    WAVE_FUNCTION,
+    join,
+    mlir,
+    note,
+    plan,
+    schedule,
+    signature,
+)
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 
@@ -61,7 +69,7 @@ class WaveBackend(IreeBackend):
             "program": _program(chosen.file).read_text(encoding="utf-8"),
             "arguments": chosen.arguments,
             "schedule": schedule(kernel, chosen),
-            "entry": entry.mlir(chosen, kernel.problem),
+            "entry": mlir(chosen, kernel.problem),
         }
         flags = [*compiler.target_flags(target), *_WAVE_FLAGS, *kernel.flags]
         return Source(json.dumps(description, indent=1), flags)
@@ -72,7 +80,7 @@ class WaveBackend(IreeBackend):
         unscheduled = description | {"schedule": "NONE"}
         if description != unscheduled and module == _trace(unscheduled, target):
             raise Unsupported("Wave leaves this kernel unscheduled; its loop may be too short")
-        text = entry.join(module, description["entry"])
+        text = join(module, description["entry"])
         code = compiler.compile_mlir(text, source.flags, target, folder)
         # Wave has tiled the kernel before IREE sees it.
         m, n, k = description["arguments"]["tile"]
@@ -85,9 +93,8 @@ class WaveBackend(IreeBackend):
 
         assert folder is not None
         chosen = plan(kernel)
-        signature = entry.signature(chosen, kernel.problem)
-        launch = load_module(folder, entry.FUNCTION, inputs, signature, card)
-        return Launch(launch.call, launch.output, entry.note(chosen, kernel.problem))
+        launch = load_module(folder, FUNCTION, inputs, signature(chosen, kernel.problem), card)
+        return Launch(launch.call, launch.output, note(chosen, kernel.problem))
 
 
 def _program(name: str) -> Path:
@@ -109,7 +116,7 @@ def _trace(description: dict[str, Any], target: str) -> str:
             subs=get_default_scheduling_params() | sizes,
             schedule=SchedulingType[description["schedule"]],
             target=target,
-            func_name=entry.WAVE_FUNCTION,
+            func_name=WAVE_FUNCTION,
             iree_launch_async=False,
             compile_to_mlir=True,
         )

@@ -1,7 +1,7 @@
 """Which Wave kernel computes a problem, its settings and its entry point. Needs no Wave.
 
-Wave's own takes the result as an argument, which IREE would copy before each call. Ours has the
-form of the IREE backend's: inputs in, a fresh result out.
+Wave's own entry point takes the result as an argument, which IREE would copy before each call.
+Ours has the form of the IREE backend's: inputs in, a fresh result out.
 """
 
 from dataclasses import dataclass
@@ -13,9 +13,6 @@ from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Attention, Conv, Gemm, Problem
-
-# Which Wave kernel computes a problem, and with what settings. Needs no Wave.
-
 
 # The schedules that Wave can give each file's kernel beside `none`, with Wave's names for them.
 _GEMM_SCHEDULES = {"prefetch": "PREFETCH", "modulo": "MODULO", "four_stage": "FOUR_STAGE"}

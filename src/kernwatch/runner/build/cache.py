@@ -60,7 +60,7 @@ def entry_name(result: Measurement, target: str) -> str:
 
 
 def look_up(result: Measurement, folder: Path, *, retry_failed: bool = False) -> Measurement | None:
-    """`result` with the outcome that the entry `folder` holds, which now counts as used.
+    """`result` with the outcome that the entry `folder` holds, which then counts as used.
 
     `retry_failed` drops a failure, which may have been for want of a variable in `pass_env`.
     """

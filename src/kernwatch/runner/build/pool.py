@@ -46,7 +46,7 @@ class Build:
 
 
 def why_unsupported(kernel: Kernel, target: str) -> str | None:
-    """What can be told without asking the backend's worker."""
+    """What is known without asking the backend's worker."""
     backend, problem = get_backend(kernel.backend), kernel.problem
     if vendor_of(target) not in backend.vendors:
         return f"{kernel.backend} does not run on {target}"

@@ -126,6 +126,7 @@ class Clocks:
                     raise
 
     def events(self, call: Call, count: int, after: After = _ignore) -> Samples:
+        """A spinning kernel goes first, so that the host has queued the call before it starts."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         times = []
         for _ in range(count):

@@ -66,7 +66,7 @@ def why_unusable(vendor: str) -> str:
 
 
 def telemetry(card: Card) -> dict[str, Any]:
-    """Clocks, temperature, power and the number of other processes; None where not told."""
+    """Clocks, temperature, power and the number of other processes; None where unknown."""
     if card.vendor == "cpu":
         return {"load_average": round(os.getloadavg()[0], 2)}
     facts: dict[str, Any] = (amd if card.vendor == "amd" else nvidia).telemetry(card)

@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-# Turning a profiler's device events into the times of calls.
-
 
 class DeviceEvent(NamedTuple):
     start_ns: int
@@ -44,7 +42,10 @@ class NoEvents(LostEvents):
 
 
 def split_calls(events: Iterable[DeviceEvent], flush: str, marker: str, calls: int) -> Samples:
-    """`flush` and `marker` are event names. One more marker stands before the first call."""
+    """`flush` and `marker` are event names. One more marker stands before the first call.
+
+    A trace counts only if it has every call, each with the same events, and all with a duration.
+    """
     ordered = sorted(events)
     if any(event.start_ns <= 0 and event.name != flush for event in ordered):
         raise LostEvents("the profiler gave an event no time")
