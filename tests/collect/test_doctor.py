@@ -4,9 +4,13 @@ import sysconfig
 
 import pytest
 
+from kernwatch.backends.registry import get_backend
 from kernwatch.backends.triton.launcher_tools import missing_tools
 from kernwatch.model.device import Card
 from kernwatch.runner.measure import clocks
+from kernwatch.settings import Settings
+from kernwatch.workflows import doctor
+from kernwatch.workflows.context import Context
 from kernwatch.workflows.doctor import judge_clock, judge_flush, judge_hip_runtimes
 
 GPU, CPU = Card("MI300X", "gfx942", llc_bytes=256 << 20), Card("Xeon", "cpu", compute_units=1)
@@ -92,6 +96,14 @@ def test_on_a_cpu_the_report_has_its_numbers_and_no_secret(cli, monkeypatch):
     assert checks["CPU host clock"]["values"]["spin_1000_us"] >= 950
     assert set(checks["CPU cache flush"]["values"]) == {"cached_us", "flushed_us", "uncached_us"}
     assert "LD_LIBRARY_PATH=/opt/***" in done.out and "hunter2" not in done.out
+
+
+@pytest.mark.parametrize(("ops", "state"), [((), "warning"), (("absent",), "failed")])
+def test_a_backend_with_no_example_is_not_skipped_silently(monkeypatch, ops, state):
+    monkeypatch.setattr(type(get_backend("torch")), "ops", ops)
+    monkeypatch.setattr(doctor, "choose_cards", lambda *_: [])
+    checks = doctor.diagnose(doctor.Diagnose(["torch"]), Context(Settings()))
+    assert [check.state for check in checks if check.subject == "torch"] == [state]
 
 
 def test_the_flush_can_be_switched_off_only_for_its_test(cli):

@@ -17,7 +17,7 @@ from kernwatch.model.device import Card, listed_peaks
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import format_bytes, format_time
 from kernwatch.model.run import Measurement
-from kernwatch.ops import parse_problem
+from kernwatch.ops import example_problem, plugin_faults
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure import host
@@ -31,12 +31,6 @@ from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import choose_clock, open_toolchains
 from kernwatch.workflows.options import WorkerOptions
 
-# One that every backend can express.
-_TINY = {
-    "gemm": "gemm-128x128x128-nt-f16-f32-f16",
-    "conv": "conv-1x18x18x32-3x3x32-s1p0-nhwc-f16-f32",
-    "attention": "attention-b2-h1x1-s128x128-d64x64-f16",
-}
 _PACKAGES = ("kernwatch", "torch", "iree-base-compiler", "iree-base-runtime", "triton", "amdsmi")
 # Variables that change which GPU, runtime or kernel is used. None of them holds a secret.
 _VARIABLES = (
@@ -107,6 +101,8 @@ def diagnose(request: Diagnose, context: Context) -> Iterator[DoctorCheck]:
 
 def _checks(request: Diagnose, toolchains: Toolchains, context: Context) -> Iterator[DoctorCheck]:
     yield from _describe_machine()
+    for fault in plugin_faults():
+        yield DoctorCheck("op plug-in", "failed", fault, fix="Fix its package, or uninstall it.")
     try:
         cards = choose_cards(request.device, request.gpus, toolchains.pass_env)
     except JobError as error:
@@ -127,40 +123,41 @@ class _Trials:
     say: Callable[[str], None]
 
     def run(self, cards: Sequence[Card]) -> Iterator[DoctorCheck]:
-        on_gpu = bool(cards) and cards[0].vendor != "cpu"
+        on_gpu, named = bool(cards) and cards[0].vendor != "cpu", self.request.backends
         for card in visible_gpus(self.toolchains.pass_env) if on_gpu else cards:
             yield _describe(card)
-        chosen = self.request.backends or list(filter(self.toolchains.installed, backend_classes()))
-        for name in () if self.request.backends else backend_classes():
-            if name not in chosen:
-                fix = (
-                    f"`kernwatch doctor --backend {name}` installs it into a toolchain and tries it"
-                )
-                yield DoctorCheck(name, "info", f"not installed; {fix}")
-        for name in self.request.backends if cards else ():
-            if cards[0].vendor not in get_backend(name).vendors:
+        kernels = []
+        for name in named or backend_classes():
+            if not (named or self.toolchains.installed(name)):
+                fix = f"`kernwatch doctor --backend {name}` installs it into a toolchain"
+                yield DoctorCheck(name, "info", f"not installed; {fix} and tries it")
+                continue
+            if named and cards and cards[0].vendor not in get_backend(name).vendors:
                 fix = "Leave it out of --backend, or try it on a card that it is made for."
                 yield DoctorCheck(name, "warning", f"does not run on {cards[0].target}", fix=fix)
+            if isinstance(kernel := _example_kernel(name), Kernel):
+                kernels.append(kernel)
+            else:
+                yield kernel
         for card in cards:
             with lock_cards([card], self.say):
-                yield from self._try_card(card, chosen)
-        for name in chosen if not on_gpu else ():
-            if "amd" in get_backend(name).vendors:
-                result = self._build(name, "gfx942")
+                yield from self._try_card(card, kernels)
+        for kernel in () if on_gpu else kernels:
+            if "amd" in get_backend(kernel.backend).vendors:
+                result = self._build(kernel, "gfx942")
                 if result.artifact or result.status != "built":
-                    yield self._outcome(f"{name} for gfx942", result, on_gpu=False)
+                    yield self._outcome(f"{kernel.backend} for gfx942", result, on_gpu=False)
 
-    def _try_card(self, card: Card, backends: Sequence[str]) -> Iterator[DoctorCheck]:
-        shared = Shared(
-            self.toolchains, cache_root(), self.request.workers.timeout, clock=self.clock
-        )
+    def _try_card(self, card: Card, kernels: Sequence[Kernel]) -> Iterator[DoctorCheck]:
+        timeout = self.request.workers.timeout
+        shared = Shared(self.toolchains, cache_root(), timeout, clock=self.clock)
         with closing(Lane(card, shared)) as lane:
             try:
                 yield from _state_of(lane, self.clock)
                 # torch goes first, since its worker is running.
-                for name in sorted(backends, key=lambda name: name != "torch"):
-                    if card.vendor in get_backend(name).vendors:
-                        yield from self._try_backend(lane, name)
+                for kernel in sorted(kernels, key=lambda kernel: kernel.backend != "torch"):
+                    if card.vendor in get_backend(kernel.backend).vendors:
+                        yield from self._try_backend(lane, kernel)
             except CardLost as error:
                 fix = "Check the driver with amd-smi or nvidia-smi, or choose another with --gpus."
                 detail = f"torch cannot open it: {error}"
@@ -170,9 +167,9 @@ class _Trials:
             flush, pass_env = self.request.flush, self.toolchains.pass_env
             yield from _check_timing(card, self.clock, flush, pass_env)
 
-    def _try_backend(self, lane: Lane, name: str) -> Iterator[DoctorCheck]:
-        card, subject = lane.card, f"{name} on {lane.card.label}"
-        result = self._build(name, card.target)
+    def _try_backend(self, lane: Lane, kernel: Kernel) -> Iterator[DoctorCheck]:
+        card, name = lane.card, kernel.backend
+        subject, result = f"{name} on {card.label}", self._build(kernel, card.target)
         if result.status != "built":
             yield self._outcome(subject, result, on_gpu=False)
             return
@@ -183,10 +180,9 @@ class _Trials:
             if card.vendor == "amd" and (loaded := lane.ask(name, "hip_libraries")) is not None:
                 yield judge_hip_runtimes(f"{name} HIP runtime", loaded)
 
-    def _build(self, name: str, target: str) -> Measurement:
-        kernel = Kernel(parse_problem(_TINY[get_backend(name).ops[0]]), name)
+    def _build(self, kernel: Kernel, target: str) -> Measurement:
         try:
-            self.toolchains.ensure(name)
+            self.toolchains.ensure(kernel.backend)
             build = build_kernels(
                 [kernel], target, self.toolchains, Progress(), timeout=self.request.workers.timeout
             )
@@ -213,6 +209,18 @@ class _Trials:
         if result.suspect or (on_gpu and not self.clock and result.clock != "profiler"):
             return DoctorCheck(subject, "warning", detail, fix=PROFILER_FIX, values=values)
         return DoctorCheck(subject, "ok", detail, values=values)
+
+
+def _example_kernel(backend: str) -> Kernel | DoctorCheck:
+    """For the backend's first op that has an example, or else why there is none."""
+    try:
+        problem = next(filter(None, map(example_problem, get_backend(backend).ops)), None)
+    except (InputError, JobError) as error:
+        return DoctorCheck(backend, "failed", str(error), fix="Fix or install the op's package.")
+    if problem is None:
+        fix = "Give one of its ops an `example`."
+        return DoctorCheck(backend, "warning", "not tried: no op of it has an example", fix=fix)
+    return Kernel(problem, backend)
 
 
 def _describe_machine() -> Iterator[DoctorCheck]:
