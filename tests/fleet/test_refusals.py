@@ -1,5 +1,7 @@
 """A cluster that cannot do the job gives an error that says why, and never a hang."""
 
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -7,6 +9,8 @@ import threading
 
 import pytest
 
+from kernwatch import paths
+from kernwatch.runner.fleet import services
 from made_up import gemm
 
 IREE = ["--backend", "iree", "--problem", gemm(8, "f32")]
@@ -37,6 +41,17 @@ def test_one_machine_never_imports_dask():
     assert not {"dask", "distributed"} & set(loaded)
 
 
+def test_an_edit_to_the_code_that_decides_a_result_makes_another_release(tmp_path, monkeypatch):
+    copy = shutil.copytree(paths.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(paths, "PACKAGE", copy)
+    releases = [services._release()]
+    for name in ("runner/measure/clocks", "runner/fleet/site", "ops/gemm", "backends/base"):
+        path = copy / f"{name}.py"
+        path.write_text(path.read_text() + "\n")
+        releases.append(services._release())
+    assert releases[0] == services.RELEASE and len(set(releases)) == len(releases)
+
+
 def test_a_scheduler_that_never_answers(cli):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
@@ -56,7 +71,7 @@ def test_workers_that_do_not_fit_and_a_lost_scheduler(cli, cluster, tmp_path):
     package = tmp_path / "path/iree_base_compiler-1.0rc20200101.dist-info"
     package.mkdir(parents=True)
     (package / "METADATA").write_text("Name: iree-base-compiler\nVersion: 1.0rc20200101\n")
-    cluster.add("behind", PYTHONPATH=str(package.parent))
+    cluster.add("behind", PYTHONPATH=os.pathsep.join([str(package.parent), *sys.path]))
     cluster.ready()
     done = cli(*cluster.collect, *IREE, status=3)
     assert "No worker is fit" in done.err

@@ -42,7 +42,7 @@ from kernwatch.runner.worker import Guest, Stopped, Worker, WorkerError, guest
 
 def _release() -> str:
     """Checkouts share a version number, so the code that decides a result is hashed too."""
-    folders = [paths.PACKAGE / name for name in ("backends", "collect/fleet", "measure")]
+    folders = [paths.PACKAGE / name for name in ("backends", "ops", "runner")]
     code = hashlib.sha256()
     for folder in (*folders, paths.KERNELS):
         for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.mlir")]):
@@ -241,7 +241,7 @@ def session(settings: FleetSettings) -> None:
         dropped = task is None or task.state == "cancelled"
         return dropped or mailbox.closing.is_set() or worker.status.name in ("closing", "closed")
 
-    guest.set(Guest(abandoned, _set_by_nanny(), settings.pass_env))
+    guest.set(Guest(abandoned, _set_by_nanny()))
     mailbox.started.set()
     try:
         with contextlib.closing(Service(settings)) as served:
