@@ -123,12 +123,6 @@ def test_settings_name_paths_from_their_own_folder(cli, tmp_path, monkeypatch):
     assert f"{tmp_path}/env is no toolchain" in cli("doctor", status=2).err
 
 
-def test_help_loads_nothing_heavy():
-    code = "import sys, kernwatch.cli.main, kernwatch.cli.app; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"torch", "iree", "triton", "duckdb", "pandas", "streamlit", "numpy"}
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -20,7 +20,7 @@ COLLECT = ["collect", "--device", "cpu", "--commit", "abcd1234", "--problem", SM
 
 class Hook(BaseHTTPRequestHandler):
     def do_POST(self):
-        self.server.told.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         self.send_response(204)
         self.end_headers()
 
@@ -54,9 +54,9 @@ def test_a_budget_that_ends_while_building_stores_nothing_and_says_so(cli_proces
     assert "before anything was measured" in done.err
 
 
-def test_a_failed_update_and_upload_lose_nothing_and_are_told(cli, tmp_path, monkeypatch):
+def test_a_failed_update_and_upload_lose_nothing_and_are_reported(cli, tmp_path, monkeypatch):
     bucket, hook = tmp_path / "bucket", HTTPServer(("127.0.0.1", 0), Hook)
-    hook.told = []
+    hook.received = []
     monkeypatch.setenv("KERNWATCH_WEBHOOK", f"http://127.0.0.1:{hook.server_port}/made-up-secret")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
@@ -64,7 +64,9 @@ def test_a_failed_update_and_upload_lose_nothing_and_are_told(cli, tmp_path, mon
     night = ["--update-iree", "--find-links", tmp_path, "--publish", bucket / "a", "--notify"]
     with serving(hook):
         done = cli(*COLLECT, "--backend", "torch", *night, status=3)
-    for text in (done.err, str(hook.told)):
+        cli(*COLLECT, "--op", "gemn", "--notify", status=2)
+    assert str(hook.received).count("Unknown op") == 1
+    for text in (done.err, str(hook.received)):
         assert "Updating IREE failed" in text and "Publishing failed" in text
         assert "made-up-secret" not in text
     assert [row["status"] for row in cli("results", "--format", "json").json()] == ["ok"]

@@ -72,3 +72,9 @@ def test_variants_come_from_sweeps_and_from_flags():
     assert variants(tag="matmul_splitk", sweep=True) > {"default", "split_k=4", "tile=64x64x32"}
     assert variants(tag="llama8b_prefill") == {"default", "dynamic=m"}
     assert variants(tag="matmul", flags=["--iree-opt-level=O3"]) == {"flags=--iree-opt-level=O3"}
+
+
+def test_a_plan_names_its_options_and_the_suite_that_stood_in_but_not_its_shard():
+    request = Request(Selection(backend=("iree",)), True, ["--x"], (2, 3))
+    options = {"suite": ["quick"], "backend": ["iree"], "sweep": True, "compiler_flag": ["--x"]}
+    assert make_plan(request, "cpu", None).selection == options

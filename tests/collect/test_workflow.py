@@ -11,11 +11,14 @@ import pytest
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.metric import Metric
 from kernwatch.model.selection import Selection
 from kernwatch.runner.progress import Budget, OutOfTime, Progress
 from kernwatch.settings import Settings
+from kernwatch.workflows.build import BuildRequest, build
 from kernwatch.workflows.collect import Collect, collect
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.measure import MeasureRequest, measure
 from kernwatch.workflows.options import NightOptions
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"
@@ -91,3 +94,20 @@ def test_an_interrupt_ends_the_workers_and_keeps_what_was_measured(faulty, db):
     (data,) = read_run_file(journal)
     assert ([result.status for result in data.measurements], data.complete) == (["ok"], False)
     assert not list(db.parent.glob("*.job-*"))
+
+
+def test_a_run_records_its_selection_and_metrics_through_a_built_folder(
+    faulty, db, tmp_path, monkeypatch
+):
+    metric = Metric("launches", "count", True, True)
+    monkeypatch.setattr("faulty_backend.Faulty.metrics", [metric])
+    context, selection = Context(Settings(), db), faults("none", "build_none").selection
+    folder, output = tmp_path / "built", tmp_path / "run.jsonl"
+    request = BuildRequest(selection=selection, target="cpu", commit="abcd1234", out=folder)
+    assert build(request, context).counts == {"built": 1}
+    (summary,) = measure(MeasureRequest(folder=folder, output=output), context)
+    assert summary.counts == {"ok": 2}
+    for path in (output, *db.with_suffix(".runs").glob("*.jsonl")):
+        (data,) = read_run_file(path)
+        assert data.run.metrics == [metric]
+        assert data.run.selection == {key: list(v) for key, v in selection.parameters().items()}

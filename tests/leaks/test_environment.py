@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernwatch import paths, secrecy
-from kernwatch.cli.running import Working
+from kernwatch.cli.options import make_context
 from kernwatch.runner import worker
 from kernwatch.runner.measure.host import MASKS
 from kernwatch.runner.worker import Worker
+from kernwatch.workflows.jobs import open_toolchains
+from kernwatch.workflows.options import WorkerOptions
 
 # As GPU hosts, their containers and Slurm set them.
 FOR_TOOLS = {
@@ -137,8 +139,8 @@ def test_a_build_commands_output_keeps_its_paths(tmp_path, monkeypatch):
 def test_a_withheld_variable_that_looks_meant_for_a_tool_is_named(monkeypatch, capsys):
     given = {"HSA_NEW_MODE": "eager", "HSA_NEW_SWITCH": "1", "CUDA_VERSION": "12.8.1", "OTHER": "a"}
     monkeypatch.setattr(os, "environ", given | {"KERNWATCH_CONFIG": os.environ["KERNWATCH_CONFIG"]})
-    Working().toolchains()
+    open_toolchains(WorkerOptions(), make_context())
     assert capsys.readouterr().err.startswith("Workers do not get HSA_NEW_MODE. Add to pass_env")
     os.environ.update(HSA_NEWER_MODE="eager", KERNWATCH_PASS_ENV="HSA_NEW*")
-    Working().toolchains()
+    open_toolchains(WorkerOptions(), make_context())
     assert not capsys.readouterr().err

@@ -1,6 +1,5 @@
 """A job's kernels, the runs that record them, and the folder that carries them. Needs no store."""
 
-import gzip
 import json
 import os
 import platform
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernwatch import files
-from kernwatch.backends.iree.compiler import MODULE_FILE, PACKED_MODULE_FILE
+from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError
 from kernwatch.formats.records import from_record, to_record
 from kernwatch.formats.runfile import RunWriter
@@ -43,6 +42,7 @@ class Job:
     shard: tuple[int, int] = (1, 1)
     date: str | None = None
     selection: dict[str, Any] | None = None
+    metrics: list[Metric] = field(default_factory=list)
     origin: str | None = None
     budget: Budget = NO_LIMIT
     backlog: Backlog | None = None
@@ -53,10 +53,6 @@ class Job:
     @property
     def unbuilt(self) -> list[Kernel]:
         return self.backlog.kernels if self.backlog else []
-
-    @property
-    def metrics(self) -> list[Metric]:
-        return []
 
     def reorder(self, unbuilt: Sequence[Kernel]) -> None:
         self.unbuilt[:] = unbuilt
@@ -183,9 +179,9 @@ def prepare_folder(folder: Path) -> None:
 
 def write_folder(folder: Path, job: Job) -> None:
     build = job.build
-    for artifact in {entry.artifact for entry in build.entries if entry.artifact}:
+    for artifact, backend in {e.artifact: e.backend for e in build.entries if e.artifact}.items():
         shutil.copytree(build.root / artifact, folder / "kernels" / artifact, dirs_exist_ok=True)
-        _unpack_module(folder / "kernels" / artifact)
+        get_backend(backend).export(folder / "kernels" / artifact)
     manifest = {
         "format": _FORMAT,
         "target": build.target,
@@ -197,13 +193,6 @@ def write_folder(folder: Path, job: Job) -> None:
         "kernels": [to_record(entry) for entry in build.entries],
     }
     files.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
-
-
-def _unpack_module(kernel: Path) -> None:
-    """So that IREE's own tools can run it too."""
-    if (packed := kernel / PACKED_MODULE_FILE).exists():
-        (kernel / MODULE_FILE).write_bytes(gzip.decompress(packed.read_bytes()))
-        packed.unlink()
 
 
 def read_folder(folder: Path) -> Job:

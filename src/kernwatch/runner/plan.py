@@ -14,8 +14,8 @@ from kernwatch.errors import InputError
 from kernwatch.formats.suites import NIGHTLY, select_problems, suite_problems
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel, digest, parse_variant, variant_name
-from kernwatch.model.problem import Problem
 from kernwatch.model.selection import Selection
+from kernwatch.ops import Problem
 from kernwatch.runner.toolchains import Toolchains
 
 
@@ -64,7 +64,7 @@ def make_plan(request: Request, target: str, toolchains: Toolchains) -> Plan:
         for backend in backends
         for problem, tags in problems.items()
         # A backend that was asked for by name answers for every problem, if only `unsupported`.
-        if selection.backend or problem.op in get_backend(backend).ops
+        if selection.backend or get_backend(backend).has_op(problem.op)
         for params in variants or _listed_variants(backend, problem, tags, target, request.sweep)
         if _takes(backend, params | flags)
     ]
@@ -81,9 +81,12 @@ def make_plan(request: Request, target: str, toolchains: Toolchains) -> Plan:
 
 def list_problems(selection: Selection) -> dict[Problem, tuple[str, ...]]:
     """With their tags. The selection's backends leave only the ops that one of them has."""
-    ops = {op for backend in selection.backend for op in get_backend(backend).ops}
-    problems = select_problems(selection, NIGHTLY)
-    return {problem: tags for problem, tags in problems.items() if not ops or problem.op in ops}
+    backends = [get_backend(name) for name in selection.backend]
+    return {
+        problem: tags
+        for problem, tags in select_problems(selection, NIGHTLY).items()
+        if not backends or any(backend.has_op(problem.op) for backend in backends)
+    }
 
 
 def _options_in_use(request: Request, default_suite: str | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernwatch.backends.registry import declared_metrics
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
@@ -182,6 +183,7 @@ def plan_job(
             shard=parse_shard(building.shard),
             date=date,
             selection=plan.selection,
+            metrics=declared_metrics(kernel.backend for kernel in plan.kernels),
             origin=request.origin,
             budget=budget,
             backlog=Backlog(plan.kernels, build_until, budget),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from kernwatch.backends.registry import declared_metrics
 from kernwatch.formats.runfile import RunWriter, existing_runs
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
 from kernwatch.runner.job import measure_run, read_folder, start_run
@@ -27,7 +28,9 @@ class MeasureRequest:
 def measure(request: MeasureRequest, context: Context) -> list[RunSummary]:
     """The runs that were added to the file. One in which nothing worked is the last."""
     output, measuring = request.output, request.measuring
-    job = replace(read_folder(request.folder), origin=request.origin)
+    job = read_folder(request.folder)
+    backends = {entry.backend for entry in job.build.entries if entry.status == "built"}
+    job = replace(job, metrics=declared_metrics(backends), origin=request.origin)
     earlier = existing_runs(output)
     toolchains = open_toolchains(request.workers, context)
     cards = cards_for_target(job.build.target, measuring.gpus, toolchains.pass_env)

@@ -14,6 +14,7 @@ from kernwatch.history.code import nearest_baseline, stored_commit
 from kernwatch.model.kernel import runtime_of
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import Measurement, Revision
+from kernwatch.ops import kernel_of
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.job import Job
 from kernwatch.runner.revision import checkout_with
@@ -109,4 +110,5 @@ def _may_match(entry: Measurement, old: Measurement) -> bool:
     """A library's code cannot be hashed, so its versions stand for it, if it has any."""
     if entry.code_hash:
         return entry.code_hash == old.code_hash
-    return bool(old.code_hash and old.toolchain) and get_backend(entry.backend).is_library
+    backend, problem = get_backend(entry.backend), kernel_of(entry).problem
+    return bool(old.code_hash and old.toolchain) and backend.versions_prove_code(problem)
