@@ -108,12 +108,15 @@ def test_the_setting_and_its_variable_reach_a_worker(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "1")
 
     def seen():
-        with Worker("os:environ.copy") as worker:
+        toolchains = open_toolchains(WorkerOptions(), make_context())
+        with Worker("os:environ.copy", pass_env=toolchains.pass_env) as worker:
             return [name for name in names if worker.call("get", name, timeout=60)]
 
     assert seen() == ["FROM_FILE"]
     monkeypatch.setenv("KERNWATCH_PASS_ENV", "FIRST, SECOND")
     assert seen() == ["FIRST", "SECOND"]
+    with Worker("os:environ.copy", pass_env=["FROM_FILE"]) as other:  # A second caller's own list.
+        assert [name for name in names if other.call("get", name, timeout=60)] == ["FROM_FILE"]
 
 
 @pytest.mark.parametrize(

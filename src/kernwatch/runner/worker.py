@@ -32,7 +32,6 @@ from typing import Any, Self
 
 from kernwatch import paths, secrecy
 from kernwatch.model.run import Measurement
-from kernwatch.settings import load_settings
 
 # Workers, and the compilers that they start, inherit these variables with any value.
 _NAMES = frozenset(
@@ -202,20 +201,23 @@ guest: ContextVar[Guest | None] = ContextVar("guest", default=None)
 
 
 class Worker:
-    """Use and close it in the thread that made it: Linux ends it when that thread ends."""
+    """Use and close it in the thread that made it: Linux ends it when that thread ends.
+
+    `pass_env` is the caller's `Settings.passed_names`, which `Toolchains` carries.
+    """
 
     def __init__(
         self,
         service: str,
         *arguments: Any,
+        pass_env: Collection[str],
         python: Path | None = None,
-        pass_env: Collection[str] | None = None,
         environment: Mapping[str, str] | None = None,
         stop: threading.Event | None = None,
     ) -> None:
         self._stop = stop or threading.Event()
-        self._guest = guest.get() or Guest(lambda: False, (), load_settings().passed_names)
-        self._added = added_variables(pass_env or self._guest.pass_env)
+        self._guest = guest.get() or Guest(lambda: False, ())
+        self._added = added_variables(pass_env)
         inherited = worker_variables(self._added)
         for name in self._guest.withheld:
             inherited.pop(name, None)
