@@ -26,6 +26,10 @@ def test_every_example_is_valid_and_changes_its_setting(load):
             assert load(f"{prefix}{key} = {about['example']}") != Settings()
 
 
+def test_any_finite_number_of_hours_is_accepted(load):
+    assert load("alerts.overdue_hours = 1e12").alerts.overdue_hours == 1e12
+
+
 def test_paths_start_at_the_file_and_lists_of_alerts_can_be_hashed(load, tmp_path):
     settings = load(
         '\ufeffdb = "a.duckdb"\ntoolchains = { iree = "./env", wave = "w" }\nalerts.mute = ["a"]'

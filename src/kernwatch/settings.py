@@ -1,6 +1,7 @@
 """Lasting settings, from `kernwatch.toml`. Flags and environment variables win over them."""
 
 import os
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -125,7 +126,9 @@ ALERT_KEYS = {
     "mute": _about(
         "Patterns for kernels that raise no alert and fail no gate.", '["torch:conv-*"]'
     ),
-    "overdue_hours": _about("How long a device may go without a run.", "36", ge=0, lt=1e6),
+    "overdue_hours": _about(
+        "How long a device may go without a run.", "36", ge=0, le=sys.float_info.max
+    ),
     "own_tools": _about("Patterns for tools that the project's commits change.", '["iree-*"]'),
 }
 

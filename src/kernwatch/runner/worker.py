@@ -194,7 +194,6 @@ class Guest:
     abandoned: Callable[[], bool]
     # Variables that the other program set for itself.
     withheld: Collection[str]
-    pass_env: Collection[str] = ()
 
 
 guest: ContextVar[Guest | None] = ContextVar("guest", default=None)
