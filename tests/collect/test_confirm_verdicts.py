@@ -1,0 +1,66 @@
+"""Each basis of `confirm`'s verdict, from planted times."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from kernwatch.model.device import Card
+from kernwatch.model.run import Measurement
+from kernwatch.runner.measure.interleave import MAX_ROUNDS, MIN_ROUNDS, Binary, Timed
+from kernwatch.workflows.confirm.judge import Basis, Judge, Suspect, verdict_record
+
+CARD = Card(device="MI300X", target="gfx942", uuid="here")
+VERSIONS = {"library": "1"}
+
+
+def result(**values):
+    known = {"status": "ok", "clock": "profiler", "card": "here", "toolchain": VERSIONS}
+    return Measurement(problem="p", backend="b", **known | values)
+
+
+def settle(now_us, *, code=("old", "new"), stored_us=200, library=False, stored=None, **now):
+    """The kernel was stored at 100 µs and then at `stored_us`. `now_us` is each side's rounds."""
+
+    def time(binaries, enough):
+        sides = now_us[-len(binaries) :]
+        timed = [Timed(result(time_us=side[0], **now), runtime=VERSIONS) for side in sides]
+        for number in range(MAX_ROUNDS):
+            if number >= MIN_ROUNDS and enough(timed):
+                break
+            for one, side in zip(timed, sides, strict=True):
+                one.times_us[number] = side[number % len(side)]
+        return timed
+
+    entries = (result(code_hash=c, artifact=None if library else c, **stored or {}) for c in code)
+    suspect = Suspect(*(Binary(entry, Path()) for entry in entries), 100, stored_us)
+    return Judge(SimpleNamespace(card=CARD, time=time), 0.015).settle(suspect)
+
+
+FAST, SLOW, SAME = [100], [200], {"code": ("one", "one")}
+
+
+@pytest.mark.parametrize(
+    ("now_us", "case", "basis", "cause"),
+    [
+        ([FAST, SLOW], {}, Basis.BINARIES_DIFFER, "code"),
+        ([FAST, [50]], {"stored_us": 50}, Basis.BINARIES_DIFFER, "code"),
+        ([SLOW, SLOW], {}, Basis.PERSISTS, "machine"),
+        ([[400], SLOW], {}, Basis.PERSISTS, "machine"),
+        ([SLOW], SAME, Basis.PERSISTS, "machine"),
+        ([FAST, FAST], {}, Basis.GONE, "noise"),
+        ([FAST, FAST], {"stored": {"card": "other"}}, Basis.GONE_ON_OTHER_CARD, "machine"),
+        ([FAST], SAME | {"stored_us": 101}, Basis.NO_STORED_CHANGE, "noise"),
+        ([FAST, [60, 200]], {}, Basis.WIDE_INTERVAL, "unknown"),
+        ([FAST, FAST], {"clock": "events"}, Basis.OTHER_CLOCK, "unknown"),
+        ([FAST], {"library": True}, Basis.GONE, "noise"),
+        ([SLOW], {"library": True}, Basis.NO_OLD_LIBRARY, "unknown"),
+        ([SLOW], SAME | {"library": True}, Basis.PERSISTS, "machine"),
+        ([FAST], {"library": True, "stored": {"toolchain": {}}}, Basis.OTHER_VERSION, "unknown"),
+        ([FAST, SLOW], {"status": "wrong"}, Basis.DOES_NOT_RUN, "unknown"),
+        ([FAST, SLOW], {"suspect": "lost events"}, Basis.LOST_EVENTS, "unknown"),
+    ],
+)
+def test_each_basis_gives_its_cause(now_us, case, basis, cause):
+    verdict = settle(now_us, **case)
+    assert (verdict.basis, verdict_record(verdict)["cause"]) == (basis, cause)
