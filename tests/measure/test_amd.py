@@ -20,7 +20,7 @@ GENERIC = "AMD Radeon Graphics"
 def survey_here(monkeypatch):
     """The fakes live in this process, so the survey must too."""
     monkeypatch.setattr(
-        cards, "_survey", lambda name, *given: getattr(MachineSurvey(), name)(*given)
+        cards, "_survey", lambda _, name, *given: getattr(MachineSurvey(), name)(*given)
     )
     for mask in gpus.MASKS:
         monkeypatch.delenv(mask, raising=False)
