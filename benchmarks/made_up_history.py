@@ -24,7 +24,7 @@ INSERT INTO results BY NAME SELECT
     run_key, kernel_key, [] AS tags, [] AS device_kernels, '{}' AS toolchain, 0.003 AS noise,
     if(failed, 'run_failed', 'ok') AS status, if(failed, NULL, 'profiler') AS clock,
     if(failed, NULL, time_us) AS time_us, if(failed, [], list_resize([time_us], 10, time_us))
-    AS samples_us, series || '-' || edits AS code_hash
+    AS samples_us, series || '-' || edits AS code_hash, 'binary' AS code_hash_kind
 FROM cells
 """
 
@@ -100,8 +100,8 @@ class History:
             timed = {"time_us": float(time_us), "samples_us": [float(time_us)] * 10}
             timed |= {"status": "ok", "clock": "profiler", "noise": 0.003}
             outcome = {"status": "run_failed"} if failed else timed
-            code = f"{series}-{edits}"
-            results.append(Measurement(problem=own.id, backend=backend, code_hash=code, **outcome))
+            code = {"code_hash": f"{series}-{edits}", "code_hash_kind": "binary"}
+            results.append(Measurement(problem=own.id, backend=backend, **code, **outcome))
         return replace(self.run(night), measurements=results)
 
     def fill(self, store):

@@ -1,5 +1,8 @@
 """Made-up runs for tests of everything downstream of measuring."""
 
+from dataclasses import replace
+
+from kernwatch.formats.format1 import code_hash_kind
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, Revision, Run, RunData
 
@@ -16,9 +19,12 @@ def gemm(size, dtype="f16"):
 
 def result(problem, time_us=100.0, **values):
     values = {"backend": "iree", "status": "ok", "clock": "profiler", "noise": 0.002} | values
-    return Measurement(
+    made = Measurement(
         problem=problem, time_us=time_us if values["status"] == "ok" else None, **values
     )
+    if "code_hash_kind" in values or not made.code_hash:
+        return made
+    return replace(made, code_hash_kind=code_hash_kind(made))
 
 
 def run(commit, results, day=1, branch="main", ancestors=(), complete=True, **values):

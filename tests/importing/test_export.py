@@ -43,7 +43,7 @@ measurements = st.builds(
     toolchain=st.dictionaries(texts, texts, max_size=2),
     codegen=st.none() | st.just({"vgprs": 1, "spills": 0}),
 )
-kernels = st.lists(measurements, min_size=1, max_size=12, unique_by=lambda m: m.kernel)
+kernels = st.lists(measurements, min_size=1, max_size=12, unique_by=lambda m: m.key)
 numbers = count()
 
 

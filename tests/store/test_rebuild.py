@@ -70,7 +70,7 @@ def test_what_only_the_store_has_is_found_by_check_and_saved_by_rebuild(history,
 
 def test_rows_that_the_store_has_lost_are_errors(history, cli):
     with duckdb.connect(history.path) as connection:
-        connection.execute("DELETE FROM triage")
+        connection.execute("DELETE FROM events WHERE kind = 'triage'")
         for table in ("results", "parts", "runs"):
             connection.execute(f"DELETE FROM {table} WHERE run_key = 1")
     findings = cli("check", "--format", "json", status=3).json()
@@ -81,9 +81,10 @@ def test_rows_that_the_store_has_lost_are_errors(history, cli):
 def test_what_is_lost_for_good_is_named(history, cli):
     history.path.unlink()
     (history.journal_folder / "run-c1-1.jsonl.gz").unlink()
-    (history.logbook_folder / "hiding.jsonl").write_text("{")
+    events = history.logbook_folder / "events.jsonl"
+    events.write_text(events.read_text().replace('"hidden":true', '"hidden":"so"'))
     done = cli("rebuild", status=3)
-    assert "run-c1-1 is missing" in done.err and "hiding.jsonl has 1 damaged line" in done.err
+    assert "run-c1-1 is missing" in done.err and "events.jsonl has 1 damaged line" in done.err
     assert [alert.state for alert in alerts(history)] == ["acknowledged"]
     assert "run-c1-1" in [f["subject"] for f in cli("check", "--format", "json", status=3).json()]
 

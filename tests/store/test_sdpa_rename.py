@@ -78,11 +78,10 @@ def test_a_store_is_backed_up_and_renamed_once_and_its_run_files_stay(cli, relea
     assert backup.read_bytes() == before
 
 
-def test_a_store_with_nothing_to_rename_is_not_copied_and_keeps_new_defaults(db):
+def test_a_store_with_nothing_to_rename_keeps_new_defaults(db):
     shutil.unpack_archive(FIXTURES / "format1/store.zip", db.parent)
     ingest(Store(db), [new_night(18)])
     assert ("run-c18-18", FLASH, "default", 60) in torch_attention(db)
-    assert not list(db.parent.glob("*.before-upgrade-*"))
 
 
 def test_the_first_new_nights_raise_no_alert_and_send_nothing_again(cli, released):

@@ -1,29 +1,53 @@
+import json
 import subprocess
 import sys
 
 import duckdb
 import pytest
 
-from kernwatch.errors import InputError
-from kernwatch.store import upgrade
+from kernwatch.formats.runfile import read_run_file
+from kernwatch.ops import parse_problem
+from kernwatch.store import logbook, upgrade
+from kernwatch.store.check import check_store
+from kernwatch.store.database import Store
+from kernwatch.store.events import read_hidden_names
+from kernwatch.store.ingest import ingest
+from kernwatch.store.queries import read_problem_records
+from released import HISTORY, require_rows
+
+# Each try is killed where none was before, and starts from what the last one left behind.
+KILLED_AT_EACH_STEP = """
+import os, signal, sys
+import pandas  # Once, and not in each try.
+from pathlib import Path
 from kernwatch.store.database import Store
 
-# What the first stores of format 1 lack.
-EARLY = """
-    DROP VIEW measurements; DROP VIEW all_measurements; DROP VIEW run_summary; DROP VIEW all_runs;
-    DROP VIEW hidden_runs; DROP TABLE hiding; DROP TABLE notifications;
-    ALTER TABLE runs DROP pull_request; ALTER TABLE runs DROP merge_base"""
-KILLED_HALF_WAY = """
-import os, sys
-from pathlib import Path
-from kernwatch.store import database, upgrade
+STEPS = {
+    "upgrade.py": ("initialise", "_copy_problems", "_copy_results", "migrate"),
+    "logbook.py": ("add_events", "stage", "following"),
+    "files.py": ("sync", "keep", "put_in_place"),
+    "database.py": ("_copy_upgraded",),
+}
+path, tried = Path(sys.argv[1]), set()
+reports, report = os.pipe()
+before = path.read_bytes()
 
-def step(connection):
-    connection.execute("DELETE FROM results; CHECKPOINT")
-    os.kill(os.getpid(), 9)
+def kill_after_a_new_step(frame, event, _):
+    code = frame.f_code
+    if event == "return" and code.co_name in STEPS.get(os.path.basename(code.co_filename), ()):
+        step = f"{code.co_name}:{frame.f_lineno}:{frame.f_back.f_lineno}".encode()
+        if step not in tried:
+            os.write(report, step)
+            os.kill(os.getpid(), signal.SIGKILL)
 
-upgrade.FORMAT, upgrade.STEPS = 2, {1: step}
-database.Store(Path(sys.argv[1])).upgrade()
+while path.read_bytes() == before:
+    if not (child := os.fork()):
+        sys.setprofile(kill_after_a_new_step)
+        Store(path).upgrade()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    tried.add(os.read(reports, 100))
+print(len(tried))
 """
 
 
@@ -36,58 +60,94 @@ def rows(store, query):
         return connection.execute(query).fetchall()
 
 
-@pytest.fixture
-def early(history):
-    with duckdb.connect(history.path) as connection:
-        connection.execute(EARLY)
-    (history.logbook_folder / "triage.jsonl").unlink()
-    return history
+def change(path, statement):
+    with duckdb.connect(path) as connection:
+        connection.execute(statement)
 
 
-def test_an_early_store_is_backed_up_and_brought_up_to_date_once(early, cli):
-    before = early.path.read_bytes()
-    done = cli("runs", "--format", "json")
-    (backup,) = early.path.parent.glob("*.before-upgrade-*")
-    assert str(backup) in done.err and backup.read_bytes() == before
-    assert len(done.json()) == 15
-    assert "on it" in (early.logbook_folder / "triage.jsonl").read_text()
-    assert early.upgrade() is None
+@pytest.mark.slow
+def test_a_migration_that_is_killed_at_any_step_leaves_the_old_store_or_the_new(released):
+    before = released.read_bytes()
+    command = [sys.executable, "-c", KILLED_AT_EACH_STEP, released]
+    assert int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) > 12
+    assert {path.read_bytes() for path in released.parent.glob("*.before-upgrade-*")} == {before}
+    assert Store(released).upgrade() is None
+    require_rows(Store(released), HISTORY)
+    assert check_store(Store(released)).findings == []
 
 
-def test_an_early_store_that_cannot_be_written_is_read_all_the_same(early, monkeypatch):
+def test_a_migrated_store_agrees_with_its_run_files_and_its_old_logbook(released):
+    store, other = Store(released), Store(released.with_name("other.duckdb"))
+    old_events = logbook.read_events(store.logbook_folder).rows
+    ingest(other, read_run_file(HISTORY / "runs.jsonl.gz"))
+    query = """SELECT run, problem, backend, variant, family, params, code_hash_kind
+               FROM all_measurements ORDER BY ALL"""
+    assert (migrated := rows(store, query)) == rows(other, query)
+    assert {row[-1] for row in migrated} == {None, "library"}
+    with store.read() as connection:
+        assert logbook.stored_events(connection) == old_events
+        for name, problem in read_problem_records(connection).items():
+            assert json.dumps(vars(problem)) == json.dumps(vars(parse_problem(name).record()))
+
+
+def test_a_plugins_hash_proves_nothing_unless_it_names_a_build(released):
+    change(
+        released,
+        """UPDATE kernels SET backend = 'plugin' WHERE backend = 'iree' AND kernel_key % 2 = 0;
+           UPDATE results SET code_hash = 'h', artifact = if(run_key % 2 = 0, 'build', NULL)""",
+    )
+    query = """SELECT DISTINCT backend, code_hash_kind, artifact IS NULL FROM measurements
+               WHERE kind = 'measured' AND backend <> 'triton'"""
+    assert set(rows(Store(released), query)) == {
+        *((backend, "binary", False) for backend in ("iree", "torch", "plugin")),
+        *(("iree", "binary", True), ("torch", "library", True), ("plugin", None, True)),
+    }
+
+
+def test_the_last_hiding_still_applies_where_a_clock_was_behind(released):
+    change(
+        released,
+        """INSERT INTO hiding VALUES ('a', '2030-01-02', true, ''), ('a', '2030-01-01', false, ''),
+               ('b', '2030-01-02', false, ''), ('b', '2030-01-01', true, '')""",
+    )
+    with Store(released).read() as connection:
+        assert read_hidden_names(connection) & {"a", "b"} == {"b"}
+
+
+def test_a_users_own_tables_and_views_come_along(released):
+    change(
+        released,
+        """CREATE SCHEMA team; CREATE TABLE team."my ""x" AS SELECT 7 AS seven;
+           CREATE VIEW mine AS SELECT DISTINCT seven FROM team."my ""x", run_summary""",
+    )
+    assert rows(Store(released), "FROM mine") == [(7,)]
+
+
+def test_a_store_that_cannot_be_written_is_read_all_the_same(released, monkeypatch):
     monkeypatch.setattr("kernwatch.store.connecting.OUTSIDER_SECONDS", 0)
     code = "import duckdb, sys; c = duckdb.connect(sys.argv[1], True); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    before = files(early.path.parent)
-    with subprocess.Popen([sys.executable, "-c", code, early.path], **pipes) as holder:
+    before = files(released.parent)
+    with subprocess.Popen([sys.executable, "-c", code, released], **pipes) as holder:
         holder.stdout.readline()
-        assert rows(early, "SELECT count(*), max(pull_request) FROM run_summary") == [(15, None)]
+        require_rows(Store(released), HISTORY)
         holder.communicate(b"\n")
-    assert files(early.path.parent) == before
+    after = files(released.parent)
+    assert {path: after[path] for path in after if after[path] or path in before} == before
 
 
-def test_a_migration_that_is_killed_leaves_the_old_store_and_can_be_run_again(history, monkeypatch):
-    before = history.path.read_bytes()
-    assert subprocess.run([sys.executable, "-c", KILLED_HALF_WAY, history.path]).returncode == -9
-    (backup,) = history.path.parent.glob("*.before-upgrade-*")
-    assert history.path.read_bytes() == backup.read_bytes() == before
-
-    def step(connection):
-        connection.execute("UPDATE triage SET link = link || '#moved'")
-
-    monkeypatch.setattr(upgrade, "FORMAT", 2)
-    monkeypatch.setattr(upgrade, "STEPS", {1: step})
-    query = """SELECT value, link, (SELECT count(*) FROM results) FROM meta, triage
-               WHERE key = 'kernwatch_format'"""
-    assert rows(history, query) == [("2", "https://example.com/1#moved", 180)]
-    monkeypatch.undo()
-    with pytest.raises(InputError, match="Upgrade kernwatch"):
-        rows(Store(history.path), query)
+def test_a_store_that_cannot_be_migrated_is_kept_and_rebuilt(released, cli):
+    change(released, "DROP TABLE notifications")
+    before = released.read_bytes()
+    assert "kernwatch rebuild" in cli("runs", status=3).err
+    assert released.read_bytes() == before
+    cli("rebuild")
+    require_rows(Store(released), HISTORY)
 
 
 def test_a_newer_store_is_left_exactly_as_it_is(history, cli, tmp_path):
-    with duckdb.connect(history.path) as connection:
-        connection.execute("PRAGMA disable_checkpoint_on_shutdown; UPDATE meta SET value = '2'")
+    newer = f"UPDATE meta SET value = '{upgrade.FORMAT + 1}'"
+    change(history.path, f"PRAGMA disable_checkpoint_on_shutdown; {newer}")
     for ending in ("lock", "gate"):
         history.path.with_suffix(f".duckdb.{ending}").unlink()
     run_file = history.journal_folder / "run-c1-1.jsonl.gz"

@@ -15,17 +15,14 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kernwatch.formats import sdpa_rename
+from kernwatch.formats import format1, sdpa_rename
 from kernwatch.formats.csv_writer import write_rows
 from kernwatch.formats.foreign.kernel_benchmark import ATTENTION, GROUPED_ATTENTION
 from kernwatch.model.problem import Problem
 from kernwatch.model.run import iso
-from kernwatch.ops import OP_COLUMNS, TEXT_COLUMNS, Attention, Conv, Gemm, parse_problem
+from kernwatch.ops import Attention, Conv, Gemm, parse_problem
 
-# The columns of `kernwatch export`, and writing them as CSV, JSON and Parquet.
-
-
-_SHAPE = list(dict.fromkeys(name for names in OP_COLUMNS.values() for name in names))
+_SHAPE = format1.COLUMNS
 _NAMES = (
     *("problem", "op", *_SHAPE),
     *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
@@ -34,32 +31,33 @@ _NAMES = (
     *("check_error", "events", "span_us", "driver", "source_hash", "flags_hash", "artifact", "log"),
     *("kind", "method", "state", "target", "host", "commit_date", "order_source"),
     *("pull_request", "merge_base", sdpa_rename.KEY),
+    *("code_hash_kind", "metrics", "metric_definitions", "problem_definition"),
 )
+# As JSON text. A problem has a definition only where the other columns cannot say all of it.
+_JSON = ("toolchain", "codegen", "metrics", "metric_definitions", "problem_definition")
 _DATES = ("date", "commit_date")
 _TYPES = {
-    **{name: pa.int64() for name in (*_SHAPE, "events", "method") if name not in TEXT_COLUMNS},
-    **dict.fromkeys(("pull_request", sdpa_rename.KEY), pa.int64()),
+    **{name: pa.int64() for name in _SHAPE if name not in format1.TEXT_COLUMNS},
+    **dict.fromkeys(("events", "method", "pull_request", sdpa_rename.KEY), pa.int64()),
     **dict.fromkeys(("time_us", "tflops", "noise", "check_error", "span_us"), pa.float64()),
     **dict.fromkeys(("tags", "device_kernels"), pa.list_(pa.string())),
     **dict.fromkeys(_DATES, pa.timestamp("us", "UTC")),
     "samples_us": pa.list_(pa.float32()),
     "settled": pa.bool_(),
 }
-# `toolchain` and `codegen` are JSON text.
 SCHEMA = pa.schema([(name, _TYPES.get(name, pa.string())) for name in _NAMES])
 
 
 def records_of(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
     """As JSON values. Each has the columns of its own op only."""
-    others = {op: set(_SHAPE).difference(own) for op, own in OP_COLUMNS.items()}
     for table in tables:
         for batch in table.to_batches(5000):
             for record in batch.to_pylist():
-                for name in others[record["op"]]:
-                    del record[name]
+                for name in _SHAPE:
+                    if record[name] is None:
+                        del record[name]
                 record |= {name: iso(record[name]) for name in _DATES}
-                record["toolchain"] = json.loads(record["toolchain"])
-                record["codegen"] = record["codegen"] and json.loads(record["codegen"])
+                record |= {name: json.loads(record[name]) for name in _JSON if record[name]}
                 yield record
 
 
@@ -176,7 +174,8 @@ def _spelled(record: Mapping[str, Any], variant: str, left_out: Counter[str]) ->
         left_out["of other variants (--variant chooses one)"] += 1
     else:
         tag, code_hash = next(iter(record["tags"]), ""), record["code_hash"] or ""
-        if spelled := tool_row(parse_problem(record["problem"]), record["time_us"], tag, code_hash):
+        problem = None if record["problem_definition"] else parse_problem(record["problem"])
+        if problem and (spelled := tool_row(problem, record["time_us"], tag, code_hash)):
             return spelled
         left_out["whose problem the tool's columns cannot say"] += 1
     return None

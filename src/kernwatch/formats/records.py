@@ -52,6 +52,8 @@ def _reader(annotation: Any) -> Reader:
         return lambda value: from_record(annotation, value)
     if origin is None:
         return lambda value: _expect(annotation, value)
+    if set(arguments) == {int, float, str}:
+        return lambda value: _expect(type(value) if type(value) in arguments else str, value)
     inner = _reader(arguments[-1] if origin is dict else arguments[0])
     if origin is types.UnionType or origin is typing.Union:
         return lambda value: None if value is None else inner(value)

@@ -1,26 +1,33 @@
 """The run file: the journal of a collection, and its transport between machines.
 
-One JSON object a line; docs/store.md describes them. A `run` line starts a run, and a file may
-hold several.
+One JSON object a line; docs/reference/schema.md describes them. A `run` line starts a run, and a
+file may hold several. Each line ends in a checksum of its own, so that a file can be cut, resumed
+and joined to another at any line end. Format 1 has no checksums, and describes no problems.
 """
 
+import codecs
 import contextlib
 import gzip
 import json
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Self
 
 from kernwatch import files
 from kernwatch.errors import InputError, JobError
-from kernwatch.formats import sdpa_rename
+from kernwatch.formats import format1, sdpa_rename
+from kernwatch.formats.definitions import add_metrics, add_problem, describe, read_problem
 from kernwatch.formats.records import from_record, to_record
 from kernwatch.model.kernel import digest
+from kernwatch.model.metric import Metric
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import (
+    CODE_HASH_KINDS,
     ORDER_SOURCES,
     RUN_KINDS,
     STATUSES,
@@ -32,27 +39,51 @@ from kernwatch.model.run import (
     parse_commit,
     parse_date,
 )
-from kernwatch.ops import parse_problem
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 1 << 30
 _MAX_LINE = 16 << 20
 # What the store's columns hold.
 _MAX_INTEGER = 2**31 - 1
 _MAX_SAMPLE = 3e38
 _GZIP = b"\x1f\x8b"
-# How each type's line starts.
-STARTS: dict[type, dict[str, Any]] = {
-    Run: {"kernwatch": "run", "format": FORMAT},
-    Measurement: {"kernwatch": "result", sdpa_rename.KEY: sdpa_rename.NAMING},
-    Checkpoint: {"kernwatch": "checkpoint"},
-}
+# A line's last key is the CRC-32 of the bytes before its comma.
+_CHECKSUM = b',"crc":"%08x"}'
+_CHECKSUM_SIZE = len(_CHECKSUM % 0)
+_PROBLEM_START = b'{"kernwatch":"problem",'
+_BETWEEN = '},{"kernwatch":'
+_ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ENCODE_FINITE = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+Item = Run | Metric | ProblemRecord | Measurement | Checkpoint
+_TYPES = {Metric: "metric", Measurement: "result", Checkpoint: "checkpoint"}
+# Each problem's line, since every run of a history repeats it.
+_problem_lines: dict[str, tuple[ProblemRecord, bytes]] = {}
 
 
-def _line(item: Run | Measurement | Checkpoint | dict[str, Any]) -> bytes:
-    if not isinstance(item, dict):
-        item = STARTS[type(item)] | to_record(item)
-    return json.dumps(item, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+def _sealed(start: bytes) -> bytes:
+    """A whole line, from an object without its closing brace."""
+    return start + _CHECKSUM % zlib.crc32(start) + b"\n"
+
+
+def _line(kind: str, record: Mapping[str, Any]) -> bytes:
+    return _sealed(_ENCODE_FINITE({"kernwatch": kind, **record})[:-1].encode())
+
+
+def _problem_line(problem: ProblemRecord) -> bytes:
+    kept = _problem_lines.get(problem.id)
+    if kept is None or kept[0] is not problem:
+        kept = _problem_lines[problem.id] = problem, _line("problem", vars(problem))
+    return kept[1]
+
+
+def _encoded(item: Item) -> bytes:
+    if isinstance(item, Run):
+        header = _line("run", {"format": FORMAT} | to_record(replace(item, metrics=[])))
+        return header + b"".join(map(_encoded, item.metrics))
+    if isinstance(item, ProblemRecord):
+        return _problem_line(item)
+    return _line(_TYPES[type(item)], to_record(item))
 
 
 class RunWriter:
@@ -67,17 +98,29 @@ class RunWriter:
                 raise JobError(f"Another collector is writing {path}; wait for it to end.")
             on_failure.pop_all()
         self._drop_cut_line()
-        _sync_name(path)
+        files.sync(path.parent)
+        self._described: set[str] = set()
 
-    def write(self, *items: Run | Measurement | Checkpoint) -> None:
-        """On disk when this returns."""
-        self._append(b"".join(map(_line, items)))
+    def write(self, *items: Item) -> None:
+        """On disk when this returns. A result's problem is described first, if it is not yet."""
+        lines = []
+        for item in items:
+            if isinstance(item, Run):
+                self._described.clear()
+            elif isinstance(item, ProblemRecord):
+                self._described.add(item.id)
+            elif isinstance(item, Measurement) and item.problem not in self._described:
+                lines.append(_encoded(describe(item.problem, {})))
+                self._described.add(item.problem)
+            lines.append(_encoded(item))
+        self._append(b"".join(lines))
 
     def end(self, *, complete: bool) -> None:
-        self._append(_line({"kernwatch": "end", "time": now(), "complete": complete}))
+        self._append(_line("end", {"time": now(), "complete": complete}))
 
     def copy(self, path: Path) -> None:
         """Append another run file."""
+        self._described.clear()
         self._append(path.read_bytes())
 
     def _append(self, data: bytes) -> None:
@@ -86,6 +129,7 @@ class RunWriter:
                 data = data[self._file.write(data) :]
             os.fsync(self._file.fileno())
         except OSError as error:
+            self._described.clear()
             with contextlib.suppress(OSError):
                 self._drop_cut_line()
             raise JobError(
@@ -111,22 +155,12 @@ class RunWriter:
         self._file.close()
 
 
-def _sync_name(path: Path) -> None:
-    """Syncing a new file does not save its name from a power cut."""
-    with contextlib.suppress(OSError):  # Not every file system syncs folders.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
 def is_run_file(start: bytes) -> bool:
     """By its first kilobyte or so."""
     if start.startswith(_GZIP):
         with contextlib.suppress(zlib.error):
             start = zlib.decompressobj(wbits=31).decompress(start, 100)
-    return b"".join(start[:100].split()).removeprefix(b"\xef\xbb\xbf").startswith(b'{"kernwatch":')
+    return b"".join(start[:100].split()).removeprefix(codecs.BOM_UTF8).startswith(b'{"kernwatch":')
 
 
 def read_run_file(path: Path) -> list[RunData]:
@@ -157,21 +191,90 @@ def read_runs(file: IO[bytes], name: str) -> list[RunData]:
             f"{name} is not a run file. `kernwatch collect --output` and `measure` write them."
         )
     file.seek(0)
-    runs: list[RunData] = []
+    reader = _RunReader()
     for number, line in enumerate(_lines(file, name, start.startswith(_GZIP)), 1):
         try:
-            if line.strip():
-                _add(runs, json.loads(line))
+            reader.add(line.removeprefix(codecs.BOM_UTF8).strip())
         except (ValueError, RecursionError, InputError) as error:
-            if runs and not line.endswith(b"\n"):
+            is_no_json = isinstance(error, json.JSONDecodeError | UnicodeDecodeError)
+            if reader.runs and is_no_json and not line.endswith(b"\n"):
                 break
             raise InputError(
                 f"{name}, line {number}: {str(error).rstrip('.')}. Nothing of the file was stored; "
                 "copy it again, or delete that line if it is damaged."
             ) from error
-    for data in runs:
+    for data in reader.runs:
         data.measurements = _without_copies(data.measurements)
-    return runs
+    return reader.runs
+
+
+class _RunReader:
+    def __init__(self) -> None:
+        self.runs: list[RunData] = []
+        self._format = FORMAT
+
+    def add(self, line: bytes) -> None:
+        if self.runs and line.startswith(_PROBLEM_START):
+            add_problem(self.runs[-1].problems, _cached_problem(line))
+        elif line:
+            record = json.loads(line)
+            kind = record.get("kernwatch") if isinstance(record, dict) else None
+            if kind == "run":
+                # Before the checksum, which a later format may make in another way.
+                self._format = _read_format(record)
+            elif not self.runs or kind is None:
+                raise ValueError("this is not a record of a run")
+            _verify(line, record)
+            self._add(kind, record)
+
+    def _add(self, kind: object, record: dict[str, Any]) -> None:
+        """A line of an unknown type is passed over."""
+        if kind == "run":
+            self.runs.append(RunData(_read_run(record)))
+        data = self.runs[-1]
+        if kind == "result":
+            result = _read_measurement(record)
+            # A resumed journal of format 1 goes on in the present format.
+            if self._format == 1 and "crc" not in record:
+                result = _from_format1(result, data.run, sdpa_rename.KEY in record)
+            data.problems[result.problem] = describe(result.problem, data.problems)
+            data.measurements.append(result)
+            data.complete = False
+        elif kind == "problem":
+            add_problem(data.problems, read_problem(record))
+        elif kind == "metric":
+            metrics: dict[str, Metric] = {}
+            add_metrics(metrics, [*data.run.metrics, from_record(Metric, record)])
+            data.run = replace(data.run, metrics=list(metrics.values()))
+        elif kind == "checkpoint":
+            checkpoint = from_record(Checkpoint, record)
+            data.checkpoints.append(replace(checkpoint, time=parse_date(checkpoint.time)))
+        elif kind == "end":
+            data.finished = parse_date(str(record.get("time")))
+            data.complete = record.get("complete") is True
+
+
+def _verify(line: bytes, record: dict[str, Any]) -> None:
+    """A line that another program wrote or edited may leave the checksum out."""
+    start, checksum = line[:-_CHECKSUM_SIZE], line[-_CHECKSUM_SIZE:]
+    if "crc" not in record or checksum == _CHECKSUM % zlib.crc32(start):
+        return
+    # It may only have been spaced or escaped in another way.
+    start = _ENCODE({key: record[key] for key in record if key != "crc"})[:-1].encode()
+    if record["crc"] != f"{zlib.crc32(start):08x}":
+        raise ValueError('it does not match its checksum (to keep an edit, delete its "crc")')
+
+
+@lru_cache(maxsize=65536)
+def _cached_problem(line: bytes) -> ProblemRecord:
+    _verify(line, record := json.loads(line))
+    return read_problem(record)
+
+
+def _from_format1(result: Measurement, run: Run, is_renamed: bool) -> Measurement:
+    if result.code_hash and not result.code_hash_kind:
+        result = replace(result, code_hash_kind=format1.code_hash_kind(result))
+    return result if is_renamed else sdpa_rename.renamed(result, run)
 
 
 def _without_copies(results: list[Measurement]) -> list[Measurement]:
@@ -186,7 +289,7 @@ def _without_copies(results: list[Measurement]) -> list[Measurement]:
     ]
 
 
-def _lines(file: IO[bytes], name: str, compressed: bool) -> Iterable[bytes]:
+def _lines(file: IO[bytes], name: str, compressed: bool) -> Iterator[bytes]:
     source = gzip.GzipFile(fileobj=file) if compressed else file
     size = 0
     try:
@@ -199,32 +302,16 @@ def _lines(file: IO[bytes], name: str, compressed: bool) -> Iterable[bytes]:
         raise InputError(f"{name} is a damaged gzip file ({error}). Copy it again.") from error
 
 
-def _add(runs: list[RunData], record: Any) -> None:
-    kind = record.get("kernwatch") if isinstance(record, dict) else None
-    if kind == "run":
-        runs.append(RunData(_read_run(record)))
-    elif not runs or kind is None:
-        raise ValueError("this is not a record of a run")
-    elif kind == "result":
-        result = _read_measurement(record)
-        if sdpa_rename.KEY not in record:
-            result = sdpa_rename.renamed(result, runs[-1].run)
-        runs[-1].measurements.append(result)
-        runs[-1].complete = False
-    elif kind == "checkpoint":
-        checkpoint = from_record(Checkpoint, record)
-        runs[-1].checkpoints.append(replace(checkpoint, time=parse_date(checkpoint.time)))
-    elif kind == "end":
-        runs[-1].finished = parse_date(str(record.get("time")))
-        runs[-1].complete = record.get("complete") is True
+def _read_format(record: dict[str, Any]) -> int:
+    if record.get("format") not in range(1, FORMAT + 1):
+        raise InputError(
+            f"this kernwatch reads run files up to format {FORMAT}, not {record.get('format')!r}; "
+            "upgrade it"
+        )
+    return int(record["format"])
 
 
 def _read_run(record: dict[str, Any]) -> Run:
-    if record.get("format") != FORMAT:
-        raise InputError(
-            f"this kernwatch reads run files of format {FORMAT}, not {record.get('format')!r}; "
-            "upgrade it"
-        )
     run = from_record(Run, record)
     revision = run.revision
     if run.kind not in RUN_KINDS or revision.order_source not in ORDER_SOURCES:
@@ -249,19 +336,13 @@ def _read_measurement(record: dict[str, Any]) -> Measurement:
         reason = f"{time_us!r:.40} µs cannot be a time"
         record = record | {"status": "invalid", "reason": reason, "time_us": None}
     result = from_record(Measurement, record)
-    parse_problem(result.problem)
+    if result.code_hash_kind not in (None, *CODE_HASH_KINDS):
+        raise ValueError(f"unknown code_hash_kind {result.code_hash_kind!r}")
     if result.status not in STATUSES:
         raise ValueError(f"unknown status {result.status!r}")
     if max(map(abs, result.samples_us), default=0) > _MAX_SAMPLE:
         raise ValueError("samples_us: one is too large to be a time")
     return result
-
-
-# A whole run at once, as a compressed run file. `RunWriter` syncs each row, which is too slow.
-
-
-_BETWEEN = '},{"kernwatch":'
-_ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def packed_name(run_id: str) -> str:
@@ -272,32 +353,28 @@ def packed_name(run_id: str) -> str:
 
 def write_packed(path: Path, data: RunData) -> None:
     """The file is whole, or it is not there."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}")
-    with unfinished.open("wb") as file:
-        file.write(packed([data]))
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    files.write_whole(path, packed([data]))
 
 
 def packed(runs: Iterable[RunData]) -> bytes:
-    text = "".join(_encode_lines(_records(data)) for data in runs)
-    return gzip.compress(text.encode(), compresslevel=1, mtime=0)
+    """Whole runs at once, compressed. `RunWriter` syncs each row, which is too slow for that."""
+    lines = []
+    for data in runs:
+        problems = dict.fromkeys(result.problem for result in data.measurements)
+        lines.append(_encoded(data.run))
+        lines += [_problem_line(describe(name, data.problems)) for name in problems]
+        lines += _result_lines(data.measurements)
+        lines += map(_encoded, data.checkpoints)
+        if data.finished:
+            lines.append(_line("end", {"time": data.finished, "complete": data.complete}))
+    return gzip.compress(b"".join(lines), compresslevel=1, mtime=0)
 
 
-def _records(data: RunData) -> list[dict[str, Any]]:
-    records = [STARTS[Run] | to_record(data.run)]
-    records += [STARTS[Measurement] | vars(result) for result in data.measurements]
-    records += [STARTS[Checkpoint] | to_record(point) for point in data.checkpoints]
-    if data.finished:
-        records.append({"kernwatch": "end", "time": data.finished, "complete": data.complete})
-    return records
-
-
-def _encode_lines(records: list[dict[str, Any]]) -> str:
+def _result_lines(results: list[Measurement]) -> Iterable[bytes]:
     """Encoding one list and cutting it up is twice as fast as encoding each record."""
-    whole = _ENCODE(records)[1:-1]
+    records = [{"kernwatch": "result", **vars(result)} for result in results]
+    whole = _ENCODE(records)[1:-2]
     if whole.count(_BETWEEN) != len(records) - 1:  # A record holds the same mark inside it.
-        return "\n".join(map(_ENCODE, records)) + "\n"
-    return whole.replace(_BETWEEN, _BETWEEN.replace(",", "\n")) + "\n"
+        return [_sealed(_ENCODE(record)[:-1].encode()) for record in records]
+    starts = whole.replace(_BETWEEN, _BETWEEN.replace("},", "\n")).encode().split(b"\n")
+    return map(_sealed, starts)

@@ -1,38 +1,56 @@
 """Results and whole runs on their way out of the store."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import pandas as pd
 import pyarrow as pa
 
 from kernwatch.errors import InputError
-from kernwatch.formats import sdpa_rename
+from kernwatch.formats import format1, sdpa_rename
 from kernwatch.formats.export_writer import SCHEMA
 from kernwatch.formats.published import UploadState, progress_of
 from kernwatch.formats.runfile import packed_name, read_run_file
 from kernwatch.history.results import load_results
+from kernwatch.model.metric import Metric
 from kernwatch.model.run import RunData
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Store
+from kernwatch.store.journal import read_stored_parts
+from kernwatch.store.queries import read_metrics, read_problem_records
 from kernwatch.store.rebuild import other_parts
-
-# Results on their way out of the store, a few runs at a time, so that any store fits in memory.
-
 
 _ROWS_AT_ONCE = 50_000
 _OF_THE_RUN = ["run_key", "commit_date", "order_source", "state", "target", "host", "merge_base"]
 
 
 def export_tables(store: Store, runs: pd.DataFrame, selection: Selection) -> Iterator[pa.Table]:
-    """In the order of history, with every run whole in one table."""
+    """In the order of history. A table has a few whole runs, so that any store fits in memory."""
     pieces = runs["kernels"].cumsum() // _ROWS_AT_ONCE
     for _, some in runs.groupby(pieces):
         rows = load_results(store, some, selection, detail=True)
         rows = some[_OF_THE_RUN].merge(rows, on="run_key")
-        rows[sdpa_rename.KEY] = sdpa_rename.NAMING
         if not rows.empty:
+            rows = _with_definitions(store, rows).assign(**{sdpa_rename.KEY: sdpa_rename.NAMING})
             yield pa.table([_column(rows[field.name], field) for field in SCHEMA], schema=SCHEMA)
+
+
+def _with_definitions(store: Store, rows: pd.DataFrame) -> pd.DataFrame:
+    """Each is one cell of JSON, in which a spreadsheet rounds no number."""
+    with store.read() as connection:
+        problems, metrics = read_problem_records(connection), read_metrics(connection)
+    texts = {p.id: json.dumps(vars(p)) for p in problems.values() if not format1.fits_columns(p)}
+    return rows.assign(
+        problem_definition=[texts.get(name) for name in rows["problem"]],
+        metric_definitions=[_definitions(own, metrics) for own in rows["metrics"]],
+        metrics=[json.dumps(own) for own in rows["metrics"]],
+    )
+
+
+def _definitions(values: Mapping[str, float], metrics: Mapping[str, Metric]) -> str | None:
+    own = [vars(metrics[name]) for name in values if name in metrics]
+    return json.dumps(own) if own else None
 
 
 def _column(values: pd.Series, field: pa.Field) -> pa.Array:
@@ -43,16 +61,13 @@ def _column(values: pd.Series, field: pa.Field) -> pa.Array:
     return pa.array(values).cast(field.type)
 
 
-# Stored runs as their run files had them.
-
-
 def stored_parts(store: Store) -> dict[str, dict[str, UploadState]]:
     """Each run's parts."""
-    query = "SELECT run, part, complete, results, checkpoints FROM parts JOIN runs USING (run_key)"
     runs: dict[str, dict[str, UploadState]] = {}
     with store.read() as connection:
-        for run, part, *progress in connection.execute(query).fetchall():
-            runs.setdefault(run, {})[part] = UploadState(*progress)
+        for part in read_stored_parts(connection):
+            state = UploadState(part.complete, part.results, part.checkpoints)
+            runs.setdefault(part.run, {})[part.part] = state
     return runs
 
 
@@ -63,16 +78,12 @@ def run_names(store: Store) -> dict[str, str]:
 
 def whole_run(store: Store, name: str) -> list[RunData]:
     """Its parts, the first stored first. The tables stand in for journals that are not here."""
-    query = """SELECT part, complete, results, checkpoints FROM parts JOIN runs USING (run_key)
-               WHERE run = $1 ORDER BY part <> $1, parts.rowid"""
-    with store.read() as connection:
-        rows = connection.execute(query, [name]).fetchall()
-    parts = {part: UploadState(*progress) for part, *progress in rows}
+    parts = stored_parts(store).get(name, {})
     whole = [data for part in parts if (data := _from_journal(store, part, parts[part]))]
     if len(whole) < len(parts):
         with store.read() as connection:
             whole += list(other_parts(connection, name, whole))
-    return sorted(whole, key=lambda data: list(parts).index(data.run.id))
+    return sorted(whole, key=lambda data: (data.run.id != name, list(parts).index(data.run.id)))
 
 
 def _from_journal(store: Store, name: str, stored: UploadState) -> RunData | None:

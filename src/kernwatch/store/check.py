@@ -1,6 +1,7 @@
 """Checking that a store is whole, and backing it up."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from typing import NamedTuple
 import duckdb
 
 from kernwatch.errors import InputError, JobError
+from kernwatch.files import sync
 from kernwatch.model.metric import count_of
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.connecting import DamagedError, connect, explained
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.files import copy_database, dated_name, sync
+from kernwatch.store.files import copy_database, dated_name
 from kernwatch.store.journal import (
     JournalSurvey,
     StoredPart,
@@ -29,15 +31,12 @@ from kernwatch.store.journal import (
     survey,
 )
 
-# Whether a store is whole, and whether its journal could make it again.
-
-
 _REBUILD = "Run `kernwatch rebuild`."
 _SALVAGE = "Copy it from a backup, or run `kernwatch rebuild`, which writes it from the store."
 _KEYS = (
     *(("runs", "run_key"), ("runs", "run"), ("parts", "part"), ("commits", "project, commit")),
     *(("problems", "problem"), ("kernels", "kernel_key"), ("kernels", "problem, backend, variant")),
-    *(("alerts", "id"), ("alert_cover", "line")),
+    *(("alerts", "id"), ("alert_cover", "line"), ("events", "id"), ("metrics", "metric")),
 )
 # Each table's columns, and the table and columns that they lead to.
 _REFERENCES = (
@@ -94,8 +93,7 @@ def check_store(store: Store) -> Checked:
             if store.exists:
                 findings += _of_logbook(connection, store.logbook_folder)
             paths, parts = run_files(store.journal_folder), read_stored_parts(connection)
-            entries = logbook.read(connection, store.logbook_folder, logbook.ARRIVALS)
-            arrived = {row["part"] for row in entries.rows}
+            arrived = set(logbook.read_arrivals(store.logbook_folder).rows)
             totals = read_totals(connection)
     except (DamagedError, duckdb.Error) as error:
         why = str(error.__cause__ or error).splitlines()[0].partition(". `kernwatch")[0]
@@ -146,18 +144,17 @@ def _of_tables(connection: Connection) -> Iterator[StoreProblem]:
 
 
 def _of_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
-    for name in (*logbook.DECISIONS, logbook.ARRIVALS):
-        path, rows, damaged = logbook.read(connection, folder, name)
-        kept, stored = set(map(str, rows)), set(map(str, logbook.stored_rows(connection, name)))
-        if damaged:
-            problem = f"It has {count_of(len(damaged), 'damaged line')}, from line {damaged[0]}."
-            yield _error("logbook", str(path), problem, "Mend or delete what is damaged.")
-        if (lost := len(kept - stored)) and name != logbook.ARRIVALS:
-            yield _error("logbook", name, f"It lacks {count_of(lost, 'row')} of the logbook.")
-        if behind := len(stored - kept):
-            problem = f"It lacks {count_of(behind, 'row')} of the store."
-            fix = "None is needed: the next command that stores anything copies them."
-            yield StoreProblem("warning", "logbook", str(path), problem, fix)
+    events = logbook.read_events(folder)
+    for path, lines in (events.damaged | logbook.read_arrivals(folder).damaged).items():
+        problem = f"It has {count_of(len(lines), 'damaged line')}, from line {lines[0]}."
+        yield _error("logbook", str(path), problem, "Mend or delete what is damaged.")
+    stored = {event.id for event in logbook.stored_events(connection)}
+    for kind, lost in Counter(e.kind for e in events.rows if e.id not in stored).items():
+        yield _error("logbook", kind, f"It lacks {count_of(lost, 'row')} of the logbook.")
+    for path, behind in logbook.missing_lines(connection, folder).items():
+        problem = f"It lacks {count_of(behind, 'row')} of the store."
+        fix = "None is needed: the next command that stores anything copies them."
+        yield StoreProblem("warning", "logbook", str(path), problem, fix)
     for path in logbook_alerts.damaged(folder):
         yield _error("logbook", str(path), "It cannot be read.")
 
@@ -210,7 +207,10 @@ class Backup(NamedTuple):
 
 
 def back_up(store: Store, destination: Path, *, as_folder: bool = False) -> Backup:
-    """To a new file, or to a dated one in a folder. The file appears last, and whole."""
+    """To a new file, or to a dated one in a folder. The file appears last, and whole.
+
+    The copy is read back, every block against its checksum, before it gets its name.
+    """
     if not store.exists:
         raise InputError(f"There is no store at {store.path}. Give --db the store to back up.")
     with store.as_it_is():

@@ -21,9 +21,6 @@ import duckdb
 from kernwatch.errors import InputError, JobError
 from kernwatch.files import no_locks
 
-# Every way in which this process opens a store's file.
-
-
 Connection = duckdb.DuckDBPyConnection
 
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
@@ -96,6 +93,11 @@ def copy_file(source: Path, target: Path) -> None:
             shutil.copyfileobj(file, copy, 1 << 20)
 
 
+def attach(connection: Connection, path: Path, name: str) -> Connection:
+    quoted = str(path).replace("'", "''")
+    return connection.execute(f"ATTACH 'duckdb:{quoted}' AS {name} (READ_ONLY)")
+
+
 def _key(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return os.getpid(), status.st_dev, status.st_ino
@@ -104,10 +106,9 @@ def _key(path: Path) -> tuple[int, ...]:
 def _attach(path: Path) -> Connection:
     idle = _idle[os.getpid()]
     engine = idle.pop() if idle else duckdb.connect(config=_CONFIG)
-    quoted = str(path).replace("'", "''")
     with ExitStack() as on_failure:
         on_failure.callback(engine.close)
-        engine.execute(f"{_QUIET}; ATTACH 'duckdb:{quoted}' AS store (READ_ONLY)")
+        attach(engine.execute(_QUIET), path, "store")
         on_failure.pop_all()
     return engine
 
@@ -135,9 +136,6 @@ def _descriptors_of(path: Path) -> list[int]:
             if os.readlink(link) == str(path):  # noqa: PTH115
                 found.append(int(link.name))
     return found
-
-
-# Connecting to a DuckDB file, and what to tell the user when that fails.
 
 
 # How long to wait for a program that holds the file without our lock, such as `duckdb`.
@@ -208,6 +206,16 @@ def explained(path: Path, action: str) -> Iterator[None]:
             fix = "Check the permissions of its folder and its files, or give another --db."
             raise JobError(f"{what} {fix}") from error
         raise DamagedError(f"{what} If it is damaged, {_REBUILD}") from error
+
+
+@contextmanager
+def upgrading(path: Path) -> Iterator[None]:
+    """Here the statements are sound, so one that fails has met a table or a row that is not."""
+    try:
+        yield
+    except (*_NOT_THE_FILE, ValueError, InputError) as error:
+        text = str(error).partition("\n")[0].rstrip(".")
+        raise DamagedError(f"Cannot upgrade the store {path}: {text}. {_REBUILD}") from error
 
 
 def not_a_store(path: Path, *, damaged: bool) -> InputError | DamagedError:

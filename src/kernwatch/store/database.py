@@ -11,17 +11,20 @@ from tempfile import TemporaryDirectory
 import duckdb
 
 from kernwatch.errors import InputError, JobError
+from kernwatch.files import put_in_place
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, upgrade
 from kernwatch.store.connecting import (
+    attach,
     attached,
     connect,
     explained,
     is_duckdb_file,
     newer_store,
     not_a_store,
+    upgrading,
 )
-from kernwatch.store.files import copy_database, dated_name, put_in_place, remove_database, wal_of
+from kernwatch.store.files import copy_database, keep, remove_database, wal_of
 from kernwatch.store.lock import fair_lock, has_lock_files, make_lock_files
 
 Connection = duckdb.DuckDBPyConnection
@@ -176,26 +179,20 @@ class Store:
 
     def _migrate(self) -> Path:
         """The file is replaced in one step, so a crash leaves the old store or the new."""
-        backup = dated_name(self.path, "before-upgrade")
         # Fails unless the file may be written, and leaves no log for the new file to replay.
         with closing(connect(self.path, read_only=False)) as connection:
             connection.execute("CHECKPOINT")
         with self._unfinished() as unfinished:
-            copy_database(self.path, unfinished)
-            put_in_place(unfinished, backup)
-        try:
-            with self._unfinished() as unfinished:
+            with upgrading(self.path):
                 _copy_upgraded(self.path, unfinished)
-                unfinished.chmod(self.path.stat().st_mode)
-                with (
-                    closing(connect(unfinished, read_only=True)) as connection,
-                    logbook.following(connection, self.logbook_folder),
-                ):
-                    pass
-                put_in_place(unfinished, self.path)
-        except (OSError, duckdb.Error):
-            backup.unlink()  # The store is as it was, and each try would leave another.
-            raise
+            unfinished.chmod(self.path.stat().st_mode)
+            with (
+                closing(connect(unfinished, read_only=True)) as connection,
+                logbook.following(connection, self.logbook_folder),
+            ):
+                pass
+            backup = keep(self.path, "before-upgrade")
+            put_in_place(unfinished, self.path)
         return backup
 
     def _create(self) -> None:
@@ -242,14 +239,17 @@ class _Held(Store):
 def _upgraded_copy(path: Path, _revision: tuple[int, ...]) -> "TemporaryDirectory[str]":
     """The folder goes when it leaves the cache, or the process ends."""
     folder = TemporaryDirectory(prefix="kernwatch-")
-    _copy_upgraded(path, Path(folder.name, "copy"))
+    # The store is attached to its readers' engine, and DuckDB allows a process only one.
+    copy_database(path, old := Path(folder.name, "old"))
+    with upgrading(path):
+        _copy_upgraded(old, Path(folder.name, "copy"))
+    remove_database(old)
     return folder
 
 
 def _copy_upgraded(source: Path, target: Path) -> None:
-    copy_database(source, target)
     with closing(connect(target, read_only=False)) as connection:
-        upgrade.migrate(connection)
+        upgrade.migrate(attach(connection, source, "old"))
         connection.execute("CHECKPOINT")
 
 

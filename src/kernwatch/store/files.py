@@ -1,4 +1,4 @@
-"""Files that must outlast a crash or a power cut."""
+"""A database's files: copying them, removing them and keeping them under another name."""
 
 import os
 import shutil
@@ -7,22 +7,8 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
+from kernwatch.files import replacing
 from kernwatch.store.connecting import copy_file
-
-
-def sync(path: Path) -> None:
-    """A file's content, or a folder's names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def put_in_place(unfinished: Path, path: Path) -> None:
-    sync(unfinished)
-    unfinished.replace(path)
-    sync(path.parent)
 
 
 def wal_of(database: Path) -> Path:
@@ -46,6 +32,19 @@ def dated_name(store: Path, label: str) -> Path:
     stem = f"{store.name.removesuffix('.duckdb')}.{label}-{datetime.now(UTC):%Y%m%dT%H%M%S}"
     names = (store.with_name(f"{stem}{f'-{n}' * (n > 1)}.duckdb") for n in count(1))
     return next(name for name in names if not name.exists())
+
+
+def keep(path: Path, label: str) -> Path:
+    """A second, dated name for a store that is about to be replaced, so it never lacks its own."""
+    kept = dated_name(path, label)
+    with suppress(FileNotFoundError):
+        shutil.copyfile(wal_of(path), wal_of(kept))
+    try:
+        os.link(path, kept)
+    except OSError:  # Not every file system has links.
+        with replacing(kept) as unfinished:
+            copy_file(path, unfinished)
+    return kept
 
 
 def set_aside(path: Path) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import STATES, GridCells
 from kernwatch.store.database import Connection
-from kernwatch.store.queries import proven_hash, runs_in
+from kernwatch.store.queries import PROVEN_HASH, runs_in
 
 USABLE = "status = 'ok' AND suspect IS NULL AND time_us > 0 AND isfinite(time_us)"
 _STATE = f"""CASE WHEN {USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
@@ -30,7 +30,7 @@ def read_cells(
         query = "SELECT kernel_key FROM kernels WHERE problem = ?"
         own = [str(key) for (key,) in connection.execute(query, [problem]).fetchall()]
         where += f" AND kernel_key IN ({', '.join(own) or 0})"
-    texts = _NAMED | _HASHED | {"code": proven_hash(connection)}
+    texts = _NAMED | _HASHED | {"code": PROVEN_HASH}
     coded = ", ".join(f"{_code(text)} AS {name}" for name, text in texts.items())
     fetched = connection.execute(
         f"""SELECT run_key, kernel_key,

@@ -6,26 +6,29 @@ kept up to date in memory, and written back in bulk.
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kernwatch.formats import sdpa_rename
+from kernwatch.errors import InputError
+from kernwatch.formats import format1
+from kernwatch.formats.definitions import add_metrics, add_problem, describe
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
-from kernwatch.ops import parse_problem
 from kernwatch.store import commits
 from kernwatch.store.commits import timestamp
 from kernwatch.store.database import Connection, Store
+from kernwatch.store.queries import read_metrics, read_problem_records
 
 # Parts that start further apart are taken for different nights.
 ONE_NIGHT = timedelta(hours=20)
 # A group that starts so names the run that its parts make up, however many they become.
 INTO = "run:"
 _JSON_FIELDS = ("toolchain", "codegen")
-_EMPTY = {"tags": "[]", "samples_us": "[]", "device_kernels": "[]", "toolchain": "'{}'"}
+_METRICS = pa.map_(pa.string(), pa.float64())
 _Row = dict[str, Any]
 
 
@@ -90,6 +93,11 @@ class _Arrivals:
         self._checkpoint_rows: list[_Row] = []
         self._keys: list[int] = []
         self._results: list[Measurement] = []
+        self._hash_kinds: list[str | None] = []
+        self._problems = read_problem_records(connection)
+        self._metrics = read_metrics(connection)
+        # Both dictionaries only gain, at their ends.
+        self._stored_counts = len(self._problems), len(self._metrics)
 
     def add(self, data: RunData) -> Ingested:
         """A run file only ever grows, so what is new is what lies past the stored counts."""
@@ -113,8 +121,19 @@ class _Arrivals:
             for checkpoint in data.checkpoints[checkpoints:]
         ]
         self._keys += [run.key] * (counts[0] - results)
-        self._results += data.measurements[results:]
-        return Ingested(run.name, counts[0] - results, self._parts[data.run.id] != known)
+        self._results += (new := data.measurements[results:])
+        self._hash_kinds += [_hash_kind(result, data.run) for result in new]
+        self._define(data, {result.problem for result in new})
+        return Ingested(run.name, len(new), self._parts[data.run.id] != known)
+
+    def _define(self, data: RunData, problems: set[str]) -> None:
+        try:
+            add_metrics(self._metrics, data.run.metrics)
+            for name in sorted(problems):
+                if name in data.problems or name not in self._problems:
+                    add_problem(self._problems, describe(name, data.problems))
+        except InputError as error:
+            raise InputError(f"Cannot store the run {data.run.id}. {error}") from error
 
     def _begin(self, part: Run) -> _Part:
         if part.revision != self._revision[0]:
@@ -173,7 +192,12 @@ class _Arrivals:
         _insert(connection, "parts", [*self._part_rows.values()])
         _insert(connection, "peaks", self._peak_rows)
         _insert(connection, "checkpoints", self._checkpoint_rows)
-        _add_results(connection, self._keys, self._results)
+        problems, metrics = self._stored_counts
+        _insert(connection, "problems", [*map(_problem_row, [*self._problems.values()][problems:])])
+        for metric in [*self._metrics.values()][metrics:]:
+            connection.execute("INSERT INTO metrics VALUES (?, ?, ?, ?)", astuple(metric))
+        if self._results:
+            _add_results(connection, self._keys, self._results, self._hash_kinds)
         for project in self._projects:
             commits.renumber(connection, project)
 
@@ -194,7 +218,28 @@ def _run_row(run: _Run, part: Run, commit: str) -> _Row:
         "shards": part.shards,
         "pull_request": part.revision.pull_request,
         "merge_base": next(iter(part.revision.base_line), None),
+        "selection": None if part.selection is None else json.dumps(part.selection),
+        "attributes": json.dumps(part.attributes),
     }
+
+
+def _problem_row(problem: ProblemRecord) -> _Row:
+    return {
+        "problem": problem.id,
+        "op": problem.op,
+        "family": problem.family,
+        "params": json.dumps(problem.params, separators=(",", ":")),
+        "dtype": problem.dtype,
+        "flops": None if problem.flops is None else float(problem.flops),
+        "bytes": problem.bytes,
+    }
+
+
+def _hash_kind(result: Measurement, run: Run) -> str | None:
+    """Other tools' files and format 1's built folders do not say it."""
+    if result.code_hash_kind is None and (result.artifact or run.kind == "imported"):
+        return format1.code_hash_kind(result)
+    return result.code_hash_kind if result.code_hash else None
 
 
 def _part_row(run_key: int, data: RunData) -> _Row:
@@ -225,35 +270,24 @@ def _insert(connection: Connection, table: str, rows: Sequence[Mapping[str, Any]
         connection.execute(f"INSERT INTO {table} BY NAME FROM new_rows")
 
 
-def _add_results(connection: Connection, keys: Sequence[int], rows: Sequence[Measurement]) -> None:
-    """A field that none of the rows has set gets no column."""
-    if not rows:
-        return
-    names = sorted({"variant"}.union(*map(vars, rows)) - {"metrics", "code_hash_kind"})
-    columns = {name: [*map(attrgetter(name), rows)] for name in names}
+def _add_results(
+    connection: Connection, keys: list[int], rows: list[Measurement], hash_kinds: list[str | None]
+) -> None:
+    """A field that none of the rows has set is left to the column's default."""
+    names = sorted({"variant"}.union(*map(vars, rows)))
+    columns: dict[str, Any] = {name: [*map(attrgetter(name), rows)] for name in names}
     for name in set(_JSON_FIELDS).intersection(names):
         columns[name] = [v if v is None else json.dumps(v, sort_keys=True) for v in columns[name]]
-    sdpa_rename.mark_store(connection)
-    _add_problems(connection, set(columns["problem"]))
-    connection.register(
-        "arriving", pa.table({"run_key": keys, "line": range(len(rows)), **columns})
-    )
-    empty = "".join(f", {value} AS {name}" for name, value in _EMPTY.items() if name not in names)
+    if any(metrics := columns.pop("metrics", ())):
+        columns["metrics"] = pa.array([sorted(own.items()) for own in metrics], _METRICS)
+    columns |= {"run_key": keys, "line": range(len(rows)), "code_hash_kind": hash_kinds}
+    connection.register("arriving", pa.table(columns))
     connection.execute(
-        f"""INSERT INTO kernels
-            SELECT (SELECT coalesce(max(kernel_key), 0) FROM kernels) + row_number() OVER (), *
-            FROM (SELECT problem, backend, variant FROM arriving
-                  EXCEPT SELECT problem, backend, variant FROM kernels ORDER BY ALL);
-            INSERT INTO results BY NAME
-            SELECT * EXCLUDE (problem, backend, variant, line) {empty}
-            FROM arriving JOIN kernels USING (problem, backend, variant) ORDER BY line"""
+        """INSERT INTO kernels
+           SELECT (SELECT coalesce(max(kernel_key), 0) FROM kernels) + row_number() OVER (), *
+           FROM (SELECT problem, backend, variant FROM arriving
+                 EXCEPT SELECT problem, backend, variant FROM kernels ORDER BY ALL);
+           INSERT INTO results BY NAME
+           SELECT * EXCLUDE (problem, backend, variant, line)
+           FROM arriving JOIN kernels USING (problem, backend, variant) ORDER BY line"""
     )
-
-
-def _add_problems(connection: Connection, ids: set[str]) -> None:
-    stored = {row[0] for row in connection.execute("SELECT problem FROM problems").fetchall()}
-    rows = [
-        problem.columns() | {"flops": float(problem.flops), "bytes": problem.bytes}
-        for problem in map(parse_problem, sorted(ids - stored))
-    ]
-    _insert(connection, "problems", rows)

@@ -23,6 +23,7 @@ from kernwatch.store.ingest import Ingested, ingest
 from kernwatch.store.queries import read_partial_parts
 
 _OPEN, _STORED = ".open", ".jsonl"
+_ENDINGS = (_STORED, f"{_STORED}.gz", _OPEN)
 
 
 def open_journal(store: Store, run_id: str) -> Path:
@@ -70,12 +71,6 @@ def recover(store: Store) -> list[str]:
     return messages
 
 
-# What the journal folder holds, and what the store expects of it.
-
-
-_ENDINGS = (".jsonl", ".jsonl.gz", ".open")
-
-
 class Held(NamedTuple):
     results: int
     complete: bool
@@ -88,6 +83,7 @@ class StoredPart(NamedTuple):
     run: str
     results: int
     complete: bool
+    checkpoints: int
 
 
 @dataclass
@@ -135,7 +131,7 @@ def part_named_by(path: Path) -> str:
 
 
 def read_stored_parts(connection: Connection) -> list[StoredPart]:
-    query = """SELECT part, run, results, complete FROM parts JOIN runs USING (run_key)
+    query = """SELECT part, run, results, complete, checkpoints FROM parts JOIN runs USING (run_key)
                ORDER BY parts.rowid"""
     return [StoredPart(*row) for row in connection.execute(query).fetchall()]
 

@@ -1,35 +1,131 @@
-"""A copy, beside the run files, of what they cannot give back: decisions, ids and arrival order.
+"""A copy, beside the run files, of what they cannot give back: events, arrival order and alerts.
 
 Each transaction brings it up to date. It only ever gains, so that a new store in the place of a
-lost one cannot wipe it. docs/reference/care.md describes its files.
+lost one cannot wipe it.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection as Connection
 
+from kernwatch.errors import InputError
+from kernwatch.files import sync
+from kernwatch.formats.records import from_record
+from kernwatch.model.alert import Confirmation, Triage
+from kernwatch.model.kernel import digest
+from kernwatch.model.run import iso, parse_date
 from kernwatch.store import logbook_alerts
-from kernwatch.store.files import sync
 
-DECISIONS = ("triage", "confirmations", "hiding", "notifications")
-ARRIVALS = "arrivals"
-_QUERIES = {table: f"FROM {table} ORDER BY rowid" for table in DECISIONS} | {
-    # A run has the name of the part that came first.
-    ARRIVALS: """SELECT part FROM parts JOIN runs USING (run_key)
-                 ORDER BY run_key, part <> run, parts.rowid"""
+T = TypeVar("T")
+EVENTS, ARRIVALS = "events.jsonl", "arrivals.jsonl"
+# A run has the name of the part that came first.
+_ARRIVALS = """SELECT part FROM parts JOIN runs USING (run_key)
+               ORDER BY run_key, part <> run, parts.rowid"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    id: str
+    time: str
+    author: str | None = None
+    kind: str
+    subject: str
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Hiding:
+    run: str
+    time: str
+    hidden: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notification:
+    channel: str
+    alert: str
+    time: str
+
+
+Fact = Triage | Confirmation | Hiding | Notification
+# The kind of each event that kernwatch acts on, and the field that is its subject.
+_KINDS: dict[type, tuple[str, str]] = {
+    Triage: ("triage", "alert"),
+    Confirmation: ("confirmation", "alert"),
+    Hiding: ("hiding", "run"),
+    Notification: ("notification", "alert"),
+}
+# Format 1 had a table and a file for each.
+FORMAT1_TABLES: dict[str, type[Fact]] = {
+    "triage": Triage,
+    "confirmations": Confirmation,
+    "hiding": Hiding,
+    "notifications": Notification,
 }
 
 
-class Entries(NamedTuple):
-    path: Path
-    rows: list[dict[str, Any]]
-    damaged_lines: list[int]
+def event_of(fact: Fact) -> Event:
+    """The id is of the content alone, so the same fact is one event however it arrives."""
+    kind, key = _KINDS[type(fact)]
+    body = dict(vars(fact))
+    subject, time = body.pop(key), parse_date(body.pop("time"))
+    name = digest(time, kind, subject, body)
+    return Event(id=name, time=time, kind=kind, subject=subject, body=body)
+
+
+def after(time: str, earlier: str | None) -> str:
+    """A run's newest hiding applies, so a clock that is behind must not put a later one first."""
+    moment = datetime.fromisoformat(parse_date(time))
+    if earlier is not None:
+        moment = max(moment, datetime.fromisoformat(earlier) + timedelta(microseconds=1))
+    return iso(moment)
+
+
+def format1_events(facts: Iterable[Fact]) -> Iterator[Event]:
+    """In the order of their table or file, where a run's last hiding applied whatever its time."""
+    last: dict[str, str] = {}
+    for fact in facts:
+        if isinstance(fact, Hiding):
+            last[fact.run] = after(fact.time, last.get(fact.run))
+            yield event_of(Hiding(fact.run, last[fact.run], fact.hidden, fact.reason))
+        else:
+            yield event_of(fact)
+
+
+def stored_events(connection: Connection) -> list[Event]:
+    """In order of arrival."""
+    rows = connection.execute("FROM events ORDER BY rowid").fetchall()
+    return [
+        Event(
+            id=name,
+            time=iso(time.replace(tzinfo=UTC)),
+            author=author,
+            kind=kind,
+            subject=subject,
+            body=json.loads(body),
+        )
+        for name, time, author, kind, subject, body in rows
+    ]
+
+
+def add_events(connection: Connection, events: Iterable[Event]) -> list[Event]:
+    """Gives those that were new."""
+    known = {name for (name,) in connection.execute("SELECT id FROM events").fetchall()}
+    new = list({event.id: event for event in events if event.id not in known}.values())
+    if new:
+        rows = [vars(e) | {"time": e.time[:-1], "body": json.dumps(e.body)} for e in new]
+        connection.register("new_rows", pa.Table.from_pylist(rows))
+        connection.execute("INSERT INTO events BY NAME FROM new_rows")
+    return new
 
 
 @contextmanager
@@ -45,9 +141,9 @@ def following(connection: Connection, folder: Path) -> Iterator[None]:
         sync(staged[path])
 
     try:
-        for name in _QUERIES:
-            kept = _lines(path := _path(folder, name))
-            if len(merged := dict.fromkeys(kept + _stored(connection, name))) > len(set(kept)):
+        for path, stored in _stored_lines(connection, folder).items():
+            kept = _lines(path)
+            if len(merged := dict.fromkeys(kept + stored)) > len(set(kept)):
                 stage(path, b"\n".join(merged) + b"\n")
         superseded = []
         for path, content, older in logbook_alerts.changed(connection, folder):
@@ -65,48 +161,75 @@ def following(connection: Connection, folder: Path) -> Iterator[None]:
             unfinished.unlink(missing_ok=True)
 
 
-def read(connection: Connection, folder: Path, name: str) -> Entries:
-    columns = {row[0] for row in connection.execute(f"DESCRIBE {_QUERIES[name]}").fetchall()}
-    entries = Entries(_path(folder, name), [], [])
-    for number, line in enumerate(_lines(entries.path), 1):
-        if (row := _parse(line, columns)) is not None:
-            entries.rows.append(row)
-        elif line.strip():
-            entries.damaged_lines.append(number)
-    return entries
+def missing_lines(connection: Connection, folder: Path) -> dict[Path, int]:
+    """How many of the store's rows each file lacks, if any."""
+    stored = _stored_lines(connection, folder)
+    return {path: n for path in stored if (n := len(set(stored[path]).difference(_lines(path))))}
 
 
-def stored_rows(connection: Connection, name: str) -> list[dict[str, Any]]:
-    """The store's rows, in the form that `read` gives."""
-    return [json.loads(line) for line in _stored(connection, name)]
+def _stored_lines(connection: Connection, folder: Path) -> dict[Path, list[bytes]]:
+    records = {
+        EVENTS: [vars(event) for event in stored_events(connection)],
+        ARRIVALS: [{"part": part} for (part,) in connection.execute(_ARRIVALS).fetchall()],
+    }
+    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+    return {folder / name: [encode(one).encode() for one in records[name]] for name in records}
 
 
-def restore(connection: Connection, table: str, rows: list[dict[str, Any]]) -> None:
-    if rows:
-        connection.register("new_rows", pa.Table.from_pylist(rows))
-        connection.execute(f"INSERT INTO {table} BY NAME FROM new_rows")
+@dataclass
+class Entries(Generic[T]):
+    rows: list[T] = field(default_factory=list)
+    # The numbers of each file's damaged lines.
+    damaged: dict[Path, list[int]] = field(default_factory=dict)
 
 
-def _path(folder: Path, name: str) -> Path:
-    return folder / f"{name}.jsonl"
+def read_events(folder: Path) -> Entries[Event]:
+    """With those in format 1's files. A damaged line's sound copy comes after it, and wins."""
+    found: Entries[Event] = Entries()
+    for table, cls in FORMAT1_TABLES.items():
+        facts = _read(folder / f"{table}.jsonl", partial(_fact, cls), found.damaged)
+        found.rows += format1_events(facts)
+    found.rows += _read(folder / EVENTS, _event, found.damaged)
+    found.rows = list({event.id: event for event in found.rows}.values())
+    return found
 
 
-def _stored(connection: Connection, name: str) -> list[bytes]:
-    query = f"SELECT to_json(entry)::TEXT FROM ({_QUERIES[name]}) AS entry"
-    return [text.encode() for (text,) in connection.execute(query).fetchall()]
+def read_arrivals(folder: Path) -> Entries[str]:
+    """The id of each part that was ever stored, in order."""
+    found: Entries[str] = Entries()
+    parts = _read(folder / ARRIVALS, lambda record: str(record["part"]), found.damaged)
+    found.rows += dict.fromkeys(parts)
+    return found
+
+
+def _fact(cls: type[Fact], record: Any) -> Fact:
+    fact = from_record(cls, record)
+    parse_date(fact.time)
+    return fact
+
+
+def _event(record: Any) -> Event:
+    """One of an unknown kind is taken as it is."""
+    event = from_record(Event, record)
+    for cls, (kind, key) in _KINDS.items():
+        if event.kind == kind:
+            if missing := cls.__annotations__.keys() - {key, "time", *event.body}:
+                raise ValueError(f"it lacks {missing}")
+            from_record(cls, event.body | {key: event.subject, "time": event.time})
+    return Event(**vars(event) | {"time": parse_date(event.time)})
+
+
+def _read(path: Path, parse: Callable[[Any], T], damaged: dict[Path, list[int]]) -> list[T]:
+    rows = []
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            rows += [parse(json.loads(line))] if line.strip() else []
+        except (ValueError, TypeError, KeyError, RecursionError, InputError):
+            damaged.setdefault(path, []).append(number)
+    return rows
 
 
 def _lines(path: Path) -> list[bytes]:
     with suppress(FileNotFoundError):
         return path.read_bytes().splitlines()
     return []
-
-
-def _parse(line: bytes, columns: set[str]) -> dict[str, Any] | None:
-    with suppress(ValueError, TypeError, RecursionError):
-        row = json.loads(line)
-        if isinstance(row, dict) and set(row) == columns:
-            if "time" in row:
-                datetime.fromisoformat(row["time"])
-            return row
-    return None

@@ -13,6 +13,11 @@ import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection as Connection
 
 from kernwatch.formats import sdpa_rename
+from kernwatch.model.kernel import DEFAULT_VARIANT
+
+# What `sdpa_rename` applies to.
+NVIDIA_RUNS = "FROM runs WHERE kind = 'measured' AND starts_with(target, 'sm_')"
+TORCH_DEFAULT = f"backend = 'torch' AND variant = '{DEFAULT_VARIANT}'"
 
 _HASHES = """
     SELECT line, md5(concat(rules, runs::TEXT, own))[:12] FROM alert_cover LEFT JOIN (
@@ -63,11 +68,25 @@ def restore(connection: Connection, folder: Path) -> None:
                    ORDER BY place"""
             )
             if sdpa_rename.KEY not in table.column_names:
-                sdpa_rename.rename_in_alerts(connection, "SELECT found.id FROM kept")
+                rename_pinned(connection, "SELECT found.id FROM kept")
         if len(tables) == 1:
             connection.execute(
                 "INSERT INTO alert_cover BY NAME SELECT cover.* FROM kept WHERE cover IS NOT NULL"
             )
+
+
+def rename_pinned(connection: Connection, ids: str) -> None:
+    """`ids` is a query for the alerts that the first release worked out."""
+    old = f"""{TORCH_DEFAULT} AND alert IN ({ids})
+              AND alert IN (SELECT id FROM alerts WHERE run IN (SELECT run {NVIDIA_RUNS}))"""
+    rows = connection.execute(f"SELECT DISTINCT problem FROM alert_kernels WHERE {old}").fetchall()
+    problems = [problem for (problem,) in rows]
+    connection.execute(
+        f"""UPDATE alert_kernels SET variant = name
+            FROM (SELECT unnest(?::TEXT[]) AS pinned, unnest(?::TEXT[]) AS name)
+            WHERE problem = pinned AND {old}""",
+        [problems, [*map(sdpa_rename.true_variant, problems)]],
+    )
 
 
 def _by_line(folder: Path) -> dict[str, list[Path]]:

@@ -12,13 +12,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.model.device import Peak
 from kernwatch.model.kernel import Kernel
+from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Revision, now
-from kernwatch.ops import parse_problem
 from kernwatch.store.database import Connection, Store
+
+# SQL for a result's `code_hash`, or NULL where that proves nothing of its code.
+PROVEN_HASH = "CASE WHEN code_hash_kind IS NOT NULL THEN code_hash END"
 
 
 def runs_in(run_keys: Iterable[int]) -> str:
@@ -27,24 +29,30 @@ def runs_in(run_keys: Iterable[int]) -> str:
     return f"run_key BETWEEN {keys[0]} AND {keys[-1]} AND run_key IN ({', '.join(map(str, keys))})"
 
 
-def proven_hash(connection: Connection) -> str:
-    """SQL for a result's `code_hash`, or NULL where that proves nothing of its code."""
-    backends = connection.execute("SELECT backend, list(kernel_key) FROM kernels GROUP BY ALL")
-    doubted = [
-        key for name, own in backends.fetchall() if not hashes_are_proof(name) for key in own
-    ]
-    if not doubted:
-        return "code_hash"
-    # A hash that came with another tool's times is its binary's.
-    return f"""CASE WHEN artifact IS NOT NULL OR clock = 'imported' OR starts_with(clock, 'iree-')
-               OR kernel_key NOT IN (SELECT unnest({doubted})) THEN code_hash END"""
+def read_problem_records(
+    connection: Connection, ids: Iterable[str] | None = None
+) -> dict[str, ProblemRecord]:
+    """Those of `ids` that the store has; by default all."""
+    wanted = None if ids is None else set(ids)
+    rows = connection.execute("FROM problems").fetchall()
+    return {
+        name: ProblemRecord(
+            id=name,
+            op=op,
+            family=family,
+            params=json.loads(params),
+            dtype=dtype,
+            flops=None if flops is None else int(flops),
+            bytes=size,
+        )
+        for name, op, family, params, dtype, flops, size in rows
+        if wanted is None or name in wanted
+    }
 
 
-def read_problem_records(connection: Connection, ids: Iterable[str]) -> dict[str, ProblemRecord]:
-    """Those of `ids` that the store has."""
-    query = "SELECT problem FROM problems WHERE problem IN (SELECT unnest(?))"
-    found = connection.execute(query, [list(ids)]).fetchall()
-    return {name: parse_problem(name).record() for (name,) in found}
+def read_metrics(connection: Connection) -> dict[str, Metric]:
+    """Every metric's definition, by its name."""
+    return {row[0]: Metric(*row) for row in connection.execute("FROM metrics").fetchall()}
 
 
 def read_runs(connection: Connection) -> pd.DataFrame:
@@ -56,13 +64,9 @@ def read_results(
     connection: Connection, run_keys: Iterable[int], *, detail: bool = False
 ) -> pd.DataFrame:
     """Rows as in the `measurements` view. `detail` adds the bulky columns."""
-    columns = (
-        "*, NULL AS metrics, NULL AS code_hash_kind"
-        if detail
-        else "* EXCLUDE (samples_us, log, device_kernels)"
-    )
+    left_out = "params" if detail else "params, samples_us, log, device_kernels, metrics"
     return connection.execute(
-        f"""SELECT {columns}, len(samples_us) AS samples FROM all_measurements
+        f"""SELECT * EXCLUDE ({left_out}), len(samples_us) AS samples FROM all_measurements
             WHERE {runs_in(run_keys)} ORDER BY date, run_key, op, problem, backend, variant"""
     ).df()
 
@@ -98,9 +102,6 @@ def read_partial_parts(connection: Connection, commit: str) -> list[str]:
         [commit],
     ).fetchall()
     return [row[0] for row in rows]
-
-
-# Reading for the dashboard: questions across many runs, narrowed inside the database.
 
 
 def read_problems(connection: Connection) -> pd.DataFrame:
@@ -173,8 +174,7 @@ def read_problem_results(
     connection: Connection, run_keys: Iterable[int], problem: str
 ) -> pd.DataFrame:
     return connection.execute(
-        f"""SELECT *, NULL AS metrics, NULL AS code_hash_kind
-            FROM all_measurements WHERE {runs_in(run_keys)} AND problem = ?
+        f"""FROM all_measurements WHERE {runs_in(run_keys)} AND problem = ?
             ORDER BY time_us NULLS LAST, backend, variant, date""",
         [problem],
     ).df()
@@ -183,10 +183,10 @@ def read_problem_results(
 def read_builds(connection: Connection, problem: str, backend: str, variant: str) -> pd.DataFrame:
     """A kernel's code hash and statistics in each run, in the order of history."""
     return connection.execute(
-        f"""SELECT project, branch, device, commit, date, code_hash, codegen, artifact
+        """SELECT project, branch, device, commit, date, code_hash, codegen, artifact
            FROM results JOIN kernels USING (kernel_key) JOIN run_summary USING (run_key)
            WHERE problem = ? AND backend = ? AND variant = ?
-               AND {proven_hash(connection)} IS NOT NULL
+               AND code_hash_kind IS NOT NULL
            ORDER BY position, date, run_key""",
         [problem, backend, variant],
     ).df()

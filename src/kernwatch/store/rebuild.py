@@ -1,7 +1,6 @@
 """Making a store again from its run files, and run files again from the store."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ from typing import Any
 import duckdb
 
 from kernwatch.errors import InputError
+from kernwatch.files import put_in_place
 from kernwatch.formats.records import from_record
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.model.device import Card, Peak
@@ -25,7 +25,7 @@ from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.commits import read_parents
 from kernwatch.store.connecting import DamagedError, connect
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.files import dated_name, put_in_place, set_aside, sync, wal_of
+from kernwatch.store.files import keep, set_aside, wal_of
 from kernwatch.store.ingest import INTO, add_runs, ingest
 from kernwatch.store.joining import Joiner
 from kernwatch.store.journal import (
@@ -39,14 +39,10 @@ from kernwatch.store.journal import (
     run_files,
     survey,
 )
-
-# Writing run files from the store, for the runs whose own are lost.
-
+from kernwatch.store.queries import read_metrics, read_problem_records
 
 _Row = dict[str, Any]
-_RESULT_FIELDS = [
-    f.name for f in fields(Measurement) if f.name not in ("metrics", "code_hash_kind")
-]
+_RESULT_FIELDS = [item.name for item in fields(Measurement)]
 _MOST_ANCESTORS = 2000
 
 
@@ -66,8 +62,7 @@ def salvage(connection: Connection, folder: Path, found: JournalSurvey) -> Itera
             for path in (*short, *found.unreadable):
                 if part_named_by(path) in (name, digest(name)):
                     set_aside(path)
-            write_packed(path := folder / packed_name(name), data)
-            sync(path)
+            write_packed(folder / packed_name(name), data)
         yield run
 
 
@@ -75,7 +70,7 @@ def other_parts(connection: Connection, name: str, at_hand: list[RunData]) -> It
     """A run's parts besides those at hand. Rows do not name their part, so they are dealt out."""
     query = """SELECT runs.*, commits.date AS commit_date, order_source
                FROM runs JOIN commits USING (project, commit) WHERE run = ?"""
-    for run in _rows(connection, query, name)[:1]:
+    for run in _rows(connection, query, name, ("selection", "attributes"))[:1]:
         key = run["run_key"]
         parts = _rows(connection, "FROM parts WHERE run_key = ? ORDER BY rowid", key)
         held = {_kernel(result) for data in at_hand for result in data.measurements}
@@ -87,6 +82,8 @@ def other_parts(connection: Connection, name: str, at_hand: list[RunData]) -> It
         added = {part["part"] for part in parts if part["part"].startswith(f"{name}.")}
         for part in (p for p in parts if all(data.run.id != p["part"] for data in at_hand)):
             joins = part["part"] in added
+            own = list(islice(results, part["results"]))
+            used = {metric for result in own for metric in result.metrics}
             header = Run(
                 **{item: run[item] for item in ("kind", "device", "date", "target", "method")},
                 **{item: part[item] for item in ("started", "host", "planned", "shard", "origin")},
@@ -96,9 +93,13 @@ def other_parts(connection: Connection, name: str, at_hand: list[RunData]) -> It
                 shards=1 if joins else max(part["shard"], run["shards"] - len(added)),
                 cards=[from_record(Card, card) for card in json.loads(part["cards"])],
                 peaks=peaks,
+                metrics=[m for m in read_metrics(connection).values() if m.name in used],
+                selection=run["selection"],
+                attributes=run["attributes"],
             )
-            own = list(islice(results, part["results"])), list(islice(points, part["checkpoints"]))
-            yield RunData(header, *own, part["finished"], part["complete"])
+            checkpoints = list(islice(points, part["checkpoints"]))
+            problems = read_problem_records(connection, (result.problem for result in own))
+            yield RunData(header, own, checkpoints, part["finished"], part["complete"], problems)
 
 
 def _revision(connection: Connection, run: _Row) -> Revision:
@@ -156,9 +157,6 @@ def _rows(
     ]
 
 
-# Making a store again from its run files and its logbook.
-
-
 # Runs are stored together up to this many results, which bounds memory.
 _BATCH_RESULTS = 100_000
 
@@ -205,12 +203,15 @@ def rebuild_store(store: Store) -> Rebuilt:
             new = Store(folder / "new.duckdb")
             _store_runs(old, new, done)
             _restore_logbook(old, new, done, readable)
-            # Closing a file would hide a failure to fold its log in.
-            with closing(connect(new.path, read_only=False)) as connection:
+            with (
+                closing(connect(new.path, read_only=False)) as connection,
+                logbook.following(connection, old.logbook_folder),
+            ):
+                # Closing a file would hide a failure to fold its log in.
                 connection.execute("CHECKPOINT")
             if old.exists:
                 shutil.copymode(old.path, new.path)
-                done.old_file = _keep(old.path)
+                done.old_file = keep(old.path, "before-rebuild")
             wal_of(old.path).unlink(missing_ok=True)
             put_in_place(new.path, old.path)
             old.loss_mark.unlink(missing_ok=True)
@@ -241,9 +242,7 @@ def _save_what_it_has(old: Store, done: Rebuilt) -> bool:
 
 def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
     """In the order in which they first arrived, which gives runs their names."""
-    with new.read() as connection:
-        entries = logbook.read(connection, old.logbook_folder, logbook.ARRIVALS)
-    arrived = list(dict.fromkeys(row["part"] for row in entries.rows))
+    arrived = logbook.read_arrivals(old.logbook_folder).rows
     places = {name: place for place, part in enumerate(arrived) for name in (part, digest(part))}
     paths = run_files(old.journal_folder)
     known = [path for path in paths if part_named_by(path) in places]
@@ -289,25 +288,13 @@ def _batches(paths: list[Path], done: Rebuilt) -> Iterator[list[RunData]]:
 
 
 def _restore_logbook(old: Store, new: Store, done: Rebuilt, readable: bool) -> None:
+    events = logbook.read_events(old.logbook_folder)
     with new.write() as connection:
-        for table in logbook.DECISIONS:
-            path, rows, damaged = logbook.read(connection, old.logbook_folder, table)
-            logbook.restore(connection, table, rows)
-            done.notes += len(rows) if table == "triage" else 0
-            if damaged and not readable:
-                lines = count_of(len(damaged), "damaged line")
-                done.losses.append(f"{path} has {lines}, from line {damaged[0]}. Mend it.")
+        logbook.add_events(connection, events.rows)
         logbook_alerts.restore(connection, old.logbook_folder)
-
-
-def _keep(path: Path) -> Path:
-    """A second name for the file, so that the store's own name is never without one."""
-    kept = dated_name(path, "before-rebuild")
-    with suppress(FileNotFoundError):
-        shutil.copyfile(wal_of(path), wal_of(kept))
-    try:
-        os.link(path, kept)
-    except OSError:  # Not every file system has links.
-        shutil.copyfile(path, kept)
-        sync(kept)
-    return kept
+    done.notes = sum(event.kind == "triage" for event in events.rows)
+    done.losses += [
+        f"{path} has {count_of(len(lines), 'damaged line')}, from line {lines[0]}. Mend it."
+        for path, lines in events.damaged.items()
+        if not readable
+    ]

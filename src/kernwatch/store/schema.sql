@@ -1,113 +1,198 @@
--- docs/store.md describes every table. Times of day are UTC.
+-- Times of day are UTC, and JSON is stored as text.
 
-CREATE TABLE meta (key TEXT NOT NULL, value TEXT NOT NULL);
+-- Facts about the store itself.
+CREATE TABLE meta (
+    key TEXT NOT NULL,  -- `kernwatch_format` is the format version
+    value TEXT NOT NULL
+);
 
+-- Each measured commit.
 CREATE TABLE commits (
     project TEXT NOT NULL, commit TEXT NOT NULL, date TIMESTAMP NOT NULL,
-    order_source TEXT NOT NULL, position INTEGER NOT NULL
+    order_source TEXT NOT NULL,  -- Where the date is from: `git`, `date`, `wheel` or `measured`
+    position INTEGER NOT NULL  -- The commit's place in its project's history
 );
 
-CREATE TABLE ancestry (project TEXT NOT NULL, commit TEXT NOT NULL, parent TEXT NOT NULL);
+-- First parents from `--repo`, including those of unmeasured commits.
+CREATE TABLE ancestry (
+    project TEXT NOT NULL, commit TEXT NOT NULL,
+    parent TEXT NOT NULL  -- The first parent's SHA
+);
 
+-- Each run.
 CREATE TABLE runs (
-    run_key INTEGER NOT NULL, run TEXT NOT NULL, kind TEXT NOT NULL,
-    project TEXT NOT NULL, branch TEXT NOT NULL, commit TEXT NOT NULL,
-    device TEXT NOT NULL, target TEXT, method INTEGER NOT NULL,
-    date TIMESTAMP NOT NULL, run_group TEXT, shards INTEGER NOT NULL,
-    pull_request BIGINT, merge_base TEXT
+    run_key INTEGER NOT NULL,  -- The number by which other tables refer to a run
+    run TEXT NOT NULL,  -- The run's id
+    kind TEXT NOT NULL,  -- `measured`, `built` or `imported`
+    project TEXT NOT NULL, branch TEXT NOT NULL, commit TEXT NOT NULL, device TEXT NOT NULL,
+    target TEXT,  -- The architecture
+    method INTEGER NOT NULL,  -- The version of the timing method; a new one starts new series
+    date TIMESTAMP NOT NULL,  -- `--date`, else the start
+    run_group TEXT,  -- Parts with the same group join into one run
+    shards INTEGER NOT NULL,  -- How many parts make it complete
+    pull_request BIGINT, merge_base TEXT,  -- A pull request's number, and the SHA it branches from
+    selection TEXT,  -- JSON: the options that chose its kernels, if known
+    attributes TEXT NOT NULL DEFAULT '{}'  -- JSON: whatever else describes it
 );
 
+-- Each shard or imported file of a run.
 CREATE TABLE parts (
-    part TEXT NOT NULL, run_key INTEGER NOT NULL, shard INTEGER NOT NULL, host TEXT,
-    started TIMESTAMP NOT NULL, finished TIMESTAMP, complete BOOLEAN NOT NULL,
-    planned BIGINT NOT NULL, results INTEGER NOT NULL, checkpoints INTEGER NOT NULL,
-    ok INTEGER NOT NULL, failed INTEGER NOT NULL, cards TEXT NOT NULL, origin TEXT
+    part TEXT NOT NULL,  -- The id in its run file
+    run_key INTEGER NOT NULL,
+    shard INTEGER NOT NULL,  -- Its number, from 1
+    host TEXT, started TIMESTAMP NOT NULL, finished TIMESTAMP,
+    complete BOOLEAN NOT NULL,  -- Whether it ran to its end
+    planned BIGINT NOT NULL,  -- How many results it was to have
+    results INTEGER NOT NULL, checkpoints INTEGER NOT NULL,  -- How many of each it has
+    ok INTEGER NOT NULL, failed INTEGER NOT NULL,  -- How many results have a time, and failed
+    cards TEXT NOT NULL,  -- JSON: the cards that it ran on
+    origin TEXT  -- Its command line, or the imported file's name
 );
 
+-- Each problem, described so that reading it needs no op's code.
 CREATE TABLE problems (
-    problem TEXT NOT NULL, op TEXT NOT NULL, flops DOUBLE NOT NULL, bytes BIGINT NOT NULL,
-    dtype TEXT NOT NULL, acc_dtype TEXT, out_dtype TEXT,
-    batch INTEGER, m INTEGER, n INTEGER, k INTEGER, trans_a INTEGER, trans_b INTEGER,
-    h_in INTEGER, w_in INTEGER, c INTEGER, kh INTEGER, kw INTEGER, f INTEGER,
-    stride INTEGER, pad INTEGER, layout TEXT,
-    heads_q INTEGER, heads_kv INTEGER, seq_q INTEGER, seq_kv INTEGER,
-    head_dim_qk INTEGER, head_dim_v INTEGER, causal INTEGER
+    problem TEXT NOT NULL,  -- The problem's id
+    op TEXT NOT NULL,
+    family TEXT NOT NULL,  -- The group of ops that its op belongs to
+    params TEXT NOT NULL,  -- JSON: its sizes, layouts and types
+    dtype TEXT,  -- The inputs' type, if it has one
+    flops DOUBLE, bytes BIGINT  -- The operations and memory traffic of one call, if known
 );
 
+-- Each problem on a backend and variant.
 CREATE TABLE kernels (
-    kernel_key INTEGER NOT NULL, problem TEXT NOT NULL, backend TEXT NOT NULL,
-    variant TEXT NOT NULL
+    kernel_key INTEGER NOT NULL,  -- The number by which results refer to a kernel
+    problem TEXT NOT NULL, backend TEXT NOT NULL, variant TEXT NOT NULL
 );
 
--- The big table: append-only, in order of arrival, and without a key, whose index would slow it.
+-- Each kernel in each run, in order of arrival. It has no key, whose index would slow it.
 CREATE TABLE results (
-    run_key INTEGER NOT NULL, kernel_key INTEGER NOT NULL, tags TEXT[] NOT NULL,
-    status TEXT NOT NULL, reason TEXT, note TEXT, log TEXT,
-    clock TEXT, time_us DOUBLE, samples_us FLOAT[] NOT NULL, noise DOUBLE, settled BOOLEAN,
-    suspect TEXT, check_error DOUBLE, events BIGINT, span_us DOUBLE,
-    device_kernels TEXT[] NOT NULL, card TEXT,
-    toolchain TEXT NOT NULL, driver TEXT, source_hash TEXT, flags_hash TEXT,
-    code_hash TEXT, codegen TEXT, artifact TEXT
+    run_key INTEGER NOT NULL, kernel_key INTEGER NOT NULL, tags TEXT[] NOT NULL DEFAULT [],
+    status TEXT NOT NULL, reason TEXT,  -- The outcome, and why it is not `ok`
+    note TEXT,  -- What else a valid time includes
+    log TEXT,  -- The start and end of a failure's log
+    clock TEXT,  -- What timed it
+    time_us DOUBLE, samples_us FLOAT[] NOT NULL DEFAULT [],  -- The median, and its samples
+    noise DOUBLE,  -- Half the median's 95% interval, as a share of it
+    settled BOOLEAN,  -- Whether sampling reached its target for noise
+    suspect TEXT,  -- Why the time is doubted, and left out of means
+    check_error DOUBLE,  -- The largest error in the output, as a share of the tolerance
+    events BIGINT,  -- The number of a call's device events
+    span_us DOUBLE,  -- The time from the first event's start to the last one's end
+    device_kernels TEXT[] NOT NULL DEFAULT [],  -- The events' names
+    card TEXT,  -- The GPU's UUID, or a CPU's host
+    toolchain TEXT NOT NULL DEFAULT '{}',  -- JSON: the versions of the compiler and runtime
+    driver TEXT, source_hash TEXT, flags_hash TEXT,  -- With `toolchain`, the fingerprint
+    code_hash TEXT,
+    codegen TEXT,  -- JSON: the device code's statistics
+    artifact TEXT,  -- The build's folder in the cache
+    code_hash_kind TEXT,  -- `binary` or `library`; with neither, an equal hash proves nothing
+    metrics MAP(TEXT, DOUBLE) NOT NULL DEFAULT MAP {}  -- Numbers besides the time, by name
 );
 
+-- The definition of each name in the results' `metrics`.
+CREATE TABLE metrics (
+    metric TEXT NOT NULL, unit TEXT NOT NULL,  -- A metric's name and unit
+    lower_is_better BOOLEAN NOT NULL,  -- Whether a rise is a regression
+    exact BOOLEAN NOT NULL  -- Whether it has no noise, as a binary's size has none
+);
+
+-- Each card at the start, middle and end of a run.
 CREATE TABLE checkpoints (
-    run_key INTEGER NOT NULL, card TEXT NOT NULL, phase TEXT NOT NULL, time TIMESTAMP NOT NULL,
-    canaries_us TEXT NOT NULL, telemetry TEXT NOT NULL
+    run_key INTEGER NOT NULL, card TEXT NOT NULL,
+    phase TEXT NOT NULL,  -- `start`, `middle` or `end`
+    time TIMESTAMP NOT NULL,
+    canaries_us TEXT NOT NULL,  -- JSON: the canaries' times
+    telemetry TEXT NOT NULL  -- JSON: clocks, temperature, power cap and other processes
 );
 
+-- The peaks that a run measured on a device with no data sheet.
 CREATE TABLE peaks (
     run_key INTEGER NOT NULL, dtype TEXT NOT NULL, tflops DOUBLE NOT NULL,
-    bandwidth_gbs DOUBLE NOT NULL
+    bandwidth_gbs DOUBLE NOT NULL  -- Memory bandwidth in GB/s
 );
 
--- Worked out from the results, and kept so that ids last. `state` is open or recovered.
+-- All that is not a result. Append-only, and mirrored to `events.jsonl` in the logbook.
+CREATE TABLE events (
+    id TEXT NOT NULL,  -- A hash of its time, kind, subject and body
+    time TIMESTAMP NOT NULL,
+    author TEXT,  -- Who caused it, if known
+    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `hiding`, or any other
+    subject TEXT NOT NULL,  -- The id of the alert or run that it is about
+    body TEXT NOT NULL  -- JSON: the rest, which depends on the kind
+);
+
+-- The computed alerts. Triage and confirmations override these rows.
 CREATE TABLE alerts (
-    id TEXT NOT NULL, kind TEXT NOT NULL, state TEXT NOT NULL, confirmed BOOLEAN NOT NULL,
-    cause TEXT NOT NULL, title TEXT NOT NULL, evidence TEXT[] NOT NULL,
+    id TEXT NOT NULL, kind TEXT NOT NULL,
+    state TEXT NOT NULL,  -- `open` or `recovered`
+    confirmed BOOLEAN NOT NULL, cause TEXT NOT NULL, title TEXT NOT NULL, evidence TEXT[] NOT NULL,
     project TEXT NOT NULL, branch TEXT NOT NULL, device TEXT NOT NULL,
     base_commit TEXT NOT NULL, commit TEXT NOT NULL, base_run TEXT NOT NULL, run TEXT NOT NULL,
     date TEXT NOT NULL, changed TEXT[] NOT NULL, blames_commits BOOLEAN NOT NULL,
     drift BOOLEAN NOT NULL, ratio DOUBLE, time_lost_us DOUBLE NOT NULL,
-    kernel_count INTEGER NOT NULL, recovered_count INTEGER NOT NULL, line TEXT NOT NULL,
-    undoes TEXT, merged_into TEXT, split_from TEXT, explanation TEXT
+    kernel_count INTEGER NOT NULL, recovered_count INTEGER NOT NULL,
+    line TEXT NOT NULL,  -- The key of the history that it was found in
+    undoes TEXT, merged_into TEXT, split_from TEXT,  -- The ids of related alerts
+    explanation TEXT
 );
 
+-- The kernels of each alert.
 CREATE TABLE alert_kernels (
-    alert TEXT NOT NULL, problem TEXT NOT NULL, op TEXT NOT NULL, dtype TEXT NOT NULL,
+    alert TEXT NOT NULL, problem TEXT NOT NULL, op TEXT NOT NULL, dtype TEXT,
     tags TEXT[] NOT NULL, device TEXT NOT NULL, clock TEXT, backend TEXT NOT NULL,
     variant TEXT NOT NULL, base_us DOUBLE, head_us DOUBLE, ratio DOUBLE, verdict TEXT NOT NULL,
     cause TEXT NOT NULL, noise DOUBLE, threshold DOUBLE, reason TEXT, on_cpu BOOLEAN NOT NULL,
-    recovered BOOLEAN NOT NULL, explanation TEXT, worse_code TEXT, base_codegen TEXT
+    recovered BOOLEAN NOT NULL, explanation TEXT, worse_code TEXT,
+    base_codegen TEXT  -- JSON: the statistics from before code got worse
 );
 
--- What the alerts of each line were worked out from.
-CREATE TABLE alert_cover (line TEXT NOT NULL, rules TEXT NOT NULL, runs TEXT[] NOT NULL);
-
-CREATE TABLE triage (
-    alert TEXT NOT NULL, time TIMESTAMP NOT NULL, state TEXT NOT NULL, note TEXT NOT NULL,
-    link TEXT NOT NULL
+-- What each history's alerts were computed from.
+CREATE TABLE alert_cover (
+    line TEXT NOT NULL,
+    rules TEXT NOT NULL,  -- A hash of the settings and the method
+    runs TEXT[] NOT NULL  -- A mark for each run, in order
 );
 
-CREATE TABLE confirmations (
-    alert TEXT NOT NULL, run TEXT NOT NULL, time TEXT NOT NULL, cause TEXT NOT NULL,
-    evidence TEXT[] NOT NULL, last_run_key INTEGER NOT NULL
-);
+-- Each decision about an alert, the oldest first. The newest applies.
+CREATE VIEW triage AS
+SELECT
+    subject AS alert, time, body ->> 'state' AS state, body ->> 'note' AS note,
+    body ->> 'link' AS link
+FROM events WHERE kind = 'triage' ORDER BY time, rowid;
 
-CREATE TABLE notifications (channel TEXT NOT NULL, alert TEXT NOT NULL, time TIMESTAMP NOT NULL);
+-- Each finding of `confirm`, in order of arrival. The newest applies, and triage overrides it.
+CREATE VIEW confirmations AS
+SELECT
+    subject AS alert, body ->> 'run' AS run,
+    replace(strftime(time, '%Y-%m-%dT%H:%M:%S.%fZ'), '.000000', '') AS time,
+    body ->> 'cause' AS cause, json_extract_string(body, '$.evidence[*]') AS evidence,
+    TRY_CAST(body ->> 'last_run_key' AS INTEGER) AS last_run_key
+FROM events WHERE kind = 'confirmation' ORDER BY rowid;
 
-CREATE TABLE hiding (
-    run TEXT NOT NULL, time TIMESTAMP NOT NULL, hidden BOOLEAN NOT NULL, reason TEXT NOT NULL
-);
+-- The alerts that `notify` has sent. A channel is a hash, never the webhook itself.
+CREATE VIEW notifications AS
+SELECT body ->> 'channel' AS channel, subject AS alert, time
+FROM events WHERE kind = 'notification';
 
+-- Each `hide` and `unhide`. A run's newest applies.
+CREATE VIEW hiding AS
+SELECT subject AS run, time, (body ->> 'hidden') = 'true' AS hidden, body ->> 'reason' AS reason
+FROM events WHERE kind = 'hiding';
+
+-- Each hidden run. Of two marks with one time, `unhide` applies.
 CREATE VIEW hidden_runs AS
-SELECT run, time AS hidden_at, reason AS hidden_reason FROM hiding
-WHERE hidden AND rowid IN (SELECT max(rowid) FROM hiding GROUP BY run);
+SELECT run, max(time) AS hidden_at, arg_max(reason, time) AS hidden_reason FROM hiding GROUP BY run
+HAVING max(time) > coalesce(max(time) FILTER (NOT hidden), '-infinity');
 
+-- As `run_summary`, including hidden runs.
 CREATE VIEW all_runs AS
 SELECT
-    runs.* EXCLUDE (run_group), commits.date AS commit_date, order_source, position,
+    run_key, run, kind, project, branch, commit, device, target, method, runs.date, shards,
+    pull_request, merge_base, commits.date AS commit_date, order_source, position,
     CASE WHEN complete_shards = shards THEN 'complete' ELSE 'partial' END AS state,
-    totals.* EXCLUDE (run_key, complete_shards), hidden_at, hidden_reason
+    started, finished, host, planned, kernels, ok, failed, hidden_at, hidden_reason,
+    selection, attributes
 FROM runs
 LEFT JOIN hidden_runs USING (run)
 JOIN commits USING (project, commit)
@@ -121,17 +206,64 @@ JOIN (
     FROM parts GROUP BY run_key
 ) AS totals USING (run_key);
 
+-- Each run.
 CREATE VIEW run_summary AS
 SELECT * EXCLUDE (hidden_at, hidden_reason) FROM all_runs WHERE hidden_at IS NULL;
 
+-- Each problem, with the usual parameters as columns. A size that is no whole number is NULL.
+CREATE VIEW problem_columns AS
+SELECT
+    problem, op, family, params, dtype, flops, bytes, acc_dtype, out_dtype, layout,
+    TRY_CAST(regexp_extract(COLUMNS(
+        * EXCLUDE (problem, op, family, params, dtype, flops, bytes, acc_dtype, out_dtype, layout)
+    ), '^-?\d+$') AS INTEGER)
+FROM (
+    SELECT *, unnest(from_json(params, '{
+        "acc_dtype": "TEXT", "out_dtype": "TEXT", "layout": "TEXT", "batch": "TEXT", "m": "TEXT",
+        "n": "TEXT", "k": "TEXT", "trans_a": "TEXT", "trans_b": "TEXT", "h_in": "TEXT",
+        "w_in": "TEXT", "c": "TEXT", "kh": "TEXT", "kw": "TEXT", "f": "TEXT", "stride": "TEXT",
+        "pad": "TEXT", "heads_q": "TEXT", "heads_kv": "TEXT", "seq_q": "TEXT", "seq_kv": "TEXT",
+        "head_dim_qk": "TEXT", "head_dim_v": "TEXT", "causal": "TEXT"
+    }'))
+    FROM problems
+);
+
+-- As `measurements`, including hidden runs.
 CREATE VIEW all_measurements AS
 SELECT
-    runs.* EXCLUDE (target, run_group, shards, merge_base), kernels.*,
-    problems.* EXCLUDE (problem), results.* EXCLUDE (run_key, kernel_key),
-    flops / time_us / 1e6 AS tflops
+    run_key, run, kind, project, branch, commit, device, method, date, pull_request,
+    kernel_key, problem, backend, variant, op, flops, bytes, dtype, acc_dtype, out_dtype,
+    batch, m, n, k, trans_a, trans_b, h_in, w_in, c, kh, kw, f, stride, pad, layout,
+    heads_q, heads_kv, seq_q, seq_kv, head_dim_qk, head_dim_v, causal,
+    tags, status, reason, note, log, clock, time_us, samples_us, noise, settled, suspect,
+    check_error, events, span_us, device_kernels, card, toolchain, driver, source_hash, flags_hash,
+    code_hash, codegen, artifact, flops / time_us / 1e6 AS tflops,
+    family, params, metrics, code_hash_kind
 FROM results
 JOIN runs USING (run_key)
 JOIN kernels USING (kernel_key)
-JOIN problems USING (problem);
+JOIN problem_columns USING (problem);
 
+-- Each kernel in each run.
 CREATE VIEW measurements AS FROM all_measurements WHERE run NOT IN (SELECT run FROM hidden_runs);
+
+-- Each number in the results' `metrics`.
+CREATE VIEW metric_values AS
+SELECT run_key, kernel_key, unnest(map_keys(metrics)) AS metric, unnest(map_values(metrics)) AS value
+FROM results;
+
+-- Each metric of each kernel in each run. A time that is not suspect is the metric `time_us`.
+CREATE VIEW metric_measurements AS
+SELECT
+    run_key, run, kind, project, branch, commit, device, method, date, pull_request,
+    kernel_key, problem, backend, variant, metric, value, unit, lower_is_better, exact
+FROM (
+    SELECT run_key, kernel_key, metric, value, unit, lower_is_better, exact
+    FROM metric_values LEFT JOIN metrics USING (metric)
+    UNION ALL
+    SELECT run_key, kernel_key, 'time_us', time_us, 'µs', true, false
+    FROM results WHERE status = 'ok' AND suspect IS NULL
+)
+JOIN runs USING (run_key)
+JOIN kernels USING (kernel_key)
+WHERE run NOT IN (SELECT run FROM hidden_runs);

@@ -1,27 +1,26 @@
-"""The store's format, and the way from an older one to it."""
+"""The store's format, and copying a store of format 1 into it."""
 
-from collections.abc import Callable
-from contextlib import closing
-from functools import cache
+import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from kernwatch.formats import sdpa_rename
+from kernwatch.formats import format1, sdpa_rename
+from kernwatch.formats.records import from_record
+from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store.logbook_alerts import NVIDIA_RUNS, TORCH_DEFAULT
 
-# Raise it with any change to schema.sql, and add fixtures: tests/fixtures/make_fixtures.py.
-FORMAT = 1
-# What takes a store of each format to the next, where adding tables and columns is not enough.
-STEPS: dict[int, Callable[[Connection], None]] = {}
+# Once a format is released, any change to schema.sql needs a new one, with a migration.
+FORMAT = 2
 
 _SCHEMA = Path(__file__).with_name("schema.sql")
-_TABLES = "SELECT table_name, column_count FROM duckdb_tables()"
-_COLUMNS = """SELECT table_name, column_name, data_type FROM duckdb_columns()
-              WHERE table_oid IN (SELECT table_oid FROM duckdb_tables())
-              ORDER BY table_name, column_index"""
-_VIEWS = "SELECT view_name, sql FROM duckdb_views() WHERE NOT internal ORDER BY view_oid"
+_COPIED = (
+    *("commits", "ancestry", "runs", "parts", "kernels", "checkpoints", "peaks"),
+    *("alerts", "alert_kernels", "alert_cover"),
+)
 
 
 def initialise(connection: Connection) -> Connection:
@@ -46,36 +45,112 @@ def is_known(version: str) -> bool:
 
 
 def is_outdated(connection: Connection) -> bool:
-    """The first stores of format 1 lack some of its tables and columns."""
-    present = dict(connection.execute(_TABLES).fetchall())
-    lacking = any(present.get(table, 0) < columns for table, columns in _wanted()[_TABLES])
-    if lacking or read_format(connection) != str(FORMAT):
-        return True
-    return bool(sdpa_rename.old_problems(connection))
+    return read_format(connection) != str(FORMAT)
 
 
 def migrate(connection: Connection) -> None:
-    """Give it a copy: this is not one transaction."""
-    for version in range(int(read_format(connection) or 1), FORMAT):
-        if version in STEPS:
-            STEPS[version](connection)
-    _add_what_is_missing(connection)
-    sdpa_rename.rename_in_store(connection)
-    for view, statement in _wanted()[_VIEWS]:
-        connection.execute(f"DROP VIEW IF EXISTS {view}; {statement}")
-    connection.execute("UPDATE meta SET value = ? WHERE key = 'kernwatch_format'", [str(FORMAT)])
+    """Fills an empty database from the store that is attached as `old`. Rows keep their order."""
+    initialise(connection)
+    for table in _COPIED:
+        columns = ", ".join(_shared_columns(connection, table))
+        connection.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM old.{table}")
+    _copy_problems(connection)
+    is_renamed = connection.execute("FROM old.meta WHERE key = ?", [sdpa_rename.KEY]).fetchall()
+    _copy_results(connection, {} if is_renamed else _pinned_kernels(connection))
+    if not is_renamed:
+        logbook_alerts.rename_pinned(connection, "SELECT id FROM alerts")
+    for table, cls in logbook.FORMAT1_TABLES.items():
+        query = f"SELECT to_json(entry)::TEXT FROM old.{table} AS entry ORDER BY rowid"
+        rows = connection.execute(query).fetchall()
+        facts = (from_record(cls, json.loads(text)) for (text,) in rows)
+        logbook.add_events(connection, logbook.format1_events(facts))
+    _copy_what_users_added(connection)
 
 
-def _add_what_is_missing(connection: Connection) -> None:
-    present = set(connection.execute(_COLUMNS).fetchall())
-    for table, column, kind in (wanted for wanted in _wanted()[_COLUMNS] if wanted not in present):
-        connection.execute(f'CREATE TABLE IF NOT EXISTS {table} ("{column}" {kind})')
-        connection.execute(f'ALTER TABLE {table} ADD COLUMN IF NOT EXISTS "{column}" {kind}')
+def _shared_columns(connection: Connection, table: str) -> list[str]:
+    old, new = (
+        [f'"{row[0]}"' for row in connection.execute(f"DESCRIBE {name}").fetchall()]
+        for name in (f"old.{table}", table)
+    )
+    return [column for column in new if column in old]
 
 
-@cache
-def _wanted() -> dict[str, list[Any]]:
-    """What each query gives on a new store."""
-    with closing(duckdb.connect()) as empty:
-        initialise(empty)
-        return {query: empty.execute(query).fetchall() for query in (_TABLES, _COLUMNS, _VIEWS)}
+def _copy_problems(connection: Connection) -> None:
+    params = " ".join(
+        f"WHEN '{op}' THEN to_json(struct_pack({', '.join(names)}))"
+        for op, names in format1.PARAMS.items()
+    )
+    connection.execute(
+        f"""INSERT INTO problems
+            SELECT problem, op, op, CASE op {params} END, dtype, flops, bytes FROM old.problems"""
+    )
+
+
+def _pinned_kernels(connection: Connection) -> dict[int, int]:
+    """Adds the kernels that torch's `default` was on NVIDIA. Gives each one's key, by the old."""
+    rows = connection.execute(
+        f"""SELECT kernel_key, problem FROM kernels WHERE {TORCH_DEFAULT} AND kernel_key IN (
+                SELECT kernel_key FROM old.results WHERE run_key IN (SELECT run_key {NVIDIA_RUNS})
+            ) ORDER BY problem"""
+    ).fetchall()
+    kernels = {row[1:]: row[0] for row in connection.execute("FROM kernels").fetchall()}
+    keys, highest = {}, max(kernels.values(), default=0)
+    for old_key, problem in rows:
+        if (variant := sdpa_rename.true_variant(problem)) != DEFAULT_VARIANT:
+            if (name := (problem, "torch", variant)) not in kernels:
+                kernels[name] = highest = highest + 1
+                connection.execute("INSERT INTO kernels VALUES (?, ?, ?, ?)", [highest, *name])
+            keys[old_key] = kernels[name]
+    return keys
+
+
+def _copy_results(connection: Connection, pinned: dict[int, int]) -> None:
+    """It looks values up in lists, by key: after a join, the rows would have to be sorted."""
+    backends = dict(connection.execute("SELECT kernel_key, backend FROM kernels").fetchall())
+    kernel_keys = range(1, max(backends, default=0) + 1)
+    on_nvidia = {key for (key,) in connection.execute(f"SELECT run_key {NVIDIA_RUNS}").fetchall()}
+    columns = [name for name in _shared_columns(connection, "results") if name != '"kernel_key"']
+    connection.execute(
+        f"""INSERT INTO results BY NAME SELECT {", ".join(columns)},
+                coalesce(
+                    CASE WHEN ($on_nvidia::BOOLEAN[])[run_key]
+                    THEN ($pinned::INTEGER[])[source.kernel_key] END, source.kernel_key
+                ) AS kernel_key,
+                CASE WHEN code_hash IS NULL THEN NULL
+                    WHEN artifact IS NOT NULL OR clock = 'imported' OR starts_with(clock, 'iree-')
+                    THEN 'binary' ELSE ($kinds::TEXT[])[source.kernel_key]
+                END AS code_hash_kind
+            FROM old.results AS source""",
+        {
+            "on_nvidia": [key in on_nvidia for key in range(1, max(on_nvidia, default=0) + 1)],
+            "pinned": [pinned.get(key) for key in kernel_keys],
+            "kinds": [format1.HASH_KINDS.get(backends.get(key, "")) for key in kernel_keys],
+        },
+    )
+    connection.execute(
+        """DELETE FROM kernels WHERE list_contains(?::INTEGER[], kernel_key)
+           AND kernel_key NOT IN (SELECT kernel_key FROM results)""",
+        [list(pinned)],
+    )
+
+
+def _copy_what_users_added(connection: Connection) -> None:
+    """Their own tables and views. One that does not fit the new schema is left in the backup."""
+    rows = connection.execute(
+        """SELECT schema_name, name, sql FROM (
+               SELECT database_name, schema_name, table_name AS name, NULL AS sql, 0 AS place
+               FROM duckdb_tables()
+               UNION ALL SELECT database_name, schema_name, view_name, sql, view_oid
+               FROM duckdb_views() WHERE NOT internal
+           ) WHERE database_name = 'old' AND (schema_name, name) NOT IN (
+               SELECT (table_schema, table_name) FROM information_schema.tables
+               WHERE table_catalog = current_database()
+           ) ORDER BY place"""
+    ).fetchall()
+    for *names, view in rows:
+        schema, table = ('"' + name.replace('"', '""') + '"' for name in names)
+        with suppress(duckdb.ProgrammingError):
+            connection.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
+            connection.execute(
+                view or f"CREATE TABLE {schema}.{table} AS FROM old.{schema}.{table}"
+            )

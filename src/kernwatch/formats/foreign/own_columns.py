@@ -10,8 +10,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats import sdpa_rename
+from kernwatch.formats import format1, sdpa_rename
 from kernwatch.formats.csv_writer import guarded, unguarded
+from kernwatch.formats.definitions import add_metrics, add_problem, read_problem
 from kernwatch.formats.foreign.doubt import doubt_of, why_no_time
 from kernwatch.formats.foreign.sheet import (
     Row,
@@ -26,7 +27,10 @@ from kernwatch.formats.records import from_record
 from kernwatch.formats.suites import SHAPE_COLUMNS, names_problems, problem_of, tags_of
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.metric import Metric
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import (
+    CODE_HASH_KINDS,
     METHOD,
     ORDER_SOURCES,
     RUN_KINDS,
@@ -47,7 +51,7 @@ _PLAIN = {
     *("status", "reason", "time_us", "tflops", "suspect", "code_hash"),
 }
 _NUMBERS = ("time_us", "noise", "check_error", "span_us")
-_JSON = ("tags", "toolchain", "codegen", "samples_us", "device_kernels")
+_JSON = ("tags", "toolchain", "codegen", "samples_us", "device_kernels", "metrics")
 _MAX_COLUMNS = 500
 _FIELDS = [item.name for item in fields(Measurement)]
 _TOOL_CLOCKS = ("iree-", "rocm-", "triton-", "dispatch_", "rocblas-", "hipblaslt-", CLOCK)
@@ -131,14 +135,16 @@ def _restore(sheet: Sheet, table: Table) -> list[RunData]:
         try:
             table.require_width(row)
             cells, exact = table.named(row), dict(zip(table.columns, row, strict=True))
-            result = _result(cells, exact)
+            defined = _defined_problem(cells)
+            result = _result(cells, exact, defined)
             labels = tuple(exact[name] for name in _RUN_COLUMNS)
             if labels not in runs:
                 runs[labels] = _run(cells, exact)
             if sdpa_rename.KEY not in cells:
                 result = sdpa_rename.renamed(result, runs[labels].run)
-            if (kernel := (labels, result.problem, result.backend, result.variant)) in seen:
+            if (kernel := (labels, result.key)) in seen:
                 raise InputError(f"The run {labels[0]} has this kernel in an earlier row.")
+            _add_definitions(runs[labels], defined, cells)
             seen.add(kernel)
             runs[labels].measurements.append(result)
         except InputError as error:
@@ -146,7 +152,40 @@ def _restore(sheet: Sheet, table: Table) -> list[RunData]:
     return [_with_kind(data) for data in runs.values()]
 
 
-def _result(cells: Cells, exact: dict[str, str]) -> Measurement:
+def _defined_problem(cells: Cells) -> ProblemRecord | None:
+    """A row that defines its problem needs no op's code. Its other cells must agree."""
+    if "problem_definition" not in cells:
+        return None
+    try:
+        problem = read_problem(_json(cells["problem_definition"], "problem_definition"))
+    except ValueError as error:
+        raise InputError(f"problem_definition: {error}.") from None
+    stated = {name: problem.params.get(name) for name in format1.COLUMNS}
+    stated |= {"problem": problem.id, "op": problem.op, "dtype": problem.dtype}
+    for name in stated.keys() & cells.keys():
+        value = stated[name]
+        cell = cells.number(name) if isinstance(value, int | float) else cells[name]
+        if cell != (value.strip() if isinstance(value, str) else value):
+            raise InputError(
+                f"{name} is {cells[name][:80]}, which does not fit problem_definition."
+            )
+    return problem
+
+
+def _add_definitions(data: RunData, problem: ProblemRecord | None, cells: Cells) -> None:
+    if problem:
+        add_problem(data.problems, problem)
+    if "metric_definitions" in cells:
+        metrics: dict[str, Metric] = {}
+        try:
+            records = _json(cells["metric_definitions"], "metric_definitions")
+            add_metrics(metrics, [*data.run.metrics, *(from_record(Metric, r) for r in records)])
+        except (ValueError, TypeError) as error:
+            raise InputError(f"metric_definitions: {error}.") from None
+        data.run.metrics[:] = metrics.values()
+
+
+def _result(cells: Cells, exact: dict[str, str], defined: ProblemRecord | None) -> Measurement:
     record: dict[str, Any] = {name: exact[name] for name in _FIELDS if exact.get(name)}
     record |= {name: optional_number(cells, name) for name in _NUMBERS if name in record}
     record |= {name: _json(record[name], name) for name in _JSON if name in record}
@@ -154,21 +193,26 @@ def _result(cells: Cells, exact: dict[str, str]) -> Measurement:
         record["settled"] = read_truth(record["settled"], "settled")
     if "events" in record:
         record["events"] = cells.whole("events")
-    problem = problem_of(cells)
+    if "code_hash_kind" in record:
+        record["code_hash_kind"] = _choice(
+            record["code_hash_kind"], "code_hash_kind", CODE_HASH_KINDS
+        )
+    problem = defined or problem_of(cells)
     record |= {"problem": problem.id, "status": _choice(cells["status"], "status", STATUSES)}
     if record["status"] == "ok":
         if why := why_no_time(record.get("time_us")):
             record |= {"status": "invalid", "reason": why, "time_us": None}
-        elif "suspect" not in record:
-            stated, rounding = (
-                optional_number(cells, "tflops"),
-                rounding_of(cells.get("tflops", "")),
-            )
+        elif "suspect" not in record and not isinstance(problem, ProblemRecord):
+            stated = optional_number(cells, "tflops")
+            rounding = rounding_of(cells.get("tflops", ""))
             record["suspect"] = doubt_of(problem, record["time_us"], stated, "", rounding)
     try:
-        return from_record(Measurement, record)
+        result = from_record(Measurement, record)
     except ValueError as error:
         raise InputError(f"{error}.") from None
+    if "code_hash_kind" in exact:
+        return result
+    return replace(result, code_hash_kind=format1.code_hash_kind(result))
 
 
 def _run(cells: Cells, exact: dict[str, str]) -> RunData:

@@ -1,0 +1,75 @@
+"""The problems and metrics that results name. One name never has two definitions."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import lru_cache
+from typing import Any
+
+from kernwatch.errors import InputError
+from kernwatch.formats.records import from_record
+from kernwatch.model.metric import Metric
+from kernwatch.model.problem import Problem, ProblemRecord
+from kernwatch.ops import parse_problem
+
+TIME = "time_us"
+
+
+def describe(problem_id: str, known: Mapping[str, ProblemRecord]) -> ProblemRecord:
+    """One that is not among `known` needs its op's code."""
+    return known.get(problem_id) or _record_of(parse_problem(problem_id))
+
+
+@lru_cache(maxsize=65536)
+def _record_of(problem: Problem) -> ProblemRecord:
+    return problem.record()
+
+
+def read_problem(record: Any) -> ProblemRecord:
+    """From a JSON object. Raises ValueError."""
+    # A large problem's flops do not fit the 64 bits that other whole numbers must.
+    flops = record.get("flops") if isinstance(record, dict) else None
+    is_count = type(flops) is int and 0 <= flops < 1e300
+    problem = from_record(ProblemRecord, record | {"flops": None} if is_count else record)
+    if not (problem.id and problem.op and problem.family):
+        raise ValueError("a problem needs an id, an op and a family")
+    if min(problem.flops or 0, problem.bytes or 0) < 0:
+        raise ValueError("flops and bytes cannot be negative")
+    return replace(problem, flops=flops)
+
+
+def add_problem(known: dict[str, ProblemRecord], problem: ProblemRecord) -> None:
+    first = known.setdefault(problem.id, problem)
+    if first is not problem and first != problem and not _agree(first, problem):
+        raise InputError(
+            f"The problem {problem.id} has two definitions: {_differences(first, problem)}. Their "
+            "results cannot share a series; give the changed op or problem another name."
+        )
+
+
+def add_metrics(known: dict[str, Metric], metrics: Iterable[Metric]) -> None:
+    for metric in metrics:
+        if metric.name == TIME:
+            raise InputError(f"{TIME} is a result's own time. Give the metric another name.")
+        if (first := known.setdefault(metric.name, metric)) != metric:
+            raise InputError(
+                f"The metric {metric.name} has two definitions: {_differences(first, metric)}. "
+                "Their values cannot share a series; give the changed metric another name."
+            )
+
+
+def _agree(first: ProblemRecord, second: ProblemRecord) -> bool:
+    """An op may gain a parameter, which changes no id at its default. Stored flops are doubles."""
+    fewer, more = sorted((first.params.items(), second.params.items()), key=len)
+    one, other = (
+        replace(p, params={}, flops=p.flops and int(float(p.flops))) for p in (first, second)
+    )
+    return fewer <= more and one == other
+
+
+def _differences(first: ProblemRecord | Metric, second: ProblemRecord | Metric) -> str:
+    return "; ".join(
+        f"{name} is {json.dumps(old):.200} in one and {json.dumps(new):.200} in the other"
+        for (name, old), new in zip(asdict(first).items(), asdict(second).values(), strict=True)
+        if old != new
+    )
