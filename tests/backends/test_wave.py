@@ -210,7 +210,7 @@ import json, sys
 from pathlib import Path
 from kernwatch.backends import Kernel
 from kernwatch.backends.wave import WaveBackend
-from kernwatch.model.problem import parse_problem
+from kernwatch.ops import parse_problem
 
 wave, hashes = WaveBackend(), []
 for i, (problem, variant, target) in enumerate(json.loads(sys.argv[1])):
