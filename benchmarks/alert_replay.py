@@ -16,11 +16,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.ledger import Window, revise
+from kernwatch.alerts.finding import Window
+from kernwatch.alerts.ledger import Ledger, revise
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import CODED, OK, Grid
 from kernwatch.model.alert import Alert, AlertSettings
-from kernwatch.store.alerts import read_ledger
+from kernwatch.ops import parse_problem
+from kernwatch.store.alerts import read_alerts
 from kernwatch.store.database import Store
 
 TARGET = 2
@@ -36,6 +38,7 @@ def made_up_kernels(count: int) -> pd.DataFrame:
         backend, dtype = families[family]
         problem = f"gemm-{16 * (size + 1)}x1024x1024-nt-{dtype}-f32-{dtype}"
         rows.append({"problem": problem, "dtype": dtype, "backend": backend, "tags": []})
+        rows[-1]["record"] = parse_problem(problem).record()
     return pd.DataFrame(rows).assign(op="gemm", variant="default", clock="made-up")
 
 
@@ -56,12 +59,13 @@ def window_of(kernels: pd.DataFrame, times: Array) -> Window:
         kernels=kernels,
         points=pd.DataFrame({"commit": names, "run": names, "date": dates}),
         point_of_run={name: point for point, name in enumerate(names)},
-        project="iree",
         imported=True,
         measured=False,
         on_cpu=False,
         names={},
         canaries=pd.DataFrame(index=range(len(names))),
+        card_canaries=pd.DataFrame(),
+        flaky=np.zeros(times.shape, bool),
         codegen=pd.Series(dtype=object),
         status=np.full(times.shape, OK),
         time=times,
@@ -77,7 +81,7 @@ def replay(times: Array) -> Iterator[list[Alert]]:
     """The alerts of each morning, from the second on."""
     kernels = made_up_kernels(len(times))
     with TemporaryDirectory() as folder, Store(Path(folder, "empty.duckdb")).read() as connection:
-        ledger = read_ledger(connection)
+        ledger = Ledger(*read_alerts(connection))
     for nights in range(2, times.shape[1] + 1):
         ledger = revise(ledger, window_of(kernels, times[:, :nights]), AlertSettings())
         yield ledger.alerts

@@ -29,6 +29,7 @@ from websockets.sync.client import connect
 
 from kernwatch.alerts.listing import list_alerts
 from kernwatch.history.runs import Scope
+from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 
 BARE_PAGE = """
@@ -91,7 +92,11 @@ def peak_bytes(server):
 
 def every_page(store):
     """Each one's path, and what shows that it is drawn."""
-    worst = next(alert for alert in list_alerts(store, Scope()) if alert.kind == "regression")
+    worst = next(
+        alert
+        for alert in list_alerts(store, Scope(), settings=load_settings())
+        if alert.kind == "regression"
+    )
     charts = ("", f"alerts?id={worst.id}", "compare", f"kernel?problem={problem(0).id}")
     pages = dict.fromkeys((*charts, "roofline", "backends"), CHART)
     return pages | dict.fromkeys(("alerts", "runs"), TABLE)

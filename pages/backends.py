@@ -9,15 +9,15 @@ def page(view: View) -> None:
     if (runs := view.timed_commit()).empty:
         nothing_timed(view)
         return
-    field = backends.load(view, runs)
-    backends.summary(view, field)
-    backends.choices(view, field)
-    if field.pairs.empty:
-        backends.coverage(view, field)
+    shown = backends.load(view, runs)
+    backends.summary(view, shown)
+    backends.choices(view, shown)
+    if shown.pairs.empty:
+        backends.coverage(view, shown)
     else:
-        backends.standing(view, field)
-        backends.over_time(view, field)
-        backends.losses(view, field)
+        backends.against_reference(view, shown)
+        backends.over_time(view, shown)
+        backends.losses(view, shown)
     backends.sweeps(view, runs)
 
 

@@ -4,6 +4,7 @@ from kernwatch.web import kernel
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
+# To add a section, write a function and name it here.
 SECTIONS = (
     kernel.summary,
     kernel.choices,

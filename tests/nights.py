@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kernwatch.alerts.listing import list_alerts
-from kernwatch.history.compare import compare_commits
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
+from kernwatch.settings import load_settings
+from kernwatch.workflows.compare import compare_commits
 from made_up import gemm, result, run, sha
 
 
@@ -64,11 +65,17 @@ def hashes(changed=lambda kernel: False, **values):
 
 def alerts(store, **options):
     """Made-up nights lie in the past, so the collector always seems to have stopped."""
-    return [alert for alert in list_alerts(store, Scope(), **options) if alert.kind != "stale"]
+    return [
+        alert
+        for alert in list_alerts(store, Scope(), settings=load_settings(), **options)
+        if alert.kind != "stale"
+    ]
 
 
 def compare(store, base, head, **selection):
-    return compare_commits(store, Scope(), Selection.parse(**selection), sha(base), sha(head))
+    return compare_commits(
+        store, Scope(), Selection.parse(**selection), sha(base), sha(head), settings=load_settings()
+    )
 
 
 def with_verdict(comparison, verdict):

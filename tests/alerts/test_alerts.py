@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
-from kernwatch.alerts.listing import alert_kernels, list_alerts
+from kernwatch.alerts.listing import alert_kernels, kernel_history, list_alerts
+from kernwatch.analysis.differences import Difference
 from kernwatch.history.runs import Scope
-from kernwatch.history.series import kernel_history
+from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
 from made_up import result, run, sha
 from nights import KERNELS, LARGE, alerts, hashes, kernels, large_by, night
@@ -23,7 +24,8 @@ def stepping(factor, before=None, after=None, *, at=16, days=30, **options):
 
 
 def history(store, kernel=ONE):
-    return kernel_history(store, Scope(), kernel.problem, kernel.backend)
+    every = kernel_history(store, Scope(), kernel.problem, settings=load_settings())
+    return [series for series in every if series.backend == kernel.backend]
 
 
 def test_a_family_that_slows_is_one_alert_with_a_telling_title(store):
@@ -32,7 +34,7 @@ def test_a_family_that_slows_is_one_alert_with_a_telling_title(store):
     assert alert.title == "IREE GEMM with m ≥ 1024 and f16 inputs: 9 of 9 kernels, 1.40× slower"
     assert (alert.kind, alert.cause, alert.confirmed) == ("regression", "code", True)
     assert (alert.base_commit, alert.commit) == (sha("c15"), sha("c16")) and alert.blames_commits
-    assert set(alert_kernels(store, [alert])["problem"]) == LARGE
+    assert set(alert_kernels(store, [alert], settings=load_settings())["problem"]) == LARGE
     (series,) = history(store)
     assert series.changes[["point", "alert"]].values.tolist() == [[15, alert.id]]
     assert series.points["level_us"].iloc[-1] == pytest.approx(1.4 * ONE.usual_us, rel=0.01)
@@ -121,7 +123,9 @@ def test_kernels_that_missed_the_night_join_its_alert(store):
 def test_a_renamed_tag_goes_on_with_its_series(store):
     ingest(store, stepping(large_by(1.4), lambda k: {"tags": ["a"]}, lambda k: {"tags": ["b"]}))
     assert len(history(store)) == 1
-    assert alert_kernels(store, alerts(store))["tags"].tolist() == [["b"]] * len(LARGE)
+    assert alert_kernels(store, alerts(store), settings=load_settings())["tags"].tolist() == [
+        ["b"]
+    ] * len(LARGE)
 
 
 def test_a_new_tool_on_one_commit_is_named_and_no_commit_is_blamed(store):
@@ -131,7 +135,9 @@ def test_a_new_tool_on_one_commit_is_named_and_no_commit_is_blamed(store):
     (alert,) = alerts(store)
     assert alert.confirmed and alert.title.endswith("after triton 3.5 → 3.6")
     assert not alert.blames_commits
-    assert history(store)[0].events.values.tolist() == [[15, "triton 3.5 → 3.6"]]
+    assert history(store)[0].events.values.tolist() == [
+        [15, [Difference("tool", "triton", "3.5", "3.6")]]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +170,7 @@ def test_another_card_is_marked_and_raises_no_regression(store):
 
     ingest(store, stepping(factor, lambda k: {"card": "a"}, lambda k: {"card": "b"}))
     assert [alert.kind for alert in alerts(store)] == ["machine"]
-    assert history(store)[0].events.values.tolist() == [[15, "another card (b)"]]
+    assert history(store)[0].events.values.tolist() == [[15, [Difference("card", new="b")]]]
 
 
 def test_a_regression_on_the_night_of_a_new_card_is_still_told(store):
@@ -215,7 +221,13 @@ def test_settings_mute_kernels_and_set_the_smallest_change(store, configure):
 
 def test_an_overdue_run_is_one_alert_that_the_next_run_closes(store, configure):
     def on(day, **options):
-        return list_alerts(store, Scope(), today=datetime(2025, 1, day, 9, tzinfo=UTC), **options)
+        return list_alerts(
+            store,
+            Scope(),
+            today=datetime(2025, 1, day, 9, tzinfo=UTC),
+            **options,
+            settings=load_settings(),
+        )
 
     ingest(store, [night(1), night(2)])
     assert on(20) == []  # Two runs are no schedule.

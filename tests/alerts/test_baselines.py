@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from kernwatch.alerts.listing import kernel_history
 from kernwatch.errors import InputError
-from kernwatch.history.compare import compare_commits
 from kernwatch.history.runs import Scope
-from kernwatch.history.series import kernel_history
 from kernwatch.model.selection import Selection
+from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.compare import compare_commits
 from made_up import sha
 from nights import KERNELS, LARGE, alerts, compare, hashes, large_by, night, with_verdict
 
@@ -24,7 +25,7 @@ def on_main(days):
 
 
 def trend(store):
-    (series,) = kernel_history(store, Scope(), KERNELS[0].problem)
+    (series,) = kernel_history(store, Scope(), KERNELS[0].problem, settings=load_settings())
     return series.points
 
 
@@ -99,7 +100,9 @@ def test_a_force_push_takes_its_orphans_out_of_the_trend(store):
     assert alerts(store) == []
     (closed,) = alerts(store, include_closed=True)
     assert closed.id == alert.id and "no longer on the branch" in closed.evidence[0]
-    assert compare_commits(store, Scope(), Selection(), "latest~1", "latest").base == sha("c5")
+    assert compare_commits(
+        store, Scope(), Selection(), "latest~1", "latest", settings=load_settings()
+    ).base == sha("c5")
 
 
 def test_an_old_commit_measured_late_lands_in_its_place(store):
@@ -107,12 +110,16 @@ def test_an_old_commit_measured_late_lands_in_its_place(store):
     late.run = replace(late.run, date="2025-03-01T00:00:00Z", started="2025-03-01T00:00:00Z")
     ingest(store, [*on_main([1, 2, 4, 5]), late])
     assert trend(store)["commit"].tolist() == [sha(f"c{day}") for day in range(1, 6)]
-    assert compare_commits(store, Scope(), Selection(), sha("c3"), "latest").head == sha("c5")
+    assert compare_commits(
+        store, Scope(), Selection(), sha("c3"), "latest", settings=load_settings()
+    ).head == sha("c5")
 
 
 def test_two_runs_of_one_commit_are_compared_by_their_ids(store):
     ingest(store, [night(1, id="first"), night(1, large_by(2), id="second")])
-    found = compare_commits(store, Scope(), Selection(), "first", "second")
+    found = compare_commits(
+        store, Scope(), Selection(), "first", "second", settings=load_settings()
+    )
     assert with_verdict(found, "slower") == LARGE and "base=first" in found.url
     with pytest.raises(InputError, match="Both sides"):
         compare(store, "c1", "c1")
@@ -123,8 +130,13 @@ def test_a_short_sha_that_fits_two_commits_is_refused(store):
     for data, commit in zip(runs, ("abcd1" * 8, "abcd2" * 8), strict=True):
         data.run = replace(data.run, revision=replace(data.run.revision, commit=commit))
     ingest(store, runs)
-    assert compare_commits(store, Scope(), Selection(), "abcd1", "ABCD2").compared == 48
+    assert (
+        compare_commits(
+            store, Scope(), Selection(), "abcd1", "ABCD2", settings=load_settings()
+        ).compared
+        == 48
+    )
     with pytest.raises(InputError, match=f"{'abcd1' * 8}, {'abcd2' * 8}"):
-        compare_commits(store, Scope(), Selection(), "abcd", "abcd2")
+        compare_commits(store, Scope(), Selection(), "abcd", "abcd2", settings=load_settings())
     with pytest.raises(InputError):
-        compare_commits(store, Scope(), Selection(), "0" * 40, "abcd2")
+        compare_commits(store, Scope(), Selection(), "0" * 40, "abcd2", settings=load_settings())

@@ -6,13 +6,17 @@ from types import SimpleNamespace
 import duckdb
 import pytest
 
-from kernwatch.alerts.listing import alert_records, follow_ups, set_triage
+from kernwatch.alerts.listing import set_triage
 from kernwatch.analysis.codegen import explain, explain_group, fault_of
 from kernwatch.model.run import Measurement
 from kernwatch.ops import kernel_of
+from kernwatch.report.records import alert_records
+from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.alerts import alert_detail
 from kernwatch.workflows.bisect.search import bisect_statistic
 from kernwatch.workflows.bisect.state import Bisection, BisectStep
+from kernwatch.workflows.context import Context
 from made_up import sha
 from nights import LARGE, alerts, compare, kernels, large_by, night
 
@@ -103,7 +107,7 @@ def test_a_slowdown_says_what_changed_in_its_code(store, cli):
     sentence = "spills 0 → 48; occupancy 4 → 2 waves"
     (alert,) = alerts(store)
     assert (alert.kind, alert.explanation) == ("regression", sentence)
-    assert set(follow_ups(store, alert).values()) == {
+    assert set(alert_detail(alert.id, Context(load_settings())).follow_ups.values()) == {
         f"kernwatch confirm {alert.id}",
         f"kernwatch bisect --alert {alert.id}",
         f"kernwatch diff {alert.id} --bundle {alert.id}.zip",
@@ -127,12 +131,16 @@ def test_worse_code_is_one_alert_with_no_times_that_recovers(store):
         None,
     )
     assert alert.title.endswith("3 of 3 kernels gained spills") and alert.commit == sha("c2")
-    (record,) = alert_records(store, [alert])
+    (record,) = alert_records(store, [alert], settings=load_settings())
     assert record["reproduce"].startswith("kernwatch build") and "gfx942" in record["reproduce"]
     assert {(k["verdict"], k["worse_code"], k["head_us"]) for k in record["kernels"]} == {
         ("worse", "spills", None)
     }
-    assert follow_ups(store, alert)["To find its commit"].endswith("--codegen spills")
+    assert (
+        alert_detail(alert.id, Context(load_settings()))
+        .follow_ups["To find its commit"]
+        .endswith("--codegen spills")
+    )
 
     ingest(store, [built(3, SPILLS | {"spills": 40})])
     assert [(a.id, a.state) for a in alerts(store)] == [(alert.id, "open")]
@@ -149,7 +157,7 @@ def test_each_fault_has_its_alert_and_a_backfill_narrows_it(store):
     ingest(store, [built(1), built(4, SCALAR)])
     (alert,) = alerts(store)
     assert alert.explanation == "no longer uses matrix instructions"
-    set_triage(store, alert.id, "acknowledged")
+    set_triage(store, alert.id, "acknowledged", settings=load_settings())
     ingest(store, [built(2), built(3, SCALAR), built(5, SCALAR | SPILLS)])
     found = {a.title.partition("kernels ")[2]: a for a in alerts(store)}
     lost = found["lost matrix instructions"]

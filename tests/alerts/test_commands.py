@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 from kernwatch.alerts.listing import alert_kernels
 from kernwatch.report.markdown import MAX_COMMENT, alert_markdown
+from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
 from made_up import sha
 from nights import LARGE, alerts, kernels, large_by, night
@@ -93,7 +94,9 @@ def test_users_text_is_inert_in_markdown(cli, store):
     (alert,) = alerts(store)
     for text in (
         cli("compare", "latest~1", "latest", "--format", "markdown").out,
-        alert_markdown(alert, alert_kernels(store, [alert])),
+        alert_markdown(
+            alert, alert_kernels(store, [alert], settings=load_settings()), settings=load_settings()
+        ),
     ):
         page = MarkdownIt("commonmark").enable("table").render(text)
         assert "&lt;img src=x&gt; [a]" in page and page.count("<td") == 7 * len(LARGE)

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 
+from kernwatch.errors import InputError
 from kernwatch.history.compare import compare_devices, compare_variants
 from kernwatch.history.runs import Scope
 from kernwatch.model.run import Checkpoint
 from kernwatch.model.selection import Selection
+from kernwatch.report.comparison import describe_comparison
+from kernwatch.settings import Settings
 from kernwatch.store.ingest import ingest
-from made_up import DEVICE, sha
+from made_up import DEVICE
 from nights import KERNELS, LARGE, compare, hashes, kernels, large_by, night, with_verdict
 
 ONE = KERNELS[10]
@@ -21,6 +24,11 @@ def only_one(ratio):
 def pair(store, base, head, **selection):
     ingest(store, [base, head])
     return compare(store, "c1", "c2", **selection)
+
+
+def at_one_commit(question, store, *names):
+    facts = question(store, Scope(), Selection(), "latest", names, Settings().alerts)
+    return describe_comparison(facts, Settings())
 
 
 def causes(comparison):
@@ -197,15 +205,17 @@ def test_a_muted_kernel_is_shown_and_fails_no_gate(store, configure):
 
 def test_two_devices_are_compared_and_labelled_so(store):
     ingest(store, [night(1), night(1, lambda kernel: 2, device="Other", id="other")])
-    found = compare_devices(store, Scope(), Selection(), sha("c1"), DEVICE, "Other")
+    found = at_one_commit(compare_devices, store, DEVICE, "Other")
     assert found.verdict == f"Other against {DEVICE}: geomean 2.00× slower over 48 kernels."
     assert len(with_verdict(found, "slower")) == 48 and not found.has_regression
+    with pytest.raises(InputError, match="Both sides are the device Other"):
+        at_one_commit(compare_devices, store, "Other", "Other")
 
 
 def test_two_variants_are_compared_where_both_exist(store):
     tuned = night(1, lambda k: 0.5, lambda k: {"variant": "stages=3"} if k.large else None, id="t")
     ingest(store, [night(1), tuned])
-    found = compare_variants(store, Scope(), Selection(), "latest", "default", "stages=3")
+    found = at_one_commit(compare_variants, store, "default", "stages=3")
     assert with_verdict(found, "faster") == set(found.rows["problem"]) == LARGE
     assert found.geomean_ratio == pytest.approx(0.5)
 

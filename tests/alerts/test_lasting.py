@@ -9,14 +9,15 @@ from kernwatch.alerts import update
 from kernwatch.alerts.listing import (
     alert_kernels,
     get_alert,
+    kernel_history,
     set_triage,
     triage_history,
     triage_records,
-    update_alerts,
 )
+from kernwatch.alerts.update import update_alerts
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
-from kernwatch.history.series import kernel_history
+from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import sha
@@ -25,7 +26,7 @@ from nights import KERNELS, LARGE, alerts, hashes, large_by, night
 
 def add(store, days, ratio=1):
     ingest(store, [night(day, large_by(ratio)) for day in days])
-    update_alerts(store)
+    update_alerts(store, settings=load_settings())
 
 
 @pytest.fixture
@@ -42,7 +43,14 @@ def test_a_slowdown_is_unconfirmed_at_first_and_keeps_its_id_and_triage(store):
     add(store, [13], 1.3)
     (first,) = alerts(store)
     assert not first.confirmed
-    set_triage(store, first.id[:6], "acknowledged", "on it", "https://example.com/1")
+    set_triage(
+        store,
+        first.id[:6],
+        "acknowledged",
+        "on it",
+        "https://example.com/1",
+        settings=load_settings(),
+    )
     for day in range(14, 18):
         add(store, [day], 1.3)
         (later,) = alerts(store)
@@ -52,14 +60,16 @@ def test_a_slowdown_is_unconfirmed_at_first_and_keeps_its_id_and_triage(store):
 
 def test_one_bad_night_closes_with_no_improvement_and_no_wider_threshold(store):
     add(store, range(1, 21))
-    noise = kernel_history(store, Scope(), min(LARGE))[0].noise
+    noise = kernel_history(store, Scope(), min(LARGE), settings=load_settings())[0].noise
     add(store, [21], 1.5)
     (alert,) = alerts(store)
     for day in range(22, 24):
         add(store, [day])
         (closed,) = alerts(store, include_closed=True)
         assert (closed.id, closed.state, closed.cause) == (alert.id, "recovered", "noise")
-    assert kernel_history(store, Scope(), min(LARGE))[0].noise < 1.3 * noise
+    assert (
+        kernel_history(store, Scope(), min(LARGE), settings=load_settings())[0].noise < 1.3 * noise
+    )
     add(store, [24], 1.15)
     (again,) = alerts(store)
     assert again.commit == sha("c24") and again.id != alert.id
@@ -83,7 +93,10 @@ def test_an_alert_closes_when_its_kernels_recover_and_tells_no_improvement(store
         ]
     add(store, range(21, 26), 1.3)
     (second,) = alerts(store)
-    assert second.id != alert.id and get_alert(store, alert.id).state == "recovered"
+    assert (
+        second.id != alert.id
+        and get_alert(store, alert.id, settings=load_settings()).state == "recovered"
+    )
 
 
 def test_an_alert_stays_open_while_some_kernels_are_slow(store, alert):
@@ -95,12 +108,12 @@ def test_an_alert_stays_open_while_some_kernels_are_slow(store, alert):
 
 
 def test_after_accepted_the_new_level_is_the_baseline(store, alert):
-    set_triage(store, alert.id, "accepted")
+    set_triage(store, alert.id, "accepted", settings=load_settings())
     add(store, range(17, 21), 1.3)
     assert alerts(store) == []
     add(store, range(21, 26))
     assert [found.kind for found in alerts(store)] == ["improvement"]
-    assert get_alert(store, alert.id).state == "accepted"
+    assert get_alert(store, alert.id, settings=load_settings()).state == "accepted"
 
 
 def test_losing_an_improvement_is_a_regression(store):
@@ -120,13 +133,16 @@ def test_an_alert_that_is_regrouped_keeps_its_link_and_triage(store):
     before = alerts(store)
     assert {alert.cause for alert in before} == {"code", "unknown"}
     (smaller,) = (alert for alert in before if alert.cause == "code")
-    set_triage(store, smaller.id, "acknowledged", "mine")
+    set_triage(store, smaller.id, "acknowledged", "mine", settings=load_settings())
     ingest(store, [night(13, large_by(1.3), hashes(lambda k: k.large), id="with-hashes")])
     # With another fingerprint this is a night of its own. Both alerts must survive it.
     for alert in before:
-        assert get_alert(store, alert.id).state in ("open", "acknowledged")
-    assert get_alert(store, smaller.id).state == "acknowledged"
-    assert set(alert_kernels(store, alerts(store))["problem"]) == LARGE
+        assert get_alert(store, alert.id, settings=load_settings()).state in (
+            "open",
+            "acknowledged",
+        )
+    assert get_alert(store, smaller.id, settings=load_settings()).state == "acknowledged"
+    assert set(alert_kernels(store, alerts(store), settings=load_settings())["problem"]) == LARGE
 
 
 def test_an_old_alert_outlives_the_window_and_still_recovers(store, alert, monkeypatch):
@@ -186,10 +202,12 @@ def test_a_store_that_cannot_be_written_is_still_up_to_date(store, alert, cli_pr
 
 
 def test_triage_keeps_its_history_and_can_be_taken_back(store, alert):
-    set_triage(store, alert.id, "false alarm", "'; DROP TABLE triage; --")
+    set_triage(store, alert.id, "false alarm", "'; DROP TABLE triage; --", settings=load_settings())
     assert alerts(store) == []
-    assert set_triage(store, alert.id, "open").state == "open"
-    assert [(item.state, item.note) for item in triage_history(store, alert)] == [
+    assert set_triage(store, alert.id, "open", settings=load_settings()).state == "open"
+    assert [
+        (item.state, item.note) for item in triage_history(store, alert, settings=load_settings())
+    ] == [
         ("false_alarm", "'; DROP TABLE triage; --"),
         ("open", ""),
     ]
@@ -204,5 +222,5 @@ def test_bad_triage_is_refused_and_not_stored(store, alert):
         ((alert.id, "fixed", "", "javascript:alert(1)"), "not a link"),
     ]:
         with pytest.raises(InputError, match=message):
-            set_triage(store, *arguments)
+            set_triage(store, *arguments, settings=load_settings())
     assert triage_records(store) == []

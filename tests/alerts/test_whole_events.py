@@ -8,6 +8,7 @@ import pytest
 from kernwatch.alerts.grouping import drop_weak_changes
 from kernwatch.alerts.listing import alert_kernels, get_alert
 from kernwatch.analysis.detect import Change
+from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
 from made_up import sha
 from nights import KERNELS, LARGE, alerts, hashes, kernels, large_by, night
@@ -26,7 +27,7 @@ def test_a_family_is_whole_on_its_first_nights(store):
         (alert,) = alerts(store)
         assert alert.commit == sha("c9") and not alert.confirmed
         assert "m ≥ 1024" in alert.title and "f16 inputs" in alert.title
-        found = set(alert_kernels(store, [alert])["problem"])
+        found = set(alert_kernels(store, [alert], settings=load_settings())["problem"])
         assert found <= MANY_LARGE and len(found) >= 0.8 * len(MANY_LARGE)
 
 
@@ -106,7 +107,7 @@ def test_a_merged_id_does_not_pass_to_a_bad_night(store):
     ingest(store, [made(12)])
     assert len(alerts(store)) == 1
     ingest(store, [made(13, bad=1.3)])
-    assert get_alert(store, ids[sha("c11")]).id == ids[sha("c10")]
+    assert get_alert(store, ids[sha("c11")], settings=load_settings()).id == ids[sha("c10")]
 
 
 def test_the_title_of_launch_overhead_gives_microseconds(store):
@@ -128,7 +129,9 @@ def test_the_title_tells_of_a_kernel_far_beyond_the_median(store):
     (alert,) = alerts(store)
     assert alert.title.endswith("9 of 9 kernels, 1.50× slower (up to 20.0×)")
     usual = {round(kernel.usual_us, 4) for kernel in KERNELS if kernel.problem in LARGE}
-    assert set(alert_kernels(store, [alert])["base_us"]) == {float(f"{us:.6g}") for us in usual}
+    assert set(alert_kernels(store, [alert], settings=load_settings())["base_us"]) == {
+        float(f"{us:.6g}") for us in usual
+    }
 
 
 @pytest.mark.parametrize("name", ["history.csv", "history.csv.gz"])

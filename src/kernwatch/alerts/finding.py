@@ -15,6 +15,7 @@ from kernwatch.alerts.grouping import (
     new_code_events,
     timing_events,
 )
+from kernwatch.alerts.wording import describe
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect import Detection
@@ -24,7 +25,6 @@ from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.thresholds import HOST_THRESHOLD
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.run import iso
-from kernwatch.ops import parse_problem
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Window:
 
     grid: Grid
     settled_runs: frozenset[str]
-    """The line's earlier runs, whose alerts stand as they are."""
+    """The line's earlier runs, whose alerts are final."""
     commit_of_run: dict[str, str]
     line: str
     project: str
@@ -60,17 +60,17 @@ class Candidate:
 def candidates(window: Window, detection: Detection, settings: AlertSettings) -> list[Candidate]:
     """In the order of history."""
     grid, smallest = window.grid, float(np.log1p(settings.min_change))
-    heard, found = ~muted(grid, settings), list[Candidate]()
+    unmuted, found = ~muted(grid, settings), list[Candidate]()
     settled = grid.points["run"].isin(window.settled_runs | window.later_runs).to_numpy()
     for event in timing_events(grid, detection, smallest):
         if not settled[event.head]:
-            found += _of_timing(event_pairs(grid, event, detection.noise), event, heard, smallest)
+            found += _of_timing(event_pairs(grid, event, detection.noise), event, unmuted, smallest)
     for event in failure_events(grid):
         if not settled[event.head]:
-            found += _of_failure(event_pairs(grid, event, detection.noise), event, heard)
+            found += _of_failure(event_pairs(grid, event, detection.noise), event, unmuted)
     for event in new_code_events(grid):
         if not settled[event.head]:
-            found += _of_new_code(event_pairs(grid, event, detection.noise), event, heard)
+            found += _of_new_code(event_pairs(grid, event, detection.noise), event, unmuted)
     return sorted(found, key=lambda candidate: candidate.event.head)
 
 
@@ -82,7 +82,7 @@ def _marks(pairs: Pairs, event: RangeChanges) -> tuple[Array, Array]:
 
 
 def _of_timing(
-    pairs: Pairs, event: RangeChanges, heard: Array, smallest: float
+    pairs: Pairs, event: RangeChanges, unmuted: Array, smallest: float
 ) -> Iterator[Candidate]:
     grid, (moved, confirmed) = pairs.grid, _marks(pairs, event)
     before = grid.canaries[max(event.base + 1 - SIDE_NIGHTS, 0) : event.base + 1]
@@ -92,29 +92,29 @@ def _of_timing(
     causes = cause.causes_of(pairs, moved, confirmed, threshold, machine)
     # One night on a host's clock proves little, and nothing of code that did not change.
     weak = (np.abs(pairs.move) < HOST_THRESHOLD) | np.isin(causes, ("noise", "machine"))
-    told = np.flatnonzero(moved & heard & ~(grid.jittery & ~confirmed & weak))
+    reported = np.flatnonzero(moved & unmuted & ~(grid.jittery & ~confirmed & weak))
     verdicts = np.where(pairs.move > 0, "slower", "faster")
-    for rows in cause.groups_of(pairs, told, verdicts, causes):
+    for rows in cause.groups_of(pairs, reported, verdicts, causes):
         verdict, why = str(verdicts[rows[0]]), str(causes[rows[0]])
         if (verdict, why) != ("faster", "noise"):
             yield Candidate(event, pairs, machine, rows, verdict, why, confirmed, threshold)
 
 
-def _of_failure(pairs: Pairs, event: RangeChanges, heard: Array) -> Iterator[Candidate]:
+def _of_failure(pairs: Pairs, event: RangeChanges, unmuted: Array) -> Iterator[Candidate]:
     failed, again = _marks(pairs, event)
     causes, verdicts = cause.failure_causes(pairs), np.full(len(failed), "broken")
-    machine = MachineMove(np.zeros(len(failed)), {}, None)
-    for rows in cause.groups_of(pairs, np.flatnonzero(failed & heard), verdicts, causes):
+    machine = MachineMove(np.zeros(len(failed)))
+    for rows in cause.groups_of(pairs, np.flatnonzero(failed & unmuted), verdicts, causes):
         why, confirmed = str(causes[rows[0]]), again | (causes == "code")
         yield Candidate(event, pairs, machine, rows, "broken", why, confirmed, pairs.move)
 
 
-def _of_new_code(pairs: Pairs, event: RangeChanges, heard: Array) -> Iterator[Candidate]:
+def _of_new_code(pairs: Pairs, event: RangeChanges, unmuted: Array) -> Iterator[Candidate]:
     """Compilers are deterministic, so one build is proof."""
     changed, _ = _marks(pairs, event)
-    worse = np.flatnonzero(changed & heard & (pairs.faults != ""))
+    worse = np.flatnonzero(changed & unmuted & (pairs.faults != ""))
     verdicts, causes = (np.full(len(changed), word) for word in ("worse", "code"))
-    machine = MachineMove(np.zeros(len(changed)), {}, None)
+    machine = MachineMove(np.zeros(len(changed)))
     for rows in cause.groups_of(pairs, worse, verdicts, causes):
         yield Candidate(event, pairs, machine, rows, "worse", "code", changed, pairs.move)
 
@@ -124,11 +124,13 @@ def to_alert(window: Window, found: Candidate) -> tuple[Alert, pd.DataFrame]:
     grid, pairs, event = window.grid, found.pairs, found.event
     rows = found.rows[np.argsort(-np.abs(pairs.head_us - pairs.base_us)[found.rows], kind="stable")]
     if found.verdict == "worse":
-        flops = [parse_problem(name).flops for name in grid.kernels["problem"].iloc[rows]]
+        flops = [record.flops or 0 for record in grid.kernels["record"].iloc[rows]]
         rows = rows[np.argsort(-np.array(flops, float), kind="stable")]
     ran = np.isin(grid.status[:, event.head], (OK, BUILT, *FAILED))
     among = ran if found.verdict in ("broken", "worse") else pairs.timed
-    finding = cause.describe(pairs, rows, found.verdict, found.cause, found.machine, among)
+    finding = describe(
+        cause.change_group(pairs, rows, found.verdict, found.cause, found.machine, among)
+    )
     # The range is the narrowest that these kernels show.
     base_at = event.base if event.drift else int(pairs.base_at[rows].max())
     head_at = event.head if event.drift else int(pairs.head_at[rows].min())
@@ -139,7 +141,7 @@ def to_alert(window: Window, found: Candidate) -> tuple[Alert, pd.DataFrame]:
         confirmed=confirmed,
         cause=found.cause,
         title=finding.title,
-        evidence=finding.evidence + [cause.UNCONFIRMED] * (not confirmed),
+        evidence=finding.evidence,
         explanation=finding.explanation,
         project=window.project,
         branch=window.branch,

@@ -1,4 +1,7 @@
-"""Groups the changes of single series by commit range."""
+"""Groups the changes of single series by commit range.
+
+Related kernels that change together share one alert.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,18 +15,15 @@ from kernwatch.analysis.detect import Change, Detection
 from kernwatch.analysis.grid import BUILT, FAILED, OK, Grid
 from kernwatch.analysis.pairs import Pairs
 
-# Mends the changes of single series by what their siblings show, so that an event stays whole.
-
-
 MIN_GROUP = 3
 SIDE_NIGHTS = 5
 RAMP_NIGHTS = 8
-"""A shorter ramp cannot be told from two steps."""
+"""A shorter ramp looks the same as two steps."""
 MAX_KNOTS = 50
 RAMP_SLACK = 9
 """By how many variances a ramp may fit worse than each step, which was free to choose its night."""
 OWN_EVIDENCE = 12
-"""About what a step needs when no sibling vouches for it."""
+"""About what a step needs when no related kernel shows it."""
 
 
 class _Ramp(NamedTuple):
@@ -47,13 +47,13 @@ def with_followers(grid: Grid, changes: list[Change], noise: Array, busy: set[in
         old, new = grid.time[:, max(night - 2 * SIDE_NIGHTS, 0) : night], grid.time[:, night:]
         before, after = median(old), median(new)
         size = np.median([abs(np.log(change.ratio)) for change in leaders])
-        # A move that was not told counts as noise, so the nights before it have a say.
+        # A move that was not reported counts as noise, so the nights before it count too.
         scatter = MAD_TO_SIGMA * median(np.abs(np.log(old / before[:, None])))
         usual = np.fmax(scatter, np.median([change.noise for change in leaders]))
         least = np.maximum(0.6 * size, 3 * np.minimum(noise, usual))
-        akin = np.isin(grid.families, grid.families[[change.series for change in leaders]])
+        related = np.isin(grid.families, grid.families[[change.series for change in leaders]])
         started = sign * np.log(new[:, 0] / before) >= least / 2
-        for row in np.flatnonzero(akin & started & (sign * np.log(after / before) >= least)):
+        for row in np.flatnonzero(related & started & (sign * np.log(after / before) >= least)):
             if row not in busy:
                 previous = night - 1 - int(np.isfinite(old[row])[::-1].argmax())
                 levels = float(before[row]), float(after[row])
@@ -62,7 +62,7 @@ def with_followers(grid: Grid, changes: list[Change], noise: Array, busy: set[in
 
 
 def drop_weak_changes(changes: list[Change]) -> list[Change]:
-    """Drops the steps that only their siblings vouch for, if the siblings moved far more."""
+    """Drops the steps that count only because related kernels moved, if those moved far more."""
     sizes = np.abs(np.log([change.ratio for change in changes]))
     small = sizes < np.median(sizes) / 3
     return [
@@ -185,9 +185,6 @@ def _on_ramp(times: Array, levels: Array, own: list[Change], ramp: _Ramp) -> Cha
     )
 
 
-# Gathers the changes of single series into events: one commit range each.
-
-
 NEAR = 2
 """By how many nights the estimate of a small step may be off."""
 SHARP = 5
@@ -249,7 +246,7 @@ def new_code_events(grid: Grid) -> list[RangeChanges]:
 
 
 def event_pairs(grid: Grid, event: RangeChanges, noise: Array) -> Pairs:
-    """Every series around the event: those that did not change are the witnesses."""
+    """Every series around the event: those that did not change are the controls."""
     first = max(event.base + 1 - SIDE_NIGHTS, 0)
     times = grid.time[:, first : event.head + SIDE_NIGHTS].copy()
     for step in event.elsewhere:
@@ -319,7 +316,7 @@ def _new_code(grid: Grid, change: Change) -> bool:
 
 
 def _at_onset(grid: Grid, change: Change) -> Change:
-    """An unconfirmed step may have begun on a night that fell just short of being told."""
+    """An unconfirmed step may have begun on a night that fell just short of being reported."""
     while not change.confirmed and not _new_code(grid, change):
         so_far = np.log(grid.time[change.series, change.previous] / change.before)
         earlier = _moved_to(grid, change, change.previous)
@@ -354,8 +351,12 @@ def _step_events(grid: Grid, steps: list[Change]) -> Iterator[RangeChanges]:
                 continue
             staying = []
             for change in left[other]:
-                akin = (grid.backends[change.series], change.ratio > 1) in kinds
-                if akin and change.series not in taken and (joined := _joined(grid, change, night)):
+                related = (grid.backends[change.series], change.ratio > 1) in kinds
+                if (
+                    related
+                    and change.series not in taken
+                    and (joined := _joined(grid, change, night))
+                ):
                     changes.append(joined)
                     taken.add(change.series)
                 else:

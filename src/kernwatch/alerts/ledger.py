@@ -1,4 +1,4 @@
-"""Carries a line's alerts from one update to the next, so that their ids and links last."""
+"""Carries a line's alerts from one update to the next, so that tsuccessor ids and links last."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -7,21 +7,16 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.alerts.finding import Candidate, Window, candidates, to_alert
-from kernwatch.alerts.recovery import recovery, stirring, tolerance
+from kernwatch.alerts.recovery import may_have_recovered, recovery, tolerance
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.cause import UNCONFIRMED
 from kernwatch.analysis.detect import Detection
-from kernwatch.analysis.grid import fit_grid, muted
+from kernwatch.analysis.grid import SERIES, fit_grid, muted
 from kernwatch.formats.sdpa_rename import variant_in_alert_id
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.kernel import digest
 
-# Which of the alerts that were worked out afresh are old ones, and so keep their ids.
-
-
 SAME_EVENT = 3
 """By how many nights an alert's range may move and still be the same alert."""
-SERIES = ["problem", "backend", "variant", "clock"]
 # No noise blurs these.
 EXACT = ("broken", "worse")
 
@@ -40,10 +35,10 @@ class Entry:
 
 
 def overlap(new: Entry, old: Entry) -> int:
-    """How many kernels two alerts share, if they tell of the same move at about the same time."""
+    """How many kernels two alerts share, if they report the same move at about the same time."""
     if new.verdict != old.verdict or new.span is None or old.span is None:
         return 0
-    # A slowdown soon after a bad night that has closed is news.
+    # A slowdown soon after a bad night that has closed is a new alert.
     passed = old.alert.state == "recovered" and not old.alert.confirmed
     near = 0 if passed or new.verdict in EXACT else SAME_EVENT
     if new.span[0] - near >= old.span[1] or old.span[0] - near >= new.span[1]:
@@ -54,16 +49,18 @@ def overlap(new: Entry, old: Entry) -> int:
 def give_ids(fresh: list[Entry], earlier: list[Entry], taken: set[str]) -> None:
     """Each old id goes to the new alert that is most like its owner. The rest get new ids."""
     claims = sorted(_claims(fresh, earlier))
-    heirs: dict[int, Entry] = {}
+    successors: dict[int, Entry] = {}
     for *_, i, j in claims:
         new, old = fresh[i], earlier[j].alert
-        if not new.alert.id and j not in heirs:
-            heirs[j] = new
+        if not new.alert.id and j not in successors:
+            successors[j] = new
             new.alert = replace(new.alert, id=old.id, split_from=old.split_from)
     for *_, shared, _, i, j in claims:
         new = fresh[i]
-        # A second step of the same kernels is news, and must not inherit the first one's triage.
-        again = j in heirs and len(np.intersect1d(heirs[j].kernels.index, new.kernels.index))
+        # A second step of the same kernels is new, and must not inherit the first one's triage.
+        again = j in successors and len(
+            np.intersect1d(successors[j].kernels.index, new.kernels.index)
+        )
         if not (new.alert.id or new.alert.split_from or again) and -2 * shared > len(new.kernels):
             new.alert = replace(new.alert, split_from=earlier[j].alert.id)
     for entry in (entry for entry in fresh if not entry.alert.id):
@@ -81,28 +78,25 @@ def _claims(fresh: list[Entry], earlier: list[Entry]) -> Iterator[tuple[int, ...
     """Which new alert `i` may have the id of which old one `j`. The better claims sort first."""
     shares = {old.alert.id: [overlap(new, old) for new in fresh] for old in earlier}
     for j, old in enumerate(earlier):
-        heir, own = old.alert.merged_into, shares[old.alert.id]
-        parted = np.count_nonzero(shares.get(heir or "", [])) > 1
+        successor, own = old.alert.merged_into, shares[old.alert.id]
+        parted = np.count_nonzero(shares.get(successor or "", [])) > 1
         for i, shared in enumerate(own):
             distance = _distance(fresh[i], old)
-            # A merged id leads to its heir, and must not pass to another event on a night nearby.
-            if shared and not (heir and distance):
+            # A merged id leads to its successor, and must not pass to an event on a night nearby.
+            if shared and not (successor and distance):
                 # Where a merged alert falls apart again, each part has its own id back.
                 back = parted and shared == len(old.kernels) == len(fresh[i].kernels)
                 minor = 2 * shared < max(own)
-                yield not back, bool(heir), minor, distance > 0, -shared, distance, i, j
+                yield not back, bool(successor), minor, distance > 0, -shared, distance, i, j
 
 
 def _distance(new: Entry, old: Entry) -> int:
     return abs(new.span[1] - old.span[1]) if new.span and old.span else 0
 
 
-__all__ = ["Ledger", "Window", "revise"]
-
-
 @dataclass(frozen=True)
 class Ledger:
-    """Alerts, and their kernels as rows of the `alert_kernels` table."""
+    """Alerts, and tsuccessor kernels as rows of the `alert_kernels` table."""
 
     alerts: list[Alert]
     kernels: pd.DataFrame
@@ -123,15 +117,15 @@ def revise(
 ) -> Ledger:
     """The line's alerts, with those of the window's unsettled part worked out afresh.
 
-    `hidden` gives for each hidden run the one that now stands in its place, if any.
+    `hidden` gives for each hidden run the one that takes its place, if any.
     """
     hidden = hidden or {}
     grid, smallest = window.grid, float(np.log1p(settings.min_change))
     detection = fit_grid(grid, settings)
     kernels = _by_series(old.kernels, window)
-    resting = _resting(old.alerts, kernels, window, detection, smallest, hidden)
-    awake = [alert for alert in old.alerts if alert.id not in resting]
-    known = list(_entries(awake, kernels[~kernels["alert"].isin(resting)], window, hidden))
+    unaffected = _unaffected(old.alerts, kernels, window, detection, smallest, hidden)
+    to_recheck = [alert for alert in old.alerts if alert.id not in unaffected]
+    known = list(_entries(to_recheck, kernels[~kernels["alert"].isin(unaffected)], window, hidden))
     settled = [entry for entry in known if entry.alert.run in window.settled_runs]
     earlier = [entry for entry in known if entry.alert.run not in window.settled_runs]
     for entry in settled:
@@ -157,7 +151,7 @@ def revise(
     gone = [entry for entry in earlier if entry.alert.id not in alive]
     for entry in gone:
         entry.alert = _withdrawn(entry, fresh, window, settings, hidden)
-    return _ledger([*settled, *gone], fresh, old, resting, window)
+    return _ledger([*settled, *gone], fresh, old, unaffected, window)
 
 
 def _by_series(kernels: pd.DataFrame, window: Window) -> pd.DataFrame:
@@ -167,7 +161,7 @@ def _by_series(kernels: pd.DataFrame, window: Window) -> pd.DataFrame:
     return kernels.set_axis(series.get_indexer(pd.MultiIndex.from_frame(keys)))
 
 
-def _resting(
+def _unaffected(
     alerts: list[Alert],
     kernels: pd.DataFrame,
     window: Window,
@@ -179,11 +173,11 @@ def _resting(
     before = window.settled_runs.difference(window.grid.point_of_run)
     old = {alert.id for alert in alerts if alert.run in before}
     later = {alert.id for alert in alerts if hidden.get(alert.run, alert.run) in window.later_runs}
-    # Their return is still being revised.
+    # Tsuccessor return is still being revised.
     old -= {alert.undoes for alert in alerts if alert.run not in window.settled_runs}
     rows = kernels[kernels["alert"].isin(old & {a.id for a in alerts if a.state == "open"})]
-    stirs = stirring(window.grid, detection, rows, smallest)
-    return later | old.difference(rows.loc[stirs, "alert"].unique())
+    marked = may_have_recovered(window.grid, detection, rows, smallest)
+    return later | old.difference(rows.loc[marked, "alert"].unique())
 
 
 def _entries(
@@ -264,10 +258,14 @@ def _withdrawn(
 ) -> Alert:
     """An alert that the data no longer shows. It stays, so that its link still says so."""
     alert, rows = old.alert, old.kernels.index.to_numpy()
-    heir = max(fresh, key=lambda new: overlap(new, old), default=None)
+    successor = max(fresh, key=lambda new: overlap(new, old), default=None)
     lost_a_run = alert.run in hidden or alert.base_run in hidden
-    if heir and overlap(heir, old) and not (lost_a_run and heir.alert.kind != alert.kind):
-        return replace(alert, merged_into=heir.alert.id)
+    if (
+        successor
+        and overlap(successor, old)
+        and not (lost_a_run and successor.alert.kind != alert.kind)
+    ):
+        return replace(alert, merged_into=successor.alert.id)
     if alert.state == "recovered" and not alert.merged_into:
         return alert
     cause = alert.cause
@@ -278,29 +276,28 @@ def _withdrawn(
     elif (rows >= 0).all() and muted(window.grid, settings)[rows].all():
         why = "Closed: its kernels are muted."
     else:
-        why = "Closed: later runs do not bear it out."
+        why = "Closed: later runs did not reproduce it."
         cause = cause if old.verdict in EXACT or cause == "machine" else "noise"
-    evidence = [why, *(line for line in alert.evidence if line != UNCONFIRMED)]
     return replace(
         alert,
         state="recovered",
         confirmed=False,
         cause=cause,
-        evidence=evidence,
+        evidence=[why, *alert.evidence],
         blames_commits=False,
         merged_into=None,
     )
 
 
 def _ledger(
-    kept: list[Entry], fresh: list[Entry], old: Ledger, resting: set[str], window: Window
+    kept: list[Entry], fresh: list[Entry], old: Ledger, unaffected: set[str], window: Window
 ) -> Ledger:
-    """The old alerts that remain keep their order, and the fresh ones follow."""
+    """The old alerts that remain keep tsuccessor order, and the fresh ones follow."""
     revised = {entry.alert.id: entry.alert for entry in kept}
-    alerts = [revised.get(a.id, a) for a in old.alerts if a.id in resting or a.id in revised]
+    alerts = [revised.get(a.id, a) for a in old.alerts if a.id in unaffected or a.id in revised]
     alerts += [entry.alert for entry in fresh]
     frames = [Ledger([], entry.kernels.assign(alert=entry.alert.id)) for entry in (*kept, *fresh)]
-    kernels = Ledger.joined([old.only(resting), *frames]).kernels
+    kernels = Ledger.joined([old.only(unaffected), *frames]).kernels
     return Ledger([_with_full_shas(alert, window.commit_of_run) for alert in alerts], kernels)
 
 

@@ -1,182 +1,45 @@
 """Alerts, always up to date with everything stored, and their triage."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.update import current_alerts, update_alerts
-from kernwatch.alerts.wording import outcome
-from kernwatch.analysis.cause import MACHINE_TITLE, NO_HASH, UNCONFIRMED
-from kernwatch.errors import InputError, unknown
-from kernwatch.history.compare import row_records
-from kernwatch.history.lines import main_branches
-from kernwatch.history.results import select_rows
-from kernwatch.history.runs import Scope, list_runs
+from kernwatch.alerts.stale import filled_gap
+from kernwatch.alerts.stale import stale_alerts as stale_alerts
+from kernwatch.alerts.update import current_alerts
+from kernwatch.alerts.update import update_alerts as update_alerts
+from kernwatch.alerts.wording import UNCONFIRMED, outcome, title_with_cause
+from kernwatch.analysis.cause import suspects_of
+from kernwatch.analysis.differences import with_own_tools
+from kernwatch.analysis.grid import SERIES
+from kernwatch.analysis.pairs import Pairs
+from kernwatch.errors import InputError, NotFoundError, unknown
+from kernwatch.history.lines import list_lines, load_sides, main_branches
+from kernwatch.history.results import require_known_names, select_rows, with_records
+from kernwatch.history.runs import Scope, in_scope, list_runs
+from kernwatch.history.series import Series, problem_series
 from kernwatch.model.alert import (
     ACTIVE_STATES,
     KINDS,
     TRIAGE_STATES,
     Alert,
-    AlertSettings,
     Confirmation,
     Triage,
 )
-from kernwatch.model.kernel import digest
-from kernwatch.model.metric import format_duration
-from kernwatch.model.run import iso, now
+from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
-from kernwatch.report.links import build_command, page_url, reproduce_command
 from kernwatch.settings import Settings, load_settings
 from kernwatch.store import events
 from kernwatch.store.database import Store
-from kernwatch.store.events import read_confirmations, read_hidden_names
-
-
-def with_confirmations(alert: Alert, tries: Sequence[Confirmation], last_run_key: int) -> Alert:
-    """The newest try that settled anything stands. `last_run_key` is of the alert's branch."""
-    # Clearing two binaries says nothing of another two, should the alert's range have moved.
-    tries = [one for one in tries if one.cause == "code" or one.run == alert.run]
-    if not tries:
-        return alert
-    found = next((one for one in reversed(tries) if one.cause != "unknown"), tries[-1])
-    told = [f"Run again at {found.time[:16].replace('T', ' ')} UTC: {outcome(found.cause)}."]
-    told += found.evidence
-    if found.cause == "unknown":
-        return replace(alert, evidence=[*alert.evidence, *told])
-    lasts = alert.state == "open" and alert.confirmed and last_run_key > found.last_run_key
-    if found.cause == "noise" and lasts:
-        return replace(alert, evidence=[*alert.evidence, *told, "Later runs show the move again."])
-    kept = [line for line in alert.evidence if line not in (UNCONFIRMED, NO_HASH)]
-    title = alert.title.removeprefix(MACHINE_TITLE)
-    moved = "regression" if (alert.ratio or 1) > 1 else "improvement"
-    return replace(
-        alert,
-        kind="machine" if found.cause == "machine" else moved,
-        title=MACHINE_TITLE + title if found.cause == "machine" else title,
-        state="recovered" if found.cause == "noise" else alert.state,
-        confirmed=found.cause != "noise",
-        cause=found.cause,
-        evidence=[*told, *kept],
-        blames_commits=found.cause == "code" and (alert.blames_commits or _only_commits(alert)),
-    )
-
-
-def _only_commits(alert: Alert) -> bool:
-    """Whether nothing but the project's commits can have changed the code."""
-    harmless = (alert.project.lower(), "driver ", "the card")
-    own = all(part.lower().startswith(harmless) for part in alert.changed)
-    return own and alert.base_commit != alert.commit
-
-
-# Alerts for a collector that has gone quiet. They depend on the clock, so they are not stored.
-
-
-MIN_DAYS = 5
-"""On how many days a device must have had results before it is taken to have a schedule."""
-_RECENT = 20
-
-
-def stale_alerts(runs: pd.DataFrame, now: datetime, settings: AlertSettings) -> Iterator[Alert]:
-    """One for each silence on a main branch. Those that a later run ended are `recovered`."""
-    for _, own in _signs_of_life(runs).groupby(["project", "device"]):
-        days = own[~own["at"].dt.floor("D").duplicated(keep="last")]
-        seconds = days["at"].diff().dt.total_seconds().rolling(_RECENT, min_periods=MIN_DAYS - 1)
-        # A schedule that rests at weekends is not overdue on Sunday.
-        limits = (1.5 * seconds.quantile(0.85, interpolation="lower")).clip(lower=36 * 3600)
-        if settings.overdue_hours:
-            limits[:] = settings.overdue_hours * 3600
-        ends = days["at"].shift(-1)
-        silences = (ends.fillna(now) - days["at"]).dt.total_seconds()
-        for index in days.index[silences > limits]:
-            silence = timedelta(seconds=silences[index])
-            yield _alert(days.loc[index], silence, limits[index], pd.notna(ends[index]))
-
-
-def filled_silence(runs: pd.DataFrame, alert_id: str) -> Alert | None:
-    """For an id that is no longer listed, since runs that arrived late have filled its gap."""
-    runs = _signs_of_life(runs)
-    ids = map(_id, runs["project"], runs["device"], runs["run"])
-    found = runs.loc[[name == alert_id.strip().lower() for name in ids]]
-    if found.empty:
-        return None
-    last = found.iloc[0]
-    title = f"The results from {last['device']} are no longer overdue"
-    why = (
-        f"Closed: none had arrived after the run of {last['at']:%Y-%m-%d %H:%M} UTC, but runs "
-        "that were stored later have filled the gap."
-    )
-    return _after(last, "recovered", title, why)
-
-
-def _signs_of_life(runs: pd.DataFrame) -> pd.DataFrame:
-    runs = main_branches(runs[(runs["ok"] > 0) | (runs["kind"] == "built")])
-    # A backfill measures old commits today; an import brings old measurements today.
-    runs = runs.assign(at=runs["date"].where(runs["kind"] == "imported", runs["started"]))
-    return runs.sort_values(["at", "run_key"])
-
-
-def _id(project: str, device: str, run: str) -> str:
-    return digest("stale", project, device, run)[:10]
-
-
-def _alert(last: pd.Series, silence: timedelta, limit: float, ended: bool) -> Alert:
-    title = f"No results from {last['device']} for {format_duration(silence.total_seconds())}"
-    why = (
-        f"Its last run with results was at {last['at']:%Y-%m-%d %H:%M} UTC, and the next was "
-        f"due within {format_duration(limit)}. Check the collector's schedule and its log."
-    )
-    return _after(last, "recovered" if ended else "open", title, why)
-
-
-def _after(last: pd.Series, state: str, title: str, evidence: str) -> Alert:
-    return Alert(
-        id=_id(last["project"], last["device"], last["run"]),
-        kind="stale",
-        state=state,
-        confirmed=True,
-        cause="unknown",
-        title=title,
-        evidence=[evidence],
-        project=last["project"],
-        branch=last["branch"],
-        device=last["device"],
-        base_commit=last["commit"],
-        commit=last["commit"],
-        base_run=last["run"],
-        run=last["run"],
-        date=iso(last["at"].to_pydatetime().replace(tzinfo=UTC, microsecond=0)),
-    )
-
-
-__all__ = [
-    "alert_kernels",
-    "alert_records",
-    "alert_url",
-    "follow_ups",
-    "get_alert",
-    "list_alerts",
-    "outcome",
-    "reproduce_alert",
-    "selected_kernels",
-    "set_triage",
-    "triage_history",
-    "triage_records",
-    "update_alerts",
-]
 
 MAX_NOTE = 10_000
 MAX_LINK = 2_000
-_HIDDEN = "Closed: a run that it rests on is hidden."
-_JSON_KEYS = (
-    *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
-    *("project", "branch", "device", "date", "time_lost_us", "changed", "evidence", "explanation"),
-)
 
 
 def list_alerts(
@@ -193,39 +56,42 @@ def list_alerts(
 
     Unless `scope` names a branch, these are the alerts of each project's main branch.
     """
-    runs = list_runs(store, scope)
+    all_runs = list_runs(store, Scope())
+    runs = in_scope(all_runs, scope)
     if not (scope.branch or every_branch):
         runs = main_branches(runs)
     places = set(runs[["project", "branch", "device"]].itertuples(index=False, name=None))
-    every = _with_states(store, today, settings)
+    every, hidden = _with_states(store, all_runs, settings or load_settings(), today)
     alerts = [
         alert
         for alert in every.values()
         if (alert.project, alert.branch, alert.device) in places
         and (include_closed or alert.state in ACTIVE_STATES)
         and not alert.merged_into
-        and _HIDDEN not in alert.evidence
+        and alert.id not in hidden
         and (alert.undoes not in every or every[alert.undoes].state == "accepted")
     ]
     if selection and selection != Selection():
-        selected = set(
-            select_rows(alert_kernels(store, alerts, settings=settings), selection)["alert"]
-        )
+        with store.read() as connection:
+            require_known_names(connection, selection)
+        kernels = current_alerts(store, settings=settings).kernels
+        selected = set(select_rows(kernels, selection)["alert"])
         alerts = [alert for alert in alerts if alert.id in selected or alert.kind == "stale"]
     return sorted(alerts, key=_rank)
 
 
 def get_alert(store: Store, alert_id: str, *, settings: Settings | None = None) -> Alert:
-    """By its id or a unique start of it. The id of an alert that was merged gives its heir."""
-    every, wanted = _with_states(store, None, settings), alert_id.strip().lower()
+    """By its id or a unique start of it. A merged alert's id gives the alert that it joined."""
+    runs, wanted = list_runs(store, Scope()), alert_id.strip().lower()
+    every, _ = _with_states(store, runs, settings or load_settings())
     matches = [name for name in every if wanted and name.startswith(wanted)]
     if len(matches) > 1:
         listing = ", ".join(sorted(matches)[:12])
         raise InputError(f"{alert_id} fits several alerts: {listing}. Give more of the id.")
     if not matches:
-        if silence := filled_silence(list_runs(store, Scope()), alert_id):
-            return silence
-        raise unknown("alert", alert_id, every)
+        if gap := filled_gap(runs, alert_id):
+            return gap
+        raise unknown("alert", alert_id, every, error=NotFoundError)
     alert = every[matches[0]]
     while alert.merged_into:
         alert = every[alert.merged_into]
@@ -237,79 +103,35 @@ def alert_kernels(
 ) -> pd.DataFrame:
     """The kernels of these alerts, the most time lost first.
 
-    The columns are `alert` (its id), `recovered`, problem, op, dtype, tags and `compare.ROW_KEYS`.
+    The columns are `alert` (its id), `recovered`, problem, record, op, dtype, tags, and the keys of
+    a comparison's rows in JSON.
     `base_us` and `head_us` are the levels on the two sides.
     """
     rows = current_alerts(store, settings=settings).kernels
     causes = {alert.id: alert.cause for alert in alerts}
     rows = rows[rows["alert"].isin(causes)].reset_index(drop=True)
-    return rows.assign(cause=rows["alert"].map(causes))
+    with store.read() as connection:
+        return with_records(connection, rows.assign(cause=rows["alert"].map(causes)))
+
+
+def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settings) -> list[Series]:
+    """A problem's series, with the steps of their alerts, closed ones too."""
+    alerts = list_alerts(store, scope, settings=settings, include_closed=True)
+    kernels = current_alerts(store, settings=settings).kernels
+    return problem_series(store, scope, problem, alerts, kernels, settings.alerts)
 
 
 def selected_kernels(
     store: Store, alert: Alert, selection: Selection, *, settings: Settings | None = None
 ) -> pd.DataFrame:
     """At least one."""
+    with store.read() as connection:
+        require_known_names(connection, selection)
     rows = select_rows(alert_kernels(store, [alert], settings=settings), selection)
     if rows.empty:
         where = " in this selection" * (selection != Selection())
         raise InputError(f"The alert {alert.id} has no kernel{where}.")
     return rows
-
-
-def alert_url(alert: Alert, *, settings: Settings | None = None) -> str:
-    return page_url("alerts", {"id": alert.id}, settings=settings)
-
-
-def reproduce_alert(kernels: pd.DataFrame) -> str | None:
-    """The command that runs the worst of an alert's kernels again."""
-    if kernels.empty:
-        return None
-    row = kernels.iloc[0]
-    # A run that only builds has its target as its device.
-    if pd.isna(row.clock) and re.fullmatch(r"cpu|gfx\w+|sm_\d+", row.device):
-        return build_command(row.problem, row.backend, row.variant, row.device)
-    return reproduce_command(row.problem, row.backend, row.variant, on_cpu=row.on_cpu)
-
-
-def follow_ups(store: Store, alert: Alert, *, settings: Settings | None = None) -> dict[str, str]:
-    """The commands that take an alert further, each under what it does."""
-    runs = list_runs(store, Scope())
-    if alert.kind == "stale" or (runs.loc[runs["run"] == alert.run, "kind"] == "imported").any():
-        return {}
-    commands = {}
-    if alert.ratio:
-        commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
-    if alert.blames_commits:
-        worse = alert_kernels(store, [alert], settings=settings)["worse_code"].dropna()
-        statistic = f" --codegen {worse.iloc[0]}" if len(worse) else ""
-        commands["To find its commit"] = f"kernwatch bisect --alert {alert.id}{statistic}"
-    if alert.cause == "code":
-        commands["To report it"] = f"kernwatch diff {alert.id} --bundle {alert.id}.zip"
-    return commands
-
-
-def alert_records(
-    store: Store, alerts: list[Alert], *, settings: Settings | None = None
-) -> list[dict[str, Any]]:
-    """The JSON of `kernwatch alerts`."""
-    rows = alert_kernels(store, alerts, settings=settings)
-    by_alert = dict(list(rows.groupby("alert", sort=False)))
-    decisions = {decision.alert: decision for decision in triage_history(store)}
-    records = []
-    for alert in alerts:
-        kernels, decision = by_alert.get(alert.id, rows[:0]), decisions.get(alert.id)
-        records.append(
-            {key: getattr(alert, key) for key in _JSON_KEYS}
-            | {
-                "url": alert_url(alert, settings=settings),
-                "reproduce": reproduce_alert(kernels),
-                "note": decision and (decision.note or None),
-                "link": decision and (decision.link or None),
-                "kernels": row_records(kernels, "recovered"),
-            }
-        )
-    return records
 
 
 def set_triage(
@@ -354,36 +176,88 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
 
 
 def _with_states(
-    store: Store, today: datetime | None, settings: Settings | None
-) -> dict[str, Alert]:
-    """Every alert by its id, with its confirmations and its triage applied."""
-    runs = list_runs(store, Scope())
-    found = _as_they_stand(store, current_alerts(store, settings=settings).alerts, runs)
+    store: Store, runs: pd.DataFrame, settings: Settings, today: datetime | None = None
+) -> tuple[dict[str, Alert], set[str]]:
+    """Every alert by its id, with confirmations and triage applied; and those with a hidden run."""
+    ledger, tries = current_alerts(store, settings=settings), defaultdict(list)
+    with store.read() as connection:
+        hidden_runs = events.read_hidden_names(connection)
+        decided = {decision.alert: decision.state for decision in events.read_triage(connection)}
+        for confirmation in events.read_confirmations(connection):
+            tries[confirmation.alert].append(confirmation)
+    hidden = {a.id for a in ledger.alerts if a.run in hidden_runs or a.base_run in hidden_runs}
+    newest = runs.groupby(["project", "branch", "device"])["run_key"].max().to_dict()
+    found = []
+    for stored in ledger.alerts:
+        if stored.id in hidden:
+            evidence = ["Closed: one of its runs is hidden.", *stored.evidence]
+            found.append(
+                replace(stored, state="recovered", blames_commits=False, evidence=evidence)
+            )
+            continue
+        last_run_key = newest.get((stored.project, stored.branch, stored.device), 0)
+        alert = _with_confirmations(stored, tries[stored.id], last_run_key)
+        if alert.cause == "code" != stored.cause and not alert.blames_commits:
+            worst = ledger.only({alert.id}).kernels.iloc[0]
+            alert = replace(
+                alert, blames_commits=_only_commits(store, runs, alert, worst, settings)
+            )
+        if alert.state == "open":
+            evidence = alert.evidence + [UNCONFIRMED] * (not alert.confirmed)
+            alert = replace(
+                alert, title=title_with_cause(alert.title, alert.cause), evidence=evidence
+            )
+        found.append(alert)
     moment = (today or datetime.now(UTC)).astimezone(UTC).replace(tzinfo=None)
-    stale = stale_alerts(runs, moment, (settings or load_settings()).alerts)
-    decided = {decision.alert: decision.state for decision in triage_history(store)}
     alerts = {}
-    for alert in (*found, *stale):
+    for alert in (*found, *stale_alerts(runs, moment, settings.alerts)):
         state = decided.get(alert.id) or decided.get(alert.split_from or "", "open")
         closed_itself = alert.state == "recovered" and state in ACTIVE_STATES
         alerts[alert.id] = alert if closed_itself else replace(alert, state=state)
-    return alerts
+    return alerts, hidden
 
 
-def _as_they_stand(store: Store, alerts: list[Alert], runs: pd.DataFrame) -> list[Alert]:
-    """With their confirmations, or closed where a run of theirs is hidden."""
-    tries = defaultdict(list)
-    with store.read() as connection:
-        hidden = read_hidden_names(connection)
-        for confirmation in read_confirmations(connection):
-            tries[confirmation.alert].append(confirmation)
-    newest = runs.groupby(["project", "branch", "device"])["run_key"].max().to_dict()
-    return [
-        replace(a, state="recovered", blames_commits=False, evidence=[_HIDDEN, *a.evidence])
-        if a.run in hidden or a.base_run in hidden
-        else with_confirmations(a, tries[a.id], newest.get((a.project, a.branch, a.device), 0))
-        for a in alerts
-    ]
+def _with_confirmations(alert: Alert, tries: Sequence[Confirmation], last_run_key: int) -> Alert:
+    """The newest try that found a cause counts. `last_run_key` is of the alert's branch."""
+    # Clearing two binaries says nothing of another two, should the alert's range have moved.
+    tries = [one for one in tries if one.cause == "code" or one.run == alert.run]
+    if not tries:
+        return alert
+    found = next((one for one in reversed(tries) if one.cause != "unknown"), tries[-1])
+    again = [f"Run again at {found.time[:16].replace('T', ' ')} UTC: {outcome(found.cause)}."]
+    again += found.evidence
+    if found.cause == "unknown":
+        return replace(alert, evidence=[*alert.evidence, *again])
+    lasts = alert.state == "open" and alert.confirmed and last_run_key > found.last_run_key
+    if found.cause == "noise" and lasts:
+        return replace(alert, evidence=[*alert.evidence, *again, "Later runs show the move again."])
+    moved = "regression" if (alert.ratio or 1) > 1 else "improvement"
+    return replace(
+        alert,
+        kind="machine" if found.cause == "machine" else moved,
+        state="recovered" if found.cause == "noise" else alert.state,
+        confirmed=found.cause != "noise",
+        cause=found.cause,
+        evidence=[*again, *alert.evidence],
+        blames_commits=found.cause == "code" and alert.blames_commits,
+    )
+
+
+def _only_commits(
+    store: Store, runs: pd.DataFrame, alert: Alert, kernel: pd.Series, settings: Settings
+) -> bool:
+    """Whether nothing but the project's commits can have changed the code.
+
+    An alert keeps its differences only as words, so they are read again for its worst kernel.
+    """
+    if alert.base_commit == alert.commit or not alert.changed:
+        return alert.base_commit != alert.commit
+    line = next((own.runs for own in list_lines(store, runs) if own.key == alert.line), runs[:0])
+    sides = (line[line["commit"] == commit] for commit in (alert.base_commit, alert.commit))
+    grid = with_own_tools(load_sides(store, *sides, problem=kernel["problem"]), settings.alerts)
+    rows = np.flatnonzero((grid.kernels[SERIES] == kernel[SERIES]).all(axis=1))
+    differences = Pairs.between(grid, 0, 1).differences(rows) if len(rows) else []
+    return len(differences) >= len(alert.changed) and not suspects_of(differences, "code")
 
 
 def _rank(alert: Alert) -> tuple[bool, int, float, int, str]:
@@ -394,10 +268,10 @@ def _rank(alert: Alert) -> tuple[bool, int, float, int, str]:
 def _require_web_address(link: str) -> None:
     try:
         parts = urlsplit(link)
-        sound = parts.scheme in ("http", "https") and bool(parts.netloc)
+        is_web = parts.scheme in ("http", "https") and bool(parts.netloc)
     except ValueError:
-        sound = False
-    if not sound or len(link) > MAX_LINK or " " in link or not link.isprintable():
+        is_web = False
+    if not is_web or len(link) > MAX_LINK or " " in link or not link.isprintable():
         raise InputError(
             f"{link[:80]!r} is not a link. Give an http or https address of at most "
             f"{MAX_LINK:,} characters, or put the text in the note."

@@ -12,9 +12,6 @@ from kernwatch.analysis.codegen import Stats, fault_of
 from kernwatch.analysis.detect import Detection
 from kernwatch.analysis.grid import BUILT, OK, Grid
 
-# Whether the kernels of an alert have come back to where they were before it.
-
-
 REMAINS = 1 / 3
 """A kernel is back once no more than this share of its move remains, and no more than noise."""
 NOT_YET = 1 << 30
@@ -96,13 +93,13 @@ def recovery(
     return Recovery(back_at, back, bool(closed), pick(carried, works.argmax(axis=1)))
 
 
-# The old alerts that the latest nights cannot change. Years of them must not slow each night.
+def may_have_recovered(
+    grid: Grid, detection: Detection, kernels: pd.DataFrame, smallest: float
+) -> Array:
+    """Whether each row may have recovered; false positives are allowed.
 
-
-def stirring(grid: Grid, detection: Detection, kernels: pd.DataFrame, smallest: float) -> Array:
-    """Whether `recovery` may find news of each row, erring towards yes.
-
-    `kernels` are the rows of open alerts from before the grid, indexed by series.
+    `kernels` are the rows of open alerts from before the grid, indexed by series. Years of them
+    must not slow each night.
     """
     rows, recovered = kernels.index.to_numpy(), kernels["recovered"].to_numpy(bool)
     if not len(grid.kernels):

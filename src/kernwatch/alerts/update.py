@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernwatch.alerts.ledger import Ledger, Window, revise
+from kernwatch.alerts.finding import Window
+from kernwatch.alerts.ledger import Ledger, revise
+from kernwatch.analysis.differences import with_own_tools
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import JobError
 from kernwatch.history.lines import Line, list_lines, load_grid
@@ -23,7 +25,7 @@ from kernwatch.store.events import read_hidden_runs
 from kernwatch.store.queries import read_names
 
 # Raise this when the rules change, so that stored alerts are worked out again.
-RULES = 2
+RULES = 3
 REVISED_NIGHTS = 60
 """New results may revise the alerts of this many nights before them."""
 CONTEXT_NIGHTS = 40
@@ -57,11 +59,17 @@ def current_alerts(store: Store, *, settings: Settings | None = None) -> Ledger:
 
 def _update(store: Store, settings: AlertSettings) -> Ledger:
     with store.read() as connection:
-        covered, ledger = stored.read_covers(connection), stored.read_ledger(connection)
+        covered, ledger = stored.read_covers(connection), Ledger(*stored.read_alerts(connection))
         hidden = read_hidden_runs(connection)
         has_plugins = not set(read_names(connection, "backend")) <= set(BUILT_IN)
     # Only their alerts can have been worked out from hashes that prove nothing.
-    rules = digest(RULES, settings.min_change, settings.mute, *["proven hashes"] * has_plugins)
+    rules = digest(
+        RULES,
+        settings.min_change,
+        settings.mute,
+        settings.own_tools,
+        *["proven hashes"] * has_plugins,
+    )
     revised, covers = {}, {}
     for line in list_lines(store, list_runs(store, Scope())):
         marks = line.runs[["run_key", "kernels", "commit"]].itertuples(index=False)
@@ -69,9 +77,9 @@ def _update(store: Store, settings: AlertSettings) -> Ledger:
         if covered.get(line.key) != cover:
             first = _first_difference(covered.get(line.key), cover)
             own = ledger.only({alert.id for alert in ledger.alerts if alert.line == line.key})
-            stand_ins = _stand_ins(line, hidden)
-            for window in _windows(store, line, first):
-                own = revise(own, window, settings, stand_ins)
+            replacements = _replacements(line, hidden)
+            for window in _windows(store, line, first, settings):
+                own = revise(own, window, settings, replacements)
                 del window  # Before the next is loaded.
             revised[line.key], covers[line.key] = own, cover
     if not revised:
@@ -80,7 +88,8 @@ def _update(store: Store, settings: AlertSettings) -> Ledger:
         # A store that cannot be written still gets its answer; only the work is not saved.
         with suppress(JobError), store.write() as connection:
             if stored.read_covers(connection) == covered:
-                stored.write_lines(connection, revised, covers)
+                for key, own in revised.items():
+                    stored.write_line(connection, key, own.alerts, own.kernels, covers[key])
     untouched = ledger.only({alert.id for alert in ledger.alerts if alert.line not in revised})
     return Ledger.joined([untouched, *revised.values()])
 
@@ -92,7 +101,7 @@ def _first_difference(old: Cover | None, new: Cover) -> int:
     return min([*same, False].index(False), len(new.runs) - 1)
 
 
-def _stand_ins(line: Line, hidden: pd.DataFrame) -> dict[str, str]:
+def _replacements(line: Line, hidden: pd.DataFrame) -> dict[str, str]:
     """For each hidden run, the line's first from its night on; else the empty name."""
     runs, names = line.runs, {}
     for run, position, date in hidden[["run", "position", "date"]].itertuples(index=False):
@@ -101,7 +110,7 @@ def _stand_ins(line: Line, hidden: pd.DataFrame) -> dict[str, str]:
     return names
 
 
-def _windows(store: Store, line: Line, first_new: int) -> Iterator[Window]:
+def _windows(store: Store, line: Line, first_new: int, settings: AlertSettings) -> Iterator[Window]:
     """One, unless years are new, as after an import: those go in stretches, which bounds memory."""
     runs: pd.DataFrame = line.runs
     night = runs.groupby(["position", runs["date"].dt.floor("D")]).ngroup()
@@ -112,8 +121,9 @@ def _windows(store: Store, line: Line, first_new: int) -> Iterator[Window]:
         start, stop = first - REVISED_NIGHTS, max(fitting, first + REVISED_NIGHTS)
         # A change near the end of a stretch is left to the next, which sees what follows it.
         judged = stop - REVISED_NIGHTS // 2 if stop < nights else nights
+        read = runs[night.between(start - CONTEXT_NIGHTS, stop - 1)]
         yield Window(
-            grid=load_grid(store, runs[night.between(start - CONTEXT_NIGHTS, stop - 1)]),
+            grid=with_own_tools(load_grid(store, read), settings),
             settled_runs=frozenset(runs.loc[night < start, "run"]),
             later_runs=frozenset(runs.loc[night >= judged, "run"]),
             commit_of_run=dict(zip(runs["run"], runs["commit"], strict=True)),

@@ -1,5 +1,48 @@
-"""Titles and evidence. Alerts are stored with their sentences, so these are below `report`."""
+"""Titles and evidence. Alerts are stored with their sentences, so these are below `report`.
 
+Nothing may read them back: tests/alerts/test_facts.py rewords them all.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernwatch.analysis.cause import ChangeGroup, is_excused
+from kernwatch.analysis.codegen import explain_group
+from kernwatch.analysis.differences import Difference
+from kernwatch.analysis.machine import MachineEvidence
+from kernwatch.analysis.traits import Condition, Subject
+from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
+from kernwatch.ops import op_words
+
+UNCONFIRMED = "Unconfirmed: waiting for more runs."
+_MAX_DIFFERENCES = 6
+_FAR_BEYOND = np.log(2)
+_BACKENDS = {
+    "iree": "IREE",
+    "triton": "Triton",
+    "wave": "Wave",
+    "rocblas": "rocBLAS",
+    "hipblaslt": "hipBLASLt",
+    "cublas": "cuBLAS",
+    "cublaslt": "cuBLASLt",
+}
+_UNVERSIONED = {"source": "the kernel's source", "flags": "the compiler flags", "card": "the card"}
+_FAILURES = {
+    "build_failed": "failed to build",
+    "run_failed": "failed to run",
+    "timeout": "timed out",
+    "wrong": "gave wrong answers",
+    "unsupported": "became unsupported",
+}
+_FAULTS = {
+    "matrix_instructions": "lost matrix instructions",
+    "spills": "gained spills",
+    "occupancy": "lost occupancy",
+}
+_RELATIONS = {"equal": "=", "at_least": "≥", "at_most": "≤", "not_multiple": "not a multiple of"}
 _OUTCOMES = {
     "code": "the code is the cause",
     "machine": "the code is not the cause; the machine is",
@@ -8,6 +51,172 @@ _OUTCOMES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class DescribedGroup(ChangeGroup):
+    title: str
+    # Sentences: what was seen, and what points to the cause.
+    evidence: list[str]
+    # Its `differences`, such as "triton 3.5 → 3.6".
+    changed: list[str]
+    # What changed in the code, where that is the cause and its statistics show it.
+    explanation: str | None
+
+
+def describe(group: ChangeGroup) -> DescribedGroup:
+    explanation = explain_group(group.code_stats)
+    changed = [_difference(part) for part in group.differences[:_MAX_DIFFERENCES]]
+    evidence = list(_observations(group))
+    if explanation:
+        evidence.insert(0 if group.ratio is None else 1, f"In the code: {explanation}.")
+    if changed:
+        evidence.append(f"What changed between the two sides: {'; '.join(changed)}.")
+    if not group.new_commit:
+        evidence.append("Both sides are runs of one commit, so no commit is to blame.")
+    elif group.suspects and not is_excused(group.cause):
+        evidence.append("So the commits may not be to blame.")
+    title = _title(group)
+    if group.suspects and group.cause != "noise":
+        title += f", after {event(group.suspects[0])}"
+    return DescribedGroup(
+        **vars(group), title=title, evidence=evidence, changed=changed, explanation=explanation
+    )
+
+
+def title_with_cause(title: str, cause: str) -> str:
+    """Not stored, since timing the binaries again may change the cause."""
+    return f"Machine: {title}" if cause == "machine" else title
+
+
+def event(difference: Difference) -> str:
+    """Such as "triton 3.5 → 3.6" or "a change of the card"."""
+    if difference.kind == "card" and difference.new:
+        return f"another card ({difference.new})"
+    return "a change of " * (difference.kind in _UNVERSIONED) + _difference(difference)
+
+
+def machine_moved(why: MachineEvidence) -> str:
+    if why.kind == "launch_overhead":
+        return (
+            f"Small kernels all take about {format_time(abs(why.overhead_us))} "
+            f"{'more' if why.overhead_us > 0 else 'less'}, whatever their size: launch overhead."
+        )
+    if why.kind == "unchanged_kernels":
+        who = f"{count_of(why.kernel_count, 'kernel')} whose code did not change are"
+    elif why.kind == "canaries":
+        who = "The canaries, fixed kernels timed in every run, are" + " at least" * why.at_least
+    else:
+        who = f"Unrelated backends moved together: {_backends(why.backends)} are"
+    return f"{who} {format_ratio(why.ratio)}."
+
+
 def outcome(cause: str) -> str:
     """What timing an alert's binaries again showed."""
     return _OUTCOMES[cause]
+
+
+def _difference(part: Difference) -> str:
+    return _UNVERSIONED.get(part.kind) or f"{part.name} {part.old} → {part.new}"
+
+
+def _title(group: ChangeGroup) -> str:
+    """Such as "Triton attention with seq_kv ≥ 8192: 31 of 34 kernels, 12.0% slower"."""
+    if added := group.overhead_us:
+        # No shape sets these kernels apart, and no one ratio describes them.
+        return (
+            f"{_backends(group.subject.backends)} launch overhead: "
+            f"{count_of(group.kernel_count, 'small kernel')}, each about "
+            f"{format_time(abs(added))} {'slower' if added > 0 else 'faster'}"
+        )
+    subject = _subject(group.subject, group.kernel_count)
+    if group.ratio is None:
+        failure = _FAILURES[group.status] if group.verdict == "broken" else "fixed"
+        return f"{subject} {_FAULTS.get(group.fault, failure)}"
+    title = f"{subject}, {format_ratio(group.ratio)}"
+    if abs(np.log(group.furthest_ratio)) - abs(np.log(group.ratio)) >= _FAR_BEYOND:
+        title += f" (up to {three_digits(max(group.furthest_ratio, 1 / group.furthest_ratio))}×)"
+    return title
+
+
+def _subject(subject: Subject, count: int) -> str:
+    backends = _backends(subject.backends)
+    if subject.kernel:
+        problem, variant = subject.kernel
+        return f"{backends} {problem}{f' ({variant})' * (variant != DEFAULT_VARIANT)}: 1 kernel"
+    what = "kernels"
+    if len(subject.backends) == 1 or len(subject.ops) == 1:
+        what = _listing(op_words(op).name for op in subject.ops)
+    if subject.conditions:
+        what += f" with {' and '.join(_condition(own, subject.ops) for own in subject.conditions)}"
+    others = f" and {count - subject.hits:,} more" * (count > subject.hits)
+    return f"{backends} {what}: {subject.hits:,} of {subject.total:,} kernels{others}"
+
+
+def _condition(condition: Condition, ops: list[str]) -> str:
+    name, relation, value = condition
+    if relation == "tagged":
+        return f"the tag {value}"
+    if isinstance(value, str):
+        return f"{value} inputs" if name == "dtype" else f"{name} {value}"
+    for op in ops:
+        if relation == "equal" and value in range(len(words := op_words(op).values.get(name, ()))):
+            return words[int(value)]
+    return f"{name} {_RELATIONS[relation]} {value:.15g}"
+
+
+def _backends(names: Iterable[str]) -> str:
+    """As their makers spell them."""
+    return _listing(_BACKENDS.get(name, name) for name in names)
+
+
+def _listing(words: Iterable[str]) -> str:
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _observations(group: ChangeGroup) -> Iterator[str]:
+    if group.ratio:
+        yield _size(group, group.ratio)
+        yield from _cause(group)
+    elif group.fault:
+        yield "Nothing was timed: this is read from the compiled code."
+    for reason, count in group.reasons.most_common(3):
+        yield f"{count_of(count, 'kernel')}: {reason.rstrip('.')}."
+    if group.verdict == "broken" and group.same_code_count == group.kernel_count:
+        yield "The compiled code is the same as when it last worked."
+
+
+def _size(group: ChangeGroup, ratio: float) -> str:
+    size, lost = f"{format_ratio(ratio)}, usual noise ±{group.noise:.1%}", group.time_lost_us
+    if group.kernel_count == 1:
+        return f"{format_time(group.base_us)} → {format_time(group.base_us + lost)}: {size}."
+    return (
+        f"The median kernel is {size}; the furthest is {format_ratio(group.furthest_ratio)}. One "
+        f"call of each takes {format_time(abs(lost))} {'more' if lost > 0 else 'less'} in all."
+    )
+
+
+def _cause(group: ChangeGroup) -> Iterator[str]:
+    count, same = group.kernel_count, group.same_code_count
+    these = "this kernel" if count == 1 else f"all {count:,} kernels"
+    moved = list(dict.fromkeys(map(machine_moved, group.machine_moved)))
+    if group.cause == "machine":
+        yield from moved
+        if same:
+            which = these if same == count else f"{same:,} of the {count:,} kernels"
+            yield f"The compiled code of {which} is the same."
+        return
+    if group.cause == "noise":
+        yield f"The compiled code of {these} is the same, and only one run shows the move."
+        return
+    if group.cause == "code":
+        yield f"The compiled code of {these} changed."
+    elif same == count:
+        yield f"The compiled code of {these} is the same, but the runtime is not."
+    else:
+        yield "There is no code hash on both sides, so these runs do not show the cause."
+    if moved:
+        yield f"The machine moved too, but that does not account for it. {moved[0]}"
+    elif (held := group.machine_held) and held.kind == "canaries":
+        yield "The canaries held still."
+    elif held:
+        yield f"{count_of(held.kernel_count, 'kernel')} whose code did not change held still."

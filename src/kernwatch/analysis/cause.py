@@ -1,55 +1,65 @@
-"""Why kernels moved, and the words for a group of them. Comparisons and alerts both ask here."""
+"""Why kernels moved, alone and in groups. Comparisons and alerts share it."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.codegen import FAULTS, explain, explain_group
-from kernwatch.analysis.grid import STATES
-from kernwatch.analysis.machine import MachineMove
-from kernwatch.analysis.pairs import FLAGS, Pairs
-from kernwatch.analysis.traits import overhead_title, size_of
+from kernwatch.analysis.codegen import Stats, explain
+from kernwatch.analysis.differences import Difference
+from kernwatch.analysis.grid import FAILED, STATES, UNSUPPORTED
+from kernwatch.analysis.machine import MachineEvidence, MachineMove
+from kernwatch.analysis.pairs import Pairs
+from kernwatch.analysis.traits import Subject
 from kernwatch.model.alert import VERDICTS
-from kernwatch.model.metric import count_of, format_ratio, format_time
 
 CARDS_DIFFER = float(np.log(1.25))
 """How far one kernel's time may differ between two cards of a model, beyond the common move."""
 EXCUSES = ("machine", "noise")
-MACHINE_TITLE = "Machine: "
-NO_HASH = "There is no code hash on both sides, so the cause is unknown."
-UNCONFIRMED = "Unconfirmed: further runs will tell."
 # What changed in a kernel's code, how it got worse, and then the statistics that it had before.
-CODE_COLUMNS = ("explanation", "worse_code", "base_codegen")
-_NOT_TIMED = "Nothing was timed: this is read from the compiled code."
-_FAILING = {
-    "build_failed": "failed to build",
-    "run_failed": "failed to run",
-    "timeout": "timed out",
-    "wrong": "gave wrong answers",
-    "unsupported": "became unsupported",
-}
+_CODE_COLUMNS = ("explanation", "worse_code", "base_codegen")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChangeGroup:
     """Kernels that moved the same way, or broke the same way, for one cause."""
 
-    title: str
     verdict: str
     cause: str
-    evidence: list[str]
-    # The parts of the fingerprint that differ, and whether the commits are still the suspects.
-    changed: list[str]
-    blames_commits: bool
-    ratio: float | None
-    time_lost_us: float
+    subject: Subject
     kernel_count: int
-    explanation: str | None
+    same_code_count: int
+    # The statistics on both sides of each kernel with new code, where that is the cause.
+    code_stats: list[tuple[Stats, Stats]]
+    differences: list[Difference]
+    # Those of the differences that may be the cause, other than through the commits.
+    suspects: list[Difference]
+    new_commit: bool
     device: str = ""
+
+    # Of `slower` and `faster`: the median ratio and the furthest, the usual noise, and the sums.
+    ratio: float | None = None
+    furthest_ratio: float = 1.0
+    noise: float = 0.0
+    base_us: float = 0.0
+    time_lost_us: float = 0.0
+    machine_moved: list[MachineEvidence] = field(default_factory=list)
+    machine_held: MachineEvidence | None = None
+    # The microseconds that every launch gained, where that is all that happened.
+    overhead_us: float = 0.0
+    # Of `worse`: see `codegen.fault_of`.
+    fault: str = ""
+    # Of `broken` and `fixed`: the failure's status, and how many kernels gave each reason.
+    status: str = ""
+    reasons: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def blames_commits(self) -> bool:
+        own = any(difference.own for difference in self.differences)
+        return self.new_commit and not is_excused(self.cause) and (own or not self.suspects)
 
     @property
     def rank(self) -> tuple[int, bool, float]:
@@ -72,8 +82,8 @@ def causes_of(
     new_card = pairs.differs(grid.card)
     explained |= new_card & ~pairs.new_code & (beyond <= CARDS_DIFFER)
     family = grid.families * 2 + (pairs.move > 0)
-    company = np.bincount(family, moved & pairs.same_code, minlength=1)[family]
-    outside = lasting | (~grid.jittery & ((company >= 3) | new_card | pairs.differs(grid.setup)))
+    siblings = np.bincount(family, moved & pairs.same_code, minlength=1)[family]
+    outside = lasting | (~grid.jittery & ((siblings >= 3) | new_card | pairs.differs(grid.setup)))
     return np.select(
         [~moved, explained, pairs.new_code, ~pairs.same_code, outside],
         ["noise", "machine", "code", "unknown", "machine"],
@@ -82,7 +92,7 @@ def causes_of(
 
 
 def failure_causes(pairs: Pairs) -> Array:
-    """A kernel that did not build has no hash, so its toolchain, source and flags speak for it."""
+    """A kernel that did not build has no hash, so its toolchain, source and flags decide."""
     grid = pairs.grid
     edited = pairs.differs(grid.source) | pairs.differs(grid.flags)
     statuses = pairs.base(grid.status), pairs.head(grid.status)
@@ -102,48 +112,62 @@ def groups_of(pairs: Pairs, rows: Array, verdicts: Array, causes: Array) -> Iter
     return (np.array(group) for group in groups.values())
 
 
-def describe(
+def change_group(
     pairs: Pairs, rows: Array, verdict: str, cause: str, machine: MachineMove, among: Array
 ) -> ChangeGroup:
     """`among` marks the kernels that could have done the same."""
     grid, moved = pairs.grid, np.zeros(len(among), bool)
     moved[rows] = True
-    changed = pairs.changed_parts(rows)
-    foreign = [part for part in changed if not part.lower().startswith(grid.project.lower())]
-    commits = grid.points["commit"].to_numpy()
-    new_commit = bool(np.mean(commits[pairs.base_at[rows]] != commits[pairs.head_at[rows]]) > 0.5)
-    suspects = _suspects(foreign, changed, cause)
-    blames = new_commit and not is_excused(cause) and (not suspects or foreign != changed)
-    ratio, lost = None, 0.0
+    commits, differences = grid.points["commit"].to_numpy(), pairs.differences(rows)
+    group = ChangeGroup(
+        verdict=verdict,
+        cause=cause,
+        subject=grid.traits.subject(moved, among),
+        kernel_count=len(rows),
+        same_code_count=int(pairs.same_code[rows].sum()),
+        code_stats=pairs.code_stats(rows[pairs.new_code[rows]]) if cause == "code" else [],
+        differences=differences,
+        suspects=suspects_of(differences, cause),
+        new_commit=bool(
+            np.mean(commits[pairs.base_at[rows]] != commits[pairs.head_at[rows]]) > 0.5
+        ),
+    )
     if verdict in ("slower", "faster"):
-        ratio = float(np.exp(np.median(pairs.move[rows])))
-        lost = float((pairs.head_us - pairs.base_us)[rows].sum())
-        outcome = f", {size_of(pairs.move[rows])}"
-        evidence = [_size(pairs, rows, ratio, lost), *_why(pairs, rows, cause, machine)]
-    elif verdict == "worse":
-        outcome, evidence = f" {FAULTS[pairs.faults[rows[0]]]}", [_NOT_TIMED]
-    else:
-        outcome, evidence = _failure(pairs, rows, verdict)
-    sides = pairs.code_stats(rows[pairs.new_code[rows]]) if cause == "code" else []
-    if explanation := explain_group(sides):
-        evidence.insert(0 if ratio is None else 1, f"In the code: {explanation}.")
-    if changed:
-        evidence.append(f"What changed between the two sides: {'; '.join(changed)}.")
-    if not new_commit:
-        evidence.append("Both sides are runs of one commit, so no commit is to blame.")
-    elif suspects and not is_excused(cause):
-        evidence.append("So the commits may not be to blame.")
-    title = grid.traits.subject(moved, among) + outcome
-    if cause == "machine":
-        backends = np.unique(grid.backends[rows]).tolist()
-        added = np.array([machine.overheads.get(backend, 0) for backend in backends])
-        if ratio and (added * np.log(ratio) > 0).all():
-            title = overhead_title(backends, len(rows), float(np.median(added)))
-        title = MACHINE_TITLE + title
-    if suspects and cause != "noise":
-        title += f", after {_after(suspects[0])}"
-    return ChangeGroup(
-        title, verdict, cause, evidence, changed, blames, ratio, lost, len(rows), explanation
+        return _with_times(group, pairs, rows, machine)
+    if verdict == "worse":
+        return replace(group, fault=pairs.faults[rows[0]])
+    side = pairs.head if verdict == "broken" else pairs.base
+    status = next(code for code in side(grid.status)[rows] if code in (*FAILED, UNSUPPORTED))
+    reasons = Counter(grid.names[code] for code in side(grid.reason)[rows].tolist() if code)
+    return replace(group, status=STATES[status], reasons=reasons)
+
+
+def suspects_of(differences: list[Difference], cause: str) -> list[Difference]:
+    """The machine cannot change the code, and the project's compiler may rename its flags."""
+    new_own_tool = any(part.own for part in differences)
+    return [
+        part
+        for part in differences
+        if not part.own
+        and not (part.of_machine and cause == "code")
+        and not (part.kind == "flags" and new_own_tool)
+    ]
+
+
+def _with_times(group: ChangeGroup, pairs: Pairs, rows: Array, machine: MachineMove) -> ChangeGroup:
+    moves, backends = pairs.move[rows], group.subject.backends
+    added = np.array([machine.overheads.get(backend, 0) for backend in backends])
+    only_overhead = group.cause == "machine" and (added * np.median(moves) > 0).all()
+    return replace(
+        group,
+        ratio=float(np.exp(np.median(moves))),
+        furthest_ratio=float(np.exp(moves[np.abs(moves).argmax()])),
+        noise=float(np.median(pairs.noise[rows]) / np.sqrt(2)),
+        base_us=float(pairs.base_us[rows].sum()),
+        time_lost_us=float((pairs.head_us - pairs.base_us)[rows].sum()),
+        machine_moved=[machine.evidence[name] for name in backends if name in machine.evidence],
+        machine_held=machine.held,
+        overhead_us=float(np.median(added)) if only_overhead else 0.0,
     )
 
 
@@ -182,68 +206,10 @@ def _code_columns(pairs: Pairs, rows: Array) -> dict[str, pd.Series]:
     )
     return {
         name: _texts([texts.get(row) for row in rows.tolist()], rows)
-        for name, texts in zip(CODE_COLUMNS, columns, strict=True)
+        for name, texts in zip(_CODE_COLUMNS, columns, strict=True)
     }
 
 
 def _texts(values: list[str | None], rows: Array) -> pd.Series:
     """With None where there is none, which pandas would otherwise turn into NaN."""
     return pd.Series(values, rows, object)
-
-
-def _suspects(foreign: list[str], changed: list[str], cause: str) -> list[str]:
-    """A driver or a card cannot change the code, and a new IREE may spell its flags anew."""
-    outside = ("driver ", "the card")
-    if any(part.startswith("iree-compiler ") for part in changed):
-        foreign = [part for part in foreign if part != FLAGS]
-    return [part for part in foreign if cause != "code" or not part.startswith(outside)]
-
-
-def _after(part: str) -> str:
-    return f"a change of {part}" if part.startswith("the ") else part
-
-
-def _size(pairs: Pairs, rows: Array, ratio: float, lost: float) -> str:
-    noise = f"usual noise ±{np.median(pairs.noise[rows]) / np.sqrt(2):.1%}"
-    if len(rows) == 1:
-        base, head = (format_time(side[rows[0]]) for side in (pairs.base_us, pairs.head_us))
-        return f"{base} → {head}: {format_ratio(ratio)}, {noise}."
-    most = np.exp(pairs.move[rows][np.abs(pairs.move[rows]).argmax()])
-    return (
-        f"The median kernel is {format_ratio(ratio)}, {noise}; the furthest is "
-        f"{format_ratio(most)}. One call of each takes {format_time(abs(lost))} "
-        f"{'more' if lost > 0 else 'less'} in all."
-    )
-
-
-def _why(pairs: Pairs, rows: Array, cause: str, machine: MachineMove) -> list[str]:
-    count = len(rows)
-    these = "this kernel" if count == 1 else f"all {count:,} kernels"
-    backends = np.unique(pairs.grid.backends[rows]).tolist()
-    moved = list(dict.fromkeys(machine.evidence[b] for b in backends if b in machine.evidence))
-    if cause == "machine":
-        same = int(pairs.same_code[rows].sum())
-        which = these if same == count else f"{same:,} of the {count:,} kernels"
-        return [*moved, *([f"The compiled code of {which} is the same."] if same else [])]
-    if cause == "noise":
-        return [f"The compiled code of {these} is the same, and only one run shows the move."]
-    first = f"The compiled code of {these} changed." if cause == "code" else NO_HASH
-    if cause != "code" and pairs.same_code[rows].all():
-        first = f"The compiled code of {these} is the same, but the runtime is not."
-    if moved:
-        return [first, f"The machine moved too, but that does not account for it. {moved[0]}"]
-    return [first, *([machine.held] if machine.held else [])]
-
-
-def _failure(pairs: Pairs, rows: Array, verdict: str) -> tuple[str, list[str]]:
-    grid = pairs.grid
-    side = pairs.head if verdict == "broken" else pairs.base
-    status = next(int(code) for code in side(grid.status)[rows] if STATES[code] in _FAILING)
-    reasons = Counter(grid.names.get(code) for code in side(grid.reason)[rows].tolist() if code)
-    evidence = [
-        f"{count_of(n, 'kernel')}: {str(reason).rstrip('.')}."
-        for reason, n in reasons.most_common(3)
-    ]
-    if verdict == "broken" and pairs.same_code[rows].all():
-        evidence.append("The compiled code is the same as when it last worked.")
-    return f" {_FAILING[STATES[status]]}" if verdict == "broken" else " fixed", evidence

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -9,10 +10,12 @@ import pandas as pd
 from kernwatch.analysis import cause, gate
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.cause import ChangeGroup
+from kernwatch.analysis.differences import with_own_tools
+from kernwatch.analysis.earlier_results import with_skipped_times
 from kernwatch.analysis.grid import (
     BUILT,
     FAILED,
-    IDENTICAL,
+    KERNEL,
     NOT_RUN,
     OK,
     STATES,
@@ -20,19 +23,34 @@ from kernwatch.analysis.grid import (
     UNSUPPORTED,
     Grid,
     muted,
-    with_skipped_times,
 )
-from kernwatch.analysis.machine import MachineMove, canary_ratios, machine_move
+from kernwatch.analysis.machine import MachineEvidence, MachineMove, canary_ratios, machine_move
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.thresholds import TOO_LARGE_FOR_NOISE, Past, ratio_noise, recall, thresholds
+from kernwatch.analysis.thresholds import (
+    TOO_LARGE_FOR_NOISE,
+    Past,
+    fit_past,
+    ratio_noise,
+    thresholds,
+)
 from kernwatch.model.alert import AlertSettings
-from kernwatch.model.metric import count_of
 
 DOUBTFUL = 3
 """A move of this many times the noise is `unclear`, not `same`; so is any move of 10%."""
 _DOUBTFUL_MOVE = float(np.log(1.1))
 _ABSENT = [NOT_RUN, UNSUPPORTED]
-_TELLING = ("slower", "faster", "worse", "broken", "fixed")
+_GROUPED = ("slower", "faster", "worse", "broken", "fixed")
+
+
+@dataclass(frozen=True)
+class JudgingNote:
+    """What a reader should know about how the kernels were judged."""
+
+    kind: Literal[
+        "only_built", "new_code", "short_history", "host_clock", "repeats", "clocks", "machine"
+    ]
+    kernel_count: int = 0
+    machine: MachineEvidence | None = None
 
 
 @dataclass(frozen=True)
@@ -42,17 +60,16 @@ class Judged:
     pairs: Pairs
     machine: MachineMove
     rows: pd.DataFrame
-    notes: list[str]
+    notes: list[JudgingNote]
 
 
 def judge_sides(
     grid: Grid, past: Grid | None, settings: AlertSettings, *, across_devices: bool = False
 ) -> Judged:
     """`grid` has two points, the base and the head; `past` has the nights up to the base."""
-    grid = with_skipped_times(grid, past)
-    first = np.zeros(len(grid.kernels), int)
-    pairs = Pairs(grid, first, first + 1, grid.time[:, 0], grid.time[:, 1], first)
-    return _judge(pairs, recall(pairs, past, settings), settings, "machine" * across_devices)
+    grid = with_own_tools(with_skipped_times(grid, past), settings, past)
+    pairs = Pairs.between(grid, 0, 1)
+    return _judge(pairs, fit_past(pairs, past, settings), settings, "machine" * across_devices)
 
 
 def judge_variants(grid: Grid, base: str, head: str, settings: AlertSettings) -> Judged:
@@ -66,23 +83,25 @@ def judge_variants(grid: Grid, base: str, head: str, settings: AlertSettings) ->
     base_us = np.where(paired & (clocks[partner] == clocks), times[partner], np.nan)
     only = np.zeros(len(keys), int)
     pairs = Pairs(grid, only, only, base_us, times, only, partner)
-    judged = _judge(pairs, recall(pairs, None, settings), settings, "code")
+    judged = _judge(pairs, fit_past(pairs, None, settings), settings, "code")
     return replace(judged, rows=judged.rows[paired[judged.rows.index]])
 
 
-def findings(judged: Judged, selected: Array, device: str) -> Iterator[tuple[ChangeGroup, Array]]:
+def change_groups(
+    judged: Judged, selected: Array, device: str
+) -> Iterator[tuple[ChangeGroup, Array]]:
     """The groups among the `selected` rows, each with its rows."""
     pairs, every = judged.pairs, judged.rows.reindex(range(len(judged.pairs.move)))
     verdicts, causes = every["verdict"].to_numpy(), every["cause"].to_numpy()
     among = np.zeros(len(verdicts), bool)
     among[selected] = True
     among &= ~np.isin(verdicts, ("added", "removed"))
-    telling = np.flatnonzero(among & np.isin(verdicts, _TELLING))
-    for rows in cause.groups_of(pairs, telling, verdicts, causes):
+    grouped = np.flatnonzero(among & np.isin(verdicts, _GROUPED))
+    for rows in cause.groups_of(pairs, grouped, verdicts, causes):
         verdict = verdicts[rows[0]]
         peers = among & pairs.timed if verdict in ("slower", "faster") else among
-        finding = cause.describe(pairs, rows, verdict, causes[rows[0]], judged.machine, peers)
-        yield replace(finding, device=device), rows
+        group = cause.change_group(pairs, rows, verdict, causes[rows[0]], judged.machine, peers)
+        yield replace(group, device=device), rows
 
 
 def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) -> Judged:
@@ -93,7 +112,7 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
     moved = np.abs(pairs.move) >= threshold
     too_noisy, other_clock, spare = np.zeros((3, len(moved)), bool)
     if given_cause:
-        machine = MachineMove(np.zeros(len(moved)), {}, None)
+        machine = MachineMove(np.zeros(len(moved)))
         excused = pairs.same_code & (given_cause == "code")
         causes = np.where(moved & ~excused, given_cause, "noise")
     else:
@@ -118,7 +137,7 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
         causes,
     )
     outcomes = gate.outcomes(pairs, verdicts, causes, too_noisy, other_clock)
-    silent = muted(grid, settings)
+    is_muted = muted(grid, settings)
     head_status = np.array(STATES)[pairs.head(grid.status)]
     skipped = grid.measured & (head_status == "built") & pairs.unchanged
     rows = cause.row_table(pairs, np.arange(len(moved)), verdicts, causes, threshold).assign(
@@ -126,12 +145,11 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
             {1: "same", 2: "changed"}
         ),
         **outcomes,
-        muted=silent,
-        regression=(outcomes["gate"] == gate.REGRESSION) & ~silent,
+        muted=is_muted,
+        regression=(outcomes["gate"] == gate.REGRESSION) & ~is_muted,
         base_status=np.array(STATES)[pairs.base(grid.status)],
-        head_status=np.where(skipped, IDENTICAL, head_status),
+        head_status=np.where(skipped, gate.IDENTICAL, head_status),
     )
-    rows["reason"] = rows["reason"].mask(other_clock & (head_status == "ok"), gate.OTHER_CLOCK)
     return Judged(pairs, machine, rows[~spare], list(_notes(pairs, past, machine)))
 
 
@@ -156,21 +174,18 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
     return np.select(list(cases.values()), list(cases), "unclear")
 
 
-def _notes(pairs: Pairs, past: Past, machine: MachineMove) -> Iterator[str]:
+def _notes(pairs: Pairs, past: Past, machine: MachineMove) -> Iterator[JudgingNote]:
     grid = pairs.grid
     if not grid.measured and (grid.status == BUILT).any():
-        yield "Kernels that were only built have no times."
+        yield JudgingNote("only_built")
         if changed := int(pairs.new_code.sum()):
-            yield f"The code of {count_of(changed, 'kernel')} changed."
+            yield JudgingNote("new_code", changed)
     if guessed := int((pairs.timed & np.isnan(past.noise)).sum()):
-        yield (
-            f"With too little history, the noise of {count_of(guessed, 'kernel')} is judged from "
-            "kernels of like size in these runs."
-        )
+        yield JudgingNote("short_history", guessed)
     if (pairs.timed & grid.jittery).any():
-        yield "Times on a host's clock move a lot between runs, so only large changes show."
+        yield JudgingNote("host_clock")
     if (grid.repeats > 1).any():
-        yield "Repeats count once, as the median of the runs that have the newest fingerprint."
-    if grid.kernels.duplicated(["problem", "backend", "variant"]).any():
-        yield "Some kernels were timed on different clocks; such times are never compared."
-    yield from (f"The machine moved. {why}" for why in machine.evidence.values())
+        yield JudgingNote("repeats")
+    if grid.kernels.duplicated(KERNEL).any():
+        yield JudgingNote("clocks")
+    yield from (JudgingNote("machine", machine=why) for why in machine.evidence.values())

@@ -1,6 +1,7 @@
-"""One bad night at the base must not turn the gate off, so the night before it stands in.
+"""A base without a usable result must not turn the gate off, so an earlier result takes its place.
 
-docs/reference/compare.md states the rules.
+The base may lack a kernel, have had a bad night, or have skipped it as identical.
+docs/reference/thresholds.md states the rules.
 """
 
 from dataclasses import replace
@@ -15,24 +16,86 @@ from kernwatch.analysis.grid import (
     CODED,
     FAILED,
     INVALID,
+    KERNEL,
     NOT_RUN,
     OK,
+    SERIES,
     STATES,
     SUSPECT,
     UNSUPPORTED,
     Grid,
+    GridCells,
+    make_grid,
 )
-from kernwatch.analysis.machine import CANARY_NOISE, LONE_CANARY, MIN_WITNESSES
+from kernwatch.analysis.machine import CANARY_NOISE, LONE_CANARY, MIN_CONTROLS
 from kernwatch.analysis.pairs import Pairs
 
 RECENT_NIGHTS = 3
-"""A kernel that failed on this many nights before the base has a failure of long standing."""
+"""A kernel that failed on this many nights before the base is known to fail."""
 FAR_SLOWER = 1.25
 _BASE, _HEAD, _BEFORE = range(3)
 _FAILING = [*FAILED, UNSUPPORTED]
 _CRASHES = [STATES.index(status) for status in ("run_failed", "timeout")]
-_KERNEL = ["problem", "backend", "variant"]
 _MATRICES = ("status", "time", "noise", "spread", "repeats", *CODED)
+
+
+def missing_on_base(
+    cells: GridCells, base: pd.DataFrame, head: pd.DataFrame
+) -> tuple[Array, Array]:
+    """The head's kernels that the base did not run, and those that it ran to no usable time."""
+    old, new = _results(cells, base, head)
+    timed, works = old[old["status"] == OK], new["status"] == OK
+    other_clock = works & _among(new, timed) & ~new["series"].isin(timed["series"])
+    doubted = ~_among(new, old[~old["status"].isin((SUSPECT, INVALID))])
+    ran, kernels = _among(new, old), new["kernel"]
+    return kernels[~ran].unique(), kernels[ran & (other_clock | doubted)].unique()
+
+
+def filled_sides(
+    cells: GridCells,
+    base: pd.DataFrame,
+    head: pd.DataFrame,
+    earlier: pd.DataFrame,
+    run_of_kernel: dict[int, int],
+) -> tuple[Grid, int]:
+    """The two sides, and how many kernels took their base from their run among `earlier`."""
+    old, new, found = _results(cells, base, head, earlier)
+    found = found[found["run_key"] == found["kernel"].map(run_of_kernel)]
+    # The base's own time gives way only to one on the head's clock, as the usual one.
+    on_heads_clock = found["series"].isin(new.loc[new["status"] == OK, "series"])
+    found = found[on_heads_clock | ~_among(found, old[old["status"] == OK])]
+    rows = pd.concat([old[~_among(old, found)], found, new]).index.to_numpy()
+    runs = pd.concat([base, earlier[earlier["run_key"].isin(found["run_key"])], head])
+    points = runs["run_key"].isin(head["run_key"]).to_numpy(int)
+    return make_grid(cells.take(rows), runs, points, 2), found["kernel"].nunique()
+
+
+def _results(cells: GridCells, *sides: pd.DataFrame) -> list[pd.DataFrame]:
+    """Indexed by their places in `cells`."""
+    kernel = cells.columns["kernel_key"].astype(np.int64)
+    results = pd.DataFrame({name: cells.columns[name] for name in ("run_key", "status")})
+    results = results.assign(kernel=kernel, series=kernel << 32 | cells.columns["clock"])
+    return [results[results["run_key"].isin(side["run_key"])] for side in sides]
+
+
+def _among(results: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
+    return results["kernel"].isin(others["kernel"])
+
+
+def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
+    """Where the base skipped a kernel that the head timed, the last time of its code is used."""
+    wanted = np.flatnonzero((grid.status[:, 0] == BUILT) & (grid.status[:, 1] == OK))
+    if past is None or not len(wanted) or not len(past.kernels):
+        return grid
+    rows = past.rows_of(grid.kernels.iloc[wanted])
+    usable = np.isfinite(past.time[rows]) & (past.code[rows] == grid.code[wanted, :1])
+    found = (rows >= 0) & usable.any(axis=1)
+    last = usable.shape[1] - 1 - usable[:, ::-1].argmax(axis=1)
+    filled = {}
+    for name in ("status", "time", "noise", "spread", "repeats", "setup", "card", "reason"):
+        filled[name] = getattr(grid, name).copy()
+        filled[name][wanted[found], 0] = getattr(past, name)[rows[found], last[found]]
+    return replace(grid, **filled)
 
 
 def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
@@ -42,8 +105,8 @@ def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
     rows, same_clock = _rows_in(nights, sides)
     status = np.where(rows[:, None] >= 0, nights.status[rows], NOT_RUN)
     worked = status == (OK if nights.measured or nights.imported else BUILT)
-    told = worked | np.isin(status, _FAILING)
-    worked &= told[:, ::-1].cumsum(axis=1)[:, ::-1] <= RECENT_NIGHTS
+    ran = worked | np.isin(status, _FAILING)
+    worked &= ran[:, ::-1].cumsum(axis=1)[:, ::-1] <= RECENT_NIGHTS
     last = worked.shape[1] - 1 - worked[:, ::-1].argmax(axis=1)
     times = pd.DataFrame(np.where(worked & same_clock[:, None], nights.time[rows], np.nan))
 
@@ -67,23 +130,23 @@ def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
     spiked = grid.time[:, _BASE] >= FAR_SLOWER * machine * np.maximum(usual, before["time"])
     # The sides' canaries cannot excuse a move since another night, so only a large one counts.
     spiked &= slower | (machine < 1 + CANARY_NOISE)
-    lent = worked.any(axis=1) & (
+    replaced = worked.any(axis=1) & (
         _hides_a_failure(grid) | _hides_a_time(grid, slower) | (spiked & _hides_a_change(grid))
     )
     filled = {name: matrix[:, :_BEFORE].copy() for name, matrix in columns.items()}
     for name, matrix in filled.items():
-        matrix[lent, _BASE] = before[name][lent]
-    return replace(sides, **filled), lent
+        matrix[replaced, _BASE] = before[name][replaced]
+    return replace(sides, **filled), replaced
 
 
-def without_base_times(past: Grid, sides: Grid, lent: Array) -> Grid:
+def without_base_times(past: Grid, sides: Grid, replaced: Array) -> Grid:
     """As its last night, the base's spike would pass for a new level of `past`."""
-    if past.kernels.empty or not lent.any():
+    if past.kernels.empty or not replaced.any():
         return past
     rows, same_clock = _rows_in(past, sides)
     at_base = np.flatnonzero(past.points["commit"] == sides.points["commit"].iloc[_BASE])
     time = past.time.copy()
-    time[np.ix_(rows[lent & same_clock], at_base[-1:])] = np.nan
+    time[np.ix_(rows[replaced & same_clock], at_base[-1:])] = np.nan
     return replace(past, time=time)
 
 
@@ -94,29 +157,24 @@ def _rows_in(nights: Grid, sides: Grid) -> tuple[Array, Array]:
         known = nights.kernels[keys].drop_duplicates(keys).reset_index(names="row")
         return np.asarray(sides.kernels[keys].merge(known, how="left")["row"].fillna(-1), int)
 
-    own = find([*_KERNEL, "clock"])
-    return np.where(own >= 0, own, find(_KERNEL)), own >= 0
-
-
-def _pairs(grid: Grid, old: int, new: int) -> Pairs:
-    at = np.zeros(len(grid.kernels), int)
-    return Pairs(grid, at + old, at + new, grid.time[:, old], grid.time[:, new], at)
+    own = find(SERIES)
+    return np.where(own >= 0, own, find(KERNEL)), own >= 0
 
 
 def _unchanged_kernels_ratio(grid: Grid) -> float:
     """How much slower than before they are at the head: all, or those that the base slowed."""
-    since = _pairs(grid, _BEFORE, _HEAD)
-    witnesses = since.timed & since.unchanged
-    slowed = witnesses & (grid.time[:, _BASE] >= FAR_SLOWER * since.base_us)
-    moves = [since.move[own] for own in (witnesses, slowed) if own.sum() >= MIN_WITNESSES]
+    since = Pairs.between(grid, _BEFORE, _HEAD)
+    controls = since.timed & since.unchanged
+    slowed = controls & (grid.time[:, _BASE] >= FAR_SLOWER * since.base_us)
+    moves = [since.move[own] for own in (controls, slowed) if own.sum() >= MIN_CONTROLS]
     return float(np.exp(max([0.0, *map(np.median, moves)])))
 
 
 def _hides_a_failure(grid: Grid) -> Array:
     """The base crashed, and the head fails in a way that the base's branch does not explain."""
     base, head = grid.status[:, _BASE], grid.status[:, _HEAD]
-    by_chance = _pairs(grid, _BEFORE, _BASE).unchanged
-    changed = ~_pairs(grid, _BASE, _HEAD).unchanged
+    by_chance = Pairs.between(grid, _BEFORE, _BASE).unchanged
+    changed = ~Pairs.between(grid, _BASE, _HEAD).unchanged
     # One fault may crash on one night and hang on the next.
     own = np.where(np.isin(head, _CRASHES), by_chance & changed, by_chance | changed)
     return np.asarray(np.isin(base, _CRASHES) & np.isin(head, _FAILING) & (head != base) & own)
@@ -135,7 +193,7 @@ def _hides_a_change(grid: Grid) -> Array:
         [[grid.names.get(setup, {}).get("driver") for setup in row] for row in grid.setup.tolist()]
     )
     same_driver = (drivers[:, :_BEFORE] == drivers[:, _BEFORE:]).any(axis=1)
-    sides = _pairs(grid, _BASE, _HEAD)
+    sides = Pairs.between(grid, _BASE, _HEAD)
     return np.asarray(
-        _pairs(grid, _BEFORE, _BASE).unchanged & same_driver & sides.timed & ~sides.unchanged
+        Pairs.between(grid, _BEFORE, _BASE).unchanged & same_driver & sides.timed & ~sides.unchanged
     )

@@ -1,11 +1,13 @@
 """What the gate makes of each kernel, and of a whole comparison.
 
-docs/ci.md states the rule.
+A kernel passes only on evidence; without any it is unchecked. docs/regressions.md states the rule.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,8 +17,8 @@ from kernwatch.analysis.cause import CARDS_DIFFER, EXCUSES
 from kernwatch.analysis.grid import (
     BUILT,
     FAILED,
-    IDENTICAL,
     INVALID,
+    KERNEL,
     NOT_RUN,
     OK,
     SUSPECT,
@@ -24,18 +26,55 @@ from kernwatch.analysis.grid import (
 )
 from kernwatch.analysis.machine import MachineMove
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.model.metric import count_of, format_ratio
 from kernwatch.model.run import FAILURES
 
-# What the gate makes of each kernel. One passes only on evidence; without any it is unchecked.
-
-
 PASSED, REGRESSION, UNCHECKED, NO_BASELINE = "passed", "regression", "unchecked", "no_baseline"
-OTHER_CLOCK = "timed on another clock"
+IDENTICAL = "identical"
+"""The status shown for a kernel that was not timed, because its code had not changed."""
 
 INFERRED_LIMIT = float(np.log(1.75))
 """The largest slowdown that the machine may excuse on any evidence but the canaries'."""
 _LEEWAY, _MOST_LEEWAY = np.log([1.1, 1.2])
+SLOWER_OVERALL = float(np.log(1.02))
+_DOUBTED = ("suspect", "invalid")
+
+
+class Unchecked(Enum):
+    """Why there is no evidence that a kernel did not regress."""
+
+    OTHER_CLOCK = auto()
+    FLAKY = auto()
+    INVALID = auto()
+    SUSPECT = auto()
+    NO_STATISTICS = auto()
+    NOT_TIMED = auto()
+    TOO_NOISY = auto()
+    MAYBE_OVERHEAD = auto()
+    NO_BASE_TIME = auto()
+
+
+@dataclass(frozen=True)
+class UnfinishedJob:
+    """A job of the head that did less than it planned. Of a result file, `run` is its name."""
+
+    kind: Literal["missing_shards", "partial", "refused_rows", "refused_file"]
+    run: str
+    device: str = ""
+    missing_shards: Sequence[int] = ()
+    # Of kernels; with `missing_shards`, `planned` is the number of shards.
+    done: int = 0
+    planned: int = 0
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What the runs themselves lack, whatever their rows show."""
+
+    unfinished: Sequence[UnfinishedJob] = ()
+    # The devices on which the head has runs with no base.
+    no_baseline: Sequence[str] = ()
+    # The devices on which the base ran and the head did not.
+    only_base: Sequence[str] = ()
 
 
 def unexcused(pairs: Pairs, machine: MachineMove, threshold: Array) -> Array:
@@ -59,7 +98,7 @@ def clock_rows(pairs: Pairs) -> tuple[Array, Array]:
     Gives the head's series whose base is on another clock, and the series that add nothing.
     """
     grid = pairs.grid
-    kernel = grid.kernels.groupby(["problem", "backend", "variant"]).ngroup().to_numpy(int)
+    kernel = grid.kernels.groupby(KERNEL).ngroup().to_numpy(int)
     base, head = pairs.base(grid.status), pairs.head(grid.status)
 
     def on_any_clock(marks: Array) -> Array:
@@ -80,7 +119,7 @@ def outcomes(
     regressed |= (verdicts == "slower") & ~np.isin(causes, EXCUSES)
     only_built = (base == BUILT) & (head == BUILT) & (not grid.measured)
     lost_statistics = (pairs.base(grid.stats) > 0) & (pairs.head(grid.stats) == 0)
-    # With no canary to ask, a large one may as well be the project's own runtime.
+    # With no canary, a large one may as well be the project's own runtime.
     seeming_overhead = grid.imported & (causes == "machine") & ~pairs.unchanged
     seeming_overhead &= pairs.move > INFERRED_LIMIT
     flaky = pairs.head(grid.flaky) & ~pairs.base(grid.flaky) & ~pairs.unchanged
@@ -99,38 +138,19 @@ def outcomes(
     gate = np.select([regressed, passed], [REGRESSION, PASSED], UNCHECKED).astype(object)
     gate[head == NOT_RUN] = None
     whys = {
-        OTHER_CLOCK: other_clock,
-        "failing in most runs": flaky,
-        "with an invalid time": head == INVALID,
-        "with a suspect time": head == SUSPECT,
-        "with no code statistics": only_built,
-        "never timed": head == BUILT,
-        "much slower but too noisy to tell": too_noisy,
-        "much slower by what may be launch overhead": seeming_overhead,
+        Unchecked.OTHER_CLOCK: other_clock,
+        Unchecked.FLAKY: flaky,
+        Unchecked.INVALID: head == INVALID,
+        Unchecked.SUSPECT: head == SUSPECT,
+        Unchecked.NO_STATISTICS: only_built,
+        Unchecked.NOT_TIMED: head == BUILT,
+        Unchecked.TOO_NOISY: too_noisy,
+        Unchecked.MAYBE_OVERHEAD: seeming_overhead,
+        Unchecked.NO_BASE_TIME: np.ones(len(head), bool),
     }
-    why = np.select(list(whys.values()), list(whys), "with no usable time on the base")
-    unchecked = why.astype(object)
-    unchecked[gate != UNCHECKED] = None
-    return pd.DataFrame({"gate": gate, "unchecked": unchecked}, dtype=object)
-
-
-# A comparison's rows, summed up.
-
-
-SLOWER_OVERALL = float(np.log(1.02))
-_DOUBTED = ("suspect", "invalid")
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """What the runs themselves lack, whatever their rows show."""
-
-    # A sentence for each of the head's jobs that did not finish.
-    unfinished: Sequence[str] = ()
-    # The devices on which the head has runs with nothing to be held against.
-    no_baseline: Sequence[str] = ()
-    # The devices on which the base ran and the head did not.
-    only_base: Sequence[str] = ()
+    why = np.array(list(whys), object)[np.argmax(list(whys.values()), axis=0)]
+    why[gate != UNCHECKED] = None
+    return pd.DataFrame({"gate": gate, "unchecked": why}, dtype=object)
 
 
 def geomean(rows: pd.DataFrame) -> float | None:
@@ -140,23 +160,23 @@ def geomean(rows: pd.DataFrame) -> float | None:
 
 
 def left_out(rows: pd.DataFrame) -> Iterator[str]:
-    """Why each of the other kernels has no ratio."""
+    """Why each other kernel has no ratio: a verdict, a status, `failing` or `other_clock`."""
     rest = rows.loc[rows["ratio"].isna(), ["verdict", "base_status", "head_status", "unchecked"]]
     for verdict, base, head, unchecked in rest.itertuples(index=False):
         if verdict in ("added", "removed", "broken", "fixed"):
             yield verdict
         elif head == IDENTICAL:
-            yield "skipped as identical"
+            yield IDENTICAL
         elif base in FAILURES and head in FAILURES:
-            yield "failing on both sides"
+            yield "failing"
         else:
             doubted = (status for status in (base, head) if status in _DOUBTED)
-            other = "on different clocks" if head == "ok" or unchecked == OTHER_CLOCK else None
-            other = "only built" if "built" in (base, head) else other
+            other = "other_clock" if head == "ok" or unchecked == Unchecked.OTHER_CLOCK else None
+            other = "built" if "built" in (base, head) else other
             yield next(doubted, other or "unsupported")
 
 
-def unchecked_counts(rows: pd.DataFrame) -> dict[str, int]:
+def unchecked_counts(rows: pd.DataFrame) -> dict[Unchecked, int]:
     """The kernels that keep the gate from passing, by why. Muted ones do not."""
     return dict(Counter(rows.loc[~rows["muted"], "unchecked"].dropna()).most_common())
 
@@ -164,9 +184,9 @@ def unchecked_counts(rows: pd.DataFrame) -> dict[str, int]:
 def has_baseline(rows: pd.DataFrame, coverage: Coverage) -> bool:
     """Whether every device has a base, and some kernel that the head ran worked on one side."""
     ran = rows[rows["head_status"] != "not_run"]
-    held = ran["base_status"].isin(("ok", "built")) | ran["verdict"].isin(("fixed", "broken"))
-    held |= ran["unchecked"].notna()
-    return bool(held.any()) and not coverage.no_baseline
+    compared = ran["base_status"].isin(("ok", "built")) | ran["verdict"].isin(("fixed", "broken"))
+    compared |= ran["unchecked"].notna()
+    return bool(compared.any()) and not coverage.no_baseline
 
 
 def gate_of(rows: pd.DataFrame, coverage: Coverage) -> str:
@@ -177,67 +197,58 @@ def gate_of(rows: pd.DataFrame, coverage: Coverage) -> str:
     return PASSED if has_baseline(rows, coverage) else NO_BASELINE
 
 
-def contrast(rows: pd.DataFrame, base: str, head: str) -> str:
-    """The first line for two devices or variants, between which nothing is a regression."""
-    return f"{head} against {base}: {_overall(rows) or 'no kernel has a time on both'}."
+@dataclass(frozen=True)
+class GateCounts:
+    """How many kernels the first line of a comparison has to mention, for each reason."""
+
+    # By verdict.
+    regressions: Counter[str]
+    muted_regressions: int
+    muted_unchecked: int
+    none_ran: bool
+    slower_overall: bool
+    # The rest do not keep the gate from passing.
+    new_failing: int
+    # Passed with no times on either side, and those of them that have other code.
+    only_built: int
+    other_new_code: int
+    slower_by_machine: int
+    slower_by_noise: int
+    faster: int
+    fixed: int
+    unclear: int
+    identical: int
+    new: int
+    not_run: int
 
 
-def summary(rows: pd.DataFrame, coverage: Coverage) -> str:
-    """The first line. It says "No regression" only where there is nothing else to say."""
-    only_built = (rows["base_status"] == "built") & (rows["head_status"] == "built")
-    only_built &= rows["gate"] == PASSED
-    leads = list(_leads(rows, coverage))
-    failing = (rows["verdict"] == "added") & rows["head_status"].isin(FAILURES)
-    failing &= not coverage.no_baseline
-    gaps = [f"{count_of(int(failing.sum()), 'new kernel')} failing"] if failing.any() else []
-    if coverage.only_base:
-        gaps.append(f"not run on {', '.join(coverage.only_base)}")
-    if not leads and only_built.any() and rows["ratio"].isna().all():
-        built = f"{only_built.sum():,} built on both sides, and none was timed."
-        return "; ".join(["No kernel stopped building or got worse code", *gaps, built])
-    counts, slower = rows["verdict"].value_counts(), rows["verdict"] == "slower"
-    unclear = (rows["verdict"] == "unclear") & (rows["gate"] == PASSED)
-    new = (rows["verdict"] == "added") | (unclear & rows["base_status"].isin(_DOUBTED))
-    rest = {
-        "slower by the machine": (slower & (rows["cause"] == "machine")).sum(),
-        "slower by noise": (slower & (rows["cause"] == "noise")).sum(),
-        **{word: counts.get(word, 0) for word in ("faster", "fixed")},
-        "unclear": (unclear & ~only_built & ~new).sum(),
-        "with other new code": (unclear & only_built).sum(),
-        "skipped as identical": (rows["head_status"] == IDENTICAL).sum(),
-        "with no baseline": 0 if coverage.no_baseline else (new & ~failing).sum(),
-        "not run": (rows["head_status"] == "not_run").sum(),
+def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
+    verdict, gate, base, head = (rows[n] for n in ("verdict", "gate", "base_status", "head_status"))
+    only_built = (base == "built") & (head == "built") & (gate == PASSED)
+    unclear = (verdict == "unclear") & (gate == PASSED)
+    new = (verdict == "added") | (unclear & base.isin(_DOUBTED))
+    failing, has_base = (verdict == "added") & head.isin(FAILURES), not coverage.no_baseline
+    marks = {
+        "muted_regressions": rows["muted"] & (gate == REGRESSION),
+        "muted_unchecked": rows["muted"] & (gate == UNCHECKED),
+        "new_failing": failing & has_base,
+        "only_built": only_built,
+        "other_new_code": unclear & only_built,
+        "slower_by_machine": (verdict == "slower") & (rows["cause"] == "machine"),
+        "slower_by_noise": (verdict == "slower") & (rows["cause"] == "noise"),
+        "faster": verdict == "faster",
+        "fixed": verdict == "fixed",
+        "unclear": unclear & ~only_built & ~new,
+        "identical": head == IDENTICAL,
+        "new": new & ~failing & has_base,
+        "not_run": head == "not_run",
     }
-    others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)
-    line = "; ".join(filter(None, [*(leads or ["no regression"]), *gaps, others, _overall(rows)]))
-    return f"{line[0].upper()}{line[1:]}."
-
-
-def _leads(rows: pd.DataFrame, coverage: Coverage) -> Iterator[str]:
-    """All that stands in the way of "No regression", the gravest first."""
-    failing = rows.loc[rows["regression"], "verdict"].value_counts()
-    if len(failing):
-        words = {"slower": "slower", "worse": "with worse code", "broken": "broken"}
-        counted = (f"{count_of(failing[v], 'kernel')} {words[v]}" for v in words if v in failing)
-        yield f"regression: {' and '.join(counted)}"
-    gaps = [f"{count_of(n, 'kernel')} {why}" for why, n in unchecked_counts(rows).items()]
-    if coverage.unfinished:
-        gaps.insert(0, "the head's run did not finish")
-    elif rows["gate"].isna().all():
-        gaps.append("the head ran none of these kernels")
-    if gaps:
-        yield f"not fully checked: {', '.join(gaps)}"
-    if coverage.no_baseline:
-        yield f"no baseline on {', '.join(coverage.no_baseline)}"
-    elif not gaps and not has_baseline(rows, coverage):
-        yield "no baseline: no kernel that the head ran has worked on the base"
-    muted = rows.loc[rows["muted"], "gate"].value_counts()
-    if REGRESSION in muted:
-        yield count_of(muted[REGRESSION], "muted regression")
-    if UNCHECKED in muted:
-        yield f"{count_of(muted[UNCHECKED], 'muted kernel')} unchecked"
-    if not rows["gate"].eq(REGRESSION).any() and _is_slower_overall(rows):
-        yield "slower overall, with no kernel to blame"
+    return GateCounts(
+        regressions=Counter(verdict[rows["regression"]]),
+        none_ran=bool(gate.isna().all()),
+        slower_overall=not gate.eq(REGRESSION).any() and _is_slower_overall(rows),
+        **{name: int(own.sum()) for name, own in marks.items()},
+    )
 
 
 def _is_slower_overall(rows: pd.DataFrame) -> bool:
@@ -247,10 +258,3 @@ def _is_slower_overall(rows: pd.DataFrame) -> bool:
         if np.log(own["ratio"]).mean() >= np.clip(chance, SLOWER_OVERALL, np.log(1.25)):
             return True
     return False
-
-
-def _overall(rows: pd.DataFrame) -> str:
-    if not (mean := geomean(rows)):
-        return ""
-    change = format_ratio(mean).replace("no change", "unchanged")
-    return f"geomean {change} over {count_of(int(rows['ratio'].notna().sum()), 'kernel')}"

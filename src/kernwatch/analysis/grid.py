@@ -24,6 +24,11 @@ FAILED = [STATES.index(status) for status in FAILURES]
 # Texts stand in the matrices as 32-bit codes, with 0 for none.
 CODED = ("code", "source", "flags", "setup", "card", "reason", "stats")
 _FINGERPRINT = ("setup", "source", "flags", "code")
+# The columns that name a kernel, and one of its series.
+KERNEL = ["problem", "backend", "variant"]
+SERIES = [*KERNEL, "clock"]
+HOST_NOISE = 0.07
+"""The least noise between runs on a host's clock, until a series has enough nights of its own."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class GridCells:
 
     # run_key, kernel_key, status (an index into STATES), time, noise, clock, and CODED.
     columns: dict[str, Array]
-    # problem, op, dtype, backend, variant and the newest tags, by kernel_key.
+    # problem, op, dtype, backend, variant, the newest tags and `record`, by kernel_key.
     kernels: pd.DataFrame
     # The text of each clock, card and reason; and each setup's versions, with the driver's.
     names: dict[int, Any]
@@ -41,15 +46,20 @@ class GridCells:
     # The JSON of the code's statistics. The column `stats` counts its rows from 1.
     codegen: pd.Series
 
+    def take(self, rows: Array) -> "GridCells":
+        return replace(self, columns={name: own[rows] for name, own in self.columns.items()})
+
+    def of_runs(self, runs: pd.DataFrame) -> "GridCells":
+        return self.take(np.isin(self.columns["run_key"], runs["run_key"]))
+
 
 @dataclass(frozen=True)
 class Grid:
-    # One row a series: problem, op, dtype, backend, variant, tags, clock.
+    # One row a series: problem, op, dtype, backend, variant, tags, record, clock.
     kernels: pd.DataFrame
     # One row a point: commit, date and run, of its first run.
     points: pd.DataFrame
     point_of_run: dict[str, int]
-    project: str
     imported: bool
     # Whether the runs timed kernels: then one that is only `built` was skipped as identical.
     measured: bool
@@ -78,6 +88,14 @@ class Grid:
     reason: Array
     stats: Array
 
+    # See `differences.with_own_tools`.
+    own_tools: frozenset[str] = frozenset()
+
+    def rows_of(self, kernels: pd.DataFrame) -> Array:
+        """For each of another table's series, its row here, or -1."""
+        known = pd.MultiIndex.from_frame(self.kernels[SERIES])
+        return np.asarray(known.get_indexer(pd.MultiIndex.from_frame(kernels[SERIES])))
+
     def stats_text(self, code: int) -> str:
         """For an entry of `stats`."""
         return str(self.codegen.iat[code - 1]) if code else "{}"
@@ -96,7 +114,7 @@ class Grid:
     @cached_property
     def families(self) -> Array:
         """A number for each backend, op and type."""
-        return np.asarray(self.kernels.groupby(["backend", "op", "dtype"]).ngroup())
+        return np.asarray(self.kernels.groupby(["backend", "op", "dtype"], dropna=False).ngroup())
 
     @cached_property
     def jittery(self) -> Array:
@@ -104,7 +122,12 @@ class Grid:
         return np.asarray(self.kernels["clock"].isin(("host", "events")) & (not self.imported))
 
 
-def night_of_runs(cells: GridCells, runs: pd.DataFrame) -> Array:
+def grid_of_nights(cells: GridCells, runs: pd.DataFrame) -> Grid:
+    points = _night_of_runs(cells, runs)
+    return make_grid(cells, runs, points, int(points.max(initial=-1)) + 1)
+
+
+def _night_of_runs(cells: GridCells, runs: pd.DataFrame) -> Array:
     """The point of each of `runs`, which are in the order of history."""
     day = runs["date"].dt.floor("D")
     fresh = np.array((runs["commit"] != runs["commit"].shift()) | (day != day.shift()))
@@ -125,7 +148,7 @@ def make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: 
     order = _run_index(cells, runs)
     series, kernels = _series(cells, order)
     cell = series * width + point_of_run[order]
-    rows, repeated, outvoted = _count_once(cells, cell, order)
+    rows, repeated, mostly_failed = _count_once(cells, cell, order)
 
     def spread_out(values: Array, empty: float) -> Array:
         matrix = np.full((len(kernels), width), empty, values.dtype)
@@ -139,13 +162,12 @@ def make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: 
         matrix.flat[repeated.index.to_numpy()] = repeated[name].to_numpy()
     points = runs.groupby(point_of_run)[["commit", "date", "run"]].first()
     flaky = np.zeros(time.shape, bool)
-    flaky.flat[cell[outvoted]] = True
+    flaky.flat[cell[mostly_failed]] = True
     canaries = cells.canaries.groupby("run_key").median().reindex(runs["run_key"])
     return Grid(
         kernels=kernels,
         points=points.reindex(range(width)),
         point_of_run=dict(zip(runs["run"], point_of_run.tolist(), strict=True)),
-        project=next(iter(runs["project"]), ""),
         imported=bool((runs["kind"] == "imported").any()),
         measured=bool((runs["kind"] == "measured").any()),
         on_cpu=bool((runs["target"] == "cpu").any()),
@@ -159,6 +181,7 @@ def make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: 
         spread=spread,
         repeats=repeats,
         flaky=flaky,
+        own_tools=frozenset(),
         **{name: spread_out(columns[name], 0) for name in CODED},
     )
 
@@ -169,7 +192,7 @@ def _card_canaries(cells: GridCells, runs: pd.DataFrame, point_of_run: Array) ->
     keys = columns["run_key"].astype(np.int64) << 32 | columns["card"]
     keys = pd.unique(keys[columns["status"] == OK])
     used = pd.DataFrame({"run_key": keys >> 32, "used": keys & 0xFFFFFFFF})
-    # Of two checkpoints, one slow one does not speak for the whole run.
+    # Of two checkpoints, one slow one does not show that the whole run was slow.
     times = cells.canaries.groupby(cells.canaries.index.names).quantile(interpolation="lower")
     offered = used.merge(times.index.to_frame(index=False).assign(row=range(len(times))))
     own = used.merge(offered[offered["used"].eq(0) | offered["used"].eq(offered["card"])], "left")
@@ -203,62 +226,32 @@ def _series(cells: GridCells, order: Array) -> tuple[Array, pd.DataFrame]:
 
 
 def _count_once(cells: GridCells, cell: Array, order: Array) -> tuple[Array, pd.DataFrame, Array]:
-    """The row that speaks for each cell; the median, size and spread of repeated cells; and the
-    rows that speak for a working kernel though more of its runs failed.
+    """The row chosen for each cell; the median, size and spread of repeated cells; and the chosen
+    rows of kernels that worked, though more of their runs failed.
 
-    A wrong answer speaks first; else the newest time, with the times that share its fingerprint.
+    A wrong answer is chosen first; else the newest time, with the times that share its fingerprint.
     """
     shared = np.bincount(cell)[cell] > 1
     rows, status = np.flatnonzero(shared), cells.columns["status"]
     weight = np.isin(status[rows], (OK, BUILT, WRONG))
     rows = rows[np.lexsort((order[rows], weight, cell[rows]))]
     _, group, size = np.unique(cell[rows], return_inverse=True, return_counts=True)
-    speakers = rows[size.cumsum() - 1]
-    alike = ~_differ(cells, rows, speakers[group])
+    chosen = rows[size.cumsum() - 1]
+    alike = ~_differ(cells, rows, chosen[group])
     wrong = alike & (status[rows] == WRONG)
-    speakers[group[wrong]] = rows[wrong]
-    counted = rows[alike & (status[rows] == OK) & (status[speakers[group]] == OK)]
+    chosen[group[wrong]] = rows[wrong]
+    counted = rows[alike & (status[rows] == OK) & (status[chosen[group]] == OK)]
     times = pd.Series(cells.columns["time"][counted])
     repeated = times.groupby(cell[counted]).agg(["median", "size"])
     repeated["spread"] = np.log(times).groupby(cell[counted]).std()
     failed = np.bincount(group, np.isin(status[rows], (*FAILED, UNSUPPORTED)))
-    agreed = np.bincount(group, status[rows] == status[speakers[group]])
-    outvoted = speakers[np.isin(status[speakers], (OK, BUILT)) & (failed > agreed)]
-    return np.concatenate([np.flatnonzero(~shared), speakers]), repeated, outvoted
-
-
-# Kernels that a run did not time, because their code was identical to an earlier commit's.
-
-
-IDENTICAL = "identical"
-_SERIES = ["problem", "backend", "variant", "clock"]
-
-
-def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
-    """Where the base skipped a kernel that the head timed, the last time of its code stands in."""
-    wanted = np.flatnonzero((grid.status[:, 0] == BUILT) & (grid.status[:, 1] == OK))
-    if past is None or not len(wanted) or not len(past.kernels):
-        return grid
-    index = pd.MultiIndex.from_frame(past.kernels[_SERIES])
-    rows = index.get_indexer(pd.MultiIndex.from_frame(grid.kernels[_SERIES].iloc[wanted]))
-    usable = np.isfinite(past.time[rows]) & (past.code[rows] == grid.code[wanted, :1])
-    found = (rows >= 0) & usable.any(axis=1)
-    last = usable.shape[1] - 1 - usable[:, ::-1].argmax(axis=1)
-    filled = {}
-    for name in ("status", "time", "noise", "spread", "repeats", "setup", "card", "reason"):
-        filled[name] = getattr(grid, name).copy()
-        filled[name][wanted[found], 0] = getattr(past, name)[rows[found], last[found]]
-    return replace(grid, **filled)
-
-
-# Runs the detector on a grid, so that alerts, charts and comparisons share one fit.
-
-
-HOST_NOISE = 0.07
-"""The least noise between runs on a host's clock, until a series' own nights tell better."""
+    agreed = np.bincount(group, status[rows] == status[chosen[group]])
+    mostly_failed = chosen[np.isin(status[chosen], (OK, BUILT)) & (failed > agreed)]
+    return np.concatenate([np.flatnonzero(~shared), chosen]), repeated, mostly_failed
 
 
 def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> Detection:
+    """Runs the detector, so that alerts, charts and comparisons share one fit."""
     samples = median(grid.noise[rows, -20:]) / 2
     history = History(
         times=grid.time[rows],

@@ -1,6 +1,7 @@
-"""How far the machine moved between two sides, by the word of kernels that can vouch for it."""
+"""How far the machine moved between two sides, measured by canaries and unchanged kernels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -8,12 +9,10 @@ import pandas as pd
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.traits import listing
-from kernwatch.model.metric import count_of, format_ratio, format_time
 
-MIN_WITNESSES = 3
+MIN_CONTROLS = 3
 AGREE = 0.75
-"""The share of witnesses that must have moved the same way."""
+"""The share of kernels that must have moved the same way."""
 SMALLEST = 0.01
 MAX_OVERHEAD_US = 50
 MIN_SMALL_KERNELS = 6
@@ -21,22 +20,38 @@ CANARY_NOISE, HOST_CANARY_NOISE, LAUNCH_CANARY_NOISE = 0.02, 0.15, 0.1
 LONE_CANARY = float(np.log(1.25))
 """The most that one canary excuses when gating, if the other does not follow."""
 # Wave compiles with IREE, so one commit can move both.
-_KIN = {"wave": "iree"}
+_COMPILER_OF = {"wave": "iree"}
+
+
+@dataclass(frozen=True)
+class MachineEvidence:
+    """Why the machine is taken to have moved, or to have held still."""
+
+    kind: Literal["launch_overhead", "unchanged_kernels", "canaries", "other_backends"]
+    ratio: float = 1.0
+    overhead_us: float = 0.0
+    kernel_count: int = 0
+    # Whether some canaries moved further than `ratio`.
+    at_least: bool = False
+    backends: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class MachineMove:
     expected: Array
     """For each series, the log ratio that the machine accounts for."""
-    evidence: dict[str, str]
-    """For each backend that it moved, why we think so."""
-    held: str | None
+    evidence: dict[str, MachineEvidence] = field(default_factory=dict)
+    """For each backend that it moved."""
+    held: MachineEvidence | None = None
     """What shows that the machine held still, if anything does."""
-    overheads: dict[str, float] = field(default_factory=dict)
-    """For each backend whose small kernels all gained the same microseconds, how many."""
     canary: float = 0.0
     launch_canary: float = 0.0
     """The log ratios of the canaries that work and of the one that only launches, where known."""
+
+    @property
+    def overheads(self) -> dict[str, float]:
+        """For each backend whose small kernels all gained the same microseconds, how many."""
+        return {name: own.overhead_us for name, own in self.evidence.items() if own.overhead_us}
 
 
 def canary_ratios(grid: Grid) -> pd.DataFrame:
@@ -53,59 +68,56 @@ def machine_move(pairs: Pairs, canaries: pd.DataFrame, *, gating: bool = False) 
     """`canaries` are the ratios of the canaries' times. Of several rows, the least moved counts.
 
     When `gating`, a new runtime is under test and no part of the machine. Nor is anything guessed
-    from the moves of kernels that may have changed, if there are canaries to ask.
+    from the moves of kernels that may have changed, if there are canaries.
     """
     backends = pairs.grid.backends
     controls = pairs.timed & (pairs.unchanged if gating else pairs.same_code)
     on_cpu = pairs.grid.on_cpu
     # The one that only launches says nothing of large kernels.
     working = canaries.drop(columns="launch", errors="ignore")
-    loudest = _canary_move(working.median(), on_cpu)
-    canary = _proven_move(working, on_cpu) if gating else loudest
+    largest = _canary_move(working.median(), on_cpu)
+    canary = _proven_move(working, on_cpu) if gating else largest
     launch = _shared_move(canaries.filter(["launch"]), 0)
     launch = np.nan if launch is None else launch
     launches_held = abs(launch) < LAUNCH_CANARY_NOISE
     names = np.unique(backends[pairs.timed]).tolist()
     moves = {name: _common_move(pairs, backends == name) for name in names}
-    expected, evidence, overheads = np.zeros(len(backends)), {}, {}
+    expected, evidence = np.zeros(len(backends)), {}
     for name in names:
         own = pairs.timed & (backends == name)
-        witnesses = controls & own if (controls & own).sum() >= MIN_WITNESSES else controls
+        unchanged = controls & own if (controls & own).sum() >= MIN_CONTROLS else controls
         # With only changed kernels timed, the canary alone can say that launches cost the same.
-        vouched = launches_held and not witnesses.any() and pairs.new_code[own].all()
+        ruled_out = launches_held and not unchanged.any() and pairs.new_code[own].all()
         may_guess = not gating or (canary is None and not pairs.new_runtime[own].any())
-        overhead = 0.0 if vouched else _overhead(pairs, own, witnesses)
-        if overhead and (may_guess or _is_witnessed(pairs, overhead, own, witnesses, launch)):
-            expected[own], overheads[name] = _added(overhead, pairs.base_us[own]), overhead
-            evidence[name] = (
-                f"Small kernels all take about {format_time(abs(overhead))} "
-                f"{'more' if overhead > 0 else 'less'}, whatever their size: launch overhead."
-            )
+        overhead = 0.0 if ruled_out else _overhead(pairs, own, unchanged)
+        if overhead and (may_guess or _is_confirmed(pairs, overhead, own, unchanged, launch)):
+            expected[own] = _added(overhead, pairs.base_us[own])
+            evidence[name] = MachineEvidence("launch_overhead", overhead_us=overhead)
             continue
-        if witnesses.sum() >= MIN_WITNESSES:
-            move = _common_move(pairs, witnesses)
-            who = f"{count_of(int(witnesses.sum()), 'kernel')} whose code did not change are"
+        if unchanged.sum() >= MIN_CONTROLS:
+            move = _common_move(pairs, unchanged)
+            why = MachineEvidence("unchanged_kernels", kernel_count=int(unchanged.sum()))
         elif canary:
-            move, who = canary, "The canaries, fixed kernels timed in every run, are"
-            who += " at least" * (abs(loudest or 0) - abs(canary) > CANARY_NOISE)
+            further = abs(largest or 0) - abs(canary) > CANARY_NOISE
+            move, why = canary, MachineEvidence("canaries", at_least=further)
         else:
             move = _with_others(pairs, name, moves) if may_guess else 0.0
-            together = [other for other in names if moves[other] * move > 0]
-            who = f"Unrelated backends moved together: {listing(together or names)} are"
+            together = tuple(other for other in names if moves[other] * move > 0)
+            why = MachineEvidence("other_backends", backends=together)
         if move:
-            expected[own], evidence[name] = move, f"{who} {format_ratio(np.exp(move))}."
+            expected[own], evidence[name] = move, replace(why, ratio=float(np.exp(move)))
     held = None
-    if controls.sum() >= MIN_WITNESSES and not _common_move(pairs, controls):
-        held = f"{count_of(int(controls.sum()), 'kernel')} whose code did not change held still."
-    elif canary == loudest == 0:
-        held = "The canaries held still."
-    return MachineMove(expected, evidence, held, overheads, canary or 0.0, np.nan_to_num(launch))
+    if controls.sum() >= MIN_CONTROLS and not _common_move(pairs, controls):
+        held = MachineEvidence("unchanged_kernels", kernel_count=int(controls.sum()))
+    elif canary == largest == 0:
+        held = MachineEvidence("canaries")
+    return MachineMove(expected, evidence, held, canary or 0.0, np.nan_to_num(launch))
 
 
 def _common_move(pairs: Pairs, rows: Array) -> float:
     """The median move, if most of `rows` took part and chance would not give it, else 0."""
     moves, noise = pairs.move[rows & pairs.timed], pairs.noise[rows & pairs.timed]
-    if len(moves) < MIN_WITNESSES:
+    if len(moves) < MIN_CONTROLS:
         return 0.0
     middle = float(np.median(moves))
     chance = 3 * np.median(noise) / np.sqrt(len(moves))
@@ -117,7 +129,7 @@ def _common_move(pairs: Pairs, rows: Array) -> float:
 
 
 def _proven_move(ratios: pd.DataFrame, on_cpu: bool) -> float | None:
-    """Which canary speaks for a kernel is not known, so a large move takes both."""
+    """Which canary a kernel resembles is not known, so a large move takes both."""
     both = _shared_move(ratios, HOST_CANARY_NOISE if on_cpu else CANARY_NOISE)
     if both is None or on_cpu:
         return both
@@ -126,7 +138,7 @@ def _proven_move(ratios: pd.DataFrame, on_cpu: bool) -> float | None:
 
 
 def _shared_move(ratios: pd.DataFrame, noise: float) -> float | None:
-    """As far as every canary moved on every card. None if that rests on one that is missing."""
+    """As far as every canary moved on every card. None if that depends on one that is missing."""
     moves = np.log(ratios.to_numpy(float))
     known = moves[np.isfinite(moves)]
     if not len(known):
@@ -150,8 +162,8 @@ def _canary_move(ratios: pd.Series, on_cpu: bool) -> float | None:
 
 def _with_others(pairs: Pairs, backend: str, moves: dict[str, float]) -> float:
     """The move of the unrelated backends, if most went this one's way."""
-    kin = _KIN.get(backend, backend)
-    others = [name for name in moves if _KIN.get(name, name) != kin]
+    compiler = _COMPILER_OF.get(backend, backend)
+    others = [name for name in moves if _COMPILER_OF.get(name, name) != compiler]
     along = [name for name in others if moves[name] * moves[backend] > 0]
     rebuilt = (pairs.new_code[pairs.grid.backends == name].mean() for name in (backend, *along))
     if not along or 2 * len(along) < len(others) or min(rebuilt) > 0.5:
@@ -164,20 +176,20 @@ def _added(overhead_us: float, base_us: Array) -> Array:
     return move
 
 
-def _is_witnessed(
-    pairs: Pairs, overhead_us: float, own: Array, witnesses: Array, launch: float
+def _is_confirmed(
+    pairs: Pairs, overhead_us: float, own: Array, unchanged: Array, launch: float
 ) -> bool:
     """Whether the launch canary gained as much, or the unchanged kernels that could show it did."""
     way = np.sign(overhead_us)
     expected = np.abs(_added(overhead_us, pairs.base_us))
     if way * launch >= expected[own].max() * 2 / 3:
         return True
-    shows = witnesses & (expected > np.maximum(1.5 * pairs.noise, SMALLEST))
+    shows = unchanged & (expected > np.maximum(1.5 * pairs.noise, SMALLEST))
     followed = shows & (way * pairs.move > expected / 2)
-    return bool(followed.sum() >= max(MIN_WITNESSES, shows.sum() / 2))
+    return bool(followed.sum() >= max(MIN_CONTROLS, shows.sum() / 2))
 
 
-def _overhead(pairs: Pairs, own: Array, witnesses: Array) -> float:
+def _overhead(pairs: Pairs, own: Array, unchanged: Array) -> float:
     """The microseconds added to each kernel that is small enough to show them, else 0."""
     rows = np.flatnonzero(own)
     if len(rows) < MIN_SMALL_KERNELS:
@@ -192,9 +204,9 @@ def _overhead(pairs: Pairs, own: Array, witnesses: Array) -> float:
     if abs(overhead) > MAX_OVERHEAD_US or len(rows) < MIN_SMALL_KERNELS or fits[rows].mean() < 0.8:
         return 0.0
     # A compiler that adds a dispatch does the same, but spares the kernels that it left alone.
-    spared = witnesses & shows & (np.abs(pairs.move) < misfit)
+    spared = unchanged & shows & (np.abs(pairs.move) < misfit)
     if pairs.new_code[rows].mean() > 0.5 and spared.sum() >= max(
-        MIN_WITNESSES, (witnesses & shows).sum() / 2
+        MIN_CONTROLS, (unchanged & shows).sum() / 2
     ):
         return 0.0
     moves = pairs.move[rows]

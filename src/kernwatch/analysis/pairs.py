@@ -1,7 +1,6 @@
 """Kernels on the two sides of a comparison or of a change, and what differs between the sides."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -9,11 +8,9 @@ import numpy as np
 
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.codegen import Stats, fault_of
+from kernwatch.analysis.differences import Difference, version_differences
 from kernwatch.analysis.grid import BUILT, Grid
 from kernwatch.model.kernel import runtime_of
-
-SOURCE, FLAGS = "the kernel's source", "the compiler flags"
-_MAX_PARTS = 6
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,12 @@ class Pairs:
     """The standard deviation that the log ratio would have with no change."""
     base_rows: Array | None = None
     """Each series' partner, where the base is another series."""
+
+    @classmethod
+    def between(cls, grid: Grid, base: int, head: int) -> "Pairs":
+        """Two points of the grid, with no noise yet."""
+        zero = np.zeros(len(grid.kernels), int)
+        return cls(grid, zero + base, zero + head, grid.time[:, base], grid.time[:, head], zero)
 
     def base(self, matrix: Array) -> Array:
         rows = np.arange(len(matrix)) if self.base_rows is None else self.base_rows
@@ -101,7 +104,7 @@ class Pairs:
 
     @cached_property
     def faults(self) -> Array:
-        """How each kernel's code got worse, or "". Where there are times, they are the judge."""
+        """How each kernel's code got worse, or "". Where there are times, they decide."""
         status = self.grid.status
         only_built = (self.base(status) == BUILT) & (self.head(status) == BUILT)
         only_built &= not self.grid.measured
@@ -109,29 +112,12 @@ class Pairs:
         faults[rows] = [fault_of(*sides) or "" for sides in self.code_stats(rows)]
         return faults
 
-    def changed_parts(self, rows: Array) -> list[str]:
-        """The parts of the fingerprint that differ for at least half of `rows`, in words."""
-        grid, counts = self.grid, Counter[str]()
-        setups = zip(
-            *(side(grid.setup)[rows].tolist() for side in (self.base, self.head)), strict=True
-        )
-        for (base, head), count in Counter(setups).items():
-            for part in version_changes(grid.names.get(base, {}), grid.names.get(head, {})):
-                counts[part] += count
-        for part, matrix in ((SOURCE, grid.source), (FLAGS, grid.flags), ("the card", grid.card)):
-            counts[part] = int(self.differs(matrix)[rows].sum())
-        return [part for part, count in counts.items() if 2 * count >= len(rows)][:_MAX_PARTS]
-
-
-def version_changes(base: Mapping[str, str], head: Mapping[str, str]) -> list[str]:
-    """Such as "triton 3.5 → 3.6". A tool's commit is left out if its version tells as much."""
-    names = [name for name in base if name in head and base[name] != head[name]]
-    return [
-        f"{name} {_short(name, base[name])} → {_short(name, head[name])}"
-        for name in names
-        if name.removesuffix("-commit") not in set(names) - {name}
-    ]
-
-
-def _short(name: str, version: str) -> str:
-    return version[:12] if name.endswith("commit") else version
+    def differences(self, rows: Array) -> list[Difference]:
+        """Those that at least half of `rows` have."""
+        grid, counts = self.grid, Counter[Difference]()
+        sides = (side(grid.setup)[rows].tolist() for side in (self.base, self.head))
+        for setups, count in Counter(zip(*sides, strict=True)).items():
+            counts.update(dict.fromkeys(version_differences(grid, *setups), count))
+        for part in (Difference("source"), Difference("flags"), Difference("card")):
+            counts[part] = int(self.differs(getattr(grid, part.kind))[rows].sum())
+        return [part for part, count in counts.items() if 2 * count >= len(rows)]

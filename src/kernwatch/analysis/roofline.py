@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from kernwatch.analysis.grid import SERIES
 from kernwatch.model.device import Peak
 from kernwatch.model.dtypes import DTYPES
-
-KERNEL = ["problem", "backend", "variant", "clock"]
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,16 @@ def ceilings(peaks: Sequence[Peak], *, achievable: bool = False) -> list[Ceiling
 
 def one_time_each(timed: pd.DataFrame) -> pd.DataFrame:
     """A kernel that one `source` measured several times counts once, with its median."""
-    medians = timed.groupby([*KERNEL, "source"], dropna=False)["time_us"].transform("median")
+    medians = timed.groupby([*SERIES, "source"], dropna=False)["time_us"].transform("median")
     kernels = timed.assign(time_us=medians, tflops=timed["flops"] / medians / 1e6)
-    return kernels.drop_duplicates([*KERNEL, "source"], keep="last")
+    return kernels.drop_duplicates([*SERIES, "source"], keep="last")
 
 
 def raise_to_best(measured: Sequence[Peak], timed: pd.DataFrame) -> list[Peak]:
     """A measured peak is only the best seen so far, so a faster kernel becomes the peak."""
-    best = timed.groupby("dtype")["tflops"].max()
-    bandwidth = float((timed["bytes"] / timed["time_us"]).max()) / 1e3 if len(timed) else 0.0
+    timed = timed.astype({"tflops": float, "bytes": float})
+    best = timed.groupby("dtype")["tflops"].max().dropna()
+    bandwidth = float(np.nanmax([0, *(timed["bytes"] / timed["time_us"])])) / 1e3
     return [
         replace(
             peak,
@@ -81,11 +81,11 @@ def place(kernels: pd.DataFrame, peaks: Sequence[Peak]) -> pd.DataFrame:
 
 def types_of(points: pd.DataFrame) -> list[str]:
     present = set(points["dtype"])
-    return [dtype for dtype in DTYPES if dtype in present]
+    return [*(dtype for dtype in DTYPES if dtype in present), *sorted(present - DTYPES.keys())]
 
 
 def moves(before: pd.DataFrame, after: pd.DataFrame, factor: float) -> pd.DataFrame:
     """The points of `after` that moved by over `factor` either way, with `base_tflops`."""
-    earlier = before[[*KERNEL, "tflops"]].rename(columns={"tflops": "base_tflops"})
-    both = after.merge(earlier, on=KERNEL)
+    earlier = before[[*SERIES, "tflops"]].rename(columns={"tflops": "base_tflops"})
+    both = after.merge(earlier, on=SERIES)
     return both[~(both["tflops"] / both["base_tflops"]).between(1 / factor, factor)]

@@ -1,13 +1,12 @@
-"""How far a kernel must move between two runs before a comparison believes it.
+"""How far a kernel must move between two runs to count as slower or faster.
 
-docs/reference/compare.md states the rule. Noise and thresholds are of the log of the ratio.
+docs/reference/thresholds.md states the rule. Noise and thresholds are of the log of the ratio.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from scipy.special import bdtrc, stdtrit
 
 from kernwatch.analysis.arrays import Array, members, pick, quantile
@@ -30,13 +29,12 @@ TOO_LARGE_FOR_NOISE = float(np.log(1.8))
 _SLOW_NIGHT = 1.25
 MIN_FAMILY, FAMILY_MOVE = 5, 0.03
 MAX_REPEATS = 3
-"""Repeats share a night and a machine, so more of them tell little more."""
-_SERIES = ["problem", "backend", "variant", "clock"]
+"""Repeats share a night and a machine, so more of them add little."""
 
 
 @dataclass(frozen=True)
 class Past:
-    """What the nights up to the base say of each series: NaN where they are too few."""
+    """Each series' fit over the nights up to the base: NaN where they are too few."""
 
     noise: Array
     residuals: Array
@@ -45,14 +43,13 @@ class Past:
     """The fitted time at the base."""
 
 
-def recall(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
+def fit_past(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
     grid = pairs.grid
     unknown = np.full(len(grid.kernels), np.nan)
     if past is None or past.time.shape[1] < MIN_NIGHTS or not len(past.kernels):
         return Past(unknown, np.empty((len(unknown), 0)), unknown)
-    index = pd.MultiIndex.from_frame(past.kernels[_SERIES])
-    rows = index.get_indexer(pd.MultiIndex.from_frame(grid.kernels[_SERIES]))
-    past = _without_foreign_nights(pairs, past, rows)
+    rows = past.rows_of(grid.kernels)
+    past = _without_unrelated_spikes(pairs, past, rows)
     fit = fit_grid(past, settings)
     known = (rows >= 0) & (np.isfinite(past.time).sum(axis=1)[rows] >= MIN_NIGHTS)
     ends_with_base = past.points["commit"].iloc[-1] == grid.points["commit"].iloc[0]
@@ -63,18 +60,18 @@ def recall(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
     )
 
 
-def _without_foreign_nights(pairs: Pairs, past: Grid, rows: Array) -> Grid:
-    """A much slower kernel cannot plead the slow nights of other code, or of a slow machine."""
+def _without_unrelated_spikes(pairs: Pairs, past: Grid, rows: Array) -> Grid:
+    """The slow nights of other code, or of a slow machine, do not excuse a much slower kernel."""
     seen = rows >= 0
     if not (~pairs.unchanged & (pairs.move >= TOO_LARGE_FOR_NOISE))[seen].any():
         return past
-    # Its peers lose theirs too, since a short history borrows their noise.
+    # Its peers lose theirs too, since a short history uses their noise.
     rows, time = rows[seen], past.time.copy()
     code, own_code = past.code[rows], pairs.base(pairs.grid.code)[seen, None]
-    foreign = (code != own_code) & (code > 0) & (own_code > 0)
-    foreign |= (past.canaries > _SLOW_NIGHT * past.canaries.min()).to_numpy(bool).any(axis=1)
+    unrelated = (code != own_code) & (code > 0) & (own_code > 0)
+    unrelated |= (past.canaries > _SLOW_NIGHT * past.canaries.min()).to_numpy(bool).any(axis=1)
     slow = time[rows] > _SLOW_NIGHT * pairs.base_us[seen, None]
-    time[rows] = np.where(foreign & slow, np.nan, time[rows])
+    time[rows] = np.where(unrelated & slow, np.nan, time[rows])
     return replace(past, time=time)
 
 
@@ -109,7 +106,7 @@ def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
     if _has_heavy_tails(pairs, past, [rows for rows, _ in families]):
         heavy = -stdtrit(HEAVY_TAIL, FALSE_ALARMS / 2 / count) * pairs.noise
         spike = np.where(np.isnan(past.noise), heavy, spike)
-    lone = ~_in_company(pairs, past, groups, np.abs(pairs.move) >= alone)
+    lone = ~_moved_with_siblings(pairs, past, groups, np.abs(pairs.move) >= alone)
     alone = np.fmax(alone, np.minimum(spike, SPIKE_CAP) * lone)
     host_least = np.where(np.isnan(past.noise), HOST_THRESHOLD, HOST_THRESHOLD_WITH_HISTORY)
     on_host = np.clip(alone, host_least, np.maximum(HOST_CAP, 3 * pairs.noise))
@@ -119,7 +116,9 @@ def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
         with_family = np.clip(abs(move) / 3, 1.5 * pairs.noise[rows], 3 * pairs.noise[rows])
         with_family = np.maximum(with_family, np.where(jittery, host_least, 0)[rows])
         threshold[rows] = np.minimum(threshold[rows], with_family)
-    return np.asarray(np.fmax(np.maximum(threshold, smallest), _precedent(pairs, past, way)))
+    return np.asarray(
+        np.fmax(np.maximum(threshold, smallest), _beyond_usual_range(pairs, past, way))
+    )
 
 
 def _of_peers(pairs: Pairs) -> Array:
@@ -174,14 +173,14 @@ def _has_heavy_tails(pairs: Pairs, past: Past, families: list[Array]) -> bool:
 
 
 def _usual_spike(past: Past, tested: Array) -> float:
-    """How many times its noise the wildest kernel strays, on a bad night in ten."""
+    """How many times its noise the furthest kernel is off, on a bad night in ten."""
     scores = np.abs(past.residuals[tested]) / past.noise[tested, None]
-    wildest = np.fmax.reduce(scores, axis=0, initial=0)
-    return float(np.quantile(wildest, 0.9, method="lower")) if len(wildest) else 0.0
+    furthest = np.fmax.reduce(scores, axis=0, initial=0)
+    return float(np.quantile(furthest, 0.9, method="lower")) if len(furthest) else 0.0
 
 
 def _reach(residuals: Array) -> Array:
-    """How far each row has often been above its level. One bad night sets no precedent."""
+    """How far each row has often been above its level. One bad night does not count."""
     if residuals.shape[1] < 2:
         return np.full(len(residuals), np.nan)
     rank = np.maximum(np.isfinite(residuals).sum(axis=1) // 15, 1)
@@ -189,31 +188,31 @@ def _reach(residuals: Array) -> Array:
     return reach
 
 
-def _precedent(pairs: Pairs, past: Past, way: Array) -> Array:
+def _beyond_usual_range(pairs: Pairs, past: Past, way: Array) -> Array:
     """The move that takes a kernel past where it has often been, such as its other level."""
     base_off = np.nan_to_num(np.log(pairs.base_us / past.level))
     needed: Array = _reach(past.residuals * way[:, None]) + past.noise - way * base_off
     return needed
 
 
-def _in_company(pairs: Pairs, past: Past, families: list[Array], far: Array) -> Array:
+def _moved_with_siblings(pairs: Pairs, past: Past, families: list[Array], far: Array) -> Array:
     """Of the kernels that moved `far`, those with more such siblings than spikes would give."""
-    company = np.zeros(len(far), bool)
+    together = np.zeros(len(far), bool)
     for way in (1, -1):
         hits = far & (way * pairs.move > 0)
-        strayed = way * past.residuals > 4 * past.noise[:, None]
-        # A bad night of the whole machine is no habit of one family.
-        strayed &= strayed.sum(axis=0) < len(far) / 4
+        outlying = way * past.residuals > 4 * past.noise[:, None]
+        # A bad night of the whole machine says nothing about one family.
+        outlying &= outlying.sum(axis=0) < len(far) / 4
         for rows in (rows for rows in families if hits[rows].sum() >= 3):
             count, others = int(hits[rows].sum()), pairs.timed.sum() - len(rows)
             rate = max((hits.sum() - count) / max(others, BAND), SPIKE_RATE)
-            nightly = strayed[rows].sum(axis=0)
+            nightly = outlying[rows].sum(axis=0)
             usual = np.nan_to_num(_reach(nightly[None].astype(float))[0])
             if count > 2 * usual and bdtrc(count - 1, len(rows), rate) < FALSE_ALARMS / len(
                 families
             ):
-                company[rows] |= hits[rows]
-    return company
+                together[rows] |= hits[rows]
+    return together
 
 
 def _moved_families(
@@ -229,7 +228,7 @@ def _moved_families(
         score = float(np.median(own))
         if score < 1.5 or score * np.sqrt(len(rows)) < 6 or np.mean(own > 0.5) < 0.8:
             continue
-        # A family shares its bad nights, so its members are not independent witnesses.
+        # A family shares its bad nights, so its members are not independent samples.
         nightly = quantile(past.residuals[rows].T, 0.5) * np.sign(move)
         reach = float(_reach(np.abs(nightly)[None])[0])
         if abs(move) >= max(smallest, FAMILY_MOVE if np.isnan(reach) else 2.5 * reach):

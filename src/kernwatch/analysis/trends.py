@@ -1,5 +1,6 @@
 """Means over many kernels: along history, and between backends.
 
+A mean along history is over a fixed set of kernels, so one that drops out moves nothing.
 Matrices hold a series in each row and a night in each column, with NaN in gaps.
 """
 
@@ -8,9 +9,6 @@ import pandas as pd
 
 from kernwatch.analysis.arrays import Array
 from kernwatch.model.kernel import DEFAULT_VARIANT
-
-# Means along history. Each is over a fixed set of kernels, so one that drops out moves nothing.
-
 
 TREND_COLUMNS = ["op", "backend", "point", "value", "kernels"]
 STEP_COLUMNS = ["family", "backend", "op", "dtype", "point", "base_point", "ratio", "kernels"]
@@ -54,13 +52,13 @@ def trends(kernels: pd.DataFrame, values: Array, *, from_first: bool) -> pd.Data
 def family_steps(kernels: pd.DataFrame, times: Array) -> pd.DataFrame:
     """Each family's night against its night before, over the kernels timed on both."""
     steps = []
-    for family, rows in kernels.groupby(["backend", "op", "dtype"]).indices.items():
-        logs = np.log(times[rows])
+    for family, rows in kernels.groupby(["backend", "op", "dtype"], dropna=False).indices.items():
+        name, logs = " ".join(filter(pd.notna, family)), np.log(times[rows])
         nights = np.flatnonzero(np.isfinite(logs).any(axis=0))
         moves = np.diff(logs[:, nights], axis=1)
         counts, sums = np.isfinite(moves).sum(axis=0), np.nansum(moves, axis=0)
         steps += [
-            (" ".join(family), *family, night, before, np.exp(total / count), count)
+            (name, *family, night, before, np.exp(total / count), count)
             for night, before, total, count in zip(nights[1:], nights, sums, counts, strict=False)
             if count
         ]
@@ -76,7 +74,7 @@ VENDOR_BACKENDS = ("hipblaslt", "rocblas", "cublaslt", "cublas", "torch")
 _SAME = ["problem", "clock"]
 
 
-def entrants(kernels: pd.DataFrame, times: Array) -> pd.DataFrame:
+def one_series_each(kernels: pd.DataFrame, times: Array) -> pd.DataFrame:
     """One series for each backend, problem and clock: the default variant, else the fastest.
 
     Like the other frames here, it keeps the index of `kernels`, which is the row in `times`.
@@ -94,13 +92,13 @@ def in_reference(backends: pd.Series, reference: str) -> pd.Series:
     return backends.isin(VENDOR_BACKENDS if reference == VENDOR else [reference])
 
 
-def reference_times(field: pd.DataFrame, times: Array, reference: str) -> Array:
-    """For each entrant and night, the reference's fastest time on its problem and clock.
+def reference_times(series: pd.DataFrame, times: Array, reference: str) -> Array:
+    """For each series and night, the reference's fastest time on its problem and clock.
 
-    NaN where the entrant would only be held against itself.
+    NaN where a series would only be compared with itself.
     """
-    own = pd.DataFrame(times[field.index], index=field.index)
-    same, counts = field.groupby(_SAME).ngroup(), in_reference(field["backend"], reference)
+    own = pd.DataFrame(times[series.index], index=series.index)
+    same, counts = series.groupby(_SAME).ngroup(), in_reference(series["backend"], reference)
     fastest = own.where(counts, axis=0).groupby(same).transform("min")
     if reference == BEST:
         return np.asarray(fastest.where(own.groupby(same).transform("count") > 1))

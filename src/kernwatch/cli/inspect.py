@@ -22,7 +22,7 @@ from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
-from kernwatch.settings import checkout_proposal, load_settings, reviewing_checkout
+from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows.context import Context
 
 if TYPE_CHECKING:
@@ -214,8 +214,7 @@ def compare(
     from kernwatch.report.records import comparison_record
     from kernwatch.workflows.compare import compare
 
-    with reviewing_checkout(sides.base or "", sides.head or ""):
-        comparison = compare(sides.request(selecting, reading), sides.context(reading.db))
+    comparison = compare(sides.request(selecting, reading), sides.context(reading.db))
     if output_format == "markdown":
         print(comparison_markdown(comparison), end="")
     elif output_format == "table":
@@ -398,7 +397,9 @@ def roofline(
     done = draw_roofline(DrawRoofline(plot, files or [], commit, scope, selecting.parse()), context)
     drawn, refused = done.roofline, done.refused_rows
     if drawn.left_out:
-        say(f"Left out {count_of(drawn.left_out, 'kernel')} with no time or a suspect one.")
+        say(
+            f"Left out {count_of(drawn.left_out, 'kernel')} with no usable time or no FLOP count."
+        )
     if drawn.without_peak:
         say(
             f"No ceiling for {', '.join(drawn.without_peak)} on {drawn.device}. Peaks are known "

@@ -1,24 +1,39 @@
-"""Which runs stand on the two sides of a comparison, and which give their noise."""
+"""Which runs are the two sides of a comparison, and which give their noise."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.lines import ancestors, trunk_of, without_orphans
-from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
-from kernwatch.model.metric import count_of
+from kernwatch.history.lines import Parents, ancestors, load_parents, without_orphans
+from kernwatch.history.runs import LATEST, Scope, find_runs, in_scope, main_line, tracked
 from kernwatch.store import queries
-from kernwatch.store.commits import ambiguous, read_parents
+from kernwatch.store.commits import ambiguous
 from kernwatch.store.database import Store
 
-# Which runs stand on the two sides of a comparison, and which tell their noise.
-
-
 PAST_NIGHTS = 40
-_ALIKE = ["device", "kind", "method"]
+ALIKE = ["device", "kind", "method"]
+
+
+@dataclass(frozen=True)
+class BaseCaveat:
+    """How the base that was used falls short of the one that was asked for."""
+
+    kind: Literal[
+        "unknown_ancestors", "merge_base", "no_run", "ancestor", "partial", "earlier_results"
+    ]
+    device: str = ""
+    asked: str = ""
+    used: str = ""
+    # The kind of run that the base lacks, and whether it has another kind or method on the device.
+    run_kind: str = ""
+    has_other_runs: bool = False
+    # How many commits back `used` is, or how many kernels the caveat is about.
+    count: int = 0
+    planned: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,8 +43,12 @@ class Match:
     base: pd.DataFrame
     head: pd.DataFrame
     past: pd.DataFrame
-    # The runs before the base on its branch, whose results stand in where it has none.
+    # The runs before the base on its branch, whose results are used where it has none.
     earlier: pd.DataFrame
+
+    @property
+    def device(self) -> str:
+        return str(self.head["device"].iloc[0])
 
 
 @dataclass(frozen=True)
@@ -38,11 +57,11 @@ class Matched:
     # The base commit that was used; None with no baseline.
     base_commit: str | None
     head_commit: str
-    # What names the sides for good: a full SHA, or a run's id.
+    # Lasting names of the sides: a full SHA, or a run's id.
     base_reference: str
     head_reference: str
-    notes: list[str]
-    # The commit that the base stands for, measured or not.
+    caveats: list[BaseCaveat]
+    # The commit that was asked for as the base, measured or not.
     asked: str | None
     # Whether the head is off the main branch.
     proposed: bool
@@ -52,27 +71,24 @@ class Matched:
 
 def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Matched:
     """With no `base`, that is the head's merge base, or else its parent."""
-    runs = list_runs(store, scope)
-    head_runs = _find(store, runs, head)
+    every, ancestry = _load(store)
+    runs = in_scope(every, scope)
+    head_runs = _find(runs, head, ancestry)
     project, head_commit = head_runs.iloc[-1][["project", "commit"]]
     head_runs, runs = (rows[rows["project"] == project] for rows in (head_runs, runs))
-    with store.read() as connection:
-        parents = read_parents(connection, project)
     # A pull request's base is on another branch, and may have run only on another device.
-    everywhere = list_runs(store, Scope(project))
+    everywhere, parents = every[every["project"] == project], ancestry[project]
     others = everywhere[~everywhere["run"].isin(head_runs["run"])]
-    trunk = trunk_of(store, everywhere)
+    trunk = _trunk(everywhere, ancestry)
     proposed = not head_runs["run"].isin(trunk["run"]).all()
     merge_base = next(reversed(head_runs["merge_base"].dropna().tolist()), None)
     base, notes = _base_to_use(base, merge_base, everywhere, parents)
     if not (base := base or parents.get(head_commit)):
-        matches = [Match(own[:0], own, own[:0], own[:0]) for _, own in head_runs.groupby(_ALIKE)]
-        notes = [
-            "No baseline: the commit's ancestors are unknown. Collect it from a full checkout."
-        ]
+        matches = [Match(own[:0], own, own[:0], own[:0]) for _, own in head_runs.groupby(ALIKE)]
+        notes = [BaseCaveat("unknown_ancestors")]
         return Matched(matches, None, head_commit, "", head_commit, notes, None, proposed)
     if base.startswith(LATEST) or (everywhere["run"] == base).any():
-        named = _find(store, runs if base.startswith(LATEST) else everywhere, base)
+        named = _find(runs if base.startswith(LATEST) else everywhere, base, ancestry)
         asked = named["commit"].iloc[0]
     else:
         asked = base if base == merge_base else known_commit(everywhere, parents, base)
@@ -89,8 +105,8 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     named = named[named["run"].isin(others["run"])]
     lineage = [] if base_reference != asked else list(ancestors(asked, parents))
 
-    matches, history = [], without_orphans(store, tracked(others))
-    for _, own in head_runs.groupby(_ALIKE):
+    matches, history = [], without_orphans(tracked(others), ancestry)
+    for _, own in head_runs.groupby(ALIKE):
         found, note = _baseline(own, named, others, lineage, trunk, asked)
         past = _past(own, found, trunk)
         earlier = _earlier(own, found, history, trunk, parents)
@@ -103,8 +119,6 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     used = [match.base["commit"].iloc[0] for match in matches if len(match.base)]
     of_base = pd.concat([named, others[others["commit"].isin(used if named.empty else [])]])
     only = [] if scope.device else devices_lacking(of_base, head_runs)
-    if only:
-        notes.append(f"Only the base ran on {', '.join(only)}.")
     base_commit = asked if asked in used else next(iter(used), None)
     if base_reference == asked and len(set(used)) == 1:
         base_reference = used[0]
@@ -127,14 +141,25 @@ def devices_lacking(base: pd.DataFrame, head: pd.DataFrame) -> list[str]:
     return sorted(set(alike["device"]) - set(head["device"]))
 
 
-def _find(store: Store, runs: pd.DataFrame, reference: str) -> pd.DataFrame:
+def _load(store: Store) -> tuple[pd.DataFrame, Parents]:
+    with store.read() as connection:
+        runs = queries.read_runs(connection)
+        return runs, load_parents(connection, runs)
+
+
+def _trunk(runs: pd.DataFrame, ancestry: Parents) -> pd.DataFrame:
+    """The history that comparisons take their noise from."""
+    return without_orphans(main_line(tracked(runs)), ancestry)
+
+
+def _find(runs: pd.DataFrame, reference: str, ancestry: Parents) -> pd.DataFrame:
     counted = reference.startswith(LATEST)
-    return find_runs(without_orphans(store, runs) if counted else runs, reference)
+    return find_runs(without_orphans(runs, ancestry) if counted else runs, reference)
 
 
 def _base_to_use(
-    base: str | None, merge_base: str | None, runs: pd.DataFrame, parents: dict[str, str]
-) -> tuple[str | None, list[str]]:
+    base: str | None, merge_base: str | None, runs: pd.DataFrame, parents: Mapping[str, str]
+) -> tuple[str | None, list[BaseCaveat]]:
     """What the base branch gained after a pull request forked is not the pull request's doing."""
     if merge_base is None or (runs["run"] == base).any():
         return base, []
@@ -156,11 +181,11 @@ def _base_to_use(
         of_a_pull_request = runs.loc[runs["commit"] == asked, "pull_request"].notna().any()
         if asked in before or of_a_pull_request or before.isdisjoint(runs["commit"]):
             return base, []
-    note = f"The pull request lacks {asked[:12]}, so the base is its merge base, {merge_base[:12]}."
+    note = BaseCaveat("merge_base", asked=asked, used=merge_base)
     return merge_base, [note] * (asked != merge_base)
 
 
-def known_commit(runs: pd.DataFrame, parents: dict[str, str], reference: str) -> str:
+def known_commit(runs: pd.DataFrame, parents: Mapping[str, str], reference: str) -> str:
     """A commit that has a run, or that is an ancestor of one that has."""
     wanted = reference.strip().lower()
     unmeasured = {c for c in (*parents, *parents.values()) if wanted and c.startswith(wanted)}
@@ -172,8 +197,8 @@ def known_commit(runs: pd.DataFrame, parents: dict[str, str], reference: str) ->
     return unmeasured.pop()
 
 
-def _like(runs: pd.DataFrame, head: pd.DataFrame) -> pd.DataFrame:
-    return runs[(runs[_ALIKE] == head[_ALIKE].iloc[0]).all(axis=1)]
+def runs_like(runs: pd.DataFrame, head: pd.DataFrame) -> pd.DataFrame:
+    return runs[(runs[ALIKE] == head[ALIKE].iloc[0]).all(axis=1)]
 
 
 def _baseline(
@@ -183,28 +208,24 @@ def _baseline(
     lineage: list[str],
     trunk: pd.DataFrame,
     asked: str,
-) -> tuple[pd.DataFrame, list[str]]:
-    """The base's runs, else those of its nearest measured ancestor, with a note that says so."""
+) -> tuple[pd.DataFrame, list[BaseCaveat]]:
+    """The base's runs, else those of its nearest measured ancestor."""
     device, kind = head.iloc[0][["device", "kind"]]
-    found, notes = _like(named, head), []
+    found, notes = runs_like(named, head), []
     if found.empty:
-        candidates = _like(tracked(others), head)
+        candidates = runs_like(tracked(others), head)
         candidates = candidates[candidates["commit"] != head["commit"].iloc[0]]
         # The branch under test is no baseline for itself.
         under_test = set(head["branch"]) - set(trunk["branch"])
         candidates = candidates[~candidates["branch"].isin(under_test)]
         measured = set(candidates["commit"])
         back = next((n for n, commit in enumerate(lineage) if n and commit in measured), None)
-        missing = f"{asked[:12]} has no {kind} run on {device}"
-        if (named["device"] == device).any():
-            missing += " by this method (imported, measured and built runs are never compared)"
+        has_others = bool((named["device"] == device).any())
+        note = BaseCaveat("no_run", device, asked, run_kind=kind, has_other_runs=has_others)
         if back is None:
-            return found, [f"No baseline: {missing}, and no known ancestor of it has one."]
+            return found, [note]
         found = candidates[candidates["commit"] == lineage[back]]
-        notes = [
-            f"{missing}, so the baseline is its nearest measured ancestor, {lineage[back][:12]}, "
-            f"{count_of(back, 'commit')} back."
-        ]
+        notes = [replace(note, kind="ancestor", used=lineage[back], count=back)]
     on_trunk = found[found["run"].isin(trunk["run"])]
     return (on_trunk if len(on_trunk) else found), notes
 
@@ -213,7 +234,7 @@ def _past(head: pd.DataFrame, base: pd.DataFrame, trunk: pd.DataFrame) -> pd.Dat
     """The main branch's last nights up to the base, without the commit under test."""
     if base.empty:
         return base[:0]
-    past = _like(trunk, head)
+    past = runs_like(trunk, head)
     past = past[(past["position"] <= base["position"].iloc[0]) & ~past["run"].isin(head["run"])]
     return last_nights(past, PAST_NIGHTS)
 
@@ -228,13 +249,13 @@ def _earlier(
     base: pd.DataFrame,
     history: pd.DataFrame,
     trunk: pd.DataFrame,
-    parents: dict[str, str],
+    parents: Mapping[str, str],
 ) -> pd.DataFrame:
     """The base's branch up to the base, with what it inherits. A pull request's is the main one."""
     if base.empty:
         return base
     commit, position = base.iloc[0][["commit", "position"]]
-    runs = _like(history, head)
+    runs = runs_like(history, head)
     runs = runs[~runs["run"].isin(base["run"]) & (runs["commit"] != head["commit"].iloc[0])]
     on_branch = runs["branch"].isin((trunk if tracked(base).empty else base)["branch"])
     inherited = runs["commit"].isin(set(ancestors(commit, parents))) & runs["run"].isin(
@@ -243,15 +264,11 @@ def _earlier(
     return runs[(on_branch & (runs["position"] <= position)) | inherited]
 
 
-def _partial(runs: pd.DataFrame) -> list[str]:
+def _partial(runs: pd.DataFrame) -> list[BaseCaveat]:
     if runs.empty or (runs["state"] == "complete").any():
         return []
     device, done, planned = runs.iloc[-1][["device", "kernels", "planned"]]
-    what = f"{done:,} of {planned:,} kernels" if done < planned else "some shards are missing"
-    return [f"The base's run on {device} is partial: {what}."]
-
-
-# What to compare when a visitor names no side, or only one.
+    return [BaseCaveat("partial", device, count=done, planned=planned)]
 
 
 def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | None, str]:
@@ -260,15 +277,15 @@ def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | Non
     A pull request's base is its merge base. A first commit that ran twice gives its last two runs.
     With nothing before the head, there is no base.
     """
-    runs = list_runs(store, scope)
-    own = find_runs(runs, head) if head else find_runs(without_orphans(store, runs), LATEST)
+    every, ancestry = _load(store)
+    runs = in_scope(every, scope)
+    own = find_runs(runs, head) if head else _find(runs, LATEST, ancestry)
     last = own.iloc[-1]
     if pd.notna(last["merge_base"]):
         return last["merge_base"], head or last["commit"]
-    trunk = trunk_of(store, list_runs(store, Scope(last["project"])))
+    trunk = _trunk(every[every["project"] == last["project"]], ancestry)
     trunk = trunk[trunk["device"].isin(own["device"]) & trunk["kind"].isin(own["kind"])]
-    with store.read() as connection:
-        parents = read_parents(connection, last["project"])
+    parents = ancestry[last["project"]]
     earlier = trunk.loc[trunk["position"] < last["position"], "commit"].tolist()
     measured = set(earlier)
     forks = (commit for commit in ancestors(last["commit"], parents) if commit in measured)

@@ -11,7 +11,7 @@ from kernwatch.analysis.codegen import explain
 from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import known_commit
-from kernwatch.history.lines import ancestors, without_orphans
+from kernwatch.history.lines import ancestors, load_reachable
 from kernwatch.history.results import load_results, problem_results
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
 from kernwatch.model.alert import Alert
@@ -22,11 +22,11 @@ from kernwatch.report.records import to_records
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
 
-# The stored results on the two sides of a change, from which its binaries can be found.
-
 
 @dataclass(frozen=True)
 class CodeChange:
+    """The results on the two sides of a change, from which its binaries can be found."""
+
     base: StoredResult
     head: StoredResult
 
@@ -43,7 +43,7 @@ def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
     runs = list_runs(store, Scope(alert.project, alert.branch, alert.device))
     first, last = (runs[runs["run"] == run].iloc[0] for run in (alert.base_run, alert.run))
     runs = runs[(runs["kind"] == last["kind"]) & (runs["method"] == last["method"])]
-    kept = runs.index.isin([first.name, last.name, *without_orphans(store, runs).index])
+    kept = runs.index.isin([first.name, last.name, *load_reachable(store, runs).index])
     results = _results(store, runs[kept], row.problem, row.backend, row.variant)
     works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
     if pd.notna(row.ratio):
@@ -69,9 +69,11 @@ def run_change(
     return CodeChange(*sides)
 
 
-def last_change(store: Store, runs: pd.DataFrame, kernel: Kernel) -> CodeChange | None:
+def last_change(
+    store: Store, runs: pd.DataFrame, problem: str, backend: str, variant: str
+) -> CodeChange | None:
     """The last time that the kernel's code changed along `runs`, which are of one device."""
-    results = _results(store, runs, kernel.problem.id, kernel.backend, kernel.variant)
+    results = _results(store, runs, problem, backend, variant)
     results = results[results["artifact"].notna() & results["code_hash"].notna()]
     hashes = results["code_hash"].tolist()
     at = next((at for at in range(len(hashes) - 1, 0, -1) if hashes[at] != hashes[at - 1]), None)
@@ -106,11 +108,10 @@ def _stored(row: pd.Series) -> StoredResult:
     return StoredResult(result, row["commit"], row["run"], target)
 
 
-# Finding a pull request's runs, and the results that a commit not yet stored is held against.
-
-
 @dataclass(frozen=True)
 class Baseline:
+    """The results that a commit not yet stored is compared with."""
+
     commit: str
     # How many commits before the one that was asked for.
     back: int
@@ -146,7 +147,7 @@ def descends_from(store: Store, commit: str, ancestor: str) -> bool:
 
 
 def stored_commit(store: Store, project: str, reference: str) -> str:
-    """The full SHA of `latest~N`, of a run, or of a commit that the store has heard of."""
+    """The full SHA of `latest~N`, of a run, or of a commit that the store knows."""
     runs = _of_project(store, project)
     if reference.startswith(LATEST) or (runs["run"] == reference).any():
         return str(find_runs(tracked(runs), reference)["commit"].iloc[0])

@@ -1,17 +1,21 @@
 """Lines: the runs whose times may stand in one series."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.grid import Grid, make_grid, night_of_runs
+from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, make_grid
+from kernwatch.history.results import with_records
 from kernwatch.history.runs import main_line, tracked, tracked_if_any
 from kernwatch.model.kernel import digest
 from kernwatch.store.commits import read_parents
-from kernwatch.store.database import Store
+from kernwatch.store.database import Connection, Store
 from kernwatch.store.history import read_cells
+
+# By project, each known commit's first parent.
+Parents = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Line:
 
 
 def list_lines(store: Store, runs: pd.DataFrame) -> list[Line]:
-    grouped = without_orphans(store, tracked_if_any(runs)).groupby(
+    grouped = load_reachable(store, tracked_if_any(runs)).groupby(
         ["project", "branch", "device", "kind", "method"]
     )
     return [
@@ -45,15 +49,18 @@ def main_branches(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([runs[:0], *(main_line(own) for _, own in tracked(runs).groupby("project"))])
 
 
-def trunk_of(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
-    """The history that comparisons take their noise from."""
-    return without_orphans(store, main_line(tracked(runs)))
+def load_parents(connection: Connection, runs: pd.DataFrame) -> Parents:
+    return {name: read_parents(connection, name) for name in runs["project"].unique()}
 
 
-def without_orphans(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
-    """Leaves out the commits that a force-push took off their branch."""
+def load_reachable(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
     with store.read() as connection:
-        parents = {name: read_parents(connection, name) for name in runs["project"].unique()}
+        parents = load_parents(connection, runs)
+    return without_orphans(runs, parents)
+
+
+def without_orphans(runs: pd.DataFrame, parents: Parents) -> pd.DataFrame:
+    """Leaves out the commits that a force-push took off their branch."""
     keep = pd.Series(True, index=runs.index)
     for (project, _), own in tracked(runs).groupby(["project", "branch"]):
         if parents[project]:
@@ -99,18 +106,22 @@ def _orphans(commits: list[str], parents: Mapping[str, str]) -> set[str]:
     }
 
 
+def load_cells(connection: Connection, runs: pd.DataFrame, problem: str | None = None) -> GridCells:
+    cells = read_cells(connection, runs["run_key"], problem)
+    return replace(cells, kernels=with_records(connection, cells.kernels))
+
+
 def load_grid(store: Store, runs: pd.DataFrame, problem: str | None = None) -> Grid:
     """Some runs of a line, with a point for each night."""
     with store.read() as connection:
-        cells = read_cells(connection, runs["run_key"], problem)
-    points = night_of_runs(cells, runs)
-    return make_grid(cells, runs, points, int(points.max(initial=-1)) + 1)
+        cells = load_cells(connection, runs, problem)
+    return grid_of_nights(cells, runs)
 
 
-def load_sides(store: Store, *sides: pd.DataFrame) -> Grid:
+def load_sides(store: Store, *sides: pd.DataFrame, problem: str | None = None) -> Grid:
     """A point for each side. They may be empty, but share no run."""
     runs = pd.concat(sides)
     with store.read() as connection:
-        cells = read_cells(connection, runs["run_key"])
+        cells = load_cells(connection, runs, problem)
     points = np.repeat(np.arange(len(sides)), [len(side) for side in sides])
     return make_grid(cells, runs, points, len(sides))

@@ -2,40 +2,34 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from kernwatch.backends.registry import BUILT_IN
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.formats.suites import named_problems
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.selection import Selection
-from kernwatch.ops import parse_problem
-from kernwatch.report.records import to_records
+from kernwatch.ops import op_names, parse_problem
 from kernwatch.store import queries
-from kernwatch.store.database import Store
-
-# The results of runs, narrowed by a selection.
-
-
-RESULT_KEYS = (
-    *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
-    *("variant", "tags", "status", "reason", "time_us", "tflops", "suspect", "code_hash"),
-    *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
-)
+from kernwatch.store.comparisons import read_stored_names
+from kernwatch.store.database import Connection, Store
 
 
 def load_results(
     store: Store, runs: pd.DataFrame, selection: Selection, *, detail: bool = False
 ) -> pd.DataFrame:
-    """One row for each kernel and run."""
+    """One row for each kernel and run. `detail` adds samples, logs, metrics and `record`."""
     with store.read() as connection:
-        require_known_backends(selection, queries.read_names(connection, "backend"))
-        results = queries.read_results(connection, runs["run_key"], detail=detail)
-    return select_rows(results, selection)
+        require_known_names(connection, selection)
+        results = select_rows(
+            queries.read_results(connection, runs["run_key"], detail=detail), selection
+        )
+        return with_records(connection, results) if detail else results
 
 
 def commit_results(
@@ -49,25 +43,43 @@ def commit_results(
     return runs, best_variants(rows) if best else rows
 
 
-def require_known_backends(selection: Selection, stored: list[str]) -> None:
-    for backend in selection.backend:
-        if backend not in (*BUILT_IN, *stored):
-            raise unknown("backend", backend, (*BUILT_IN, *stored))
+def with_records(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `record`, the `ProblemRecord` of each row's problem."""
+    records = queries.read_problem_records(connection, rows["problem"].unique().tolist())
+    return rows.assign(record=rows["problem"].map(records))
 
 
-def require_known_names(store: Store, selection: Selection) -> None:
-    """A misspelt name beside a sound one would quietly leave kernels out."""
-    asked = {
-        "variant": ([usual_name(name) for name in selection.variant], "variant FROM kernels"),
-        "problem": (list(selection.problem), "problem FROM kernels"),
-        "tag": (list(selection.tag), "unnest(tags) FROM results"),
-    }
-    with store.read() as connection:
-        require_known_backends(selection, queries.read_names(connection, "backend"))
-        for kind, (names, source) in asked.items():
-            rows = connection.execute(f"SELECT DISTINCT {source}").fetchall() if names else []
-            if missing := [name for name in names if (name,) not in rows]:
-                raise unknown(kind, missing[0], (name for (name,) in rows))
+def require_known_names(connection: Connection, selection: Selection) -> None:
+    """An op, problem or backend must be stored or installed: a typo would look like no data."""
+    for kind, installed in (("op", op_names), ("backend", lambda: BUILT_IN)):
+        if names := getattr(selection, kind):
+            _require_among(kind, names, {*read_stored_names(connection, kind), *installed()})
+    if selection.problem:
+        stored = queries.read_problem_records(connection, selection.problem)
+        for problem in (problem for problem in selection.problem if problem not in stored):
+            try:
+                parse_problem(problem)
+            except InputError:
+                # Without an op's code, only its stored ids can show what was meant.
+                if read_stored_names(connection, "op") - set(op_names()):
+                    _require_among("problem", [problem], read_stored_names(connection, "problem"))
+                raise
+
+
+def require_stored_names(connection: Connection, selection: Selection) -> None:
+    """For a verdict: a misspelt name beside a correct one would quietly leave kernels out."""
+    require_known_names(connection, selection)
+    variants = [usual_name(name) for name in selection.variant]
+    asked = {"variant": variants, "problem": selection.problem, "tag": selection.tag}
+    for kind, names in asked.items():
+        if names:
+            _require_among(kind, names, read_stored_names(connection, kind))
+
+
+def _require_among(kind: str, names: Iterable[str], known: set[str]) -> None:
+    if missing := [name for name in names if name not in known]:
+        error = NotFoundError if kind == "variant" else InputError
+        raise unknown(kind, missing[0], known, error=error)
 
 
 def select_rows(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
@@ -98,28 +110,6 @@ def best_variants(results: pd.DataFrame) -> pd.DataFrame:
     default = timed.loc[timed["variant"] == DEFAULT_VARIANT, [*sweep, "time_us"]]
     best = timed.loc[timed.groupby(sweep)["time_us"].idxmin()]
     return best.merge(default.rename(columns={"time_us": "default_us"}), on=sweep, how="left")
-
-
-def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
-    """The JSON of `kernwatch results`, from rows loaded with `detail`."""
-    of_sweeps = ("default_us",) if "default_us" in results else ()
-    records = with_problem_keys(results, (*RESULT_KEYS, *of_sweeps))
-    for record in records:
-        record["toolchain"] = json.loads(record["toolchain"])
-        record["codegen"] = json.loads(record["codegen"] or "null")
-        record["samples_us"] = [round(sample, 3) for sample in record["samples_us"]]
-    return records
-
-
-def with_problem_keys(rows: pd.DataFrame, keys: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Each row as the keys of its problem, followed by `keys`."""
-    return [
-        parse_problem(record["problem"]).columns() | record
-        for record in to_records(rows[["problem", *keys]])
-    ]
-
-
-# Everything stored about one run, or about one problem.
 
 
 _NUMBER = r"-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?"
@@ -200,9 +190,6 @@ def sweep_winners(store: Store, runs: pd.DataFrame, selection: Selection) -> pd.
     best = best_variants(load_results(store, runs, selection))
     best = best.sort_values("date").drop_duplicates(["problem", "backend", "clock"], keep="last")
     return best.assign(ratio=best["time_us"] / best["default_us"]).sort_values("ratio")
-
-
-# The names that a store holds, for filters and search.
 
 
 def stored_problems(store: Store) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import NotFoundError, unknown
 from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.store import queries
 from kernwatch.store.commits import ambiguous
@@ -34,14 +34,18 @@ class Scope:
 def list_runs(store: Store, scope: Scope) -> pd.DataFrame:
     """Rows of the `run_summary` view, in the order of history."""
     with store.read() as connection:
-        runs = queries.read_runs(connection)
+        return in_scope(queries.read_runs(connection), scope)
+
+
+def in_scope(runs: pd.DataFrame, scope: Scope) -> pd.DataFrame:
+    """`runs` are all that the store has, so a name that none has is a mistake."""
     chosen = runs
     for column in ("project", "branch", "device"):
         if (wanted := getattr(scope, column)) and not runs.empty:
             names = runs[column].unique().tolist()
             matches = [name for name in names if name.lower() == wanted.lower()]
             if not matches:
-                raise unknown(column, wanted, names)
+                raise unknown(column, wanted, names, error=NotFoundError)
             chosen = chosen[chosen[column].isin([wanted] if wanted in names else matches)]
     return chosen
 
@@ -52,7 +56,7 @@ def tracked(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def tracked_if_any(runs: pd.DataFrame) -> pd.DataFrame:
-    """Whoever has narrowed the runs to those of pull requests means them."""
+    """Runs that were narrowed to those of pull requests stay as they are."""
     return runs if runs["pull_request"].notna().all() else tracked(runs)
 
 
@@ -69,7 +73,7 @@ def main_line(runs: pd.DataFrame) -> pd.DataFrame:
 def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
     """The runs of one commit, by a unique start of its SHA or `latest~N`; or one run, by its id."""
     if runs.empty:
-        raise InputError(
+        raise NotFoundError(
             f"Unknown commit {reference!r}: there are no runs here. `kernwatch collect` or "
             "`kernwatch import` adds some."
         )
@@ -79,7 +83,7 @@ def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
         line = main_line(runs)
         commits, steps = line["commit"].unique(), int(back[1] or 0)
         if steps >= len(commits):
-            raise InputError(
+            raise NotFoundError(
                 f"There is no {reference}: the branch has only {len(commits)} measured."
             )
         return line[line["commit"] == commits[-1 - steps]]
@@ -89,7 +93,7 @@ def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
         raise ambiguous(reference, matches)
     if not matches:
         newest = ", ".join(commit[:12] for commit in reversed(known[-3:]))
-        raise InputError(
+        raise NotFoundError(
             f"Unknown commit {reference!r}: no run has it. The newest are {newest}; "
             "`kernwatch runs` lists all, and with --hidden those that are hidden."
         )

@@ -8,19 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.listing import alert_kernels, list_alerts
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.grid import STATES, Grid, fit_grid
-from kernwatch.analysis.pairs import FLAGS, SOURCE, version_changes
+from kernwatch.analysis.differences import Difference, version_differences, with_own_tools
+from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
 from kernwatch.history.lines import Line, list_lines, load_grid, main_branches
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Alert, AlertSettings
-from kernwatch.ops import parse_problem
-from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
-
-# What a chart draws on one series.
-
 
 MIN_NIGHTS = 3
 _NEAR = 2
@@ -45,7 +39,7 @@ class SeriesFit:
 
 
 def fit_series(grid: Grid, row: int, alerts: list[Alert], settings: AlertSettings) -> SeriesFit:
-    """The series' own fit, with the steps of its `alerts`, which also heard its siblings."""
+    """The series' own fit, with the steps of its `alerts`, which also draw on related kernels."""
     times, fit = grid.time[row], fit_grid(grid, settings, slice(row, row + 1))
     timed = np.flatnonzero(np.isfinite(times))
     # Each is the point of the new level, the point before, and whether that was a drift.
@@ -57,9 +51,9 @@ def fit_series(grid: Grid, row: int, alerts: list[Alert], settings: AlertSetting
             found[int(later[0])] = int(earlier[-1]), alert.drift, alert.confirmed, alert.id
     for change in fit.changes:
         point = change.position if change.end is None else change.end
-        told = [(base, at) for at, (base, *_, name) in found.items() if name]
+        of_alerts = [(base, at) for at, (base, *_, name) in found.items() if name]
         near = _NEAR if change.confirmed else 0
-        if not any(change.previous < at + near and base - near < point for base, at in told):
+        if not any(change.previous < at + near and base - near < point for base, at in of_alerts):
             found[point] = change.previous, change.end is not None, change.confirmed, None
     starts = {shift.position for shift in fit.shifts} | set(found)
     drifts = [(base, point) for point, (base, drift, *_) in found.items() if drift]
@@ -84,23 +78,20 @@ def _levels(times: Array, starts: list[int], drifts: list[tuple[int, int]]) -> A
     return np.where(np.isfinite(times), levels, np.nan)
 
 
-def machine_events(grid: Grid, row: int) -> Iterator[tuple[int, str]]:
-    """What changed besides the commit. A kernel that takes turns on several cards swaps none."""
+def machine_events(grid: Grid, row: int) -> Iterator[tuple[int, list[Difference]]]:
+    """What changed besides the commit. Taking turns on several cards is no change of card."""
     timed = np.flatnonzero(np.isfinite(grid.time[row])).tolist()
-    cards = grid.card[row]
+    cards, setups = grid.card[row], grid.setup[row].tolist()
     for before, point in pairwise(timed):
-        old, new = (grid.names.get(int(grid.setup[row, at]), {}) for at in (before, point))
-        parts = [p for p in version_changes(old, new) if not p.startswith(grid.project.lower())]
+        parts = [p for p in version_differences(grid, setups[before], setups[point]) if not p.own]
         if cards[before] and cards[point] and cards[before] not in cards[point:]:
-            parts.insert(0, f"another card ({grid.names[int(cards[point])]})")
-        for part, codes in ((SOURCE, grid.source[row]), (FLAGS, grid.flags[row])):
-            if codes[before] and codes[point] and codes[before] != codes[point]:
-                parts.append(f"a change of {part}")
+            parts.insert(0, Difference("card", new=grid.names[int(cards[point])]))
+        for part in (Difference("source"), Difference("flags")):
+            old, new = getattr(grid, part.kind)[row, [before, point]]
+            if old and new and old != new:
+                parts.append(part)
         if parts:
-            yield point, "; ".join(parts)
-
-
-_CHANGE_COLUMNS = ("point", "base_point", "before_us", "after_us", "ratio", "confirmed", "alert")
+            yield point, parts
 
 
 @dataclass(frozen=True)
@@ -113,7 +104,7 @@ class Series:
               Times are NaN in a gap, and `status` says why: a run's status, `suspect` or `not_run`.
     changes   point, base_point, before_us, after_us, ratio, confirmed, alert (an id, or None).
               A step's `base_point` is the measured point before it; a drift's is where it began.
-    events    point, text: what changed besides the commit, such as the card or the driver.
+    events    point, differences: what changed besides the commit, such as the card or the driver.
     """
 
     problem: str
@@ -125,7 +116,7 @@ class Series:
     clock: str | None
     # "measured" or "imported".
     kind: str
-    # The usual night-to-night noise: 0.011 is ±1.1%. None with too few nights to tell.
+    # The usual night-to-night noise: 0.011 is ±1.1%. None with too few nights.
     noise: float | None
     # Whether it flips between two levels.
     unstable: bool
@@ -134,33 +125,33 @@ class Series:
     events: pd.DataFrame = field(repr=False)
 
 
-def kernel_history(
-    store: Store, scope: Scope, problem: str, backend: str | None = None, variant: str | None = None
+def problem_series(
+    store: Store,
+    scope: Scope,
+    problem: str,
+    alerts: list[Alert],
+    alert_kernels: pd.DataFrame,
+    settings: AlertSettings,
 ) -> list[Series]:
     """Every series of a problem, on the main branch unless `scope` names another."""
-    parse_problem(problem)
     runs = list_runs(store, scope)
     lines = list_lines(store, runs if scope.branch else main_branches(runs))
-    alerts = list_alerts(store, scope, include_closed=True)
-    members = alert_kernels(store, [alert for alert in alerts if alert.ratio])
-    members = members[members["problem"] == problem]
+    members = alert_kernels[alert_kernels["problem"] == problem]
     found = []
     for line in (line for line in lines if line.kind != "built"):
-        grid = load_grid(store, line.runs, problem)
-        for row, kernel in enumerate(grid.kernels.itertuples()):
-            if backend in (None, kernel.backend) and variant in (None, kernel.variant):
-                same = (members["backend"] == kernel.backend) & (
-                    members["variant"] == kernel.variant
-                )
-                names = set(members.loc[same & (members["clock"] == kernel.clock), "alert"])
-                own = [alert for alert in alerts if alert.id in names and alert.line == line.key]
-                found.append(_series(line, grid, row, own))
+        grid = with_own_tools(load_grid(store, line.runs, problem), settings)
+        for row, kernel in grid.kernels[SERIES].iterrows():
+            names = set(members.loc[(members[SERIES] == kernel).all(axis=1), "alert"])
+            own = [a for a in alerts if a.ratio and a.id in names and a.line == line.key]
+            found.append(_series(line, grid, row, own, settings))
     return found
 
 
-def _series(line: Line, grid: Grid, row: int, alerts: list[Alert]) -> Series:
+def _series(
+    line: Line, grid: Grid, row: int, alerts: list[Alert], settings: AlertSettings
+) -> Series:
     kernel = grid.kernels.iloc[row]
-    fit = fit_series(grid, row, alerts, load_settings().alerts)
+    fit = fit_series(grid, row, alerts, settings)
     band = np.exp(2 * fit.noise) if fit.noise else np.nan
     points = grid.points[["commit", "date", "run"]].assign(
         runs=grid.repeats[row],
@@ -183,6 +174,6 @@ def _series(line: Line, grid: Grid, row: int, alerts: list[Alert]) -> Series:
         noise=fit.noise,
         unstable=fit.unstable,
         points=points,
-        changes=pd.DataFrame(fit.changes, columns=list(_CHANGE_COLUMNS)),
-        events=pd.DataFrame(machine_events(grid, row), columns=["point", "text"]),
+        changes=pd.DataFrame(fit.changes, columns=list(ChartStep._fields)),
+        events=pd.DataFrame(machine_events(grid, row), columns=["point", "differences"]),
     )

@@ -5,19 +5,24 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis import roofline as analysis
-from kernwatch.analysis import trends as backends
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.trends import family_steps, trends
+from kernwatch.analysis.roofline import ceilings, one_time_each, place, raise_to_best, types_of
+from kernwatch.analysis.trends import (
+    BEST,
+    VENDOR,
+    family_steps,
+    in_reference,
+    one_series_each,
+    reference_times,
+    trends,
+)
 from kernwatch.errors import InputError, unknown
-from kernwatch.history.lines import load_grid, load_sides, without_orphans
-from kernwatch.history.results import load_results, require_known_backends, select_rows, usable
+from kernwatch.history.lines import load_grid, load_reachable, load_sides
+from kernwatch.history.results import load_results, require_known_names, select_rows, usable
 from kernwatch.model.device import Peak, listed_peaks
 from kernwatch.model.selection import Selection
 from kernwatch.store import queries
 from kernwatch.store.database import Store
-
-# How families of kernels moved along one history, and how the backends stand to each other.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def comparable(line: pd.DataFrame, last: pd.DataFrame) -> pd.DataFrame:
 
 def load_times(store: Store, runs: pd.DataFrame, commits: int) -> Times:
     """The nights of the last `commits` commits of comparable runs."""
-    runs = without_orphans(store, runs)
+    runs = load_reachable(store, runs)
     grid = load_grid(store, runs[runs["commit"].isin(runs["commit"].unique()[-commits:])])
     return Times(grid.kernels, grid.points, grid.time)
 
@@ -57,24 +62,23 @@ def time_trends(times: Times, selection: Selection) -> tuple[pd.DataFrame, pd.Da
 
 
 def usual_reference(times: Times) -> str:
-    has_vendor = backends.in_reference(times.kernels["backend"], backends.VENDOR)
-    return backends.VENDOR if has_vendor.any() and not has_vendor.all() else backends.BEST
+    has_vendor = in_reference(times.kernels["backend"], VENDOR)
+    return VENDOR if has_vendor.any() and not has_vendor.all() else BEST
 
 
 def backend_pairs(times: Times, selection: Selection, reference: str) -> pd.DataFrame:
-    """The selected kernels of one point that have a rival, the most time lost first.
+    """The selected kernels of one point that the reference also ran, the most time lost first.
 
     Adds time_us, reference_us, ratio, lost_us, and `to_best`, the ratio to the fastest backend.
     """
-    names = [backends.VENDOR, backends.BEST, *times.kernels["backend"]]
+    names = [VENDOR, BEST, *times.kernels["backend"]]
     if reference not in names:
         raise unknown("reference", reference, names)
-    require_known_backends(selection, names)
-    field = backends.entrants(times.kernels, times.time)
-    own = times.time[field.index, 0]
-    theirs = backends.reference_times(field, times.time, reference)[:, 0]
-    best = backends.reference_times(field, times.time, backends.BEST)[:, 0]
-    pairs = field.assign(
+    series = one_series_each(times.kernels, times.time)
+    own = times.time[series.index, 0]
+    theirs = reference_times(series, times.time, reference)[:, 0]
+    best = reference_times(series, times.time, BEST)[:, 0]
+    pairs = series.assign(
         time_us=own, reference_us=theirs, ratio=own / theirs, lost_us=own - theirs
     ).assign(to_best=own / best)
     pairs = select_rows(pairs[np.isfinite(theirs)], selection)
@@ -82,28 +86,27 @@ def backend_pairs(times: Times, selection: Selection, reference: str) -> pd.Data
 
 
 def backend_trends(times: Times, selection: Selection, reference: str) -> pd.DataFrame:
-    field = backends.entrants(times.kernels, times.time)
-    ratios = times.time[field.index] / backends.reference_times(field, times.time, reference)
-    chosen = select_rows(field.reset_index(drop=True), selection)
+    series = one_series_each(times.kernels, times.time)
+    ratios = times.time[series.index] / reference_times(series, times.time, reference)
+    chosen = select_rows(series.reset_index(drop=True), selection)
     return trends(chosen, ratios[chosen.index], from_first=False)
-
-
-# The roofline of one commit on one device.
 
 
 @dataclass(frozen=True)
 class Roofline:
+    """Of one commit on one device."""
+
     device: str
     # One row for each kernel, as `analysis.roofline.place` gives it.
     points: pd.DataFrame
     # Only those of the points' types.
     peaks: list[Peak]
-    # Selected kernels whose time is missing or doubted.
+    # Selected kernels whose time is missing or suspect, or whose FLOPs, bytes or type are unknown.
     left_out: int
 
     @property
     def dtypes(self) -> list[str]:
-        return analysis.types_of(self.points)
+        return types_of(self.points)
 
     @property
     def without_peak(self) -> list[str]:
@@ -118,7 +121,7 @@ class Roofline:
     @property
     def type_groups(self) -> list[tuple[str, ...]]:
         """The types that share a ceiling, the group with the most kernels first."""
-        groups = [line.dtypes for line in analysis.ceilings(self.peaks)]
+        groups = [line.dtypes for line in ceilings(self.peaks)]
         groups += [(dtype,) for dtype in self.without_peak]
         return sorted(groups, key=lambda group: -self.points["dtype"].isin(group).sum())
 
@@ -133,16 +136,17 @@ def load_roofline(store: Store, runs: pd.DataFrame, selection: Selection) -> Roo
         )
     results = load_results(store, runs, Selection())
     with store.read() as connection:
-        require_known_backends(selection, queries.read_names(connection, "backend"))
+        require_known_names(connection, selection)
         measured = queries.read_measured_peaks(connection, devices[0], runs["run_key"].max())
     # The ceilings come from all results, so that a filter does not move them.
-    peaks = listed_peaks(devices[0]) or analysis.raise_to_best(measured, usable(results))
+    peaks = listed_peaks(devices[0]) or raise_to_best(measured, usable(results))
     selected = select_rows(results, selection)
     sources = dict(zip(runs["run_key"], runs.get("file", runs["commit"]), strict=True))
     selected = selected.assign(source=selected["run_key"].map(sources))
-    timed = usable(selected)
-    points = analysis.place(analysis.one_time_each(timed), peaks)
-    dtypes = analysis.types_of(points)
+    timed = usable(selected).dropna(subset="dtype").astype({"flops": float, "bytes": float})
+    timed = timed[(timed["flops"] > 0) & (timed["bytes"] > 0)]
+    points = place(one_time_each(timed), peaks)
+    dtypes = types_of(points)
     peaks = [peak for dtype in dtypes for peak in peaks if peak.dtype == dtype]
     kernel = ["problem", "backend", "variant", "source"]
     left_out = len(selected.drop_duplicates(kernel)) - len(points.drop_duplicates(kernel))

@@ -41,9 +41,9 @@ class Alert:
     confirmed: bool
     cause: str
     title: str
-    # Sentences: what was seen, and what speaks for the cause.
+    # Sentences: what was seen, and what points to the cause.
     evidence: list[str] = field(default_factory=list)
-    # What changed in the code, where that is the cause and its statistics tell.
+    # What changed in the code, where that is the cause and its statistics show it.
     explanation: str | None = None
 
     project: str
@@ -68,7 +68,7 @@ class Alert:
     kernel_count: int = 0
     recovered_count: int = 0
 
-    # The history that it was found in: see `query.lines.Line`.
+    # The history that it was found in: see `history.lines.Line`.
     line: str = ""
     # The alert whose kernels only came back here. This one is listed if that one was accepted.
     undoes: str | None = None
@@ -93,7 +93,7 @@ class Confirmation:
 
 @dataclass(frozen=True)
 class Triage:
-    """One decision about an alert. The newest stands, and all are kept."""
+    """One decision about an alert. The newest counts, and all are kept."""
 
     alert: str
     time: str

@@ -1,5 +1,270 @@
 """A comparison in words."""
 
-from kernwatch.history.compare import Comparison
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-ComparisonReport = Comparison
+import pandas as pd
+
+from kernwatch.alerts.wording import DescribedGroup, describe, machine_moved, title_with_cause
+from kernwatch.analysis import gate
+from kernwatch.analysis.compare import JudgingNote
+from kernwatch.analysis.gate import Coverage, GateCounts, Unchecked, UnfinishedJob
+from kernwatch.history.baselines import BaseCaveat
+from kernwatch.history.compare import ComparedSides, Comparison
+from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.report.links import page_url
+from kernwatch.settings import Settings
+
+_MOST_SHARDS = 8
+_UNCHECKED = {
+    Unchecked.OTHER_CLOCK: "timed on another clock",
+    Unchecked.FLAKY: "failing in most runs",
+    Unchecked.INVALID: "with an invalid time",
+    Unchecked.SUSPECT: "with a suspect time",
+    Unchecked.NO_STATISTICS: "with no code statistics",
+    Unchecked.NOT_TIMED: "never timed",
+    Unchecked.TOO_NOISY: "much slower but too noisy to tell",
+    Unchecked.MAYBE_OVERHEAD: "much slower by what may be launch overhead",
+    Unchecked.NO_BASE_TIME: "with no usable time on the base",
+}
+_LEFT_OUT = {
+    gate.IDENTICAL: "skipped as identical",
+    "failing": "failing on both sides",
+    "other_clock": "on different clocks",
+    "built": "only built",
+}
+_NOTES = {
+    "only_built": "Kernels that were only built have no times.",
+    "new_code": "The code of {kernels} changed.",
+    "short_history": (
+        "With too little history, the noise of {kernels} is judged from kernels of like size in "
+        "these runs."
+    ),
+    "host_clock": "Times on a host's clock move a lot between runs, so only large changes show.",
+    "repeats": "Repeats count once, as the median of the runs that have the newest fingerprint.",
+    "clocks": "Some kernels were timed on different clocks; such times are never compared.",
+}
+
+
+@dataclass(frozen=True)
+class ComparisonReport:
+    """`rows` are those of `Comparison`, with `unchecked` in words."""
+
+    # "commits", "files", "devices" or "variants".
+    kind: str
+    # Full SHAs. `base` is the commit that was really used, and None with no baseline.
+    base: str | None
+    head: str
+    base_label: str
+    head_label: str
+    # Over the `compared` kernels that have a time on both sides; None if there is none.
+    geomean_ratio: float | None
+    compared: int
+    # How many other kernels there are, by why they have no ratio.
+    left_out: dict[str, int]
+    # The answer in one sentence, and what else a reader should know.
+    verdict: str
+    notes: list[str]
+    # The verdict without its full stop, and for a gate without the geomean.
+    headline: str
+    # Those of the notes that limit what the verdict covers.
+    caveats: list[str]
+    # False if some device's runs have no base.
+    has_baseline: bool
+    # "passed", "regression", "unchecked" or "no_baseline"; None between devices or variants.
+    gate: str | None
+    # How many kernels keep the gate from passing, by why.
+    unchecked: dict[str, int]
+    # A sentence for each of the head's runs that did not finish.
+    unfinished: list[str]
+    url: str
+    rows: pd.DataFrame = field(repr=False)
+    # The kernels that moved or broke, grouped and titled as alerts are, the worst first.
+    findings: list[DescribedGroup] = field(repr=False)
+
+    @property
+    def has_regression(self) -> bool:
+        """A real slowdown, worse code or a newly broken kernel: not noise, and not the machine."""
+        return bool(self.rows["regression"].any())
+
+
+def describe_comparison(
+    comparison: Comparison, settings: Settings, remarks: Sequence[str] = ()
+) -> ComparisonReport:
+    """`remarks` are further caveats, about the files or the settings that were read."""
+    sides, rows, coverage = comparison.sides, comparison.rows, comparison.coverage
+    base, head = (_short(name) if sides.kind == "commits" else name for name in sides.names)
+    mean, compared = gate.geomean(rows), int(rows["ratio"].notna().sum())
+    overall = mean and f"geomean {_change(mean)} over {count_of(compared, 'kernel')}"
+    if coverage:
+        headline = _headline(rows, coverage)
+        verdict = f"{headline}; {overall}." if overall else f"{headline}."
+        unfinished = [_unfinished(job, base) for job in coverage.unfinished]
+        caveats = [*unfinished, *(_caveat(own, sides) for own in comparison.caveats), *remarks]
+        if coverage.only_base:
+            caveats.append(f"Only the base ran on {', '.join(coverage.only_base)}.")
+    else:
+        headline = f"{head} against {base}: {overall or 'no kernel has a time on both'}"
+        verdict, unfinished = f"{headline}.", []
+        caveats = [f"This compares two {sides.kind} at {sides.head[:12]}, not two commits."]
+    left_out = Counter(gate.left_out(rows)).most_common()
+    findings = map(describe, comparison.groups)
+    return ComparisonReport(
+        kind=sides.kind,
+        base=sides.base,
+        head=sides.head,
+        base_label=base,
+        head_label=head,
+        geomean_ratio=mean,
+        compared=compared,
+        left_out={_LEFT_OUT.get(why, why): count for why, count in left_out},
+        verdict=verdict,
+        notes=list(dict.fromkeys([*caveats, *map(_note, comparison.notes)])),
+        headline=headline,
+        caveats=list(dict.fromkeys(caveats)),
+        has_baseline=gate.has_baseline(rows, coverage or Coverage()),
+        gate=gate.gate_of(rows, coverage) if coverage else None,
+        unchecked={_UNCHECKED[why]: count for why, count in gate.unchecked_counts(rows).items()},
+        unfinished=unfinished,
+        url=_url(comparison, settings),
+        rows=_rows_in_words(rows),
+        findings=[replace(own, title=title_with_cause(own.title, own.cause)) for own in findings],
+    )
+
+
+def _short(reference: str) -> str:
+    """A run's id stays whole."""
+    return reference[:12] if reference.isalnum() else reference
+
+
+def _change(ratio: float) -> str:
+    return "unchanged" if (words := format_ratio(ratio)) == format_ratio(1) else words
+
+
+def _url(comparison: Comparison, settings: Settings) -> str:
+    sides = comparison.sides
+    if sides.kind == "files":
+        return ""
+    suffix = {"commits": "", "devices": "_device", "variants": "_variant"}[sides.kind]
+    link = {"commit": suffix and sides.head}
+    link |= {f"base{suffix}": sides.names[0], f"head{suffix}": sides.names[1]}
+    parameters = {**link, **vars(sides.scope), **comparison.selection.parameters()}
+    return page_url("compare", parameters, settings=settings)
+
+
+def _rows_in_words(rows: pd.DataFrame) -> pd.DataFrame:
+    words = pd.Series([_UNCHECKED.get(why) for why in rows["unchecked"]], rows.index, object)
+    other_clock = (rows["unchecked"] == Unchecked.OTHER_CLOCK) & (rows["head_status"] == "ok")
+    return rows.assign(unchecked=words, reason=rows["reason"].mask(other_clock, words))
+
+
+def _headline(rows: pd.DataFrame, coverage: Coverage) -> str:
+    """It says "No regression" only where there is nothing else to say."""
+    counts = gate.gate_counts(rows, coverage)
+    obstacles = list(_obstacles(rows, coverage, counts))
+    gaps = [f"{count_of(counts.new_failing, 'new kernel')} failing"] * bool(counts.new_failing)
+    if coverage.only_base:
+        gaps.append(f"not run on {', '.join(coverage.only_base)}")
+    if not obstacles and counts.only_built and rows["ratio"].isna().all():
+        built = f"{counts.only_built:,} built on both sides, and none was timed"
+        return "; ".join(["No kernel stopped building or got worse code", *gaps, built])
+    rest = {
+        "slower by the machine": counts.slower_by_machine,
+        "slower by noise": counts.slower_by_noise,
+        "faster": counts.faster,
+        "fixed": counts.fixed,
+        "unclear": counts.unclear,
+        "with other new code": counts.other_new_code,
+        "skipped as identical": counts.identical,
+        "with no baseline": counts.new,
+        "not run": counts.not_run,
+    }
+    others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)
+    line = "; ".join(filter(None, [*(obstacles or ["no regression"]), *gaps, others]))
+    return line[0].upper() + line[1:]
+
+
+def _obstacles(rows: pd.DataFrame, coverage: Coverage, counts: GateCounts) -> Iterator[str]:
+    """All that stands in the way of "No regression", the gravest first."""
+    if failing := counts.regressions:
+        words = {"slower": "slower", "worse": "with worse code", "broken": "broken"}
+        counted = (f"{count_of(failing[v], 'kernel')} {words[v]}" for v in words if v in failing)
+        yield f"regression: {' and '.join(counted)}"
+    unchecked = gate.unchecked_counts(rows).items()
+    gaps = [f"{count_of(count, 'kernel')} {_UNCHECKED[why]}" for why, count in unchecked]
+    if coverage.unfinished:
+        gaps.insert(0, "the head's run did not finish")
+    elif counts.none_ran:
+        gaps.append("the head ran none of these kernels")
+    if gaps:
+        yield f"not fully checked: {', '.join(gaps)}"
+    if coverage.no_baseline:
+        yield f"no baseline on {', '.join(coverage.no_baseline)}"
+    elif not gaps and not gate.has_baseline(rows, coverage):
+        yield "no baseline: no kernel that the head ran has worked on the base"
+    if counts.muted_regressions:
+        yield count_of(counts.muted_regressions, "muted regression")
+    if counts.muted_unchecked:
+        yield f"{count_of(counts.muted_unchecked, 'muted kernel')} unchecked"
+    if counts.slower_overall:
+        yield "slower overall, with no kernel to blame"
+
+
+def _unfinished(job: UnfinishedJob, base: str) -> str:
+    run, missing = f"The head's run {job.run} on {job.device}", job.missing_shards
+    match job.kind:
+        case "missing_shards":
+            shards = ", ".join(f"{shard}/{job.planned}" for shard in missing[:_MOST_SHARDS])
+            more = f" and {len(missing) - _MOST_SHARDS:,} more" * (len(missing) > _MOST_SHARDS)
+            return f"{run} lacks the shards {shards}{more}. Collect or import them."
+        case "partial":
+            return (
+                f"{run} is partial: {job.done:,} of {job.planned:,} kernels. Run its command "
+                "again, with --resume."
+            )
+        case "refused_rows":
+            return (
+                f"{run} lacks kernels of the base, and its import refused rows. Fix those, and "
+                "import the whole file again."
+            )
+        case "refused_file":
+            return f"{job.run} lacks kernels of {base}, and rows of it were refused. Fix those."
+
+
+def _caveat(caveat: BaseCaveat, sides: ComparedSides) -> str:
+    asked, used, device, count = caveat.asked[:12], caveat.used[:12], caveat.device, caveat.count
+    missing = f"{asked} has no {caveat.run_kind} run on {device}"
+    if caveat.has_other_runs:
+        missing += " by this method (imported, measured and built runs are never compared)"
+    match caveat.kind:
+        case "unknown_ancestors":
+            return (
+                "No baseline: the commit's ancestors are unknown. Collect it from a full checkout."
+            )
+        case "merge_base":
+            return f"The pull request lacks {asked}, so the base is its merge base, {used}."
+        case "no_run" if sides.kind == "files":
+            return f"{sides.base} has no {caveat.run_kind} run on {device} by this method."
+        case "no_run":
+            return f"No baseline: {missing}, and no known ancestor of it has one."
+        case "ancestor":
+            back = count_of(count, "commit")
+            return (
+                f"{missing}, so the baseline is its nearest measured ancestor, {used}, {back} back."
+            )
+        case "partial":
+            what = f"{count:,} of {caveat.planned:,} kernels"
+            what = what if count < caveat.planned else "some shards are missing"
+            return f"The base's run on {device} is partial: {what}."
+        case "earlier_results":
+            return (
+                f"The base has no result for {count_of(count, 'kernel')} on {device}, or one from "
+                "a bad night, so the last from an earlier night is used."
+            )
+
+
+def _note(note: JudgingNote) -> str:
+    if note.machine:
+        return f"The machine moved. {machine_moved(note.machine)}"
+    return _NOTES[note.kind].format(kernels=count_of(note.kernel_count, "kernel"))

@@ -12,9 +12,6 @@ from numpy.typing import NDArray
 from kernwatch.model.metric import count_of, format_ratio, format_time
 from kernwatch.report.style import FASTER, NEUTRAL, SLOWER, backend_mark, implementation, plain
 
-# Parts that the Plotly figures share.
-
-
 # SVG is sharper and starts sooner; WebGL stays quick with more points than this.
 _MOST_SVG_POINTS = 1500
 _FONT = {"size": 13}
@@ -182,7 +179,7 @@ def change_by_size(rows: pd.DataFrame) -> go.Figure:
     figure = new_figure(height=320)
     for name, colour, symbol, own in _by_verdict(rows):
         marker = {"color": colour, "symbol": symbol, "opacity": 0.5 if colour == NEUTRAL else 0.85}
-        marker["size"] = 10 if symbol.startswith("triangle") else 7
+        marker["size"] = 10 if colour in (SLOWER, FASTER) else 7
         figure.add_trace(_ratios(own, "base_us", len(rows), name.strip("▲▼ "), marker))
     return _framed(figure, rows, "base_us", "Time of the base", "Change in time")
 
@@ -209,7 +206,7 @@ def _ratios(
         mode="markers",
         marker={"size": 7} | marker,
         text=[
-            f"<b>{problem}</b><br>{plain(implementation(backend, variant))}: "
+            f"<b>{plain(problem)}</b><br>{plain(implementation(backend, variant))}: "
             f"{format_ratio(ratio)} against {format_time(time_us)}"
             for problem, backend, variant, time_us, ratio in zip(*columns, strict=True)
         ],

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from kernwatch.alerts.wording import event
 from kernwatch.history.series import Series
 from kernwatch.model.metric import format_ratio, format_time
 from kernwatch.report.figures import commit_axis, new_figure, point_names, time_axis
@@ -143,9 +144,10 @@ def _add_strip(figure: go.Figure, series: Series, x: np.ndarray) -> None:
         for row in points.iloc[gaps].itertuples()
     ]
     changed = events["point"].to_numpy(int)
+    what = ["; ".join(map(event, parts)) for parts in events["differences"]]
     strips = (
         ("No valid time", gaps, why, "y3", 0.5, "x", SLOWER),
-        ("Setup changed", changed, events["text"], "y2", 0.97, "bowtie", NEUTRAL),
+        ("Setup changed", changed, what, "y2", 0.97, "bowtie", NEUTRAL),
     )
     for name, at, texts, axis, height, symbol, colour in strips:
         if len(at):

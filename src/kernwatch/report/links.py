@@ -1,16 +1,16 @@
 """Links to the dashboard and to commits, and commands that run a kernel again."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from urllib.parse import parse_qs, urlencode
 
+import pandas as pd
+
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.settings import Settings, load_settings
-
-# Links into the dashboard, and commands that run a kernel again.
-
 
 _NO_DASHBOARD = "none"
 Parameters = Mapping[str, str | Iterable[str] | None]
@@ -43,6 +43,33 @@ def reproduce_command(problem: str, backend: str, variant: str, *, on_cpu: bool 
     return _command("collect", problem, backend, variant, "--device", "cpu" if on_cpu else "gpu")
 
 
+def reproduce_alert(kernels: pd.DataFrame) -> str | None:
+    """The command that runs the worst of an alert's kernels again."""
+    if kernels.empty:
+        return None
+    row = kernels.iloc[0]
+    # A run that only builds has its target as its device.
+    if pd.isna(row.clock) and re.fullmatch(r"cpu|gfx\w+|sm_\d+", row.device):
+        return _command("build", row.problem, row.backend, row.variant, "--target", row.device)
+    return reproduce_command(row.problem, row.backend, row.variant, on_cpu=row.on_cpu)
+
+
+def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[str, str]:
+    """The commands that take an alert further, each under its purpose. `runs` include its own."""
+    if alert.kind == "stale" or (runs.loc[runs["run"] == alert.run, "kind"] == "imported").any():
+        return {}
+    commands = {}
+    if alert.ratio:
+        commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
+    if alert.blames_commits:
+        worse = kernels["worse_code"].dropna()
+        statistic = f" --codegen {worse.iloc[0]}" if len(worse) else ""
+        commands["To find its commit"] = f"kernwatch bisect --alert {alert.id}{statistic}"
+    if alert.cause == "code":
+        commands["To report it"] = f"kernwatch diff {alert.id} --bundle {alert.id}.zip"
+    return commands
+
+
 def build_command(problem: str, backend: str, variant: str, target: str) -> str:
     return _command("build", problem, backend, variant, "--target", target)
 
@@ -54,9 +81,6 @@ def _command(name: str, problem: str, backend: str, variant: str, *where: str) -
     return shlex.join([*words, *where, "--db", "scratch.duckdb"])
 
 
-# Links to the commits of the project under test.
-
-
 _KNOWN = {
     "iree": "https://github.com/iree-org/iree",
     "triton": "https://github.com/triton-lang/triton",
@@ -66,7 +90,9 @@ _KNOWN = {
 
 def source_url(project: str, commit: str, base: str | None = None) -> str | None:
     """Of a commit, or of the range from `base`. GitHub, GitLab and Gitea take the same paths."""
-    home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(project.lower(), "")
+    home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(
+        project.lower().rpartition("/")[2], ""
+    )
     if not home.startswith(("https://", "http://")):
         return None
     path = f"compare/{base}...{commit}" if base and base != commit else f"commit/{commit}"

@@ -8,12 +8,11 @@ from urllib.parse import quote
 
 import pandas as pd
 
-from kernwatch.alerts.listing import alert_url, reproduce_alert
-from kernwatch.history.compare import Comparison
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio, format_time
-from kernwatch.report.links import narrowed
+from kernwatch.report.comparison import ComparisonReport
+from kernwatch.report.links import alert_url, narrowed, reproduce_alert
 from kernwatch.settings import Settings
 
 MAX_COMMENT = 65_536
@@ -37,7 +36,7 @@ def inert(text: object) -> str:
     return _MARKUP.sub(r"\\\1", html.escape(line, quote=False))
 
 
-def comparison_markdown(comparison: Comparison) -> str:
+def comparison_markdown(comparison: ComparisonReport) -> str:
     """The verdict, then what fails the gate, and the rest folded. Mild rows are cut to fit."""
     rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
     sides = f"Head {inert(comparison.head_label)}"
@@ -61,7 +60,7 @@ def unmeasured_markdown(commit: str) -> str:
     return f"### Not measured: there is no run of {commit[:12]}.\n\nThe workflow's log says why.\n"
 
 
-def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings | None = None) -> str:
+def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings) -> str:
     """`kernels` are the alert's rows of `alert_kernels`."""
     url, sure = (
         alert_url(alert, settings=settings),
@@ -76,7 +75,7 @@ def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings | 
     return _with_fold([*lines, ""], [], kernels, False, url)
 
 
-def left_out_sentence(comparison: Comparison) -> str:
+def left_out_sentence(comparison: ComparisonReport) -> str:
     if comparison.rows["clock"].isna().all():
         return ""
     counts = ", ".join(f"{count:,} {why}" for why, count in comparison.left_out.items())
@@ -90,7 +89,7 @@ def _link(url: str, text: str = "open in kernwatch") -> str:
     return f"[{text}]({quote(url, safe=':/?&=%+#')})"
 
 
-def _findings(comparison: Comparison, numbers: list[int], with_device: bool) -> list[str]:
+def _findings(comparison: ComparisonReport, numbers: list[int], with_device: bool) -> list[str]:
     blocks = (_finding(comparison, number, with_device) for number in numbers[:_MAX_FINDINGS])
     lines = list(_fitting(blocks, _BUDGET // 5))
     if more := len(numbers) - len(lines):
@@ -98,7 +97,7 @@ def _findings(comparison: Comparison, numbers: list[int], with_device: bool) -> 
     return lines + [""] * bool(lines)
 
 
-def _finding(comparison: Comparison, number: int, with_device: bool) -> str:
+def _finding(comparison: ComparisonReport, number: int, with_device: bool) -> str:
     finding, rows = comparison.findings[number], comparison.rows
     where = f" on {inert(finding.device)}" if with_device else ""
     title = f"{_SIGNS.get(finding.verdict, '')}**{inert(finding.title)}**{where}"
@@ -154,6 +153,11 @@ def _headings(rows: pd.DataFrame) -> list[str]:
     return ["Kernel", *_TIME_HEADINGS, "Verdict", "Cause", *code]
 
 
+def _code(text: str) -> str:
+    """An id from a run file may hold what would end the code, the cell or the row."""
+    return f"`{text}`" if re.fullmatch(r"[\w.=+-]+", text) else inert(text)
+
+
 def _line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
@@ -167,7 +171,7 @@ def _cells(row: Any, with_device: bool) -> dict[str, str]:
     if getattr(row, "gate", None) == "unchecked":
         words = {row.verdict: "unchecked"}
     return {
-        "Kernel": " ".join([f"`{row.problem}`", *map(inert, names + [row.device] * with_device)]),
+        "Kernel": " ".join([_code(row.problem), *map(inert, names + [row.device] * with_device)]),
         "Base": base,
         "Head": head,
         "Change": format_ratio(row.ratio) if timed else reason,

@@ -1,16 +1,100 @@
-"""Frames as JSON values: a missing number is null, and a date is ISO 8601 in UTC."""
+"""The JSON of the commands and of /api/. A missing number is null; a date is ISO 8601 in UTC."""
 
+import json
 from datetime import UTC
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kernwatch.alerts.listing import alert_kernels, triage_history
+from kernwatch.model.alert import Alert
 from kernwatch.model.run import iso
+from kernwatch.report.comparison import ComparisonReport
+from kernwatch.report.links import alert_url, reproduce_alert
+from kernwatch.settings import Settings
+from kernwatch.store.database import Store
+
+RESULT_KEYS = (
+    *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
+    *("variant", "tags", "status", "reason", "time_us", "tflops", "suspect", "code_hash"),
+    *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
+    *("family", "params", "flops", "metrics"),
+)
+ROW_KEYS = (
+    *("device", "clock", "backend", "variant", "base_us", "head_us", "ratio", "verdict", "cause"),
+    *("noise", "threshold", "reason", "explanation", "worse_code"),
+)
+_COMPARISON_KEYS = (
+    *("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url"),
+    *("has_baseline", "gate", "unchecked", "unfinished"),
+)
+_FINDING_KEYS = ("title", "device", "cause", "ratio", "kernel_count", "explanation", "evidence")
+_ALERT_KEYS = (
+    *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
+    *("project", "branch", "device", "date", "time_lost_us", "changed", "evidence", "explanation"),
+)
 
 
 def to_records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     return [{key: _plain(value) for key, value in row.items()} for row in frame.to_dict("records")]
+
+
+def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
+    """From rows that were loaded with `detail`."""
+    of_sweeps = ("default_us",) if "default_us" in results else ()
+    # As objects, since a column with gaps would make floats of the FLOPs.
+    described = {
+        key: pd.Series([getattr(own, key) for own in results["record"]], results.index, object)
+        for key in ("family", "params", "flops")
+    }
+    records = _with_problem_keys(results.assign(**described), (*RESULT_KEYS, *of_sweeps))
+    for record in records:
+        record["toolchain"] = json.loads(record["toolchain"])
+        record["codegen"] = json.loads(record["codegen"] or "null")
+        record["samples_us"] = [round(sample, 3) for sample in record["samples_us"]]
+    return records
+
+
+def row_records(rows: pd.DataFrame, *more_keys: str) -> list[dict[str, Any]]:
+    """The kernels of a comparison or of an alert."""
+    return _with_problem_keys(rows, (*ROW_KEYS, *more_keys))
+
+
+def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
+    return {key: getattr(comparison, key) for key in _COMPARISON_KEYS} | {
+        "regression": comparison.has_regression,
+        "findings": [
+            {key: getattr(finding, key) for key in _FINDING_KEYS} for finding in comparison.findings
+        ],
+        "rows": row_records(comparison.rows, "gate", "muted"),
+    }
+
+
+def alert_records(store: Store, alerts: list[Alert], *, settings: Settings) -> list[dict[str, Any]]:
+    rows = alert_kernels(store, alerts, settings=settings)
+    by_alert = dict(list(rows.groupby("alert", sort=False)))
+    decisions = {decision.alert: decision for decision in triage_history(store)}
+    records = []
+    for alert in alerts:
+        kernels, decision = by_alert.get(alert.id, rows[:0]), decisions.get(alert.id)
+        records.append(
+            {key: getattr(alert, key) for key in _ALERT_KEYS}
+            | {
+                "url": alert_url(alert, settings=settings),
+                "reproduce": reproduce_alert(kernels),
+                "note": decision and (decision.note or None),
+                "link": decision and (decision.link or None),
+                "kernels": row_records(kernels, "recovered"),
+            }
+        )
+    return records
+
+
+def _with_problem_keys(rows: pd.DataFrame, keys: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Each row as the keys of its problem, followed by `keys`."""
+    own = zip(rows["record"], to_records(rows[list(keys)]), strict=True)
+    return [problem.columns() | record for problem, record in own]
 
 
 def _plain(value: Any) -> Any:
@@ -19,27 +103,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, pd.Timestamp):
         return iso(value.to_pydatetime().replace(tzinfo=UTC, microsecond=0))
     return value if isinstance(value, list | dict) or not pd.isna(value) else None
-
-
-def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
-    from kernwatch.history import results as source
-
-    return source.result_records(results)
-
-
-def row_records(rows: pd.DataFrame, *more_keys: str) -> list[dict[str, Any]]:
-    from kernwatch.history import compare
-
-    return compare.row_records(rows, *more_keys)
-
-
-def comparison_record(comparison: Any) -> dict[str, Any]:
-    from kernwatch.history import compare
-
-    return compare.comparison_record(comparison)
-
-
-def alert_records(store: Any, alerts: Any, *, settings: Any) -> list[dict[str, Any]]:
-    from kernwatch.alerts import listing
-
-    return listing.alert_records(store, alerts, settings=settings)

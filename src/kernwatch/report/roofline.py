@@ -1,4 +1,4 @@
-"""The roofline chart, as a Plotly figure and as a file."""
+"""The roofline chart, as a Plotly figure and as an image. matplotlib needs no browser."""
 
 import io
 import math
@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from kernwatch.analysis.roofline import KERNEL, Ceiling, ceilings
+from kernwatch.analysis.grid import SERIES
+from kernwatch.analysis.roofline import Ceiling, ceilings
 from kernwatch.analysis.trends import VENDOR_BACKENDS
 from kernwatch.errors import InputError
 from kernwatch.history.trends import Roofline
@@ -39,9 +40,6 @@ from kernwatch.report.style import (
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-# What a roofline chart holds, whichever library then draws it.
-
 
 X_TITLE = "Arithmetic intensity (FLOP per byte)"
 Y_TITLE = "Throughput (TFLOP/s)"
@@ -82,6 +80,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Picture:
+    """What the chart holds, whichever library then draws it."""
+
     title: str
     subtitle: str
     x_range: tuple[float, float]
@@ -118,10 +118,10 @@ def about_peaks(roofline: Roofline) -> str:
 
 
 def _groups(roofline: Roofline) -> list[Group]:
-    """Shape tells backends apart, or files that hold the same kernels. Colour does too, except
+    """Shape distinguishes backends, or files that hold the same kernels. Colour does too, except
     under several ceilings: then it ties the points to their ceiling."""
     points, combined = roofline.points, len(roofline.type_groups) > 1
-    if points.duplicated(KERNEL).any():
+    if points.duplicated(SERIES).any():
         by, files = "source", points["source"].unique().tolist()
         names = _short_names(files)
         marks = {file: nth_mark(index) for index, file in enumerate(files)}
@@ -181,9 +181,6 @@ def _slope(line: Ceiling, left: float, bottom: float) -> Slope:
     )
     ends = [left, line.ridge]
     return Slope(ends, [end * per_flop for end in ends], f"memory {rate}", (x, x * per_flop))
-
-
-# The roofline as a Plotly figure, for the dashboard and for HTML files.
 
 
 def roofline_figure(picture: Picture, moves: pd.DataFrame | None = None) -> go.Figure:
@@ -249,7 +246,7 @@ def _points(group: Group, count: int) -> go.Scatter:
     rows = group.points
     columns = ["problem", "backend", "variant", "time_us", "tflops", "share", "bound"]
     texts = [
-        f"<b>{problem}</b><br>{plain(implementation(backend, variant))}<br>"
+        f"<b>{plain(problem)}</b><br>{plain(implementation(backend, variant))}<br>"
         f"{format_time(time_us)} · {three_digits(tflops)} TFLOP/s"
         + ("" if np.isnan(share) else f"<br>{share:.0%} of its {bound} ceiling")
         for problem, backend, variant, time_us, tflops, share, bound in zip(
@@ -288,9 +285,6 @@ def _add_arrows(figure: go.Figure, moves: pd.DataFrame) -> None:
                 marker={"symbol": f"arrow-{direction}", "size": [0, 9, 0] * len(rows)},
                 hoverinfo="skip",
             )
-
-
-# The roofline as a file. Images come from matplotlib, which needs no browser.
 
 
 _SUFFIXES = (".png", ".svg", ".html")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kernwatch.model.alert import KINDS, Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of
+from kernwatch.ops import op_words, sort_ops
 
 SLOWER, FASTER, NEUTRAL = "#D55E00", "#0072B2", "#8A8F98"
 _GREEN, _PINK, _ORANGE, _SKY, _OLIVE = "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933"
@@ -63,17 +64,14 @@ STATUS_NAMES = {
     "invalid": "Invalid time",
     "suspect": "Suspect time",
 }
-OP_NAMES = {"gemm": "GEMM", "conv": "Convolution", "attention": "Attention"}
 
 
 def op_name(op: str) -> str:
-    return OP_NAMES.get(op, op)
+    return op_words(op).heading
 
 
 def ops_in_order(ops: Iterable[str]) -> list[str]:
-    """Each once: the built-in ones first, and then the others by name."""
-    present = set(ops)
-    return [*(op for op in OP_NAMES if op in present), *sorted(present - OP_NAMES.keys())]
+    return sort_ops(ops)
 
 
 def counted(alerts: list[Alert]) -> str:

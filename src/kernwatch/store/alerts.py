@@ -1,13 +1,11 @@
 """The alerts as last worked out, with a marker of what they cover."""
 
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 
-from kernwatch.alerts.ledger import Ledger
 from kernwatch.model.alert import Alert
 from kernwatch.store.database import Connection
 
@@ -51,17 +49,6 @@ def write_line(
         _append(connection, "alerts", pa.table(columns))
     if len(kernels):
         _append(connection, "alert_kernels", pa.Table.from_pandas(kernels, preserve_index=False))
-
-
-def read_ledger(connection: Connection) -> Ledger:
-    return Ledger(*read_alerts(connection))
-
-
-def write_lines(
-    connection: Connection, ledgers: Mapping[str, Ledger], covers: Mapping[str, Cover]
-) -> None:
-    for line, ledger in ledgers.items():
-        write_line(connection, line, ledger.alerts, ledger.kernels, covers[line])
 
 
 def _append(connection: Connection, table: str, rows: pa.Table) -> None:

@@ -4,12 +4,13 @@ import pandas as pd
 import streamlit as st
 from markupsafe import Markup
 
-from kernwatch.alerts import listing as query
+from kernwatch.alerts.listing import alert_kernels, get_alert, set_triage, triage_history
 from kernwatch.errors import KernwatchError
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import TRIAGE_STATES, Alert
 from kernwatch.model.metric import count_of
+from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.web import charts
 from kernwatch.web.access import may_write
@@ -38,12 +39,12 @@ from kernwatch.web.tables import (
     source_link,
     table,
 )
-from kernwatch.web.view import View, remembered
+from kernwatch.web.view import View
 
 
 def load(view: View, alert_id: str) -> Alert:
-    alert = remembered(
-        view.store, ("alert", alert_id), lambda: query.get_alert(view.store, alert_id)
+    alert = view.remember(
+        ("alert", alert_id), lambda: get_alert(view.store, alert_id, settings=view.settings)
     )
     view.pins["id"] = alert.id
     if not alert.id.startswith(alert_id.strip().lower()):
@@ -52,8 +53,8 @@ def load(view: View, alert_id: str) -> Alert:
 
 
 def _kernels(view: View, alert: Alert) -> pd.DataFrame:
-    return remembered(
-        view.store, ("kernels", alert.id), lambda: query.alert_kernels(view.store, [alert])
+    return view.remember(
+        ("kernels", alert.id), lambda: alert_kernels(view.store, [alert], settings=view.settings)
     )
 
 
@@ -68,7 +69,7 @@ def summary(view: View, alert: Alert) -> None:
         kind_label(alert.kind),
         state_label(alert.state, alert.confirmed),
         f"{alert.project} {alert.branch} on {alert.device}",
-        markdown=alert_markdown(alert, _kernels(view, alert)),
+        markdown=alert_markdown(alert, _kernels(view, alert), settings=view.settings),
     )
     if alert.kind == "stale":
         return
@@ -121,22 +122,22 @@ def kernels(view: View, alert: Alert) -> None:
 
 def code(view: View, alert: Alert) -> None:
     if alert.cause == "code" and len(rows := _kernels(view, alert)):
-        found = remembered(
-            view.store, ("code", alert.id), lambda: alert_change(view.store, alert, rows.iloc[0])
+        found = view.remember(
+            ("code", alert.id), lambda: alert_change(view.store, alert, rows.iloc[0])
         )
         code_change("The code" if len(rows) == 1 else "The code of the first kernel", found)
 
 
 def next_steps(view: View, alert: Alert) -> None:
-    if command := query.reproduce_alert(_kernels(view, alert)):
+    if command := reproduce_alert(rows := _kernels(view, alert)):
         section("Next steps")
-        steps = {"To reproduce it": command} | query.follow_ups(view.store, alert)
+        steps = {"To reproduce it": command} | follow_ups(alert, rows, view.all_runs)
         show(*(tag("p", muted(purpose)) + commands([line]) for purpose, line in steps.items()))
 
 
 def triage(view: View, alert: Alert) -> None:
     section("Triage")
-    for decision in query.triage_history(view.store, alert):
+    for decision in triage_history(view.store, alert, settings=view.settings):
         facts = [
             tag("b", STATE_NAMES[decision.state]),
             muted(moment(pd.Timestamp(decision.time))),
@@ -144,7 +145,7 @@ def triage(view: View, alert: Alert) -> None:
             and outside_link(decision.link, decision.link),
         ]
         show(joined(facts), tag("p", decision.note))
-    if may_write():
+    if may_write(view.settings):
         _triage_form(view, alert)
 
 
@@ -159,7 +160,7 @@ def _triage_form(view: View, alert: Alert) -> None:
             saved = st.form_submit_button("Save", type="primary")
     if saved:
         try:
-            query.set_triage(view.store, alert.id, state, note, address)
+            set_triage(view.store, alert.id, state, note, address, settings=view.settings)
         except KernwatchError as error:
             notice(str(error))
         else:

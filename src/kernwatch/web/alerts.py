@@ -14,7 +14,7 @@ from kernwatch.web import controls
 from kernwatch.web.markup import joined, link, muted, show, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import CAUSE_NAMES, Column, Row, number, source_link, table, text
-from kernwatch.web.view import View, remembered
+from kernwatch.web.view import View
 
 STATE_NAMES = {
     "open": "Open",
@@ -28,17 +28,18 @@ STATE_NAMES = {
 
 def load(view: View, scope: Scope, *, closed: bool = False) -> list[Alert]:
     """A run becomes overdue without the store changing, so an answer lasts a minute."""
-    return remembered(
-        view.store,
+    return view.remember(
         ("alerts", scope, view.selection, closed, time.time() // 60),
-        lambda: list_alerts(view.store, scope, view.selection, include_closed=closed),
+        lambda: list_alerts(
+            view.store, scope, view.selection, settings=view.settings, include_closed=closed
+        ),
     )
 
 
-def no_alerts(runs: pd.DataFrame) -> str:
+def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
     """Having nothing to compare with is not good news."""
     commits = runs.groupby(["project", "device", "kind"])["commit"].nunique()
-    return "No open alerts" if commits.max() > 1 else "No baseline yet: one commit so far"
+    return all_clear if commits.max() > 1 else "No baseline yet: one commit so far"
 
 
 def kind_label(kind: str) -> object:

@@ -21,6 +21,7 @@ from kernwatch.web.tables import (
     Column,
     Row,
     change,
+    is_level,
     number,
     sha,
     table,
@@ -33,7 +34,7 @@ _REFERENCES = {VENDOR: "the vendor's library", BEST: "the best backend"}
 
 
 @dataclass(frozen=True)
-class Field:
+class Backends:
     """The backends of one commit on one device."""
 
     runs: pd.DataFrame
@@ -42,37 +43,37 @@ class Field:
     pairs: pd.DataFrame
 
     @property
-    def rival(self) -> str:
+    def reference_name(self) -> str:
         return _REFERENCES.get(self.reference, self.reference)
 
 
-def load(view: View, runs: pd.DataFrame) -> Field:
-    def compute() -> Field:
+def load(view: View, runs: pd.DataFrame) -> Backends:
+    def compute() -> Backends:
         times = cached(query.load_commit_times, view.store, query.comparable(runs, runs))
         reference = view.get("reference") or query.usual_reference(times)
         pairs = query.backend_pairs(times, view.selection, reference)
-        return Field(runs, times, reference, view.with_kernel_links(pairs, **view.place))
+        return Backends(runs, times, reference, view.with_kernel_links(pairs, **view.place))
 
-    field = remembered(view.store, ("field", view.here(sort=None, more=None)), compute)
-    view.pins["reference"] = field.reference
-    return field
+    shown = remembered(view.store, ("backends", view.here(sort=None, more=None)), compute)
+    view.pins["reference"] = shown.reference
+    return shown
 
 
-def summary(view: View, field: Field) -> None:
-    if field.pairs.empty:
-        verdict = f"No kernel here shares a problem and a clock with {field.rival}"
+def summary(view: View, shown: Backends) -> None:
+    if shown.pairs.empty:
+        verdict = f"No kernel here shares a problem and a clock with {shown.reference_name}"
     else:
-        means = standings(field.pairs.assign(op="all")).sort_values("ratio")
+        means = standings(shown.pairs.assign(op="all")).sort_values("ratio")
         parts = [f"{row.backend} {_against(row.ratio)}" for row in means.itertuples()]
-        verdict = f"Against {field.rival}: {', '.join(parts)}"
-    libraries = sorted(set(field.times.kernels["backend"]) & set(VENDOR_BACKENDS))
+        verdict = f"Against {shown.reference_name}: {', '.join(parts)}"
+    libraries = sorted(set(shown.times.kernels["backend"]) & set(VENDOR_BACKENDS))
     headline(
         view,
         verdict,
         view.pins["device"],
-        sha(field.runs["commit"].iloc[0]),
+        sha(shown.runs["commit"].iloc[0]),
         "geometric means over the problems that both ran on one clock",
-        field.reference == VENDOR
+        shown.reference == VENDOR
         and libraries
         and f"the vendor's library is {' or '.join(libraries)}"
         + ", whichever is faster" * (len(libraries) > 1),
@@ -80,33 +81,30 @@ def summary(view: View, field: Field) -> None:
 
 
 def _against(ratio: float) -> str:
-    return format_ratio(ratio).replace("no change", "level")
+    return "level" if is_level(ratio) else format_ratio(ratio)
 
 
 def _gap(ratio: float) -> object:
-    return muted("level") if _against(ratio) == "level" else change(ratio)
+    return muted("level") if is_level(ratio) else change(ratio)
 
 
-def choices(view: View, field: Field) -> None:
-    names = {key: words.removeprefix("the ").capitalize() for key, words in _REFERENCES.items()}
-    names |= {backend: backend for backend in field.times.kernels["backend"].unique()}
+def choices(view: View, shown: Backends) -> None:
+    names = {VENDOR: "Vendor's library", BEST: "Best backend"}
+    names |= {backend: backend for backend in shown.times.kernels["backend"].unique()}
     runs = timed_runs(view.all_runs)
     with controls.bar():
-        controls.choose_scope(view, field.runs.iloc[-1], clears=["commit", "reference"])
+        controls.choose_scope(view, shown.runs.iloc[-1], clears=["commit", "reference"])
         controls.choose_commit(view, runs[runs["device"] == view.pins["device"]])
-        controls.choose("Against", "reference", names, field.reference)
+        controls.choose("Against", "reference", names, shown.reference)
         charts.choose_window(view)
         controls.choose_filters(view)
 
 
-def coverage(view: View, field: Field) -> None:
+def coverage(view: View, shown: Backends) -> None:
     show(
-        muted(
-            "Times from different clocks or memory layouts are never held against each other. "
-            "This commit has:"
-        )
+        muted("Times from different clocks or memory layouts are never compared. This commit has:")
     )
-    counts = field.times.kernels.value_counts(["backend", "op", "clock"], sort=False).reset_index()
+    counts = shown.times.kernels.value_counts(["backend", "op", "clock"], sort=False).reset_index()
     columns = [text("Backend", "backend"), _OP, text("Clock", "clock"), number("Kernels", "count")]
     table(view, "coverage", counts, columns)
 
@@ -114,7 +112,7 @@ def coverage(view: View, field: Field) -> None:
 _OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 
 
-def standing(view: View, field: Field) -> None:
+def against_reference(view: View, shown: Backends) -> None:
     def backend(row: Row) -> object:
         return link(row["backend"], view.here(**view.pins, op=row["op"], backend=row["backend"]))
 
@@ -122,40 +120,42 @@ def standing(view: View, field: Field) -> None:
         _OP,
         Column("Backend", backend, ("backend",)),
         number("Problems", "problems"),
-        number(f"Against {field.rival}", "ratio", _gap),
-        *([number("Against the best", "to_best", _against)] if field.reference != BEST else []),
+        number(f"Against {shown.reference_name}", "ratio", _gap),
+        *([number("Against the best", "to_best", _against)] if shown.reference != BEST else []),
         number("Fastest on", "wins", lambda count: count_of(count, "problem")),
     ]
     chart(
         view,
         "Each kernel's time against the reference",
-        lambda: backends_by_size(field.pairs, field.rival),
+        lambda: backends_by_size(shown.pairs, shown.reference_name),
     )
-    table(view, "standings", standings(field.pairs), columns)
+    table(view, "standings", standings(shown.pairs), columns)
 
 
-def over_time(view: View, field: Field) -> None:
-    times = charts.load_trend_times(view, field.runs)
+def over_time(view: View, shown: Backends) -> None:
+    times = charts.load_trend_times(view, shown.runs)
     if len(times.points) < 2:
         return
     trend = remembered(
         view.store,
         ("trends", view.here(sort=None, more=None)),
-        lambda: query.backend_trends(times, view.selection, field.reference),
+        lambda: query.backend_trends(times, view.selection, shown.reference),
     )
-    section("Over time", f"Mean time against {field.rival}, over a fixed set of problems.")
+    section("Over time", f"Mean time against {shown.reference_name}, over a fixed set of problems.")
     commits = times.points["commit"].tolist()
 
     def to_commit(night: int, op: str, backend: str) -> str:
         return view.here(**view.pins | {"commit": commits[night]}, op=op, backend=backend)
 
-    charts.by_op(view, trend, times.points, field.rival, to_commit)
+    charts.by_op(view, trend, times.points, shown.reference_name, to_commit)
 
 
-def losses(view: View, field: Field) -> None:
-    if (behind := field.pairs[field.pairs["lost_us"] > 0]).empty:
+def losses(view: View, shown: Backends) -> None:
+    if (behind := shown.pairs[shown.pairs["lost_us"] > 0]).empty:
         return
-    section("Shapes that lose most", f"By the time that one call takes beyond {field.rival}.")
+    section(
+        "Shapes that lose most", f"By the time that one call takes beyond {shown.reference_name}."
+    )
     columns = [
         PROBLEM,
         BACKEND,

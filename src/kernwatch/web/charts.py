@@ -8,19 +8,18 @@ import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
+from kernwatch.alerts.listing import kernel_history
 from kernwatch.history.runs import Scope
-from kernwatch.history.series import Series, kernel_history
+from kernwatch.history.series import Series
 from kernwatch.history.trends import Times, comparable, load_times
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.ops import sort_ops
 from kernwatch.report.figures import trend_figure
 from kernwatch.report.history_figure import history_figure
-from kernwatch.report.style import op_name, ops_in_order
+from kernwatch.report.style import op_name
 from kernwatch.web import controls
 from kernwatch.web.markup import show, tag
 from kernwatch.web.view import View, cached, remembered
-
-# Putting a figure on a page.
-
 
 _CONFIG = {
     "displaylogo": False,
@@ -34,11 +33,11 @@ def chart(view: View, description: str, draw: Callable[[], go.Figure]) -> None:
     st.plotly_chart(figure, config=_CONFIG, alt=description)
 
 
-# A problem's history, as the Kernel and Alerts pages draw it.
-
-
 def load_history(view: View, scope: Scope, problem: str) -> list[Series]:
-    return cached(kernel_history, view.store, scope, problem)
+    return view.remember(
+        ("history", scope, problem),
+        lambda: kernel_history(view.store, scope, problem, settings=view.settings),
+    )
 
 
 def pick(every: list[Series], backend: str, variant: str, clock: str | None) -> Series | None:
@@ -65,9 +64,6 @@ def draw(view: View, focus: Series, others: list[Series], marked: tuple[str, str
 
     runs = view.all_runs
     chart(view, "Time at each commit", lambda: history_figure(focus, others, runs, link, marked))
-
-
-# Trends along history, as the Overview and Backends pages draw them.
 
 
 _WINDOWS = ("14", "30", "90", "365")
@@ -106,7 +102,7 @@ def by_op(
         hrefs = [link(r.point, op, r.backend) if r.op == op else "" for r in trend.itertuples()]
         return trend_figure(trend.assign(href=hrefs), op, points, against)
 
-    ops = ops_in_order(trend["op"])
+    ops = sort_ops(trend["op"])
     for op, column in zip(ops, st.columns(len(ops) or 1, gap="medium"), strict=False):
         with column, st.container(gap=None):
             show(tag("b", op_name(op)))

@@ -3,13 +3,14 @@
 import pandas as pd
 import streamlit as st
 
-from kernwatch.analysis.cause import ChangeGroup
+from kernwatch.alerts.wording import DescribedGroup
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import usual_sides, variants_of
-from kernwatch.history.compare import Comparison, compare_commits, compare_devices, compare_variants
+from kernwatch.history.compare import compare_devices, compare_variants
 from kernwatch.history.runs import LATEST, find_runs
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.report.figures import change_by_size, spread_figure
 from kernwatch.report.markdown import comparison_markdown
 from kernwatch.web import controls
@@ -25,9 +26,7 @@ from kernwatch.web.tables import (
     verdict_label,
 )
 from kernwatch.web.view import View, cached, remembered
-
-# Which two things the Compare page holds against each other, and the controls that choose them.
-
+from kernwatch.workflows.compare import compare_commits
 
 _SIDES = {
     "commits": ("base", "head"),
@@ -37,7 +36,7 @@ _SIDES = {
 PARAMETERS = ("commit", *(name for names in _SIDES.values() for name in names))
 
 
-def load(view: View) -> Comparison | None:
+def load(view: View) -> ComparisonReport | None:
     """None if there is nothing before the head."""
     asked = [kind for kind, names in _SIDES.items() if any(map(view.get, names))]
     if len(asked) > 1:
@@ -50,19 +49,25 @@ def load(view: View) -> Comparison | None:
         raise InputError(f"The link needs both {' and '.join(names)}.")
     query = compare_devices if asked == ["devices"] else compare_variants
     commit = view.get("commit") or LATEST
-    comparison = cached(query, view.store, view.scope, view.selection, commit, base, head)
+    question = view.scope, view.selection, commit, (base, head), view.settings.alerts
+    comparison = view.remember(
+        (query, question), lambda: describe_comparison(query(view.store, *question), view.settings)
+    )
     view.pins["commit"] = _pinned(view, commit, comparison.head)
     return comparison
 
 
-def _load_commits(view: View) -> Comparison | None:
+def _load_commits(view: View) -> ComparisonReport | None:
     base, head = view.get("base"), view.get("head") or view.get("commit")
     if not base:
         base, head = cached(usual_sides, view.store, view.scope, head)
         if not base:
             return None
     head = head or LATEST
-    comparison = cached(compare_commits, view.store, view.scope, view.selection, base, head)
+    question = view.scope, view.selection, base, head
+    comparison = view.remember(
+        question, lambda: compare_commits(view.store, *question, settings=view.settings)
+    )
     view.pins["base"] = _pinned(view, base, comparison.base or base)
     view.pins["head"] = _pinned(view, head, comparison.head)
     return comparison
@@ -72,7 +77,7 @@ def _pinned(view: View, reference: str, commit: str) -> str:
     return reference if (view.all_runs["run"] == reference).any() else commit
 
 
-def choices(view: View, comparison: Comparison) -> None:
+def choices(view: View, comparison: ComparisonReport) -> None:
     at_head = find_runs(view.all_runs, comparison.head)
     runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
     devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
@@ -93,7 +98,9 @@ def choices(view: View, comparison: Comparison) -> None:
         controls.choose_filters(view)
 
 
-def _kinds(view: View, comparison: Comparison, devices: list[str], variants: list[str]) -> None:
+def _kinds(
+    view: View, comparison: ComparisonReport, devices: list[str], variants: list[str]
+) -> None:
     links = {"commits": view.filtered("compare", head=comparison.head)}
     ordered = sorted(variants, key=lambda name: name != DEFAULT_VARIANT)
     for kind, names in (("devices", devices), ("variants", ordered)):
@@ -125,7 +132,7 @@ def no_baseline(view: View) -> None:
     show("Collect or import another commit, or run this one again, and it shows here.")
 
 
-def summary(view: View, comparison: Comparison) -> None:
+def summary(view: View, comparison: ComparisonReport) -> None:
     runs, rows = view.all_runs, comparison.rows
     project = runs.loc[runs["commit"] == comparison.head, "project"].iloc[0]
     sides = f"{comparison.base_label} → {comparison.head_label}"
@@ -134,7 +141,7 @@ def summary(view: View, comparison: Comparison) -> None:
     two_commits = comparison.base not in (None, comparison.head)
     headline(
         view,
-        comparison.verdict.partition("; geomean")[0].removesuffix("."),
+        comparison.headline,
         None if two_commits else sides,
         source_link(project, comparison.head, comparison.base),
         ", ".join(rows["device"].unique()) if comparison.kind != "devices" else None,
@@ -164,7 +171,7 @@ def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
     return Tile(VERDICT_NAMES[verdict], count, f"up to {most}")
 
 
-def findings(comparison: Comparison) -> None:
+def findings(comparison: ComparisonReport) -> None:
     if not comparison.findings or comparison.kind != "commits":
         return
     lines = [
@@ -182,11 +189,11 @@ def findings(comparison: Comparison) -> None:
     show(*lines)
 
 
-def _why(finding: ChangeGroup) -> object:
+def _why(finding: DescribedGroup) -> object:
     return finding.explanation and muted(finding.explanation)
 
 
-def _linked(view: View, comparison: Comparison) -> pd.DataFrame:
+def _linked(view: View, comparison: ComparisonReport) -> pd.DataFrame:
     return remembered(
         view.store,
         ("rows", view.here(sort=None, more=None, verdict=None)),
@@ -194,7 +201,7 @@ def _linked(view: View, comparison: Comparison) -> pd.DataFrame:
     )
 
 
-def charts(view: View, comparison: Comparison) -> None:
+def charts(view: View, comparison: ComparisonReport) -> None:
     if not comparison.compared:
         return
     rows = _linked(view, comparison).dropna(subset="ratio")
@@ -207,7 +214,7 @@ def charts(view: View, comparison: Comparison) -> None:
         chart(view, "Each kernel's change against its time", lambda: change_by_size(rows))
 
 
-def kernels(view: View, comparison: Comparison) -> None:
+def kernels(view: View, comparison: ComparisonReport) -> None:
     """Kernels that did not change are a click away, unless there are no others."""
     rows = _linked(view, comparison)
     if rows.empty:

@@ -15,10 +15,9 @@ from kernwatch.history.results import search_problems, stored_problems, usable
 from kernwatch.history.runs import LATEST, Scope, find_runs
 from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
-from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
+from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_bytes, format_time, three_digits
 from kernwatch.model.selection import Selection
-from kernwatch.ops import parse_problem
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
 from kernwatch.report.style import STATUS_NAMES, implementation, op_name
@@ -42,8 +41,6 @@ from kernwatch.web.tables import (
     time_column,
 )
 from kernwatch.web.view import View, cached, timed_runs
-
-# Finding a problem on the Kernel page.
 
 
 def box(view: View) -> None:
@@ -144,8 +141,8 @@ def _candidates(view: View, having: pd.DataFrame, problem: str) -> pd.DataFrame:
 
 
 def _own_rows(view: View, results: pd.DataFrame) -> pd.DataFrame:
-    """The kernel that the link names; by default the project's own backend, untuned."""
-    for name, usual in (("backend", results["project"].iloc[0]), ("variant", DEFAULT_VARIANT)):
+    """The kernel that the link names; by default IREE's, or else the fastest, untuned."""
+    for name, usual in (("backend", "iree"), ("variant", DEFAULT_VARIANT)):
         names = results[name].unique().tolist()
         wanted = view.one_of(name, names, usual if usual in names else names[0])
         results = results[results[name] == wanted]
@@ -168,24 +165,30 @@ def summary(view: View, shown: Shown) -> None:
             notice(tag("b", f"{label}: "), result[name], log)
     points = cached(load_roofline, view.store, shown.runs, Selection()).points
     kernel = ["problem", "backend", "variant"]
-    if len(points := points[(points[kernel] == result[kernel]).all(axis=1)]):
+    points = points[(points[kernel] == result[kernel]).all(axis=1)]
+    if len(timed := usable(shown.own)):
+        throughput = [_throughput(points.iloc[-1])] if len(points) else []
         noise = [_noise(focus), _last_change(view, focus)] if focus else []
-        cards([*_speed(points.iloc[-1], len(usable(shown.own))), *noise])
+        cards([_time(timed), *throughput, *noise])
 
 
-def _speed(point: pd.Series, runs: int) -> list[Tile]:
-    repeats = f", median of {runs} runs" if runs > 1 else ""
+def _time(timed: pd.DataFrame) -> Tile:
+    """On the newest run's clock."""
+    clock = timed.sort_values("date")["clock"].iloc[-1]
+    times = timed.loc[timed["clock"].isin([clock]), "time_us"]
+    repeats = f", median of {len(times)} runs" * (len(times) > 1)
+    return Tile("Time", format_time(times.median()), f"{clock} clock{repeats}")
+
+
+def _throughput(point: pd.Series) -> Tile:
     roof = pd.notna(point["share"]) and f"{point['share']:.1%} of its {point['bound']} ceiling"
     size = f"{format_bytes(point['bytes'])} moved"
-    return [
-        Tile("Time", format_time(point["time_us"]), f"{point['clock']} clock{repeats}"),
-        Tile("Throughput", f"{three_digits(point['tflops'])} TFLOP/s", roof or size),
-    ]
+    return Tile("Throughput", f"{three_digits(point['tflops'])} TFLOP/s", roof or size)
 
 
 def _noise(series: Series) -> Tile:
     if series.noise is None:
-        return Tile("Usual noise", "Not known", "too few nights to tell")
+        return Tile("Usual noise", "Not known", "too few nights")
     remark = "unstable: it flips between two levels" if series.unstable else "from night to night"
     return Tile("Usual noise", plus_minus(series.noise), remark)
 
@@ -289,8 +292,8 @@ def _offer_assembly(shown: Shown) -> None:
 
 def last_code_change(view: View, shown: Shown) -> None:
     result, runs = shown.result, view.line_of(shown.runs)
-    kernel = Kernel(parse_problem(shown.problem), result["backend"], result["variant"])
-    if found := cached(last_change, view.store, runs, kernel):
+    kernel = shown.problem, result["backend"], result["variant"]
+    if found := cached(last_change, view.store, runs, *kernel):
         code_change("Its last change of code, up to this commit", found)
 
 

@@ -56,7 +56,7 @@ def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
     if bad:
         verdict = f"{counted(bad)} to look at"
     else:
-        verdict = no_alerts(runs).replace("No open alerts", "No open regressions or failures")
+        verdict = no_alerts(runs, "No open regressions or failures")
     headline(
         view,
         verdict,
@@ -176,7 +176,7 @@ def _roofline(view: View, last: pd.DataFrame) -> None:
     if len(drawn.points):
         roofline.picture(view, drawn, None)
     else:
-        show(muted("No timed kernel fits these filters."))
+        show(muted("No timed kernel with a FLOP count fits these filters."))
 
 
 def _trends(view: View, times: Times, last: pd.DataFrame) -> None:

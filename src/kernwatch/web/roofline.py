@@ -32,7 +32,7 @@ _COLUMNS = (
 
 
 def load(view: View, runs: pd.DataFrame, dtypes: tuple[str, ...] | None = None) -> Roofline:
-    """`dtypes` stand in for the type filter."""
+    """`dtypes` replace the type filter."""
     selection = view.selection if dtypes is None else replace(view.selection, dtype=dtypes)
     return cached(load_roofline, view.store, runs, selection)
 
@@ -54,9 +54,9 @@ def _same_device(view: View, runs: pd.DataFrame) -> pd.DataFrame:
 def summary(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
     count = count_of(len(roofline.points), "kernel")
     if roofline.points.empty:
-        verdict = "No timed kernel fits these filters"
+        verdict = "No timed kernel with a FLOP count fits these filters"
     elif not (shares := roofline.median_shares):
-        verdict = f"{count}, with no known peak to hold them to"
+        verdict = f"{count}, with no known peak"
     else:
         parts = (f"{name} {share:.{0 if share > 0.1 else 1}%}" for name, share in shares.items())
         verdict = f"Median share of the ceiling: {', '.join(parts)}"
@@ -66,7 +66,8 @@ def summary(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
         f"{count} on {roofline.device}",
         sha(runs["commit"].iloc[0]),
         about_peaks(roofline) if len(roofline.points) else None,
-        roofline.left_out and f"{roofline.left_out:,} left out, with no time or a suspect one",
+        roofline.left_out
+        and f"{roofline.left_out:,} left out, with no usable time or no FLOP count",
     )
 
 

@@ -1,4 +1,4 @@
-"""What is around every page: navigation, the headline, errors, and news of a changed store."""
+"""What is around every page: navigation, the headline, errors, and following a changed store."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path

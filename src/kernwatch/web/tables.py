@@ -1,4 +1,4 @@
-"""Tables whose rows are links, and their cells."""
+"""Tables whose rows are links, and their cells. Their order and length are in the URL."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -17,9 +17,6 @@ from kernwatch.report.records import to_records
 from kernwatch.report.style import implementation
 from kernwatch.web.markup import joined, link, muted, outside_link, show, tag
 from kernwatch.web.view import View
-
-# Tables whose rows lead on. Their order and length stand in the URL, like everything else.
-
 
 Row = Mapping[str, Any]
 _MOST_ROWS = 500
@@ -104,9 +101,6 @@ def download(name: str, rows: pd.DataFrame, columns: Sequence[Column], remark: o
         )
 
 
-# Values as people say them, and the columns that several tables have.
-
-
 VERDICT_NAMES = {
     "broken": "✕ Broken",
     "worse": "◆ Worse code",
@@ -147,13 +141,18 @@ def age(time: pd.Timestamp) -> str:
     return f"{format_duration(seconds)} ago" if seconds >= 0 else moment(time)
 
 
-def change(ratio: float, *, certain: bool = True) -> Markup:
-    """A word and a shape as well as a colour. One that may be noise is grey."""
+def is_level(ratio: float) -> bool:
+    """Whether the change is too small to print."""
+    return format_ratio(ratio) == format_ratio(1)
+
+
+def change(ratio: float) -> Markup:
+    """A word and a shape as well as a colour."""
     words = format_ratio(ratio)
-    direction = words.rpartition(" ")[2]
-    if not certain or direction not in ("slower", "faster"):
+    if is_level(ratio):
         return muted(words)
-    return tag("span", "▲ " if direction == "slower" else "▼ ", words, css=f"kw-{direction}")
+    sign, css = ("▲ ", "kw-slower") if ratio > 1 else ("▼ ", "kw-faster")
+    return tag("span", sign, words, css=css)
 
 
 def plus_minus(noise: float) -> str:

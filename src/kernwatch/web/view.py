@@ -6,20 +6,18 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple, cast
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import pandas as pd
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.history.results import require_known_names
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, main_line
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
 from kernwatch.settings import Settings, load_settings
 from kernwatch.store.database import Store
-
-# Answers that every visitor shares until the store changes. Callers must not alter them.
-
 
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
@@ -38,6 +36,7 @@ def cached(
 
 
 def remembered(store: Store, name: Hashable, compute: Callable[[], Answer]) -> Answer:
+    """Every visitor shares the answer until the store changes, so callers must not alter it."""
     global _revision
     revision = (store.path, store.revision)
     key = (revision, name)
@@ -77,13 +76,20 @@ class View:
     def get(self, name: str) -> str | None:
         return next(reversed(self.parameters.get(name, [])), None)
 
+    def remember(self, name: Hashable, compute: Callable[[], Answer]) -> Answer:
+        """For an answer that depends on the settings too."""
+        return remembered(self.store, (name, self.settings.alerts, self.settings.base_url), compute)
+
     @cached_property
     def scope(self) -> Scope:
         return Scope(*map(self.get, SCOPE_KEYS)).with_default_project(self.settings.project)
 
     @cached_property
     def selection(self) -> Selection:
-        return Selection.parse(None, **{key: self.parameters.get(key) for key in SELECTION_KEYS})
+        chosen = Selection.parse(None, **{key: self.parameters.get(key) for key in SELECTION_KEYS})
+        if chosen.parameters():
+            cached(_require_known, self.store, chosen)
+        return chosen
 
     @cached_property
     def all_runs(self) -> pd.DataFrame:
@@ -164,7 +170,12 @@ class View:
             for key in set(keys)
         }
         pairs = zip(rows["problem"].tolist(), keys, strict=True)
-        return rows.assign(href=[f"{start}problem={problem}&{ends[key]}" for problem, key in pairs])
+        return rows.assign(href=[f"{start}problem={quote(own)}&{ends[key]}" for own, key in pairs])
+
+
+def _require_known(store: Store, selection: Selection) -> None:
+    with store.read() as connection:
+        require_known_names(connection, selection)
 
 
 def timed_runs(runs: pd.DataFrame) -> pd.DataFrame:

@@ -4,11 +4,18 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from kernwatch.alerts.listing import follow_ups, get_alert, list_alerts, set_triage, triage_history
+from kernwatch.alerts.listing import (
+    alert_kernels,
+    get_alert,
+    list_alerts,
+    set_triage,
+    triage_history,
+)
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES, Alert, Triage
 from kernwatch.model.selection import Selection
+from kernwatch.report.links import follow_ups
 from kernwatch.report.records import alert_records
 from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
@@ -64,7 +71,8 @@ def alert_detail(alert_id: str, context: Context) -> AlertDetail:
     alert = get_alert(store, alert_id, settings=settings)
     (record,) = alert_records(store, [alert], settings=settings)
     decisions = triage_history(store, alert, settings=settings)
-    return AlertDetail(alert, record, decisions, follow_ups(store, alert, settings=settings))
+    kernels, runs = alert_kernels(store, [alert], settings=settings), list_runs(store, Scope())
+    return AlertDetail(alert, record, decisions, follow_ups(alert, kernels, runs))
 
 
 def triage(

@@ -1,16 +1,17 @@
-"""Comparing two commits, two result files, two devices or two variants."""
+"""Comparing two commits or two result files."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernwatch.errors import InputError
-from kernwatch.github import current_event
-from kernwatch.history import compare as facts
+from kernwatch.github import Proposal, current_event, is_checked_out
+from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import latest_head
+from kernwatch.history.compare import ComparedSides, compare_matches
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
-from kernwatch.report.comparison import ComparisonReport
-from kernwatch.settings import Settings, unused_settings
+from kernwatch.report.comparison import ComparisonReport, describe_comparison
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
 
@@ -37,7 +38,7 @@ def compare(request: Compare, context: Context) -> ComparisonReport:
         return _compare(request, context)
     except InputError as error:
         # The cause may be a setting that does not count, such as the store's path.
-        raise type(error)(" ".join([str(error), *unused_settings()])) from error
+        raise type(error)(" ".join([str(error), *context.settings.notes])) from error
 
 
 def compare_commits(
@@ -53,7 +54,21 @@ def compare_commits(
 
     With no `base`, that is the head's merge base, or else its parent.
     """
-    return facts.compare_commits(store, scope, selection, base, head, settings=settings)
+    matched, rules = match_runs(store, scope, base, head), settings
+    if matched.proposed or is_checked_out(Path.cwd(), matched.head_commit):
+        # A change under review does not set its own gate.
+        rules = settings.reviewing(Proposal(matched.asked or "", matched.head_commit))
+    names = matched.base_reference, matched.head_reference
+    comparison = compare_matches(
+        store,
+        ComparedSides("commits", matched.base_commit, matched.head_commit, names, scope),
+        matched.matches,
+        selection,
+        rules.alerts,
+        caveats=matched.caveats,
+        only_base=matched.only_base,
+    )
+    return describe_comparison(comparison, settings, rules.notes)
 
 
 def _compare(request: Compare, context: Context) -> ComparisonReport:
@@ -66,7 +81,7 @@ def _compare(request: Compare, context: Context) -> ComparisonReport:
             # The readers of other tools' files take long to import.
             from kernwatch.workflows.result_files import compare_files
 
-            return compare_files(base, head, request.selection, request.scope.device)
+            return compare_files(base, head, request.selection, request.scope.device, settings)
         if files:
             raise InputError(
                 f"{files[0]} names a file, and the other side does not. Give two files, or store "

@@ -7,14 +7,22 @@ from typing import Any
 
 import pandas as pd
 
-from kernwatch.alerts import listing
+from kernwatch.alerts.listing import list_alerts
 from kernwatch.errors import InputError, unknown
-from kernwatch.history import compare, results
+from kernwatch.history.results import load_results
 from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, find_runs, list_runs
 from kernwatch.model.selection import SELECTION_KEYS, Selection
-from kernwatch.report.records import to_records
+from kernwatch.report.records import (
+    RESULT_KEYS,
+    ROW_KEYS,
+    alert_records,
+    comparison_record,
+    result_records,
+    to_records,
+)
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
+from kernwatch.workflows.compare import compare_commits
 
 Filter = str | Iterable[str] | None
 
@@ -34,7 +42,8 @@ class Notebook:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._store = Store(load_settings().store_path(Path(path) if path else None))
+        self._settings = settings = load_settings()
+        self._store = Store(settings.store_path(Path(path) if path else None))
         if not self._store.exists:
             raise InputError(
                 f"There is no store at {self._store.path}. `kernwatch collect` or `kernwatch "
@@ -48,43 +57,46 @@ class Notebook:
         self, *, project: str | None = None, branch: str | None = None, device: str | None = None
     ) -> pd.DataFrame:
         """One row for each run, in the order of history."""
-        scope, _ = _split({"project": project, "branch": branch, "device": device})
+        scope, _ = self._split({"project": project, "branch": branch, "device": device})
         return _frame(to_records(list_runs(self._store, scope)[list(RUN_KEYS)]), RUN_KEYS)
 
     def results(self, commit: str | None = LATEST, **filters: Filter) -> pd.DataFrame:
         """One row for each kernel and run of a commit; with `commit=None`, of every commit."""
-        scope, selection = _split(filters)
+        scope, selection = self._split(filters)
         runs = list_runs(self._store, scope)
         chosen = find_runs(runs, commit) if commit else runs
-        rows = results.load_results(self._store, chosen, selection, detail=True)
-        return _frame(results.result_records(rows), ("problem", "op", *results.RESULT_KEYS))
+        rows = load_results(self._store, chosen, selection, detail=True)
+        return _frame(result_records(rows), ("problem", "op", *RESULT_KEYS))
 
     def compare(self, base: str, head: str = LATEST, **filters: Filter) -> pd.DataFrame:
         """One row for each kernel. `.attrs` holds `base`, `head`, `geomean_ratio` and `url`."""
-        comparison = compare.compare_commits(self._store, *_split(filters), base, head)
-        record = compare.comparison_record(comparison)
-        frame = _frame(record.pop("rows"), ("problem", "op", *compare.ROW_KEYS))
+        comparison = compare_commits(
+            self._store, *self._split(filters), base, head, settings=self._settings
+        )
+        record = comparison_record(comparison)
+        frame = _frame(record.pop("rows"), ("problem", "op", *ROW_KEYS))
         frame.attrs.update(record)
         return frame
 
     def alerts(self, *, all: bool = False, **filters: Filter) -> pd.DataFrame:
         """One row for each open or acknowledged alert; `all=True` adds the rest."""
         self._store.require_history()
-        found = listing.list_alerts(self._store, *_split(filters), include_closed=all)
-        return _frame(listing.alert_records(self._store, found), _ALERT_COLUMNS)
+        found = list_alerts(
+            self._store, *self._split(filters), settings=self._settings, include_closed=all
+        )
+        return _frame(alert_records(self._store, found, settings=self._settings), _ALERT_COLUMNS)
 
-
-def _split(filters: dict[str, Any]) -> tuple[Scope, Selection]:
-    known = (*_SCOPE_KEYS, *SELECTION_KEYS)
-    if odd := sorted(set(filters) - set(known)):
-        raise unknown("filter", odd[0], known)
-    project = filters.get("project") or load_settings().project or None
-    chosen: dict[str, Any] = {
-        key: [value] if isinstance(value, str) else value
-        for key, value in filters.items()
-        if key in SELECTION_KEYS
-    }
-    return Scope(project, filters.get("branch"), filters.get("device")), Selection.parse(**chosen)
+    def _split(self, filters: dict[str, Any]) -> tuple[Scope, Selection]:
+        known = (*_SCOPE_KEYS, *SELECTION_KEYS)
+        if odd := sorted(set(filters) - set(known)):
+            raise unknown("filter", odd[0], known)
+        chosen: dict[str, Any] = {
+            key: [value] if isinstance(value, str) else value
+            for key, value in filters.items()
+            if key in SELECTION_KEYS
+        }
+        scope = Scope(*map(filters.get, _SCOPE_KEYS)).with_default_project(self._settings.project)
+        return scope, Selection.parse(**chosen)
 
 
 def _frame(records: list[dict[str, Any]], columns_if_empty: Sequence[str]) -> pd.DataFrame:

@@ -1,30 +1,24 @@
-"""Reading and comparing result files without keeping them."""
+"""Reading and comparing result files in a store that is then thrown away."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-from kernwatch.analysis.compare import judge_sides
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.labels import UNKNOWN_DEVICE, Defaults
+from kernwatch.formats.foreign.labels import Defaults
 from kernwatch.formats.foreign.sheet import Hints, MissingFlagError
-from kernwatch.history.baselines import devices_lacking
-from kernwatch.history.compare import Comparison, Sides, coverage_of, summarise
-from kernwatch.history.lines import load_sides
+from kernwatch.history.baselines import ALIKE, BaseCaveat, Match, devices_lacking, runs_like
+from kernwatch.history.compare import ComparedSides, compare_matches
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.kernel import digest
 from kernwatch.model.selection import Selection
-from kernwatch.settings import load_settings, unused_settings
+from kernwatch.report.comparison import ComparisonReport, describe_comparison
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.workflows.importing import Importer, Report, remarks, scratch_store
-
-# Looking at result files without keeping them: they are read into a store that is thrown away.
-
-
-__all__ = ["UNKNOWN_DEVICE", "OpenFiles", "open_files"]
 
 
 @dataclass(frozen=True)
@@ -44,8 +38,8 @@ def open_files(
 ) -> Iterator[OpenFiles]:
     """Each source is a file, folder, archive or URL; one with no results is an InputError.
 
-    A file that names no device is on UNKNOWN_DEVICE, and one that names no commit gets a
-    stand-in, which is not for showing.
+    A file that names no device is on an unknown one, and one that names no commit gets a
+    placeholder, which is not for showing.
     """
     hints = Hints(device=device, backend=backend, lenient=True)
     with scratch_store() as store:
@@ -76,15 +70,11 @@ def _require_results(source: str, reports: list[Report]) -> None:
         raise InputError(f"{source} holds no result that can be read.{next(refusals, '')}")
 
 
-# Comparing two result files, with no store.
-
-
-_ALIKE = ["device", "kind", "method"]
-
-
-def compare_files(base: str, head: str, selection: Selection, device: str | None) -> Comparison:
+def compare_files(
+    base: str, head: str, selection: Selection, device: str | None, settings: Settings
+) -> ComparisonReport:
     """Each side is whatever `kernwatch import` reads. Its `base` and `head` are these names."""
-    # A file's name may not tell its backend, or tell two different ones.
+    # A file's name may name no backend, or two different ones.
     backend = selection.backend[0] if len(selection.backend) == 1 else None
     with open_files([base, head], device=device, backend=backend) as files:
         old, new = files.runs
@@ -96,17 +86,21 @@ def compare_files(base: str, head: str, selection: Selection, device: str | None
                 )
         if old["run"].isin(new["run"]).any():
             raise InputError(f"{base} and {head} hold the same run. Give two different ones.")
-        parts, pairs, notes = [], [], [*files.notes, *unused_settings()]
-        for key, own in new.groupby(_ALIKE):
-            alike = old[(old[_ALIKE] == list(key)).all(axis=1)]
-            if alike.empty:
-                notes.append(f"{base} has no {key[1]} run on {key[0]} by this method.")
-            pairs.append((alike, own))
-            grid = load_sides(files.store, alike, own)
-            parts.append((key[0], judge_sides(grid, None, load_settings().alerts)))
-        coverage = replace(coverage_of(files.store, pairs), only_base=devices_lacking(old, new))
-        if files.refused[1] and any(judged.rows["gate"].isna().any() for _, judged in parts):
-            lost = f"{head} lacks kernels of {base}, and rows of it were refused. Mend those."
-            coverage = replace(coverage, unfinished=[*coverage.unfinished, lost])
-        sides = Sides("files", base, head, (base, head), None)
-        return summarise(files.store, sides, selection, parts, notes, coverage)
+        matches = [
+            Match(runs_like(old, own), own, own[:0], own[:0]) for _, own in new.groupby(ALIKE)
+        ]
+        comparison = compare_matches(
+            files.store,
+            ComparedSides("files", base, head, (base, head)),
+            matches,
+            selection,
+            settings.alerts,
+            caveats=[
+                BaseCaveat("no_run", match.device, run_kind=match.head["kind"].iloc[0])
+                for match in matches
+                if match.base.empty
+            ],
+            only_base=devices_lacking(old, new),
+            head_refused_rows=files.refused[1] > 0,
+        )
+    return describe_comparison(comparison, settings, [*files.notes, *settings.notes])

@@ -1,4 +1,4 @@
-"""Finds the nights on which kernels changed speed. docs/reference/detector.md states the rule."""
+"""Finds the nights on which kernels changed speed. docs/reference/thresholds.md states the rule."""
 
 from kernwatch.analysis.detect.pipeline import detect, detect_frame
 from kernwatch.analysis.detect.types import (
