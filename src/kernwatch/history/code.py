@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.codegen import explain
@@ -15,10 +16,9 @@ from kernwatch.history.lines import ancestors, load_reachable
 from kernwatch.history.results import load_results, problem_results
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
 from kernwatch.model.alert import Alert
-from kernwatch.model.kernel import Kernel
+from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import FAILURES, Measurement, Run, StoredResult
 from kernwatch.model.selection import Selection
-from kernwatch.report.records import to_records
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
 
@@ -44,7 +44,7 @@ def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
     first, last = (runs[runs["run"] == run].iloc[0] for run in (alert.base_run, alert.run))
     runs = runs[(runs["kind"] == last["kind"]) & (runs["method"] == last["method"])]
     kept = runs.index.isin([first.name, last.name, *load_reachable(store, runs).index])
-    results = _results(store, runs[kept], row.problem, row.backend, row.variant)
+    results = _results(store, runs[kept], KernelKey(row.problem, row.backend, row.variant))
     works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
     if pd.notna(row.ratio):
         works &= results["clock"] == row.clock
@@ -57,35 +57,33 @@ def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
 
 
 def run_change(
-    store: Store, base: pd.DataFrame, head: pd.DataFrame, kernel: Kernel
+    store: Store, base: pd.DataFrame, head: pd.DataFrame, kernel: KernelKey
 ) -> CodeChange | None:
     """The kernel's newest result among the runs of each side, if both have one."""
     sides = []
     for runs in (base, head):
-        results = _results(store, runs, kernel.problem.id, kernel.backend, kernel.variant)
+        results = _results(store, runs, kernel)
         if results.empty:
             return None
         sides.append(_stored(results.iloc[-1]))
     return CodeChange(*sides)
 
 
-def last_change(
-    store: Store, runs: pd.DataFrame, problem: str, backend: str, variant: str
-) -> CodeChange | None:
+def last_change(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> CodeChange | None:
     """The last time that the kernel's code changed along `runs`, which are of one device."""
-    results = _results(store, runs, problem, backend, variant)
+    results = _results(store, runs, kernel)
     results = results[results["artifact"].notna() & results["code_hash"].notna()]
     hashes = results["code_hash"].tolist()
     at = next((at for at in range(len(hashes) - 1, 0, -1) if hashes[at] != hashes[at - 1]), None)
     return CodeChange(_stored(results.iloc[at - 1]), _stored(results.iloc[at])) if at else None
 
 
-def _results(
-    store: Store, runs: pd.DataFrame, problem: str, backend: str, variant: str
-) -> pd.DataFrame:
+def _results(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> pd.DataFrame:
     """In the order of history, which is that of the index of `runs`."""
-    results = problem_results(store, runs, problem)
-    results = results[(results["backend"] == backend) & (results["variant"] == variant)]
+    results = problem_results(store, runs, kernel.problem)
+    results = results[
+        (results["backend"] == kernel.backend) & (results["variant"] == kernel.variant)
+    ]
     places = runs[["run_key", "target", "position"]].assign(order=runs.index)
     return results.merge(places, on="run_key").sort_values("order")
 
@@ -94,12 +92,13 @@ def to_measurements(results: pd.DataFrame) -> list[Measurement]:
     """From rows that were loaded with `detail`. A code hash that proves nothing is dropped."""
     proven = results["artifact"].notna() | results["backend"].map(hashes_are_proof).astype(bool)
     results = results.assign(code_hash=results["code_hash"].where(proven))
-    return [
-        Measurement(
-            **record | {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}
-        )
-        for record in to_records(results[[item.name for item in fields(Measurement)]])
-    ]
+    results = results[[item.name for item in fields(Measurement)]]
+    records = results.astype(object).where(results.notna(), None).to_dict("records")
+    for record in records:
+        record |= {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}
+        record |= {key: own.tolist() for key, own in record.items() if isinstance(own, np.ndarray)}
+        record["metrics"] = record["metrics"] or {}
+    return [Measurement(**record) for record in records]
 
 
 def _stored(row: pd.Series) -> StoredResult:

@@ -15,7 +15,7 @@ from kernwatch.history.results import search_problems, stored_problems, usable
 from kernwatch.history.runs import LATEST, Scope, find_runs
 from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
-from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.metric import count_of, format_bytes, format_time, three_digits
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
@@ -292,8 +292,8 @@ def _offer_assembly(shown: Shown) -> None:
 
 def last_code_change(view: View, shown: Shown) -> None:
     result, runs = shown.result, view.line_of(shown.runs)
-    kernel = shown.problem, result["backend"], result["variant"]
-    if found := cached(last_change, view.store, runs, *kernel):
+    kernel = KernelKey(shown.problem, result["backend"], result["variant"])
+    if found := cached(last_change, view.store, runs, kernel):
         code_change("Its last change of code, up to this commit", found)
 
 

@@ -15,10 +15,9 @@ from kernwatch.errors import InputError
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import CodeChange, alert_change, run_change
 from kernwatch.history.runs import Scope
-from kernwatch.model.kernel import Kernel
+from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import StoredResult
 from kernwatch.model.selection import Selection
-from kernwatch.ops import parse_problem
 from kernwatch.runner.build.artifacts import (
     Artifacts,
     find_artifacts,
@@ -133,11 +132,11 @@ def commits_code_change(
     row = (differ if len(differ) else rows).iloc[0]
     if len(differ) > 1:
         context.say(f"The code of {len(differ):,} kernels changed; --problem chooses another.")
-    kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
+    kernel = KernelKey(row.problem, row.backend, row.variant)
     changes = (
         run_change(store, match.base, match.head, kernel)
         for match in match_runs(store, scope, base, head).matches
-        if match.head["device"].iloc[0] == row.device
+        if match.device == row.device
     )
     return next(change for change in changes if change)
 
