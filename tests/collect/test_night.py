@@ -65,7 +65,7 @@ def test_a_failed_update_and_upload_lose_nothing_and_are_reported(cli, tmp_path,
     with serving(hook):
         done = cli(*COLLECT, "--backend", "torch", *night, status=3)
         cli(*COLLECT, "--op", "gemn", "--notify", status=2)
-    assert str(hook.received).count("Unknown op") == 1
+    assert ["Unknown op" in message["error"] for message in hook.received] == [False, True]
     for text in (done.err, str(hook.received)):
         assert "Updating IREE failed" in text and "Publishing failed" in text
         assert "made-up-secret" not in text

@@ -23,6 +23,7 @@ from kernwatch.store import queries
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.queries import name_of
+from kernwatch.workflows import jobs
 from made_up import gemm, run
 
 PROBLEMS = [gemm(size, "f32") for size in range(8, 38)]
@@ -163,7 +164,7 @@ def test_collect_rotates_only_with_a_budget(night):
 
 def test_a_budget_shorter_than_the_builds_still_measures_everything(night, monkeypatch):
     # Half of the budget is always over, so each batch ends with its first build.
-    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: -1e9))
+    monkeypatch.setattr(jobs, "Backlog", lambda kernels, build, _: Backlog(kernels, build, Budget(0)))
     iree = ["--backend", "iree", "--problem", ",".join(PROBLEMS[:3]), "--cold", "--jobs", 1]
     assert night(*iree, fits=1) == [0]
     assert (night.data.complete, night.data.run.planned) == (False, 3)
