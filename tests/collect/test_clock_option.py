@@ -48,7 +48,7 @@ def test_an_unknown_clock_is_refused(set_clock):
     with pytest.raises(InputError, match="Choose from: events, host, profiler"):
         choose_clock("wall", GPU, load_settings())
     set_clock("wall")
-    with pytest.raises(InputError, match="clock .*wall"):
+    with pytest.raises(InputError, match=r"clock .*wall"):
         load_settings()
 
 

@@ -20,7 +20,9 @@ COLLECT = ["collect", "--device", "cpu", "--commit", "abcd1234", "--problem", SM
 
 class Hook(BaseHTTPRequestHandler):
     def do_POST(self):
-        self.server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.received.append(
+            json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        )
         self.send_response(204)
         self.end_headers()
 

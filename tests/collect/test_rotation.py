@@ -5,7 +5,6 @@ No test waits for a clock: a budget runs out when a given number of kernels has 
 
 from dataclasses import replace
 from itertools import groupby
-from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +15,7 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
 from kernwatch.ops import kernel_of, parse_problem
 from kernwatch.runner.build import pool
-from kernwatch.runner.build.pool import Build
+from kernwatch.runner.build.pool import Backlog, Build
 from kernwatch.runner.measure.lane import Lane, card_for
 from kernwatch.runner.progress import Budget, OutOfTime
 from kernwatch.store import queries
@@ -164,7 +163,7 @@ def test_collect_rotates_only_with_a_budget(night):
 
 def test_a_budget_shorter_than_the_builds_still_measures_everything(night, monkeypatch):
     # Half of the budget is always over, so each batch ends with its first build.
-    monkeypatch.setattr(jobs, "Backlog", lambda kernels, build, _: Backlog(kernels, build, Budget(0)))
+    monkeypatch.setattr(jobs, "Backlog", lambda *given: Backlog(*given[:2], Budget(0)))
     iree = ["--backend", "iree", "--problem", ",".join(PROBLEMS[:3]), "--cold", "--jobs", 1]
     assert night(*iree, fits=1) == [0]
     assert (night.data.complete, night.data.run.planned) == (False, 3)

@@ -19,9 +19,10 @@ from kernwatch.workflows.build import BuildRequest, build
 from kernwatch.workflows.collect import Collect, collect
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.measure import MeasureRequest, measure
-from kernwatch.workflows.options import NightOptions
+from kernwatch.workflows.options import MeasureOptions, NightOptions
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"
+METRIC = Metric("launches", "count")
 
 
 def faults(*names):
@@ -74,7 +75,9 @@ def test_a_limit_on_confirming_needs_no_signal_in_another_thread():
         in_thread(enter, Budget(0))
 
 
-def test_an_interrupt_ends_the_workers_and_keeps_what_was_measured(faulty, db):
+def test_an_interrupt_ends_the_workers_and_keeps_the_run_to_resume(faulty, db, monkeypatch):
+    (gate := db.parent / "gate").touch()
+    monkeypatch.setenv("FAULTY_GATE", str(gate))
     workers, others = set(), set(psutil.Process().children())
 
     class Interrupting(Progress):
@@ -83,24 +86,30 @@ def test_an_interrupt_ends_the_workers_and_keeps_what_was_measured(faulty, db):
                 workers.update(set(psutil.Process().children()) - others)
                 os.kill(os.getpid(), signal.SIGINT)
 
+    request = faults("none", "stall")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            collect(faults("none", "hang"), Context(Settings(), db, Interrupting()))
+            collect(request, Context(Settings(), db, Interrupting()))
     finally:
         signal.signal(signal.SIGINT, before)
     assert workers and not any(worker.is_running() for worker in workers)
     (journal,) = db.with_suffix(".runs").glob("*.jsonl")
     (data,) = read_run_file(journal)
     assert ([result.status for result in data.measurements], data.complete) == (["ok"], False)
-    assert not list(db.parent.glob("*.job-*"))
+
+    gate.unlink()
+    monkeypatch.setattr("faulty_backend.Faulty.metrics", [METRIC])
+    request = replace(request, measuring=MeasureOptions(resume=True))
+    (run,) = collect(request, Context(Settings(), db)).runs
+    assert (run.id, run.counts, run.complete) == (data.run.id, {"ok": 2}, True)
+    assert read_run_file(journal)[0].run.metrics == [METRIC]
 
 
 def test_a_run_records_its_selection_and_metrics_through_a_built_folder(
     faulty, db, tmp_path, monkeypatch
 ):
-    metric = Metric("launches", "count", True, True)
-    monkeypatch.setattr("faulty_backend.Faulty.metrics", [metric])
+    monkeypatch.setattr("faulty_backend.Faulty.metrics", [METRIC])
     context, selection = Context(Settings(), db), faults("none", "build_none").selection
     folder, output = tmp_path / "built", tmp_path / "run.jsonl"
     request = BuildRequest(selection=selection, target="cpu", commit="abcd1234", out=folder)
@@ -109,5 +118,5 @@ def test_a_run_records_its_selection_and_metrics_through_a_built_folder(
     assert summary.counts == {"ok": 2}
     for path in (output, *db.with_suffix(".runs").glob("*.jsonl")):
         (data,) = read_run_file(path)
-        assert data.run.metrics == [metric]
+        assert data.run.metrics == [METRIC]
         assert data.run.selection == {key: list(v) for key, v in selection.parameters().items()}

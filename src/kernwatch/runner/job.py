@@ -132,6 +132,14 @@ def start_run(job: Job, machine: Machine, repeat: int = 0) -> RunData:
     return RunData(replace(run, peaks=peaks))
 
 
+def write_header(data: RunData, job: Job, writer: RunWriter, *, resumed: bool) -> None:
+    """A run that is resumed has its first line, but may have begun without the job's metrics."""
+    if resumed:
+        writer.write(*(metric for metric in job.metrics if metric not in data.run.metrics))
+    else:
+        writer.write(data.run)
+
+
 def measure_run(
     data: RunData, job: Job, machine: Machine, writer: RunWriter, progress: Progress
 ) -> None:

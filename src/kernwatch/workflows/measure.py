@@ -7,7 +7,7 @@ from pathlib import Path
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.formats.runfile import RunWriter, existing_runs
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
-from kernwatch.runner.job import measure_run, read_folder, start_run
+from kernwatch.runner.job import measure_run, read_folder, start_run, write_header
 from kernwatch.runner.measure.cards import cards_for_target, lock_cards
 from kernwatch.runner.site import Machine
 from kernwatch.workflows.context import Context
@@ -47,8 +47,7 @@ def measure(request: MeasureRequest, context: Context) -> list[RunSummary]:
     with lock_cards(cards, context.say):
         for data, resumed in runs_to_measure(start, measuring.repeat, last, context):
             with RunWriter(output) as writer:
-                if not resumed:
-                    writer.write(data.run)
+                write_header(data, job, writer, resumed=resumed)
                 try:
                     measure_run(data, job, machine, writer, context.progress)
                 finally:

@@ -9,7 +9,7 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.formats.runfile import RunWriter, existing_runs, read_runs
 from kernwatch.model.run import RunData
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
-from kernwatch.runner.job import Job, measure_run
+from kernwatch.runner.job import Job, measure_run, write_header
 from kernwatch.runner.progress import NO_LIMIT, Budget, OutOfTime
 from kernwatch.runner.site import Machine
 from kernwatch.store.database import Store
@@ -56,8 +56,7 @@ class Recorder:
     ) -> None:
         """Stores the run however it ends, unless its time ran out before its first kernel."""
         with RunWriter(open_journal(self.store, data.run.id)) as writer:
-            if not resumed:
-                writer.write(data.run)
+            write_header(data, job, writer, resumed=resumed)
             empty = False
             try:
                 with budget.enforced():
