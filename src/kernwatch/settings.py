@@ -3,9 +3,7 @@
 import os
 import sys
 import tomllib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -22,7 +20,6 @@ ClockName = Literal["profiler", "events", "host"]
 CLOCKS = get_args(ClockName)
 
 _FILE_NAME = "kernwatch.toml"
-_reviewed = ContextVar[Proposal | None]("reviewed", default=None)
 
 
 def _about(description: str, example: str, variable: str = "", **limits: float) -> dict[str, Any]:
@@ -146,21 +143,8 @@ def load_settings(proposal: Proposal | None = None) -> Settings:
 
     In a pull request's workflow, that pull request is the change, whatever `proposal` is.
     """
-    path, content, notes = _find_file(of_workflow() or proposal or _reviewed.get())
+    path, content, notes = _find_file(of_workflow() or proposal)
     return replace(_read(path, content) if path else Settings(), loaded=True, notes=notes)
-
-
-def unused_settings(proposal: Proposal | None = None) -> list[str]:
-    return list(_find_file(of_workflow() or proposal or _reviewed.get())[2])
-
-
-@contextmanager
-def reviewing_checkout(base: str, head: str) -> Iterator[None]:
-    token = _reviewed.set(checkout_proposal(base, head))
-    try:
-        yield
-    finally:
-        _reviewed.reset(token)
 
 
 def checkout_proposal(base: str, head: str) -> Proposal | None:
