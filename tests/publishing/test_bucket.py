@@ -39,7 +39,7 @@ def test_a_cut_upload_is_skipped_and_then_finished_by_the_next_publish(cli, s3, 
     reports = cli("import", URL, "--db", host.path, "--format", "json").json()
     assert [report["runs"] for report in reports] == [[first.run.id], [second.run.id]]
     assert [name.partition(".")[0] for name in s3.fetched()] == ["manifest", "run"] * 2
-    assert whole_run(host, first.run.id) == [first]
+    assert [part.measurements for part in whole_run(host, first.run.id)] == [first.measurements]
 
     assert "Nothing new" in cli("import", URL, "--db", host.path).err
     assert s3.fetched() == []
@@ -68,7 +68,7 @@ def test_a_login_that_is_limited_to_its_folder_will_do(cli, s3, runner, host):
     cli("publish", url)
     limit_to(s3, "results", ("GET", "HEAD"))
     cli("import", f"{url}/", "--db", host.path)
-    assert whole_run(host, data.run.id) == [data]
+    assert [part.measurements for part in whole_run(host, data.run.id)] == [data.measurements]
     assert "Nothing new" in cli("import", url, "--db", host.path).err
 
     ingest(runner, [run("b", [], 2)])

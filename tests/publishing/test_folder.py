@@ -4,6 +4,7 @@ import csv
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -14,11 +15,15 @@ from kernwatch.formats.runfile import packed
 from kernwatch.history.export import stored_parts, whole_run
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import Card, Peak
+from kernwatch.model.kernel import digest
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Checkpoint
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.context import Context
 from kernwatch.workflows.importing import Importer
-from kernwatch.workflows.publish import publish_runs
+from kernwatch.workflows.publish import Publish, publish, publish_runs
 from made_up import gemm, result, run, sha
 
 HOSTILE = "<script>alert(1)</script>"
@@ -39,6 +44,11 @@ def send(folder, data):
 def fetch(store, source):
     """The import alone, without the command's update of the alerts."""
     return list(Importer(store, Hints()).run([str(source)]))
+
+
+def arrived(store, name):
+    """Without the records of its problems, which the writer of a run file adds."""
+    return [replace(part, problems={}) for part in whole_run(store, name)]
 
 
 def plain_names(folder):
@@ -91,7 +101,30 @@ def test_a_night_has_its_files_and_a_report_with_the_verdict_first(cli, runner, 
 
     (report,) = fetch(host, out)
     assert (report.format, report.stored) == ("run file", 6)
-    assert whole_run(host, "run-c8-8") == [night(8)]
+    assert arrived(host, "run-c8-8") == [night(8)]
+
+
+def test_ops_whose_code_is_absent_are_published_whatever_their_names(runner, host, out):
+    problems = [
+        ProblemRecord(id="moe-1", op="moe", family="other", params={"experts": 8}),
+        ProblemRecord(
+            id="odd-1", op="../odd.x", family="other", params={}, dtype="f16", flops=10**9, bytes=99
+        ),
+    ]
+
+    def night(day):
+        data = run(f"c{day}", [result(problem.id, 100.0 * day) for problem in problems], day)
+        return replace(data, problems={problem.id: problem for problem in problems})
+
+    ingest(runner, map(night, (1, 2)))
+    (sent,) = publish(Publish(str(out)), Context(Settings(), runner.path))
+    assert (sent.run, sent.uploaded) == ("run-c2-2", True)
+    folder = Path(sent.folder)
+    odd = f"_odd_x-{digest('../odd.x')[:6]}"
+    assert {"results_moe.csv", f"results_{odd}.csv", f"roofline_{odd}.png"} < {*plain_names(folder)}
+    assert "moe-1" in next(folder.glob("*.html")).read_text()
+    (report,) = fetch(host, out)
+    assert (report.stored, whole_run(host, sent.run)[0].problems) == (2, night(2).problems)
 
 
 def test_devices_repeats_and_shards_from_several_machines_share_a_folder(host, out):
@@ -103,7 +136,7 @@ def test_devices_repeats_and_shards_from_several_machines_share_a_folder(host, o
     fetch(host, out)
     runs = list_runs(host, Scope()).set_index("run")
     assert sorted(runs["kernels"]) == [1, 1, 2] and set(runs["state"]) == {"complete"}
-    joined = whole_run(host, runs["kernels"].idxmax())
+    joined = arrived(host, runs["kernels"].idxmax())
     assert sorted(joined, key=lambda part: part.run.shard) == shards
     assert [report.skipped == "known" for report in fetch(host, out)] == [True] * 4
 
@@ -118,7 +151,7 @@ def test_a_resumed_run_replaces_its_partial_upload_and_never_the_reverse(host, o
     (report,) = fetch(host, out)
     assert (report.stored, report.known) == (1, 1)
     # Only the journal knows the plan.
-    assert whole_run(host, whole.run.id) == [whole]
+    assert arrived(host, whole.run.id) == [whole]
 
 
 def test_a_partial_run_says_so(published):
@@ -136,7 +169,7 @@ def test_a_pull_request_stays_one_by_folder_run_file_and_csv(cli, runner, host, 
     page = next(folder.glob("report.pr-12-*")).read_text()
     assert "pull request 12" in page and "Skipped as identical" in page and sha("a")[:12] in page
     fetch(host, out)
-    assert whole_run(host, data.run.id) == [data]
+    assert arrived(host, data.run.id) == [data]
 
     (table,) = folder.glob("results_gemm.*")
     fetch(by_csv := Store(out.with_name("csv.duckdb")), table)

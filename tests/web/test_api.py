@@ -55,8 +55,8 @@ def in_process(method, route, **options):
     return asyncio.run(ask())
 
 
-def packed(folder, name, day=1):
-    data = run(name, [result(gemm(64)), result(gemm(32))], day, branch="uploads")
+def packed(folder, name, time_us=100.0):
+    data = run(name, [result(gemm(64), time_us), result(gemm(32))], branch="uploads")
     write_packed(folder / "run.jsonl.gz", data)
     return (folder / "run.jsonl.gz").read_bytes()
 
@@ -149,9 +149,9 @@ def test_an_upload_is_stored_once_and_journaled(client, store, tmp_path):
 
 def test_an_upload_with_refused_rows_is_no_success(db, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNWATCH_TOKEN", "open-sesame")
-    first = gzip.decompress(packed(tmp_path, "twice"))
+    first = packed(tmp_path, "twice")
     in_process("POST", "runs", content=first, headers=TOKEN).raise_for_status()
-    other = first.replace(b'"time_us":100.0', b'"time_us":200.0', 1)
+    other = packed(tmp_path, "twice", 200.0)
     answer = in_process("POST", "runs", content=other, headers=TOKEN)
     assert (answer.status_code, answer.json()["refused"]) == (422, 1), answer.text
 

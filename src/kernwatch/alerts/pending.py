@@ -21,7 +21,7 @@ def record_confirmation(store: Store, alert: Alert, cause: str, evidence: list[s
 
 
 def new_suspects(
-    store: Store, scope: Scope, runs: Collection[str], *, settings: Settings | None = None
+    store: Store, scope: Scope, runs: Collection[str], *, settings: Settings
 ) -> list[Alert]:
     """Open slowdowns that nobody ran again: those that began in `runs`, and any unconfirmed."""
     slower = [

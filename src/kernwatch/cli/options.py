@@ -18,7 +18,6 @@ from kernwatch.workflows.context import Context
 
 if TYPE_CHECKING:
     from kernwatch.history.runs import Scope
-    from kernwatch.store.database import Store
 
 Format = Annotated[
     Literal["table", "json", "csv"], Option("--format", help="How to print the data.")
@@ -71,11 +70,7 @@ class Reading:
     def scope(self, settings: Settings) -> "Scope":
         from kernwatch.history.runs import Scope
 
-        return Scope(self.project or settings.project or None, self.branch, self.device)
-
-    def open(self) -> tuple["Store", "Scope"]:
-        context = make_context(self.db)
-        return context.open_store(for_reading=True), self.scope(context.settings)
+        return Scope(self.project, self.branch, self.device).with_default_project(settings.project)
 
 
 @dataclass(frozen=True)

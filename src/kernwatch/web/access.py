@@ -172,14 +172,14 @@ def is_token(given: bytes) -> bool:
     return bool(given) and hmac.compare_digest(given, os.fsencode(server_token()))
 
 
-def may_write(settings: Settings | None = None) -> bool:
+def may_write(settings: Settings) -> bool:
     """Where the answer is no, it shows how to get in."""
     token = server_token()
     if token and st.session_state.get("token") == token:
         return True
     has_login = "is_logged_in" in st.user
     if st.user.get("is_logged_in"):
-        refusal = why_not_listed(st.user, (settings or load_settings()).triagers)
+        refusal = why_not_listed(st.user, settings.triagers)
         if refusal is None:
             return True
         show(muted(refusal))

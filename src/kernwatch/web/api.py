@@ -7,7 +7,6 @@ import gzip
 import io
 import json
 import logging
-import re
 import traceback
 import zlib
 from collections import defaultdict
@@ -24,8 +23,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kernwatch.alerts.listing import get_alert, list_alerts, stale_alerts
-from kernwatch.errors import InputError, JobError, KernwatchError, unknown
+from kernwatch.alerts.listing import get_alert, list_alerts
+from kernwatch.alerts.stale import stale_alerts
+from kernwatch.errors import InputError, JobError, KernwatchError, NotFoundError, unknown
 from kernwatch.formats.runfile import is_run_file
 from kernwatch.formats.sources import File
 from kernwatch.history.results import commit_results
@@ -63,7 +63,7 @@ def _compare(view: View) -> dict[str, Any]:
     verdict = view.get("verdict") and view.one_of("verdict", ("all", *VERDICTS), "all")
     comparison = compare.load(view)
     if comparison is None:
-        raise InputError("There is no baseline: nothing was measured before the head.")
+        raise NotFoundError("There is no baseline: nothing was measured before the head.")
     record = comparison_record(comparison)
     rows = [row for row in record["rows"] if verdict in (None, "all", row["verdict"])]
     return record | {"rows": rows}
@@ -176,8 +176,6 @@ def _require_within_limit(size: int) -> None:
 _UPLOAD = "runs"
 # Threads of their own, so that requests waiting for the store hold up no page and no health check.
 _THREADS = {name: CapacityLimiter(4) for name in QUESTIONS} | {_UPLOAD: CapacityLimiter(1)}
-# A sound question about something that the store does not have.
-_ABSENT = re.compile(r"Unknown (commit|alert|project|branch|device|variant)|There is no ")
 
 
 def routes() -> list[Route]:
@@ -192,7 +190,7 @@ async def _respond(request: Request) -> Response:
     except HTTPException as error:
         return _error(error.status_code, error.detail, error.headers)
     except InputError as error:
-        return _error(404 if _ABSENT.match(str(error)) else 400, str(error))
+        return _error(404 if isinstance(error, NotFoundError) else 400, str(error))
     except (JobError, OSError) as error:
         _log.error(redact(str(error)))
         return _error(503, "The store cannot be used now. The server's log says why.")
