@@ -127,6 +127,12 @@ def test_a_short_file_keeps_its_text(tag, encoding):
     assert table.decode(text.encode(encoding)) == text
 
 
+def test_the_encoding_is_told_from_the_whole_file():
+    text = "8,8,8,plain\n" * 30_000 + "8,8,8,März\n"
+    assert table.decode(text.encode("cp1252")) == table.decode(text.encode()) == text
+    assert table.decode("名前,m,n,k\n層,8,8,8\n".encode("utf-16-le")).startswith("名前")
+
+
 @pytest.mark.parametrize(
     ("text", "date"),
     [

@@ -1,12 +1,11 @@
 """Tables as people save them. Every reader of CSV goes through here.
 
 The caller says what a header looks like. That finds the delimiter too, and skips whatever
-stands above the table. Only the standard library is used: `kernwatch measure` needs this module.
+stands above the table.
 """
 
 import csv
 import io
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -93,6 +92,11 @@ def _plain(text: str, name: str, mark: str | None) -> str:
     raise InputError(f"{name} must be a number, not {text.strip()[:_LONGEST]!r}.")
 
 
+# With more to choose from, a short file's few accents would be misread.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    "cp1252",
+)
 MAX_LINES = 2_000_000
 Columns = tuple[str, ...]
 IsHeader = Callable[[Columns], object]
@@ -162,12 +166,10 @@ class Cells(dict[str, str]):
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, 16 or 32, else Windows-1252. A statistical guess misreads short files."""
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding.startswith("utf-8") else encoding, "replace")
+    import chardet  # `measure` must work without it.
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    text = data.decode(found["encoding"] or "utf-8", "replace")
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff")
 
 
