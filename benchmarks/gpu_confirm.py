@@ -24,7 +24,7 @@ from kernwatch.model.metric import format_ratio
 from kernwatch.runner.job import read_folder
 from kernwatch.runner.measure.cards import choose_cards, lock_cards
 from kernwatch.runner.measure.interleave import Binary, Interleaver
-from kernwatch.workflows.confirm import Judge, Suspect
+from kernwatch.workflows.confirm.judge import Judge, Suspect, explain
 
 # It keeps off the card until it is told to start, and ends by itself if it is forgotten.
 COMPETITOR = """
@@ -84,7 +84,7 @@ def check(judge: Judge, case: str, base: Binary, head: Binary, *, is_code: bool)
     verdict = judge.settle(Suspect(base, head, base_us, head_us))
     right = (verdict.cause == "code") == is_code
     tell(f"{case}: stored {base_us:.1f} → {head_us:.1f} µs, {format_ratio(head_us / base_us)}")
-    tell(f"    {verdict.cause} ({'right' if right else 'WRONG'}): {verdict.why}")
+    tell(f"    {verdict.cause} ({'right' if right else 'WRONG'}): {explain(verdict)}")
     return right
 
 
@@ -104,8 +104,8 @@ def main() -> None:
     with waiting_competitor() as competitor:
         card = choose_cards("cpu" if build.target == "cpu" else "gpu", None)[0]
         tell(f"{arguments.problem} on {card.device}")
-        with lock_cards([card], tell), Interleaver(card, timeout=60) as timer:
-            judge = Judge(timer, card, AlertSettings().min_change)
+        with lock_cards([card], tell), Interleaver(card, timeout=60, locked=True) as timer:
+            judge = Judge(timer, AlertSettings().min_change)
             fast, slow = measure(timer, [Binary(built[kernel], build.root) for kernel in wanted])
             case = f"{fast.entry.variant} → {slow.entry.variant}, {fast.entry.clock} clock"
             right = [check(judge, case, fast, slow, is_code=True)]

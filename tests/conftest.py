@@ -66,10 +66,12 @@ def brief_measuring():
     from kernwatch.runner.measure import cards
 
     survey = cards._survey
-    peaks = functools.cache(lambda card, *dtypes: survey("peaks", card, list(dtypes)))
+    peaks = functools.cache(lambda card, *dtypes: survey((), "peaks", card, list(dtypes)))
 
-    def remembering(method, *given):
-        return peaks(given[0], *given[1]) if method == "peaks" else survey(method, *given)
+    def remembering(pass_env, method, *given):
+        if method == "peaks":
+            return peaks(given[0], *given[1])
+        return survey(pass_env, method, *given)
 
     shorter = "\nfrom kernwatch.runner.measure import sampling; sampling.SAMPLING_SECONDS = 0.04"
     start, _, serve = worker._BOOTSTRAP.rpartition("\nserve(")
