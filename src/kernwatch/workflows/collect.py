@@ -260,8 +260,15 @@ def _time_again(job: Job, machine: Machine, recorder: Recorder, budget: Budget) 
     context.say(
         f"{count_of(len(entries), 'kernel')} would fail the gate; timing again, to be sure."
     )
-    build, plan_hash = replace(job.build, entries=entries), digest(job.plan_hash, "again")
-    again = Job(build, job.revision, plan_hash, date=job.date, origin=job.origin, budget=job.budget)
+    again = replace(
+        job,
+        build=replace(job.build, entries=entries),
+        plan_hash=digest(job.plan_hash, "again"),
+        shard=(1, 1),
+        selection=None,
+        backlog=None,
+        skipped=[],
+    )
     for _ in range(_RETIMINGS):
         if budget.left <= 0:
             raise OutOfTime
