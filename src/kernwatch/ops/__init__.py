@@ -5,7 +5,7 @@
 
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops.attention import Attention
-from kernwatch.ops.base import Launch, Problem, Unsupported, param, param_rules
+from kernwatch.ops.base import Launch, Problem, Unsupported, param
 from kernwatch.ops.conv import LAYOUTS, Conv
 from kernwatch.ops.gemm import Gemm
 from kernwatch.ops.registry import (
@@ -42,8 +42,3 @@ __all__ = [
     "plugin_faults",
     "sort_ops",
 ]
-
-OPS = tuple(built_in_ops())
-OP_COLUMNS = {name: tuple(param_rules(op)) for name, op in built_in_ops().items()}
-TEXT_COLUMNS = ("layout", "dtype", "acc_dtype", "out_dtype")
-__all__ += ["OPS", "OP_COLUMNS", "TEXT_COLUMNS"]
