@@ -19,8 +19,9 @@ from kernwatch.store.database import Store
 
 # A command that takes longer counts as hanging.
 PATIENCE = 300
-_PRELOADED = ("query.alerts", "query.importing", "query.hiding", "store.journal", "store.rebuild")
-for _name in (*_PRELOADED, "store.backup", "cli.app", "cli.collecting", "cli.confirming"):
+_WORKFLOWS = ("alerts", "collect", "hiding", "importing", "maintain")
+_COMMANDS = ("app", "collect", "inspect", "maintain", "share")
+for _name in (*(f"workflows.{n}" for n in _WORKFLOWS), *(f"cli.{n}" for n in _COMMANDS)):
     importlib.import_module(f"kernwatch.{_name}")
 
 

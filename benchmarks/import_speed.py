@@ -23,7 +23,7 @@ import pandas as pd
 from kernwatch.formats.export_writer import tool_row
 from kernwatch.formats.suites import suite_problems
 from kernwatch.model.kernel import digest
-from kernwatch.model.problem import Problem
+from kernwatch.ops import Problem
 
 ROWS = 1500
 FIRST_NIGHT = 1_500_000_000

@@ -70,7 +70,10 @@ def test_a_file_cut_anywhere_keeps_its_whole_lines_and_can_be_added_to(path):
     [
         ('"format":2', '"format":3', "line 1: .* upgrade it"),
         ('"status":"wrong"', '"status":"odd"', "line 5: unknown status"),
-        ('"tags":[', '"tags":[1,', "line 3: tags: expected str"),
+        ('"tags":[', '"tags":[1,', "line 3: Expected `str`, got `int` at `tags"),
+        ('"reason"', '"events":99999999999999999999,"reason"', "line 5: events is out"),
+        ("99.0", "NaN", "line 3: .*samples_us"),
+        ('"off"', '"\\ud800"', "line 5"),
         ('"reason"', '"reason', "line 5"),
     ],
 )

@@ -9,8 +9,8 @@ from typing import Any
 from kernwatch.errors import InputError
 from kernwatch.formats.records import from_record
 from kernwatch.model.metric import Metric
-from kernwatch.model.problem import Problem, ProblemRecord
-from kernwatch.ops import parse_problem
+from kernwatch.model.problem import ProblemRecord
+from kernwatch.ops import Problem, parse_problem
 
 TIME = "time_us"
 
@@ -27,15 +27,12 @@ def _record_of(problem: Problem) -> ProblemRecord:
 
 def read_problem(record: Any) -> ProblemRecord:
     """From a JSON object. Raises ValueError."""
-    # A large problem's flops do not fit the 64 bits that other whole numbers must.
-    flops = record.get("flops") if isinstance(record, dict) else None
-    is_count = type(flops) is int and 0 <= flops < 1e300
-    problem = from_record(ProblemRecord, record | {"flops": None} if is_count else record)
+    problem = from_record(ProblemRecord, record)
     if not (problem.id and problem.op and problem.family):
         raise ValueError("a problem needs an id, an op and a family")
-    if min(problem.flops or 0, problem.bytes or 0) < 0:
-        raise ValueError("flops and bytes cannot be negative")
-    return replace(problem, flops=flops)
+    if not (0 <= (problem.flops or 0) < 1e300 and 0 <= (problem.bytes or 0) < 2**63):
+        raise ValueError("flops or bytes is out of range")
+    return problem
 
 
 def add_problem(known: dict[str, ProblemRecord], problem: ProblemRecord) -> None:

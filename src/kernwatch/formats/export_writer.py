@@ -18,9 +18,8 @@ import pyarrow.parquet as pq
 from kernwatch.formats import format1, sdpa_rename
 from kernwatch.formats.csv_writer import write_rows
 from kernwatch.formats.foreign.kernel_benchmark import ATTENTION, GROUPED_ATTENTION
-from kernwatch.model.problem import Problem
 from kernwatch.model.run import iso
-from kernwatch.ops import Attention, Conv, Gemm, parse_problem
+from kernwatch.ops import Attention, Conv, Gemm, Problem, parse_problem
 
 _SHAPE = format1.COLUMNS
 _NAMES = (
@@ -79,7 +78,7 @@ def write_as_parquet(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
             writer.write_table(table)
 
 
-# Results in iree-kernel-benchmark's columns, for the scripts that were written for that tool.
+# iree-kernel-benchmark's columns, for the scripts that were written for that tool.
 
 
 Spelling = tuple[str, dict[str, Any]]

@@ -22,7 +22,7 @@ from kernwatch import files
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats import format1, sdpa_rename
 from kernwatch.formats.definitions import add_metrics, add_problem, describe, read_problem
-from kernwatch.formats.records import from_record, to_record
+from kernwatch.formats.records import from_json, from_record, to_json, to_record
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
@@ -45,15 +45,14 @@ MAX_BYTES = 1 << 30
 _MAX_LINE = 16 << 20
 # What the store's columns hold.
 _MAX_INTEGER = 2**31 - 1
+_MAX_BIG_INTEGER = 2**63 - 1
 _MAX_SAMPLE = 3e38
 _GZIP = b"\x1f\x8b"
 # A line's last key is the CRC-32 of the bytes before its comma.
 _CHECKSUM = b',"crc":"%08x"}'
 _CHECKSUM_SIZE = len(_CHECKSUM % 0)
 _PROBLEM_START = b'{"kernwatch":"problem",'
-_BETWEEN = '},{"kernwatch":'
-_ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_ENCODE_FINITE = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_RESULT_START = b'{"kernwatch":"result",'
 
 Item = Run | Metric | ProblemRecord | Measurement | Checkpoint
 _TYPES = {Metric: "metric", Measurement: "result", Checkpoint: "checkpoint"}
@@ -61,13 +60,9 @@ _TYPES = {Metric: "metric", Measurement: "result", Checkpoint: "checkpoint"}
 _problem_lines: dict[str, tuple[ProblemRecord, bytes]] = {}
 
 
-def _sealed(start: bytes) -> bytes:
-    """A whole line, from an object without its closing brace."""
-    return start + _CHECKSUM % zlib.crc32(start) + b"\n"
-
-
 def _line(kind: str, record: Mapping[str, Any]) -> bytes:
-    return _sealed(_ENCODE_FINITE({"kernwatch": kind, **record})[:-1].encode())
+    start = to_json({"kernwatch": kind, **record})[:-1]
+    return start + _CHECKSUM % zlib.crc32(start) + b"\n"
 
 
 def _problem_line(problem: ProblemRecord) -> bytes:
@@ -79,8 +74,9 @@ def _problem_line(problem: ProblemRecord) -> bytes:
 
 def _encoded(item: Item) -> bytes:
     if isinstance(item, Run):
-        header = _line("run", {"format": FORMAT} | to_record(replace(item, metrics=[])))
-        return header + b"".join(map(_encoded, item.metrics))
+        # An empty selection is not an unknown one.
+        header = to_record(replace(item, metrics=[])) | {"selection": item.selection}
+        return _line("run", {"format": FORMAT} | header) + b"".join(map(_encoded, item.metrics))
     if isinstance(item, ProblemRecord):
         return _problem_line(item)
     return _line(_TYPES[type(item)], to_record(item))
@@ -216,6 +212,8 @@ class _RunReader:
     def add(self, line: bytes) -> None:
         if self.runs and line.startswith(_PROBLEM_START):
             add_problem(self.runs[-1].problems, _cached_problem(line))
+        elif self.runs and line.startswith(_RESULT_START) and _matches_checksum(line):
+            self._add_result(from_json(Measurement, line))  # Three times as fast as the way below.
         elif line:
             record = json.loads(line)
             kind = record.get("kernwatch") if isinstance(record, dict) else None
@@ -233,13 +231,13 @@ class _RunReader:
             self.runs.append(RunData(_read_run(record)))
         data = self.runs[-1]
         if kind == "result":
-            result = _read_measurement(record)
+            if type(record.get("time_us")) not in (int, float):
+                record["time_us"] = None
+            result = from_record(Measurement, record)
             # A resumed journal of format 1 goes on in the present format.
             if self._format == 1 and "crc" not in record:
                 result = _from_format1(result, data.run, sdpa_rename.KEY in record)
-            data.problems[result.problem] = describe(result.problem, data.problems)
-            data.measurements.append(result)
-            data.complete = False
+            self._add_result(result)
         elif kind == "problem":
             add_problem(data.problems, read_problem(record))
         elif kind == "metric":
@@ -253,14 +251,23 @@ class _RunReader:
             data.finished = parse_date(str(record.get("time")))
             data.complete = record.get("complete") is True
 
+    def _add_result(self, result: Measurement) -> None:
+        data = self.runs[-1]
+        data.problems[result.problem] = describe(result.problem, data.problems)
+        data.measurements.append(_checked(result))
+        data.complete = False
+
+
+def _matches_checksum(line: bytes) -> bool:
+    return line[-_CHECKSUM_SIZE:] == _CHECKSUM % zlib.crc32(line[:-_CHECKSUM_SIZE])
+
 
 def _verify(line: bytes, record: dict[str, Any]) -> None:
     """A line that another program wrote or edited may leave the checksum out."""
-    start, checksum = line[:-_CHECKSUM_SIZE], line[-_CHECKSUM_SIZE:]
-    if "crc" not in record or checksum == _CHECKSUM % zlib.crc32(start):
+    if "crc" not in record or _matches_checksum(line):
         return
     # It may only have been spaced or escaped in another way.
-    start = _ENCODE({key: record[key] for key in record if key != "crc"})[:-1].encode()
+    start = to_json({key: record[key] for key in record if key != "crc"})[:-1]
     if record["crc"] != f"{zlib.crc32(start):08x}":
         raise ValueError('it does not match its checksum (to keep an edit, delete its "crc")')
 
@@ -320,6 +327,8 @@ def _read_run(record: dict[str, Any]) -> Run:
         raise ValueError(f"there is no shard {run.shard} of {run.shards}")
     if not (0 <= run.method <= _MAX_INTEGER and 0 <= run.planned <= _MAX_INTEGER):
         raise ValueError(f"method {run.method} or planned {run.planned} is out of range")
+    if not 0 <= (revision.pull_request or 0) <= _MAX_BIG_INTEGER:
+        raise ValueError(f"there is no pull request {revision.pull_request}")
     revision = replace(
         revision, commit=parse_commit(revision.commit), commit_date=parse_date(revision.commit_date)
     )
@@ -328,18 +337,16 @@ def _read_run(record: dict[str, Any]) -> Run:
     )
 
 
-def _read_measurement(record: dict[str, Any]) -> Measurement:
-    time_us = record.get("time_us")
-    if record.get("status") == "ok" and not (
-        isinstance(time_us, int | float) and 1e-15 < time_us < 1e15
-    ):
-        reason = f"{time_us!r:.40} µs cannot be a time"
-        record = record | {"status": "invalid", "reason": reason, "time_us": None}
-    result = from_record(Measurement, record)
+def _checked(result: Measurement) -> Measurement:
+    if result.status == "ok" and not 1e-15 < (result.time_us or 0) < 1e15:
+        reason = f"{result.time_us} µs cannot be a time"
+        result = replace(result, status="invalid", reason=reason, time_us=None)
     if result.code_hash_kind not in (None, *CODE_HASH_KINDS):
         raise ValueError(f"unknown code_hash_kind {result.code_hash_kind!r}")
     if result.status not in STATUSES:
         raise ValueError(f"unknown status {result.status!r}")
+    if not 0 <= (result.events or 0) <= _MAX_BIG_INTEGER:
+        raise ValueError("events is out of range")
     if max(map(abs, result.samples_us), default=0) > _MAX_SAMPLE:
         raise ValueError("samples_us: one is too large to be a time")
     return result
@@ -363,18 +370,8 @@ def packed(runs: Iterable[RunData]) -> bytes:
         problems = dict.fromkeys(result.problem for result in data.measurements)
         lines.append(_encoded(data.run))
         lines += [_problem_line(describe(name, data.problems)) for name in problems]
-        lines += _result_lines(data.measurements)
+        lines += [_line("result", vars(result)) for result in data.measurements]
         lines += map(_encoded, data.checkpoints)
         if data.finished:
             lines.append(_line("end", {"time": data.finished, "complete": data.complete}))
     return gzip.compress(b"".join(lines), compresslevel=1, mtime=0)
-
-
-def _result_lines(results: list[Measurement]) -> Iterable[bytes]:
-    """Encoding one list and cutting it up is twice as fast as encoding each record."""
-    records = [{"kernwatch": "result", **vars(result)} for result in results]
-    whole = _ENCODE(records)[1:-2]
-    if whole.count(_BETWEEN) != len(records) - 1:  # A record holds the same mark inside it.
-        return [_sealed(_ENCODE(record)[:-1].encode()) for record in records]
-    starts = whole.replace(_BETWEEN, _BETWEEN.replace("},", "\n")).encode().split(b"\n")
-    return map(_sealed, starts)

@@ -18,7 +18,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from kernwatch.errors import InputError
 from kernwatch.files import sync
-from kernwatch.formats.records import from_record
+from kernwatch.formats.records import from_record, to_json
 from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import iso, parse_date
@@ -172,8 +172,7 @@ def _stored_lines(connection: Connection, folder: Path) -> dict[Path, list[bytes
         EVENTS: [vars(event) for event in stored_events(connection)],
         ARRIVALS: [{"part": part} for (part,) in connection.execute(_ARRIVALS).fetchall()],
     }
-    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
-    return {folder / name: [encode(one).encode() for one in records[name]] for name in records}
+    return {folder / name: [*map(to_json, records[name])] for name in records}
 
 
 @dataclass

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from kernwatch.formats.records import from_json
 from kernwatch.model.device import Peak
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import Metric
@@ -40,7 +41,7 @@ def read_problem_records(
             id=name,
             op=op,
             family=family,
-            params=json.loads(params),
+            params=from_json(dict, params),
             dtype=dtype,
             flops=None if flops is None else int(flops),
             bytes=size,

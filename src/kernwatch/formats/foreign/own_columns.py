@@ -24,7 +24,7 @@ from kernwatch.formats.foreign.sheet import (
     rounding_of,
 )
 from kernwatch.formats.records import from_record
-from kernwatch.formats.suites import SHAPE_COLUMNS, names_problems, problem_of, tags_of
+from kernwatch.formats.suites import names_problems, problem_of, shape_columns, tags_of
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import Metric
@@ -47,7 +47,7 @@ CLOCK = "imported"
 _RUN_COLUMNS = ("run", "date", "project", "branch", "commit", "device")
 _OF_A_RUN = (*_RUN_COLUMNS, "clock", "backend", "status")
 _PLAIN = {
-    *(*SHAPE_COLUMNS, *Stated._fields, "problem", "op", "backend", "variant", "tag", "tags"),
+    *(*Stated._fields, "problem", "op", "backend", "variant", "tag", "tags"),
     *("status", "reason", "time_us", "tflops", "suspect", "code_hash"),
 }
 _NUMBERS = ("time_us", "noise", "check_error", "span_us")
@@ -89,7 +89,8 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
         if set(_OF_A_RUN).issubset(table.columns):
             sheet.runs += _restore(sheet, table)
         else:
-            if unused := [name for name in table.columns if name and name not in _PLAIN]:
+            known = _PLAIN | shape_columns()
+            if unused := [name for name in table.columns if name and name not in known]:
                 sheet.assume(f"These columns are not read: {', '.join(unused[:20])}.")
             sheet.read_rows(table, lambda line, cells: [_plain_row(sheet, line, cells)])
 
@@ -193,6 +194,8 @@ def _result(cells: Cells, exact: dict[str, str], defined: ProblemRecord | None) 
         record["settled"] = read_truth(record["settled"], "settled")
     if "events" in record:
         record["events"] = cells.whole("events")
+        if not 0 <= record["events"] < 1 << 63:
+            raise InputError("events is out of range.")
     if "code_hash_kind" in record:
         record["code_hash_kind"] = _choice(
             record["code_hash_kind"], "code_hash_kind", CODE_HASH_KINDS
