@@ -130,7 +130,8 @@ def test_a_store_that_cannot_be_written_is_read_all_the_same(released, monkeypat
     before = files(released.parent)
     with subprocess.Popen([sys.executable, "-c", code, released], **pipes) as holder:
         holder.stdout.readline()
-        require_rows(Store(released), HISTORY)
+        require_rows(store := Store(released), HISTORY)
+        assert check_store(store).findings == []
         holder.communicate(b"\n")
     after = files(released.parent)
     assert {path: after[path] for path in after if after[path] or path in before} == before

@@ -144,17 +144,24 @@ def _of_tables(connection: Connection) -> Iterator[StoreProblem]:
 
 
 def _of_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
-    events = logbook.read_events(folder)
-    for path, lines in (events.damaged | logbook.read_arrivals(folder).damaged).items():
+    events, arrivals = logbook.read_events(folder), logbook.read_arrivals(folder)
+    for path, lines in (events.damaged | arrivals.damaged).items():
         problem = f"It has {count_of(len(lines), 'damaged line')}, from line {lines[0]}."
         yield _error("logbook", str(path), problem, "Mend or delete what is damaged.")
-    stored = {event.id for event in logbook.stored_events(connection)}
+    kept, stored = (
+        {e.id: e for e in own} for own in (events.rows, logbook.stored_events(connection))
+    )
     for kind, lost in Counter(e.kind for e in events.rows if e.id not in stored).items():
         yield _error("logbook", kind, f"It lacks {count_of(lost, 'row')} of the logbook.")
-    for path, behind in logbook.missing_lines(connection, folder).items():
-        problem = f"It lacks {count_of(behind, 'row')} of the store."
-        fix = "None is needed: the next command that stores anything copies them."
-        yield StoreProblem("warning", "logbook", str(path), problem, fix)
+    parts = {part.part for part in read_stored_parts(connection)}
+    for name, behind in (
+        (logbook.EVENTS, sum(kept.get(key) != event for key, event in stored.items())),
+        (logbook.ARRIVALS, len(parts.difference(arrivals.rows))),
+    ):
+        if behind:
+            problem = f"It lacks {count_of(behind, 'row')} of the store."
+            fix = "None is needed: the next command that stores anything copies them."
+            yield StoreProblem("warning", "logbook", str(folder / name), problem, fix)
     for path in logbook_alerts.damaged(folder):
         yield _error("logbook", str(path), "It cannot be read.")
 

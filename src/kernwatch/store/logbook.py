@@ -7,7 +7,7 @@ lost one cannot wipe it.
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -96,9 +96,8 @@ def format1_events(facts: Iterable[Fact]) -> Iterator[Event]:
     for fact in facts:
         if isinstance(fact, Hiding):
             last[fact.run] = after(fact.time, last.get(fact.run))
-            yield event_of(Hiding(fact.run, last[fact.run], fact.hidden, fact.reason))
-        else:
-            yield event_of(fact)
+            fact = replace(fact, time=last[fact.run])
+        yield event_of(fact)
 
 
 def stored_events(connection: Connection) -> list[Event]:
@@ -161,12 +160,6 @@ def following(connection: Connection, folder: Path) -> Iterator[None]:
             unfinished.unlink(missing_ok=True)
 
 
-def missing_lines(connection: Connection, folder: Path) -> dict[Path, int]:
-    """How many of the store's rows each file lacks, if any."""
-    stored = _stored_lines(connection, folder)
-    return {path: n for path in stored if (n := len(set(stored[path]).difference(_lines(path))))}
-
-
 def _stored_lines(connection: Connection, folder: Path) -> dict[Path, list[bytes]]:
     records = {
         EVENTS: [vars(event) for event in stored_events(connection)],
@@ -215,7 +208,7 @@ def _event(record: Any) -> Event:
             if missing := cls.__annotations__.keys() - {key, "time", *event.body}:
                 raise ValueError(f"it lacks {missing}")
             from_record(cls, event.body | {key: event.subject, "time": event.time})
-    return Event(**vars(event) | {"time": parse_date(event.time)})
+    return replace(event, time=parse_date(event.time))
 
 
 def _read(path: Path, parse: Callable[[Any], T], damaged: dict[Path, list[int]]) -> list[T]:

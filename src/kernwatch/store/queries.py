@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from kernwatch.formats import format1
 from kernwatch.formats.records import from_json
 from kernwatch.model.device import Peak
 from kernwatch.model.kernel import Kernel
@@ -22,6 +23,10 @@ from kernwatch.store.database import Connection, Store
 
 # SQL for a result's `code_hash`, or NULL where that proves nothing of its code.
 PROVEN_HASH = "CASE WHEN code_hash_kind IS NOT NULL THEN code_hash END"
+_DETAIL = (
+    *("samples_us", "log", "device_kernels", "metrics"),
+    *(name for name in format1.COLUMNS if name != "dtype"),
+)
 
 
 def runs_in(run_keys: Iterable[int]) -> str:
@@ -64,8 +69,8 @@ def read_runs(connection: Connection) -> pd.DataFrame:
 def read_results(
     connection: Connection, run_keys: Iterable[int], *, detail: bool = False
 ) -> pd.DataFrame:
-    """Rows as in the `measurements` view. `detail` adds the bulky columns."""
-    left_out = "params" if detail else "params, samples_us, log, device_kernels, metrics"
+    """Rows as in the `measurements` view. `detail` adds the bulky columns, and the sizes."""
+    left_out = "params" if detail else ", ".join(("params", *_DETAIL))
     return connection.execute(
         f"""SELECT * EXCLUDE ({left_out}), len(samples_us) AS samples FROM all_measurements
             WHERE {runs_in(run_keys)} ORDER BY date, run_key, op, problem, backend, variant"""
