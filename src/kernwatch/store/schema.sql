@@ -256,14 +256,19 @@ FROM results;
 CREATE VIEW metric_measurements AS
 SELECT
     run_key, run, kind, project, branch, commit, device, method, date, pull_request,
-    kernel_key, problem, backend, variant, metric, value, unit, lower_is_better, exact
+    kernel_key, problem, backend, variant, metric, value,
+    if(metric = 'time_us', 'µs', unit) AS unit,
+    metric = 'time_us' OR lower_is_better AS lower_is_better,
+    metric <> 'time_us' AND exact AS exact
 FROM (
-    SELECT run_key, kernel_key, metric, value, unit, lower_is_better, exact
-    FROM metric_values LEFT JOIN metrics USING (metric)
-    UNION ALL
-    SELECT run_key, kernel_key, 'time_us', time_us, 'µs', true, false
-    FROM results WHERE status = 'ok' AND suspect IS NULL
+    SELECT run_key, kernel_key, unnest(map_keys(own)) AS metric, unnest(map_values(own)) AS value
+    FROM (
+        SELECT run_key, kernel_key, CASE WHEN status = 'ok' AND suspect IS NULL
+            THEN map_concat(metrics, MAP {'time_us': time_us}) ELSE metrics END AS own
+        FROM results
+    )
 )
+LEFT JOIN metrics USING (metric)
 JOIN runs USING (run_key)
 JOIN kernels USING (kernel_key)
 WHERE run NOT IN (SELECT run FROM hidden_runs);
