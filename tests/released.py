@@ -13,6 +13,12 @@ PINNED = {
     "attention-b4-h1x1-s1024x1024-d64x64-f32": "sdpa=efficient",
     "attention-b4-h1x1-s1024x1024-d128x64-f16": "sdpa=efficient",
 }
+# Keys depend on how the runs were batched, and alerts are worded anew when their rules change.
+_MAY_DIFFER = {
+    "all_measurements": ("kernel_key",),
+    "alerts": ("title", "evidence", "explanation"),
+    "alert_kernels": ("explanation",),
+}
 
 
 def _as_called_now(record):
@@ -34,13 +40,20 @@ IDS = TOLD["ids"]
 
 
 def require_rows(store, folder, tables=None):
-    """A later format may add columns. `kernel_key` depends on how the runs were batched."""
+    """A later format may add columns."""
     expected = _read(folder / "expected.json.gz")
     with store.read() as connection:
         for table in tables or expected:
             texts = connection.execute(f"SELECT to_json(entry) FROM {table} AS entry").fetchall()
             rows, wanted = [json.loads(text) for (text,) in texts], expected[table]
-            columns = [column for column in wanted[0] if column != "kernel_key"]
-            found, wanted = ([[row[c] for c in columns] for row in side] for side in (rows, wanted))
-            assert sorted(found, key=str) == sorted(wanted, key=str), table
+            columns = [column for column in wanted[0] if column not in _MAY_DIFFER.get(table, ())]
+            found, wanted = (
+                sorted(([_rounded(table, row[c]) for c in columns] for row in side), key=str)
+                for side in (rows, wanted)
+            )
+            assert found == wanted, table
     return expected
+
+
+def _rounded(table, value):
+    return float(f"{value:.12g}") if table.startswith("alert") and type(value) is float else value

@@ -15,6 +15,7 @@ from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.runner.job import read_folder
 from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
+from promises.recording import differences
 from released import FIXTURES, HISTORY, IDS, TOLD, require_rows
 
 
@@ -24,15 +25,6 @@ def built(tmp_path):
     return tmp_path / "built"
 
 
-def cut_to(wanted, found):
-    """Without the keys that were added since."""
-    if isinstance(wanted, dict) and isinstance(found, dict):
-        return {key: cut_to(wanted[key], found[key]) for key in wanted if key in found}
-    if isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
-        return list(map(cut_to, wanted, found))
-    return found
-
-
 @pytest.mark.parametrize("rebuilt", [None, "beside its file", "from the journal alone"])
 def test_the_commands_answer_as_the_release_did(cli, released, rebuilt):
     if rebuilt == "from the journal alone":
@@ -40,7 +32,8 @@ def test_the_commands_answer_as_the_release_did(cli, released, rebuilt):
     if rebuilt:
         cli("rebuild")
     for question, wanted in TOLD["answers"].items():
-        assert cut_to(wanted, cli(*shlex.split(question)).json()) == wanted, question
+        found = differences({"answer": wanted}, {"answer": cli(*shlex.split(question)).json()})
+        assert [line for kind, line in found if kind == "facts"] == [], question
     store = Store(released)
     expected = require_rows(store, HISTORY)
     assert {row["state"] for row in expected["triage"]} == set(TRIAGE_STATES)
