@@ -65,6 +65,7 @@ def window_of(kernels: pd.DataFrame, times: Array) -> Window:
         names={},
         canaries=pd.DataFrame(index=range(len(names))),
         card_canaries=pd.DataFrame(),
+        own_tools=frozenset(),
         flaky=np.zeros(times.shape, bool),
         codegen=pd.Series(dtype=object),
         status=np.full(times.shape, OK),

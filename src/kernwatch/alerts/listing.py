@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.stale import filled_gap
-from kernwatch.alerts.stale import stale_alerts as stale_alerts
+from kernwatch.alerts.stale import filled_gap, stale_alerts
 from kernwatch.alerts.update import current_alerts
 from kernwatch.alerts.update import update_alerts as update_alerts
 from kernwatch.alerts.wording import UNCONFIRMED, outcome, title_with_cause
@@ -34,7 +33,7 @@ from kernwatch.model.alert import (
 )
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
-from kernwatch.settings import Settings, load_settings
+from kernwatch.settings import Settings
 from kernwatch.store import events
 from kernwatch.store.database import Store
 
@@ -47,7 +46,7 @@ def list_alerts(
     scope: Scope,
     selection: Selection | None = None,
     *,
-    settings: Settings | None = None,
+    settings: Settings,
     include_closed: bool = False,
     every_branch: bool = False,
     today: datetime | None = None,
@@ -61,7 +60,7 @@ def list_alerts(
     if not (scope.branch or every_branch):
         runs = main_branches(runs)
     places = set(runs[["project", "branch", "device"]].itertuples(index=False, name=None))
-    every, hidden = _with_states(store, all_runs, settings or load_settings(), today)
+    every, hidden = _with_states(store, all_runs, settings, today)
     alerts = [
         alert
         for alert in every.values()
@@ -80,10 +79,10 @@ def list_alerts(
     return sorted(alerts, key=_rank)
 
 
-def get_alert(store: Store, alert_id: str, *, settings: Settings | None = None) -> Alert:
+def get_alert(store: Store, alert_id: str, *, settings: Settings) -> Alert:
     """By its id or a unique start of it. A merged alert's id gives the alert that it joined."""
     runs, wanted = list_runs(store, Scope()), alert_id.strip().lower()
-    every, _ = _with_states(store, runs, settings or load_settings())
+    every, _ = _with_states(store, runs, settings)
     matches = [name for name in every if wanted and name.startswith(wanted)]
     if len(matches) > 1:
         listing = ", ".join(sorted(matches)[:12])
@@ -98,9 +97,7 @@ def get_alert(store: Store, alert_id: str, *, settings: Settings | None = None) 
     return alert
 
 
-def alert_kernels(
-    store: Store, alerts: list[Alert], *, settings: Settings | None = None
-) -> pd.DataFrame:
+def alert_kernels(store: Store, alerts: list[Alert], *, settings: Settings) -> pd.DataFrame:
     """The kernels of these alerts, the most time lost first.
 
     The columns are `alert` (its id), `recovered`, problem, record, op, dtype, tags, and the keys of
@@ -122,7 +119,7 @@ def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settin
 
 
 def selected_kernels(
-    store: Store, alert: Alert, selection: Selection, *, settings: Settings | None = None
+    store: Store, alert: Alert, selection: Selection, *, settings: Settings
 ) -> pd.DataFrame:
     """At least one."""
     with store.read() as connection:
@@ -141,7 +138,7 @@ def set_triage(
     note: str = "",
     link: str = "",
     *,
-    settings: Settings | None = None,
+    settings: Settings,
 ) -> Alert:
     """Adds a decision to the alert's history. The state `open` takes an earlier one back."""
     state = state.strip().lower().replace("-", "_").replace(" ", "_")
@@ -157,22 +154,22 @@ def set_triage(
     return get_alert(store, alert.id, settings=settings)
 
 
-def triage_history(
-    store: Store, alert: Alert | None = None, *, settings: Settings | None = None
-) -> list[Triage]:
-    """The decisions about one alert, or about all, the oldest first."""
+def all_decisions(store: Store) -> list[Triage]:
+    """The oldest first."""
     with store.read() as connection:
-        decisions = events.read_triage(connection)
-    if alert is None:
-        return decisions
+        return events.read_triage(connection)
+
+
+def triage_history(store: Store, alert: Alert, *, settings: Settings) -> list[Triage]:
+    """With the decisions about the alerts that it was split from, or that were merged into it."""
     known = current_alerts(store, settings=settings).alerts
     names = {alert.id, alert.split_from, *(a.id for a in known if a.merged_into == alert.id)}
-    return [decision for decision in decisions if decision.alert in names]
+    return [decision for decision in all_decisions(store) if decision.alert in names]
 
 
 def triage_records(store: Store) -> list[dict[str, Any]]:
     """Every decision as alert, time, state, note and link: for exports."""
-    return [asdict(decision) for decision in triage_history(store)]
+    return [asdict(decision) for decision in all_decisions(store)]
 
 
 def _with_states(

@@ -17,7 +17,7 @@ from kernwatch.history.lines import Line, list_lines, load_grid
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.kernel import digest
-from kernwatch.settings import Settings, load_settings
+from kernwatch.settings import Settings
 from kernwatch.store import alerts as stored
 from kernwatch.store.alerts import Cover
 from kernwatch.store.database import Store
@@ -38,14 +38,14 @@ _kept: dict[Path, tuple[object, Ledger]] = {}
 _one_at_a_time = threading.Lock()
 
 
-def update_alerts(store: Store, *, settings: Settings | None = None) -> None:
+def update_alerts(store: Store, *, settings: Settings) -> None:
     """Call it after storing results, so that the next reader need not wait for the work."""
     current_alerts(store, settings=settings)
 
 
-def current_alerts(store: Store, *, settings: Settings | None = None) -> Ledger:
+def current_alerts(store: Store, *, settings: Settings) -> Ledger:
     """The alerts of every line, before triage. Shared between callers: do not change it."""
-    rules = (settings or load_settings()).alerts
+    rules = settings.alerts
     with _one_at_a_time:
         # Saving changes the revision, so the pass after it finds nothing to do and is kept.
         key = store.revision, rules

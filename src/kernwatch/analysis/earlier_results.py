@@ -25,7 +25,7 @@ from kernwatch.analysis.grid import (
     UNSUPPORTED,
     Grid,
     GridCells,
-    make_grid,
+    grid_of_sides,
 )
 from kernwatch.analysis.machine import CANARY_NOISE, LONE_CANARY, MIN_CONTROLS
 from kernwatch.analysis.pairs import Pairs
@@ -67,7 +67,7 @@ def filled_sides(
     rows = pd.concat([old[~_among(old, found)], found, new]).index.to_numpy()
     runs = pd.concat([base, earlier[earlier["run_key"].isin(found["run_key"])], head])
     points = runs["run_key"].isin(head["run_key"]).to_numpy(int)
-    return make_grid(cells.take(rows), runs, points, 2), found["kernel"].nunique()
+    return grid_of_sides(cells.take(rows), runs, points, 2), found["kernel"].nunique()
 
 
 def _results(cells: GridCells, *sides: pd.DataFrame) -> list[pd.DataFrame]:
@@ -189,9 +189,9 @@ def _hides_a_time(grid: Grid, slower: Array) -> Array:
 
 def _hides_a_change(grid: Grid) -> Array:
     """The head changed the kernel, and the base did not. A new driver that stayed is a change."""
-    drivers = np.array(
-        [[grid.names.get(setup, {}).get("driver") for setup in row] for row in grid.setup.tolist()]
-    )
+    setups, places = np.unique(grid.setup, return_inverse=True)
+    drivers = np.array([grid.names.get(setup, {}).get("driver", "") for setup in setups.tolist()])
+    drivers = drivers[places]
     same_driver = (drivers[:, :_BEFORE] == drivers[:, _BEFORE:]).any(axis=1)
     sides = Pairs.between(grid, _BASE, _HEAD)
     return np.asarray(

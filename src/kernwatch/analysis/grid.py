@@ -67,8 +67,6 @@ class Grid:
     names: dict[int, Any]
     # One row a point, and one column a canary.
     canaries: pd.DataFrame
-    # The same for each run, shard and card that timed kernels, by point and setup; NaN with none.
-    card_canaries: pd.DataFrame
     codegen: pd.Series
 
     status: Array
@@ -88,8 +86,10 @@ class Grid:
     reason: Array
     stats: Array
 
+    # Of sides: `canaries` for each run, shard and card that timed kernels, by point and setup.
+    card_canaries: pd.DataFrame
     # See `differences.with_own_tools`.
-    own_tools: frozenset[str] = frozenset()
+    own_tools: frozenset[str]
 
     def rows_of(self, kernels: pd.DataFrame) -> Array:
         """For each of another table's series, its row here, or -1."""
@@ -124,7 +124,12 @@ class Grid:
 
 def grid_of_nights(cells: GridCells, runs: pd.DataFrame) -> Grid:
     points = _night_of_runs(cells, runs)
-    return make_grid(cells, runs, points, int(points.max(initial=-1)) + 1)
+    return _make_grid(cells, runs, points, int(points.max(initial=-1)) + 1)
+
+
+def grid_of_sides(cells: GridCells, runs: pd.DataFrame, side_of_run: Array, count: int) -> Grid:
+    grid = _make_grid(cells, runs, side_of_run, count)
+    return replace(grid, card_canaries=_card_canaries(cells, runs, side_of_run))
 
 
 def _night_of_runs(cells: GridCells, runs: pd.DataFrame) -> Array:
@@ -143,7 +148,7 @@ def _night_of_runs(cells: GridCells, runs: pd.DataFrame) -> Array:
     return points
 
 
-def make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: int) -> Grid:
+def _make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: int) -> Grid:
     """`runs` are of one project and kind; of those in one point, the newest comes last."""
     order = _run_index(cells, runs)
     series, kernels = _series(cells, order)
@@ -173,7 +178,7 @@ def make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width: 
         on_cpu=bool((runs["target"] == "cpu").any()),
         names=cells.names,
         canaries=canaries.groupby(point_of_run).median().reindex(range(width)),
-        card_canaries=_card_canaries(cells, runs, point_of_run),
+        card_canaries=pd.DataFrame(),
         codegen=cells.codegen,
         status=spread_out(columns["status"], NOT_RUN),
         time=time,

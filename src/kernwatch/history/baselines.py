@@ -73,9 +73,12 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     """With no `base`, that is the head's merge base, or else its parent."""
     every, ancestry = _load(store)
     runs = in_scope(every, scope)
-    head_runs = _find(runs, head, ancestry)
+    # `latest~N` does not count the commits that a force-push dropped.
+    counted = any(side.startswith(LATEST) for side in (base or "", head))
+    reachable = without_orphans(runs, ancestry) if counted else runs
+    head_runs = find_runs(reachable if head.startswith(LATEST) else runs, head)
     project, head_commit = head_runs.iloc[-1][["project", "commit"]]
-    head_runs, runs = (rows[rows["project"] == project] for rows in (head_runs, runs))
+    head_runs, reachable = (rows[rows["project"] == project] for rows in (head_runs, reachable))
     # A pull request's base is on another branch, and may have run only on another device.
     everywhere, parents = every[every["project"] == project], ancestry[project]
     others = everywhere[~everywhere["run"].isin(head_runs["run"])]
@@ -88,7 +91,7 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
         notes = [BaseCaveat("unknown_ancestors")]
         return Matched(matches, None, head_commit, "", head_commit, notes, None, proposed)
     if base.startswith(LATEST) or (everywhere["run"] == base).any():
-        named = _find(runs if base.startswith(LATEST) else everywhere, base, ancestry)
+        named = find_runs(reachable if base.startswith(LATEST) else everywhere, base)
         asked = named["commit"].iloc[0]
     else:
         asked = base if base == merge_base else known_commit(everywhere, parents, base)
@@ -150,11 +153,6 @@ def _load(store: Store) -> tuple[pd.DataFrame, Parents]:
 def _trunk(runs: pd.DataFrame, ancestry: Parents) -> pd.DataFrame:
     """The history that comparisons take their noise from."""
     return without_orphans(main_line(tracked(runs)), ancestry)
-
-
-def _find(runs: pd.DataFrame, reference: str, ancestry: Parents) -> pd.DataFrame:
-    counted = reference.startswith(LATEST)
-    return find_runs(without_orphans(runs, ancestry) if counted else runs, reference)
 
 
 def _base_to_use(
@@ -279,7 +277,7 @@ def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | Non
     """
     every, ancestry = _load(store)
     runs = in_scope(every, scope)
-    own = find_runs(runs, head) if head else _find(runs, LATEST, ancestry)
+    own = find_runs(runs, head) if head else find_runs(without_orphans(runs, ancestry), LATEST)
     last = own.iloc[-1]
     if pd.notna(last["merge_base"]):
         return last["merge_base"], head or last["commit"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, make_grid
+from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sides
 from kernwatch.history.results import with_records
 from kernwatch.history.runs import main_line, tracked, tracked_if_any
 from kernwatch.model.kernel import digest
@@ -124,4 +124,4 @@ def load_sides(store: Store, *sides: pd.DataFrame, problem: str | None = None) -
     with store.read() as connection:
         cells = load_cells(connection, runs, problem)
     points = np.repeat(np.arange(len(sides)), [len(side) for side in sides])
-    return make_grid(cells, runs, points, len(sides))
+    return grid_of_sides(cells, runs, points, len(sides))

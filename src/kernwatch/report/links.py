@@ -10,7 +10,7 @@ import pandas as pd
 
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.settings import Settings, load_settings
+from kernwatch.settings import Settings
 
 _NO_DASHBOARD = "none"
 Parameters = Mapping[str, str | Iterable[str] | None]
@@ -22,9 +22,9 @@ def page_path(page: str, parameters: Parameters) -> str:
     return f"{page}?{query}" if query else page
 
 
-def page_url(page: str, parameters: Parameters, *, settings: Settings | None = None) -> str:
+def page_url(page: str, parameters: Parameters, *, settings: Settings) -> str:
     """Empty where the settings say that there is no dashboard."""
-    base = (settings or load_settings()).base_url
+    base = settings.base_url
     return "" if base == _NO_DASHBOARD else f"{base}/{page_path(page, parameters)}"
 
 
