@@ -10,6 +10,7 @@ SECTIONS = (
     kernel.choices,
     kernel.history_chart,
     kernel.all_backends,
+    kernel.metrics,
     kernel.samples,
     kernel.code,
     kernel.last_code_change,

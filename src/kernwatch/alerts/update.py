@@ -11,7 +11,6 @@ import pandas as pd
 from kernwatch.alerts.finding import Window
 from kernwatch.alerts.ledger import Ledger, revise
 from kernwatch.analysis.differences import with_own_tools
-from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import JobError
 from kernwatch.history.lines import Line, list_lines, load_grid
 from kernwatch.history.runs import Scope, list_runs
@@ -22,7 +21,6 @@ from kernwatch.store import alerts as stored
 from kernwatch.store.alerts import Cover
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_hidden_runs
-from kernwatch.store.queries import read_names
 
 # Raise this when the rules change, so that stored alerts are worked out again.
 RULES = 3
@@ -61,15 +59,7 @@ def _update(store: Store, settings: AlertSettings) -> Ledger:
     with store.read() as connection:
         covered, ledger = stored.read_covers(connection), Ledger(*stored.read_alerts(connection))
         hidden = read_hidden_runs(connection)
-        has_plugins = not set(read_names(connection, "backend")) <= set(BUILT_IN)
-    # Only their alerts can have been worked out from hashes that prove nothing.
-    rules = digest(
-        RULES,
-        settings.min_change,
-        settings.mute,
-        settings.own_tools,
-        *["proven hashes"] * has_plugins,
-    )
+    rules = digest(RULES, settings.min_change, settings.mute, settings.own_tools)
     revised, covers = {}, {}
     for line in list_lines(store, list_runs(store, Scope())):
         marks = line.runs[["run_key", "kernels", "commit"]].itertuples(index=False)

@@ -92,6 +92,10 @@ def _code(row: Record) -> str:
     )
 
 
+def _remark(row: Record) -> object:
+    return row["reason"] or row["suspect"] or row["note"]
+
+
 _RESULT_COLUMNS: Columns = {
     **_as_they_are("problem", "backend"),
     "variant": _variant,
@@ -101,7 +105,6 @@ _RESULT_COLUMNS: Columns = {
     ">TFLOP/s": lambda row: row["tflops"] and three_digits(row["tflops"]),
     "against default": _against_default,
     "code": _code,
-    "remark": lambda row: row["reason"] or row["suspect"] or row["note"],
 }
 
 
@@ -113,14 +116,22 @@ def results(
     output_format: Format = "table",
 ) -> None:
     """Show the results of a commit: one row for each kernel and run."""
-    from kernwatch.history.results import commit_results
+    from kernwatch.history.results import commit_results, metric_units
     from kernwatch.report.records import result_records
+    from kernwatch.report.style import metric_value
 
     context = make_context(reading.db)
     store, scope = context.open_store(for_reading=True), reading.scope(context.settings)
     runs, rows = commit_results(store, scope, selecting.parse(), commit, best=best)
     varying = _as_they_are(*(name for name in ("device", "run") if rows[name].nunique() > 1))
-    print_records(result_records(rows), output_format, {**varying, **_RESULT_COLUMNS})
+    units = metric_units(store)
+
+    def metrics(row: Record) -> str:
+        values = row["metrics"].items()
+        return ", ".join(f"{name} {metric_value(own, units.get(name, ''))}" for name, own in values)
+
+    columns = {**varying, **_RESULT_COLUMNS, "metrics": metrics, "remark": _remark}
+    print_records(result_records(rows), output_format, columns)
     if output_format == "table" and not runs.empty:
         devices = ", ".join(runs["device"].unique())
         say(f"{count_of(len(rows), 'result')} of {runs['commit'].iloc[0][:12]} on {devices}.")
@@ -397,9 +408,7 @@ def roofline(
     done = draw_roofline(DrawRoofline(plot, files or [], commit, scope, selecting.parse()), context)
     drawn, refused = done.roofline, done.refused_rows
     if drawn.left_out:
-        say(
-            f"Left out {count_of(drawn.left_out, 'kernel')} with no usable time or no FLOP count."
-        )
+        say(f"Left out {count_of(drawn.left_out, 'kernel')} with no usable time or no FLOP count.")
     if drawn.without_peak:
         say(
             f"No ceiling for {', '.join(drawn.without_peak)} on {drawn.device}. Peaks are known "

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.codegen import explain
-from kernwatch.backends.registry import hashes_are_proof
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import known_commit
 from kernwatch.history.lines import ancestors, load_reachable
@@ -90,14 +89,13 @@ def _results(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> pd.DataFram
 
 def to_measurements(results: pd.DataFrame) -> list[Measurement]:
     """From rows that were loaded with `detail`. A code hash that proves nothing is dropped."""
-    proven = results["artifact"].notna() | results["backend"].map(hashes_are_proof).astype(bool)
+    proven = results["code_hash_kind"].notna()
     results = results.assign(code_hash=results["code_hash"].where(proven))
     results = results[[item.name for item in fields(Measurement)]]
     records = results.astype(object).where(results.notna(), None).to_dict("records")
     for record in records:
         record |= {key: json.loads(record[key] or "null") for key in ("toolchain", "codegen")}
         record |= {key: own.tolist() for key, own in record.items() if isinstance(own, np.ndarray)}
-        record["metrics"] = record["metrics"] or {}
     return [Measurement(**record) for record in records]
 
 

@@ -198,6 +198,11 @@ def stored_problems(store: Store) -> pd.DataFrame:
         return queries.read_problems(connection)
 
 
+def metric_units(store: Store) -> dict[str, str]:
+    with store.read() as connection:
+        return {name: metric.unit for name, metric in queries.read_metrics(connection).items()}
+
+
 def filter_names(problems: pd.DataFrame) -> dict[str, list[str]]:
     columns = {"op": "op", "dtype": "dtype", "backend": "backends", "tag": "tags"}
     return {

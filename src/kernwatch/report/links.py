@@ -70,10 +70,6 @@ def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[
     return commands
 
 
-def build_command(problem: str, backend: str, variant: str, target: str) -> str:
-    return _command("build", problem, backend, variant, "--target", target)
-
-
 def _command(name: str, problem: str, backend: str, variant: str, *where: str) -> str:
     words = ["kernwatch", name, "--problem", problem, "--backend", backend]
     if variant != DEFAULT_VARIANT:

@@ -19,7 +19,7 @@ RESULT_KEYS = (
     *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
     *("variant", "tags", "status", "reason", "time_us", "tflops", "suspect", "code_hash"),
     *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
-    *("family", "params", "flops", "metrics"),
+    *("family", "params", "flops", "metrics", "code_hash_kind"),
 )
 ROW_KEYS = (
     *("device", "clock", "backend", "variant", "base_us", "head_us", "ratio", "verdict", "cause"),

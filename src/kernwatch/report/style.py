@@ -2,13 +2,12 @@
 
 import html
 import zlib
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernwatch.model.alert import KINDS, Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of
-from kernwatch.ops import op_words, sort_ops
+from kernwatch.ops import op_words
 
 SLOWER, FASTER, NEUTRAL = "#D55E00", "#0072B2", "#8A8F98"
 _GREEN, _PINK, _ORANGE, _SKY, _OLIVE = "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933"
@@ -70,10 +69,6 @@ def op_name(op: str) -> str:
     return op_words(op).heading
 
 
-def ops_in_order(ops: Iterable[str]) -> list[str]:
-    return sort_ops(ops)
-
-
 def counted(alerts: list[Alert]) -> str:
     """Such as "1 new failure and 2 regressions"."""
     kinds = [alert.kind for alert in alerts]
@@ -93,6 +88,11 @@ def nth_mark(index: int) -> Marker:
 
 def type_colour(dtype: str) -> str:
     return _TYPES.get(dtype, _PINK if "E4M3" in dtype else _OLIVE)
+
+
+def metric_value(value: float, unit: str) -> str:
+    number = f"{value:,.0f}" if value % 1 == 0 or abs(value) >= 1000 else f"{value:.3g}"
+    return f"{number} {unit}".rstrip()
 
 
 def implementation(backend: str, variant: str) -> str:

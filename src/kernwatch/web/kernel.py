@@ -20,13 +20,13 @@ from kernwatch.model.metric import count_of, format_bytes, format_time, three_di
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
-from kernwatch.report.style import STATUS_NAMES, implementation, op_name
+from kernwatch.report.style import STATUS_NAMES, implementation, metric_value, op_name
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.web import charts as history
 from kernwatch.web import controls
 from kernwatch.web.charts import chart
 from kernwatch.web.code import code_change
-from kernwatch.web.markup import Tile, cards, commands, link, notice, section, show, tag
+from kernwatch.web.markup import Tile, cards, commands, facts, link, notice, section, show, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     Column,
@@ -70,9 +70,6 @@ def results(view: View) -> None:
     ]
     spelled = {name: found[name].map(", ".join) for name in ("backends", "tags")}
     table(view, "problems", found.assign(gflop=found["flops"] / 1e9, **spelled), columns, first=20)
-
-
-# The parts of one problem's page. Each takes the view and the kernel, and stands alone.
 
 
 _STATISTICS = {
@@ -247,6 +244,13 @@ def all_backends(view: View, shown: Shown) -> None:
         Column("Remark", lambda row: row["reason"] or row["note"], ("reason", "note"), "kw-prose"),
     ]
     table(view, "backends", view.with_kernel_links(shown.results, **view.place), columns)
+
+
+def metrics(view: View, shown: Shown) -> None:
+    if values := shown.result["metrics"]:
+        units = cached(details.metric_units, view.store)
+        section("Metrics", "What this result records besides its time.")
+        facts({name: metric_value(value, units.get(name, "")) for name, value in values.items()})
 
 
 def samples(view: View, shown: Shown) -> None:
