@@ -35,9 +35,9 @@ from kernwatch.analysis.thresholds import (
 )
 from kernwatch.model.alert import AlertSettings
 
-DOUBTFUL = 3
+UNCLEAR_SCORE = 3
 """A move of this many times the noise is `unclear`, not `same`; so is any move of 10%."""
-_DOUBTFUL_MOVE = float(np.log(1.1))
+_UNCLEAR_MOVE = float(np.log(1.1))
 _ABSENT = [NOT_RUN, UNSUPPORTED]
 _GROUPED = ("slower", "faster", "worse", "broken", "fixed")
 
@@ -157,7 +157,7 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
     base, head = pairs.base(pairs.grid.status), pairs.head(pairs.grid.status)
     worked, works = np.isin(base, (OK, BUILT, SUSPECT)), np.isin(head, (OK, BUILT))
     failed, fails = np.isin(base, FAILED), np.isin(head, FAILED)
-    doubtful = np.clip(DOUBTFUL * pairs.noise, smallest, max(_DOUBTFUL_MOVE, smallest))
+    unclear = np.clip(UNCLEAR_SCORE * pairs.noise, smallest, max(_UNCLEAR_MOVE, smallest))
     cases = {
         "slower": moved & (pairs.move > 0),
         "faster": moved & (pairs.move < 0),
@@ -166,7 +166,7 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
         "fixed": failed & works & ~((head == BUILT) & pairs.same_code),
         "added": np.isin(base, _ABSENT) & ~np.isin(head, _ABSENT),
         "removed": np.isin(head, _ABSENT) & ~np.isin(base, _ABSENT),
-        "same": (np.abs(pairs.move) < doubtful)
+        "same": (np.abs(pairs.move) < unclear)
         | (failed & fails)
         | np.isin(head, _ABSENT)
         | ((head == BUILT) & (pairs.unchanged if pairs.grid.measured else pairs.same_code)),

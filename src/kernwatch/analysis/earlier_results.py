@@ -46,9 +46,9 @@ def missing_on_base(
     old, new = _results(cells, base, head)
     timed, works = old[old["status"] == OK], new["status"] == OK
     other_clock = works & _among(new, timed) & ~new["series"].isin(timed["series"])
-    doubted = ~_among(new, old[~old["status"].isin((SUSPECT, INVALID))])
+    unusable = ~_among(new, old[~old["status"].isin((SUSPECT, INVALID))])
     ran, kernels = _among(new, old), new["kernel"]
-    return kernels[~ran].unique(), kernels[ran & (other_clock | doubted)].unique()
+    return kernels[~ran].unique(), kernels[ran & (other_clock | unusable)].unique()
 
 
 def filled_sides(
@@ -183,8 +183,8 @@ def _hides_a_failure(grid: Grid) -> Array:
 def _hides_a_time(grid: Grid, slower: Array) -> Array:
     """The base failed, and the head is `slower` than before that, or cannot be shown not to be."""
     base, head = grid.status[:, _BASE], grid.status[:, _HEAD]
-    doubted = np.isin(head, (SUSPECT, INVALID)) | ((head == OK) & np.isnan(grid.time[:, _BEFORE]))
-    return np.asarray(np.isin(base, _FAILING) & (slower | doubted))
+    unusable = np.isin(head, (SUSPECT, INVALID)) | ((head == OK) & np.isnan(grid.time[:, _BEFORE]))
+    return np.asarray(np.isin(base, _FAILING) & (slower | unusable))
 
 
 def _hides_a_change(grid: Grid) -> Array:

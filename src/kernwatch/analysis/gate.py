@@ -36,7 +36,7 @@ INFERRED_LIMIT = float(np.log(1.75))
 """The largest slowdown that the machine may excuse on any evidence but the canaries'."""
 _LEEWAY, _MOST_LEEWAY = np.log([1.1, 1.2])
 SLOWER_OVERALL = float(np.log(1.02))
-_DOUBTED = ("suspect", "invalid")
+_UNUSABLE = ("suspect", "invalid")
 
 
 class Unchecked(Enum):
@@ -170,10 +170,10 @@ def left_out(rows: pd.DataFrame) -> Iterator[str]:
         elif base in FAILURES and head in FAILURES:
             yield "failing"
         else:
-            doubted = (status for status in (base, head) if status in _DOUBTED)
+            unusable = (status for status in (base, head) if status in _UNUSABLE)
             other = "other_clock" if head == "ok" or unchecked == Unchecked.OTHER_CLOCK else None
             other = "built" if "built" in (base, head) else other
-            yield next(doubted, other or "unsupported")
+            yield next(unusable, other or "unsupported")
 
 
 def unchecked_counts(rows: pd.DataFrame) -> dict[Unchecked, int]:
@@ -226,7 +226,7 @@ def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
     verdict, gate, base, head = (rows[n] for n in ("verdict", "gate", "base_status", "head_status"))
     only_built = (base == "built") & (head == "built") & (gate == PASSED)
     unclear = (verdict == "unclear") & (gate == PASSED)
-    new = (verdict == "added") | (unclear & base.isin(_DOUBTED))
+    new = (verdict == "added") | (unclear & base.isin(_UNUSABLE))
     failing, has_base = (verdict == "added") & head.isin(FAILURES), not coverage.no_baseline
     marks = {
         "muted_regressions": rows["muted"] & (gate == REGRESSION),

@@ -21,7 +21,7 @@ STATES = ("not_run", "suspect", *STATUSES)
 NOT_RUN, OK, BUILT, WRONG = map(STATES.index, ("not_run", "ok", "built", "wrong"))
 SUSPECT, INVALID, UNSUPPORTED = map(STATES.index, ("suspect", "invalid", "unsupported"))
 FAILED = [STATES.index(status) for status in FAILURES]
-# Texts stand in the matrices as 32-bit codes, with 0 for none.
+# Texts are in the matrices as 32-bit codes, with 0 for none.
 CODED = ("code", "source", "flags", "setup", "card", "reason", "stats")
 _FINGERPRINT = ("setup", "source", "flags", "code")
 # The columns that name a kernel, and one of its series.

@@ -79,7 +79,7 @@ class Pairs:
         @cache
         def differs(base: int, head: int, skipped: bool) -> bool:
             old, new = (grid.names.get(setup, {}) for setup in (base, head))
-            # A skipped kernel may name only its compiler, and then the same one stands for both.
+            # A skipped kernel may name only its compiler, and then the same compiler is enough.
             if (
                 skipped
                 and old

@@ -1,4 +1,4 @@
-"""Lines: the runs whose times may stand in one series."""
+"""Lines: the runs whose times may be in one series."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace

@@ -77,18 +77,17 @@ def _command(name: str, problem: str, backend: str, variant: str, *where: str) -
     return shlex.join([*words, *where, "--db", "scratch.duckdb"])
 
 
+# A project may go by its repository's name, with or without the owner.
 _KNOWN = {
-    "iree": "https://github.com/iree-org/iree",
-    "triton": "https://github.com/triton-lang/triton",
-    "wave": "https://github.com/iree-org/wave",
+    name: f"https://github.com/{repository}"
+    for repository in ("iree-org/iree", "triton-lang/triton", "iree-org/wave")
+    for name in (repository, repository.partition("/")[2])
 }
 
 
 def source_url(project: str, commit: str, base: str | None = None) -> str | None:
     """Of a commit, or of the range from `base`. GitHub, GitLab and Gitea take the same paths."""
-    home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(
-        project.lower().rpartition("/")[2], ""
-    )
+    home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(project.lower(), "")
     if not home.startswith(("https://", "http://")):
         return None
     path = f"compare/{base}...{commit}" if base and base != commit else f"commit/{commit}"

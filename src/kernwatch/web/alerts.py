@@ -49,8 +49,8 @@ def kind_label(kind: str) -> object:
 
 
 def state_label(state: str, confirmed: bool) -> object:
-    doubt = None if confirmed or state not in ACTIVE_STATES else muted("unconfirmed")
-    return joined([STATE_NAMES[state], doubt], ", ")
+    remark = None if confirmed or state not in ACTIVE_STATES else muted("unconfirmed")
+    return joined([STATE_NAMES[state], remark], ", ")
 
 
 def inbox(view: View) -> None:

@@ -42,7 +42,7 @@ def choose(
     clears: Iterable[str] = (),
     keeps: Mapping[str, str] | None = None,
 ) -> None:
-    """`options` maps what stands in the URL to what is shown; "" leaves the parameter out."""
+    """`options` maps what is in the URL to what is shown; "" leaves the parameter out."""
     value = value or ""
     labels = {**options, value: options.get(value, value)}
     if len(labels) > 1:

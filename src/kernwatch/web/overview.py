@@ -139,7 +139,7 @@ def inbox(view: View, alerts: list[Alert]) -> None:
 
 
 def charts(view: View, runs: pd.DataFrame) -> None:
-    """Trends on one device; until there are two nights, where its kernels stand."""
+    """Trends on one device; until there are two nights, its roofline."""
     if (timed := timed_runs(runs)).empty:
         _choices(view)
         show(

@@ -7,7 +7,7 @@ import numpy as np
 from kernwatch.analysis.arrays import Array, median, median_of_three, members, quantile, window
 from kernwatch.analysis.detect.levels import MIN_RUN, best_levels, cost, fit_levels
 
-# Weighs each proposed step against the series' own habits, and drops the weak ones.
+# Weighs each proposed step against the series' own outliers, and drops the weak ones.
 
 
 MIN_SCORE = 1.0
@@ -15,7 +15,7 @@ MIN_SCORE = 1.0
 PROPOSE = 0.7
 """The share of the evidence asked that is enough to have a step looked at."""
 REACH = 0.6
-"""A night that strays by this share of a step is a precedent for it."""
+"""An earlier outlier of this share of a step's size weakens the evidence for it."""
 BRIEF = 1.5
 """A level of n measurements needs 1 + BRIEF / n times the evidence."""
 NOISY = 3.0
@@ -27,7 +27,7 @@ STICKY = 0.5
 
 
 @dataclass(frozen=True)
-class Block:
+class SeriesBlock:
     """Some series, packed: log times, 1 / noise, and the evidence asked of a step in each cell."""
 
     values: Array
@@ -65,8 +65,8 @@ class Fit:
     evidence: Array
 
 
-def fit_steps(block: Block) -> Fit:
-    """Proposes steps generously, then drops each series' weakest until all that remain stand."""
+def fit_steps(block: SeriesBlock) -> Fit:
+    """Proposes steps generously, then drops each series' weakest until all that remain pass."""
     penalty = PROPOSE * np.minimum(block.asked_up, block.asked_down)
     penalty[np.arange(penalty.shape[1]) > block.count[:, None] - MIN_RUN] = np.inf
     penalty[block.swaps] = 0
@@ -97,7 +97,7 @@ def _weakest(row: Array, margin: Array) -> Array:
     return weakest
 
 
-def _weigh(block: Block, levels: Array, steps: Steps) -> tuple[Array, Array]:
+def _weigh(block: SeriesBlock, levels: Array, steps: Steps) -> tuple[Array, Array]:
     """Each step's evidence, and by how much that exceeds what is asked of it."""
     row, at = steps.row, steps.at
     before, size = levels[row, at - 1], levels[row, at] - levels[row, at - 1]
@@ -130,23 +130,23 @@ def _weigh(block: Block, levels: Array, steps: Steps) -> tuple[Array, Array]:
     held_before = np.where(size > 0, lead - high[::2], high[::2])
     held_after = np.where(size > 0, high[1::2], trail - high[1::2])
     # Two nights may be the baseline of a slowdown, but two bad first nights are no improvement.
-    sound = held_before >= np.where((steps.left == 0) & (size > 0), 2, MIN_RUN)
-    sound &= (held_after >= MIN_RUN) & (np.abs(size) >= MIN_SCORE * noise)
-    return evidence, np.where(sound, margin, np.minimum(margin, 0) - 1e-3)
+    valid = held_before >= np.where((steps.left == 0) & (size > 0), 2, MIN_RUN)
+    valid &= (held_after >= MIN_RUN) & (np.abs(size) >= MIN_SCORE * noise)
+    return evidence, np.where(valid, margin, np.minimum(margin, 0) - 1e-3)
 
 
-def _habits(block: Block, levels: Array, row: Array, distance: Array) -> tuple[Array, Array]:
+def _habits(block: SeriesBlock, levels: Array, row: Array, distance: Array) -> tuple[Array, Array]:
     """The most that a night at `distance` proves, and how many nights count as one.
 
-    A night proves little if the series often strays that far from its level.
+    A night proves little if the series is often that far from its level.
     """
     rows, index = np.unique(row, return_inverse=True)
     weights = block.weights[rows]
     residuals = (block.values[rows] - levels[rows]) * (weights > 0)
     reach = REACH * np.square(distance)
-    strays = np.count_nonzero(residuals[index] * distance[:, None] > reach[:, None], axis=1)
-    # The first stray is forgiven, so that one bad night never raises the bar.
-    rate = np.maximum(strays - 1, 1e-4) / block.count[row]
+    outliers = np.count_nonzero(residuals[index] * distance[:, None] > reach[:, None], axis=1)
+    # The first outlier does not count, so that one bad night never raises the bar.
+    rate = np.maximum(outliers - 1, 1e-4) / block.count[row]
     return -np.log(rate), _stickiness(residuals * weights)[index]
 
 
@@ -182,14 +182,14 @@ def asked(group: Array, measured: Array, stepped: Array) -> Array:
         nights = np.flatnonzero(steps > CHANCE)
         if not len(nights):
             continue
-        # A series is no witness for itself, and one other step on a night is chance.
+        # A series is not its own sibling, and one other step on a night is chance.
         others = steps[nights].astype(np.float32) - own[:, nights] - CHANCE
         share = np.maximum(others, 1e-9) / measured[rows][:, nights].sum(axis=0, dtype=np.float32)
         result[np.ix_(rows, nights)] = np.minimum(-SLOPE * np.log(share), alone)
     return result
 
 
-# Tells a gradual drift from steps, and adds up steps that are too small to tell one by one.
+# Separates gradual drifts from steps, and adds up steps that are each too small to report.
 
 
 MIN_NIGHTS = 5
@@ -308,7 +308,7 @@ def _explain(run: list[Move], values: Array, weights: Array, levels: Array) -> l
     return [*earlier, run[cut], *later]
 
 
-def leaning(steps: Steps, block: Block, levels: Array) -> Array:
+def leaning(steps: Steps, block: SeriesBlock, levels: Array) -> Array:
     """Whether the nights around each step lie between its levels: a cheap sign of a drift."""
     offsets = np.arange(-LEAN_NIGHTS, LEAN_NIGHTS)
     near = steps.at[:, None] + offsets

@@ -20,7 +20,7 @@ from kernwatch.analysis.arrays import (
     running_median,
 )
 
-# Each series' noise: from its own nights when it has many, else borrowed from others.
+# Each series' noise: from its own nights when it has many, else from series of like size.
 
 
 FLOOR = 0.001
@@ -28,13 +28,13 @@ ROUNDING_STEP = 0.01
 """The coarsest step of a time rounded to three digits."""
 ASSUMED = 0.02
 """The noise of a series about which nothing is known."""
-BORROWED_NIGHTS = 6
+PRIOR_NIGHTS = 6
 PEERS = 50
 SHORT = 12
 DOUBT = 6.0
 """Noise from n measurements is raised by DOUBT / n, as it may be too low by chance."""
 STRETCH = 31
-"""The nights over which a series counts as calm or restless."""
+"""The nights over which a series counts as quiet or noisy."""
 CALMEST = 0.8
 
 
@@ -45,7 +45,7 @@ class Noise:
         self.count: Array = np.count_nonzero(~np.isnan(logs), axis=1)
         parts = [_from_steps(logs[rows]) for rows in chunks(*logs.shape)]
         self._own, self.floor = (np.concatenate(part) for part in zip(*parts, strict=True))
-        self._borrowed = np.fmax(_from_peers(self._own, centre, hint), hint)
+        self._prior = np.fmax(_from_peers(self._own, centre, hint), hint)
         self.first_guess = self._settle(self._own)
 
     def around(self, values: Array, levels: Array) -> Array:
@@ -57,22 +57,22 @@ class Noise:
 
     def _settle(self, own: Array) -> Array:
         nights = np.maximum(self.count - 2, 0)
-        # Borrowing fades quickly: a quiet series stays quiet among noisy neighbours.
-        borrowed = (BORROWED_NIGHTS / (nights + BORROWED_NIGHTS)) ** 2
-        noise = (1 - borrowed) * filled(own) + borrowed * self._borrowed
+        # The prior fades quickly: a quiet series stays quiet among noisy neighbours.
+        weight = (PRIOR_NIGHTS / (nights + PRIOR_NIGHTS)) ** 2
+        noise = (1 - weight) * filled(own) + weight * self._prior
         noise *= 1 + DOUBT / np.maximum(self.count, SHORT)
         settled: Array = np.maximum(noise, self.floor).astype(np.float32)
         return settled
 
 
-def restlessness(scores: Array) -> Array:
+def local_noise_factor(scores: Array) -> Array:
     """How much noisier than usual each series is in the weeks around each night."""
     jumps = np.abs(np.diff(scores, axis=1, prepend=np.float32(np.nan)))
     known = (~np.isnan(jumps)).astype(np.float32)
     # Square roots keep a spike from counting for much. Their mean is 0.978 for normal noise.
     roots = filled(np.sqrt(np.minimum(jumps, 16))) / 0.978
     total, weight = (uniform_filter1d(a, STRETCH, axis=1, mode="constant") for a in (roots, known))
-    # A short series has no calm stretch to tell from the rest, only luck.
+    # A short series has too few nights to have a quiet stretch.
     calmest = CALMEST + (1 - CALMEST) * STRETCH / np.maximum(known.sum(axis=1), STRETCH)
     factor: Array = np.maximum(np.square((total + 0.5) / (weight + 0.5)), calmest[:, None])
     return factor
@@ -113,8 +113,8 @@ def _from_peers(own: Array, size: Array, hint: Array) -> Array:
     bands = np.array_split(known[np.argsort(size[known])], max(len(known) // PEERS, 1))
     sizes = [np.median(size[band]) for band in bands]
     typical = [np.quantile(own[band], 0.6) for band in bands]
-    borrowed: Array = np.interp(size, sizes, typical)
-    return borrowed
+    typical_noise: Array = np.interp(size, sizes, typical)
+    return typical_noise
 
 
 # The passing noise that the series of one machine share on a night.
@@ -127,7 +127,7 @@ MIN_PATTERN_NIGHTS = 4.0
 SHARED_DOUBT = 0.6
 """The share of a correction by which it may itself be wrong."""
 ABOVE_CHANCE = 1.5
-"""How far a pattern must stand above the strongest that independent noise would show."""
+"""How far a pattern must be above the strongest that independent noise would show."""
 RIDGE = 0.3
 
 

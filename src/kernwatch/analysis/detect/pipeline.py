@@ -11,9 +11,9 @@ from kernwatch.analysis.arrays import Array, Packing, chunks, members
 from kernwatch.analysis.detect import evidence
 from kernwatch.analysis.detect import noise as shared
 from kernwatch.analysis.detect.evidence import (
-    Block,
     Fit,
     Move,
+    SeriesBlock,
     Steps,
     added_up,
     fit_steps,
@@ -23,7 +23,13 @@ from kernwatch.analysis.detect.evidence import (
     with_landings,
 )
 from kernwatch.analysis.detect.levels import MIN_RUN, folds
-from kernwatch.analysis.detect.noise import Machines, Noise, arrange, pool_offsets, restlessness
+from kernwatch.analysis.detect.noise import (
+    Machines,
+    Noise,
+    arrange,
+    local_noise_factor,
+    pool_offsets,
+)
 from kernwatch.analysis.detect.shifts import (
     apart_from,
     describe_shift,
@@ -68,12 +74,12 @@ class Rounds:
             self.clean[rows] -= spells
             self._cell_noise[rows] += np.abs(spells)
 
-    def fit(self) -> Iterator[tuple[slice, Packing, Block, Fit]]:
+    def fit(self) -> Iterator[tuple[slice, Packing, SeriesBlock, Fit]]:
         """Fits the levels anew, a few series at a time."""
         for rows in chunks(*self.clean.shape):
             packing = Packing(self.clean[rows])
             up, down = (packing.pack(asked[rows].astype(np.float32), 1e9) for asked in self._asked)
-            block = Block(
+            block = SeriesBlock(
                 values=packing.pack(self.clean[rows], 0),
                 weights=packing.pack(1 / self._cell_noise[rows], 0),
                 count=packing.count,
@@ -132,7 +138,7 @@ class Rounds:
             self._cell_noise[rows] = shared.night_noise(residuals, removed, self.noise[rows])
         for part in chunks(*self.clean.shape):
             scores = (self.clean[part] - self.levels[part]) / self._cell_noise[part]
-            self._cell_noise[part] *= restlessness(scores)
+            self._cell_noise[part] *= local_noise_factor(scores)
 
     def _panels(self) -> Iterator[Array]:
         """The cohorts that are large enough to share noise, the largest dealt into parts."""
@@ -196,8 +202,8 @@ def detect(history: History, settings: DetectorSettings | None = None) -> Detect
     )
 
 
-def _moves(block: Block, fit: Fit, smallest: float) -> dict[int, list[Move]]:
-    """The steps and drifts worth telling, by row."""
+def _moves(block: SeriesBlock, fit: Fit, smallest: float) -> dict[int, list[Move]]:
+    """The steps and drifts to report, by row."""
     steps = Steps.of(fit.starts, block.count, block.swaps)
     row, at = steps.row, steps.at
     numbers = fit.levels[row, at - 1], fit.levels[row, at], fit.evidence[row, at]
@@ -215,7 +221,12 @@ def _moves(block: Block, fit: Fit, smallest: float) -> dict[int, list[Move]]:
 
 
 def _add_latest(
-    moves: dict[int, list[Move]], raw: Array, block: Block, fit: Fit, noise: Array, smallest: float
+    moves: dict[int, list[Move]],
+    raw: Array,
+    block: SeriesBlock,
+    fit: Fit,
+    noise: Array,
+    smallest: float,
 ) -> None:
     """Adds the unconfirmed moves. They are judged on raw times, as the night may be an event."""
     settled = raw.shape[1] - 1 - fit.starts[:, ::-1].argmax(axis=1)

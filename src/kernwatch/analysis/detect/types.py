@@ -1,4 +1,4 @@
-"""The detector's inputs, settings and outputs."""
+"""The detector's inputs, settings and outputs. Series and nights are indexes into `times`."""
 
 import math
 from collections.abc import Hashable
@@ -10,8 +10,6 @@ from numpy.typing import ArrayLike
 
 from kernwatch.analysis.arrays import Array, chunks, filled, median
 from kernwatch.errors import InputError
-
-# What goes into the detector and what comes out. Series and nights are indexes into `times`.
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class History:
 
 @dataclass(frozen=True)
 class DetectorSettings:
-    """The one choice a team makes: the smallest change worth telling (0.015 is 1.5%)."""
+    """The smallest change to report (0.015 is 1.5%)."""
 
     min_change: float = 0.015
 
@@ -72,7 +70,7 @@ class Change:
 class MachineShift:
     """Nearly all series of a machine moved alike and stayed there, or changed machine.
 
-    Times alone cannot tell a slower machine from a commit that slows everything equally, so each
+    By times alone, a slower machine looks like a commit that slows everything equally, so each
     series' own move is kept in `changes` for a caller who knows the code hashes.
     """
 
