@@ -5,9 +5,9 @@ import pytest
 from kernwatch.analysis.trends import (
     BEST,
     VENDOR,
-    entrants,
     family_steps,
     fixed_mean,
+    one_series_each,
     reference_times,
 )
 
@@ -49,7 +49,7 @@ def test_backends_meet_untuned_and_only_on_one_clock():
         ("wave", "default", "host"),
     )
     times = np.array([[30.0], [1], [25], [20], [10], [2]])
-    field = entrants(series, times)
+    field = one_series_each(series, times)
     assert field.index.tolist() == [0, 2, 3, 4, 5]
     np.testing.assert_equal(reference_times(field, times, VENDOR)[:, 0], [20, GAP, GAP, 20, GAP])
     np.testing.assert_equal(reference_times(field, times, BEST)[:, 0], [10, 10, 10, 10, GAP])
