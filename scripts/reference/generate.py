@@ -26,6 +26,7 @@ from typer.testing import CliRunner
 
 import kernwatch
 import kernwatch.backends
+import kernwatch.ops
 from kernwatch.cli.app import app
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -114,7 +115,8 @@ def variables() -> set[str]:
 def readers() -> set[str]:
     """The values of `format` in an import's report."""
     text = "".join(sources_under("formats").values())
-    return set(re.findall(r'(?:^NAME|sheet\.format\b[^=\n]*) = "(.+?)"', text, re.M))
+    named = re.findall(r'(?:^NAME|sheet\.format\b[^=\n]*) = "(.+?)"', text, re.M)
+    return {*named, *code("TOOL_NAMES")}
 
 
 def stored_statistics() -> list[str]:
@@ -184,6 +186,10 @@ def same(described: Iterable[str], in_code: Iterable[str]) -> str:
     return ""
 
 
+def has(owner: type, names: Iterable[str]) -> str:
+    return same(names, (name for name in names if hasattr(owner, name)))
+
+
 def describes(rows: str, in_code: Iterable[str]) -> str:
     """The rows of a table, whose first column must name exactly what the code has."""
     first_cells = "".join(row.split("|")[1] for row in rows.splitlines())
@@ -206,7 +212,7 @@ def methods(cls: type) -> dict[str, Callable[..., Any]]:
 
 def api(item: Any, name: str) -> str:
     """A heading with the parameters, and the docstring."""
-    if inspect.isclass(item) and "__init__" not in vars(item):
+    if isinstance(item, property) or (inspect.isclass(item) and "__init__" not in vars(item)):
         return f"### `{name}`\n\n{inspect.getdoc(item)}"
     parameters = [
         parameter.replace(
@@ -255,12 +261,13 @@ def jinja() -> jinja2.Environment:
     environment.filters |= FILTERS
     functions = (
         *(api, class_with, code, fields, help_texts, literal_keys, methods, page_parameters),
-        *(readers, same, stored_statistics, variables),
+        *(has, readers, same, stored_statistics, variables),
     )
     environment.globals |= {function.__name__: function for function in functions}
     environment.globals |= {
         "package": kernwatch,
         "backends": kernwatch.backends,
+        "ops": kernwatch.ops,
         "commands": typer.main.get_command(app).commands,
         "docstring": inspect.getdoc,
     }

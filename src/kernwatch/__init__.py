@@ -1,23 +1,34 @@
-"""Track GEMM, convolution and attention kernel performance by commit.
+"""Track GPU kernel performance by commit.
 
-The names here and in `kernwatch.backends` are the public interface; see docs/reference/python.md.
-Every other module is private and may change.
+The names here and in `kernwatch.backends` and `kernwatch.ops` are the public interface; see
+docs/reference/python.md. Every other module is private and may change.
 """
 
-import os
+import importlib
 from typing import TYPE_CHECKING
 
 from kernwatch.errors import InputError, JobError, KernwatchError
 
 if TYPE_CHECKING:
-    from kernwatch.workflows.notebook import Notebook
+    from kernwatch.library import collect, compare, import_files, open_store
 
-__all__ = ["InputError", "JobError", "KernwatchError", "open_store"]
+__all__ = [
+    "InputError",
+    "JobError",
+    "KernwatchError",
+    "collect",
+    "compare",
+    "import_files",
+    "open_store",
+]
 
 
-def open_store(path: str | os.PathLike[str] | None = None) -> "Notebook":
-    """A store to ask for DataFrames; by default, the one that the commands use."""
-    # Workers import this package too, where pandas and DuckDB may be missing.
-    from kernwatch.workflows.notebook import Notebook
+def __getattr__(name: str) -> object:
+    """Workers import this package too, where pandas and DuckDB may be missing."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("kernwatch.library"), name)
 
-    return Notebook(path)
+
+def __dir__() -> list[str]:
+    return __all__

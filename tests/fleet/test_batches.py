@@ -1,6 +1,5 @@
 """A time budget on a cluster."""
 
-
 from kernwatch.runner.build.pool import Backlog
 from kernwatch.runner.fleet.roster import Session
 from kernwatch.runner.fleet.services import Service

@@ -1,0 +1,214 @@
+"""The commands as Python functions: keywords in, DataFrames out."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import msgspec
+import pandas as pd
+
+from kernwatch.alerts.listing import all_decisions
+from kernwatch.errors import InputError, JobError, unknown
+from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.history.results import load_results
+from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, find_runs, list_runs
+from kernwatch.model.alert import Triage
+from kernwatch.model.selection import Selection
+from kernwatch.report import records
+from kernwatch.runner.progress import Progress
+from kernwatch.secrecy import redact
+from kernwatch.settings import checkout_proposal, load_settings
+from kernwatch.workflows import alerts as alerting
+from kernwatch.workflows import collect as collecting
+from kernwatch.workflows import compare as comparing
+from kernwatch.workflows import importing
+from kernwatch.workflows.context import Context
+
+PathLike = str | os.PathLike[str]
+Filter = str | Iterable[str] | None
+
+# Fields of requests that only kernwatch itself sets.
+_NOT_FLAGS = ("origin", "lenient", "likely_backend")
+_ALERT_COLUMNS = (
+    *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
+    *("url", "kernels"),
+)
+_DATES = ("date", "commit_date", "started", "finished", "time")
+_NUMBERS = ("time_us", "tflops", "base_us", "head_us", "ratio", "noise", "threshold")
+
+
+def collect(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
+    """Builds, checks, times and stores kernels. One row for each kernel and run."""
+    context = _context(db)
+    (request,) = _parse("flag", flags, collecting.Collect)
+    collected = collecting.collect(replace(request, origin="kernwatch.collect"), context)
+    if collected.error:
+        raise JobError(collected.error)
+    store = context.open_store(for_reading=True)
+    runs = list_runs(store, Scope())
+    own = runs[runs["run"].isin([run.id for run in collected.runs])]
+    return _results_frame(load_results(store, own, Selection(), detail=True))
+
+
+def import_files(
+    *paths: PathLike, db: PathLike | None = None, dry_run: bool = False, **flags: Any
+) -> pd.DataFrame:
+    """Stores run files and other tools' results. One row for each file.
+
+    If it refuses a row or a file, it stores the rest and then raises `InputError`.
+    """
+    context = _context(db)
+    (hints,) = _parse("flag", flags, Hints)
+    request = importing.Import([os.fspath(path) for path in paths], hints, dry_run)
+    imported = importing.import_files(request, context)
+    for remark in importing.remarks(imported.files):
+        context.say(remark)
+    imported.require_success()
+    read = [report.record() for report in imported.files if not report.skipped]
+    return _frame(read, importing.Report("").record())
+
+
+def compare(
+    base: PathLike, head: PathLike = LATEST, *, db: PathLike | None = None, **filters: Filter
+) -> pd.DataFrame:
+    """Compares two commits, or two result files with no store. One row for each kernel.
+
+    `.attrs` holds the other JSON keys, such as `verdict`, `gate`, `geomean_ratio` and `url`.
+    """
+    base, head = os.fspath(base), os.fspath(head)
+    return _compare(base, head, filters, _context(db, base, head))
+
+
+def open_store(path: PathLike | None = None) -> "StoreClient":
+    """A store to query and to triage; by default, the one that the commands use."""
+    context = _context(path)
+    if not context.store_path.exists():
+        raise InputError(
+            f"There is no store at {context.store_path}. `kernwatch collect` or `kernwatch "
+            "import` makes one."
+        )
+    # The working directory may change while this is in use.
+    return StoreClient(Context(context.settings, context.store_path.absolute(), context.progress))
+
+
+class StoreClient:
+    """Nothing stays open between calls, so a notebook never holds up the collector."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def __repr__(self) -> str:
+        return f"kernwatch.open_store({str(self._context.db)!r})"
+
+    def runs(
+        self, *, project: str | None = None, branch: str | None = None, device: str | None = None
+    ) -> pd.DataFrame:
+        """One row for each run, in the order of history."""
+        scope, _ = _filters(self._context, project=project, branch=branch, device=device)
+        runs = list_runs(self._context.open_store(for_reading=True), scope)
+        return _frame(records.to_records(runs[list(RUN_KEYS)]), RUN_KEYS)
+
+    def results(self, commit: str | None = LATEST, **filters: Filter) -> pd.DataFrame:
+        """One row for each kernel and run of a commit; with `commit=None`, of every commit."""
+        scope, selection = _filters(self._context, **filters)
+        store = self._context.open_store(for_reading=True)
+        runs = list_runs(store, scope)
+        chosen = find_runs(runs, commit) if commit else runs
+        return _results_frame(load_results(store, chosen, selection, detail=True))
+
+    def compare(self, base: str, head: str = LATEST, **filters: Filter) -> pd.DataFrame:
+        """As `kernwatch.compare`, on this store."""
+        return _compare(base, head, filters, self._context)
+
+    def alerts(self, *, all: bool = False, **filters: Filter) -> pd.DataFrame:
+        """One row for each open or acknowledged alert; `all=True` adds the rest."""
+        request = alerting.ListAlerts(*_filters(self._context, **filters), all)
+        return _frame(alerting.alerts(request, self._context), _ALERT_COLUMNS)
+
+    def triage(self, alert: str, state: str, *, note: str = "", link: str = "") -> pd.DataFrame:
+        """Records a decision. One row for each decision about that alert, the oldest first."""
+        _, decisions = alerting.triage(alert, state, self._context, note=note, link=link)
+        return _decisions_frame(decisions)
+
+    def decisions(self) -> pd.DataFrame:
+        """One row for each decision about any alert, the oldest first."""
+        return _decisions_frame(all_decisions(self._context.open_store(for_reading=True)))
+
+
+class _LoggedProgress(Progress):
+    def say(self, message: str) -> None:
+        # Python prints this level unasked, and some of these lines are warnings.
+        logging.getLogger("kernwatch").warning(redact(message))
+
+
+def _context(db: PathLike | None, *sides: str) -> Context:
+    settings = load_settings(checkout_proposal(*sides)) if sides else load_settings()
+    return Context(settings, Path(db) if db else None, _LoggedProgress())
+
+
+def _compare(base: str, head: str, filters: dict[str, Filter], context: Context) -> pd.DataFrame:
+    request = comparing.Compare(base, head, None, *_parse("filter", filters, Scope, Selection))
+    record = records.comparison_record(comparing.compare(request, context))
+    frame = _frame(record.pop("rows"), ("problem", "op", *records.ROW_KEYS))
+    frame.attrs.update(record)
+    return frame
+
+
+def _filters(context: Context, **filters: Filter) -> tuple[Scope, Selection]:
+    scope, selection = _parse("filter", filters, Scope, Selection)
+    return scope.with_default_project(context.settings.project), selection
+
+
+def _parse(noun: str, given: dict[str, Any], *requests: type) -> list[Any]:
+    """Makes each request, and the groups of options in it, from keywords named as the fields."""
+    known: list[str] = []
+
+    def make(request: type) -> Any:
+        values = {}
+        for name, kind in get_type_hints(request).items():
+            if isinstance(kind, type) and is_dataclass(kind):
+                values[name] = make(kind)
+            elif name not in _NOT_FLAGS:
+                known.append(name)
+                if given.get(name) is not None:
+                    values[name] = _convert(name, given[name], kind)
+        return Selection.parse(**values) if request is Selection else request(**values)
+
+    made = [make(request) for request in requests]
+    if odd := sorted(given.keys() - known):
+        raise unknown(noun, odd[0], known)
+    return made
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    """A flag that may be repeated takes one value or any collection of them."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif isinstance(value, date):
+        value = value.isoformat()
+    if {kind, *get_args(kind)} & {list[str], tuple[str, ...]}:
+        several = isinstance(value, Iterable) and not isinstance(value, str)
+        value = [str(one) if isinstance(one, str) else one for one in value] if several else [value]
+    try:
+        return msgspec.convert(value, kind, dec_hook=lambda path_type, text: path_type(text))
+    except msgspec.ValidationError as error:
+        raise InputError(f"{name} is not valid: {error}.") from None
+
+
+def _frame(rows: list[dict[str, Any]], columns_if_empty: Iterable[str]) -> pd.DataFrame:
+    frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=list(columns_if_empty))
+    for column in frame.columns.intersection(_DATES):
+        frame[column] = pd.to_datetime(frame[column], utc=True, format="ISO8601")
+    return frame.astype(dict.fromkeys(frame.columns.intersection(_NUMBERS), float))
+
+
+def _results_frame(results: pd.DataFrame) -> pd.DataFrame:
+    return _frame(records.result_records(results), ("problem", "op", *records.RESULT_KEYS))
+
+
+def _decisions_frame(decisions: Sequence[Triage]) -> pd.DataFrame:
+    return _frame([vars(one) for one in decisions], (field.name for field in fields(Triage)))
