@@ -9,9 +9,8 @@ import pytest
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign import read_sheet
-from kernwatch.formats.foreign.doubt import checked, to_results
-from kernwatch.formats.foreign.labels import commit_in, night_in
-from kernwatch.formats.foreign.sheet import Hints, backend_in, usual_device
+from kernwatch.formats.foreign.labels import commit_in, night_in, to_results
+from kernwatch.formats.foreign.sheet import Hints, backend_in, checked, usual_device
 from kernwatch.ops import kernel_of
 
 END = "mean_microseconds,arithmetic_intensity,tflops,ok"

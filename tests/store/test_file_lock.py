@@ -53,7 +53,7 @@ def reading_in_a_thread(store):
     inside, done = threading.Event(), threading.Event()
 
     def read():
-        with store.as_it_is():
+        with store.read_unmigrated():
             inside.set()
             done.wait()
 

@@ -6,7 +6,7 @@ from kernwatch.errors import InputError
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.queries import read_problems
-from kernwatch.workflows.hiding import hide_run
+from kernwatch.workflows.maintain import hide_run
 from made_up import gemm, result, run, sha
 from nights import alerts, kernels, night
 

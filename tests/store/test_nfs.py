@@ -14,10 +14,9 @@ from kernwatch.runner import toolchains
 from kernwatch.runner.measure.cards import lock_cards, lock_job
 from kernwatch.runner.measure.host import cpu_card
 from kernwatch.runner.releases import Releases, parse_release
-from kernwatch.store.database import Store
+from kernwatch.store.database import Store, fair_lock
 from kernwatch.store.ingest import ingest
 from kernwatch.store.journal import open_journal, recover
-from kernwatch.store.lock import fair_lock
 from kernwatch.workflows.bisect.revisions import ReleaseLine
 from kernwatch.workflows.bisect.state import Bisection
 from made_up import gemm, result, run

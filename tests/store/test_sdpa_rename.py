@@ -8,8 +8,8 @@ from dataclasses import replace
 import duckdb
 import pytest
 
+from kernwatch.formats.format1 import true_variant
 from kernwatch.formats.runfile import RunWriter, read_run_file
-from kernwatch.formats.sdpa_rename import true_variant
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import backend_pairs, load_commit_times
 from kernwatch.model.selection import Selection

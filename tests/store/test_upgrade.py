@@ -24,8 +24,9 @@ from kernwatch.store.database import Store
 
 STEPS = {
     "upgrade.py": ("initialise", "_copy_problems", "_copy_results", "migrate"),
-    "logbook.py": ("add_events", "stage", "following"),
-    "files.py": ("sync", "keep", "put_in_place"),
+    "logbook.py": ("add_events", "stage", "mirroring"),
+    "files.py": ("sync", "put_in_place"),
+    "connecting.py": ("keep",),
     "database.py": ("_copy_upgraded",),
 }
 path, tried = Path(sys.argv[1]), set()

@@ -11,7 +11,7 @@ from kernwatch.alerts.recovery import may_have_recovered, recovery, tolerance
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect import Detection
 from kernwatch.analysis.grid import SERIES, fit_grid, muted
-from kernwatch.formats.sdpa_rename import variant_in_alert_id
+from kernwatch.formats.format1 import variant_in_alert_id
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.kernel import digest
 

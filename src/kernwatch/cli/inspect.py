@@ -67,7 +67,7 @@ def runs(
     """List the stored runs, in the order of history."""
     from kernwatch.history.runs import RUN_KEYS, list_runs
     from kernwatch.report.records import to_records
-    from kernwatch.workflows.hiding import HIDDEN_KEYS, list_hidden
+    from kernwatch.workflows.maintain import HIDDEN_KEYS, list_hidden
 
     context = make_context(reading.db)
     store, scope = context.open_store(for_reading=True), reading.scope(context.settings)

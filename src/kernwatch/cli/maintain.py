@@ -80,7 +80,7 @@ def hide(
     db: Db = None,
 ) -> None:
     """Take a bad run out of results, comparisons, alerts and pages. Nothing is deleted."""
-    from kernwatch.workflows.hiding import hide
+    from kernwatch.workflows.maintain import hide
 
     name, changed = hide(run, reason, make_context(db))
     say(f"The run {name} is {'' if changed else 'already '}hidden; `kernwatch unhide` undoes that.")
@@ -88,7 +88,7 @@ def hide(
 
 def unhide(run: RunName, db: Db = None) -> None:
     """Bring a hidden run back."""
-    from kernwatch.workflows.hiding import unhide
+    from kernwatch.workflows.maintain import unhide
 
     name, changed = unhide(run, make_context(db))
     say(f"The run {name} {'is back' if changed else 'was not hidden'}.")

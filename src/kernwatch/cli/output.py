@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
 
-from kernwatch.formats.csv_writer import write_csv
+from kernwatch.formats.table import write_csv
 from kernwatch.secrecy import redact
 
 Record = Mapping[str, Any]

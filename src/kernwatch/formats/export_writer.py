@@ -15,9 +15,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kernwatch.formats import format1, sdpa_rename
-from kernwatch.formats.csv_writer import write_rows
+from kernwatch.formats import format1
 from kernwatch.formats.foreign.kernel_benchmark import ATTENTION, GROUPED_ATTENTION
+from kernwatch.formats.table import write_rows
 from kernwatch.model.run import iso
 from kernwatch.ops import Attention, Conv, Gemm, Problem, parse_problem
 
@@ -29,7 +29,7 @@ _NAMES = (
     *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
     *("check_error", "events", "span_us", "driver", "source_hash", "flags_hash", "artifact", "log"),
     *("kind", "method", "state", "target", "host", "commit_date", "order_source"),
-    *("pull_request", "merge_base", sdpa_rename.KEY),
+    *("pull_request", "merge_base", format1.NAMING_KEY),
     *("code_hash_kind", "metrics", "metric_definitions", "problem_definition"),
 )
 # As JSON text. A problem has a definition only where the other columns cannot say all of it.
@@ -37,7 +37,7 @@ _JSON = ("toolchain", "codegen", "metrics", "metric_definitions", "problem_defin
 _DATES = ("date", "commit_date")
 _TYPES = {
     **{name: pa.int64() for name in _SHAPE if name not in format1.TEXT_COLUMNS},
-    **dict.fromkeys(("events", "method", "pull_request", sdpa_rename.KEY), pa.int64()),
+    **dict.fromkeys(("events", "method", "pull_request", format1.NAMING_KEY), pa.int64()),
     **dict.fromkeys(("time_us", "tflops", "noise", "check_error", "span_us"), pa.float64()),
     **dict.fromkeys(("tags", "device_kernels"), pa.list_(pa.string())),
     **dict.fromkeys(_DATES, pa.timestamp("us", "UTC")),

@@ -20,15 +20,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernwatch.errors import InputError, JobError, KernwatchError
-from kernwatch.formats.buckets import (
+from kernwatch.formats.records import from_record
+from kernwatch.formats.sources import (
+    DAMAGED,
+    MAX_FILE_BYTES,
+    File,
     list_objects,
     public_address,
     put_object,
     require_client,
     user_in,
 )
-from kernwatch.formats.records import from_record
-from kernwatch.formats.sources import DAMAGED, MAX_FILE_BYTES, File
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import RunData
 from kernwatch.paths import require_writable

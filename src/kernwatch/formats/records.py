@@ -1,9 +1,17 @@
 """The model's dataclasses as JSON objects, checked against their annotations on the way in."""
 
-from dataclasses import asdict
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
+
+from kernwatch.errors import InputError
+from kernwatch.model.metric import Metric
+from kernwatch.model.problem import ProblemRecord
+from kernwatch.ops import Problem, parse_problem
 
 T = TypeVar("T")
 
@@ -29,3 +37,65 @@ def from_json(cls: type[T], text: bytes | str) -> T:
 def to_json(value: Any) -> bytes:
     """Without spaces. numpy's numbers are written as floats."""
     return msgspec.json.encode(value, enc_hook=float)
+
+
+# The problems and metrics that results name. One name never has two definitions.
+
+TIME = "time_us"
+
+
+def describe(problem_id: str, known: Mapping[str, ProblemRecord]) -> ProblemRecord:
+    """One that is not among `known` needs its op's code."""
+    return known.get(problem_id) or _record_of(parse_problem(problem_id))
+
+
+@lru_cache(maxsize=65536)
+def _record_of(problem: Problem) -> ProblemRecord:
+    return problem.record()
+
+
+def read_problem(record: Any) -> ProblemRecord:
+    """From a JSON object. Raises ValueError."""
+    problem = from_record(ProblemRecord, record)
+    if not (problem.id and problem.op and problem.family):
+        raise ValueError("a problem needs an id, an op and a family")
+    if not (0 <= (problem.flops or 0) < 1e300 and 0 <= (problem.bytes or 0) < 2**63):
+        raise ValueError("flops or bytes is out of range")
+    return problem
+
+
+def add_problem(known: dict[str, ProblemRecord], problem: ProblemRecord) -> None:
+    first = known.setdefault(problem.id, problem)
+    if first is not problem and first != problem and not _agree(first, problem):
+        raise InputError(
+            f"The problem {problem.id} has two definitions: {_differences(first, problem)}. Their "
+            "results cannot share a series; give the changed op or problem another name."
+        )
+
+
+def add_metrics(known: dict[str, Metric], metrics: Iterable[Metric]) -> None:
+    for metric in metrics:
+        if metric.name == TIME:
+            raise InputError(f"{TIME} is a result's own time. Give the metric another name.")
+        if (first := known.setdefault(metric.name, metric)) != metric:
+            raise InputError(
+                f"The metric {metric.name} has two definitions: {_differences(first, metric)}. "
+                "Their values cannot share a series; give the changed metric another name."
+            )
+
+
+def _agree(first: ProblemRecord, second: ProblemRecord) -> bool:
+    """An op may gain a parameter, which changes no id at its default. Stored flops are doubles."""
+    fewer, more = sorted((first.params.items(), second.params.items()), key=len)
+    one, other = (
+        replace(p, params={}, flops=p.flops and int(float(p.flops))) for p in (first, second)
+    )
+    return fewer <= more and one == other
+
+
+def _differences(first: ProblemRecord | Metric, second: ProblemRecord | Metric) -> str:
+    return "; ".join(
+        f"{name} is {json.dumps(old):.200} in one and {json.dumps(new):.200} in the other"
+        for (name, old), new in zip(asdict(first).items(), asdict(second).values(), strict=True)
+        if old != new
+    )

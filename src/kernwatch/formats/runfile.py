@@ -20,9 +20,17 @@ from typing import IO, Any, Self
 
 from kernwatch import files
 from kernwatch.errors import InputError, JobError
-from kernwatch.formats import format1, sdpa_rename
-from kernwatch.formats.definitions import add_metrics, add_problem, describe, read_problem
-from kernwatch.formats.records import from_json, from_record, to_json, to_record
+from kernwatch.formats import format1
+from kernwatch.formats.records import (
+    add_metrics,
+    add_problem,
+    describe,
+    from_json,
+    from_record,
+    read_problem,
+    to_json,
+    to_record,
+)
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
@@ -236,7 +244,7 @@ class _RunReader:
             result = from_record(Measurement, record)
             # A resumed journal of format 1 goes on in the present format.
             if self._format == 1 and "crc" not in record:
-                result = _from_format1(result, data.run, sdpa_rename.KEY in record)
+                result = _from_format1(result, data.run, format1.NAMING_KEY in record)
             self._add_result(result)
         elif kind == "problem":
             add_problem(data.problems, read_problem(record))
@@ -281,7 +289,7 @@ def _cached_problem(line: bytes) -> ProblemRecord:
 def _from_format1(result: Measurement, run: Run, is_renamed: bool) -> Measurement:
     if result.code_hash and not result.code_hash_kind:
         result = replace(result, code_hash_kind=format1.code_hash_kind(result))
-    return result if is_renamed else sdpa_rename.renamed(result, run)
+    return result if is_renamed else format1.with_true_variant(result, run)
 
 
 def _without_copies(results: list[Measurement]) -> list[Measurement]:

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from kernwatch import paths
 from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError, unknown
-from kernwatch.formats.csv_writer import unguarded
-from kernwatch.formats.table import Cells, Columns, decode, mark_among_whole, read_tables
+from kernwatch.formats.table import Cells, Columns, decode, mark_among_whole, read_tables, unguarded
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import Param
 from kernwatch.model.selection import Selection

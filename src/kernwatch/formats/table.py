@@ -6,13 +6,15 @@ stands above the table.
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import compress, islice
+from typing import IO, Any
 
 from kernwatch.errors import InputError
 
@@ -314,3 +316,47 @@ def _aligned_tables(lines: list[str], start: int, is_header: IsHeader) -> list[T
         elif len(line) < _LONGEST_HEADER and is_header(columns := _header(line, _ALIGNED)):
             tables.append(Table(columns, number, _ALIGNED))
     return tables
+
+
+# Writing CSV that is safe to open in a spreadsheet.
+
+# Text that starts like a formula gets an apostrophe. So does text that would lose its own
+# apostrophe or its leading space on the way back.
+_GUARDED = re.compile(r"'*[=+\-@\s]")
+
+
+def write_csv(records: Sequence[Mapping[str, Any]], file: IO[str]) -> None:
+    """The columns are the keys of all records, in order of first appearance."""
+    if columns := list(dict.fromkeys(key for record in records for key in record)):
+        write_rows(columns, records, file)
+
+
+def write_rows(columns: Sequence[str], records: Iterable[Mapping[str, Any]], file: IO[str]) -> None:
+    writer = csv.writer(_UnixLines(file))
+    writer.writerow(columns)
+    writer.writerows([_cell(record.get(column)) for column in columns] for record in records)
+
+
+def guarded(text: str) -> str:
+    return f"'{text}" if _GUARDED.match(text) else text
+
+
+def unguarded(cell: str) -> str:
+    """The text that a cell was written for."""
+    return cell[1:] if cell.startswith("'") and _GUARDED.match(cell) else cell
+
+
+class _UnixLines:
+    """Some Pythons quote a carriage return only if the writer's own line end has one."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+
+    def write(self, line: str) -> int:
+        return self._file.write(line.removesuffix("\r\n") + "\n")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return guarded(value) if isinstance(value, str) else value

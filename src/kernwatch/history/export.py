@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from kernwatch.errors import InputError
-from kernwatch.formats import format1, sdpa_rename
+from kernwatch.formats import format1
 from kernwatch.formats.export_writer import SCHEMA
 from kernwatch.formats.published import UploadState, progress_of
 from kernwatch.formats.runfile import packed_name, read_run_file
@@ -32,7 +32,7 @@ def export_tables(store: Store, runs: pd.DataFrame, selection: Selection) -> Ite
         rows = load_results(store, some, selection, detail=True)
         rows = some[_OF_THE_RUN].merge(rows, on="run_key")
         if not rows.empty:
-            rows = _with_definitions(store, rows).assign(**{sdpa_rename.KEY: sdpa_rename.NAMING})
+            rows = _with_definitions(store, rows).assign(**{format1.NAMING_KEY: format1.NAMING})
             yield pa.table([_column(rows[field.name], field) for field in SCHEMA], schema=SCHEMA)
 
 

@@ -16,8 +16,8 @@ from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.selection import Selection
 from kernwatch.ops import op_names, parse_problem
 from kernwatch.store import queries
-from kernwatch.store.comparisons import read_stored_names
 from kernwatch.store.database import Connection, Store
+from kernwatch.store.queries import read_stored_names
 
 
 def load_results(

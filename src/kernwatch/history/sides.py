@@ -14,8 +14,8 @@ from kernwatch.analysis.gate import UnfinishedJob
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
 from kernwatch.history.baselines import Match, last_nights
 from kernwatch.history.lines import load_cells
-from kernwatch.store.comparisons import read_job_parts, read_last_runs
 from kernwatch.store.database import Connection
+from kernwatch.store.queries import read_job_parts, read_last_runs
 
 # More than the few that count, since a short time budget leaves a kernel out of some nights.
 _RECENT_NIGHTS_READ = 14

@@ -16,19 +16,24 @@ from kernwatch.files import sync
 from kernwatch.model.metric import count_of
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, logbook_alerts
-from kernwatch.store.connecting import DamagedError, connect, explained
+from kernwatch.store.connecting import (
+    DamagedError,
+    connect,
+    copy_database,
+    dated_name,
+    explaining_errors,
+)
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.files import copy_database, dated_name
 from kernwatch.store.journal import (
-    JournalSurvey,
+    JournalScan,
     StoredPart,
-    other_times,
-    part_named_by,
-    present_name,
+    current_name,
+    mismatched_runs,
+    part_id_of,
     read_stored_parts,
     read_totals,
     run_files,
-    survey,
+    scan,
 )
 
 _REBUILD = "Run `kernwatch rebuild`."
@@ -102,9 +107,9 @@ def check_store(store: Store) -> Checked:
     if not store.exists:
         findings.append(_error("readable", str(store.path), "It is missing or empty."))
         parts = None
-    found = survey(paths)
+    found = scan(paths)
     findings += _of_run_files(found, parts, arrived)
-    for run, path in other_times(found, parts or [], totals).items():
+    for run, path in mismatched_runs(found, parts or [], totals).items():
         fix = f"If the file is wrong, move it away. Either way, {_REBUILD.lower()}"
         findings.append(_error("run_files", run, f"Its times differ from those in {path}.", fix))
     runs, results = {part.run for part in parts or ()}, sum(part.results for part in parts or ())
@@ -167,14 +172,14 @@ def _of_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
 
 
 def _of_run_files(
-    found: JournalSurvey, parts: list[StoredPart] | None, arrived: set[str]
+    found: JournalScan, parts: list[StoredPart] | None, arrived: set[str]
 ) -> Iterator[StoreProblem]:
     """`parts` is None where the store cannot tell. `arrived` were stored at some time."""
     stored = {part.part: part for part in parts or ()}
     for path, why in found.unreadable.items():
-        fix = _SALVAGE if part_named_by(path) in stored else "Mend it, or move it away."
+        fix = _SALVAGE if part_id_of(path) in stored else "Mend it, or move it away."
         yield _error("run_files", str(path), why.partition(" Nothing of the file")[0], fix)
-    unreadable = set(map(part_named_by, found.unreadable))
+    unreadable = set(map(part_id_of, found.unreadable))
     for part in stored.values():
         if part.results and not found.covers(part) and part.part not in unreadable:
             problem = "Its run file is missing."
@@ -220,7 +225,7 @@ def back_up(store: Store, destination: Path, *, as_folder: bool = False) -> Back
     """
     if not store.exists:
         raise InputError(f"There is no store at {store.path}. Give --db the store to back up.")
-    with store.as_it_is():
+    with store.read_unmigrated():
         pass  # Refuses a newer store before anything is made.
     if as_folder or destination.is_dir():
         destination = dated_name(destination / store.path.name, "backup")
@@ -258,7 +263,7 @@ def _copy(store: Store, copy: Store) -> tuple[list[StoredPart], int]:
     """Writers wait only for the file and the logbook. Run files only grow, so they can follow."""
     failure = None
     copy.journal_folder.mkdir()
-    with store.as_it_is() as connection:
+    with store.read_unmigrated() as connection:
         parts, files = read_stored_parts(connection), run_files(store.journal_folder)
         try:
             if store.logbook_folder.is_dir():
@@ -271,10 +276,13 @@ def _copy(store: Store, copy: Store) -> tuple[list[StoredPart], int]:
         raise failure
     for path in files:
         try:
-            _copy_file(present_name(path), copy.journal_folder / path.name)
+            _copy_file(current_name(path), copy.journal_folder / path.name)
         except FileNotFoundError:  # Renamed just now.
-            _copy_file(present_name(path), copy.journal_folder / path.name)
-    with explained(store.path, "back up"), closing(connect(copy.path, read_only=False)) as copied:
+            _copy_file(current_name(path), copy.journal_folder / path.name)
+    with (
+        explaining_errors(store.path, "back up"),
+        closing(connect(copy.path, read_only=False)) as copied,
+    ):
         copied.execute("CHECKPOINT")
         read_every_value(copied)
         if read_stored_parts(copied) != parts:

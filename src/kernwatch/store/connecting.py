@@ -14,12 +14,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 
 import duckdb
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.files import no_locks
+from kernwatch.files import no_locks, replacing
 
 Connection = duckdb.DuckDBPyConnection
 
@@ -154,17 +156,17 @@ class DamagedError(JobError):
 
 
 def connect(path: Path, *, read_only: bool) -> Connection:
-    return _patiently(path, lambda: open_database(path, read_only=read_only))
+    return _wait_for_file(path, lambda: open_database(path, read_only=read_only))
 
 
 @contextmanager
 def attached(path: Path) -> Iterator[Connection]:
     """For reading, also beside other threads."""
     with ExitStack() as held:
-        yield _patiently(path, lambda: held.enter_context(reader(path)))
+        yield _wait_for_file(path, lambda: held.enter_context(reader(path)))
 
 
-def _patiently(path: Path, open_file: Callable[[], Connection]) -> Connection:
+def _wait_for_file(path: Path, open_file: Callable[[], Connection]) -> Connection:
     deadline = time.monotonic() + OUTSIDER_SECONDS
     while True:
         try:
@@ -192,7 +194,7 @@ def _patiently(path: Path, open_file: Callable[[], Connection]) -> Connection:
 
 
 @contextmanager
-def explained(path: Path, action: str) -> Iterator[None]:
+def explaining_errors(path: Path, action: str) -> Iterator[None]:
     try:
         yield
     except _NOT_THE_FILE:
@@ -229,3 +231,48 @@ def not_a_store(path: Path, *, damaged: bool) -> InputError | DamagedError:
 
 def newer_store(path: Path, why: str) -> InputError:
     return InputError(f"{path} {why}. Upgrade kernwatch; the file was not touched.")
+
+
+# Copying, removing and replacing a database's files.
+
+
+def wal_of(database: Path) -> Path:
+    """DuckDB's write-ahead log. After a crash it holds transactions that the file lacks."""
+    return Path(f"{database}.wal")
+
+
+def copy_database(source: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.copyfile(wal_of(source), wal_of(target))
+    copy_file(source, target)
+
+
+def remove_database(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    wal_of(path).unlink(missing_ok=True)
+
+
+def dated_name(store: Path, label: str) -> Path:
+    """A free name beside `store`, such as kernwatch.LABEL-20250314T020000.duckdb."""
+    stem = f"{store.name.removesuffix('.duckdb')}.{label}-{datetime.now(UTC):%Y%m%dT%H%M%S}"
+    names = (store.with_name(f"{stem}{f'-{n}' * (n > 1)}.duckdb") for n in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def keep(path: Path, label: str) -> Path:
+    """A second, dated name for a store that is about to be replaced, so it never lacks its own."""
+    kept = dated_name(path, label)
+    with suppress(FileNotFoundError):
+        shutil.copyfile(wal_of(path), wal_of(kept))
+    try:
+        os.link(path, kept)
+    except OSError:  # Not every file system has links.
+        with replacing(kept) as unfinished:
+            copy_file(path, unfinished)
+    return kept
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a damaged file, under a name that nothing reads."""
+    names = (Path(f"{path}{f'.{n}' * (n > 1)}.damaged") for n in count(1))
+    path.rename(next(name for name in names if not name.exists()))

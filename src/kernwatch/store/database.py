@@ -2,8 +2,16 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,26 +19,28 @@ from tempfile import TemporaryDirectory
 import duckdb
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.files import put_in_place
+from kernwatch.files import is_writable, lock, open_to_lock, put_in_place
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, upgrade
 from kernwatch.store.connecting import (
     attach,
     attached,
     connect,
-    explained,
+    copy_database,
+    explaining_errors,
     is_duckdb_file,
+    keep,
     newer_store,
     not_a_store,
+    remove_database,
     upgrading,
+    wal_of,
 )
-from kernwatch.store.files import copy_database, keep, remove_database, wal_of
-from kernwatch.store.lock import fair_lock, has_lock_files, make_lock_files
 
 Connection = duckdb.DuckDBPyConnection
 
 LOCK_SECONDS = 120.0
-_first_look = threading.Lock()
+_first_open = threading.Lock()
 
 
 class Store:
@@ -73,7 +83,7 @@ class Store:
         return tuple(number for file in (self.path, wal_of(self.path)) for number in _stamp(file))
 
     def require_duckdb_file(self) -> None:
-        with explained(self.path, "read"):
+        with explaining_errors(self.path, "read"):
             is_foreign = self.exists and not is_duckdb_file(self.path)
         if is_foreign:
             raise not_a_store(self.path, damaged=self.journal_folder.is_dir())
@@ -100,12 +110,12 @@ class Store:
             with closing(duckdb.connect()) as empty:
                 yield upgrade.initialise(empty)
             return
-        with self.as_it_is() as connection:
+        with self.read_unmigrated() as connection:
             if self._is_current(connection):
                 yield connection
                 return
         self.try_upgrade()
-        with self.as_it_is() as connection:
+        with self.read_unmigrated() as connection:
             if self._is_current(connection):
                 yield connection
                 return
@@ -114,16 +124,16 @@ class Store:
                 yield copy
 
     @contextmanager
-    def as_it_is(self) -> Iterator[Connection]:
+    def read_unmigrated(self) -> Iterator[Connection]:
         """Reading with no upgrade. Nobody writes to the file or its logbook meanwhile."""
-        with explained(self.path, "read"):
-            with _first_look:
+        with explaining_errors(self.path, "read"):
+            with _first_open:
                 # A file that is refused must not even gain lock files.
                 if not has_lock_files(self.path):
                     with attached(self.path) as connection:
                         self._require_format(connection)
                     make_lock_files(self.path)
-            with self._turn(write=False), attached(self.path) as connection:
+            with self._lock(write=False), attached(self.path) as connection:
                 self._require_format(connection)
                 yield connection
 
@@ -131,29 +141,29 @@ class Store:
     def write(self) -> Iterator[Connection]:
         """One transaction: all of it is stored, or none."""
         self.upgrade()  # It also refuses a file that is not ours, before any writer opens it.
-        with explained(self.path, "write"):
+        with explaining_errors(self.path, "write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._turn(write=True):
+            with self._lock(write=True):
                 if not self.exists:
                     self._create()
                 with closing(connect(self.path, read_only=False)) as connection:
                     self._require_format(connection)
                     connection.begin()
                     yield connection
-                    with logbook.following(connection, self.logbook_folder):
+                    with logbook.mirroring(connection, self.logbook_folder):
                         connection.commit()
 
     @contextmanager
-    def alone(self) -> Iterator["Store"]:
+    def exclusive(self) -> Iterator["Store"]:
         """Keeps every other kernwatch process out. Use only the store that it gives meanwhile."""
-        with explained(self.path, "write"), self._turn(write=True):
-            yield _Held(self.path)
+        with explaining_errors(self.path, "write"), self._lock(write=True):
+            yield _LockedStore(self.path)
 
     def upgrade(self) -> Path | None:
         """Brings an older store to the present format, and gives the backup that it made first."""
         if not self._is_outdated():
             return None
-        with self.alone() as held:
+        with self.exclusive() as held:
             return self._migrate() if held._is_outdated() else None
 
     def try_upgrade(self) -> Path | None:
@@ -168,7 +178,7 @@ class Store:
     def _is_outdated(self) -> bool:
         if not self.exists or self._found_current == self.revision:
             return False
-        with self.as_it_is() as connection:
+        with self.read_unmigrated() as connection:
             return not self._is_current(connection)
 
     def _is_current(self, connection: Connection) -> bool:
@@ -188,7 +198,7 @@ class Store:
             unfinished.chmod(self.path.stat().st_mode)
             with (
                 closing(connect(unfinished, read_only=True)) as connection,
-                logbook.following(connection, self.logbook_folder),
+                logbook.mirroring(connection, self.logbook_folder),
             ):
                 pass
             backup = keep(self.path, "before-upgrade")
@@ -212,7 +222,7 @@ class Store:
         finally:
             remove_database(path)
 
-    def _turn(self, *, write: bool) -> AbstractContextManager[None]:
+    def _lock(self, *, write: bool) -> AbstractContextManager[None]:
         return fair_lock(self.path, write=write, seconds=LOCK_SECONDS)
 
     def _require_format(self, connection: Connection) -> None:
@@ -224,14 +234,14 @@ class Store:
             raise newer_store(self.path, f"has format {version[:20]}, and {reads}")
 
 
-class _Held(Store):
+class _LockedStore(Store):
     """A store whose lock the caller holds. Reading it changes nothing."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, may_be_damaged=True)
         self._may_upgrade = False
 
-    def _turn(self, *, write: bool) -> AbstractContextManager[None]:
+    def _lock(self, *, write: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
 
@@ -259,3 +269,53 @@ def _stamp(file: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+@contextmanager
+def fair_lock(store: Path, *, write: bool, seconds: float) -> Iterator[None]:
+    """Between the processes and threads that use one store.
+
+    DuckDB lets in many readers or one writer, and refuses the rest at once; a writer that only
+    retried could starve behind steady readers. Here everyone passes a gate first. A writer keeps
+    the gate shut while the readers inside leave.
+    """
+    deadline = time.monotonic() + seconds
+    with ExitStack() as held:
+        with _locked(store, "gate", write, deadline):
+            held.enter_context(_locked(store, "lock", write, deadline))
+        yield
+
+
+def has_lock_files(store: Path) -> bool:
+    return Path(f"{store}.lock").exists()
+
+
+def make_lock_files(store: Path) -> None:
+    """Where the folder allows it."""
+    with suppress(OSError):
+        Path(f"{store}.lock").touch()
+
+
+@contextmanager
+def _locked(store: Path, suffix: str, write: bool, deadline: float) -> Iterator[None]:
+    path = Path(f"{store}.{suffix}")
+    try:
+        descriptor = open_to_lock(path, os.O_CREAT)
+    except OSError:
+        if write:
+            raise
+        yield  # A read-only folder without lock files, where no writer has been.
+        return
+    try:
+        # Readers pass the gate one by one, but for those to whom NFS would refuse that lock.
+        shared = not write and (suffix == "lock" or not is_writable(descriptor))
+        while not lock(descriptor, path, shared=shared):
+            if time.monotonic() > deadline:
+                raise JobError(
+                    f"Another kernwatch process has kept {store} busy for too long. Try again "
+                    "when it is done."
+                )
+            time.sleep(0.003)
+        yield
+    finally:
+        os.close(descriptor)

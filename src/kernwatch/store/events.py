@@ -13,11 +13,10 @@ from kernwatch.files import sync
 from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.model.run import iso, now
 from kernwatch.store import logbook
-from kernwatch.store.database import Connection, Store
-from kernwatch.store.lock import fair_lock
+from kernwatch.store.database import Connection, Store, fair_lock
 from kernwatch.store.logbook import Fact, Hiding, Notification, add_events, event_of
 
-_TURN_SECONDS = 300.0
+_SENDING_LOCK_SECONDS = 300.0
 _OPEN, _SENT = ".open", ".sent"
 
 
@@ -74,9 +73,9 @@ def set_hidden(store: Store, run: str, *, hidden: bool, reason: str = "") -> Non
         add_events(connection, [event_of(Hiding(run, time, hidden, reason))])
 
 
-def senders_turn(store: Store) -> AbstractContextManager[None]:
+def lock_sending(store: Store) -> AbstractContextManager[None]:
     """Not the store's own lock: a slow webhook must hold up no reader and no collector."""
-    return fair_lock(Path(f"{store.path}.notify"), write=True, seconds=_TURN_SECONDS)
+    return fair_lock(Path(f"{store.path}.notify"), write=True, seconds=_SENDING_LOCK_SECONDS)
 
 
 @contextmanager

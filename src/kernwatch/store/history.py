@@ -10,9 +10,8 @@ import pandas as pd
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import STATES, GridCells
 from kernwatch.store.database import Connection
-from kernwatch.store.queries import PROVEN_HASH, runs_in
+from kernwatch.store.queries import PROVEN_HASH, USABLE, runs_in
 
-USABLE = "status = 'ok' AND suspect IS NULL AND time_us > 0 AND isfinite(time_us)"
 _STATE = f"""CASE WHEN {USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
              WHEN suspect IS NULL THEN 'invalid' ELSE 'suspect' END"""
 _STATE_INDEX = " ".join(f"WHEN '{state}' THEN {index}" for index, state in enumerate(STATES))

@@ -15,18 +15,16 @@ import pyarrow as pa
 
 from kernwatch.errors import InputError
 from kernwatch.formats import format1
-from kernwatch.formats.definitions import add_metrics, add_problem, describe
+from kernwatch.formats.records import add_metrics, add_problem, describe
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
 from kernwatch.store import commits
 from kernwatch.store.commits import timestamp
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.queries import read_metrics, read_problem_records
+from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 # Parts that start further apart are taken for different nights.
 ONE_NIGHT = timedelta(hours=20)
-# A group that starts so names the run that its parts make up, however many they become.
-INTO = "run:"
 _JSON_FIELDS = ("toolchain", "codegen")
 _METRICS = pa.map_(pa.string(), pa.float64())
 _Row = dict[str, Any]
@@ -65,13 +63,13 @@ def ingest(store: Store, runs: Iterable[RunData]) -> list[Ingested]:
 
 
 def add_runs(connection: Connection, runs: Iterable[RunData]) -> list[Ingested]:
-    arrivals = _Arrivals(connection)
+    arrivals = _Batch(connection)
     outcomes = [arrivals.add(data) for data in runs]
     arrivals.write()
     return outcomes
 
 
-class _Arrivals:
+class _Batch:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         query = "SELECT run_key, run, run_group, shards FROM runs"

@@ -15,7 +15,8 @@ from kernwatch.model.run import Measurement, RunData, iso
 from kernwatch.store.commits import timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.events import read_hidden_names
-from kernwatch.store.ingest import INTO, ONE_NIGHT
+from kernwatch.store.ingest import ONE_NIGHT
+from kernwatch.store.queries import INTO
 
 _UNDATED = "import"
 # A spreadsheet keeps some ten digits; a new measurement differs far sooner.

@@ -71,7 +71,7 @@ def recover(store: Store) -> list[str]:
     return messages
 
 
-class Held(NamedTuple):
+class FilePart(NamedTuple):
     results: int
     complete: bool
     path: Path
@@ -87,9 +87,9 @@ class StoredPart(NamedTuple):
 
 
 @dataclass
-class JournalSurvey:
+class JournalScan:
     # By a part's id, the file that has the most of it.
-    parts: dict[str, Held] = field(default_factory=dict)
+    parts: dict[str, FilePart] = field(default_factory=dict)
     unreadable: dict[Path, str] = field(default_factory=dict)
 
     def covers(self, stored: StoredPart) -> bool:
@@ -97,17 +97,17 @@ class JournalSurvey:
         return held is not None and held[:2] >= (stored.results, stored.complete)
 
 
-def survey(paths: list[Path]) -> JournalSurvey:
+def scan(paths: list[Path]) -> JournalScan:
     """Reads every line. A file that a collector has renamed meanwhile is followed."""
-    found = JournalSurvey()
+    found = JournalScan()
     for listed in paths:
-        path = present_name(listed)
+        path = current_name(listed)
         try:
             if path.suffix == ".open" and not path.stat().st_size:
                 continue
             for data in read_run_file(path):
                 total = sum(result.time_us or 0 for result in data.measurements)
-                held = Held(len(data.measurements), data.complete, path, total)
+                held = FilePart(len(data.measurements), data.complete, path, total)
                 found.parts[data.run.id] = max(held, found.parts.get(data.run.id, held))
         except (InputError, OSError) as error:
             found.unreadable[path] = str(error)
@@ -117,16 +117,16 @@ def survey(paths: list[Path]) -> JournalSurvey:
 def run_files(folder: Path) -> list[Path]:
     """Listed twice, since one listing can miss a file that a collector renames just then."""
     paths = {*folder.glob("[!.]*"), *folder.glob("[!.]*")}
-    return sorted({present_name(path) for path in paths if path.name.endswith(_ENDINGS)})
+    return sorted({current_name(path) for path in paths if path.name.endswith(_ENDINGS)})
 
 
-def present_name(path: Path) -> Path:
+def current_name(path: Path) -> Path:
     """A collector renames its file as it ends, and back as it resumes."""
     other = path.with_suffix({".open": ".jsonl", ".jsonl": ".open"}.get(path.suffix, path.suffix))
     return other if not path.exists() and other.exists() else path
 
 
-def part_named_by(path: Path) -> str:
+def part_id_of(path: Path) -> str:
     return path.name.removesuffix(".gz").removesuffix(".jsonl").removesuffix(".open")
 
 
@@ -143,11 +143,11 @@ def read_totals(connection: Connection) -> dict[str, tuple[int, float]]:
     return {row[0]: row[1:] for row in connection.execute(query).fetchall()}
 
 
-def other_times(
-    found: JournalSurvey, parts: list[StoredPart], totals: dict[str, tuple[int, float]]
+def mismatched_runs(
+    found: JournalScan, parts: list[StoredPart], totals: dict[str, tuple[int, float]]
 ) -> dict[str, Path]:
     """The runs whose files have other times than the store. A changed digit shows in the sum."""
-    files: dict[str, list[Held]] = defaultdict(list)
+    files: dict[str, list[FilePart]] = defaultdict(list)
     for part in (part for part in parts if part.part in found.parts):
         files[part.run].append(found.parts[part.part])
     return {

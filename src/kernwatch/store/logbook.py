@@ -128,7 +128,7 @@ def add_events(connection: Connection, events: Iterable[Event]) -> list[Event]:
 
 
 @contextmanager
-def following(connection: Connection, folder: Path) -> Iterator[None]:
+def mirroring(connection: Connection, folder: Path) -> Iterator[None]:
     """Around a commit. What needs room on the disk is written before it, and only renamed after."""
     staged: dict[Path, Path] = {}
 

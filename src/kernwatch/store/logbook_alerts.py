@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection as Connection
 
-from kernwatch.formats import sdpa_rename
+from kernwatch.formats import format1
 from kernwatch.model.kernel import DEFAULT_VARIANT
 
-# What `sdpa_rename` applies to.
+# What `format1.true_variant` applies to.
 NVIDIA_RUNS = "FROM runs WHERE kind = 'measured' AND starts_with(target, 'sm_')"
 TORCH_DEFAULT = f"backend = 'torch' AND variant = '{DEFAULT_VARIANT}'"
 
@@ -25,7 +25,7 @@ _HASHES = """
         FROM alerts GROUP BY line
     ) USING (line)"""
 _ROWS = f"""
-    SELECT rowid AS place, alert_cover AS cover, {sdpa_rename.NAMING} AS {sdpa_rename.KEY}
+    SELECT rowid AS place, alert_cover AS cover, {format1.NAMING} AS {format1.NAMING_KEY}
         FROM alert_cover WHERE line = $1
     UNION ALL BY NAME SELECT rowid AS place, alerts AS found FROM alerts WHERE line = $1
     UNION ALL BY NAME SELECT rowid AS place, alert_kernels AS kernel FROM alert_kernels
@@ -67,7 +67,7 @@ def restore(connection: Connection, folder: Path) -> None:
                    WHERE found.id IS NOT NULL AND found.id NOT IN (SELECT id FROM alerts)
                    ORDER BY place"""
             )
-            if sdpa_rename.KEY not in table.column_names:
+            if format1.NAMING_KEY not in table.column_names:
                 rename_pinned(connection, "SELECT found.id FROM kept")
         if len(tables) == 1:
             connection.execute(
@@ -85,7 +85,7 @@ def rename_pinned(connection: Connection, ids: str) -> None:
         f"""UPDATE alert_kernels SET variant = name
             FROM (SELECT unnest(?::TEXT[]) AS pinned, unnest(?::TEXT[]) AS name)
             WHERE problem = pinned AND {old}""",
-        [problems, [*map(sdpa_rename.true_variant, problems)]],
+        [problems, [*map(format1.true_variant, problems)]],
     )
 
 

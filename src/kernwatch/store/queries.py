@@ -5,7 +5,7 @@ kept in a file beside the store, whose loss costs at most a night for each.
 """
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +21,10 @@ from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Revision, now
 from kernwatch.store.database import Connection, Store
 
+# A run's group that starts with this names the run that its parts join, however many they become.
+INTO = "run:"
+# SQL for a result whose time counts.
+USABLE = "status = 'ok' AND suspect IS NULL AND time_us > 0 AND isfinite(time_us)"
 # SQL for a result's `code_hash`, or NULL where that proves nothing of its code.
 PROVEN_HASH = "CASE WHEN code_hash_kind IS NOT NULL THEN code_hash END"
 _DETAIL = (
@@ -259,3 +263,51 @@ def _line(revision: Revision, device: str) -> list[object]:
 
 def _file(store: Store) -> Path:
     return Path(f"{store.path}.attempts")
+
+
+# What comparisons and filters read, besides the results themselves.
+
+_NAMES = {
+    "op": "op FROM problems",
+    "backend": "backend FROM kernels",
+    "variant": "variant FROM kernels",
+    "problem": "problem FROM kernels",
+    "tag": "unnest(tags) FROM results",
+}
+
+
+def read_stored_names(connection: Connection, kind: str) -> set[str]:
+    """Every op, backend, variant, problem or tag that the store has."""
+    return {name for (name,) in connection.execute(f"SELECT DISTINCT {_NAMES[kind]}").fetchall()}
+
+
+def read_job_parts(connection: Connection, run_keys: Iterable[int]) -> pd.DataFrame:
+    """Files that were imported into one run are its shards, in their order of arrival."""
+    return connection.execute(
+        f"""SELECT run_key, run, coalesce(run_group, run) AS job, shards, planned, results,
+                coalesce(starts_with(run_group, '{INTO}'), false) AS joined,
+                complete AND (joined OR results >= planned) AS finished,
+                CASE WHEN coalesce(starts_with(run_group, '{INTO}'), true)
+                          AND count(*) OVER (PARTITION BY run_key) = shards
+                     THEN row_number() OVER (PARTITION BY run_key ORDER BY parts.rowid)
+                     ELSE shard END AS shard
+            FROM parts JOIN runs USING (run_key) WHERE {runs_in(run_keys)}"""
+    ).df()
+
+
+def read_last_runs(
+    connection: Connection, run_keys: Sequence[int], absent: Sequence[int], untimed: Sequence[int]
+) -> dict[int, int]:
+    """For each kernel, the last of the runs with a usable time; if `absent`, or with a failure."""
+    if not (run_keys and (absent or untimed)):
+        return {}
+    query = f"""SELECT kernel_key, arg_max(run_key, place) FROM results
+                JOIN (SELECT unnest($runs) AS run_key, generate_subscripts($runs, 1) AS place)
+                    USING (run_key)
+                WHERE {runs_in(run_keys)}
+                    AND kernel_key IN (SELECT unnest($absent || $untimed))
+                    AND ({USABLE} OR status NOT IN ('ok', 'invalid')
+                                     AND kernel_key IN (SELECT unnest($absent::INTEGER[])))
+                GROUP BY kernel_key"""
+    values = {"runs": run_keys, "absent": absent, "untimed": untimed}
+    return dict(connection.execute(query, values).fetchall())

@@ -23,30 +23,29 @@ from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData,
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.commits import read_parents
-from kernwatch.store.connecting import DamagedError, connect
+from kernwatch.store.connecting import DamagedError, connect, keep, set_aside, wal_of
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.files import keep, set_aside, wal_of
-from kernwatch.store.ingest import INTO, add_runs, ingest
+from kernwatch.store.ingest import add_runs, ingest
 from kernwatch.store.joining import Joiner
 from kernwatch.store.journal import (
-    JournalSurvey,
+    JournalScan,
     StoredPart,
-    other_times,
-    part_named_by,
-    present_name,
+    current_name,
+    mismatched_runs,
+    part_id_of,
     read_stored_parts,
     read_totals,
     run_files,
-    survey,
+    scan,
 )
-from kernwatch.store.queries import read_metrics, read_problem_records
+from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 _Row = dict[str, Any]
 _RESULT_FIELDS = [item.name for item in fields(Measurement)]
 _MOST_ANCESTORS = 2000
 
 
-def salvage(connection: Connection, folder: Path, found: JournalSurvey) -> Iterator[str]:
+def salvage(connection: Connection, folder: Path, found: JournalScan) -> Iterator[str]:
     """Gives the name of each run as its files are written. Damaged ones are set aside."""
     runs: dict[str, list[StoredPart]] = {}
     for stored in read_stored_parts(connection):
@@ -55,32 +54,32 @@ def salvage(connection: Connection, folder: Path, found: JournalSurvey) -> Itera
         sound = {part.part: found.parts[part.part].path for part in parts if found.covers(part)}
         if len(sound) == len(parts):
             continue
-        at_hand = [d for name in sound for d in read_run_file(sound[name]) if d.run.id == name]
-        for data in other_parts(connection, run, at_hand):
+        available = [d for name in sound for d in read_run_file(sound[name]) if d.run.id == name]
+        for data in other_parts(connection, run, available):
             name = data.run.id
             short = [found.parts[name].path] if name in found.parts else []
             for path in (*short, *found.unreadable):
-                if part_named_by(path) in (name, digest(name)):
+                if part_id_of(path) in (name, digest(name)):
                     set_aside(path)
             write_packed(folder / packed_name(name), data)
         yield run
 
 
-def other_parts(connection: Connection, name: str, at_hand: list[RunData]) -> Iterator[RunData]:
+def other_parts(connection: Connection, name: str, available: list[RunData]) -> Iterator[RunData]:
     """A run's parts besides those at hand. Rows do not name their part, so they are dealt out."""
     query = """SELECT runs.*, commits.date AS commit_date, order_source
                FROM runs JOIN commits USING (project, commit) WHERE run = ?"""
     for run in _rows(connection, query, name, ("selection", "attributes"))[:1]:
         key = run["run_key"]
         parts = _rows(connection, "FROM parts WHERE run_key = ? ORDER BY rowid", key)
-        held = {_kernel(result) for data in at_hand for result in data.measurements}
-        times = {(point.card, point.time) for data in at_hand for point in data.checkpoints}
+        held = {_kernel(result) for data in available for result in data.measurements}
+        times = {(point.card, point.time) for data in available for point in data.checkpoints}
         results = (one for kernel, one in _results(connection, key).items() if kernel not in held)
         points = (one for one in _checkpoints(connection, key) if (one.card, one.time) not in times)
         revision, peaks = _revision(connection, run), _peaks(connection, key)
         # An import adds parts to a run under such ids, and each counts as a shard.
         added = {part["part"] for part in parts if part["part"].startswith(f"{name}.")}
-        for part in (p for p in parts if all(data.run.id != p["part"] for data in at_hand)):
+        for part in (p for p in parts if all(data.run.id != p["part"] for data in available)):
             joins = part["part"] in added
             own = list(islice(results, part["results"]))
             used = {metric for result in own for metric in result.metrics}
@@ -171,7 +170,7 @@ class Rebuilt:
     # The runs whose files had to be written from the old store.
     salvaged: list[str] = field(default_factory=list)
     # The run files whose times were taken over the old store's.
-    overruling: list[Path] = field(default_factory=list)
+    mismatched: list[Path] = field(default_factory=list)
     # Whether neither the old store nor a logbook could tell of notes and hidden runs.
     without_decisions: bool = False
     # A sentence on each thing that could not be brought back.
@@ -190,12 +189,12 @@ def rebuild_store(store: Store) -> Rebuilt:
     with suppress(DamagedError):
         store.require_duckdb_file()
         if store.exists:
-            with store.as_it_is():
+            with store.read_unmigrated():
                 pass  # Refuses a newer store, or another program's file.
     require_writable(store.path)
     done = Rebuilt()
     folder = store.path.with_name(f".{store.path.name}.rebuilding")
-    with store.alone() as old:
+    with store.exclusive() as old:
         readable = old.exists and _save_what_it_has(old, done)
         done.without_decisions = not (readable or old.logbook_folder.is_dir())
         shutil.rmtree(folder, ignore_errors=True)
@@ -205,7 +204,7 @@ def rebuild_store(store: Store) -> Rebuilt:
             _restore_logbook(old, new, done, readable)
             with (
                 closing(connect(new.path, read_only=False)) as connection,
-                logbook.following(connection, old.logbook_folder),
+                logbook.mirroring(connection, old.logbook_folder),
             ):
                 # Closing a file would hide a failure to fold its log in.
                 connection.execute("CHECKPOINT")
@@ -227,14 +226,14 @@ def _save_what_it_has(old: Store, done: Rebuilt) -> bool:
     readable = False
     with suppress(DamagedError, duckdb.Error):
         old.require_duckdb_file()
-        with old.read() as connection, logbook.following(connection, old.logbook_folder):
+        with old.read() as connection, logbook.mirroring(connection, old.logbook_folder):
             readable = True
     with suppress(DamagedError, duckdb.Error):
         old.require_duckdb_file()
         with old.read() as connection:
-            found = survey(run_files(old.journal_folder))
+            found = scan(run_files(old.journal_folder))
             stored = read_stored_parts(connection), read_totals(connection)
-            done.overruling += other_times(found, *stored).values()
+            done.mismatched += mismatched_runs(found, *stored).values()
             for run in salvage(connection, old.journal_folder, found):
                 done.salvaged.append(run)
     return readable
@@ -245,10 +244,10 @@ def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
     arrived = logbook.read_arrivals(old.logbook_folder).rows
     places = {name: place for place, part in enumerate(arrived) for name in (part, digest(part))}
     paths = run_files(old.journal_folder)
-    known = [path for path in paths if part_named_by(path) in places]
-    known.sort(key=lambda path: places[part_named_by(path)])
+    known = [path for path in paths if part_id_of(path) in places]
+    known.sort(key=lambda path: places[part_id_of(path)])
     # The next command stores an open file, if its collector is dead.
-    others = [p for p in paths if part_named_by(p) not in places and p.suffix != ".open"]
+    others = [p for p in paths if part_id_of(p) not in places and p.suffix != ".open"]
     for batch in _batches(known, done):
         ingest(new, batch)
     for batch in _batches(others, done):
@@ -258,7 +257,7 @@ def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
     with new.read() as connection:
         parts = read_stored_parts(connection)
     done.runs, done.results = len({p.run for p in parts}), sum(p.results for p in parts)
-    seen = {part.part for part in parts} | set(map(part_named_by, paths))
+    seen = {part.part for part in parts} | set(map(part_id_of, paths))
     done.losses += [
         f"The run file of {part} is missing. Copy it from a backup into {old.journal_folder}."
         for part in arrived
@@ -277,7 +276,7 @@ def _batches(paths: list[Path], done: Rebuilt) -> Iterator[list[RunData]]:
     batch: list[RunData] = []
     for path in paths:
         try:
-            batch += read_run_file(present_name(path))
+            batch += read_run_file(current_name(path))
         except InputError as error:
             done.losses.append(str(error))
         if sum(len(data.measurements) for data in batch) >= _BATCH_RESULTS:

@@ -7,7 +7,7 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from kernwatch.formats import format1, sdpa_rename
+from kernwatch.formats import format1
 from kernwatch.formats.records import from_record
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.store import logbook, logbook_alerts
@@ -55,7 +55,7 @@ def migrate(connection: Connection) -> None:
         columns = ", ".join(_shared_columns(connection, table))
         connection.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM old.{table}")
     _copy_problems(connection)
-    is_renamed = connection.execute("FROM old.meta WHERE key = ?", [sdpa_rename.KEY]).fetchall()
+    is_renamed = connection.execute("FROM old.meta WHERE key = ?", [format1.NAMING_KEY]).fetchall()
     _copy_results(connection, {} if is_renamed else _pinned_kernels(connection))
     if not is_renamed:
         logbook_alerts.rename_pinned(connection, "SELECT id FROM alerts")
@@ -96,7 +96,7 @@ def _pinned_kernels(connection: Connection) -> dict[int, int]:
     kernels = {row[1:]: row[0] for row in connection.execute("FROM kernels").fetchall()}
     keys, highest = {}, max(kernels.values(), default=0)
     for old_key, problem in rows:
-        if (variant := sdpa_rename.true_variant(problem)) != DEFAULT_VARIANT:
+        if (variant := format1.true_variant(problem)) != DEFAULT_VARIANT:
             if (name := (problem, "torch", variant)) not in kernels:
                 kernels[name] = highest = highest + 1
                 connection.execute("INSERT INTO kernels VALUES (?, ?, ?, ?)", [highest, *name])

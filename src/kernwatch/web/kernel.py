@@ -8,7 +8,7 @@ import streamlit as st
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats.sdpa_rename import PINNED
+from kernwatch.formats.format1 import PINNED
 from kernwatch.history import results as details
 from kernwatch.history.code import last_change
 from kernwatch.history.results import search_problems, stored_problems, usable

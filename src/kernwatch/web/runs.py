@@ -27,7 +27,7 @@ from kernwatch.web.tables import (
     time_column,
 )
 from kernwatch.web.view import View, cached
-from kernwatch.workflows.hiding import list_hidden
+from kernwatch.workflows.maintain import list_hidden
 
 _MOST_REASONS = 30
 _MOST_NAMED = 12

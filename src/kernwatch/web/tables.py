@@ -10,7 +10,7 @@ import pandas as pd
 import streamlit as st
 from markupsafe import Markup
 
-from kernwatch.formats.csv_writer import write_csv
+from kernwatch.formats.table import write_csv
 from kernwatch.model.metric import format_duration, format_ratio, format_time
 from kernwatch.report.links import source_url
 from kernwatch.report.records import to_records

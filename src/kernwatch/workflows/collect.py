@@ -7,7 +7,7 @@ from typing import Literal
 
 from kernwatch.alerts.pending import new_suspects
 from kernwatch.errors import JobError
-from kernwatch.formats.csv_writer import write_csv
+from kernwatch.formats.table import write_csv
 from kernwatch.github import current_event
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs

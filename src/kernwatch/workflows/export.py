@@ -15,10 +15,9 @@ from kernwatch import files
 from kernwatch.alerts.listing import triage_records
 from kernwatch.errors import InputError
 from kernwatch.formats import export_writer as writer
-from kernwatch.formats.csv_writer import write_csv, write_rows
-from kernwatch.formats.foreign import triage_notes
+from kernwatch.formats.foreign.own_columns import NOTE_COLUMNS
 from kernwatch.formats.sources import MAX_FILE_BYTES
-from kernwatch.formats.table import MAX_LINES
+from kernwatch.formats.table import MAX_LINES, write_csv, write_rows
 from kernwatch.history.export import export_tables
 from kernwatch.history.runs import Scope, find_runs, list_runs, tracked_if_any
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
@@ -26,7 +25,7 @@ from kernwatch.model.metric import count_of
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.hiding import list_hidden
+from kernwatch.workflows.maintain import list_hidden
 
 _TOOL = "iree-kernel-benchmark"
 _ENDINGS = {".csv": "csv", ".json": "json", ".parquet": "parquet"}
@@ -172,7 +171,7 @@ def _write_notes(store: Store, path: Path | None, context: Context) -> None:
     if path:
         with _opened(path) as file:
             if path.suffix.lower() == ".csv":
-                write_rows(triage_notes.COLUMNS, records, file)
+                write_rows(NOTE_COLUMNS, records, file)
             else:
                 file.write(json.dumps(records, indent=2) + "\n")
         context.say(f"Wrote {notes} to {path}.")

@@ -14,7 +14,6 @@ import duckdb
 
 from kernwatch import paths
 from kernwatch.errors import InputError, JobError, KernwatchError
-from kernwatch.formats.buckets import public_address
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.labels import Defaults, Labelled, label, night_in
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
@@ -28,16 +27,16 @@ from kernwatch.formats.published import (
     state_of,
 )
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
-from kernwatch.formats.sources import File, contents, list_files
+from kernwatch.formats.sources import File, contents, list_files, public_address
 from kernwatch.history.export import stored_parts
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, FAILURES, RunData
+from kernwatch.store.connecting import copy_database
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.events import add_triage, adopt_decisions
-from kernwatch.store.files import copy_database
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
 from kernwatch.store.upgrade import FORMAT
@@ -451,7 +450,7 @@ def scratch_store(like: Store | None = None) -> Iterator[Store]:
     with tempfile.TemporaryDirectory(prefix="kernwatch-") as folder:
         path = Path(folder) / "scratch.duckdb"
         if like is not None and like.exists:
-            with like.as_it_is():
+            with like.read_unmigrated():
                 copy_database(like.path, path)
         yield Store(path)
 

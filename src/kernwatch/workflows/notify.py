@@ -24,7 +24,7 @@ from kernwatch.report.webhook import (
 from kernwatch.secrecy import redact
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
-from kernwatch.store.events import senders_turn, sending, store_receipts
+from kernwatch.store.events import lock_sending, sending, store_receipts
 from kernwatch.workflows.context import Context
 
 Style = Literal["slack", "workflow", "json"]
@@ -111,7 +111,7 @@ def _send(
         return Notified([], [])
     store.require_writable()
     settings, messages = context.settings, []
-    with senders_turn(store):
+    with lock_sending(store):
         alerts = _new_alerts(request, context, store, webhook.channel)
         for batch, message in _batches(store, request.scope, alerts, style, settings):
             count = count_of(len(batch), "new alert")

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernwatch.errors import InputError, JobError, unknown
-from kernwatch.formats.csv_writer import write_csv
 from kernwatch.formats.export_writer import SCHEMA, write_as_csv
 from kernwatch.formats.published import RUN_FILE, Destination, Place
 from kernwatch.formats.runfile import packed
+from kernwatch.formats.table import write_csv
 from kernwatch.history.baselines import usual_sides
 from kernwatch.history.export import export_tables, run_names, whole_run
 from kernwatch.history.runs import Scope, find_runs, list_runs

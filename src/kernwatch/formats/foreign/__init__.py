@@ -7,14 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import (
-    blas_bench,
-    iree,
-    kernel_benchmark,
-    own_columns,
-    triage_notes,
-    triton,
-)
+from kernwatch.formats.foreign import blas_bench, iree, kernel_benchmark, own_columns, triton
 from kernwatch.formats.foreign.sheet import Hints, Sheet, UnknownFormatError
 from kernwatch.formats.runfile import is_run_file, read_runs
 from kernwatch.formats.sources import MAX_FILE_BYTES
@@ -37,7 +30,7 @@ _READERS = [
     *(_Reader(tool.fits, tool.read) for tool in _TOOLS),
     _Reader(triton.fits_report, triton.read_report),
     _Reader(own_columns.fits, own_columns.read),
-    _Reader(triage_notes.fits, triage_notes.read),
+    _Reader(own_columns.fits_notes, own_columns.read_notes),
 ]
 # The other tools whose files are read.
 TOOL_NAMES = (*(tool.name for tool in _TOOLS), triton.PERF_REPORT, iree.BENCHMARK_MODULE)

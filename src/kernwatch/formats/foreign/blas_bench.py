@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, replace
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.doubt import ceilings
 from kernwatch.formats.foreign.sheet import (
     Row,
     Sheet,
     ToolFormat,
+    ceilings,
     column_major_gemm,
     optional_number,
     usual_device,

@@ -1,28 +1,33 @@
-"""Whose results these are: the project, commit, branch, date and device of a file's rows.
+"""From a file's rows to runs: their project, commit, branch, date and device, and their results.
 
 A flag comes first, then what the file states, then the names of the file and its folders.
 """
 
 import contextlib
 import re
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.doubt import ceilings, checked, to_results
 from kernwatch.formats.foreign.sheet import (
     Hints,
     MissingFlagError,
     Row,
     Sheet,
     Stated,
+    ceilings,
+    checked,
     usual_device,
 )
 from kernwatch.model.device import listed_devices
-from kernwatch.model.kernel import digest
+from kernwatch.model.kernel import DEFAULT_VARIANT, digest
 from kernwatch.model.run import (
     DEFAULT_BRANCH,
     DEFAULT_PROJECT,
+    Measurement,
     Revision,
     Run,
     RunData,
@@ -247,3 +252,70 @@ def _relabelled(sheet: Sheet, data: RunData) -> RunData:
     sheet.assume("The flags relabel its runs, which are stored under new ids.")
     changed = replace(changed, id=f"{run.id}-{mark}", group=run.group and f"{run.group}-{mark}")
     return replace(data, run=changed)
+
+
+class _Sparse(Measurement):
+    """A result that holds only the fields that are set, and reads the others from its class.
+
+    An imported row sets a third of them. Setting, storing and journaling all would double the
+    time of an import.
+    """
+
+    samples_us: list[float] = []  # noqa: RUF012
+    device_kernels: list[str] = []  # noqa: RUF012
+    toolchain: dict[str, str] = {}  # noqa: RUF012
+    metrics: dict[str, float] = {}  # noqa: RUF012
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        object.__setattr__(self, "__dict__", values)
+
+
+def to_results(rows: Sequence[Row], clock: str) -> list[Measurement]:
+    """One result for each kernel, from checked rows."""
+    keys = [(row.problem.id, row.backend, row.variant) for row in rows]
+    if len(set(keys)) == len(keys):
+        return [_result(row, clock) for row in rows]
+    kernels: dict[tuple[str, str, str], list[Row]] = {}
+    for key, row in zip(keys, rows, strict=True):
+        kernels.setdefault(key, []).append(row)
+    return [
+        _result(repeats[0], clock) if len(repeats) == 1 else _joined(repeats, clock)
+        for repeats in kernels.values()
+    ]
+
+
+def _result(row: Row, clock: str) -> Measurement:
+    values = {
+        "problem": row.problem.id,
+        "backend": row.backend,
+        "tags": list(row.tags),
+        "status": row.status,
+        "clock": clock,
+        "time_us": row.time_us,
+    }
+    if row.variant != DEFAULT_VARIANT:
+        values["variant"] = row.variant
+    if row.code_hash:
+        values["code_hash"] = row.code_hash
+    if row.reason or row.suspect:
+        values |= {"reason": row.reason, "suspect": row.suspect}
+    return _Sparse(values)
+
+
+def _joined(repeats: list[Row], clock: str) -> Measurement:
+    """The median, less suspect repeats. A wrong output in any repeat makes the kernel wrong."""
+    timed = [row for row in repeats if row.status == "ok"]
+    wrong = [row for row in repeats if row.status == "wrong"]
+    counted = wrong or [row for row in timed if not row.suspect] or timed or repeats
+    samples = [row.time_us for row in counted if row.time_us is not None]
+    note = None
+    if len(counted) < len(repeats):
+        lines = {row.line for row in counted}
+        other = next((row for row in repeats if row.line not in lines), repeats[0])
+        why = other.suspect or other.reason or "another repeat's output was wrong"
+        note = f"{len(repeats) - len(counted)} of {len(repeats)} repeats are left out: {why}"
+    row = counted[0]._replace(
+        tags=tuple(sorted({tag for row in repeats for tag in row.tags})),
+        time_us=statistics.median(samples) if samples else None,
+    )
+    return _Sparse(vars(_result(row, clock)) | {"samples_us": samples, "note": note})

@@ -5,15 +5,13 @@ clock. Other rows are imported like any tool's.
 """
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats import format1, sdpa_rename
-from kernwatch.formats.csv_writer import guarded, unguarded
-from kernwatch.formats.definitions import add_metrics, add_problem, read_problem
-from kernwatch.formats.foreign.doubt import doubt_of, why_no_time
+from kernwatch.formats import format1
 from kernwatch.formats.foreign.sheet import (
     Row,
     Sheet,
@@ -22,10 +20,13 @@ from kernwatch.formats.foreign.sheet import (
     read_date,
     read_truth,
     rounding_of,
+    why_no_time,
+    why_suspect,
 )
-from kernwatch.formats.records import from_record
+from kernwatch.formats.records import add_metrics, add_problem, from_record, read_problem
 from kernwatch.formats.suites import names_problems, problem_of, shape_columns, tags_of
-from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table
+from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table, guarded, unguarded
+from kernwatch.model.alert import TRIAGE_STATES, Triage
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
@@ -40,6 +41,7 @@ from kernwatch.model.run import (
     Run,
     RunData,
     parse_commit,
+    parse_date,
 )
 
 NAME = "kernwatch"
@@ -141,8 +143,8 @@ def _restore(sheet: Sheet, table: Table) -> list[RunData]:
             labels = tuple(exact[name] for name in _RUN_COLUMNS)
             if labels not in runs:
                 runs[labels] = _run(cells, exact)
-            if sdpa_rename.KEY not in cells:
-                result = sdpa_rename.renamed(result, runs[labels].run)
+            if format1.NAMING_KEY not in cells:
+                result = format1.with_true_variant(result, runs[labels].run)
             if (kernel := (labels, result.key)) in seen:
                 raise InputError(f"The run {labels[0]} has this kernel in an earlier row.")
             _add_definitions(runs[labels], defined, cells)
@@ -208,7 +210,7 @@ def _result(cells: Cells, exact: dict[str, str], defined: ProblemRecord | None) 
         elif "suspect" not in record and not isinstance(problem, ProblemRecord):
             stated = optional_number(cells, "tflops")
             rounding = rounding_of(cells.get("tflops", ""))
-            record["suspect"] = doubt_of(problem, record["time_us"], stated, "", rounding)
+            record["suspect"] = why_suspect(problem, record["time_us"], stated, "", rounding)
     try:
         result = from_record(Measurement, record)
     except ValueError as error:
@@ -281,3 +283,35 @@ def _finite(text: str) -> float:
     if not abs(number := float(text)) < 1e38:
         raise ValueError(text)
     return number
+
+
+# The decisions about alerts that `kernwatch export --notes` writes.
+
+NOTE_COLUMNS = ("alert", "time", "state", "note", "link")
+
+
+def fits_notes(columns: Columns) -> bool:
+    return set(NOTE_COLUMNS).issubset(columns)
+
+
+def read_notes(sheet: Sheet, tables: list[Table]) -> None:
+    sheet.format = "triage notes"
+    for table in tables:
+        sheet.read += len(table.rows)
+        for line, row in table.rows:
+            try:
+                table.require_width(row)
+                sheet.notes.append(_note(table, row))
+            except InputError as error:
+                sheet.refuse(line, error)
+
+
+def _note(table: Table, row: list[str]) -> Triage:
+    cells = table.named(row)
+    state, link = cells["state"].lower(), cells.get("link", "")
+    if state not in TRIAGE_STATES:
+        raise unknown("state", state[:40], TRIAGE_STATES)
+    if link and not (re.fullmatch(r"https?://\S+", link, re.I) and link.isprintable()):
+        raise InputError(f"link must be an http or https address, not {link[:80]!r}.")
+    note = unguarded(row[table.columns.index("note")])
+    return Triage(cells["alert"], parse_date(cells["time"]), state, note, link)

@@ -1,6 +1,7 @@
 """What every reader is given and gives back, and the names and cells that tools write alike."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ import dateutil.parser
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.alert import Triage
-from kernwatch.model.device import listed_devices
+from kernwatch.model.device import listed_devices, listed_peaks
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.run import RunData, iso, parse_commit, parse_date
@@ -311,3 +312,53 @@ class ToolFormat(NamedTuple):
 
     def fits(self, columns: Columns) -> bool:
         return any(map(set(columns).issuperset, self.headers))
+
+
+# Checking the time that a row states.
+
+# Times are often printed with three digits, which alone can be 0.5% off.
+TOLERANCE = 0.01
+SHORTEST_US, LONGEST_US = 1e-6, 1e15
+
+
+@lru_cache(maxsize=64)
+def ceilings(device: str) -> dict[str, float]:
+    """The most TFLOP/s that the device can do in each type. f32 may have been run as tf32."""
+    peaks = {peak.dtype: peak.tflops for peak in listed_peaks(device)}
+    if "tf32" in peaks:
+        peaks["f32"] = peaks["tf32"]
+    for dtype in [dtype for dtype in peaks if dtype.startswith("f8")]:
+        peaks["f8"] = peaks[dtype]
+    return peaks
+
+
+def why_suspect(
+    problem: Problem, time_us: float, stated: float | None, device: str, rounding: float = 0.0
+) -> str | None:
+    """Why a time should not be trusted, if there is a reason."""
+    if (flops := problem.flops) is None:
+        return None
+    tflops, peaks = flops / 1e6 / time_us, ceilings(device)
+    peak = peaks.get(problem.dtype) or peaks.get(problem.dtype[:2], math.inf)
+    why = None
+    if stated is not None and not abs(stated - tflops) <= TOLERANCE * tflops + rounding:
+        why = f"the file says {stated:.4g} TFLOP/s, but its shape and time give {tflops:.4g}"
+    if tflops > peak:
+        above = f"{tflops:.5g} TFLOP/s is above {device}'s peak of {peak:.5g} for {problem.dtype}"
+        return f"{why}; {above}" if why else above
+    return why
+
+
+def why_no_time(time_us: float | None) -> str | None:
+    if time_us is None:
+        return "the row has no time"
+    return None if SHORTEST_US < time_us < LONGEST_US else f"{time_us:g} µs cannot be a time"
+
+
+def checked(row: Row, device: str) -> Row:
+    if row.status != "ok":
+        return row
+    if (why := why_no_time(row.time_us)) or row.time_us is None:
+        return row._replace(status="invalid", reason=why, time_us=None)
+    why = why_suspect(row.problem, row.time_us, row.tflops, device, row.rounding)
+    return row._replace(suspect=why) if why and not row.suspect else row
