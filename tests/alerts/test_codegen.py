@@ -3,11 +3,11 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-import duckdb
 import pytest
 
 from kernwatch.alerts.listing import set_triage
-from kernwatch.analysis.codegen import explain, explain_group, fault_of
+from kernwatch.alerts.wording import explain, explain_group
+from kernwatch.analysis.differences import fault_of
 from kernwatch.model.run import Measurement
 from kernwatch.ops import kernel_of
 from kernwatch.report.records import alert_records
@@ -178,17 +178,6 @@ def test_the_gate_fails_on_worse_code_alone(store, cli, configure):
     assert not compare(store, "c3", "c2").has_regression
     configure('[alerts]\nmute = ["*-f16-*"]')
     assert not compare(store, "c2", "c3").has_regression and not alerts(store)
-
-
-def test_a_store_without_the_newer_columns_gains_them(store):
-    ingest(store, [built(1), built(2, SPILLS)])
-    with duckdb.connect(store.path) as connection:
-        connection.execute("DROP TABLE confirmations; ALTER TABLE alerts DROP explanation")
-        connection.execute("ALTER TABLE alert_kernels DROP worse_code")
-    assert len(alerts(store)) == 1
-    with store.read() as connection:
-        assert connection.execute("SELECT explanation FROM alerts").fetchone()[0]
-        assert connection.execute("FROM confirmations").fetchall() == []
 
 
 @pytest.mark.parametrize("same_code", [True, False])

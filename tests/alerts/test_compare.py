@@ -1,5 +1,7 @@
 """Verdicts and causes between two commits."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -210,6 +212,23 @@ def test_two_devices_are_compared_and_labelled_so(store):
     assert len(with_verdict(found, "slower")) == 48 and not found.has_regression
     with pytest.raises(InputError, match="Both sides are the device Other"):
         at_one_commit(compare_devices, store, "Other", "Other")
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda store: compare(store, "c1", "c2"),
+        lambda store: at_one_commit(compare_devices, store, DEVICE, "Other"),
+        lambda store: at_one_commit(compare_variants, store, "default", "tuned"),
+    ],
+    ids=["commits", "devices", "variants"],
+)
+def test_a_comparison_opens_the_store_once(store, monkeypatch, ask):
+    tuned = night(2, fields=lambda _: {"variant": "tuned"}, id="t")
+    ingest(store, [night(1), night(2), night(2, device="Other", id="o"), tuned])
+    monkeypatch.setattr(store, "read", Mock(wraps=store.read))
+    assert ask(store).compared == len(KERNELS)
+    assert store.read.call_count == 1
 
 
 def test_two_variants_are_compared_where_both_exist(store):

@@ -92,6 +92,7 @@ def test_the_parameters_of_the_pages_narrow_the_answer(client):
         ("results?op=fft", 400, "Unknown op"),
         ("alerts?all=perhaps", 400, "Choose from"),
         ("compare?base_device=x", 400, "needs both"),
+        (f"compare?commit={AFTER}&base_device={DEVICE}&head_device={DEVICE}", 400, "Both sides"),
         ("results?commit=ffff", 404, "Unknown commit"),
         ("results?device=x", 404, DEVICE),
         (f"compare?base=ffff&head={AFTER}", 404, "Unknown commit"),

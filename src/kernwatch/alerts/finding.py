@@ -15,7 +15,7 @@ from kernwatch.alerts.grouping import (
     new_code_events,
     timing_events,
 )
-from kernwatch.alerts.wording import describe
+from kernwatch.alerts.wording import describe, with_explanations
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect import Detection
@@ -162,6 +162,7 @@ def to_alert(window: Window, found: Candidate) -> tuple[Alert, pd.DataFrame]:
         title = f"{alert.title}, drifting over {event.head - event.base} nights"
         alert = replace(alert, title=title, drift=True)
     table = cause.row_table(pairs, rows, found.verdict, found.cause, found.threshold)
+    table = with_explanations(table)
     return alert, table.assign(device=window.device, on_cpu=grid.on_cpu, recovered=False)
 
 

@@ -1,4 +1,4 @@
-"""Carries a line's alerts from one update to the next, so that tsuccessor ids and links last."""
+"""Carries a line's alerts from one update to the next, so that their ids and links last."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -96,7 +96,7 @@ def _distance(new: Entry, old: Entry) -> int:
 
 @dataclass(frozen=True)
 class Ledger:
-    """Alerts, and tsuccessor kernels as rows of the `alert_kernels` table."""
+    """Alerts, and their kernels as rows of the `alert_kernels` table."""
 
     alerts: list[Alert]
     kernels: pd.DataFrame
@@ -173,7 +173,7 @@ def _unaffected(
     before = window.settled_runs.difference(window.grid.point_of_run)
     old = {alert.id for alert in alerts if alert.run in before}
     later = {alert.id for alert in alerts if hidden.get(alert.run, alert.run) in window.later_runs}
-    # Tsuccessor return is still being revised.
+    # Their return is still being revised.
     old -= {alert.undoes for alert in alerts if alert.run not in window.settled_runs}
     rows = kernels[kernels["alert"].isin(old & {a.id for a in alerts if a.state == "open"})]
     marked = may_have_recovered(window.grid, detection, rows, smallest)
@@ -292,7 +292,7 @@ def _withdrawn(
 def _ledger(
     kept: list[Entry], fresh: list[Entry], old: Ledger, unaffected: set[str], window: Window
 ) -> Ledger:
-    """The old alerts that remain keep tsuccessor order, and the fresh ones follow."""
+    """The old alerts that remain keep their order, and the fresh ones follow."""
     revised = {entry.alert.id: entry.alert for entry in kept}
     alerts = [revised.get(a.id, a) for a in old.alerts if a.id in unaffected or a.id in revised]
     alerts += [entry.alert for entry in fresh]

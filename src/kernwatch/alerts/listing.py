@@ -251,7 +251,9 @@ def _only_commits(
         return alert.base_commit != alert.commit
     line = next((own.runs for own in list_lines(store, runs) if own.key == alert.line), runs[:0])
     sides = (line[line["commit"] == commit] for commit in (alert.base_commit, alert.commit))
-    grid = with_own_tools(load_sides(store, *sides, problem=kernel["problem"]), settings.alerts)
+    with store.read() as connection:
+        grid = load_sides(connection, *sides, problem=kernel["problem"])
+    grid = with_own_tools(grid, settings.alerts)
     rows = np.flatnonzero((grid.kernels[SERIES] == kernel[SERIES]).all(axis=1))
     differences = Pairs.between(grid, 0, 1).differences(rows) if len(rows) else []
     return len(differences) >= len(alert.changed) and not suspects_of(differences, "code")

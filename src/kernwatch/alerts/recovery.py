@@ -8,8 +8,8 @@ import pandas as pd
 
 from kernwatch.alerts.grouping import NEAR
 from kernwatch.analysis.arrays import Array, pick
-from kernwatch.analysis.codegen import Stats, fault_of
 from kernwatch.analysis.detect import Detection
+from kernwatch.analysis.differences import Stats, fault_of
 from kernwatch.analysis.grid import BUILT, OK, Grid
 
 REMAINS = 1 / 3

@@ -3,18 +3,22 @@
 Nothing may read them back: tests/alerts/test_facts.py rewords them all.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from kernwatch.analysis.cause import ChangeGroup, is_excused
-from kernwatch.analysis.codegen import explain_group
-from kernwatch.analysis.differences import Difference
+from kernwatch.analysis.differences import Difference, Stats, number
 from kernwatch.analysis.machine import MachineEvidence
 from kernwatch.analysis.traits import Condition, Subject
+from kernwatch.history.code import CodeChange
+from kernwatch.model.device import comparable
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
+from kernwatch.model.metric import count_of, format_bytes, format_ratio, format_time, three_digits
 from kernwatch.ops import op_words
 
 UNCONFIRMED = "Unconfirmed: waiting for more runs."
@@ -220,3 +224,115 @@ def _cause(group: ChangeGroup) -> Iterator[str]:
         yield "The canaries held still."
     elif held:
         yield f"{count_of(held.kernel_count, 'kernel')} whose code did not change held still."
+
+
+# What changed in a kernel's code, from its statistics.
+
+
+MAX_PHRASES = 4
+_NO_STATISTICS = "the code changed"
+_SAME_STATISTICS = "other instructions, with much the same statistics"
+# In the order in which they are listed.
+_FORMS = {
+    "matrix_instructions": "{} uses matrix instructions",
+    "spills": "spills {}",
+    "occupancy": "occupancy {}",
+    "dispatches": "dispatches {}",
+    "pipeline": "pipeline {}",
+    "tile": "tile {}",
+    "matrix_kind": "matrix instruction {}",
+    "vgprs": "registers {}",
+    "lds_bytes": "LDS {}",
+    "threads": "threads {}",
+    "workgroups": "workgroups {}",
+    "instructions": "instructions {}",
+}
+_NAMED = ("pipeline", "tile", "matrix_kind")
+# These move a little with any change, so they are listed from the ratio `_NOTABLE` on.
+_VOLATILE = ("vgprs", "lds_bytes", "instructions")
+_NOTABLE = 1.1
+_LIMITS = {"registers": ", limited by registers", "lds": ", limited by LDS"}
+
+
+class _Phrase(NamedTuple):
+    # Its place in a sentence, and its direction. Kernels that share both changed alike.
+    aspect: tuple[int, bool]
+    words: str
+    size: float
+
+
+def explain(base: Stats, head: Stats) -> str:
+    """For code whose hash changed: "spills 0 → 48; occupancy 4 → 2 waves"."""
+    if not (base and head):
+        return _NO_STATISTICS
+    phrases = [phrase.words for phrase in _phrases(base, head)]
+    return "; ".join(phrases[:MAX_PHRASES]) or _SAME_STATISTICS
+
+
+def explain_change(change: CodeChange) -> str | None:
+    """None unless the code is known to differ."""
+    base, head = change.base.result, change.head.result
+    differs = base.code_hash and head.code_hash and base.code_hash != head.code_hash
+    return explain(base.codegen or {}, head.codegen or {}) if differs else None
+
+
+def with_explanations(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of `cause.row_table`, with `explanation` in place of `code_stats`."""
+    words = pd.Series([own and explain(*own) for own in rows["code_stats"]], rows.index, object)
+    return rows.drop(columns="code_stats").assign(explanation=words)
+
+
+def explain_group(sides: Sequence[tuple[Stats, Stats]]) -> str | None:
+    """What a third or more of the kernels share, in the figures of the median one."""
+    known = [(base, head) for base, head in sides if base and head]
+    alike: dict[tuple[int, bool], list[_Phrase]] = {}
+    for base, head in known:
+        for phrase in _phrases(base, head):
+            alike.setdefault(phrase.aspect, []).append(phrase)
+    if not alike:
+        return _SAME_STATISTICS if known else None
+    least = min(len(sides) / 3, max(map(len, alike.values())))
+    shared = [group for _, group in sorted(alike.items()) if len(group) >= least]
+    return "; ".join(_typical(group, len(sides)) for group in shared[:MAX_PHRASES])
+
+
+def _typical(group: list[_Phrase], total: int) -> str:
+    words, count = Counter(phrase.words for phrase in group).most_common(1)[0]
+    remarks = ["typical"] * (count < len(group))
+    if 2 * count <= len(group):
+        key = list(_FORMS)[group[0].aspect[0]]
+        if key in _NAMED:
+            words, remarks = f"another {_FORMS[key].format('').strip()}", []
+        else:
+            words = sorted(group, key=lambda phrase: phrase.size)[len(group) // 2].words
+    remarks += [f"{len(group):,} of {total:,}"] * (len(group) < total)
+    return f"{words} ({', '.join(remarks)})" if remarks else words
+
+
+def _phrases(base: Stats, head: Stats) -> Iterator[_Phrase]:
+    """The most important first."""
+    base, head = comparable(base, head)
+    for place, (key, form) in enumerate(_FORMS.items()):
+        if key in _NAMED:
+            old, new = base.get(key), head.get(key)
+            if old and new and old != new:
+                yield _Phrase((place, True), form.format(f"{old} → {new}"), 0)
+            continue
+        old, new = number(base, key), number(head, key)
+        if old is not None and new is not None and (words := _words(key, old, new, head)):
+            yield _Phrase((place, new > old), form.format(words), abs(new - old))
+
+
+def _words(key: str, old: float, new: float, head: Stats) -> str | None:
+    if key == "matrix_instructions":
+        # They are counted as written, so only having any or none means something.
+        return None if bool(old) == bool(new) else "now" if new else "no longer"
+    if old == new or (key in _VOLATILE and max(old, new) < _NOTABLE * min(old, new)):
+        return None
+    if key == "lds_bytes":
+        sizes = (format_bytes(size) if size >= 1024 else f"{size:.0f} B" for size in (old, new))
+        return " → ".join(sizes) if abs(new - old) >= 1024 else None
+    if key == "occupancy":
+        limit = _LIMITS.get(str(head.get("occupancy_limit")), "") if new < old else ""
+        return f"{old:g} → {new:g} wave{'s' * (new != 1)}{limit}"
+    return f"{old:,.0f} → {new:,.0f}"

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.codegen import Stats, explain
-from kernwatch.analysis.differences import Difference
+from kernwatch.analysis.differences import Difference, Stats
 from kernwatch.analysis.grid import FAILED, STATES, UNSUPPORTED
 from kernwatch.analysis.machine import MachineEvidence, MachineMove
 from kernwatch.analysis.pairs import Pairs
@@ -19,8 +18,6 @@ from kernwatch.model.alert import VERDICTS
 CARDS_DIFFER = float(np.log(1.25))
 """How far one kernel's time may differ between two cards of a model, beyond the common move."""
 EXCUSES = ("machine", "noise")
-# What changed in a kernel's code, how it got worse, and then the statistics that it had before.
-_CODE_COLUMNS = ("explanation", "worse_code", "base_codegen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +47,7 @@ class ChangeGroup:
     machine_held: MachineEvidence | None = None
     # The microseconds that every launch gained, where that is all that happened.
     overhead_us: float = 0.0
-    # Of `worse`: see `codegen.fault_of`.
+    # Of `worse`: see `differences.fault_of`.
     fault: str = ""
     # Of `broken` and `fixed`: the failure's status, and how many kernels gave each reason.
     status: str = ""
@@ -178,9 +175,11 @@ def row_table(
     grid, timed = pairs.grid, pairs.timed[rows]
     base, head = pairs.base(grid.reason)[rows], pairs.head(grid.reason)[rows]
     reasons = np.where(timed, 0, np.where(head > 0, head, base))
-    kernels = grid.kernels.iloc[rows]
+    kernels, changed, faults = grid.kernels.iloc[rows], rows[pairs.new_code[rows]], pairs.faults
+    stats = dict(zip(changed.tolist(), pairs.code_stats(changed), strict=True))
+    base_stats = pairs.base(grid.stats)
     columns = {
-        "clock": _texts([clock or None for clock in kernels["clock"].tolist()], rows),
+        "clock": _objects([clock or None for clock in kernels["clock"].tolist()], rows),
         "base_us": pairs.base_us[rows],
         "head_us": pairs.head_us[rows],
         "ratio": pairs.head_us[rows] / pairs.base_us[rows],
@@ -188,28 +187,19 @@ def row_table(
         "cause": causes,
         "noise": np.where(timed, pairs.noise[rows] / np.sqrt(2), np.nan),
         "threshold": np.where(timed, np.expm1(np.minimum(threshold[rows], 10)), np.nan),
-        "reason": _texts([grid.names.get(code) for code in reasons.tolist()], rows),
-        **_code_columns(pairs, rows),
+        "reason": _objects([grid.names.get(code) for code in reasons.tolist()], rows),
+        # Where the code changed, its statistics on both sides.
+        "code_stats": _objects([stats.get(row) for row in rows.tolist()], rows),
+        # Where it got worse, how, and the JSON of the statistics that it had before.
+        "worse_code": _objects([fault or None for fault in faults[rows]], rows),
+        "base_codegen": _objects(
+            [grid.stats_text(base_stats[row]) if faults[row] else None for row in rows], rows
+        ),
     }
     kept = {name: kernels[name] for name in kernels.columns}
     return pd.DataFrame(kept | columns, index=kernels.index)
 
 
-def _code_columns(pairs: Pairs, rows: Array) -> dict[str, pd.Series]:
-    changed, worse = rows[pairs.new_code[rows]], rows[pairs.faults[rows] != ""].tolist()
-    sentences = (explain(*sides) for sides in pairs.code_stats(changed))
-    before = pairs.base(pairs.grid.stats)
-    columns = (
-        dict(zip(changed.tolist(), sentences, strict=True)),
-        {row: pairs.faults[row] for row in worse},
-        {row: pairs.grid.stats_text(before[row]) for row in worse},
-    )
-    return {
-        name: _texts([texts.get(row) for row in rows.tolist()], rows)
-        for name, texts in zip(_CODE_COLUMNS, columns, strict=True)
-    }
-
-
-def _texts(values: list[str | None], rows: Array) -> pd.Series:
+def _objects(values: list[object], rows: Array) -> pd.Series:
     """With None where there is none, which pandas would otherwise turn into NaN."""
     return pd.Series(values, rows, object)

@@ -1,4 +1,4 @@
-"""What differs between two results besides their times, and whether the commits explain it.
+"""What differs between two results besides their times: tools, the machine, and the code.
 
 A backend records a tool's version under its name. `NAME-commit` is the revision that it was built
 from, `NAME-files` a hash of a local build, and `NAME-channel` marks a nightly release.
@@ -9,14 +9,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from math import prod
+from typing import Any, Literal
 
 import pandas as pd
 
 from kernwatch.analysis.grid import Grid
 from kernwatch.model.alert import AlertSettings
+from kernwatch.model.device import comparable
 
 Versions = Mapping[str, str]
+# The statistics of compiled code.
+Stats = Mapping[str, Any]
 
 _DRIVER = "driver"
 _COMMIT, _FILES, _CHANNEL = "-commit", "-files", "-channel"
@@ -90,3 +94,69 @@ def _matches(tool: str, patterns: Collection[str]) -> bool:
 def _names_commit(version: str, commit: str) -> bool:
     """Either SHA may be short."""
     return any(commit.startswith(own[: len(commit)]) for own in _REVISION.findall(version))
+
+
+# Whether a kernel's code got worse, from its statistics alone.
+
+
+# docs/reference/thresholds.md states when code counts as worse.
+MANY_SPILLS = 16
+ENOUGH_WAVES = 4
+"""With this many waves on a SIMD, more hide little more latency."""
+_WAVES_KEPT = 2 / 3
+# An MI300X has 304 compute units of 4 SIMDs, and 64 threads in a wave.
+_THREADS_FOR_ONE_WAVE_EACH = 304 * 4 * 64
+
+
+def number(stats: Stats, key: str) -> float | None:
+    """None where it is not known. An imported run file may hold anything."""
+    value = stats.get(key)
+    return value if isinstance(value, int | float) and 0 <= value < 1 << 62 else None
+
+
+def fault_of(base: Stats, head: Stats) -> str | None:
+    """The statistic that got worse, the gravest first; None if `head` is no worse than `base`."""
+    had, has = (number(side, "matrix_instructions") for side in (base, head))
+    if had and has == 0:
+        return "matrix_instructions"
+    if had == 0 and has:
+        return None  # They gain far more than the registers that they take can cost.
+    if _more_spills(base, head):
+        return "spills"
+    fewer = _fewer_waves(*comparable(base, head))
+    return "occupancy" if fewer and not _traded(base, head) else None
+
+
+def _more_spills(base: Stats, head: Stats) -> bool:
+    old, new = _costly_spills(base), _costly_spills(head)
+    if old is None or not new:
+        return False
+    return old == 0 or new >= max(2 * old, old + MANY_SPILLS)
+
+
+def _costly_spills(stats: Stats) -> float | None:
+    """A few that take no scratch memory have only moved to other registers."""
+    spills = number(stats, "spills")
+    cheap = spills and spills < MANY_SPILLS and number(stats, "scratch_bytes") == 0
+    return 0 if cheap else spills
+
+
+def _fewer_waves(base: Stats, head: Stats) -> bool:
+    old, new = (number(side, "occupancy") for side in (base, head))
+    if not old or new is None or new >= ENOUGH_WAVES or new > _WAVES_KEPT * old:
+        return False
+    workgroups, threads = number(head, "workgroups"), number(head, "threads")
+    return not (workgroups and threads) or workgroups * threads > new * _THREADS_FOR_ONE_WAVE_EACH
+
+
+def _traded(base: Stats, head: Stats) -> bool:
+    """Whether the compiler spent the waves on purpose: on another plan, or on fewer spills."""
+    if any(base.get(key) != head.get(key) for key in ("pipeline", "matrix_kind")):
+        return True
+    if any(_area(head.get(key)) > _area(base.get(key)) for key in ("tile", "reduction_tile")):
+        return True
+    return _more_spills(head, base)
+
+
+def _area(tile: object) -> int:
+    return prod(map(int, re.findall(r"[0-9]{1,9}", str(tile))))

@@ -7,8 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.codegen import Stats, fault_of
-from kernwatch.analysis.differences import Difference, version_differences
+from kernwatch.analysis.differences import Difference, Stats, fault_of, version_differences
 from kernwatch.analysis.grid import BUILT, Grid
 from kernwatch.model.kernel import runtime_of
 

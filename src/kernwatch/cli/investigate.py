@@ -87,6 +87,7 @@ def diff(
 
     It takes the worst kernel in the selection.
     """
+    from kernwatch.alerts.wording import explain_change
     from kernwatch.workflows.diff import Builds, alert_code_change, commits_code_change
 
     context, selection = make_context(reading.db), selecting.parse()
@@ -97,14 +98,14 @@ def diff(
         change = commits_code_change(first, head, scope, selection, context)
     builds = Builds.find(change.base, change.head)
     old, new = change.base.result, change.head.result
-    what = change.explanation or new.reason or old.reason or "the code is the same"
+    what = explain_change(change) or new.reason or old.reason or "the code is the same"
     say(f"{new.key}, {change.base.commit[:8]} → {change.head.commit[:8]}: {what}.")
     if builds.gone:
         sentence, commands = builds.how_to_restore()
         raise JobError("\n  ".join([sentence, *commands]))
     if bundle:
         bundle.parent.mkdir(parents=True, exist_ok=True)
-        bundle.write_bytes(builds.bundle(change.explanation))
+        bundle.write_bytes(builds.bundle(explain_change(change)))
         say(f"Wrote {bundle}.")
     elif (text := builds.diff()) is None:
         say("One side has no assembly, so there is no diff; --bundle has its source and its log.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import pandas as pd
@@ -12,7 +12,7 @@ from kernwatch.history.lines import Parents, ancestors, load_parents, without_or
 from kernwatch.history.runs import LATEST, Scope, find_runs, in_scope, main_line, tracked
 from kernwatch.store import queries
 from kernwatch.store.commits import ambiguous
-from kernwatch.store.database import Store
+from kernwatch.store.database import Connection, Store
 
 PAST_NIGHTS = 40
 ALIKE = ["device", "kind", "method"]
@@ -52,26 +52,47 @@ class Match:
 
 
 @dataclass(frozen=True)
+class ComparedSides:
+    kind: Literal["commits", "files", "devices", "variants"]
+    # Full SHAs, or the files' names. `base` is the commit that was used, and None with no baseline.
+    base: str | None
+    head: str
+    # What picks each side: a full SHA, a run's id, a file, a device or a variant.
+    names: tuple[str, str]
+    scope: Scope = field(default_factory=Scope)
+
+
+@dataclass(frozen=True)
 class Matched:
+    sides: ComparedSides
     matches: list[Match]
-    # The base commit that was used; None with no baseline.
-    base_commit: str | None
-    head_commit: str
-    # Lasting names of the sides: a full SHA, or a run's id.
-    base_reference: str
-    head_reference: str
     caveats: list[BaseCaveat]
-    # The commit that was asked for as the base, measured or not.
-    asked: str | None
-    # Whether the head is off the main branch.
-    proposed: bool
     # The devices on which the base ran and the head did not.
     only_base: Sequence[str] = ()
+    # The commit that was asked for as the base, measured or not.
+    asked: str = ""
+    # Whether the head is off the main branch.
+    proposed: bool = False
 
 
-def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Matched:
+def match_files(base: pd.DataFrame, head: pd.DataFrame, names: tuple[str, str]) -> Matched:
+    """The runs of two result files, which have no history."""
+    matches = [
+        Match(_runs_like(base, own), own, own[:0], own[:0]) for _, own in head.groupby(ALIKE)
+    ]
+    caveats = [
+        BaseCaveat("no_run", match.device, run_kind=match.head["kind"].iloc[0])
+        for match in matches
+        if match.base.empty
+    ]
+    sides = ComparedSides("files", *names, names)
+    return Matched(sides, matches, caveats, _devices_lacking(base, head))
+
+
+def match_runs(connection: Connection, scope: Scope, base: str | None, head: str) -> Matched:
     """With no `base`, that is the head's merge base, or else its parent."""
-    every, ancestry = _load(store)
+    every = queries.read_runs(connection)
+    ancestry = load_parents(connection, every)
     runs = in_scope(every, scope)
     # `latest~N` does not count the commits that a force-push dropped.
     counted = any(side.startswith(LATEST) for side in (base or "", head))
@@ -88,8 +109,8 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
     base, notes = _base_to_use(base, merge_base, everywhere, parents)
     if not (base := base or parents.get(head_commit)):
         matches = [Match(own[:0], own, own[:0], own[:0]) for _, own in head_runs.groupby(ALIKE)]
-        notes = [BaseCaveat("unknown_ancestors")]
-        return Matched(matches, None, head_commit, "", head_commit, notes, None, proposed)
+        sides = ComparedSides("commits", None, head_commit, ("", head_commit), scope)
+        return Matched(sides, matches, [BaseCaveat("unknown_ancestors")], proposed=proposed)
     if base.startswith(LATEST) or (everywhere["run"] == base).any():
         named = find_runs(reachable if base.startswith(LATEST) else everywhere, base)
         asked = named["commit"].iloc[0]
@@ -121,33 +142,19 @@ def match_runs(store: Store, scope: Scope, base: str | None, head: str) -> Match
         raise InputError(f"{base} is the only run of {head_commit[:12]}. Give two different runs.")
     used = [match.base["commit"].iloc[0] for match in matches if len(match.base)]
     of_base = pd.concat([named, others[others["commit"].isin(used if named.empty else [])]])
-    only = [] if scope.device else devices_lacking(of_base, head_runs)
+    only = [] if scope.device else _devices_lacking(of_base, head_runs)
     base_commit = asked if asked in used else next(iter(used), None)
     if base_reference == asked and len(set(used)) == 1:
         base_reference = used[0]
-    return Matched(
-        matches,
-        base_commit,
-        head_commit,
-        base_reference,
-        head_reference,
-        notes,
-        asked,
-        proposed,
-        only,
-    )
+    names = base_reference, head_reference
+    sides = ComparedSides("commits", base_commit, head_commit, names, scope)
+    return Matched(sides, matches, notes, only, asked, proposed)
 
 
-def devices_lacking(base: pd.DataFrame, head: pd.DataFrame) -> list[str]:
+def _devices_lacking(base: pd.DataFrame, head: pd.DataFrame) -> list[str]:
     """A target that the base was only built for is no device that a timed head lacks."""
     alike = base[base["kind"].isin(head["kind"])]
     return sorted(set(alike["device"]) - set(head["device"]))
-
-
-def _load(store: Store) -> tuple[pd.DataFrame, Parents]:
-    with store.read() as connection:
-        runs = queries.read_runs(connection)
-        return runs, load_parents(connection, runs)
 
 
 def _trunk(runs: pd.DataFrame, ancestry: Parents) -> pd.DataFrame:
@@ -195,7 +202,7 @@ def known_commit(runs: pd.DataFrame, parents: Mapping[str, str], reference: str)
     return unmeasured.pop()
 
 
-def runs_like(runs: pd.DataFrame, head: pd.DataFrame) -> pd.DataFrame:
+def _runs_like(runs: pd.DataFrame, head: pd.DataFrame) -> pd.DataFrame:
     return runs[(runs[ALIKE] == head[ALIKE].iloc[0]).all(axis=1)]
 
 
@@ -209,9 +216,9 @@ def _baseline(
 ) -> tuple[pd.DataFrame, list[BaseCaveat]]:
     """The base's runs, else those of its nearest measured ancestor."""
     device, kind = head.iloc[0][["device", "kind"]]
-    found, notes = runs_like(named, head), []
+    found, notes = _runs_like(named, head), []
     if found.empty:
-        candidates = runs_like(tracked(others), head)
+        candidates = _runs_like(tracked(others), head)
         candidates = candidates[candidates["commit"] != head["commit"].iloc[0]]
         # The branch under test is no baseline for itself.
         under_test = set(head["branch"]) - set(trunk["branch"])
@@ -232,7 +239,7 @@ def _past(head: pd.DataFrame, base: pd.DataFrame, trunk: pd.DataFrame) -> pd.Dat
     """The main branch's last nights up to the base, without the commit under test."""
     if base.empty:
         return base[:0]
-    past = runs_like(trunk, head)
+    past = _runs_like(trunk, head)
     past = past[(past["position"] <= base["position"].iloc[0]) & ~past["run"].isin(head["run"])]
     return last_nights(past, PAST_NIGHTS)
 
@@ -253,7 +260,7 @@ def _earlier(
     if base.empty:
         return base
     commit, position = base.iloc[0][["commit", "position"]]
-    runs = runs_like(history, head)
+    runs = _runs_like(history, head)
     runs = runs[~runs["run"].isin(base["run"]) & (runs["commit"] != head["commit"].iloc[0])]
     on_branch = runs["branch"].isin((trunk if tracked(base).empty else base)["branch"])
     inherited = runs["commit"].isin(set(ancestors(commit, parents))) & runs["run"].isin(
@@ -275,7 +282,9 @@ def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | Non
     A pull request's base is its merge base. A first commit that ran twice gives its last two runs.
     With nothing before the head, there is no base.
     """
-    every, ancestry = _load(store)
+    with store.read() as connection:
+        every = queries.read_runs(connection)
+        ancestry = load_parents(connection, every)
     runs = in_scope(every, scope)
     own = find_runs(runs, head) if head else find_runs(without_orphans(runs, ancestry), LATEST)
     last = own.iloc[-1]

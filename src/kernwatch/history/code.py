@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.codegen import explain
 from kernwatch.errors import InputError
-from kernwatch.history.baselines import known_commit
+from kernwatch.history.baselines import ALIKE, known_commit
 from kernwatch.history.lines import ancestors, load_reachable
 from kernwatch.history.results import load_results, problem_results
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
@@ -28,13 +27,6 @@ class CodeChange:
 
     base: StoredResult
     head: StoredResult
-
-    @property
-    def explanation(self) -> str | None:
-        """None unless the code is known to differ."""
-        base, head = self.base.result, self.head.result
-        differs = base.code_hash and head.code_hash and base.code_hash != head.code_hash
-        return explain(base.codegen or {}, head.codegen or {}) if differs else None
 
 
 def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
@@ -155,7 +147,7 @@ def stored_commit(store: Store, project: str, reference: str) -> str:
 def nearest_baseline(store: Store, head: Run, line: Sequence[str]) -> Baseline | None:
     """`line` is a commit and some of its ancestors; the store may know of more."""
     runs = tracked(_of_project(store, head.revision.project))
-    alike = runs[["device", "kind", "method"]] == [head.device, head.kind, head.method]
+    alike = runs[ALIKE] == [head.device, head.kind, head.method]
     runs = runs[alike.all(axis=1) & (runs["commit"] != head.revision.commit)]
     with store.read() as connection:
         parents = read_parents(connection, head.revision.project)

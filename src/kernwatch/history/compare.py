@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,27 +14,33 @@ from kernwatch.analysis.compare import (
     judge_sides,
     judge_variants,
 )
+from kernwatch.analysis.earlier_results import (
+    filled_sides,
+    missing_on_base,
+    without_bad_night,
+    without_base_times,
+)
 from kernwatch.analysis.gate import Coverage, UnfinishedJob
+from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
 from kernwatch.errors import InputError, NotFoundError, unknown
-from kernwatch.history.baselines import ALIKE, BaseCaveat, Match
-from kernwatch.history.lines import load_sides
+from kernwatch.history.baselines import (
+    ALIKE,
+    BaseCaveat,
+    ComparedSides,
+    Match,
+    Matched,
+    last_nights,
+)
+from kernwatch.history.lines import load_cells, load_sides
 from kernwatch.history.results import require_stored_names, select_rows
-from kernwatch.history.runs import Scope, find_runs, list_runs
-from kernwatch.history.sides import grids_of, load_match, unfinished_jobs
+from kernwatch.history.runs import Scope, find_runs, in_scope
 from kernwatch.model.alert import VERDICTS, AlertSettings
 from kernwatch.model.selection import Selection
-from kernwatch.store.database import Store
+from kernwatch.store.database import Connection, Store
+from kernwatch.store.queries import read_job_parts, read_last_runs, read_runs
 
-
-@dataclass(frozen=True)
-class ComparedSides:
-    kind: Literal["commits", "files", "devices", "variants"]
-    # Full SHAs, or the files' names. `base` is the commit that was used, and None with no baseline.
-    base: str | None
-    head: str
-    # What picks each side: a full SHA, a run's id, a file, a device or a variant.
-    names: tuple[str, str]
-    scope: Scope = field(default_factory=Scope)
+# More than the few that count, since a short time budget leaves a kernel out of some nights.
+_RECENT_NIGHTS_READ = 14
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Comparison:
     noise                     the usual run-to-run noise of its time: 0.011 is ±1.1%
     threshold                 the change that it takes to be slower: 0.05 is 5%
     reason                    why a side has no time, else None
-    explanation               what changed in its code, else None
+    code_stats                where its code changed, the statistics of both sides; else None
     worse_code                with the verdict `worse`, the statistic that got worse
     base_status, head_status  a run's status, `suspect`, `not_run` or `identical`
     code                      "same" or "changed" by the code hash, else None
@@ -70,32 +75,75 @@ class Comparison:
     caveats: Sequence[BaseCaveat] = ()
 
 
+@dataclass(frozen=True)
+class MatchData:
+    """The stored results that one match is judged by."""
+
+    match: Match
+    # Of the base, the head, and the earlier run of each kernel that the base has no time for.
+    sides: GridCells
+    run_of_kernel: dict[int, int]
+    # Of `match.past` and of the `recent` runs before the base, which are mostly the same.
+    history: GridCells | None
+    recent: pd.DataFrame
+    # The run files of both sides.
+    parts: pd.DataFrame
+
+
+def load_matches(connection: Connection, matched: Matched, selection: Selection) -> list[MatchData]:
+    require_stored_names(connection, selection)
+    return [_load_match(connection, match) for match in matched.matches]
+
+
+def _load_match(connection: Connection, match: Match) -> MatchData:
+    both, earlier = pd.concat([match.base, match.head]), match.earlier
+    sides = load_cells(connection, both)
+    absent, untimed = (own.tolist() for own in missing_on_base(sides, match.base, match.head))
+    if run_of_kernel := read_last_runs(connection, earlier["run_key"].tolist(), absent, untimed):
+        used = earlier[earlier["run_key"].isin(run_of_kernel.values())]
+        sides = load_cells(connection, pd.concat([used, both]))
+    recent = last_nights(earlier, _RECENT_NIGHTS_READ)
+    before = pd.concat([match.past, recent])
+    history = load_cells(connection, before) if len(before) else None
+    parts = read_job_parts(connection, both["run_key"])
+    return MatchData(match, sides, run_of_kernel, history, recent, parts)
+
+
+def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, int]:
+    """The two sides, their past, and how many kernels took their base from an earlier night."""
+    match, history, recent = data.match, data.history, data.recent
+    grid, count = filled_sides(
+        data.sides, match.base, match.head, match.earlier, data.run_of_kernel
+    )
+    past = None
+    if history and len(match.past):
+        past = grid_of_nights(history.of_runs(match.past), match.past)
+    if not (history and len(recent)):
+        return grid, past, count
+    grid, replaced = without_bad_night(grid, grid_of_nights(history.of_runs(recent), recent))
+    return grid, past and without_base_times(past, grid, replaced), count + int(replaced.sum())
+
+
 def compare_matches(
-    store: Store,
-    sides: ComparedSides,
-    matches: list[Match],
+    matched: Matched,
+    loaded: list[MatchData],
     selection: Selection,
     settings: AlertSettings,
     *,
-    caveats: Sequence[BaseCaveat],
-    only_base: Sequence[str],
     head_refused_rows: bool = False,
 ) -> Comparison:
-    """Of commits or files. `only_base` are the devices on which the head did not run."""
-    with store.read() as connection:
-        require_stored_names(connection, selection)
-        loaded = [load_match(connection, match) for match in matches]
-    parts, caveats = [], list(caveats)
+    """Of commits or files."""
+    sides, parts, caveats = matched.sides, [], list(matched.caveats)
     for data in loaded:
-        grid, past, count = grids_of(data)
+        grid, past, count = _grids_of(data)
         parts.append((data.match.device, judge_sides(grid, past, settings)))
         if count:
             caveats.append(BaseCaveat("earlier_results", data.match.device, count=count))
-    unfinished = [job for data in loaded for job in unfinished_jobs(data)]
+    unfinished = [job for data in loaded for job in _unfinished_jobs(data)]
     if head_refused_rows and any(judged.rows["gate"].isna().any() for _, judged in parts):
         unfinished.append(UnfinishedJob("refused_file", sides.head))
-    no_baseline = sorted({match.device for match in matches if match.base.empty})
-    coverage = Coverage(unfinished, no_baseline, only_base)
+    no_baseline = sorted({match.device for match in matched.matches if match.base.empty})
+    coverage = Coverage(unfinished, no_baseline, matched.only_base)
     return replace(_selected(sides, selection, parts), coverage=coverage, caveats=caveats)
 
 
@@ -108,15 +156,20 @@ def compare_devices(
     settings: AlertSettings,
 ) -> Comparison:
     """The base's device and the head's at one commit. `scope.device` is not used."""
-    runs = find_runs(list_runs(store, Scope(scope.project, scope.branch)), commit)
-    runs = runs[runs["kind"] != "built"]
-    _require_two("device", devices, set(runs["device"]))
-    sha, parts = runs["commit"].iloc[0], []
-    for _, alike in runs.groupby(["kind", "method"]):
-        grid = load_sides(store, *(alike[alike["device"] == device] for device in devices))
-        parts.append((devices[1], judge_sides(grid, None, settings, across_devices=True)))
+    with store.read() as connection:
+        runs = in_scope(read_runs(connection), replace(scope, device=None))
+        runs = find_runs(runs, commit)
+        runs = runs[runs["kind"] != "built"]
+        _require_two("device", devices, set(runs["device"]))
+        require_stored_names(connection, selection)
+        grids = [
+            load_sides(connection, *(alike[alike["device"] == device] for device in devices))
+            for _, alike in runs.groupby(["kind", "method"])
+        ]
+    parts = [(devices[1], judge_sides(grid, None, settings, across_devices=True)) for grid in grids]
+    sha = runs["commit"].iloc[0]
     sides = ComparedSides("devices", sha, sha, devices, Scope(scope.project))
-    return _without_gate(store, sides, selection, parts)
+    return _without_gate(sides, selection, parts)
 
 
 def compare_variants(
@@ -128,15 +181,17 @@ def compare_variants(
     settings: AlertSettings,
 ) -> Comparison:
     """The base's variant and the head's at one commit, on the kernels that have both."""
-    runs = find_runs(list_runs(store, scope), commit)
-    grids = [(key[0], load_sides(store, alike)) for key, alike in runs.groupby(ALIKE)]
-    _require_two("variant", variants, {v for _, grid in grids for v in grid.kernels["variant"]})
     if selection.variant:
         raise InputError("Two variants are being compared, so leave out the variant filter.")
+    with store.read() as connection:
+        runs = find_runs(in_scope(read_runs(connection), scope), commit)
+        require_stored_names(connection, selection)
+        grids = [(key[0], load_sides(connection, alike)) for key, alike in runs.groupby(ALIKE)]
+    _require_two("variant", variants, {v for _, grid in grids for v in grid.kernels["variant"]})
     parts = [(device, judge_variants(grid, *variants, settings)) for device, grid in grids]
     sha = runs["commit"].iloc[0]
     sides = ComparedSides("variants", sha, sha, variants, scope)
-    return _without_gate(store, sides, selection, parts)
+    return _without_gate(sides, selection, parts)
 
 
 def _require_two(kind: str, names: tuple[str, str], known: set[str]) -> None:
@@ -148,10 +203,8 @@ def _require_two(kind: str, names: tuple[str, str], known: set[str]) -> None:
 
 
 def _without_gate(
-    store: Store, sides: ComparedSides, selection: Selection, parts: list[tuple[str, Judged]]
+    sides: ComparedSides, selection: Selection, parts: list[tuple[str, Judged]]
 ) -> Comparison:
-    with store.read() as connection:
-        require_stored_names(connection, selection)
     no_gate = {"gate": None, "unchecked": None, "regression": False}
     parts = [(device, replace(own, rows=own.rows.assign(**no_gate))) for device, own in parts]
     return _selected(sides, selection, parts)
@@ -181,3 +234,68 @@ def _worst_first(rows: pd.DataFrame) -> pd.DataFrame:
     checked = (rows["unchecked"].isna() | rows["muted"]).to_numpy(bool)
     order = np.lexsort((-lost, verdict, checked, ~rows["regression"].to_numpy(bool)))
     return rows.iloc[order].reset_index(drop=True)
+
+
+def _unfinished_jobs(data: MatchData) -> list[UnfinishedJob]:
+    """The head's jobs that fell short, and whose kernels no other job has run since.
+
+    A job is a run, or the runs that are shards of one selection, a shard's second try included.
+    """
+    runs, parts, cells = data.match.head, data.parts, data.sides
+    if ((runs["state"] == "complete") & (runs["kernels"] >= runs["planned"])).all():
+        return []
+    base, head = (parts[parts["run_key"].isin(own["run_key"])] for own in (data.match.base, runs))
+    jobs = [(own, _missing_shards(own, base)) for _, own in head.groupby("job")]
+    finished = [own for own, missing in jobs if not missing and _is_finished(own)]
+    device = data.match.device
+    short = [
+        _shortfall(own, missing, device)
+        for own, missing in jobs
+        if not any(other is own or _covers(cells, other, own, missing) for other in finished)
+    ]
+    if _kernels(cells, base) <= _kernels(cells, head):
+        return short
+    # A refused row names no kernel, so it may be any that the base has and the head lacks.
+    totals = head[head["joined"] & head["finished"]].groupby("run")[["planned", "results"]].sum()
+    refused = totals.index[totals["planned"] > totals["results"]]
+    return short + [UnfinishedJob("refused_rows", run, device) for run in refused]
+
+
+def _missing_shards(job: pd.DataFrame, base: pd.DataFrame) -> set[int]:
+    """All are expected, unless the base was split alike and has only some of them."""
+    count = int(job["shards"].max())
+    expected = set(range(1, count + 1))
+    if len(base):
+        largest = base.groupby("job")["results"].sum().idxmax()
+        if base.loc[base["job"] == largest, "shards"].max() == count:
+            expected = set(base.loc[base["shards"] == count, "shard"])
+    return expected - set(job["shard"])
+
+
+def _is_finished(job: pd.DataFrame) -> bool:
+    return bool(job.groupby("shard")["finished"].any().all())
+
+
+def _planned(job: pd.DataFrame) -> int:
+    return int(job.groupby("shard")["planned"].max().sum())
+
+
+def _covers(cells: GridCells, finished: pd.DataFrame, job: pd.DataFrame, missing: set[int]) -> bool:
+    """A plan's kernels are not stored, so this goes by their number and by those that ran."""
+    more, ran = _planned(finished) - _planned(job), _kernels(cells, job)
+    if more < (1 if missing else 0):
+        return False
+    return ran <= _kernels(cells, finished) if ran else more == 0
+
+
+def _kernels(cells: GridCells, runs: pd.DataFrame) -> set[int]:
+    return set(cells.of_runs(runs).columns["kernel_key"].tolist())
+
+
+def _shortfall(job: pd.DataFrame, missing: set[int], device: str) -> UnfinishedJob:
+    run = job["run"].iloc[0]
+    if missing:
+        shards = int(job["shards"].max())
+        return UnfinishedJob("missing_shards", run, device, sorted(missing), planned=shards)
+    done = int(job.groupby("shard")["results"].max().sum())
+    return UnfinishedJob("partial", run, device, done=done, planned=_planned(job))

@@ -118,10 +118,9 @@ def load_grid(store: Store, runs: pd.DataFrame, problem: str | None = None) -> G
     return grid_of_nights(cells, runs)
 
 
-def load_sides(store: Store, *sides: pd.DataFrame, problem: str | None = None) -> Grid:
+def load_sides(connection: Connection, *sides: pd.DataFrame, problem: str | None = None) -> Grid:
     """A point for each side. They may be empty, but share no run."""
     runs = pd.concat(sides)
-    with store.read() as connection:
-        cells = load_cells(connection, runs, problem)
+    cells = load_cells(connection, runs, problem)
     points = np.repeat(np.arange(len(sides)), [len(side) for side in sides])
     return grid_of_sides(cells, runs, points, len(sides))

@@ -18,7 +18,7 @@ from kernwatch.analysis.trends import (
 )
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.lines import load_grid, load_reachable, load_sides
-from kernwatch.history.results import load_results, require_known_names, select_rows, usable
+from kernwatch.history.results import require_known_names, select_rows, usable
 from kernwatch.model.device import Peak, listed_peaks
 from kernwatch.model.selection import Selection
 from kernwatch.store import queries
@@ -50,7 +50,8 @@ def load_times(store: Store, runs: pd.DataFrame, commits: int) -> Times:
 
 def load_commit_times(store: Store, runs: pd.DataFrame) -> Times:
     """The comparable runs of one commit, as one point."""
-    grid = load_sides(store, runs)
+    with store.read() as connection:
+        grid = load_sides(connection, runs)
     return Times(grid.kernels, grid.points, grid.time)
 
 
@@ -134,9 +135,9 @@ def load_roofline(store: Store, runs: pd.DataFrame, selection: Selection) -> Roo
             f"A roofline is of one device, and these results are of {', '.join(devices)}. "
             "Choose one with --device."
         )
-    results = load_results(store, runs, Selection())
     with store.read() as connection:
         require_known_names(connection, selection)
+        results = queries.read_results(connection, runs["run_key"])
         measured = queries.read_measured_peaks(connection, devices[0], runs["run_key"].max())
     # The ceilings come from all results, so that a filter does not move them.
     peaks = listed_peaks(devices[0]) or raise_to_best(measured, usable(results))

@@ -6,12 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from kernwatch.alerts.wording import DescribedGroup, describe, machine_moved, title_with_cause
+from kernwatch.alerts.wording import (
+    DescribedGroup,
+    describe,
+    machine_moved,
+    title_with_cause,
+    with_explanations,
+)
 from kernwatch.analysis import gate
 from kernwatch.analysis.compare import JudgingNote
 from kernwatch.analysis.gate import Coverage, GateCounts, Unchecked, UnfinishedJob
-from kernwatch.history.baselines import BaseCaveat
-from kernwatch.history.compare import ComparedSides, Comparison
+from kernwatch.history.baselines import BaseCaveat, ComparedSides
+from kernwatch.history.compare import Comparison
 from kernwatch.model.metric import count_of, format_ratio
 from kernwatch.report.links import page_url
 from kernwatch.settings import Settings
@@ -49,7 +55,7 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class ComparisonReport:
-    """`rows` are those of `Comparison`, with `unchecked` in words."""
+    """`rows` are those of `Comparison`, with `unchecked` in words and an `explanation`."""
 
     # "commits", "files", "devices" or "variants".
     kind: str
@@ -156,7 +162,8 @@ def _url(comparison: Comparison, settings: Settings) -> str:
 def _rows_in_words(rows: pd.DataFrame) -> pd.DataFrame:
     words = pd.Series([_UNCHECKED.get(why) for why in rows["unchecked"]], rows.index, object)
     other_clock = (rows["unchecked"] == Unchecked.OTHER_CLOCK) & (rows["head_status"] == "ok")
-    return rows.assign(unchecked=words, reason=rows["reason"].mask(other_clock, words))
+    rows = rows.assign(unchecked=words, reason=rows["reason"].mask(other_clock, words))
+    return with_explanations(rows)
 
 
 def _headline(rows: pd.DataFrame, coverage: Coverage) -> str:

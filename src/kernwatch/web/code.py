@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from kernwatch.alerts.wording import explain_change
 from kernwatch.history.code import CodeChange
 from kernwatch.model.metric import count_of
 from kernwatch.web.markup import commands, muted, notice, section, show, tag
@@ -17,7 +18,7 @@ def code_change(title: str, change: CodeChange) -> None:
     if why_no_code(base, head):
         return
     section(title)
-    what = change.explanation or head.result.reason or "the code is the same"
+    what = explain_change(change) or head.result.reason or "the code is the same"
     show(tag("p", f"{head.result.key}, ", sha(base.commit), " → ", sha(head.commit), f": {what}."))
     builds = Builds.find(base, head)
     if builds.gone:
@@ -32,7 +33,7 @@ def code_change(title: str, change: CodeChange) -> None:
             st.download_button("Download the diff", lambda: diff, f"{name}.diff", on_click="ignore")
         st.download_button(
             "Download a bundle for a compiler bug",
-            lambda: builds.bundle(change.explanation),
+            lambda: builds.bundle(explain_change(change)),
             f"{name}.zip",
             "application/zip",
             on_click="ignore",

@@ -7,7 +7,7 @@ from kernwatch.errors import InputError
 from kernwatch.github import Proposal, current_event, is_checked_out
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import latest_head
-from kernwatch.history.compare import ComparedSides, compare_matches
+from kernwatch.history.compare import compare_matches, load_matches
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
@@ -54,20 +54,14 @@ def compare_commits(
 
     With no `base`, that is the head's merge base, or else its parent.
     """
-    matched, rules = match_runs(store, scope, base, head), settings
-    if matched.proposed or is_checked_out(Path.cwd(), matched.head_commit):
+    with store.read() as connection:
+        matched = match_runs(connection, scope, base, head)
+        loaded = load_matches(connection, matched, selection)
+    rules, commit = settings, matched.sides.head
+    if matched.proposed or is_checked_out(Path.cwd(), commit):
         # A change under review does not set its own gate.
-        rules = settings.reviewing(Proposal(matched.asked or "", matched.head_commit))
-    names = matched.base_reference, matched.head_reference
-    comparison = compare_matches(
-        store,
-        ComparedSides("commits", matched.base_commit, matched.head_commit, names, scope),
-        matched.matches,
-        selection,
-        rules.alerts,
-        caveats=matched.caveats,
-        only_base=matched.only_base,
-    )
+        rules = settings.reviewing(Proposal(matched.asked, commit))
+    comparison = compare_matches(matched, loaded, selection, rules.alerts)
     return describe_comparison(comparison, settings, rules.notes)
 
 

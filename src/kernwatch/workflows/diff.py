@@ -133,9 +133,11 @@ def commits_code_change(
     if len(differ) > 1:
         context.say(f"The code of {len(differ):,} kernels changed; --problem chooses another.")
     kernel = KernelKey(row.problem, row.backend, row.variant)
+    with store.read() as connection:
+        matches = match_runs(connection, scope, base, head).matches
     changes = (
         run_change(store, match.base, match.head, kernel)
-        for match in match_runs(store, scope, base, head).matches
+        for match in matches
         if match.device == row.device
     )
     return next(change for change in changes if change)

@@ -10,8 +10,8 @@ import pandas as pd
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.labels import Defaults
 from kernwatch.formats.foreign.sheet import Hints, MissingFlagError
-from kernwatch.history.baselines import ALIKE, BaseCaveat, Match, devices_lacking, runs_like
-from kernwatch.history.compare import ComparedSides, compare_matches
+from kernwatch.history.baselines import match_files
+from kernwatch.history.compare import compare_matches, load_matches
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.kernel import digest
 from kernwatch.model.selection import Selection
@@ -86,21 +86,10 @@ def compare_files(
                 )
         if old["run"].isin(new["run"]).any():
             raise InputError(f"{base} and {head} hold the same run. Give two different ones.")
-        matches = [
-            Match(runs_like(old, own), own, own[:0], own[:0]) for _, own in new.groupby(ALIKE)
-        ]
-        comparison = compare_matches(
-            files.store,
-            ComparedSides("files", base, head, (base, head)),
-            matches,
-            selection,
-            settings.alerts,
-            caveats=[
-                BaseCaveat("no_run", match.device, run_kind=match.head["kind"].iloc[0])
-                for match in matches
-                if match.base.empty
-            ],
-            only_base=devices_lacking(old, new),
-            head_refused_rows=files.refused[1] > 0,
-        )
+        matched = match_files(old, new, (base, head))
+        with files.store.read() as connection:
+            loaded = load_matches(connection, matched, selection)
+    comparison = compare_matches(
+        matched, loaded, selection, settings.alerts, head_refused_rows=files.refused[1] > 0
+    )
     return describe_comparison(comparison, settings, [*files.notes, *settings.notes])
