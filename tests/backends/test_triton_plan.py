@@ -8,8 +8,9 @@ import pytest
 from kernwatch import paths
 from kernwatch.backends import Kernel, Unsupported
 from kernwatch.backends.triton.plan import TritonPlan, make_plan
+from kernwatch.model.dtypes import DTYPES, DType
 from kernwatch.model.kernel import parse_variant, variant_name
-from kernwatch.ops import make_problem, parse_problem
+from kernwatch.ops import Gemm, make_problem, parse_problem
 
 GEMM = "gemm-4096x4096x4096-nt-f16-f32-f16"
 ATTENTION = "attention-b2-h8x2-s1024x1024-d128x128-f16"
@@ -90,3 +91,9 @@ def test_sweeps_hold_distinct_variants_under_their_one_name(sweep):
     names = sweep["variants"]
     assert [variant_name(parse_variant(name)) for name in names] == names
     assert len({plan_of(problem.id, name, target).to_json() for name in names}) == len(names)
+
+
+def test_a_type_that_triton_has_no_name_for_is_unsupported(monkeypatch):
+    monkeypatch.setitem(DTYPES, "f64", DType(64, "float64", 2**-53))
+    with pytest.raises(Unsupported, match="triton has no f64"):
+        make_plan(Kernel(Gemm(m=64, n=64, k=64, dtype="f64"), "triton"), "gfx942")

@@ -1,3 +1,4 @@
+import json
 import os
 import time
 from importlib.util import find_spec
@@ -91,3 +92,14 @@ def test_pruning_drops_the_least_recently_used(tmp_path, cap, kept):
         os.utime(tmp_path / name, (time.time() - days * 86400,) * 2)
     prune(tmp_path, cap)
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == kept
+
+
+@pytest.mark.parametrize("damage", [{"shard": ["1", "2"]}, {"date": 5}, {"selection": []}])
+def test_a_manifest_with_a_value_of_the_wrong_type_is_refused(cli, tmp_path, damage):
+    folder = tmp_path / "built"
+    kernel = ["--backend", "torch", "--problem", "gemm-8x8x8-nn-f32-f32-f32"]
+    cli("build", "--target", "cpu", "--commit", "abcd1234", *kernel, "--out", folder)
+    manifest = folder / "build.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | damage))
+    done = cli("measure", folder, "--output", tmp_path / "run.jsonl", status=2)
+    assert "Build the folder again" in done.err and next(iter(damage)) in done.err

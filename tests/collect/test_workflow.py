@@ -1,5 +1,6 @@
 """`collect` as a notebook calls it: from any thread, silently, and with a result to read."""
 
+import math
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,13 @@ from kernwatch.workflows.build import BuildRequest, build
 from kernwatch.workflows.collect import Collect, collect
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.measure import MeasureRequest, measure
-from kernwatch.workflows.options import MeasureOptions, NightOptions
+from kernwatch.workflows.options import (
+    BuildOptions,
+    ClusterOptions,
+    MeasureOptions,
+    NightOptions,
+    WorkerOptions,
+)
 
 SMALL = "gemm-8x8x8-nn-f32-f32-f32"
 METRIC = Metric("launches", "count")
@@ -120,3 +127,22 @@ def test_a_run_records_its_selection_and_metrics_through_a_built_folder(
         (data,) = read_run_file(path)
         assert data.run.metrics == [METRIC]
         assert data.run.selection == {key: list(v) for key, v in selection.parameters().items()}
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "value", "wanted"),
+    [
+        (WorkerOptions, "timeout", 0.0, "at least 0.001"),
+        (WorkerOptions, "timeout", math.nan, "at least 0.001"),
+        (BuildOptions, "jobs", 0, "at least 1"),
+        (MeasureOptions, "repeat", 1001, "from 1 to 1000"),
+        (ClusterOptions, "wait", math.inf, "from 1 to 2592000"),
+        (Collect, "confirm_seconds", math.nan, "at least 0"),
+    ],
+)
+def test_a_number_out_of_range_is_refused_for_any_caller(cli, db, options, name, value, wanted):
+    flag = f"--{name.replace('_', '-')}"
+    message = f"{flag} must be {wanted}, not {value}."
+    with pytest.raises(InputError, match=message):
+        options(**{name: value})
+    assert message in cli("collect", flag, value, status=2).err and not db.exists()

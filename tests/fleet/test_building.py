@@ -1,11 +1,14 @@
 """Builds on workers that go silent or die, and for a collector that is killed."""
 
+import shutil
 import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
+
+from kernwatch.model.metric import Metric
 
 QUICK_TO_GIVE_UP = """
 from kernwatch.cli.main import main
@@ -36,3 +39,16 @@ def test_a_build_moves_on_from_a_silent_worker_and_ends_with_its_collector(fault
             collector.kill()
         assert "was lost while it built" in collector.stderr.read()
     cluster.wait_until(lambda: not second.is_running())
+
+
+def test_the_collectors_cache_does_not_serve_a_build_with_other_metrics(
+    faulty, cli, cluster, monkeypatch
+):
+    cluster.add("only")
+    cluster.ready()
+    command = [*cluster.collect, *HANGING[:2], "--variant", "fault=build_none", *HANGING[4:]]
+    assert "0 were cached" in cli(*command).err
+    shutil.rmtree(cluster.folder / "only/kernwatch/builds")
+    assert "1 was cached" in cli(*command).err
+    monkeypatch.setattr("faulty_backend.Faulty.metrics", [Metric("size", "B")])
+    assert "0 were cached" in cli(*command).err

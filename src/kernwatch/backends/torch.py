@@ -7,7 +7,7 @@ copy or a conversion for that, the time includes it and the result's note says s
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from kernwatch.backends import Backend, Launch, Unsupported
 from kernwatch.model.device import Card
@@ -49,7 +49,7 @@ class ThroughTorch(Backend):
 
 
 class TorchBackend(ThroughTorch):
-    variant_keys: ClassVar[Sequence[str]] = ("sdpa",)
+    variant_keys = sorted({key for op in built_in_ops().values() for key in op.torch_variant_keys})
     is_library = True
 
     def has_op(self, op: str) -> bool:

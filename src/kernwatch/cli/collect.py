@@ -21,7 +21,7 @@ from kernwatch.cli.flags import (
 )
 from kernwatch.cli.options import Db, Format, Naming, Selecting, make_context
 from kernwatch.cli.output import Columns, print_records, say
-from kernwatch.errors import JobError, KernwatchError
+from kernwatch.errors import JobError
 from kernwatch.model.metric import count_of, format_bytes, three_digits
 from kernwatch.report.run_summary import failure_text
 from kernwatch.secrecy import redact
@@ -68,7 +68,7 @@ def collect(
     ] = None,
     confirm_seconds: Annotated[
         float,
-        Option(metavar="SECONDS", min=0, help="For confirming new slowdowns; 0 turns that off."),
+        Option(metavar="SECONDS", help="For confirming new slowdowns; 0 turns that off."),
     ] = CONFIRM_SECONDS,
     db: Db = None,
 ) -> None:
@@ -78,14 +78,11 @@ def collect(
     GitHub Actions it takes the commit, branch and pull request from the event.
     """
     from kernwatch.workflows import collect as workflow
-    from kernwatch.workflows.night import Night
+    from kernwatch.workflows.night import notifying_of_failure
 
     context = make_context(db)
-    try:
+    with notifying_of_failure(night, context):
         selection = selecting.parse()
-    except KernwatchError as error:
-        Night(night, context).notify_of_failure(str(error))
-        raise
     request = workflow.Collect(
         selection=selection,
         **vars(naming),

@@ -11,7 +11,6 @@ from kernwatch.settings import ClockName
 from kernwatch.workflows import options
 
 _Group = TypeVar("_Group", bound=type)
-_LONGEST_WAIT = 30 * 86400
 
 _GPUS = Option(metavar="LIST", help="The GPUs to use, such as 3-7. [default: 0]")
 _CLOCK = Option(help="What times a GPU's kernels. [default: the profiler, else a fallback]")
@@ -49,7 +48,7 @@ def flags(**described: Any) -> Callable[[_Group], _Group]:
     toolchain=Option(
         metavar="BACKEND=NAME", help="Run a backend in a toolchain: its name or its path."
     ),
-    timeout=Option(metavar="SECONDS", min=0.001, help="For each build, first call and timing."),
+    timeout=Option(metavar="SECONDS", help="For each build, first call and timing."),
 )
 class WorkerFlags(options.WorkerOptions): ...
 
@@ -60,7 +59,7 @@ class WorkerFlags(options.WorkerOptions): ...
     compiler_flag=Option(metavar="FLAG", help="An extra compiler flag; the flags make a variant."),
     shard=Option(metavar="I/N", help="Do part I of N; the parts join."),
     cold=Option("--cold", help="Compile everything, with no cache."),
-    jobs=Option(metavar="N", min=1, help="Builds at once. [default: one a core]"),
+    jobs=Option(metavar="N", help="Builds at once. [default: one a core]"),
 )
 class BuildFlags(options.BuildOptions): ...
 
@@ -68,7 +67,7 @@ class BuildFlags(options.BuildOptions): ...
 @flags(
     gpus=_GPUS,
     clock=_CLOCK,
-    repeat=Option(metavar="N", min=1, max=1000, help="Make N runs, each in fresh workers."),
+    repeat=Option(metavar="N", help="Make N runs, each in fresh workers."),
     resume=Option("--resume", help="Finish an interrupted run."),
 )
 class MeasureFlags(options.MeasureOptions): ...
@@ -89,8 +88,6 @@ class NightFlags(options.NightOptions): ...
     model=Option(metavar="NAME", help="The cluster's device to use. [default: the commonest]"),
     wait=Option(
         metavar="SECONDS",
-        min=1,
-        max=_LONGEST_WAIT,
         help=f"For a worker, or a turn on the cluster. [default: {options.CLUSTER_WAIT_SECONDS}]",
     ),
 )

@@ -338,7 +338,7 @@ def select_problems(selection: Selection, default_suite: str) -> Problems:
     known_tags = {tag for tags in problems.values() for tag in tags}
     if missing := [tag for tag in selection.tag if tag not in known_tags]:
         raise unknown("tag", missing[0], known_tags)
-    chosen = {p: tags for p, tags in problems.items() if selection.admits(p, tags)}
+    chosen = {p: tags for p, tags in problems.items() if selection.admits(p.record(), tags)}
     if not chosen:
         kinds = sorted({f"{problem.op} {problem.dtype}" for problem in problems})
         raise InputError(

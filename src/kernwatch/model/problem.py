@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kernwatch.model.dtypes import DTYPES
-
-if TYPE_CHECKING:
-    from kernwatch.ops import Problem as Problem
 
 Param = int | float | str
 
@@ -36,9 +33,3 @@ class TensorSpec(NamedTuple):
     @property
     def bytes(self) -> int:
         return (math.prod(self.shape) * DTYPES[self.dtype].bits + 7) // 8
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Problem":
-        raise AttributeError(name)
-    return __import__("kernwatch.ops", fromlist=[name]).Problem

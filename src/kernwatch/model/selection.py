@@ -3,13 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kernwatch.model.dtypes import FP8, parse_dtype
 from kernwatch.model.problem import ProblemRecord
-
-if TYPE_CHECKING:
-    from kernwatch.ops import Problem
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Selection:
         )
         return cls(problems=problems, **values)
 
-    def admits(self, problem: "Problem | ProblemRecord", tags: Iterable[str]) -> bool:
+    def admits(self, problem: ProblemRecord, tags: Iterable[str]) -> bool:
         return (
             (not self.op or problem.op in self.op)
             and (not self.dtype or problem.dtype in self.dtype)

@@ -178,6 +178,17 @@ def measure_run(
 # A built folder: what `build --out` writes and `measure` reads, perhaps on another machine.
 
 
+@dataclass(frozen=True)
+class _Manifest:
+    target: str
+    revision: Revision
+    plan_hash: str
+    shard: tuple[int, int]
+    date: str | None
+    kernels: list[Measurement]
+    selection: dict[str, Any] | None = None
+
+
 def prepare_folder(folder: Path) -> None:
     """Before a long build, so that a bad folder is refused at once."""
     if folder.exists() and not folder.is_dir():
@@ -211,20 +222,25 @@ def read_folder(folder: Path) -> Job:
             "`kernwatch build --target TARGET --out DIR`."
         )
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
-        if manifest["format"] > _FORMAT:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        if record["format"] > _FORMAT:
             raise InputError("a newer kernwatch wrote it")
-        vendor_of(manifest["target"])
-        entries = [from_record(Measurement, record) for record in manifest["kernels"]]
-        revision = from_record(Revision, manifest["revision"])
-        plan_hash, (index, count), date = (manifest[key] for key in ("plan_hash", "shard", "date"))
+        manifest = from_record(_Manifest, record)
+        vendor_of(manifest.target)
     except (ValueError, KeyError, TypeError, InputError) as error:
         raise InputError(f"Cannot read {path}: {error}. Build the folder again.") from error
     root = folder.absolute() / "kernels"
-    for name in (entry.artifact for entry in entries if entry.artifact):
+    for name in (entry.artifact for entry in manifest.kernels if entry.artifact):
         if not (re.fullmatch(r"\w+", name) and (root / name).is_dir()):
             raise InputError(
                 f"{folder} lacks kernels/{name}. Copy the whole folder, or build again."
             )
-    build = Build(manifest["target"], entries, root)
-    return Job(build, revision, plan_hash, (index, count), date, manifest.get("selection"))
+    build = Build(manifest.target, manifest.kernels, root)
+    return Job(
+        build,
+        manifest.revision,
+        manifest.plan_hash,
+        manifest.shard,
+        manifest.date,
+        manifest.selection,
+    )

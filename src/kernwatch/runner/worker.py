@@ -31,6 +31,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kernwatch import paths, secrecy
+from kernwatch.errors import JobError
 from kernwatch.model.run import Measurement
 
 # Workers, and the compilers that they start, inherit these variables with any value.
@@ -182,6 +183,10 @@ class WorkerCrash(WorkerError):
     """The process ended, where other errors are exceptions in it."""
 
 
+class WorkerJobError(WorkerError):
+    """The call raised a `JobError`, whose message names the cause and the fix."""
+
+
 class Stopped(Exception):
     """The job was asked to stop."""
 
@@ -248,7 +253,7 @@ class Worker:
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())
             failure, answer = self._connection.recv()
             if failure:
-                raise WorkerError(self._redact(failure), self._read_log())
+                raise failure(self._redact(answer), self._read_log())
         except (EOFError, OSError):
             error = WorkerCrash(self._describe_exit(), self._read_log())
             self.close()
@@ -329,7 +334,10 @@ def describe(error: BaseException) -> str:
 
 
 def serve(descriptor: int, parent: int) -> None:
-    """The worker's side. The first request names the class to make."""
+    """The worker's side. The first request names the class to make.
+
+    Each answer is None and the value, or the class of `WorkerError` to raise and its reason.
+    """
     faulthandler.enable()
     secrecy.hide_variables(added_to_this_worker())
     _die_with_parent(parent)
@@ -349,7 +357,10 @@ def serve(descriptor: int, parent: int) -> None:
             connection.send((None, answer))
         except Exception as error:
             traceback.print_exc()
-            connection.send((describe(error), None))
+            if isinstance(error, JobError):
+                connection.send((WorkerJobError, shorten_reason(str(error))))
+            else:
+                connection.send((WorkerError, describe(error)))
 
 
 def _make(name: str, arguments: tuple[Any, ...]) -> Any:

@@ -39,13 +39,14 @@ from kernwatch.workflows.jobs import (
     plan_job,
     runs_to_measure,
 )
-from kernwatch.workflows.night import FailedStep, Night
+from kernwatch.workflows.night import FailedStep, Night, notify_of_failure, notifying_of_failure
 from kernwatch.workflows.options import (
     CLUSTER_WAIT_SECONDS,
     CONFIRM_SECONDS,
     ClusterOptions,
     MeasureOptions,
     NightOptions,
+    require_range,
 )
 from kernwatch.workflows.recording import Recorder
 from kernwatch.workflows.unchanged import skip_unchanged
@@ -71,6 +72,9 @@ class Collect(JobRequest):
     output: Path | None = None
     confirm_seconds: float = CONFIRM_SECONDS
 
+    def __post_init__(self) -> None:
+        require_range("--confirm-seconds", self.confirm_seconds, 0)
+
     @property
     def csv_file(self) -> Path | None:
         return self.output if self.output and self.output.suffix.lower() == ".csv" else None
@@ -93,7 +97,7 @@ def collect(request: Collect, context: Context) -> Collected:
     """Raises what keeps a run from being stored. Any other failure is in the result."""
     night = Night(request.night, context)
     request.cluster.check(request.measuring.gpus)
-    with night.notifying_of_failure(), ExitStack() as job_lock:
+    with notifying_of_failure(request.night, context), ExitStack() as job_lock:
         recorder = _open_outputs(request, context)
         store = recorder.store
         cards, clock = _choose_cards(request, context)
@@ -134,7 +138,7 @@ def collect(request: Collect, context: Context) -> Collected:
         night.deliver(store, _scope(job, machine), recorder.run_ids)
     collected = Collected(store.path, recorder.runs, night.failures)
     if collected.error:
-        night.notify_of_failure(collected.error)
+        notify_of_failure(collected.error, request.night, context)
     return collected
 
 

@@ -119,18 +119,20 @@ class Night:
             with self.step("notify"):
                 send_digest(store, scope, self._context)
 
-    def notify_of_failure(self, error: str) -> None:
-        """Nobody reads cron's log, so a night that fails says so where its alerts go."""
-        if self._options.notify:
-            from kernwatch.workflows.notify import send_failure
 
-            send_failure(error, self._context)
+def notify_of_failure(error: str, options: NightOptions, context: Context) -> None:
+    """Nobody reads cron's log, so a failed night is reported where its alerts go."""
+    if options.notify:
+        from kernwatch.workflows.notify import send_failure
 
-    @contextmanager
-    def notifying_of_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise_if_interrupted()
-            self.notify_of_failure(str(error))
-            raise
+        send_failure(error, context)
+
+
+@contextmanager
+def notifying_of_failure(options: NightOptions, context: Context) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_interrupted()
+        notify_of_failure(str(error), options, context)
+        raise

@@ -13,6 +13,14 @@ from kernwatch.settings import ClockName
 
 CONFIRM_SECONDS = 120
 CLUSTER_WAIT_SECONDS = 600
+_LONGEST_WAIT_SECONDS = 30 * 86400
+
+
+def require_range(flag: str, value: float | None, low: float, high: float = math.inf) -> None:
+    """None is an option that was left out. NaN is in no range."""
+    if value is not None and not low <= value <= high:
+        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{flag} must be {wanted}, not {value}.")
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,9 @@ class WorkerOptions:
     toolchain: list[str] | None = None
     # In seconds, for each build, first call and timing.
     timeout: float = 300
+
+    def __post_init__(self) -> None:
+        require_range("--timeout", self.timeout, 0.001)
 
     def names_toolchain(self, backend: str) -> bool:
         return any(text.partition("=")[0].strip() == backend for text in self.toolchain or ())
@@ -35,6 +46,9 @@ class BuildOptions:
     cold: bool = False
     jobs: int | None = None
 
+    def __post_init__(self) -> None:
+        require_range("--jobs", self.jobs, 1)
+
 
 @dataclass(frozen=True)
 class MeasureOptions:
@@ -42,6 +56,9 @@ class MeasureOptions:
     clock: ClockName | None = None
     repeat: int = 1
     resume: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("--repeat", self.repeat, 1, 1000)
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,9 @@ class ClusterOptions:
     model: str | None = None
     wait: float | None = None
 
+    def __post_init__(self) -> None:
+        require_range("--wait", self.wait, 1, _LONGEST_WAIT_SECONDS)
+
     def check(self, gpus: str | None) -> None:
         if self.scheduler is None:
             if self.model is not None or self.wait is not None:
@@ -66,8 +86,6 @@ class ClusterOptions:
             return
         if not self.scheduler.strip():
             raise InputError("--scheduler is empty. Give an address, like tls://head:8786.")
-        if math.isnan(self.wait or 0):
-            raise InputError("--wait takes a number of seconds.")
         if gpus:
             raise InputError(
                 "--gpus does not go with --scheduler. Choose a worker's cards where it starts, "

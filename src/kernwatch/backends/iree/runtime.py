@@ -43,7 +43,7 @@ def load_module(
     entry = module.lookup_function(function)
     inputs = rt.VmVariantList(len(arguments))
     for tensor, (shape, dtype) in zip(arguments, signature[: len(arguments)], strict=True):
-        element_type = getattr(rt.HalElementType, _ELEMENT_TYPES[dtype], None)
+        element_type = getattr(rt.HalElementType, _ELEMENT_TYPES.get(dtype, ""), None)
         if element_type is None:
             raise Unsupported(f"this release of IREE's Python runtime has no {dtype}")
         inputs.push_ref(rt.HalBufferView(_share(device, tensor), list(shape), element_type))

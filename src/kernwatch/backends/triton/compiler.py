@@ -20,7 +20,7 @@ from kernwatch import paths
 from kernwatch.backends import BuildError, Code, Unsupported, assembly
 from kernwatch.backends.assembly import Stats
 from kernwatch.backends.triton import tuning
-from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
+from kernwatch.backends.triton.plan import TYPES, TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import digest
 
@@ -61,17 +61,6 @@ VERSION_FILE = "triton-version.txt"
 OLDEST_RELEASE = "3.3"
 
 _DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
-_TYPES = {
-    "f32": "fp32",
-    "f16": "fp16",
-    "bf16": "bf16",
-    "f8E4M3FNUZ": "fp8e4b8",
-    "f8E4M3FN": "fp8e4nv",
-    "f8E5M2FNUZ": "fp8e5b16",
-    "f8E5M2": "fp8e5",
-    "i8": "i8",
-    "i32": "i32",
-}
 
 
 def compiler_versions() -> dict[str, str]:
@@ -112,7 +101,7 @@ def kernel_module(op: str) -> ModuleType:
 
 
 def pointer_types(plan: TritonPlan, step: TritonLaunch) -> list[str]:
-    return [f"*{_TYPES[plan.tensors[index].dtype]}" for index in step.tensors]
+    return [f"*{TYPES[plan.tensors[index].dtype]}" for index in step.tensors]
 
 
 def step_files(folder: Path, step: TritonLaunch, target: str) -> tuple[Path, Path]:

@@ -15,6 +15,18 @@ from kernwatch.ops import Attention, Gemm
 MAX_HEAD_DIM = 256
 _BAND = 8
 _SUM_TILE = 512
+# Triton's name for each type.
+TYPES = {
+    "f32": "fp32",
+    "f16": "fp16",
+    "bf16": "bf16",
+    "f8E4M3FNUZ": "fp8e4b8",
+    "f8E4M3FN": "fp8e4nv",
+    "f8E5M2FNUZ": "fp8e5b16",
+    "f8E5M2": "fp8e5",
+    "i8": "i8",
+    "i32": "i32",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,8 @@ def make_plan(kernel: Kernel, target: str) -> TritonPlan:
     if target == "cpu" or not isinstance(problem, Gemm | Attention):
         raise Unsupported("triton runs GEMM and attention on NVIDIA and AMD GPUs only")
     for dtype in (problem.dtype, problem.out_dtype):
+        if dtype not in TYPES:
+            raise Unsupported(f"triton has no {dtype}")
         if reason := missing_type(dtype, target):
             raise Unsupported(reason)
     if isinstance(problem, Gemm):

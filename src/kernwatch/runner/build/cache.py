@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch import paths
-from kernwatch.backends import BuildError, Source, Unsupported
+from kernwatch.backends import Backend, BuildError, Source, Unsupported
 from kernwatch.backends.assembly import write_compressed
 from kernwatch.backends.base import checked_metrics
 from kernwatch.backends.registry import instantiate
@@ -59,20 +59,29 @@ def entry_name(result: Measurement, target: str) -> str:
     return digest(_LAYOUT, result.backend, target, machine, result.toolchain, inputs)
 
 
-def look_up(result: Measurement, folder: Path, *, retry_failed: bool = False) -> Measurement | None:
+def look_up(
+    result: Measurement, folder: Path, backend: Backend, *, retry_failed: bool = False
+) -> Measurement | None:
     """`result` with the outcome that the entry `folder` holds, which then counts as used.
 
-    `retry_failed` drops a failure, which may have been for want of a variable in `pass_env`.
+    An entry that was built with other metrics than the backend's is dropped. With `retry_failed` so
+    is a failure, whose cause may have been a variable that `pass_env` lacked.
     """
     try:
         outcome = json.loads((folder / OUTCOME_FILE).read_text())
-        if retry_failed and outcome.get("status") == "build_failed":
+        file = folder / _METRICS_FILE
+        stale = _metrics_text(backend) != (file.read_text("utf-8") if file.exists() else "")
+        if stale or (retry_failed and outcome.get("status") == "build_failed"):
             (folder / OUTCOME_FILE).unlink()
             return None
         os.utime(folder)
     except (OSError, ValueError):
         return None
     return with_outcome(result, outcome, folder)
+
+
+def _metrics_text(backend: Backend) -> str:
+    return "".join(f"{metric.name} {metric.unit}\n" for metric in backend.metrics)
 
 
 def holds(folder: Path) -> bool:
@@ -150,7 +159,6 @@ class Builder:
     def __init__(self, backend: str, target: str) -> None:
         self._backend, self._target = instantiate(backend), target
         self._versions = self._backend.compiler_versions()
-        self._declared = "".join(f"{m.name} {m.unit}\n" for m in self._backend.metrics)
 
     def versions(self) -> dict[str, str]:
         return self._versions
@@ -166,10 +174,8 @@ class Builder:
         if source is None:
             return result, False
         folder = Path(root) / entry_name(result, self._target)
-        declared = folder / _METRICS_FILE
-        if self._declared != (declared.read_text("utf-8") if declared.exists() else ""):
-            (folder / OUTCOME_FILE).unlink(missing_ok=True)  # It has other metrics.
-        if cached := look_up(result, folder, retry_failed=bool(added_to_this_worker())):
+        retry = bool(added_to_this_worker())
+        if cached := look_up(result, folder, self._backend, retry_failed=retry):
             return cached, True
         return with_outcome(result, self._compile(kernel, source, folder), folder), False
 
@@ -191,8 +197,8 @@ class Builder:
                 outcome = self._verdict(kernel, source, scratch)
                 recipe = {"source": source.text, "flags": list(source.flags)}
                 write_compressed(scratch / RECIPE_FILE, json.dumps(recipe).encode())
-                if self._declared:
-                    (scratch / _METRICS_FILE).write_text(self._declared, "utf-8")
+                if declared := _metrics_text(self._backend):
+                    (scratch / _METRICS_FILE).write_text(declared, "utf-8")
                 (scratch / OUTCOME_FILE).write_text(json.dumps(outcome))
                 put_in_place(scratch, folder)
             except Exception as error:

@@ -30,7 +30,14 @@ from kernwatch.runner.build import cache
 from kernwatch.runner.measure import host
 from kernwatch.runner.progress import Budget, Progress
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.runner.worker import Stopped, Worker, WorkerError, WorkerTimeout, run_together
+from kernwatch.runner.worker import (
+    Stopped,
+    Worker,
+    WorkerError,
+    WorkerJobError,
+    WorkerTimeout,
+    run_together,
+)
 
 _BYTES_FOR_A_JOB = 2 << 30
 
@@ -112,9 +119,8 @@ def affordable_jobs() -> int:
 
 def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
     """A backend's `JobError` is about its toolchain and not this kernel, so it ends the job."""
-    kind, _, message = str(error).partition(": ")
-    if kind == JobError.__name__:
-        raise JobError(f"Cannot build with {kernel.backend}. {message}") from error
+    if isinstance(error, WorkerJobError):
+        raise JobError(f"Cannot build with {kernel.backend}. {error}") from error
     status = "timeout" if isinstance(error, WorkerTimeout) else "build_failed"
     return Measurement.of(kernel, status, reason=f"while building, {error}", log=error.log)
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kernwatch.backends.registry import get_backend
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card, Peak, listed_peaks
 from kernwatch.model.kernel import Kernel, KernelKey
@@ -96,22 +97,19 @@ class FleetPool(Pool):
     def _build_one(self, session: Session, kernel: Kernel) -> Measurement:
         """The collector's cache is asked first, since a batch job's may be new every night."""
         target, root = self._order.target, self._order.root
+        retry = bool(self._roster.settings.pass_env)
+        result: Measurement
         try:
-            named: tuple[Measurement, str | None] = session.call("name", kernel, target)
-            result, name = named
+            result, name = session.call("name", kernel, target)
             if name is None:
                 return result
-            if known := cache.look_up(
-                result, root / name, retry_failed=bool(self._roster.settings.pass_env)
-            ):
+            backend = get_backend(kernel.backend)
+            if known := cache.look_up(result, root / name, backend, retry_failed=retry):
                 self._cached.append(True)
                 return known
-            built: tuple[Measurement, bool, cache.Files] = session.call(
-                "build", kernel, target, name
-            )
+            result, cached, files = session.call("build", kernel, target, name)
         except WorkerError as error:
             return failed_build(kernel, error)
-        result, cached, files = built
         if files:
             cache.unpack(files, root / name)
         self._cached.append(cached)
