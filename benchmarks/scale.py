@@ -22,13 +22,15 @@ import psutil
 from dashboard_speed import every_page, page_name, peak_bytes, serve, server_seconds
 from made_up_history import History
 
-from kernwatch.alerts.listing import list_alerts, update_alerts
+from kernwatch.alerts.listing import list_alerts
+from kernwatch.alerts.update import current_alerts
 from kernwatch.formats.runfile import RunWriter, read_run_file
-from kernwatch.history.compare import compare_commits
 from kernwatch.history.runs import Scope
-from kernwatch.model.selection import Selection
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.compare import Compare, compare
+from kernwatch.workflows.context import Context
 
 NIGHT, MOST_GROWTH, MOST_BYTES = "A night: both", 2, 2e9
 
@@ -41,8 +43,12 @@ def ingest_file(store, path):
     ingest(store, read_run_file(path))
 
 
+def update_alerts(store):
+    current_alerts(store, settings=Settings())
+
+
 def compare_last(store):
-    compare_commits(store, Scope(), Selection(), "latest~1", "latest")
+    compare(Compare("latest~1", "latest"), Context(Settings(), store.path))
 
 
 def timed(job, path, *arguments):
@@ -81,7 +87,7 @@ def measure(kept, scratch, nights, rounds):
             for page in pages:
                 seconds = server_seconds(address, server, page)
                 costs[f"Page {page_name(page)}"].append((*seconds, peak_bytes(server)))
-    alerts = len(list_alerts(store, Scope(), include_closed=True))
+    alerts = len(list_alerts(store, Scope(), settings=Settings(), include_closed=True))
     print(f"{nights:,} nights: {path.stat().st_size / 1e6:,.0f} MB, {alerts:,} alerts.", flush=True)
     path.unlink()
     return {
