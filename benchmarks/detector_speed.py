@@ -16,8 +16,8 @@ from detector_accuracy import read
 from numpy.typing import NDArray
 from otava.analysis import compute_change_points
 
-from kernwatch.analysis.detect import History, detect
-from kernwatch.analysis.detect.pipeline import to_table
+from kernwatch.analysis.detect import detect, to_table
+from kernwatch.analysis.detect.types import History
 
 Series = NDArray[np.float64]
 

@@ -131,7 +131,17 @@ def test_an_empty_store_has_no_alerts_and_is_not_made(cli, db):
     assert cli("alerts", "--format", "json").json() == [] and not db.exists()
 
 
-@pytest.mark.parametrize("line", ["min_change = 5", "mute = 'a'", "overdue_hours = nan", "x = 1"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "min_change = 5",
+        "min_change = nan",
+        "min_change = -0.1",
+        "mute = 'a'",
+        "overdue_hours = nan",
+        "x = 1",
+    ],
+)
 def test_a_bad_setting_is_named(cli, configure, line):
     configure(f"[alerts]\n{line}")
     assert line.split()[0] in cli("alerts", status=2).err

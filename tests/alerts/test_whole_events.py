@@ -7,7 +7,7 @@ import pytest
 
 from kernwatch.alerts.grouping import drop_weak_changes
 from kernwatch.alerts.listing import alert_kernels, get_alert
-from kernwatch.analysis.detect import Change
+from kernwatch.analysis.detect.types import Change
 from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
 from made_up import sha

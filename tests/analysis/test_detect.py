@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from kernwatch.analysis.arrays import running_median
-from kernwatch.analysis.detect import DetectorSettings, History, detect
+from kernwatch.analysis.detect import detect
+from kernwatch.analysis.detect.types import History
 from kernwatch.errors import InputError
 
 
@@ -132,7 +133,7 @@ def test_the_smallest_change_is_a_setting():
     times = quiet(noise=0.002)
     times[0, 30:] *= 1.04
     assert len(detect(History(times)).changes) == 1
-    assert detect(History(times), DetectorSettings(min_change=0.05)).changes == ()
+    assert detect(History(times), min_change=0.05).changes == ()
 
 
 def test_rounding_is_not_a_change_but_a_step_in_a_constant_series_is():
@@ -183,5 +184,3 @@ def test_parts_that_do_not_fit_are_refused():
         detect(History([1.0, 2.0]))
     with pytest.raises(InputError, match=r"group has shape \(1,\)"):
         detect(History(quiet(2), group=["a"]))
-    with pytest.raises(InputError, match="zero or more"):
-        DetectorSettings(min_change=float("nan"))

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from kernwatch.analysis.detect import History, detect
+from kernwatch.analysis.detect import detect
+from kernwatch.analysis.detect.types import History
 
 GROUP = np.arange(60) // 15
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.alerts.listing import set_triage, update_alerts
+from kernwatch.alerts.listing import set_triage
 from kernwatch.alerts.pending import record_confirmation
+from kernwatch.alerts.update import update_alerts
 from kernwatch.formats.runfile import packed_name, write_packed
 from kernwatch.store.database import Store
 from kernwatch.store.events import add_sent, set_hidden

@@ -18,7 +18,7 @@ from kernwatch.alerts.grouping import (
 from kernwatch.alerts.wording import describe, with_explanations
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.detect import Detection
+from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.grid import BUILT, FAILED, OK, Grid, muted
 from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernwatch.analysis.arrays import MAD_TO_SIGMA, Array, median
-from kernwatch.analysis.detect import Change, Detection
+from kernwatch.analysis.detect.types import Change, Detection
 from kernwatch.analysis.grid import BUILT, FAILED, OK, Grid
 from kernwatch.analysis.pairs import Pairs
 
@@ -188,7 +188,7 @@ def _on_ramp(times: Array, levels: Array, own: list[Change], ramp: _Ramp) -> Cha
 NEAR = 2
 """By how many nights the estimate of a small step may be off."""
 SHARP = 5
-"""A step of this many times the noise leaves no doubt about its night."""
+"""The night of a step of this many times the noise is certain."""
 SWAP_SCORE = 4
 
 

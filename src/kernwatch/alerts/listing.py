@@ -12,7 +12,6 @@ import pandas as pd
 
 from kernwatch.alerts.stale import filled_gap, stale_alerts
 from kernwatch.alerts.update import current_alerts
-from kernwatch.alerts.update import update_alerts as update_alerts
 from kernwatch.alerts.wording import UNCONFIRMED, outcome, title_with_cause
 from kernwatch.analysis.cause import suspects_of
 from kernwatch.analysis.differences import with_own_tools

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.arrays import Array, median
-from kernwatch.analysis.detect import Detection, DetectorSettings, History, detect
+from kernwatch.analysis.detect import detect
+from kernwatch.analysis.detect.types import Detection, History
 from kernwatch.analysis.traits import Traits
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.run import FAILURES, STATUSES
@@ -265,7 +266,7 @@ def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> 
         noise_hint=np.where(grid.jittery[rows], np.fmax(samples, HOST_NOISE), samples),
         control=_one_code(grid.code[rows], np.isfinite(grid.time[rows])),
     )
-    return detect(history, DetectorSettings(settings.min_change))
+    return detect(history, settings.min_change)
 
 
 def _one_code(code: Array, timed: Array) -> Array:

@@ -73,7 +73,7 @@ def machine_move(pairs: Pairs, canaries: pd.DataFrame, *, gating: bool = False) 
     backends = pairs.grid.backends
     controls = pairs.timed & (pairs.unchanged if gating else pairs.same_code)
     on_cpu = pairs.grid.on_cpu
-    # The one that only launches says nothing of large kernels.
+    # The launch canary does not predict large kernels.
     working = canaries.drop(columns="launch", errors="ignore")
     largest = _canary_move(working.median(), on_cpu)
     canary = _proven_move(working, on_cpu) if gating else largest

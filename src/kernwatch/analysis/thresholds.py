@@ -132,25 +132,25 @@ def _of_peers(pairs: Pairs) -> Array:
     for index, kind in enumerate(kinds):
         own = pairs.timed & kind
         controls = own & pairs.unchanged
-        trusted = controls.sum() >= max(BAND, own.sum() / 4)
-        rows = np.flatnonzero(controls if trusted else own)
+        by_controls = controls.sum() >= max(BAND, own.sum() / 4)
+        rows = np.flatnonzero(controls if by_controls else own)
         if len(rows) < (MIN_PEERS if index < 2 else BAND // 2):
             continue
         sizes = np.log(pairs.base_us)
         bands = np.array_split(rows[np.argsort(sizes[rows])], max(len(rows) // BAND, 1))
-        scatter = np.array([_scatter(pairs, band, trusted) for band in bands])
+        scatter = np.array([_scatter(pairs, band, by_controls) for band in bands])
         # A band's scatter is itself noisy, and an underestimate is a false alarm.
         padded = np.pad(scatter, 1, mode="edge")
         scatter = np.maximum(scatter, np.median([padded[:-2], scatter, padded[2:]], axis=0))
         noise[own] = np.interp(sizes[own], [np.median(sizes[band]) for band in bands], scatter)
-        if trusted:
+        if by_controls:
             of_controls[own] = noise[own]
     # A new compiler can move most kernels, both ways. On a device's clock that is no noise.
     changed = (pairs.new_code | pairs.new_runtime) & ~grid.jittery & ~np.asarray(grid.imported)
     return np.where(changed, np.minimum(noise, np.maximum(of_controls, MOVED_CAP)), noise)
 
 
-def _scatter(pairs: Pairs, rows: Array, trusted: bool) -> float:
+def _scatter(pairs: Pairs, rows: Array, by_controls: bool) -> float:
     """From the closest pairs, which a family that moved does not pull apart (the Qn estimator)."""
     moves, families = pairs.move[rows], pairs.grid.families[rows]
     first, second = np.triu_indices(len(moves), 1)
@@ -159,7 +159,7 @@ def _scatter(pairs: Pairs, rows: Array, trusted: bool) -> float:
     scatter = 2.22 * float(np.quantile(np.abs(moves[first] - moves[second]), 0.25))
     # Noise goes both ways. Where most kernels went one way, the scatter is that of a real change.
     lopsided = abs(np.sign(moves).sum()) > max(2.5 * np.sqrt(len(moves)), 0.4 * len(moves))
-    return min(scatter, MOVED_CAP) if lopsided and not trusted else scatter
+    return min(scatter, MOVED_CAP) if lopsided and not by_controls else scatter
 
 
 def _has_heavy_tails(pairs: Pairs, past: Past, families: list[Array]) -> bool:

@@ -433,13 +433,13 @@ def detect(
     output_format: Format = "table",
 ) -> None:
     """Run the alerts' detector on a history of times, with no store."""
-    from kernwatch.analysis.detect import DetectorSettings, detect_frame
+    from kernwatch.analysis.detect import detect_frame
     from kernwatch.formats.history import read_history
     from kernwatch.report.records import to_records
 
-    history, settings = read_history(file), DetectorSettings(load_settings().alerts.min_change)
+    history, min_change = read_history(file), load_settings().alerts.min_change
     try:
-        changes = detect_frame(history, settings)
+        changes = detect_frame(history, min_change)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     if output_format == "csv" and changes.empty:

@@ -8,7 +8,7 @@ from typing import Literal
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.lines import Parents, ancestors, load_parents, without_orphans
+from kernwatch.history.lines import Parents, ancestors, load_ancestry, load_parents, without_orphans
 from kernwatch.history.runs import LATEST, Scope, find_runs, in_scope, main_line, tracked
 from kernwatch.store import queries
 from kernwatch.store.commits import ambiguous
@@ -282,9 +282,7 @@ def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | Non
     A pull request's base is its merge base. A first commit that ran twice gives its last two runs.
     With nothing before the head, there is no base.
     """
-    with store.read() as connection:
-        every = queries.read_runs(connection)
-        ancestry = load_parents(connection, every)
+    every, ancestry = load_ancestry(store)
     runs = in_scope(every, scope)
     own = find_runs(runs, head) if head else find_runs(without_orphans(runs, ancestry), LATEST)
     last = own.iloc[-1]

@@ -1,7 +1,7 @@
 """The stored results on the two sides of a change or of a pull request."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,7 +10,7 @@ import pandas as pd
 
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import ALIKE, known_commit
-from kernwatch.history.lines import ancestors, load_reachable
+from kernwatch.history.lines import ancestors, load_ancestry, load_reachable
 from kernwatch.history.results import load_results, problem_results
 from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
 from kernwatch.model.alert import Alert
@@ -19,6 +19,7 @@ from kernwatch.model.run import FAILURES, Measurement, Run, StoredResult
 from kernwatch.model.selection import Selection
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
+from kernwatch.store.queries import read_runs
 
 
 @dataclass(frozen=True)
@@ -129,28 +130,23 @@ def head_facts(store: Store, commit: str) -> tuple[str, int | None]:
 
 def descends_from(store: Store, commit: str, ancestor: str) -> bool:
     """As far as the store knows."""
-    projects = list_runs(store, Scope())["project"].unique()
-    with store.read() as connection:
-        known = [read_parents(connection, project) for project in projects]
-    return any(ancestor in ancestors(commit, parents) for parents in known)
+    _, ancestry = load_ancestry(store)
+    return any(ancestor in ancestors(commit, parents) for parents in ancestry.values())
 
 
 def stored_commit(store: Store, project: str, reference: str) -> str:
     """The full SHA of `latest~N`, of a run, or of a commit that the store knows."""
-    runs = _of_project(store, project)
+    runs, parents = _of_project(store, project)
     if reference.startswith(LATEST) or (runs["run"] == reference).any():
         return str(find_runs(tracked(runs), reference)["commit"].iloc[0])
-    with store.read() as connection:
-        return known_commit(runs, read_parents(connection, project), reference)
+    return known_commit(runs, parents, reference)
 
 
 def nearest_baseline(store: Store, head: Run, line: Sequence[str]) -> Baseline | None:
     """`line` is a commit and some of its ancestors; the store may know of more."""
-    runs = tracked(_of_project(store, head.revision.project))
+    runs, parents = _of_project(store, head.revision.project)
     alike = runs[ALIKE] == [head.device, head.kind, head.method]
-    runs = runs[alike.all(axis=1) & (runs["commit"] != head.revision.commit)]
-    with store.read() as connection:
-        parents = read_parents(connection, head.revision.project)
+    runs = tracked(runs[alike.all(axis=1) & (runs["commit"] != head.revision.commit)])
     measured = set(runs["commit"])
     for back, commit in enumerate([*line[:-1], *ancestors(line[-1], parents)]):
         if commit in measured:
@@ -159,6 +155,7 @@ def nearest_baseline(store: Store, head: Run, line: Sequence[str]) -> Baseline |
     return None
 
 
-def _of_project(store: Store, project: str) -> pd.DataFrame:
-    runs = list_runs(store, Scope())
-    return runs[runs["project"] == project]
+def _of_project(store: Store, project: str) -> tuple[pd.DataFrame, Mapping[str, str]]:
+    with store.read() as connection:
+        runs, parents = read_runs(connection), read_parents(connection, project)
+    return runs[runs["project"] == project], parents

@@ -13,6 +13,7 @@ from kernwatch.model.kernel import digest
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.history import read_cells
+from kernwatch.store.queries import read_runs
 
 # By project, each known commit's first parent.
 Parents = Mapping[str, Mapping[str, str]]
@@ -51,6 +52,13 @@ def main_branches(runs: pd.DataFrame) -> pd.DataFrame:
 
 def load_parents(connection: Connection, runs: pd.DataFrame) -> Parents:
     return {name: read_parents(connection, name) for name in runs["project"].unique()}
+
+
+def load_ancestry(store: Store) -> tuple[pd.DataFrame, Parents]:
+    """Every run, and the parents of the commits."""
+    with store.read() as connection:
+        runs = read_runs(connection)
+        return runs, load_parents(connection, runs)
 
 
 def load_reachable(store: Store, runs: pd.DataFrame) -> pd.DataFrame:

@@ -112,7 +112,9 @@ def best_variants(results: pd.DataFrame) -> pd.DataFrame:
     return best.merge(default.rename(columns={"time_us": "default_us"}), on=sweep, how="left")
 
 
-_NUMBER = r"-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?"
+def reason_patterns(reasons: pd.Series) -> pd.Series:
+    """Equal for the reasons that differ only in their numbers."""
+    return reasons.str.replace(r"-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?", "#", regex=True)
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,7 @@ class RunDetail:
     # card, phase, time, and a column of times for each of `canary_names`.
     canaries: pd.DataFrame
     canary_names: list[str]
-    # problem, backend, variant, device, status, failed, log, reason, and its `pattern`,
-    # in which reasons that differ only in their numbers are equal.
+    # problem, backend, variant, device, status, failed, log, reason, and its `pattern`.
     troubles: pd.DataFrame
 
 
@@ -150,7 +151,7 @@ def run_detail(store: Store, run_key: int) -> RunDetail:
         clocks=_distinct(setups["clock"]),
         canaries=checkpoints[["card", "phase", "time"]].join(times.add_suffix("_us")),
         canary_names=list(times.columns),
-        troubles=troubles.assign(pattern=troubles["reason"].str.replace(_NUMBER, "#", regex=True)),
+        troubles=troubles.assign(pattern=reason_patterns(troubles["reason"])),
     )
 
 

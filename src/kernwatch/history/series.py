@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.differences import Difference, version_differences, with_own_tools
 from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
 from kernwatch.history.lines import Line, list_lines, load_grid, main_branches
@@ -30,17 +31,11 @@ class ChartStep(NamedTuple):
     alert: str | None
 
 
-@dataclass(frozen=True)
-class SeriesFit:
-    levels: Array
-    noise: float | None
-    unstable: bool
-    changes: list[ChartStep]
-
-
-def fit_series(grid: Grid, row: int, alerts: list[Alert], settings: AlertSettings) -> SeriesFit:
-    """The series' own fit, with the steps of its `alerts`, which also draw on related kernels."""
-    times, fit = grid.time[row], fit_grid(grid, settings, slice(row, row + 1))
+def _steps(
+    grid: Grid, row: int, fit: Detection, alerts: list[Alert]
+) -> tuple[Array, list[ChartStep]]:
+    """The levels and steps of its own `fit` and of its `alerts`, which draw on related kernels."""
+    times = grid.time[row]
     timed = np.flatnonzero(np.isfinite(times))
     # Each is the point of the new level, the point before, and whether that was a drift.
     found: dict[int, tuple[int, bool, bool, str | None]] = {}
@@ -64,8 +59,7 @@ def fit_series(grid: Grid, row: int, alerts: list[Alert], settings: AlertSetting
         )
         for point, (base, _, sure, name) in sorted(found.items())
     ]
-    noise = float(fit.noise[0]) if len(timed) >= MIN_NIGHTS else None
-    return SeriesFit(levels, noise, bool(fit.unstable[0]), marks)
+    return levels, marks
 
 
 def _levels(times: Array, starts: list[int], drifts: list[tuple[int, int]]) -> Array:
@@ -78,7 +72,7 @@ def _levels(times: Array, starts: list[int], drifts: list[tuple[int, int]]) -> A
     return np.where(np.isfinite(times), levels, np.nan)
 
 
-def machine_events(grid: Grid, row: int) -> Iterator[tuple[int, list[Difference]]]:
+def _machine_events(grid: Grid, row: int) -> Iterator[tuple[int, list[Difference]]]:
     """What changed besides the commit. Taking turns on several cards is no change of card."""
     timed = np.flatnonzero(np.isfinite(grid.time[row])).tolist()
     cards, setups = grid.card[row], grid.setup[row].tolist()
@@ -151,16 +145,18 @@ def _series(
     line: Line, grid: Grid, row: int, alerts: list[Alert], settings: AlertSettings
 ) -> Series:
     kernel = grid.kernels.iloc[row]
-    fit = fit_series(grid, row, alerts, settings)
-    band = np.exp(2 * fit.noise) if fit.noise else np.nan
+    fit = fit_grid(grid, settings, slice(row, row + 1))
+    levels, steps = _steps(grid, row, fit, alerts)
+    noise = float(fit.noise[0]) if np.isfinite(grid.time[row]).sum() >= MIN_NIGHTS else None
+    band = np.exp(2 * noise) if noise else np.nan
     points = grid.points[["commit", "date", "run"]].assign(
         runs=grid.repeats[row],
         status=np.array(STATES)[grid.status[row]],
         reason=[grid.names.get(code) for code in grid.reason[row].tolist()],
         time_us=grid.time[row],
-        level_us=fit.levels,
-        low_us=fit.levels / band,
-        high_us=fit.levels * band,
+        level_us=levels,
+        low_us=levels / band,
+        high_us=levels * band,
     )
     return Series(
         problem=kernel["problem"],
@@ -171,9 +167,9 @@ def _series(
         device=line.device,
         clock=kernel["clock"] or None,
         kind=line.kind,
-        noise=fit.noise,
-        unstable=fit.unstable,
+        noise=noise,
+        unstable=bool(fit.unstable[0]),
         points=points,
-        changes=pd.DataFrame(fit.changes, columns=list(ChartStep._fields)),
-        events=pd.DataFrame(machine_events(grid, row), columns=["point", "differences"]),
+        changes=pd.DataFrame(steps, columns=list(ChartStep._fields)),
+        events=pd.DataFrame(_machine_events(grid, row), columns=["point", "differences"]),
     )

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from kernwatch.alerts.listing import list_alerts
+from kernwatch.history.results import reason_patterns
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of, format_ratio, format_time
@@ -124,11 +125,10 @@ def _alerts(store: Store, run: dict[str, Any], settings: Settings) -> list[Alert
 
 
 def _failures(results: pd.DataFrame) -> list[dict[str, Any]]:
-    """By reason, the commonest first. Reasons that differ only in their numbers are one."""
+    """By reason, the commonest first."""
     failed = results[results["status"].isin([*FAILURES, "invalid"])]
     failed = failed.assign(reason=failed["reason"].fillna("").astype(str))
-    wording = failed["reason"].str.replace(r"-?\b\d[\d,.]*(e[+-]\d+)?", "", regex=True)
-    groups = failed.groupby(["status", wording], sort=False)
+    groups = failed.groupby(["status", reason_patterns(failed["reason"])], sort=False)
     return [
         {
             "status": status,

@@ -1,20 +1,340 @@
 """Finds the nights on which kernels changed speed. docs/reference/thresholds.md states the rule."""
 
-from kernwatch.analysis.detect.pipeline import detect, detect_frame
-from kernwatch.analysis.detect.types import (
-    Change,
-    Detection,
-    DetectorSettings,
-    History,
-    MachineShift,
-)
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-__all__ = [
-    "Change",
-    "Detection",
-    "DetectorSettings",
-    "History",
-    "MachineShift",
-    "detect",
-    "detect_frame",
-]
+import numpy as np
+import pandas as pd
+
+from kernwatch.analysis.arrays import Array, Packing, chunks, members
+from kernwatch.analysis.detect import evidence
+from kernwatch.analysis.detect import noise as shared
+from kernwatch.analysis.detect.evidence import (
+    Fit,
+    Move,
+    SeriesBlock,
+    Steps,
+    added_up,
+    fit_steps,
+    latest_moves,
+    leaning,
+    with_drifts,
+    with_landings,
+)
+from kernwatch.analysis.detect.levels import MIN_RUN, folds
+from kernwatch.analysis.detect.noise import (
+    Machines,
+    Noise,
+    arrange,
+    local_noise_factor,
+    pool_offsets,
+)
+from kernwatch.analysis.detect.shifts import (
+    apart_from,
+    describe_shift,
+    describe_swaps,
+    take_out_shifts,
+)
+from kernwatch.analysis.detect.types import Change, Detection, History, Inputs, prepare
+from kernwatch.errors import InputError
+from kernwatch.model.alert import AlertSettings
+
+# Alternates between the levels of each series and the noise that a machine's series share.
+
+
+MAX_PANEL = 2000
+FIRST_ROUND_SHARE = 0.8
+"""The first round requires less evidence, so that weak steps which siblings share are found."""
+
+
+class Rounds:
+    """The state of the fit. All matrices are by series and night, in log time."""
+
+    def __init__(self, inputs: Inputs, machines: Machines, noise: Noise) -> None:
+        self._inputs, self._machines, self._estimator = inputs, machines, noise
+        self.noise = noise.first_guess
+        self.clean = inputs.logs.copy()
+        self.levels = np.empty_like(self.clean)
+        self.folds = np.zeros(self.clean.shape, np.float32)
+        self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
+        self._direction = np.zeros(self.clean.shape, np.int8)
+        first = np.float16(FIRST_ROUND_SHARE * evidence.required_alone(len(self.clean)))
+        self._required = [np.broadcast_to(first, self.clean.shape)] * 2
+        for rows in self._panels():
+            spells = shared.spells(inputs.logs[rows], self.noise[rows])
+            stint = np.cumsum(machines.swaps[rows].mean(axis=0) > 0.5)
+            spells[np.bincount(stint)[stint] < MIN_RUN] = 0
+            self.clean[rows] -= spells
+            self._cell_noise[rows] += np.abs(spells)
+
+    def fit(self) -> Iterator[tuple[slice, Packing, SeriesBlock, Fit]]:
+        """Fits the levels anew, a few series at a time."""
+        for rows in chunks(*self.clean.shape):
+            packing = Packing(self.clean[rows])
+            up, down = (
+                packing.pack(required[rows].astype(np.float32), 1e9) for required in self._required
+            )
+            block = SeriesBlock(
+                values=packing.pack(self.clean[rows], 0),
+                weights=packing.pack(1 / self._cell_noise[rows], 0),
+                count=packing.count,
+                required_up=up,
+                required_down=down,
+                swaps=packing.pack(self._machines.swaps[rows], False),
+            )
+            fit = fit_steps(block)
+            self.levels[rows] = packing.unpack(fit.levels)
+            steps = Steps.of(fit.starts, block.count, block.swaps)
+            direction = np.zeros(fit.starts.shape, np.int8)
+            direction[steps.row, steps.at] = np.sign(
+                fit.levels[steps.row, steps.at] - fit.levels[steps.row, steps.at - 1]
+            )
+            self._direction[rows] = packing.unpack(direction, 0)
+            yield rows, packing, block, fit
+
+    def learn(self, *, fold: bool = False) -> None:
+        """Fits the levels, then updates the noise and the evidence that a step needs from them.
+
+        With `fold`, two-level series lose their flips. That needs the shared noise well known.
+        """
+        for _ in self.fit():
+            pass
+        logs, pooled = self._inputs.logs, self._machines.pooled
+        measured = ~np.isnan(logs)
+        self._required = [
+            evidence.required_evidence(self._inputs.group, measured, self._direction == sign)
+            for sign in (1, -1)
+        ]
+        self.noise = self._estimator.around(self.clean, self.levels)
+        if len(pooled):
+            machine = self._inputs.machine[pooled]
+            logs[pooled] -= pool_offsets(logs[pooled], machine, self.levels[pooled])
+        self.clean[:] = logs
+        for rows in self._panels():
+            residuals = logs[rows] - self.levels[rows]
+            self.clean[rows] -= shared.shared_noise(residuals, self.noise[rows])
+        if fold:
+            self._fold()
+        self._weigh_cells()
+
+    def _fold(self) -> None:
+        required = np.minimum(self._required[0], self._required[1])
+        required[self._machines.swaps] = 0
+        self.folds = folds(self.clean, self.levels, self._estimator.floor, required)
+        self.clean -= self.folds
+
+    def _weigh_cells(self) -> None:
+        self.noise = self._estimator.around(self.clean, self.levels)
+        self._cell_noise[:] = self.noise[:, None]
+        for rows in self._panels():
+            clean = self.clean[rows]
+            removed = self._inputs.logs[rows] - self.folds[rows] - clean
+            residuals = clean - self.levels[rows]
+            self._cell_noise[rows] = shared.night_noise(residuals, removed, self.noise[rows])
+        for part in chunks(*self.clean.shape):
+            scores = (self.clean[part] - self.levels[part]) / self._cell_noise[part]
+            self._cell_noise[part] *= local_noise_factor(scores)
+
+    def _panels(self) -> Iterator[Array]:
+        """The cohorts that are large enough to share noise, the largest dealt into parts."""
+        for rows in self._machines.cohorts:
+            if len(rows) >= shared.MIN_SERIES:
+                parts = len(rows) // MAX_PANEL + 1
+                yield from (rows[part::parts] for part in range(parts))
+
+
+def detect(history: History, min_change: float = AlertSettings.min_change) -> Detection:
+    """Finds the changes in a history. The answer depends on nothing but the arguments."""
+    inputs = prepare(history)
+    logs = inputs.logs
+    if not logs.size:
+        return Detection((), (), np.full(len(logs), np.nan), logs, np.zeros(len(logs), bool))
+    smallest = float(np.log1p(min_change))
+    machines = arrange(inputs.machine, logs)
+    if len(pooled := machines.pooled):
+        logs[pooled] -= pool_offsets(logs[pooled], inputs.machine[pooled], None)
+    estimator = Noise(logs, inputs.centre, inputs.hint)
+    broad = [
+        move
+        for rows in machines.cohorts
+        for move in take_out_shifts(inputs, rows, machines.swaps, estimator.first_guess)
+    ]
+    rounds = Rounds(inputs, machines, estimator)
+    rounds.learn()
+    rounds.learn(fold=True)
+    unstable = np.ptp(rounds.folds, axis=1) > smallest
+    logs -= rounds.folds
+    noise = np.maximum(estimator.around(logs, rounds.levels), rounds.noise)
+
+    changes: list[Change] = []
+    for rows, packing, block, fit in rounds.fit():
+        moves = _moves(block, fit, smallest)
+        raw = packing.pack(logs[rows])
+        _add_latest(moves, raw, block, fit, noise[rows], smallest)
+        rounds.levels[rows] = packing.unpack(fit.levels)
+        changes += _changes(moves, rows.start, packing, inputs.centre, noise)
+    levels = rounds.levels
+    del rounds
+
+    alike = [move for move in broad if move.alike]
+    for move in alike:
+        levels[move.rows, move.night :] += move.size
+    shifts = [
+        describe_shift(move, alike, inputs, noise)
+        for move in broad
+        if (move.alike or move.undone) and abs(move.size) >= smallest
+    ]
+    shifts += describe_swaps(machines.swaps, levels, inputs, noise)
+    levels += inputs.centre[:, None]
+    with np.errstate(over="ignore"):
+        np.exp(levels, out=levels)
+    return Detection(
+        changes=tuple(apart_from(broad, changes, smallest)),
+        shifts=tuple(sorted(shifts, key=lambda shift: shift.position)),
+        noise=np.where(estimator.count > 0, noise, np.nan),
+        levels=levels,
+        unstable=unstable,
+    )
+
+
+def _moves(block: SeriesBlock, fit: Fit, smallest: float) -> dict[int, list[Move]]:
+    """The steps and drifts to report, by row."""
+    steps = Steps.of(fit.starts, block.count, block.swaps)
+    row, at = steps.row, steps.at
+    numbers = fit.levels[row, at - 1], fit.levels[row, at], fit.evidence[row, at]
+    leans = leaning(steps, block, fit.levels)
+    columns = (column.tolist() for column in (steps.left, at, steps.right, *numbers, leans))
+    every = [Move(*fields) for fields in zip(*columns, strict=True)]
+    moves = {}
+    for own in members(row):
+        index = int(row[own[0]])
+        kept = [every[step] for step in own]
+        for refine in (with_drifts, with_landings):
+            kept = refine(kept, block.values[index], block.weights[index], fit.levels[index])
+        moves[index] = added_up(kept, smallest)
+    return moves
+
+
+def _add_latest(
+    moves: dict[int, list[Move]],
+    raw: Array,
+    block: SeriesBlock,
+    fit: Fit,
+    noise: Array,
+    smallest: float,
+) -> None:
+    """Adds the unconfirmed moves. They are judged on raw times, as the night may be an event."""
+    settled = raw.shape[1] - 1 - fit.starts[:, ::-1].argmax(axis=1)
+    for row, move in latest_moves(raw, block.count, settled, noise, smallest).items():
+        moves.setdefault(row, []).append(move)
+        if np.ptp(fit.levels[row, move.left : move.at]) == 0:
+            fit.levels[row, move.left : move.at] = move.before
+        fit.levels[row, move.at :] = move.after
+
+
+def _changes(
+    moves: dict[int, list[Move]], first_row: int, packing: Packing, centre: Array, noise: Array
+) -> Iterator[Change]:
+    nights = packing.nights()
+    for row in sorted(moves):
+        series = first_row + row
+        for move in moves[row]:
+            yield Change(
+                series=series,
+                position=int(nights[row, move.at]),
+                previous=int(nights[row, move.at - 1]),
+                end=None if move.end is None else int(nights[row, move.end]),
+                before=math.exp(centre[series] + move.before),
+                after=math.exp(centre[series] + move.after),
+                noise=float(noise[series]),
+                evidence=move.evidence,
+                confirmed=move.confirmed,
+            )
+
+
+# Runs the detector on a long table of measurements.
+
+
+REQUIRED = ("series", "position", "value")
+MAX_CELLS = 50_000_000
+MAX_POSITIONS = 100_000
+
+
+@dataclass(frozen=True)
+class NamedHistory:
+    """A history with the names of its rows and the positions of its columns."""
+
+    history: History
+    series: Array
+    positions: Array
+
+
+def detect_frame(frame: pd.DataFrame, min_change: float = AlertSettings.min_change) -> pd.DataFrame:
+    """The confirmed changes as `series, position, ratio`, ordered by series and position.
+
+    `frame` has the columns series, position and value, and may have group and machine.
+    """
+    table = to_table(frame)
+    changes = [change for change in detect(table.history, min_change).changes if change.confirmed]
+    return pd.DataFrame(
+        {
+            "series": table.series[[change.series for change in changes]],
+            "position": table.positions[[change.position for change in changes]],
+            "ratio": np.array([change.ratio for change in changes], float),
+        }
+    )
+
+
+def to_table(frame: pd.DataFrame) -> NamedHistory:
+    """Spreads a long table into a matrix. Repeats of a position count once, by their median."""
+    if missing := [name for name in REQUIRED if name not in frame.columns]:
+        raise InputError(
+            f"The history has no column {', '.join(missing)}. It needs series, position and "
+            "value, and may have group and machine."
+        )
+    _refuse(frame, "series", frame["series"].isna(), "a name")
+    position = pd.to_numeric(frame["position"], errors="coerce").astype(float)
+    _refuse(frame, "position", ~((position % 1 == 0) & (position.abs() < 2**53)), "a whole number")
+    row, series = pd.factorize(frame["series"].astype(str), sort=True)
+    column, positions = pd.factorize(position.astype("int64"), sort=True)
+    shape = len(series), len(positions)
+    if shape[0] * shape[1] > MAX_CELLS or shape[1] > MAX_POSITIONS:
+        raise InputError(
+            f"{shape[0]:,} series by {shape[1]:,} positions is over the limit of {MAX_CELLS:,} "
+            f"cells and {MAX_POSITIONS:,} positions. Give the series of one night the same "
+            "position, or split the history."
+        )
+    value = _times(frame)
+    cell = row * shape[1] + column
+    times = np.full(shape, np.nan)
+    typical = value.groupby(cell).median()
+    times.flat[typical.index.to_numpy()] = typical.to_numpy()
+    # Labels are written in the order of the positions, so that the order of the rows is no matter.
+    order = np.lexsort((column, value.notna()))
+    group, machine = np.zeros(shape[0], np.int32), None
+    if "group" in frame.columns:
+        group[row[order]] = pd.factorize(frame["group"])[0][order]
+    if "machine" in frame.columns:
+        machine = np.full(shape, -1, np.int32)
+        machine.flat[cell[order]] = pd.factorize(frame["machine"])[0][order]
+    return NamedHistory(
+        History(times, group, machine), np.asarray(series, object), np.asarray(positions)
+    )
+
+
+def _times(frame: pd.DataFrame) -> pd.Series:
+    """The values, with NaN for those that are no time. A column of only text is a mistake."""
+    value = pd.to_numeric(frame["value"], errors="coerce").astype(float)
+    if value.isna().all():
+        _refuse(frame, "value", frame["value"].notna(), "a number")
+    return value.where(np.isfinite(value) & (value > 0))
+
+
+def _refuse(frame: pd.DataFrame, column: str, bad: pd.Series, wanted: str) -> None:
+    if bad.any():
+        index = int(np.argmax(bad.to_numpy()))
+        raise InputError(
+            f"Row {index + 1} of the history has {str(frame[column].iloc[index])[:40]!r} as its "
+            f"{column}, which must be {wanted}."
+        )

@@ -13,28 +13,28 @@ from kernwatch.analysis.detect.levels import MIN_RUN, best_levels, cost, fit_lev
 MIN_SCORE = 1.0
 """A step smaller than this many times the noise is the slow wander that all timings have."""
 PROPOSE = 0.7
-"""The share of the evidence asked that is enough to have a step looked at."""
+"""The share of the required evidence from which a step is proposed."""
 REACH = 0.6
 """An earlier outlier of this share of a step's size weakens the evidence for it."""
 BRIEF = 1.5
 """A level of n measurements needs 1 + BRIEF / n times the evidence."""
 NOISY = 3.0
 """Noisy series wander more than chance has it: 10% noise needs 30% more evidence."""
-WILD = 0.2
+VERY_NOISY = 0.2
 """Around this much noise, a series needs evidence of its own whatever its siblings did."""
-STICKY = 0.5
-"""How much the likeness of successive residuals discounts evidence."""
+AUTOCORRELATION_WEIGHT = 0.5
+"""How much the correlation of successive residuals discounts evidence."""
 
 
 @dataclass(frozen=True)
 class SeriesBlock:
-    """Some series, packed: log times, 1 / noise, and the evidence asked of a step in each cell."""
+    """Some series, packed: log times, 1 / noise, and the evidence required in each cell."""
 
     values: Array
     weights: Array
     count: Array
-    asked_up: Array
-    asked_down: Array
+    required_up: Array
+    required_down: Array
     swaps: Array
 
 
@@ -67,7 +67,7 @@ class Fit:
 
 def fit_steps(block: SeriesBlock) -> Fit:
     """Proposes steps generously, then drops each series' weakest until all that remain pass."""
-    penalty = PROPOSE * np.minimum(block.asked_up, block.asked_down)
+    penalty = PROPOSE * np.minimum(block.required_up, block.required_down)
     penalty[np.arange(penalty.shape[1]) > block.count[:, None] - MIN_RUN] = np.inf
     penalty[block.swaps] = 0
     rough = best_levels(block.values, block.weights, penalty, block.count)
@@ -89,7 +89,7 @@ def fit_steps(block: SeriesBlock) -> Fit:
 
 
 def _weakest(row: Array, margin: Array) -> Array:
-    """The failing steps that are weaker than their neighbours, whose fate may depend on them."""
+    """The failing steps that are weaker than their neighbours, which may pass without them."""
     same = row[1:] == row[:-1]
     weakest: Array = margin < 0
     weakest[1:] &= ~same | (margin[1:] < margin[:-1])
@@ -98,7 +98,7 @@ def _weakest(row: Array, margin: Array) -> Array:
 
 
 def _weigh(block: SeriesBlock, levels: Array, steps: Steps) -> tuple[Array, Array]:
-    """Each step's evidence, and by how much that exceeds what is asked of it."""
+    """Each step's evidence, and by how much that exceeds what it needs."""
     row, at = steps.row, steps.at
     before, size = levels[row, at - 1], levels[row, at] - levels[row, at - 1]
     lead, trail = at - steps.left, steps.right - at
@@ -119,12 +119,16 @@ def _weigh(block: SeriesBlock, levels: Array, steps: Steps) -> tuple[Array, Arra
         np.add.reduceat(cost(offsets(trail / length) * weights), first),
     )
     evidence = merged - np.add.reduceat(cost((values - levels.take(cells)) * weights), first)
-    surprise, stickiness = _habits(block, levels, row, np.where(trail <= lead, size, -size))
-    evidence = np.minimum(evidence, shorter * surprise) / stickiness
+    most_per_night, nights_per_sample = _outlier_discounts(
+        block, levels, row, np.where(trail <= lead, size, -size)
+    )
+    evidence = np.minimum(evidence, shorter * most_per_night) / nights_per_sample
 
     noise = length / np.add.reduceat(weights, first)
-    asked = np.where(size > 0, block.asked_up[row, at], block.asked_down[row, at])
-    margin = evidence - (asked + (noise / WILD) ** 2) * (1 + BRIEF / shorter) * (1 + NOISY * noise)
+    required = np.where(size > 0, block.required_up[row, at], block.required_down[row, at])
+    margin = evidence - (required + (noise / VERY_NOISY) ** 2) * (1 + BRIEF / shorter) * (
+        1 + NOISY * noise
+    )
     sides = np.column_stack([first, first + lead]).ravel()
     high = np.add.reduceat(offsets(0.5) > 0, sides, dtype=np.int32)
     held_before = np.where(size > 0, lead - high[::2], high[::2])
@@ -135,7 +139,9 @@ def _weigh(block: SeriesBlock, levels: Array, steps: Steps) -> tuple[Array, Arra
     return evidence, np.where(valid, margin, np.minimum(margin, 0) - 1e-3)
 
 
-def _habits(block: SeriesBlock, levels: Array, row: Array, distance: Array) -> tuple[Array, Array]:
+def _outlier_discounts(
+    block: SeriesBlock, levels: Array, row: Array, distance: Array
+) -> tuple[Array, Array]:
     """The most that a night at `distance` proves, and how many nights count as one.
 
     A night proves little if the series is often that far from its level.
@@ -147,17 +153,18 @@ def _habits(block: SeriesBlock, levels: Array, row: Array, distance: Array) -> t
     outliers = np.count_nonzero(residuals[index] * distance[:, None] > reach[:, None], axis=1)
     # The first outlier does not count, so that one bad night never raises the bar.
     rate = np.maximum(outliers - 1, 1e-4) / block.count[row]
-    return -np.log(rate), _stickiness(residuals * weights)[index]
+    return -np.log(rate), _nights_per_sample(residuals * weights)[index]
 
 
-def _stickiness(scores: Array) -> Array:
+def _nights_per_sample(scores: Array) -> Array:
     scores = np.clip(scores, -3, 3)
-    likeness = (scores[:, 1:] * scores[:, :-1]).sum(axis=1) / (np.square(scores).sum(axis=1) + 1)
-    nights: Array = 1 + STICKY * np.maximum(likeness, 0)
+    correlation = (scores[:, 1:] * scores[:, :-1]).sum(axis=1) / (np.square(scores).sum(axis=1) + 1)
+    nights: Array = 1 + AUTOCORRELATION_WEIGHT * np.maximum(correlation, 0)
     return nights
 
 
-# How much evidence a step needs: much when it stands alone, little when siblings moved too.
+# How much evidence a step needs: much if it is alone, little if siblings moved too.
+# Siblings are the series of one `History.group`.
 
 
 ALONE = 4.0
@@ -167,14 +174,14 @@ SLOPE = 1.5
 CHANCE = 1
 
 
-def asked_alone(series: int) -> float:
-    """The evidence asked of a step that no sibling shares, allowing for the number of series."""
+def required_alone(series: int) -> float:
+    """The evidence that a step needs if no sibling shares it, allowing for the number of series."""
     return ALONE + float(np.log(max(series, FEWEST)))
 
 
-def asked(group: Array, measured: Array, stepped: Array) -> Array:
-    """The evidence asked in each cell, given the cells that `stepped` in the same direction."""
-    alone = asked_alone(len(group))
+def required_evidence(group: Array, measured: Array, stepped: Array) -> Array:
+    """The evidence required in each cell, given the cells that `stepped` in the same direction."""
+    alone = required_alone(len(group))
     result = np.full(stepped.shape, alone, np.float16)
     for rows in members(group):
         own = stepped[rows]

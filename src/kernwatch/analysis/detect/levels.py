@@ -146,8 +146,10 @@ def fit_levels(values: Array, weights: Array, starts: Array) -> Array:
     middle = np.where(count > 0, middle, 0).astype(np.float32)
     residuals = values.ravel() - np.repeat(middle, lengths)
     precision = np.square(weights.ravel())
-    trust = precision / (DEGREES + precision * np.square(residuals))
-    pull = np.add.reduceat(trust * residuals, first) / (np.add.reduceat(trust, first) + 1e-20)
+    robust_weights = precision / (DEGREES + precision * np.square(residuals))
+    pull = np.add.reduceat(robust_weights * residuals, first) / (
+        np.add.reduceat(robust_weights, first) + 1e-20
+    )
     return np.repeat(middle + pull, lengths).reshape(values.shape)
 
 
@@ -166,12 +168,12 @@ GAIN = 0.7
 """What a second level must save a night, for a series that never stays there."""
 PRICE = 1.5
 """Scales the price of a night at the rarer level, which makes too long a stay a step."""
-ASTRAY = 3.0
-MAX_ASTRAY = 0.4
+OUTLIER_COST = 3.0
+MAX_OUTLIERS = 0.4
 """Nights at neither level, as a share of those at the rarer one. More is just a heavy tail."""
 
 
-def folds(logs: Array, levels: Array, floor: Array, asked: Array) -> Array:
+def folds(logs: Array, levels: Array, floor: Array, required: Array) -> Array:
     """What to subtract from each cell to bring it to its series' commoner level.
 
     Both levels move together in this fit, so only a move beyond both is left as a step.
@@ -182,7 +184,7 @@ def folds(logs: Array, levels: Array, floor: Array, asked: Array) -> Array:
     result = np.zeros(logs.shape, np.float32)
     for part in chunks(len(suspects), logs.shape[1]):
         rows = suspects[part]
-        result[rows] = _fold(logs[rows], levels[rows], asked[rows], flips[:, rows])
+        result[rows] = _fold(logs[rows], levels[rows], required[rows], flips[:, rows])
     return result
 
 
@@ -211,12 +213,12 @@ def _flips(logs: Array, floor: Array) -> Array:
     return np.stack([gap * real, noise, np.clip(1 - visits / rarer, 0.3, 0.95)])
 
 
-def _fold(logs: Array, fitted: Array, asked: Array, flips: Array) -> Array:
+def _fold(logs: Array, fitted: Array, required: Array, flips: Array) -> Array:
     """Fits a rarer level above and below, and keeps one that clearly beats the `fitted` levels."""
     gap, noise, stay = flips
     packing = Packing(logs)
     values, weights, count = packing.pack(logs, 0), packing.used / noise[:, None], packing.count
-    penalty, price = packing.pack(asked.astype(np.float32), np.inf), -PRICE * np.log(stay)
+    penalty, price = packing.pack(required.astype(np.float32), np.inf), -PRICE * np.log(stay)
     plain = packing.pack(fitted, 0)
     best = (
         _total(cost((values - plain) * weights), _steps(plain, packing), penalty)
@@ -233,7 +235,7 @@ def _fold(logs: Array, fitted: Array, asked: Array, flips: Array) -> Array:
             (total < best)
             & (visited >= MIN_SHARE * count)
             & (_steps(levels, packing).sum(axis=1) <= _steps(plain, packing).sum(axis=1))
-            & ((costs > ASTRAY).sum(axis=1) <= MAX_ASTRAY * visited)
+            & ((costs > OUTLIER_COST).sum(axis=1) <= MAX_OUTLIERS * visited)
             & (gap > APART * quantile(np.where(packing.used, misfit, np.nan), 0.68))
         )
         result[better] = (way[:, None] * away)[better]

@@ -31,8 +31,8 @@ ASSUMED = 0.02
 PRIOR_NIGHTS = 6
 PEERS = 50
 SHORT = 12
-DOUBT = 6.0
-"""Noise from n measurements is raised by DOUBT / n, as it may be too low by chance."""
+SHORT_MARGIN = 6.0
+"""Noise from n measurements is raised by SHORT_MARGIN / n, as it may be too low by chance."""
 STRETCH = 31
 """The nights over which a series counts as quiet or noisy."""
 CALMEST = 0.8
@@ -60,7 +60,7 @@ class Noise:
         # The prior fades quickly: a quiet series stays quiet among noisy neighbours.
         weight = (PRIOR_NIGHTS / (nights + PRIOR_NIGHTS)) ** 2
         noise = (1 - weight) * filled(own) + weight * self._prior
-        noise *= 1 + DOUBT / np.maximum(self.count, SHORT)
+        noise *= 1 + SHORT_MARGIN / np.maximum(self.count, SHORT)
         settled: Array = np.maximum(noise, self.floor).astype(np.float32)
         return settled
 
@@ -95,7 +95,7 @@ def _from_steps(logs: Array) -> tuple[Array, Array]:
     tied = (steps == 0).any(axis=1)
     smallest = np.where(steps > 0, steps, ROUNDING_STEP).min(axis=1, initial=ROUNDING_STEP)
     floor = np.maximum(np.where(tied, smallest / 2, 0), FLOOR)
-    # The latest night is on trial, so it has no say.
+    # The latest night is the one under test, so it is left out.
     steps[:, :-1][~packing.used[:, 2:]] = np.nan
     steps[:, -1:] = np.nan
     # Of two steps the lower median takes the smaller, since the other may be a change.
@@ -124,7 +124,7 @@ MIN_SERIES = 6
 MAX_PATTERNS = 4
 MIN_PATTERN_NIGHTS = 4.0
 """A pattern must recur. One that shows on a night or two may be a change in a family."""
-SHARED_DOUBT = 0.6
+CORRECTION_ERROR = 0.6
 """The share of a correction by which it may itself be wrong."""
 ABOVE_CHANCE = 1.5
 """How far a pattern must be above the strongest that independent noise would show."""
@@ -149,7 +149,7 @@ def shared_noise(residuals: Array, noise: Array) -> Array:
     """What the other series predict of each residual.
 
     A night is explained as one shift of all series plus a few recurring patterns, such as short
-    kernels suffering together. The regression is robust, so series that really changed pull little.
+    kernels slowing together. The regression is robust, so series that really changed pull little.
     """
     measured = ~np.isnan(residuals)
     usable = measured & (measured.sum(axis=0) >= MIN_SERIES)
@@ -162,11 +162,11 @@ def shared_noise(residuals: Array, noise: Array) -> Array:
     ridge = RIDGE * np.eye(size, dtype=np.float32)
     predicted = typical / noise[:, None]
     for _ in range(3):
-        trust = usable * (5 / (4 + np.square(scores - predicted)))
-        inverse = np.linalg.inv((trust.T @ pairs).reshape(-1, size, size) + ridge)
-        strengths = np.einsum("nij,nj->ni", inverse, (trust * scores).T @ loadings)
+        robust_weights = usable * (5 / (4 + np.square(scores - predicted)))
+        inverse = np.linalg.inv((robust_weights.T @ pairs).reshape(-1, size, size) + ridge)
+        strengths = np.einsum("nij,nj->ni", inverse, (robust_weights * scores).T @ loadings)
         predicted = loadings @ strengths.T
-    leverage = np.minimum(trust * (pairs @ inverse.reshape(len(inverse), -1).T), 0.9)
+    leverage = np.minimum(robust_weights * (pairs @ inverse.reshape(len(inverse), -1).T), 0.9)
     from_others: Array = (predicted - leverage * scores) / (1 - leverage) * noise[:, None]
     return from_others
 
@@ -198,7 +198,9 @@ def night_noise(residuals: Array, shared: Array, noise: Array) -> Array:
     enough = np.count_nonzero(~np.isnan(sizes), axis=1) >= MIN_SERIES
     rough = np.where(enough, np.maximum(median(sizes) * MAD_TO_SIGMA, 1), 1)
     corrected = np.maximum(np.abs(shared), median(np.abs(shared).T))
-    cells: Array = np.sqrt(np.square(noise[:, None] * rough) + np.square(SHARED_DOUBT * corrected))
+    cells: Array = np.sqrt(
+        np.square(noise[:, None] * rough) + np.square(CORRECTION_ERROR * corrected)
+    )
     return cells
 
 

@@ -12,9 +12,6 @@ from kernwatch.analysis.detect.levels import cost
 from kernwatch.analysis.detect.noise import MIN_SERIES
 from kernwatch.analysis.detect.types import Change, Inputs, MachineShift
 
-# Finds the nights on which nearly all series of a machine moved and stayed.
-
-
 LASTING = 5
 """Nights that a move of a whole machine must last, since bad spells last up to four."""
 WINDOW = 9
@@ -45,19 +42,19 @@ def take_out_shifts(inputs: Inputs, rows: Array, swaps: Array, noise: Array) -> 
 
     One family alone is no proof of anything about the machine: that takes another, or a control.
     """
-    logs, smallest = inputs.logs, SMALLEST
+    logs = inputs.logs
     kinds = np.where(inputs.control[rows], -1, inputs.group[rows])
     if len(rows) < MIN_SERIES or len(np.unique(kinds)) < 2:
         return []
     sample = logs[rows[:: len(rows) // SAMPLE + 1]]
     nights = np.flatnonzero(2 * np.count_nonzero(~np.isnan(sample), axis=0) > _active(sample))
     moves = []
-    for index in _suspects(sample[:, nights], smallest):
+    for index in _suspects(sample[:, nights]):
         if swaps[rows, nights[index]].mean() > 0.25:
             continue
         earlier = logs[np.ix_(rows, nights[max(index - WINDOW, 0) : index])]
         later = logs[np.ix_(rows, nights[index : index + WINDOW])]
-        size = _common_move(earlier, later, smallest)
+        size = _common_move(earlier, later)
         if not size:
             continue
         before, after = median(earlier), median(later)
@@ -91,26 +88,26 @@ def _active(logs: Array) -> Array:
     return active
 
 
-def _suspects(logs: Array, smallest: float) -> Array:
+def _suspects(logs: Array) -> Array:
     """The nights worth a closer look: the median series jumped, and it was no passing spell."""
     if logs.shape[1] < 2:
         return np.empty(0, int)
     jump = median(np.diff(logs, axis=1).T)
     smooth = np.pad(running_median(logs), ((0, 0), (2, 2)), mode="edge")
     moves = (smooth[:, 5:] - smooth[:, :-5]).T * np.sign(jump)[:, None]
-    stayed = (median(moves) >= 0.7 * smallest) & (quantile(moves, 0.3) > 0.2 * np.abs(jump))
+    stayed = (median(moves) >= 0.7 * SMALLEST) & (quantile(moves, 0.3) > 0.2 * np.abs(jump))
     stayed[-LASTING:] = True
-    return np.flatnonzero((np.abs(jump) >= smallest / 2) & stayed) + 1
+    return np.flatnonzero((np.abs(jump) >= SMALLEST / 2) & stayed) + 1
 
 
-def _common_move(earlier: Array, later: Array, smallest: float) -> float:
+def _common_move(earlier: Array, later: Array) -> float:
     """The median move, if it came at once and held on each of the next nights, else 0."""
     before = median(earlier)
     moves = median(later) - before
     if np.count_nonzero(~np.isnan(moves)) < MIN_SERIES:
         return 0.0
     size = float(np.nanmedian(moves))
-    if abs(size) < smallest:
+    if abs(size) < SMALLEST:
         return 0.0
     trace = median((np.hstack([earlier, later[:, :LASTING]]) - before[:, None]).T) / size
     was, now = trace[: earlier.shape[1]], trace[earlier.shape[1] :]
@@ -155,7 +152,7 @@ def _beside(moves: list[BroadMove], change: Change, smallest: float) -> Change |
             if not move.alike:
                 change = replace(change, confirmed=change.confirmed and move.lasted)
             elif abs(size) < abs(move.size) / 2 or (size + move.size) * np.sign(size) < smallest:
-                # It felt the shift a little more or less than the others, or not at all.
+                # The shift moved it a little more or less than the others, or not at all.
                 return None
     shift = math.exp(sum(m.size for m in moves if m.alike and m.night <= change.position))
     return replace(change, before=change.before * shift, after=change.after * shift)

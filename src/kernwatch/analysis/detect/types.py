@@ -1,6 +1,5 @@
-"""The detector's inputs, settings and outputs. Series and nights are indexes into `times`."""
+"""The detector's inputs and outputs. Series and nights are indexes into `times`."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -25,20 +24,6 @@ class History:
     """Relative noise per series from its samples (0.01 is 1%), NaN where unknown."""
     control: ArrayLike | None = None
     """True for series whose code never changes. If they hold still, the machine did too."""
-
-
-@dataclass(frozen=True)
-class DetectorSettings:
-    """The smallest change to report (0.015 is 1.5%)."""
-
-    min_change: float = 0.015
-
-    def __post_init__(self) -> None:
-        if not (math.isfinite(self.min_change) and self.min_change >= 0):
-            raise InputError(
-                f"The smallest change must be zero or more, not {self.min_change}. "
-                "Give a fraction, such as 0.02 for 2%."
-            )
 
 
 @dataclass(frozen=True)
