@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from kernwatch.analysis.arrays import Array
 from kernwatch.model.problem import Param
@@ -129,15 +130,21 @@ def _traits(kernels: pd.DataFrame) -> Iterator[_Trait]:
     # Thresholds use these rules, and must not depend on which plug-ins are installed.
     ops = [op_words(op) for op in sort_ops(kernels["op"].unique()) if op in built_in_ops()]
     switches = {name for op in ops for name in op.values}
-    sizes = [name for name in table.select_dtypes("number") if name not in switches]
-    for name in dict.fromkeys(["dtype", *table.columns.drop(sizes), *sizes]):
-        codes, values = pd.factorize(table[name], sort=True)
-        if len(values):
-            equal = [Condition(name, "equal", value) for value in values.tolist()]
-            yield _Trait(np.where(codes < 0, len(values), codes), [*equal], name in sizes)
+    sizes = {name: table[name] for name in table.select_dtypes("number") if name not in switches}
+    labels = {name: table[name] for name in ("dtype", *table.columns.drop(list(sizes)))}
+    for name, own in labels.items():
+        # One op's size may have the name of another op's text.
+        if infer_dtype(own).startswith("mixed") and name not in switches:
+            sizes[name] = pd.to_numeric(own, errors="coerce")
+    for columns, ordered in ((labels, False), (sizes, True)):
+        for name, own in columns.items():
+            codes, values = pd.factorize(own, sort=True)
+            if len(values):
+                equal = [Condition(name, "equal", value) for value in values.tolist()]
+                yield _Trait(np.where(codes < 0, len(values), codes), [*equal], ordered)
     for name in dict.fromkeys(name for op in ops for name in op.tiled if name in sizes):
         for tile in _TILES:
-            ragged = (table[name] % tile > 0).to_numpy(int)
+            ragged = (sizes[name] % tile > 0).to_numpy(int)
             yield _Trait(ragged, [None, Condition(name, "not_multiple", tile)])
     tagged = kernels["tags"].reset_index(drop=True).explode().dropna()
     for tag, rows in tagged.groupby(tagged):
