@@ -18,9 +18,8 @@ from kernwatch.analysis.differences import with_own_tools
 from kernwatch.analysis.grid import SERIES
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.errors import InputError, NotFoundError, unknown
-from kernwatch.history.lines import list_lines, load_sides, main_branches
-from kernwatch.history.results import require_known_names, select_rows, with_records
-from kernwatch.history.runs import Scope, in_scope, list_runs
+from kernwatch.history.results import load_sides, require_known_names, select_rows, with_records
+from kernwatch.history.runs import Scope, in_scope, list_lines, list_runs, main_branches
 from kernwatch.history.series import Series, problem_series
 from kernwatch.model.alert import (
     ACTIVE_STATES,

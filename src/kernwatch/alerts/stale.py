@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 
-from kernwatch.history.lines import main_branches
+from kernwatch.history.runs import main_branches
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import format_duration

@@ -12,8 +12,8 @@ from kernwatch.alerts.finding import Window
 from kernwatch.alerts.ledger import Ledger, revise
 from kernwatch.analysis.differences import with_own_tools
 from kernwatch.errors import JobError
-from kernwatch.history.lines import Line, list_lines, load_grid
-from kernwatch.history.runs import Scope, list_runs
+from kernwatch.history.results import load_grid
+from kernwatch.history.runs import Line, Scope, list_lines, list_runs
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.kernel import digest
 from kernwatch.settings import Settings

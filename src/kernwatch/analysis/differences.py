@@ -6,7 +6,7 @@ from, `NAME-files` a hash of a local build, and `NAME-channel` marks a nightly r
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from math import prod
@@ -63,16 +63,17 @@ def with_own_tools(grid: Grid, settings: AlertSettings, past: Grid | None = None
 
     They do if its revision is a run's commit, or if it is a local build that most commits rebuilt.
     """
-    own: set[str] = set()
+    tools, own = set[str](), set[str]()
     commits, builds = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     for commit, versions in (*_setups(grid), *(_setups(past) if past else ())):
         for name, version in versions.items():
-            tool = _tool_of(name, versions)
+            tools.add(tool := _tool_of(name, versions))
             if name == tool + _FILES:
                 commits[tool].add(commit)
                 builds[tool].add(version)
-            elif _matches(tool, settings.own_tools) or _names_commit(version, commit):
+            elif _names_commit(version, commit):
                 own.add(tool)
+    own |= {tool for tool in tools for pattern in settings.own_tools if fnmatchcase(tool, pattern)}
     own |= {tool for tool in builds if 2 * (len(builds[tool]) - 1) >= len(commits[tool]) - 1 > 0}
     return replace(grid, own_tools=frozenset(own))
 
@@ -85,10 +86,6 @@ def _setups(grid: Grid) -> Iterator[tuple[str, Versions]]:
 def _tool_of(name: str, versions: Versions) -> str:
     stems = (name.removesuffix(end) for end in (_COMMIT, _FILES, _CHANNEL) if name.endswith(end))
     return next((stem for stem in stems if stem in versions), name)
-
-
-def _matches(tool: str, patterns: Collection[str]) -> bool:
-    return any(fnmatchcase(tool, pattern) for pattern in patterns)
 
 
 def _names_commit(version: str, commit: str) -> bool:

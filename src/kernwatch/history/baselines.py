@@ -8,8 +8,19 @@ from typing import Literal
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.lines import Parents, ancestors, load_ancestry, load_parents, without_orphans
-from kernwatch.history.runs import LATEST, Scope, find_runs, in_scope, main_line, tracked
+from kernwatch.history.runs import (
+    LATEST,
+    Parents,
+    Scope,
+    ancestors,
+    find_runs,
+    in_scope,
+    load_ancestry,
+    load_parents,
+    main_line,
+    tracked,
+    without_orphans,
+)
 from kernwatch.store import queries
 from kernwatch.store.commits import ambiguous
 from kernwatch.store.database import Connection, Store

@@ -10,9 +10,17 @@ import pandas as pd
 
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import ALIKE, known_commit
-from kernwatch.history.lines import ancestors, load_ancestry, load_reachable
 from kernwatch.history.results import load_results, problem_results
-from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, tracked
+from kernwatch.history.runs import (
+    LATEST,
+    Scope,
+    ancestors,
+    find_runs,
+    list_runs,
+    load_ancestry,
+    load_reachable,
+    tracked,
+)
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import FAILURES, Measurement, Run, StoredResult

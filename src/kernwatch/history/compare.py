@@ -31,8 +31,7 @@ from kernwatch.history.baselines import (
     Matched,
     last_nights,
 )
-from kernwatch.history.lines import load_cells, load_sides
-from kernwatch.history.results import require_stored_names, select_rows
+from kernwatch.history.results import load_cells, load_sides, require_stored_names, select_rows
 from kernwatch.history.runs import Scope, find_runs, in_scope
 from kernwatch.model.alert import VERDICTS, AlertSettings
 from kernwatch.model.selection import Selection

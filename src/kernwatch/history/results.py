@@ -1,13 +1,15 @@
-"""Stored results: of runs, of one problem, and the names that they hold."""
+"""Stored results: as rows, as grids, and the names that they hold."""
 
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sides
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.formats.suites import named_problems
@@ -17,6 +19,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.ops import op_names, parse_problem
 from kernwatch.store import queries
 from kernwatch.store.database import Connection, Store
+from kernwatch.store.history import read_cells
 from kernwatch.store.queries import read_stored_names
 
 
@@ -47,6 +50,26 @@ def with_records(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
     """Adds `record`, the `ProblemRecord` of each row's problem."""
     records = queries.read_problem_records(connection, rows["problem"].unique().tolist())
     return rows.assign(record=rows["problem"].map(records))
+
+
+def load_cells(connection: Connection, runs: pd.DataFrame, problem: str | None = None) -> GridCells:
+    cells = read_cells(connection, runs["run_key"], problem)
+    return replace(cells, kernels=with_records(connection, cells.kernels))
+
+
+def load_grid(store: Store, runs: pd.DataFrame, problem: str | None = None) -> Grid:
+    """Some runs of a line, with a point for each night."""
+    with store.read() as connection:
+        cells = load_cells(connection, runs, problem)
+    return grid_of_nights(cells, runs)
+
+
+def load_sides(connection: Connection, *sides: pd.DataFrame, problem: str | None = None) -> Grid:
+    """A point for each side. They may be empty, but share no run."""
+    runs = pd.concat(sides)
+    cells = load_cells(connection, runs, problem)
+    points = np.repeat(np.arange(len(sides)), [len(side) for side in sides])
+    return grid_of_sides(cells, runs, points, len(sides))
 
 
 def require_known_names(connection: Connection, selection: Selection) -> None:

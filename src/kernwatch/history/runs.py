@@ -1,15 +1,17 @@
 """Which runs a question is about."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
 from kernwatch.errors import NotFoundError, unknown
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.store import queries
-from kernwatch.store.commits import ambiguous
-from kernwatch.store.database import Store
+from kernwatch.store.commits import ambiguous, read_parents
+from kernwatch.store.database import Connection, Store
 
 LATEST = "latest"
 RUN_KEYS = (
@@ -98,3 +100,105 @@ def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
             "`kernwatch runs` lists all, and with --hidden those that are hidden."
         )
     return runs[runs["commit"] == matches[0]]
+
+
+# Branches, and the lines of runs whose times may be in one series.
+
+
+# By project, each known commit's first parent.
+Parents = Mapping[str, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Line:
+    """The runs of one branch on one device, of one kind and method, in the order of history."""
+
+    project: str
+    branch: str
+    device: str
+    kind: str
+    method: int
+    runs: pd.DataFrame = field(repr=False)
+
+    @property
+    def key(self) -> str:
+        return digest(self.project, self.branch, self.device, self.kind, self.method)[:12]
+
+
+def list_lines(store: Store, runs: pd.DataFrame) -> list[Line]:
+    grouped = load_reachable(store, tracked_if_any(runs)).groupby(
+        ["project", "branch", "device", "kind", "method"]
+    )
+    return [
+        Line(project, branch, device, kind, int(method), own)
+        for (project, branch, device, kind, method), own in grouped
+    ]
+
+
+def main_branches(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs on each project's main branch."""
+    return pd.concat([runs[:0], *(main_line(own) for _, own in tracked(runs).groupby("project"))])
+
+
+def load_parents(connection: Connection, runs: pd.DataFrame) -> Parents:
+    return {name: read_parents(connection, name) for name in runs["project"].unique()}
+
+
+def load_ancestry(store: Store) -> tuple[pd.DataFrame, Parents]:
+    """Every run, and the parents of the commits."""
+    with store.read() as connection:
+        runs = queries.read_runs(connection)
+        return runs, load_parents(connection, runs)
+
+
+def load_reachable(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
+    with store.read() as connection:
+        parents = load_parents(connection, runs)
+    return without_orphans(runs, parents)
+
+
+def without_orphans(runs: pd.DataFrame, parents: Parents) -> pd.DataFrame:
+    """Leaves out the commits that a force-push took off their branch."""
+    keep = pd.Series(True, index=runs.index)
+    for (project, _), own in tracked(runs).groupby(["project", "branch"]):
+        if parents[project]:
+            commits = own.sort_values(["started", "run_key"])["commit"].unique().tolist()
+            keep[own.index] = ~own["commit"].isin(_orphans(commits, parents[project]))
+    return runs[keep]
+
+
+def ancestors(commit: str, parents: Mapping[str, str]) -> Iterator[str]:
+    """The commit and its first parents, the nearest first."""
+    seen: set[str] = set()
+    step: str | None = commit
+    while step is not None and step not in seen:
+        yield step
+        seen.add(step)
+        step = parents.get(step)
+
+
+def _orphans(commits: list[str], parents: Mapping[str, str]) -> set[str]:
+    """`commits` are in the order in which they were first measured.
+
+    Each becomes the tip, unless it is an ancestor of the tip: that is a backfill. Those that fork
+    from the last tip's ancestors are orphans. Of a commit with no known tie, nothing is assumed.
+    """
+    current: dict[str, None] = {}
+    for commit in commits:
+        if commit in parents and commit not in current:
+            new = []
+            for step in ancestors(commit, parents):
+                if step in current:
+                    while next(reversed(current)) != step:
+                        current.popitem()
+                    break
+                new.append(step)
+            else:
+                if current:
+                    continue
+            current |= dict.fromkeys(reversed(new))
+    return {
+        commit
+        for commit in commits
+        if commit not in current and any(step in current for step in ancestors(commit, parents))
+    }

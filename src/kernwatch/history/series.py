@@ -12,8 +12,8 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.differences import Difference, version_differences, with_own_tools
 from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
-from kernwatch.history.lines import Line, list_lines, load_grid, main_branches
-from kernwatch.history.runs import Scope, list_runs
+from kernwatch.history.results import load_grid
+from kernwatch.history.runs import Line, Scope, list_lines, list_runs, main_branches
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.store.database import Store
 

@@ -17,8 +17,14 @@ from kernwatch.analysis.trends import (
     trends,
 )
 from kernwatch.errors import InputError, unknown
-from kernwatch.history.lines import load_grid, load_reachable, load_sides
-from kernwatch.history.results import require_known_names, select_rows, usable
+from kernwatch.history.results import (
+    load_grid,
+    load_sides,
+    require_known_names,
+    select_rows,
+    usable,
+)
+from kernwatch.history.runs import load_reachable
 from kernwatch.model.device import Peak, listed_peaks
 from kernwatch.model.selection import Selection
 from kernwatch.store import queries

@@ -68,7 +68,7 @@ class Alert:
     kernel_count: int = 0
     recovered_count: int = 0
 
-    # The history that it was found in: see `history.lines.Line`.
+    # The history that it was found in: see `history.runs.Line`.
     line: str = ""
     # The alert whose kernels only came back here. This one is listed if that one was accepted.
     undoes: str | None = None
