@@ -1,4 +1,4 @@
-"""Does harm to a store, and checks that nothing acknowledged is lost or doubled.
+"""Injects faults into a store, and checks that nothing acknowledged is lost or doubled.
 
     python benchmarks/faults.py [--quick] [--seed N] [FAULT...]
 
@@ -49,8 +49,8 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
     for trial in range(3 * trials + 10):
         if landed["killed"] == trials:
             break
-        job, (index,) = make(world), world.luck.choices(range(len(writes)), weights)
-        delay = world.luck.uniform(0, 1.1) * writes[index][1]
+        job, (index,) = make(world), world.random.choices(range(len(writes)), weights)
+        delay = world.random.uniform(0, 1.1) * writes[index][1]
         done = Command(*job.arguments, "--db", world.db).kill_in_write(index, delay)
         world.require_orderly(done, job.arguments[0])
         for at, (known, seen) in enumerate(zip(writes, done.writes, strict=False)):
@@ -79,7 +79,7 @@ def full_disk(world: World, trials: int) -> str:
     with _small_disk(world) as disk:
         for trial in range(trials):
             job = makers[trial % len(makers)]()
-            room = 0 if trial == 0 else int(2 ** world.luck.uniform(11, 22 if job.rows else 24))
+            room = 0 if trial == 0 else int(2 ** world.random.uniform(11, 22 if job.rows else 24))
             with _leaving(room, disk) as prepare:
                 done = world.attempt(*job.arguments, prepare=prepare)
                 world.must("results")
@@ -154,20 +154,20 @@ def read_only(world: World, trials: int) -> str:
 
 
 def damaged_run_file(world: World, trials: int) -> str:
-    """A damaged copy is imported, and then the sound one."""
+    """A damaged copy is imported, and then the intact one."""
     outcomes = Counter[str]()
     for trial in range(trials):
         job, damaged = world.run_file(), world.folder / "damaged.jsonl"
         packed = Path(str(job.arguments[1])).read_bytes()
         text = gzip.decompress(packed)
-        at, lines = world.luck.randrange(1, len(text)), text.splitlines(keepends=True)
-        line = world.luck.randrange(1, len(lines) - 1)
+        at, lines = world.random.randrange(1, len(text)), text.splitlines(keepends=True)
+        line = world.random.randrange(1, len(lines) - 1)
         versions = [
             text[:at],
             text[:at] + b"\0" * 40 + text[at + 40 :],
             packed[: at % len(packed) or 1],
             b"".join(lines[: line + 1] + lines[line:]),
-            text[:at] + world.luck.randbytes(200) + text[at:],
+            text[:at] + world.random.randbytes(200) + text[at:],
         ]
         damaged.write_bytes(versions[trial % len(versions)])
         done, found = world.attempt("import", damaged), world.stored()[job.key]
@@ -267,11 +267,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="kernwatch-faults-") as name:
         _isolate(Path(name))
         world = World(Path(name), arguments.seed)
-        for fault, (harm, *sizes) in FAULTS.items():
+        for fault, (inject, *sizes) in FAULTS.items():
             trials = arguments.trials or sizes[arguments.quick]
             if trials and fault in (arguments.faults or FAULTS):
                 before = len(world.violations)
-                seen = harm(world, trials)
+                seen = inject(world, trials)
                 rows.append((fault, trials, len(world.violations) - before, seen))
                 print(f"{fault}: {seen}", file=sys.stderr, flush=True)
                 for violation in world.violations[before:]:

@@ -1,4 +1,4 @@
-"""For faults.py: kernwatch commands in forked processes, which tell when they are writing."""
+"""For faults.py: kernwatch commands in forked processes, which report when they are writing."""
 
 import ctypes
 import importlib
@@ -18,7 +18,7 @@ from kernwatch.formats.runfile import RunWriter
 from kernwatch.store.database import Store
 
 # A command that takes longer counts as hanging.
-PATIENCE = 300
+TIMEOUT_SECONDS = 300
 _WORKFLOWS = ("alerts", "collect", "hiding", "importing", "maintain")
 _COMMANDS = ("app", "collect", "inspect", "maintain", "share")
 for _name in (*(f"workflows.{n}" for n in _WORKFLOWS), *(f"cli.{n}" for n in _COMMANDS)):
@@ -42,7 +42,7 @@ class Command:
         self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self._pipe, theirs = os.pipe()
         self._marks = b""
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + TIMEOUT_SECONDS
         sys.stdout.flush()
         self._pid = os.fork()
         if not self._pid:
@@ -56,7 +56,7 @@ class Command:
 
     def kill_in_write(self, index: int, after: float) -> Done:
         """`kill -9`, so many seconds after its write of that index has begun."""
-        while self._marks.count(b"begin") <= index and self._listen():
+        while self._marks.count(b"begin") <= index and self._read_marks():
             pass
         time.sleep(after)
         os.kill(self._pid, signal.SIGKILL)
@@ -68,10 +68,10 @@ class Command:
         return ended is None and time.monotonic() < self._deadline
 
     def has_written_since_asked(self) -> bool:
-        return bool(select.select([self._pipe], [], [], 0)[0]) and self._listen()
+        return bool(select.select([self._pipe], [], [], 0)[0]) and self._read_marks()
 
     def wait(self) -> Done:
-        while self._listen():
+        while self._read_marks():
             pass
         if hung := time.monotonic() >= self._deadline:
             os.kill(self._pid, signal.SIGKILL)
@@ -92,11 +92,11 @@ class Command:
             len(marks) > 2 * len(ends),
         )
 
-    def _listen(self) -> bool:
+    def _read_marks(self) -> bool:
         ready, _, _ = select.select([self._pipe], [], [], max(0, self._deadline - time.monotonic()))
-        heard = os.read(self._pipe, 1 << 16) if ready else b""
-        self._marks += heard
-        return bool(heard)
+        marks = os.read(self._pipe, 1 << 16) if ready else b""
+        self._marks += marks
+        return bool(marks)
 
 
 def run(*arguments: object, prepare: Callable[[], None] | None = None) -> Done:

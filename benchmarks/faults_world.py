@@ -35,7 +35,7 @@ class Job(NamedTuple):
 class World:
     def __init__(self, folder: Path, seed: int) -> None:
         """Starts with made-up nights, which have one alert."""
-        self.folder, self.luck = folder, random.Random(seed)
+        self.folder, self.random = folder, random.Random(seed)
         self.db = folder / "store/kernwatch.duckdb"
         self.acknowledged: Counter[str] = Counter()
         self.violations: list[str] = []
@@ -70,15 +70,15 @@ class World:
         return Job(["import", path, *flags], commit, len(times))
 
     def any_import(self) -> Job:
-        return self.luck.choice([self.run_file, self.table])()
+        return self.random.choice([self.run_file, self.table])()
 
     def triage(self) -> Job:
-        note = f"note {self.luck.getrandbits(64):x}"
+        note = f"note {self.random.getrandbits(64):x}"
         return Job(["triage", self.alert, "acknowledged", "--note", note], note, 1)
 
     def collect(self) -> Job:
         """Really measured, on this CPU."""
-        commit = f"{self.luck.getrandbits(159) + (1 << 159):x}"
+        commit = f"{self.random.getrandbits(159) + (1 << 159):x}"
         selection = ["--backend", "torch", "--problem", ",".join(PROBLEMS[:COLLECTED])]
         flags = ["--device", "cpu", "--commit", commit, "--confirm-seconds", 0]
         return Job(["collect", *selection, *flags], commit, COLLECTED)
@@ -86,7 +86,7 @@ class World:
     def _night(self) -> tuple[str, date, dict[str, float]]:
         number = next(self._numbers)
         times = {
-            name: (500 + index) * self.luck.gauss(1, 0.003) * (1.4 if slow else 1)
+            name: (500 + index) * self.random.gauss(1, 0.003) * (1.4 if slow else 1)
             for index, name in enumerate(PROBLEMS)
             for slow in [number >= _SLOW_FROM and index < 4]
         }
@@ -136,13 +136,13 @@ class World:
         stored = self.stored()
         self.require(not self.acknowledged - stored, f"lost: {self.acknowledged - stored}")
         self.require(not stored - self.acknowledged, f"doubled: {stored - self.acknowledged}")
-        self.acknowledged = stored  # One violation is told once.
+        self.acknowledged = stored  # One violation is reported once.
 
     def audit_journal(self) -> None:
         """`check` finds no error, and the journal alone gives the same store."""
         self.must("check")
         before = self.must("alerts", "--all", "--format", "json").out
-        self.db.write_bytes(self.luck.randbytes(20_000))
+        self.db.write_bytes(self.random.randbytes(20_000))
         self.must("rebuild")
         self.audit()
         after = self.must("alerts", "--all", "--format", "json").out

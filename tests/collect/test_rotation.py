@@ -21,7 +21,6 @@ from kernwatch.runner.progress import Budget, OutOfTime
 from kernwatch.store import queries
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from kernwatch.store.queries import name_of
 from kernwatch.workflows import jobs
 from made_up import gemm, run
 
@@ -87,7 +86,7 @@ def test_only_visible_runs_of_this_line_count(db, cli, other):
 
 def test_many_ages_do_not_make_workers_thrash():
     by_turns = sorted(PLAN, key=lambda kernel: kernel.problem.id)
-    order = oldest_first(PLAN, {name_of(kernel): age for age, kernel in enumerate(by_turns)})
+    order = oldest_first(PLAN, {kernel.key: age for age, kernel in enumerate(by_turns)})
     assert order[:MAX_AGES] == by_turns[:MAX_AGES] and set(order) == set(PLAN)
     assert workers(order) <= MAX_AGES + 2
 

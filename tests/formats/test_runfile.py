@@ -3,6 +3,7 @@ import io
 import json
 import re
 
+import numpy as np
 import pytest
 
 from kernwatch.errors import InputError, JobError
@@ -128,3 +129,9 @@ def test_a_journal_of_format_1_is_resumed_with_metrics(path):
     (data,) = read_run_file(path)
     assert (data.measurements, data.run.metrics) == ([*before.measurements, new], [size])
     assert data.complete and path.read_bytes().startswith(b"".join(lines[:3]))
+
+
+def test_numpys_scalars_keep_their_types():
+    values = {"settled": np.True_, "events": np.int64(3), "noise": np.float32(0.5)}
+    (data,) = read_runs(io.BytesIO(packed([run("a", [result(gemm(8), **values)])])), "numpy")
+    assert data.measurements == [result(gemm(8), settled=True, events=3, noise=0.5)]

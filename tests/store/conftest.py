@@ -9,6 +9,7 @@ from kernwatch.alerts.listing import set_triage
 from kernwatch.alerts.pending import record_confirmation
 from kernwatch.alerts.update import update_alerts
 from kernwatch.formats.runfile import packed_name, write_packed
+from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.events import add_sent, set_hidden
 from kernwatch.store.ingest import ingest
@@ -22,7 +23,7 @@ def arrive(store, runs):
     for data in runs:
         write_packed(store.journal_folder / packed_name(data.run.id), data)
     ingest(store, runs)
-    update_alerts(store)
+    update_alerts(store, settings=load_settings())
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +40,14 @@ def first_history(tmp_path_factory):
     store = Store(tmp_path_factory.mktemp("history") / "store.duckdb")
     arrive(store, [made(day) for day in (*range(1, 8), 11)])
     (alert,) = alerts(store)
-    set_triage(store, alert.id, "acknowledged", "on it\n“µ”", "https://example.com/1")
+    set_triage(
+        store,
+        alert.id,
+        "acknowledged",
+        "on it\n“µ”",
+        "https://example.com/1",
+        settings=load_settings(),
+    )
     record_confirmation(store, alert, "code", ["Made up."])
     add_sent(store, "channel", [alert.id])
     arrive(store, [made(12), made(13), shard("z-first", 2), shard("a-second", 1)])

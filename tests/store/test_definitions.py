@@ -121,3 +121,14 @@ def test_a_second_definition_is_refused_in_the_store_and_in_a_file(db, tmp_path,
 def test_an_op_may_gain_a_parameter_that_leaves_its_ids_alone(store):
     gained = replace(ODD, params=ODD.params | {"bias": 0})
     assert ingest(store, [made("b", PROBLEMS | {ODD.id: gained})])[0].added == 3
+
+
+def test_a_file_with_a_second_definition_stops_no_other_file(store, cli, tmp_path):
+    folder = tmp_path / "nights"
+    write_packed(folder / "b.jsonl.gz", made("b", metrics=[replace(SIZE, unit="KiB")]))
+    write_packed(folder / "c.jsonl.gz", made("c"))
+    done = cli("import", folder, "--format", "json", status=2)
+    assert [(row["stored"], bool(row["error"])) for row in done.json()] == [(0, True), (3, False)]
+    assert "b.jsonl.gz: Cannot store the run run-b-1" in done.err
+    assert rows(store, "SELECT run FROM runs ORDER BY run") == [("run-a-1",), ("run-c-1",)]
+    assert cli("check", "--format", "json").json() == []

@@ -6,6 +6,7 @@ import pytest
 
 from kernwatch.alerts.listing import get_alert
 from kernwatch.formats.runfile import read_run_file
+from kernwatch.settings import load_settings
 from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -30,7 +31,7 @@ def test_a_store_opens_and_its_journal_alone_rebuilds_it(folder, db):
     db.unlink()
     assert rebuild_store(store).losses == []
     require_rows(store, folder)
-    alert = get_alert(store, note["alert"])
+    alert = get_alert(store, note["alert"], settings=load_settings())
     assert (alert.kind, alert.state) == ("regression", "acknowledged")
 
 

@@ -3,6 +3,7 @@ import pytest
 from kernwatch import paths
 from kernwatch.alerts.listing import get_alert
 from kernwatch.errors import InputError
+from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.queries import read_problems
@@ -21,7 +22,7 @@ def test_a_bad_night_leaves_every_answer_and_comes_back_with_its_alert(history, 
 
     cli("hide", "latest", "--reason", "the fan had stopped")
     assert {alert.id for alert in alerts(history, include_closed=True)} == before - {own}
-    assert "hidden" in get_alert(history, own).evidence[0]
+    assert "hidden" in get_alert(history, own, settings=load_settings()).evidence[0]
     assert {row["commit"] for row in cli("results", "--format", "json").json()} == {sha("c14")}
     with history.read() as connection:
         assert gemm(7) not in set(read_problems(connection)["problem"])

@@ -1,11 +1,13 @@
 """A store that a team has worked in, and built folders, as c90b2d2 wrote them."""
 
+import ctypes
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -13,6 +15,7 @@ from kernwatch.alerts.listing import get_alert
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.runner.job import read_folder
+from kernwatch.settings import load_settings
 from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
 from promises.recording import differences
@@ -25,20 +28,51 @@ def built(tmp_path):
     return tmp_path / "built"
 
 
+@contextmanager
+def read_only(folder):
+    """Root may write anywhere, so its capabilities are switched off meanwhile."""
+    libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0)
+    usual = (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, usual) == 0
+    lowered = (ctypes.c_uint32 * 6)(0, *usual[1:3], 0, *usual[4:])
+    modes = {path: path.stat().st_mode for path in (folder, *folder.rglob("*"))}
+    for path, mode in modes.items():
+        path.chmod(mode & ~0o222)
+    assert libc.capset(header, lowered) == 0
+    try:
+        yield
+    finally:
+        libc.capset(header, usual)
+        for path, mode in modes.items():
+            path.chmod(mode)
+
+
 @pytest.mark.parametrize("rebuilt", [None, "beside its file", "from the journal alone"])
 def test_the_commands_answer_as_the_release_did(cli, released, rebuilt):
     if rebuilt == "from the journal alone":
         released.unlink()
     if rebuilt:
         cli("rebuild")
+    require_the_releases_answers(cli, released)
+
+
+def test_they_do_so_in_a_read_only_folder_too(cli, released):
+    before = released.read_bytes()
+    with read_only(released.parent):
+        require_the_releases_answers(cli, released)
+        assert "permissions" in cli("hide", "latest", status=3).err
+    assert released.read_bytes() == before
+
+
+def require_the_releases_answers(cli, released):
     for question, wanted in TOLD["answers"].items():
         found = differences({"answer": wanted}, {"answer": cli(*shlex.split(question)).json()})
         assert [line for kind, line in found if kind == "facts"] == [], question
     store = Store(released)
     expected = require_rows(store, HISTORY)
     assert {row["state"] for row in expected["triage"]} == set(TRIAGE_STATES)
-    assert get_alert(store, IDS["merged"]).id == IDS["heir"]
-    split = get_alert(store, IDS["split"])
+    assert get_alert(store, IDS["merged"], settings=load_settings()).id == IDS["heir"]
+    split = get_alert(store, IDS["split"], settings=load_settings())
     assert (split.split_from, split.state) == (IDS["divided"], "accepted")
     assert check_store(store).findings == []
 

@@ -4,6 +4,7 @@ import shutil
 import duckdb
 
 from kernwatch.alerts.listing import get_alert
+from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from made_up import sha
 from nights import alerts
@@ -19,7 +20,7 @@ def test_a_destroyed_store_comes_back_whole_and_the_old_file_is_kept(history, cl
 
     assert "1 triage note" in cli("rebuild").err
     assert contents(history) == before
-    assert get_alert(history, alert.id) == alert
+    assert get_alert(history, alert.id, settings=load_settings()) == alert
     (kept,) = history.path.parent.glob("store.before-rebuild-*")
     assert kept.read_bytes() == b"\0" * 5000
 
@@ -36,7 +37,7 @@ def test_notes_outlive_a_new_store_that_took_the_lost_ones_place(history, cli):
     cli("rebuild")
     assert "lost store" not in cli("runs").err
     assert [(found.id, found.state) for found in alerts(history)] == [(alert.id, "acknowledged")]
-    assert get_alert(history, other.id).id == alert.id
+    assert get_alert(history, other.id, settings=load_settings()).id == alert.id
 
 
 def test_what_only_the_store_has_is_found_by_check_and_saved_by_rebuild(history, cli, contents):
@@ -130,3 +131,11 @@ def test_a_damaged_store_gives_no_backup(history, cli, tmp_path):
     assert "kernwatch rebuild" in cli("backup", tmp_path / "far/copy.duckdb", status=3).err
     assert not [*tmp_path.glob("far/*")]
     assert cli("check", "--format", "json", status=3).json()[0]["check"] == "readable"
+
+
+def test_check_names_a_changed_line_of_a_run_file_and_gives_its_own_fix(history, cli):
+    path = history.journal_folder / "run-c1-1.jsonl.gz"
+    path.write_bytes(gzip.decompress(path.read_bytes()).replace(b"profiler", b"profi1er", 1))
+    (finding,) = cli("check", "--format", "json", status=3).json()
+    assert finding["problem"].endswith('checksum (to keep an edit, delete its "crc").')
+    assert "kernwatch rebuild" in finding["fix"]

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -26,7 +27,7 @@ STEPS = {
     "upgrade.py": ("initialise", "_copy_problems", "_copy_results", "migrate"),
     "logbook.py": ("add_events", "stage", "mirroring"),
     "files.py": ("sync", "put_in_place"),
-    "connecting.py": ("keep",),
+    "connecting.py": ("dated_name", "wal_of", "put_database"),
     "database.py": ("_copy_upgraded",),
 }
 path, tried = Path(sys.argv[1]), set()
@@ -162,3 +163,15 @@ def test_a_newer_store_is_left_exactly_as_it_is(history, cli, tmp_path):
     ):
         assert "Upgrade kernwatch" in cli(*command, status=2).err
     assert files(tmp_path) == before
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file to another user")
+@pytest.mark.parametrize("command", ["runs", "rebuild"])
+def test_the_new_file_keeps_the_owner_group_and_mode_of_the_old(released, cli, command):
+    os.chown(released, 1234, 5678)
+    released.chmod(0o660)
+    old = released.stat()
+    cli(command)
+    new = released.stat()
+    assert new.st_ino != old.st_ino
+    assert (new.st_uid, new.st_gid, new.st_mode) == (1234, 5678, old.st_mode)

@@ -55,7 +55,7 @@ def check(db: Db = None, output_format: Format = "table") -> None:
             f"{errors[0].subject}: {errors[0].problem} {errors[0].fix}"
         )
     say(
-        f"{path} is sound: {count_of(checked.results, 'result')} in "
+        f"{path} is intact: {count_of(checked.results, 'result')} in "
         f"{count_of(checked.runs, 'run')}, and {count_of(checked.run_files, 'run file')}."
     )
 
@@ -69,7 +69,7 @@ def rebuild(db: Db = None) -> None:
 
     if losses := rebuild(make_context(db)).losses:
         raise JobError(
-            f"The store works, but lacks what is in {count_of(len(losses), 'file')}. Mend or "
+            f"The store works, but lacks what is in {count_of(len(losses), 'file')}. Fix or "
             "restore what is named above, and run `kernwatch rebuild` again."
         )
 

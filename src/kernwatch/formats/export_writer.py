@@ -85,7 +85,7 @@ Spelling = tuple[str, dict[str, Any]]
 
 
 def tool_row(problem: Problem, time_us: float, tag: str, code_hash: str) -> Spelling | None:
-    """Which of the tool's files takes the row, and the row. None if its columns cannot say it."""
+    """The tool's file for the row, and the row. None if its columns cannot express the problem."""
     spelled = None
     if isinstance(problem, Gemm):
         spelled = _gemm(problem, code_hash)
@@ -166,9 +166,9 @@ def tool_files(
 
 
 def _spelled(record: Mapping[str, Any], variant: str, left_out: Counter[str]) -> Spelling | None:
-    """The tool has no mark for a doubtful time, and leaves a failed kernel out."""
+    """The tool has no mark for a suspect time, and leaves a failed kernel out."""
     if record["status"] != "ok" or record["suspect"]:
-        left_out["without a sound time"] += 1
+        left_out["without a valid time"] += 1
     elif record["variant"] != variant:
         left_out["of other variants (--variant chooses one)"] += 1
     else:
@@ -176,7 +176,7 @@ def _spelled(record: Mapping[str, Any], variant: str, left_out: Counter[str]) ->
         problem = None if record["problem_definition"] else parse_problem(record["problem"])
         if problem and (spelled := tool_row(problem, record["time_us"], tag, code_hash)):
             return spelled
-        left_out["whose problem the tool's columns cannot say"] += 1
+        left_out["whose problem the tool's columns cannot express"] += 1
     return None
 
 

@@ -50,7 +50,7 @@ _KINDS = "Give a folder, s3://BUCKET/PATH or gs://BUCKET/PATH."
 T = TypeVar("T")
 
 
-class NotWholeError(KernwatchError):
+class IncompleteUploadError(KernwatchError):
     """The upload is still going on, or was cut."""
 
 
@@ -145,17 +145,17 @@ class Upload:
                 raise InputError("A newer kernwatch published it. Upgrade this one.")
             return from_record(Manifest, record)
         except (ValueError, RecursionError):
-            raise NotWholeError("its manifest is cut short or damaged") from None
+            raise IncompleteUploadError("its manifest is cut short or damaged") from None
 
     def run_file(self, manifest: Manifest) -> bytes:
         """Only if the upload is whole. The other files are not fetched: their sizes must do."""
         sizes = {_base_name(file): file.size for file in self.files.values()}
         lacking = [name for name, own in manifest.files.items() if sizes.get(name) != own.size]
         if lacking:
-            raise NotWholeError(f"{lacking[0]} is missing or cut short")
+            raise IncompleteUploadError(f"{lacking[0]} is missing or cut short")
         data = self._read(RUN_FILE)
         if Content.of(data) != manifest.files.get(_base_name(self.files[RUN_FILE])):
-            raise NotWholeError("its run file is not the one in its manifest")
+            raise IncompleteUploadError("its run file is not the one in its manifest")
         return data
 
     def _read(self, plain: str) -> bytes:
@@ -163,7 +163,7 @@ class Upload:
             with self.files[plain].open() as stream:
                 return stream.read(MAX_FILE_BYTES + 1)
         except (KeyError, FileNotFoundError, InputError):
-            raise NotWholeError(f"it has no {plain.partition('.')[0]} file") from None
+            raise IncompleteUploadError(f"it has no {plain.partition('.')[0]} file") from None
         except (OSError, *DAMAGED) as error:
             raise InputError(f"Cannot read it: {error}.") from None
 
@@ -221,7 +221,7 @@ class Destination:
     def has(self, place: Place) -> bool:
         """Whether a whole upload there has all that the run has."""
         for upload in filter(place.is_of_same_run, self._uploads(place)):
-            with suppress(NotWholeError):
+            with suppress(IncompleteUploadError):
                 if covers((manifest := upload.manifest()).parts, place.parts):
                     upload.run_file(manifest)
                     return True
@@ -249,7 +249,7 @@ class Destination:
         for upload in filter(place.is_of_same_run, self._uploads(place)):
             try:
                 earlier = covers(place.parts, upload.manifest().parts)
-            except NotWholeError:
+            except IncompleteUploadError:
                 earlier = True
             if earlier and upload.mark != place.mark:
                 for file in upload.files.values():

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import lru_cache
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,7 +23,7 @@ def to_record(value: Any) -> dict[str, Any]:
 
 
 def from_record(cls: type[T], record: Any) -> T:
-    """Unknown keys are passed over, since a later release may add some. Raises ValueError."""
+    """Unknown keys are ignored, since a later release may add some. Raises ValueError."""
     # Python reads more than JSON can hold. This way NaN is null, and broken text is refused.
     return from_json(cls, to_json(record))
 
@@ -35,8 +36,8 @@ def from_json(cls: type[T], text: bytes | str) -> T:
 
 
 def to_json(value: Any) -> bytes:
-    """Without spaces. numpy's numbers are written as floats."""
-    return msgspec.json.encode(value, enc_hook=float)
+    """Without spaces. numpy's scalars are written as Python's."""
+    return msgspec.json.encode(value, enc_hook=methodcaller("item"))
 
 
 # The problems and metrics that results name. One name never has two definitions.

@@ -68,6 +68,15 @@ _TYPES = {Metric: "metric", Measurement: "result", Checkpoint: "checkpoint"}
 _problem_lines: dict[str, tuple[ProblemRecord, bytes]] = {}
 
 
+class DamagedLineError(InputError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"{problem} Nothing of the file was stored; copy it again, or delete that line if it "
+            "is damaged."
+        )
+        self.problem = problem
+
+
 def _line(kind: str, record: Mapping[str, Any]) -> bytes:
     start = to_json({"kernwatch": kind, **record})[:-1]
     return start + _CHECKSUM % zlib.crc32(start) + b"\n"
@@ -91,7 +100,7 @@ def _encoded(item: Item) -> bytes:
 
 
 class RunWriter:
-    """Appends to a run file, and holds a lock on it that tells others it is still growing."""
+    """Appends to a run file, and holds a lock on it that marks it as still being written."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -188,7 +197,7 @@ def existing_runs(path: Path) -> list[RunData]:
 
 
 def read_runs(file: IO[bytes], name: str) -> list[RunData]:
-    """A last line that was cut short is passed over, and leaves its run partial."""
+    """A last line that was cut short is ignored, and leaves its run partial."""
     start = file.read(4096)
     if not is_run_file(start):
         raise InputError(
@@ -203,10 +212,7 @@ def read_runs(file: IO[bytes], name: str) -> list[RunData]:
             is_no_json = isinstance(error, json.JSONDecodeError | UnicodeDecodeError)
             if reader.runs and is_no_json and not line.endswith(b"\n"):
                 break
-            raise InputError(
-                f"{name}, line {number}: {str(error).rstrip('.')}. Nothing of the file was stored; "
-                "copy it again, or delete that line if it is damaged."
-            ) from error
+            raise DamagedLineError(f"{name}, line {number}: {str(error).rstrip('.')}.") from error
     for data in reader.runs:
         data.measurements = _without_copies(data.measurements)
     return reader.runs
@@ -234,7 +240,7 @@ class _RunReader:
             self._add(kind, record)
 
     def _add(self, kind: object, record: dict[str, Any]) -> None:
-        """A line of an unknown type is passed over."""
+        """A line of an unknown type is ignored."""
         if kind == "run":
             self.runs.append(RunData(_read_run(record)))
         data = self.runs[-1]

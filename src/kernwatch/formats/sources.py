@@ -130,14 +130,11 @@ def _reaching(url: str) -> Iterator[None]:
         raise JobError(f"Cannot read {url}: {why}. Check the address and the login.") from None
 
 
-def contents(file: File, choose: Chooser) -> Iterator[tuple[File, bytes | KernwatchError | None]]:
-    """The file's bytes, or each chosen member's. A file that is not worth opening has None."""
-    return _contents(file, choose, _NESTED_ARCHIVES, [MAX_UNPACKED_BYTES])
-
-
-def _contents(
-    file: File, choose: Chooser, depth: int, allowance: list[int]
+def contents(
+    file: File, choose: Chooser, depth: int = _NESTED_ARCHIVES, allowance: list[int] | None = None
 ) -> Iterator[tuple[File, bytes | KernwatchError | None]]:
+    """The file's bytes, or each chosen member's. A file that is not worth opening has None."""
+    allowance = allowance or [MAX_UNPACKED_BYTES]  # Shared by an archive and those inside it.
     if not file.may_hold_results:
         yield file, None
         return
@@ -156,7 +153,7 @@ def _contents(
     if members is None:
         yield file, data
     for member in choose(members or []):
-        yield from _contents(member, choose, depth - 1, allowance)
+        yield from contents(member, choose, depth - 1, allowance)
 
 
 def _read(file: File) -> bytes:

@@ -29,7 +29,6 @@ _LABELS = (
     *(*_READ, "flops", "bytes", "index", "id", "name", "label", "model", "layer", "source"),
     *("description", "note", "notes", "comment", "comments", "remark", "remarks"),
 )
-SHAPE_COLUMNS = {name for op in built_in_ops().values() for name in param_rules(op)}
 _WAVE_GEMM = {"trans_b": 1, "out_dtype": "f32"}
 _WAVE_TESTS: dict[str, tuple[str, tuple[str, ...], dict[str, Any]]] = {
     "test_gemm": ("gemm", ("m", "n", "k"), _WAVE_GEMM),
@@ -76,7 +75,7 @@ def names_problems(columns: Columns) -> bool:
 
 
 def problem_of(cells: Cells) -> Problem:
-    """From an id, from its columns, or from both if they agree. Other columns are passed over."""
+    """From an id, from its columns, or from both if they agree. Other columns are ignored."""
     op = _op(cells)
     rules = _built_in_rules() | param_rules(op)
     given = {name: _value(cells, rules[name]) for name in cells if name in rules}

@@ -6,21 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 
 from kernwatch.model.device import Card
-from kernwatch.model.kernel import Kernel
+from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.run import Revision
 from kernwatch.store.database import Store
-from kernwatch.store.queries import KernelName, add_attempts, name_of, read_attempts
+from kernwatch.store.queries import add_attempts, read_attempts
 
 # Changing backend costs a new worker, so only this many of the oldest groups are kept apart.
 MAX_AGES = 8
 
 
-def oldest_first(kernels: Sequence[Kernel], attempts: Mapping[KernelName, float]) -> list[Kernel]:
+def oldest_first(kernels: Sequence[Kernel], attempts: Mapping[KernelKey, float]) -> list[Kernel]:
     """Kernels last measured in the same run have one age, and stay together by backend.
 
     A kernel that failed or timed out counts as measured.
     """
-    times = [attempts.get(name_of(kernel), -math.inf) for kernel in kernels]
+    times = [attempts.get(kernel.key, -math.inf) for kernel in kernels]
     ages = {time: age for age, time in enumerate(sorted(set(times))[:MAX_AGES])}
     groups: dict[int, dict[str, list[Kernel]]] = defaultdict(lambda: defaultdict(list))
     for kernel, time in zip(kernels, times, strict=True):
@@ -46,7 +46,7 @@ class Rotation:
         attempts = read_attempts(self._store, revision, self._device)
         ordered = oldest_first(kernels, attempts)
         firsts = {self._card_of(kernel.problem.id): kernel for kernel in reversed(ordered)}
-        self._firsts = {kernel: attempts.get(name_of(kernel)) for kernel in firsts.values()}
+        self._firsts = {kernel: attempts.get(kernel.key) for kernel in firsts.values()}
         self._revision = revision
         return ordered
 
@@ -58,5 +58,5 @@ class Rotation:
         """
         if self._revision:
             attempts = read_attempts(self._store, self._revision, self._device)
-            stuck = [k for k, before in self._firsts.items() if attempts.get(name_of(k)) == before]
+            stuck = [k for k, before in self._firsts.items() if attempts.get(k.key) == before]
             add_attempts(self._store, self._revision, self._device, stuck)

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from kernwatch.model.alert import Alert
-from kernwatch.store.database import Connection
+from kernwatch.store.connecting import Connection, insert
 
 _FIELDS = [item.name for item in fields(Alert)]
 
@@ -44,13 +44,6 @@ def write_line(
     ):
         connection.execute(statement, [line])
     connection.execute("INSERT INTO alert_cover VALUES (?, ?, ?)", [line, *cover])
-    if alerts:
-        columns = {name: [getattr(alert, name) for alert in alerts] for name in _FIELDS}
-        _append(connection, "alerts", pa.table(columns))
-    if len(kernels):
-        _append(connection, "alert_kernels", pa.Table.from_pandas(kernels, preserve_index=False))
-
-
-def _append(connection: Connection, table: str, rows: pa.Table) -> None:
-    connection.register("new_rows", rows)
-    connection.execute(f"INSERT INTO {table} BY NAME FROM new_rows")
+    columns = {name: [getattr(alert, name) for alert in alerts] for name in _FIELDS}
+    insert(connection, "alerts", pa.table(columns))
+    insert(connection, "alert_kernels", pa.Table.from_pandas(kernels, preserve_index=False))

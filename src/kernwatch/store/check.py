@@ -15,35 +15,26 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.files import sync
 from kernwatch.model.metric import count_of
 from kernwatch.paths import require_writable
-from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store import journal, logbook, logbook_alerts
 from kernwatch.store.connecting import (
     DamagedError,
     connect,
     copy_database,
     dated_name,
     explaining_errors,
+    summary_of,
 )
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.journal import (
-    JournalScan,
-    StoredPart,
-    current_name,
-    mismatched_runs,
-    part_id_of,
-    read_stored_parts,
-    read_totals,
-    run_files,
-    scan,
-)
+from kernwatch.store.journal import JournalScan, StoredPart
 
 _REBUILD = "Run `kernwatch rebuild`."
-_SALVAGE = "Copy it from a backup, or run `kernwatch rebuild`, which writes it from the store."
+_RESTORE = "Copy it from a backup, or run `kernwatch rebuild`, which writes it from the store."
 _KEYS = (
     *(("runs", "run_key"), ("runs", "run"), ("parts", "part"), ("commits", "project, commit")),
     *(("problems", "problem"), ("kernels", "kernel_key"), ("kernels", "problem, backend, variant")),
     *(("alerts", "id"), ("alert_cover", "line"), ("events", "id"), ("metrics", "metric")),
 )
-# Each table's columns, and the table and columns that they lead to.
+# Each table's columns, and the table and columns that they refer to.
 _REFERENCES = (
     *((table, "run_key", "runs", "run_key") for table in ("results", "parts", "checkpoints")),
     ("peaks", "run_key", "runs", "run_key"),
@@ -68,7 +59,7 @@ _DOUBLED = """
 
 @dataclass(frozen=True)
 class StoreProblem:
-    # An `error` is something lost or wrong. A `warning` is of something that was never stored.
+    # An `error` means that data is lost or wrong. After a `warning`, nothing stored is lost.
     severity: str
     check: str
     subject: str
@@ -85,7 +76,7 @@ class Checked:
 
 
 def check_store(store: Store) -> Checked:
-    """The store is let go before the run files are read, which takes far longer."""
+    """The store is released before the run files are read, which takes far longer."""
     findings: list[StoreProblem] = []
     parts: list[StoredPart] | None = None
     arrived: set[str] = set()
@@ -93,30 +84,33 @@ def check_store(store: Store) -> Checked:
     try:
         store.require_duckdb_file()
         with store.read() as connection:
-            read_every_value(connection)
-            findings += _of_tables(connection)
+            _read_every_value(connection)
+            findings += _check_tables(connection)
             if store.exists:
-                findings += _of_logbook(connection, store.logbook_folder)
-            paths, parts = run_files(store.journal_folder), read_stored_parts(connection)
+                findings += _check_logbook(connection, store.logbook_folder)
+            paths, parts = (
+                journal.run_files(store.journal_folder),
+                journal.read_stored_parts(connection),
+            )
             arrived = set(logbook.read_arrivals(store.logbook_folder).rows)
-            totals = read_totals(connection)
+            totals = journal.read_totals(connection)
     except (DamagedError, duckdb.Error) as error:
-        why = str(error.__cause__ or error).splitlines()[0].partition(". `kernwatch")[0]
+        why = error.reason if isinstance(error, DamagedError) else summary_of(error)
         findings.append(_error("readable", str(store.path), f"It cannot be read: {why}."))
-        paths, parts = run_files(store.journal_folder), None
+        paths, parts = journal.run_files(store.journal_folder), None
     if not store.exists:
         findings.append(_error("readable", str(store.path), "It is missing or empty."))
         parts = None
-    found = scan(paths)
-    findings += _of_run_files(found, parts, arrived)
-    for run, path in mismatched_runs(found, parts or [], totals).items():
+    found = journal.scan(paths)
+    findings += _check_run_files(found, parts, arrived)
+    for run, path in journal.mismatched_runs(found, parts or [], totals).items():
         fix = f"If the file is wrong, move it away. Either way, {_REBUILD.lower()}"
         findings.append(_error("run_files", run, f"Its times differ from those in {path}.", fix))
     runs, results = {part.run for part in parts or ()}, sum(part.results for part in parts or ())
     return Checked(findings, len(runs), results, len(paths))
 
 
-def read_every_value(connection: Connection) -> None:
+def _read_every_value(connection: Connection) -> None:
     """DuckDB checks a block's checksum as it reads it."""
     for (table,) in connection.execute("SELECT table_name FROM duckdb_tables()").fetchall():
         quoted = table.replace('"', '""')
@@ -127,7 +121,7 @@ def _error(check: str, subject: str, problem: str, fix: str = _REBUILD) -> Store
     return StoreProblem("error", check, subject, problem, fix)
 
 
-def _of_tables(connection: Connection) -> Iterator[StoreProblem]:
+def _check_tables(connection: Connection) -> Iterator[StoreProblem]:
     def number(query: str) -> int:
         return int(connection.execute(query).fetchall()[0][0])
 
@@ -148,17 +142,17 @@ def _of_tables(connection: Connection) -> Iterator[StoreProblem]:
         yield _error("doubled", run, f"It has {count_of(doubled, 'doubled result')}.", fix)
 
 
-def _of_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
+def _check_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
     events, arrivals = logbook.read_events(folder), logbook.read_arrivals(folder)
     for path, lines in (events.damaged | arrivals.damaged).items():
         problem = f"It has {count_of(len(lines), 'damaged line')}, from line {lines[0]}."
-        yield _error("logbook", str(path), problem, "Mend or delete what is damaged.")
+        yield _error("logbook", str(path), problem, "Fix or delete what is damaged.")
     kept, stored = (
         {e.id: e for e in own} for own in (events.rows, logbook.stored_events(connection))
     )
     for kind, lost in Counter(e.kind for e in events.rows if e.id not in stored).items():
         yield _error("logbook", kind, f"It lacks {count_of(lost, 'row')} of the logbook.")
-    parts = {part.part for part in read_stored_parts(connection)}
+    parts = {part.part for part in journal.read_stored_parts(connection)}
     for name, behind in (
         (logbook.EVENTS, sum(kept.get(key) != event for key, event in stored.items())),
         (logbook.ARRIVALS, len(parts.difference(arrivals.rows))),
@@ -171,15 +165,15 @@ def _of_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
         yield _error("logbook", str(path), "It cannot be read.")
 
 
-def _of_run_files(
+def _check_run_files(
     found: JournalScan, parts: list[StoredPart] | None, arrived: set[str]
 ) -> Iterator[StoreProblem]:
-    """`parts` is None where the store cannot tell. `arrived` were stored at some time."""
+    """`parts` is None if the store cannot be read. `arrived` lists every part ever stored."""
     stored = {part.part: part for part in parts or ()}
     for path, why in found.unreadable.items():
-        fix = _SALVAGE if part_id_of(path) in stored else "Mend it, or move it away."
-        yield _error("run_files", str(path), why.partition(" Nothing of the file")[0], fix)
-    unreadable = set(map(part_id_of, found.unreadable))
+        fix = _RESTORE if journal.part_id_of(path) in stored else "Fix it, or move it away."
+        yield _error("run_files", str(path), why, fix)
+    unreadable = set(map(journal.part_id_of, found.unreadable))
     for part in stored.values():
         if part.results and not found.covers(part) and part.part not in unreadable:
             problem = "Its run file is missing."
@@ -187,7 +181,7 @@ def _of_run_files(
                 problem = (
                     f"{held.path} is cut short, at {held.results:,} of {part.results:,} results."
                 )
-            yield _error("run_files", part.run, problem, _SALVAGE)
+            yield _error("run_files", part.run, problem, _RESTORE)
     gone = arrived - stored.keys() - found.parts.keys() - unreadable
     for name in sorted(gone) if parts is not None else ():
         fix = (
@@ -264,28 +258,31 @@ def _copy(store: Store, copy: Store) -> tuple[list[StoredPart], int]:
     failure = None
     copy.journal_folder.mkdir()
     with store.read_unmigrated() as connection:
-        parts, files = read_stored_parts(connection), run_files(store.journal_folder)
+        parts, files = (
+            journal.read_stored_parts(connection),
+            journal.run_files(store.journal_folder),
+        )
         try:
             if store.logbook_folder.is_dir():
                 shutil.copytree(store.logbook_folder, copy.logbook_folder, copy_function=_copy_file)
                 copy.logbook_folder.chmod(copy.journal_folder.stat().st_mode)
             copy_database(store.path, copy.path)
         except OSError as error:
-            failure = error  # Raised in here, it would be laid at the store's door.
+            failure = error  # Raised in here, it would be reported as the store's.
     if failure:
         raise failure
     for path in files:
         try:
-            _copy_file(current_name(path), copy.journal_folder / path.name)
+            _copy_file(journal.current_name(path), copy.journal_folder / path.name)
         except FileNotFoundError:  # Renamed just now.
-            _copy_file(current_name(path), copy.journal_folder / path.name)
+            _copy_file(journal.current_name(path), copy.journal_folder / path.name)
     with (
         explaining_errors(store.path, "back up"),
         closing(connect(copy.path, read_only=False)) as copied,
     ):
         copied.execute("CHECKPOINT")
-        read_every_value(copied)
-        if read_stored_parts(copied) != parts:
+        _read_every_value(copied)
+        if journal.read_stored_parts(copied) != parts:
             raise JobError("The copy differs from the store, so no backup was made. Try again.")
     return parts, len(files)
 

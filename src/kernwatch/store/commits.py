@@ -17,7 +17,7 @@ def timestamp(iso_text: str) -> datetime:
 
 
 def add_commit(connection: Connection, revision: Revision) -> str:
-    """Gives the SHA under which it is stored: a short one and its full form are one commit."""
+    """Returns the SHA under which it is stored: a short one and its full form are one commit."""
     project, commit = revision.project, revision.commit
     known = connection.execute(
         """SELECT commit, order_source FROM commits

@@ -1,4 +1,4 @@
-"""Connecting to a DuckDB file, and every other way in which this process opens it.
+"""A DuckDB file: connecting to it, explaining its errors, and copying or replacing it.
 
 DuckDB guards the file with a POSIX lock, which a process loses as soon as it closes any descriptor
 of that file. So threads that read share one attachment, and nothing else closes the file under it.
@@ -19,9 +19,10 @@ from itertools import count
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.files import no_locks, replacing
+from kernwatch.files import no_locks, put_in_place, replacing
 
 Connection = duckdb.DuckDBPyConnection
 
@@ -31,6 +32,23 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
 }
 # In a notebook or under `python -c`, DuckDB would draw one on stdout.
 _QUIET = "SET enable_progress_bar = false"
+# How long to wait for a program that holds the file without our lock, such as `duckdb`.
+OUTSIDER_SECONDS = 5.0
+
+# These come from a statement or its values. A bad checksum is a bare `duckdb.Error`.
+_NOT_THE_FILE = (duckdb.ProgrammingError, duckdb.DataError, duckdb.IntegrityError)
+_NO_ROOM = re.compile("No space left|quota exceeded|File too large|Out of Memory")
+_FORBIDDEN = re.compile("Permission denied|Read-only file system|Operation not permitted")
+_NO_LOCKS = re.compile("No locks available|Function not implemented|not supported")
+_REBUILD = "`kernwatch rebuild` makes it again from its run files, and keeps this file."
+
+
+class DamagedError(JobError):
+    """The file's content is at fault, rather than the disk, its permissions or a lock."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 @dataclass
@@ -49,14 +67,25 @@ _idle: dict[int, list[Connection]] = defaultdict(list)
 _attachments: dict[tuple[int, ...], _Attachment] = {}
 
 
-def open_database(path: Path, *, read_only: bool) -> Connection:
+def connect(path: Path, *, read_only: bool) -> Connection:
     """For a file that no other thread uses."""
-    with _opening:
-        return duckdb.connect(f"duckdb:{path}", read_only, _CONFIG).execute(_QUIET)
+
+    def open_file() -> Connection:
+        with _opening:
+            return duckdb.connect(f"duckdb:{path}", read_only, _CONFIG).execute(_QUIET)
+
+    return _wait_for_file(path, open_file)
 
 
 @contextmanager
-def reader(path: Path) -> Iterator[Connection]:
+def attached(path: Path) -> Iterator[Connection]:
+    """For reading, also beside other threads."""
+    with ExitStack() as held:
+        yield _wait_for_file(path, lambda: held.enter_context(_reader(path)))
+
+
+@contextmanager
+def _reader(path: Path) -> Iterator[Connection]:
     """Starting DuckDB costs ten times what opening a file does, so engines are kept."""
     with _opening:
         if (key := _key(path)) not in _attachments:
@@ -86,18 +115,16 @@ def is_duckdb_file(path: Path) -> bool:
             return file.read(12)[8:] == b"DUCK"
 
 
-def copy_file(source: Path, target: Path) -> None:
-    """The caller is one of the file's readers, or keeps every reader out."""
-    with ExitStack() as at_once:
-        attachment = _attachments.get(_key(source))
-        file = (attachment.files if attachment else at_once).enter_context(source.open("rb"))
-        with target.open("wb") as copy:
-            shutil.copyfileobj(file, copy, 1 << 20)
-
-
 def attach(connection: Connection, path: Path, name: str) -> Connection:
     quoted = str(path).replace("'", "''")
     return connection.execute(f"ATTACH 'duckdb:{quoted}' AS {name} (READ_ONLY)")
+
+
+def insert(connection: Connection, table: str, rows: pa.Table) -> None:
+    """Columns are matched by name."""
+    if len(rows):
+        connection.register("new_rows", rows)
+        connection.execute(f"INSERT INTO {table} BY NAME FROM new_rows")
 
 
 def _key(path: Path) -> tuple[int, ...]:
@@ -140,32 +167,6 @@ def _descriptors_of(path: Path) -> list[int]:
     return found
 
 
-# How long to wait for a program that holds the file without our lock, such as `duckdb`.
-OUTSIDER_SECONDS = 5.0
-
-# These come from a statement or its values. A bad checksum is a bare `duckdb.Error`.
-_NOT_THE_FILE = (duckdb.ProgrammingError, duckdb.DataError, duckdb.IntegrityError)
-_NO_ROOM = re.compile("No space left|quota exceeded|File too large|Out of Memory")
-_FORBIDDEN = re.compile("Permission denied|Read-only file system|Operation not permitted")
-_NO_LOCKS = re.compile("No locks available|Function not implemented|not supported")
-_REBUILD = "`kernwatch rebuild` makes it again from its run files, and keeps this file."
-
-
-class DamagedError(JobError):
-    """The store's own bytes are at fault, and not its surroundings."""
-
-
-def connect(path: Path, *, read_only: bool) -> Connection:
-    return _wait_for_file(path, lambda: open_database(path, read_only=read_only))
-
-
-@contextmanager
-def attached(path: Path) -> Iterator[Connection]:
-    """For reading, also beside other threads."""
-    with ExitStack() as held:
-        yield _wait_for_file(path, lambda: held.enter_context(reader(path)))
-
-
 def _wait_for_file(path: Path, open_file: Callable[[], Connection]) -> Connection:
     deadline = time.monotonic() + OUTSIDER_SECONDS
     while True:
@@ -200,29 +201,34 @@ def explaining_errors(path: Path, action: str) -> Iterator[None]:
     except _NOT_THE_FILE:
         raise
     except (duckdb.Error, OSError) as error:
-        text = str(error).partition("\n")[0].rstrip(".")
+        text = summary_of(error)
         what = f"Cannot {action} the store {path}: {text}."
         if _NO_ROOM.search(str(error)):
             raise JobError(f"{what} Make room and try again; what it holds is kept.") from error
         if _FORBIDDEN.search(str(error)) or isinstance(error, OSError):
             fix = "Check the permissions of its folder and its files, or give another --db."
             raise JobError(f"{what} {fix}") from error
-        raise DamagedError(f"{what} If it is damaged, {_REBUILD}") from error
+        raise DamagedError(f"{what} If it is damaged, {_REBUILD}", text) from error
 
 
 @contextmanager
 def upgrading(path: Path) -> Iterator[None]:
-    """Here the statements are sound, so one that fails has met a table or a row that is not."""
+    """The migration's statements are known to work, so a failure means a damaged table or row."""
     try:
         yield
     except (*_NOT_THE_FILE, ValueError, InputError) as error:
-        text = str(error).partition("\n")[0].rstrip(".")
-        raise DamagedError(f"Cannot upgrade the store {path}: {text}. {_REBUILD}") from error
+        text = summary_of(error)
+        raise DamagedError(f"Cannot upgrade the store {path}: {text}. {_REBUILD}", text) from error
+
+
+def summary_of(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
 
 
 def not_a_store(path: Path, *, damaged: bool) -> InputError | DamagedError:
     if damaged:
-        return DamagedError(f"The store {path} is damaged: it is no DuckDB file. {_REBUILD}")
+        reason = "it is not a DuckDB file"
+        return DamagedError(f"The store {path} is damaged: {reason}. {_REBUILD}", reason)
     return InputError(
         f"{path} is not a kernwatch store. Give --db a store or a new file name; to load a file of "
         "results, use `kernwatch import`."
@@ -244,7 +250,16 @@ def wal_of(database: Path) -> Path:
 def copy_database(source: Path, target: Path) -> None:
     with suppress(FileNotFoundError):
         shutil.copyfile(wal_of(source), wal_of(target))
-    copy_file(source, target)
+    _copy_file(source, target)
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    """The caller is one of the file's readers, or keeps every reader out."""
+    with ExitStack() as at_once:
+        attachment = _attachments.get(_key(source))
+        file = (attachment.files if attachment else at_once).enter_context(source.open("rb"))
+        with target.open("wb") as copy:
+            shutil.copyfileobj(file, copy, 1 << 20)
 
 
 def remove_database(path: Path) -> None:
@@ -259,8 +274,14 @@ def dated_name(store: Path, label: str) -> Path:
     return next(name for name in names if not name.exists())
 
 
-def keep(path: Path, label: str) -> Path:
-    """A second, dated name for a store that is about to be replaced, so it never lacks its own."""
+def replace_database(new: Path, path: Path, label: str) -> Path:
+    """Swaps `new` in with one rename. Returns the dated name under which the old file is kept."""
+    old = path.stat()
+    # Whoever could write the old file must be able to write the new. Only root may set the owner.
+    for owner in (-1, old.st_uid):
+        with suppress(OSError):
+            os.chown(new, owner, old.st_gid)
+    new.chmod(old.st_mode)
     kept = dated_name(path, label)
     with suppress(FileNotFoundError):
         shutil.copyfile(wal_of(path), wal_of(kept))
@@ -268,11 +289,12 @@ def keep(path: Path, label: str) -> Path:
         os.link(path, kept)
     except OSError:  # Not every file system has links.
         with replacing(kept) as unfinished:
-            copy_file(path, unfinished)
+            _copy_file(path, unfinished)
+    put_database(new, path)
     return kept
 
 
-def set_aside(path: Path) -> None:
-    """Keeps a damaged file, under a name that nothing reads."""
-    names = (Path(f"{path}{f'.{n}' * (n > 1)}.damaged") for n in count(1))
-    path.rename(next(name for name in names if not name.exists()))
+def put_database(new: Path, path: Path) -> None:
+    """Another file's log must not be replayed on it."""
+    wal_of(path).unlink(missing_ok=True)
+    put_in_place(new, path)

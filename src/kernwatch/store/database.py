@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 import duckdb
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.files import is_writable, lock, open_to_lock, put_in_place
+from kernwatch.files import is_writable, lock, open_to_lock
 from kernwatch.paths import require_writable
 from kernwatch.store import logbook, upgrade
 from kernwatch.store.connecting import (
@@ -29,10 +29,11 @@ from kernwatch.store.connecting import (
     copy_database,
     explaining_errors,
     is_duckdb_file,
-    keep,
     newer_store,
     not_a_store,
+    put_database,
     remove_database,
+    replace_database,
     upgrading,
     wal_of,
 )
@@ -49,7 +50,7 @@ class Store:
     def __init__(self, path: Path, *, may_be_damaged: bool = False) -> None:
         self.path = path.resolve()
         self._may_upgrade = True
-        # The revision at which it was last found to be of the present format.
+        # The revision at which it was last found to be of the current format.
         self._found_current: tuple[int, ...] | None = None
         if self.path.is_dir():
             raise InputError(
@@ -89,7 +90,7 @@ class Store:
             raise not_a_store(self.path, damaged=self.journal_folder.is_dir())
 
     def require_history(self) -> None:
-        """Asked before alerts are shown or sent: without the earlier runs, all would seem well."""
+        """Call it before showing or sending alerts, which a store without its past runs lacks."""
         is_gone = not self.exists and self.logbook_folder.is_dir()
         if is_gone or os.path.exists(self.loss_mark):  # noqa: PTH110
             raise JobError(
@@ -98,7 +99,7 @@ class Store:
             )
 
     def require_writable(self) -> None:
-        """Asked before a long job. A store that is only busy will do: the journal can wait."""
+        """Call it before a long job. A busy store passes, since the run can wait in its journal."""
         with suppress(JobError), self.read():
             pass
         require_writable(self.path)
@@ -125,14 +126,15 @@ class Store:
 
     @contextmanager
     def read_unmigrated(self) -> Iterator[Connection]:
-        """Reading with no upgrade. Nobody writes to the file or its logbook meanwhile."""
+        """Reads any known format as it is. Nobody writes to the file or its logbook meanwhile."""
         with explaining_errors(self.path, "read"):
             with _first_open:
                 # A file that is refused must not even gain lock files.
-                if not has_lock_files(self.path):
+                if not (lock_file := Path(f"{self.path}.lock")).exists():
                     with attached(self.path) as connection:
                         self._require_format(connection)
-                    make_lock_files(self.path)
+                    with suppress(OSError):  # The folder may be read-only.
+                        lock_file.touch()
             with self._lock(write=False), attached(self.path) as connection:
                 self._require_format(connection)
                 yield connection
@@ -155,12 +157,12 @@ class Store:
 
     @contextmanager
     def exclusive(self) -> Iterator["Store"]:
-        """Keeps every other kernwatch process out. Use only the store that it gives meanwhile."""
+        """Keeps every other kernwatch process out. Use only the store that it yields meanwhile."""
         with explaining_errors(self.path, "write"), self._lock(write=True):
             yield _LockedStore(self.path)
 
     def upgrade(self) -> Path | None:
-        """Brings an older store to the present format, and gives the backup that it made first."""
+        """Migrates an older store to the current format, and returns the backup that it made."""
         if not self._is_outdated():
             return None
         with self.exclusive() as held:
@@ -182,7 +184,9 @@ class Store:
             return not self._is_current(connection)
 
     def _is_current(self, connection: Connection) -> bool:
-        if self._found_current != self.revision and upgrade.is_outdated(connection):
+        if self._found_current != self.revision and upgrade.read_format(connection) != str(
+            upgrade.FORMAT
+        ):
             return False
         self._found_current = self.revision
         return True
@@ -195,24 +199,17 @@ class Store:
         with self._unfinished() as unfinished:
             with upgrading(self.path):
                 _copy_upgraded(self.path, unfinished)
-            unfinished.chmod(self.path.stat().st_mode)
-            with (
-                closing(connect(unfinished, read_only=True)) as connection,
-                logbook.mirroring(connection, self.logbook_folder),
-            ):
-                pass
-            backup = keep(self.path, "before-upgrade")
-            put_in_place(unfinished, self.path)
-        return backup
+            with closing(connect(unfinished, read_only=True)) as connection:
+                logbook.mirror(connection, self.logbook_folder)
+            return replace_database(unfinished, self.path, "before-upgrade")
 
     def _create(self) -> None:
-        wal_of(self.path).unlink(missing_ok=True)
         if any(self.logbook_folder.glob("*.jsonl")):
             self.loss_mark.touch()
         with self._unfinished() as unfinished:
             with closing(connect(unfinished, read_only=False)) as connection:
                 upgrade.initialise(connection).execute("CHECKPOINT")
-            put_in_place(unfinished, self.path)
+            put_database(unfinished, self.path)
 
     @contextmanager
     def _unfinished(self) -> Iterator[Path]:
@@ -229,7 +226,7 @@ class Store:
         version = upgrade.read_format(connection)
         if version is None:
             raise not_a_store(self.path, damaged=False)
-        if not upgrade.is_known(version):
+        if version not in map(str, range(1, upgrade.FORMAT + 1)):
             reads = f"this kernwatch reads format {upgrade.FORMAT}"
             raise newer_store(self.path, f"has format {version[:20]}, and {reads}")
 
@@ -284,16 +281,6 @@ def fair_lock(store: Path, *, write: bool, seconds: float) -> Iterator[None]:
         with _locked(store, "gate", write, deadline):
             held.enter_context(_locked(store, "lock", write, deadline))
         yield
-
-
-def has_lock_files(store: Path) -> bool:
-    return Path(f"{store}.lock").exists()
-
-
-def make_lock_files(store: Path) -> None:
-    """Where the folder allows it."""
-    with suppress(OSError):
-        Path(f"{store}.lock").touch()
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def _record(store: Store, facts: Iterable[Fact]) -> int:
 
 
 def adopt_decisions(store: Store, folder: Path) -> tuple[Counter[str], list[str]]:
-    """From another store's logbook. Gives how many of each kind were new, and damaged lines."""
+    """From another store's logbook. Returns how many of each kind were new, and damaged lines."""
     found = logbook.read_events(folder)
     # A confirmation counts from a run's key, which means another run in this store.
     events = (event for event in found.rows if event.kind != "confirmation")
@@ -42,7 +42,7 @@ def read_triage(connection: Connection) -> list[Triage]:
 
 
 def add_triage(store: Store, decisions: Iterable[Triage]) -> int:
-    """Gives how many were new, so that restoring a backup twice changes nothing."""
+    """Returns how many were new, so that restoring a backup twice changes nothing."""
     return _record(store, decisions)
 
 

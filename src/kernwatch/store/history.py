@@ -84,7 +84,7 @@ def _read_names(connection: Connection, where: str) -> dict[int, Any]:
 def _read_codegen(
     connection: Connection, columns: dict[str, Array], where: str
 ) -> tuple[Array, pd.Series]:
-    """Once for each kernel and code hash. Gives each result's place among them, from 1."""
+    """Once for each kernel and code hash. Returns each result's place among them, from 1."""
     known = connection.execute(
         f"""SELECT (kernel_key::BIGINT << 32) + {_code("code_hash")} AS key,
                 max(codegen) AS codegen

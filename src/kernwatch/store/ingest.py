@@ -5,12 +5,13 @@ kept up to date in memory, and written back in bulk.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import duckdb
 import pyarrow as pa
 
 from kernwatch.errors import InputError
@@ -20,6 +21,7 @@ from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
 from kernwatch.store import commits
 from kernwatch.store.commits import timestamp
+from kernwatch.store.connecting import insert
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
@@ -63,9 +65,12 @@ def ingest(store: Store, runs: Iterable[RunData]) -> list[Ingested]:
 
 
 def add_runs(connection: Connection, runs: Iterable[RunData]) -> list[Ingested]:
-    arrivals = _Batch(connection)
-    outcomes = [arrivals.add(data) for data in runs]
-    arrivals.write()
+    batch = _Batch(connection)
+    outcomes = [batch.add(data) for data in runs]
+    try:
+        batch.write()
+    except duckdb.ConversionException as error:
+        raise InputError(f"A number is too large to store. {error}") from None
     return outcomes
 
 
@@ -94,7 +99,7 @@ class _Batch:
         self._hash_kinds: list[str | None] = []
         self._problems = read_problem_records(connection)
         self._metrics = read_metrics(connection)
-        # Both dictionaries only gain, at their ends.
+        # New entries go at the ends of both dictionaries.
         self._stored_counts = len(self._problems), len(self._metrics)
 
     def add(self, data: RunData) -> Ingested:
@@ -172,9 +177,8 @@ class _Batch:
             if key in self._run_rows:
                 self._run_rows[key]["shards"] = run.shards
             else:
-                connection.execute(
-                    "UPDATE runs SET shards = ? WHERE run_key = ?", [run.shards, key]
-                )
+                query = "UPDATE runs SET shards = ? WHERE run_key = ?"
+                connection.execute(query, [run.shards, key])
         if self._run_rows:
             # A later run may have given the full form of an earlier one's short SHA.
             connection.register("new_runs", pa.Table.from_pylist([*self._run_rows.values()]))
@@ -187,11 +191,14 @@ class _Batch:
         if self._part_rows:
             query = "DELETE FROM parts WHERE part IN (SELECT unnest(?::TEXT[]))"
             connection.execute(query, [list(self._part_rows)])
-        _insert(connection, "parts", [*self._part_rows.values()])
-        _insert(connection, "peaks", self._peak_rows)
-        _insert(connection, "checkpoints", self._checkpoint_rows)
         problems, metrics = self._stored_counts
-        _insert(connection, "problems", [*map(_problem_row, [*self._problems.values()][problems:])])
+        for table, rows in {
+            "parts": [*self._part_rows.values()],
+            "peaks": self._peak_rows,
+            "checkpoints": self._checkpoint_rows,
+            "problems": [*map(_problem_row, [*self._problems.values()][problems:])],
+        }.items():
+            insert(connection, table, pa.Table.from_pylist(rows))
         for metric in [*self._metrics.values()][metrics:]:
             connection.execute("INSERT INTO metrics VALUES (?, ?, ?, ?)", astuple(metric))
         if self._results:
@@ -258,14 +265,6 @@ def _part_row(run_key: int, data: RunData) -> _Row:
         "cards": json.dumps([asdict(card) for card in run.cards]),
         "origin": run.origin,
     }
-
-
-def _insert(connection: Connection, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    if rows:
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: [row.get(name) for row in rows] for name in names}
-        connection.register("new_rows", pa.table(columns))
-        connection.execute(f"INSERT INTO {table} BY NAME FROM new_rows")
 
 
 def _add_results(

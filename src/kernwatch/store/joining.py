@@ -1,7 +1,7 @@
 """Which run an import belongs to, and which of its results are new.
 
 It goes by the results themselves, and not by the file. So a file that is renamed, saved by a
-spreadsheet or mended adds nothing twice. Results join a run of their commit, device and night
+spreadsheet or corrected adds nothing twice. Results join a run of their commit, device and night
 unless it has another time for one of their kernels: then they were measured anew.
 """
 
@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from operator import attrgetter
 
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, RunData, iso
@@ -23,6 +24,8 @@ _UNDATED = "import"
 _SAME_TIME = 1e-7
 Key = tuple[str, str, str]
 Outcome = tuple[str, float | None]
+# As `Measurement.key`, but fast enough for every row of an import.
+_key = attrgetter("problem", "backend", "variant")
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,13 @@ class Joiner:
         self._parts = {row[0]: row[1:] for row in connection.execute(query).fetchall()}
 
     def is_plain(self, data: RunData) -> bool:
-        """Whether `ingest` alone can tell what is new in a run file's run."""
+        """Whether `ingest` alone can find what is new in a run file's run."""
         run = data.run
         joins_by_name = (run.group or "").startswith(INTO) or run.id in self._named
         return run.id in self._parts or not joins_by_name
 
     def place_plain(self, data: RunData) -> Placed:
-        """`ingest` takes what a run file has gained, and passes over the rest, changed or not."""
+        """`ingest` takes what a run file has gained, and ignores the rest, changed or not."""
         if data.run.id not in self._parts:
             return Placed(data.run.id, data)
         key, count, complete = self._parts[data.run.id]
@@ -84,7 +87,7 @@ class Joiner:
         for kernel, outcome in self._stored(key):
             stored.setdefault(kernel, []).append(outcome)
         differing = sum(
-            not any(_agrees(one, r) for one in stored.get((r.problem, r.backend, r.variant), ()))
+            not any(_agrees(one, r) for one in stored.get(_key(r), ()))
             for r in data.measurements[: None if complete else count]
         )
         return Placed(data.run.id, data, differing)
@@ -126,7 +129,9 @@ class Joiner:
         """The same files give the same names in any store."""
         run, revision = data.run, data.run.revision
         start = f"{timestamp(run.date):%Y%m%dT%H%M%S}" if dated else _UNDATED
-        mark = digest(revision.project, revision.branch, revision.commit, run.device, _sign(data))
+        mark = digest(
+            revision.project, revision.branch, revision.commit, run.device, _signature(data)
+        )
         while (name := f"{start}-{mark[: 6 if dated else 12]}") in self._named:
             mark = digest(mark)
         return name
@@ -153,7 +158,7 @@ class Joiner:
         outcomes = self._outcomes(known)
         same = differing = 0
         for result in results if outcomes else ():
-            if stored := outcomes.get((result.problem, result.backend, result.variant)):
+            if stored := outcomes.get(_key(result)):
                 if _agrees(stored, result):
                     same += 1
                 else:
@@ -164,17 +169,17 @@ class Joiner:
         """The results that the run lacks, as a part of it. `held` counts the others."""
         outcomes, new = self._outcomes(known), data.measurements
         if held:
-            new = [r for r in new if (r.problem, r.backend, r.variant) not in outcomes]
+            new = [r for r in new if _key(r) not in outcomes]
         if not new:
             return None
-        outcomes.update({(r.problem, r.backend, r.variant): (r.status, r.time_us) for r in new})
-        # A file that the run has in part is a mended one, whose new rows were planned before.
+        outcomes.update({_key(r): (r.status, r.time_us) for r in new})
+        # A file that the run has in part is a corrected one, whose new rows were planned before.
         planned = max(data.run.planned - held - known.missing, 0) if held else data.run.planned
         known.missing = max(known.missing + planned - len(new), 0)
         part = replace(data, measurements=new)
         run = replace(
             data.run,
-            id=f"{known.name}.{digest(len(new), _sign(part))[:8]}",
+            id=f"{known.name}.{digest(len(new), _signature(part))[:8]}",
             group=INTO + known.name,
             date=iso(known.date.replace(tzinfo=UTC)),
             planned=planned,
@@ -190,5 +195,5 @@ def _agrees(stored: Outcome, result: Measurement) -> bool:
     )
 
 
-def _sign(data: RunData) -> list[object]:
+def _signature(data: RunData) -> list[object]:
     return [(r.problem, r.backend, r.variant, r.time_us) for r in data.measurements[:20]]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from kernwatch import files
 from kernwatch.errors import InputError, KernwatchError
-from kernwatch.formats.runfile import read_run_file
+from kernwatch.formats.runfile import DamagedLineError, read_run_file
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import RunData
 from kernwatch.store.database import Connection, Store
@@ -50,7 +50,7 @@ def partial_runs(store: Store, commit: str) -> Iterator[RunData]:
 
 
 def recover(store: Store) -> list[str]:
-    """Store what dead collectors left. Gives a line to tell the user for each."""
+    """Store what dead collectors left. Returns a message for each."""
     if not os.access(store.journal_folder, os.W_OK):
         return []
     messages = []
@@ -103,12 +103,14 @@ def scan(paths: list[Path]) -> JournalScan:
     for listed in paths:
         path = current_name(listed)
         try:
-            if path.suffix == ".open" and not path.stat().st_size:
+            if path.suffix == _OPEN and not path.stat().st_size:
                 continue
             for data in read_run_file(path):
                 total = sum(result.time_us or 0 for result in data.measurements)
                 held = FilePart(len(data.measurements), data.complete, path, total)
                 found.parts[data.run.id] = max(held, found.parts.get(data.run.id, held))
+        except DamagedLineError as error:
+            found.unreadable[path] = error.problem
         except (InputError, OSError) as error:
             found.unreadable[path] = str(error)
     return found
@@ -122,12 +124,12 @@ def run_files(folder: Path) -> list[Path]:
 
 def current_name(path: Path) -> Path:
     """A collector renames its file as it ends, and back as it resumes."""
-    other = path.with_suffix({".open": ".jsonl", ".jsonl": ".open"}.get(path.suffix, path.suffix))
+    other = path.with_suffix({_OPEN: _STORED, _STORED: _OPEN}.get(path.suffix, path.suffix))
     return other if not path.exists() and other.exists() else path
 
 
 def part_id_of(path: Path) -> str:
-    return path.name.removesuffix(".gz").removesuffix(".jsonl").removesuffix(".open")
+    return path.name.removesuffix(".gz").removesuffix(_STORED).removesuffix(_OPEN)
 
 
 def read_stored_parts(connection: Connection) -> list[StoredPart]:

@@ -1,6 +1,6 @@
-"""A copy, beside the run files, of what they cannot give back: events, arrival order and alerts.
+"""A copy, beside the run files, of what they do not hold: events, arrival order and alerts.
 
-Each transaction brings it up to date. It only ever gains, so that a new store in the place of a
+Each transaction brings it up to date. It is append-only, so that a new store in the place of a
 lost one cannot wipe it.
 """
 
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
-from duckdb import DuckDBPyConnection as Connection
 
 from kernwatch.errors import InputError
 from kernwatch.files import sync
@@ -23,6 +22,7 @@ from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import iso, parse_date
 from kernwatch.store import logbook_alerts
+from kernwatch.store.connecting import Connection, insert
 
 T = TypeVar("T")
 EVENTS, ARRIVALS = "events.jsonl", "arrivals.jsonl"
@@ -117,14 +117,17 @@ def stored_events(connection: Connection) -> list[Event]:
 
 
 def add_events(connection: Connection, events: Iterable[Event]) -> list[Event]:
-    """Gives those that were new."""
+    """Returns those that were new."""
     known = {name for (name,) in connection.execute("SELECT id FROM events").fetchall()}
     new = list({event.id: event for event in events if event.id not in known}.values())
-    if new:
-        rows = [vars(e) | {"time": e.time[:-1], "body": json.dumps(e.body)} for e in new]
-        connection.register("new_rows", pa.Table.from_pylist(rows))
-        connection.execute("INSERT INTO events BY NAME FROM new_rows")
+    rows = [vars(e) | {"time": e.time.removesuffix("Z"), "body": json.dumps(e.body)} for e in new]
+    insert(connection, "events", pa.Table.from_pylist(rows))
     return new
+
+
+def mirror(connection: Connection, folder: Path) -> None:
+    with mirroring(connection, folder):
+        pass
 
 
 @contextmanager
@@ -176,7 +179,7 @@ class Entries(Generic[T]):
 
 
 def read_events(folder: Path) -> Entries[Event]:
-    """With those in format 1's files. A damaged line's sound copy comes after it, and wins."""
+    """With those in format 1's files. Of two lines with one id, the later (the store's) wins."""
     found: Entries[Event] = Entries()
     for table, cls in FORMAT1_TABLES.items():
         facts = _read(folder / f"{table}.jsonl", partial(_fact, cls), found.damaged)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from duckdb import DuckDBPyConnection as Connection
 
 from kernwatch.formats import format1
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.store.connecting import Connection
 
 # What `format1.true_variant` applies to.
 NVIDIA_RUNS = "FROM runs WHERE kind = 'measured' AND starts_with(target, 'sm_')"

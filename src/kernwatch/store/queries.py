@@ -1,8 +1,4 @@
-"""Reading the store into frames. Each function takes a connection from `Store.read`.
-
-A kernel that outlasts a whole time budget leaves no result. Such attempts are not history, and are
-kept in a file beside the store, whose loss costs at most a night for each.
-"""
+"""Reading the store into frames. Most functions take a connection from `Store.read`."""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -15,7 +11,7 @@ import pandas as pd
 from kernwatch.formats import format1
 from kernwatch.formats.records import from_json
 from kernwatch.model.device import Peak
-from kernwatch.model.kernel import Kernel
+from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Revision, now
@@ -79,12 +75,6 @@ def read_results(
         f"""SELECT * EXCLUDE ({left_out}), len(samples_us) AS samples FROM all_measurements
             WHERE {runs_in(run_keys)} ORDER BY date, run_key, op, problem, backend, variant"""
     ).df()
-
-
-def read_names(connection: Connection, column: str) -> list[str]:
-    """Every `backend` or `variant` that the store has."""
-    query = f"SELECT DISTINCT {column} FROM kernels ORDER BY 1"
-    return [row[0] for row in connection.execute(query).fetchall()]
 
 
 def read_checkpoints(connection: Connection, run_keys: Iterable[int]) -> pd.DataFrame:
@@ -156,7 +146,7 @@ def read_toolchains(connection: Connection, run_key: int) -> pd.DataFrame:
 
 
 def read_troubles(connection: Connection, run_keys: Iterable[int]) -> pd.DataFrame:
-    """The results that have no time to trust, though one was wanted."""
+    """The results that failed, were unsupported or invalid, or have a suspect time."""
     return connection.execute(
         f"""SELECT problem, backend, variant, device, log,
                 CASE WHEN status = 'ok' THEN 'suspect' ELSE status END AS status,
@@ -211,10 +201,9 @@ def read_variants(connection: Connection, run_keys: Iterable[int]) -> list[str]:
 
 
 # When each kernel was last attempted on a line: a project's branch or pull request, on a device.
+# A kernel that outlasts a whole time budget leaves no result. Such attempts are not history, and
+# are kept in a file beside the store, whose loss costs at most a night for each.
 
-
-# A problem's id, a backend and a variant.
-KernelName = tuple[str, str, str]
 
 # Only two integer columns of `results` are read, however long the history is.
 _LAST_RESULTS = """
@@ -229,21 +218,17 @@ JOIN kernels USING (kernel_key)
 """
 
 
-def name_of(kernel: Kernel) -> KernelName:
-    return kernel.problem.id, kernel.backend, kernel.variant
-
-
-def read_attempts(store: Store, revision: Revision, device: str) -> dict[KernelName, float]:
+def read_attempts(store: Store, revision: Revision, device: str) -> dict[KernelKey, float]:
     """In seconds since 1970. A failure counts, and a hidden run does not."""
     line = _line(revision, device)
     with store.read() as connection:
         rows = connection.execute(_LAST_RESULTS, line).fetchall()
-    times = {(problem, backend, variant): time for problem, backend, variant, time in rows}
+    times = {KernelKey(*kernel): time for *kernel, time in rows}
     for text in _file(store).read_bytes().splitlines() if _file(store).exists() else ():
         with suppress(ValueError):  # A full disk may have cut it short.
             noted_line, (problem, backend, variant), time = json.loads(text)
             if noted_line == line:
-                name = problem, backend, variant
+                name = KernelKey(problem, backend, variant)
                 times[name] = max(times.get(name, 0), datetime.fromisoformat(time).timestamp())
     return times
 
@@ -254,7 +239,7 @@ def add_attempts(
     line, time = _line(revision, device), now()
     if kernels:
         with _file(store).open("a") as file:
-            file.writelines(f"{json.dumps([line, name_of(k), time])}\n" for k in kernels)
+            file.writelines(f"{json.dumps([line, k.key, time])}\n" for k in kernels)
 
 
 def _line(revision: Revision, device: str) -> list[object]:

@@ -6,38 +6,27 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from kernwatch.errors import InputError
-from kernwatch.files import put_in_place
 from kernwatch.formats.records import from_record
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.model.device import Card, Peak
-from kernwatch.model.kernel import digest
+from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, iso
 from kernwatch.paths import require_writable
-from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store import journal, logbook, logbook_alerts
 from kernwatch.store.commits import read_parents
-from kernwatch.store.connecting import DamagedError, connect, keep, set_aside, wal_of
+from kernwatch.store.connecting import DamagedError, connect, put_database, replace_database
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.ingest import add_runs, ingest
 from kernwatch.store.joining import Joiner
-from kernwatch.store.journal import (
-    JournalScan,
-    StoredPart,
-    current_name,
-    mismatched_runs,
-    part_id_of,
-    read_stored_parts,
-    read_totals,
-    run_files,
-    scan,
-)
+from kernwatch.store.journal import StoredPart
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 _Row = dict[str, Any]
@@ -45,34 +34,14 @@ _RESULT_FIELDS = [item.name for item in fields(Measurement)]
 _MOST_ANCESTORS = 2000
 
 
-def salvage(connection: Connection, folder: Path, found: JournalScan) -> Iterator[str]:
-    """Gives the name of each run as its files are written. Damaged ones are set aside."""
-    runs: dict[str, list[StoredPart]] = {}
-    for stored in read_stored_parts(connection):
-        runs.setdefault(stored.run, []).append(stored)
-    for run, parts in runs.items():
-        sound = {part.part: found.parts[part.part].path for part in parts if found.covers(part)}
-        if len(sound) == len(parts):
-            continue
-        available = [d for name in sound for d in read_run_file(sound[name]) if d.run.id == name]
-        for data in other_parts(connection, run, available):
-            name = data.run.id
-            short = [found.parts[name].path] if name in found.parts else []
-            for path in (*short, *found.unreadable):
-                if part_id_of(path) in (name, digest(name)):
-                    set_aside(path)
-            write_packed(folder / packed_name(name), data)
-        yield run
-
-
 def other_parts(connection: Connection, name: str, available: list[RunData]) -> Iterator[RunData]:
-    """A run's parts besides those at hand. Rows do not name their part, so they are dealt out."""
+    """A run's parts besides the `available` ones. Rows name no part, so they are split by count."""
     query = """SELECT runs.*, commits.date AS commit_date, order_source
                FROM runs JOIN commits USING (project, commit) WHERE run = ?"""
     for run in _rows(connection, query, name, ("selection", "attributes"))[:1]:
         key = run["run_key"]
         parts = _rows(connection, "FROM parts WHERE run_key = ? ORDER BY rowid", key)
-        held = {_kernel(result) for data in available for result in data.measurements}
+        held = {result.key for data in available for result in data.measurements}
         times = {(point.card, point.time) for data in available for point in data.checkpoints}
         results = (one for kernel, one in _results(connection, key).items() if kernel not in held)
         points = (one for one in _checkpoints(connection, key) if (one.card, one.time) not in times)
@@ -119,11 +88,11 @@ def _line_from(commit: str | None, parents: Mapping[str, str]) -> list[str]:
     return line
 
 
-def _results(connection: Connection, key: int) -> dict[tuple[str, ...], Measurement]:
+def _results(connection: Connection, key: int) -> dict[KernelKey, Measurement]:
     query = f"""SELECT {", ".join(_RESULT_FIELDS)} FROM results JOIN kernels USING (kernel_key)
                 WHERE run_key = ? ORDER BY results.rowid"""
     rows = _rows(connection, query, key, json_columns=("toolchain", "codegen"))
-    return {_kernel(result): result for result in (Measurement(**row) for row in rows)}
+    return {result.key: result for result in (Measurement(**row) for row in rows)}
 
 
 def _checkpoints(connection: Connection, key: int) -> list[Checkpoint]:
@@ -135,10 +104,6 @@ def _checkpoints(connection: Connection, key: int) -> list[Checkpoint]:
 def _peaks(connection: Connection, key: int) -> list[Peak]:
     query = "SELECT DISTINCT * EXCLUDE (run_key) FROM peaks WHERE run_key = ? ORDER BY ALL"
     return [Peak(**row, source="measured") for row in _rows(connection, query, key)]
-
-
-def _kernel(result: Measurement) -> tuple[str, ...]:
-    return result.problem, result.backend, result.variant
 
 
 def _rows(
@@ -168,10 +133,10 @@ class Rebuilt:
     # Where the file that was replaced is kept.
     old_file: Path | None = None
     # The runs whose files had to be written from the old store.
-    salvaged: list[str] = field(default_factory=list)
+    restored: list[str] = field(default_factory=list)
     # The run files whose times were taken over the old store's.
     mismatched: list[Path] = field(default_factory=list)
-    # Whether neither the old store nor a logbook could tell of notes and hidden runs.
+    # Whether neither the old store nor a logbook had the notes and hidden runs.
     without_decisions: bool = False
     # A sentence on each thing that could not be brought back.
     losses: list[str] = field(default_factory=list)
@@ -179,7 +144,7 @@ class Rebuilt:
 
 def rebuild_store(store: Store) -> Rebuilt:
     """The new file takes the old one's place in one step, at the end."""
-    if not run_files(store.journal_folder):
+    if not journal.run_files(store.journal_folder):
         if not store.exists:
             raise InputError(
                 f"There is no store at {store.path}, and no run file in {store.journal_folder}. "
@@ -195,7 +160,7 @@ def rebuild_store(store: Store) -> Rebuilt:
     done = Rebuilt()
     folder = store.path.with_name(f".{store.path.name}.rebuilding")
     with store.exclusive() as old:
-        readable = old.exists and _save_what_it_has(old, done)
+        readable = old.exists and _save_to_journal(old, done)
         done.without_decisions = not (readable or old.logbook_folder.is_dir())
         shutil.rmtree(folder, ignore_errors=True)
         try:
@@ -209,45 +174,70 @@ def rebuild_store(store: Store) -> Rebuilt:
                 # Closing a file would hide a failure to fold its log in.
                 connection.execute("CHECKPOINT")
             if old.exists:
-                shutil.copymode(old.path, new.path)
-                done.old_file = keep(old.path, "before-rebuild")
-            wal_of(old.path).unlink(missing_ok=True)
-            put_in_place(new.path, old.path)
+                done.old_file = replace_database(new.path, old.path, "before-rebuild")
+            else:
+                put_database(new.path, old.path)
             old.loss_mark.unlink(missing_ok=True)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     return done
 
 
-def _save_what_it_has(old: Store, done: Rebuilt) -> bool:
-    """Copies to the journal whatever only the store has. Gives whether its notes could be read."""
+def _save_to_journal(old: Store, done: Rebuilt) -> bool:
+    """Copies to the journal whatever only the store has. Returns whether its events were read."""
     for path in logbook_alerts.damaged(old.logbook_folder):
-        set_aside(path)
+        _set_aside(path)
     readable = False
     with suppress(DamagedError, duckdb.Error):
         old.require_duckdb_file()
-        with old.read() as connection, logbook.mirroring(connection, old.logbook_folder):
+        # Two connections, since an error in the events may leave the first one unusable.
+        with suppress(DamagedError, duckdb.Error), old.read() as connection:
+            logbook.mirror(connection, old.logbook_folder)
             readable = True
-    with suppress(DamagedError, duckdb.Error):
-        old.require_duckdb_file()
         with old.read() as connection:
-            found = scan(run_files(old.journal_folder))
-            stored = read_stored_parts(connection), read_totals(connection)
-            done.mismatched += mismatched_runs(found, *stored).values()
-            for run in salvage(connection, old.journal_folder, found):
-                done.salvaged.append(run)
+            _restore_run_files(connection, old.journal_folder, done)
     return readable
+
+
+def _restore_run_files(connection: Connection, folder: Path, done: Rebuilt) -> None:
+    """Writes those that are missing, truncated or damaged, and keeps the bad ones."""
+    found, stored = journal.scan(journal.run_files(folder)), journal.read_stored_parts(connection)
+    done.mismatched += journal.mismatched_runs(
+        found, stored, journal.read_totals(connection)
+    ).values()
+    runs: dict[str, list[StoredPart]] = {}
+    for part in stored:
+        runs.setdefault(part.run, []).append(part)
+    for run, parts in runs.items():
+        intact = {part.part: found.parts[part.part].path for part in parts if found.covers(part)}
+        if len(intact) == len(parts):
+            continue
+        available = [d for name in intact for d in read_run_file(intact[name]) if d.run.id == name]
+        for data in other_parts(connection, run, available):
+            name = data.run.id
+            short = [found.parts[name].path] if name in found.parts else []
+            for path in (*short, *found.unreadable):
+                if journal.part_id_of(path) in (name, digest(name)):
+                    _set_aside(path)
+            write_packed(folder / packed_name(name), data)
+        done.restored.append(run)
+
+
+def _set_aside(path: Path) -> None:
+    """Keeps a damaged file, under a name that nothing reads."""
+    names = (Path(f"{path}{f'.{n}' * (n > 1)}.damaged") for n in count(1))
+    path.rename(next(name for name in names if not name.exists()))
 
 
 def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
     """In the order in which they first arrived, which gives runs their names."""
     arrived = logbook.read_arrivals(old.logbook_folder).rows
     places = {name: place for place, part in enumerate(arrived) for name in (part, digest(part))}
-    paths = run_files(old.journal_folder)
-    known = [path for path in paths if part_id_of(path) in places]
-    known.sort(key=lambda path: places[part_id_of(path)])
+    paths = journal.run_files(old.journal_folder)
+    known = [path for path in paths if journal.part_id_of(path) in places]
+    known.sort(key=lambda path: places[journal.part_id_of(path)])
     # The next command stores an open file, if its collector is dead.
-    others = [p for p in paths if part_id_of(p) not in places and p.suffix != ".open"]
+    others = [p for p in paths if journal.part_id_of(p) not in places and p.suffix != ".open"]
     for batch in _batches(known, done):
         ingest(new, batch)
     for batch in _batches(others, done):
@@ -255,9 +245,9 @@ def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
             joiner = Joiner(connection)
             add_runs(connection, [d for d in batch if not (arrived and _stored_since(joiner, d))])
     with new.read() as connection:
-        parts = read_stored_parts(connection)
+        parts = journal.read_stored_parts(connection)
     done.runs, done.results = len({p.run for p in parts}), sum(p.results for p in parts)
-    seen = {part.part for part in parts} | set(map(part_id_of, paths))
+    seen = {part.part for part in parts} | set(map(journal.part_id_of, paths))
     done.losses += [
         f"The run file of {part} is missing. Copy it from a backup into {old.journal_folder}."
         for part in arrived
@@ -276,7 +266,7 @@ def _batches(paths: list[Path], done: Rebuilt) -> Iterator[list[RunData]]:
     batch: list[RunData] = []
     for path in paths:
         try:
-            batch += read_run_file(current_name(path))
+            batch += read_run_file(journal.current_name(path))
         except InputError as error:
             done.losses.append(str(error))
         if sum(len(data.measurements) for data in batch) >= _BATCH_RESULTS:
@@ -293,7 +283,7 @@ def _restore_logbook(old: Store, new: Store, done: Rebuilt, readable: bool) -> N
         logbook_alerts.restore(connection, old.logbook_folder)
     done.notes = sum(event.kind == "triage" for event in events.rows)
     done.losses += [
-        f"{path} has {count_of(len(lines), 'damaged line')}, from line {lines[0]}. Mend it."
+        f"{path} has {count_of(len(lines), 'damaged line')}, from line {lines[0]}. Fix it."
         for path, lines in events.damaged.items()
         if not readable
     ]

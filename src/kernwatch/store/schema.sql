@@ -75,7 +75,7 @@ CREATE TABLE results (
     time_us DOUBLE, samples_us FLOAT[] NOT NULL DEFAULT [],  -- The median, and its samples
     noise DOUBLE,  -- Half the median's 95% interval, as a share of it
     settled BOOLEAN,  -- Whether sampling reached its target for noise
-    suspect TEXT,  -- Why the time is doubted, and left out of means
+    suspect TEXT,  -- Why the time is suspect, and left out of means
     check_error DOUBLE,  -- The largest error in the output, as a share of the tolerance
     events BIGINT,  -- The number of a call's device events
     span_us DOUBLE,  -- The time from the first event's start to the last one's end

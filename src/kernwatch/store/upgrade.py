@@ -1,16 +1,15 @@
 """The store's format, and copying a store of format 1 into it."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
 import duckdb
-from duckdb import DuckDBPyConnection as Connection
 
 from kernwatch.formats import format1
-from kernwatch.formats.records import from_record
+from kernwatch.formats.records import from_json
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store.connecting import Connection
 from kernwatch.store.logbook_alerts import NVIDIA_RUNS, TORCH_DEFAULT
 
 # Once a format is released, any change to schema.sql needs a new one, with a migration.
@@ -40,14 +39,6 @@ def read_format(connection: Connection) -> str | None:
     return str(rows[0][0]) if rows else None
 
 
-def is_known(version: str) -> bool:
-    return version in map(str, range(1, FORMAT + 1))
-
-
-def is_outdated(connection: Connection) -> bool:
-    return read_format(connection) != str(FORMAT)
-
-
 def migrate(connection: Connection) -> None:
     """Fills an empty database from the store that is attached as `old`. Rows keep their order."""
     initialise(connection)
@@ -62,7 +53,7 @@ def migrate(connection: Connection) -> None:
     for table, cls in logbook.FORMAT1_TABLES.items():
         query = f"SELECT to_json(entry)::TEXT FROM old.{table} AS entry ORDER BY rowid"
         rows = connection.execute(query).fetchall()
-        facts = (from_record(cls, json.loads(text)) for (text,) in rows)
+        facts = (from_json(cls, text) for (text,) in rows)
         logbook.add_events(connection, logbook.format1_events(facts))
     _copy_what_users_added(connection)
 
@@ -87,7 +78,7 @@ def _copy_problems(connection: Connection) -> None:
 
 
 def _pinned_kernels(connection: Connection) -> dict[int, int]:
-    """Adds the kernels that torch's `default` was on NVIDIA. Gives each one's key, by the old."""
+    """Adds the kernels that torch's `default` was on NVIDIA. Maps old keys to new ones."""
     rows = connection.execute(
         f"""SELECT kernel_key, problem FROM kernels WHERE {TORCH_DEFAULT} AND kernel_key IN (
                 SELECT kernel_key FROM old.results WHERE run_key IN (SELECT run_key {NVIDIA_RUNS})

@@ -10,8 +10,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import duckdb
-
 from kernwatch import paths
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.foreign import read_sheet
@@ -19,7 +17,7 @@ from kernwatch.formats.foreign.labels import Defaults, Labelled, label, night_in
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
 from kernwatch.formats.published import (
     RUN_FILE,
-    NotWholeError,
+    IncompleteUploadError,
     Parts,
     Upload,
     covers,
@@ -50,7 +48,7 @@ _RECORD_KEYS = (
     *("failed", "runs", "assumptions", "refusals"),
 )
 _SOME_REFUSED = (
-    "The rows named above were refused, and only those. Mend them and import again; no row is "
+    "The rows named above were refused, and only those. Fix them and import again; no row is "
     "stored twice."
 )
 
@@ -143,7 +141,7 @@ class Imported:
         if damaged := self.damaged_lines:
             raise InputError(
                 f"{damaged[0]} is damaged, so the store lacks {count_of(len(damaged), 'decision')}"
-                "; all else is stored. Mend or delete such lines, and import again."
+                "; all else is stored. Fix or delete such lines, and import again."
             )
 
 
@@ -186,7 +184,7 @@ def _shown(source: str | File) -> str:
 def _adopt_decisions(
     store: Store, sources: Sequence[str | File], context: Context
 ) -> tuple[bool, list[str]]:
-    """A store's journal folder brings its decisions. Gives whether any did, and damaged lines."""
+    """A store's journal folder brings its decisions. Returns whether any did, and damaged lines."""
     adopted, damaged = False, []
     for folder in (Path(one, store.logbook_folder.name) for one in sources if isinstance(one, str)):
         if os.path.isdir(folder) and folder.resolve() != store.logbook_folder:  # noqa: PTH112
@@ -241,7 +239,7 @@ class _NewUploads:
             return None
         manifest = upload.manifest()
         if not manifest.parts:
-            raise NotWholeError("its manifest names no run")
+            raise IncompleteUploadError("its manifest names no run")
         if covers(parts, manifest.parts):
             return None
         opener = partial(io.BytesIO, upload.run_file(manifest))
@@ -335,12 +333,14 @@ class Importer:
 
     def _store(self, batch: list[_Pending]) -> list[Report]:
         if any(pending.parts for pending in batch):
+            self.store.upgrade()  # A store that is refused is no fault of the files.
             try:
                 with self.store.write() as connection:
                     self._add_results(connection, batch)
-            except duckdb.ConversionException as error:
-                files = _list_of([pending.report.file for pending in batch], 3)
-                raise InputError(f"{files}: A number is too large to store. {error}") from None
+            except InputError as error:  # Such as a metric that the store defines differently.
+                if len(batch) > 1:
+                    return [report for pending in batch for report in self._store([pending])]
+                return [Report(batch[0].report.file, batch[0].report.format, error=error)]
         for pending in batch:
             if pending.notes:
                 pending.report.stored = add_triage(self.store, pending.notes)
@@ -374,7 +374,7 @@ def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:
 
 def _skipped(upload: Upload, why: KernwatchError | None) -> Report:
     name = f"{upload.folder}/*.{upload.mark}.*"
-    if isinstance(why, NotWholeError):
+    if isinstance(why, IncompleteUploadError):
         return Report(name, skipped="incomplete", why_incomplete=str(why))
     return Report(name, error=why) if why else Report(name, skipped="known")
 
@@ -411,14 +411,8 @@ def _account(pending: _Pending, part: Labelled, place: Placed, run: str, added: 
         rows = stored = len({row.line for row in part.rows})
         if added < len(results):
             new = place.part.measurements if place.part else []
-            kernels = {(result.problem, result.backend, result.variant) for result in new}
-            stored = len(
-                {
-                    row.line
-                    for row in part.rows
-                    if (row.problem.id, row.backend, row.variant) in kernels
-                }
-            )
+            kernels = {result.key for result in new}
+            stored = len({row.line for row in part.rows if row.key in kernels})
     report.stored += stored
     report.known += rows - stored - place.differing
     report.results += added

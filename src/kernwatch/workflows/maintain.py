@@ -32,8 +32,8 @@ def check(context: Context) -> Checked:
 def rebuild(context: Context) -> Rebuilt:
     """Says what it did before it updates the alerts, which may take long or fail."""
     done = rebuild_store(Store(context.store_path, may_be_damaged=True))
-    if done.salvaged:
-        runs = count_of(len(done.salvaged), "run")
+    if done.restored:
+        runs = count_of(len(done.restored), "run")
         context.say(f"Wrote the lost run files of {runs} from the old store.")
     context.say(
         f"Rebuilt {context.store_path}: {count_of(done.results, 'result')} in "
@@ -49,7 +49,9 @@ def rebuild(context: Context) -> Rebuilt:
             "Warning: the journal has no .logbook folder, so notes and hidden runs are not known."
         )
     if done.old_file:
-        context.say(f"The old file is kept as {done.old_file}; delete it when you are content.")
+        context.say(
+            f"The old file is kept as {done.old_file}; delete it once you have checked the new one."
+        )
     for loss in done.losses[:_MOST_LOSSES]:
         context.say(loss)
     context.refresh_alerts(context.open_store())

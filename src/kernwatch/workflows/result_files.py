@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernwatch.errors import InputError
+from kernwatch.errors import InputError, JobError
 from kernwatch.formats.foreign.labels import Defaults
 from kernwatch.formats.foreign.sheet import Hints, MissingFlagError
 from kernwatch.history.baselines import match_files
@@ -64,7 +64,8 @@ def _require_results(source: str, reports: list[Report]) -> None:
         if isinstance(report.error, MissingFlagError):
             raise InputError(f"{report.file} needs `kernwatch import`. {report.error}")
         if report.error:
-            raise type(report.error)(f"{report.file}: {report.error}")
+            kind = InputError if isinstance(report.error, InputError) else JobError
+            raise kind(f"{report.file}: {report.error}")
     if not any(report.runs for report in reports):
         refusals = (f" {why[0].upper()}{why[1:]}" for report in reports for why in report.refusals)
         raise InputError(f"{source} holds no result that can be read.{next(refusals, '')}")

@@ -32,7 +32,7 @@ _READERS = [
     _Reader(own_columns.fits, own_columns.read),
     _Reader(own_columns.fits_notes, own_columns.read_notes),
 ]
-# The other tools whose files are read.
+# The other tools whose files are read, for the reference.
 TOOL_NAMES = (*(tool.name for tool in _TOOLS), triton.PERF_REPORT, iree.BENCHMARK_MODULE)
 _UNKNOWN = (
     "It is in no format that kernwatch reads. A table of your own needs the columns time_us and "

@@ -90,7 +90,7 @@ def _read_benchmarks(sheet: Sheet, records: list[tuple[int, Any]]) -> None:
 
 
 def _samples(entries: list[_Entry]) -> list[_Entry]:
-    """The repetitions; an aggregate only where the tool was told to report nothing else."""
+    """The repetitions; an aggregate only where the tool was set to report nothing else."""
     for aggregate in (None, "median", "mean"):
         if chosen := [entry for entry in entries if entry.aggregate == aggregate]:
             return chosen

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.sheet import (
-    MissingFlagError,
     Row,
     Sheet,
     ToolFormat,
@@ -196,23 +195,18 @@ def _read_rows(
             for name in (TIME, "tflops", "ok", "tag", "vmfb_hash")
         )
     )
-    sheet.read += len(table.rows)
-    for line, cells in table.rows:
-        try:
-            if len(cells) != width:
-                table.require_width(cells)
-            kernel = known.get(key := identity(cells))
-            if kernel is None:
-                kernel = parse(table.named(cells), *arguments)
-                if len(known) < _MOST_CACHED:
-                    known[key] = kernel
-            sheet.rows.append(_row(line, kernel, values([*cells, ""]), mark))
-            if kernel.assumption:
-                sheet.assume(kernel.assumption)
-        except MissingFlagError:
-            raise
-        except InputError as error:
-            sheet.refuse(line, error)
+
+    def take(line: int, cells: list[str]) -> None:
+        kernel = known.get(key := identity(cells))
+        if kernel is None:
+            kernel = parse(table.named(cells), *arguments)
+            if len(known) < _MOST_CACHED:
+                known[key] = kernel
+        sheet.rows.append(_row(line, kernel, values([*cells, ""]), mark))
+        if kernel.assumption:
+            sheet.assume(kernel.assumption)
+
+    sheet.each_row(table, take)
 
 
 def _row(line: int, kernel: _Parsed, values: tuple[str, ...], mark: str | None) -> Row:

@@ -272,7 +272,7 @@ class _Sparse(Measurement):
 
 def to_results(rows: Sequence[Row], clock: str) -> list[Measurement]:
     """One result for each kernel, from checked rows."""
-    keys = [(row.problem.id, row.backend, row.variant) for row in rows]
+    keys = [row.key for row in rows]
     if len(set(keys)) == len(keys):
         return [_result(row, clock) for row in rows]
     kernels: dict[tuple[str, str, str], list[Row]] = {}

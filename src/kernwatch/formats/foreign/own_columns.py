@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from kernwatch.errors import InputError, unknown
@@ -133,25 +134,23 @@ def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
 def _restore(sheet: Sheet, table: Table) -> list[RunData]:
     runs: dict[tuple[str, ...], RunData] = {}
     seen = set()
-    sheet.read += len(table.rows)
-    for line, row in table.rows:
-        try:
-            table.require_width(row)
-            cells, exact = table.named(row), dict(zip(table.columns, row, strict=True))
-            defined = _defined_problem(cells)
-            result = _result(cells, exact, defined)
-            labels = tuple(exact[name] for name in _RUN_COLUMNS)
-            if labels not in runs:
-                runs[labels] = _run(cells, exact)
-            if format1.NAMING_KEY not in cells:
-                result = format1.with_true_variant(result, runs[labels].run)
-            if (kernel := (labels, result.key)) in seen:
-                raise InputError(f"The run {labels[0]} has this kernel in an earlier row.")
-            _add_definitions(runs[labels], defined, cells)
-            seen.add(kernel)
-            runs[labels].measurements.append(result)
-        except InputError as error:
-            sheet.refuse(line, error)
+
+    def take(_line: int, row: list[str]) -> None:
+        cells, exact = table.named(row), dict(zip(table.columns, row, strict=True))
+        defined = _defined_problem(cells)
+        result = _result(cells, exact, defined)
+        labels = tuple(exact[name] for name in _RUN_COLUMNS)
+        if labels not in runs:
+            runs[labels] = _run(cells, exact)
+        if format1.NAMING_KEY not in cells:
+            result = format1.with_true_variant(result, runs[labels].run)
+        if (kernel := (labels, result.key)) in seen:
+            raise InputError(f"The run {labels[0]} has this kernel in an earlier row.")
+        _add_definitions(runs[labels], defined, cells)
+        seen.add(kernel)
+        runs[labels].measurements.append(result)
+
+    sheet.each_row(table, take)
     return [_with_kind(data) for data in runs.values()]
 
 
@@ -254,7 +253,7 @@ def _run(cells: Cells, exact: dict[str, str]) -> RunData:
 
 
 def _with_kind(data: RunData) -> RunData:
-    """`results` does not print a run's kind, but the clocks tell it."""
+    """`results` does not print a run's kind, so it is inferred from the clocks."""
     clocks = {result.clock for result in data.measurements if result.clock}
     if any(clock.startswith(_TOOL_CLOCKS) for clock in clocks):
         kind = "imported"
@@ -297,16 +296,10 @@ def fits_notes(columns: Columns) -> bool:
 def read_notes(sheet: Sheet, tables: list[Table]) -> None:
     sheet.format = "triage notes"
     for table in tables:
-        sheet.read += len(table.rows)
-        for line, row in table.rows:
-            try:
-                table.require_width(row)
-                sheet.notes.append(_note(table, row))
-            except InputError as error:
-                sheet.refuse(line, error)
+        sheet.each_row(table, partial(_add_note, sheet, table))
 
 
-def _note(table: Table, row: list[str]) -> Triage:
+def _add_note(sheet: Sheet, table: Table, _line: int, row: list[str]) -> None:
     cells = table.named(row)
     state, link = cells["state"].lower(), cells.get("link", "")
     if state not in TRIAGE_STATES:
@@ -314,4 +307,4 @@ def _note(table: Table, row: list[str]) -> Triage:
     if link and not (re.fullmatch(r"https?://\S+", link, re.I) and link.isprintable()):
         raise InputError(f"link must be an http or https address, not {link[:80]!r}.")
     note = unguarded(row[table.columns.index("note")])
-    return Triage(cells["alert"], parse_date(cells["time"]), state, note, link)
+    sheet.notes.append(Triage(cells["alert"], parse_date(cells["time"]), state, note, link))

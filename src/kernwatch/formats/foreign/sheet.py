@@ -218,6 +218,10 @@ class Row(NamedTuple):
     suspect: str | None = None
     stated: Stated | None = None
 
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.problem.id, self.backend, self.variant
+
 
 class UnknownFormatError(InputError):
     """In a folder, such a file is skipped."""
@@ -290,12 +294,15 @@ class Sheet:
         return self.hints.dtype or default
 
     def read_rows(self, table: Table, read_row: Callable[[int, Cells], Sequence[Row]]) -> None:
+        self.each_row(table, lambda line, row: self.rows.extend(read_row(line, table.named(row))))
+
+    def each_row(self, table: Table, take: Callable[[int, list[str]], None]) -> None:
         """A row that cannot be read is refused, and the others go on."""
         self.read += len(table.rows)
         for line, cells in table.rows:
             try:
                 table.require_width(cells)
-                self.rows += read_row(line, table.named(cells))
+                take(line, cells)
             except MissingFlagError:
                 raise
             except InputError as error:
