@@ -19,7 +19,7 @@ from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.fleet.services import FleetSettings
 from kernwatch.runner.fleet.site import open_fleet
 from kernwatch.runner.measure import host
-from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.plan import make_plan
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
 
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--kernels", type=int, default=60, help="At most this many of `quick`.")
     toolchains = Toolchains({}, print)
     selection = Selection.parse(suite=["quick"], backend=["iree"])
-    kernels = make_plan(Request(selection), "cpu", toolchains).kernels
+    kernels = make_plan(selection, "cpu", toolchains).kernels
     kernels = kernels[: parser.parse_args().kernels]
     one, two = (build_seconds(kernels, workers, toolchains) for workers in (1, 2))
     print(f"Speed-up {one / two:.2f} on {host.cpu_card().device}")

@@ -16,7 +16,7 @@ from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.selection import Selection
 from kernwatch.ops import parse_problem
-from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.plan import make_plan
 from kernwatch.runner.toolchains import Toolchains
 from made_up import gemm, result, run
 
@@ -31,8 +31,8 @@ def call(problem, variant):
 
 
 def planned(target, **selection):
-    request = Request(Selection.parse(**selection))
-    return make_plan(request, target, Toolchains({}, print)).kernels
+    chosen = Selection.parse(**selection)
+    return make_plan(chosen, target, Toolchains({}, print)).kernels
 
 
 @pytest.mark.parametrize(

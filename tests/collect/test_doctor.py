@@ -5,7 +5,7 @@ import sysconfig
 import pytest
 
 from kernwatch.backends.registry import get_backend
-from kernwatch.backends.triton.launcher_tools import missing_tools
+from kernwatch.backends.triton import TritonBackend
 from kernwatch.model.device import Card
 from kernwatch.runner.measure import clocks
 from kernwatch.settings import Settings
@@ -79,12 +79,12 @@ def test_exactly_one_hip_runtime_must_be_loaded(count, state):
 def test_what_triton_lacks_is_named(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(sysconfig, "get_path", lambda _: tmp_path)
-    assert "needs Python.h to launch" in missing_tools()
+    assert "needs Python.h to launch" in TritonBackend.missing_tools()
     (tmp_path / "Python.h").touch()
-    assert missing_tools() is None
+    assert TritonBackend.missing_tools() is None
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "needs a C compiler to launch" in missing_tools()
-    assert "`apt-get install gcc`" in missing_tools()
+    assert "needs a C compiler to launch" in TritonBackend.missing_tools()
+    assert "`apt-get install gcc`" in TritonBackend.missing_tools()
 
 
 def test_on_a_cpu_the_report_has_its_numbers_and_no_secret(cli, monkeypatch):

@@ -2,13 +2,15 @@ import pytest
 
 from kernwatch.formats.suites import suite_names, suite_problems
 from kernwatch.model.selection import Selection
-from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.plan import make_plan
 from kernwatch.runner.toolchains import Toolchains
 
 
 def plan(target="gfx942", sweep=False, flags=(), shard=(1, 1), **selection):
     chosen = Selection.parse(**{key: [value] for key, value in selection.items()})
-    return make_plan(Request(chosen, sweep, flags, shard), target, Toolchains({}, print))
+    return make_plan(
+        chosen, target, Toolchains({}, print), sweep=sweep, compiler_flags=flags, shard=shard
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,5 @@ def test_variants_come_from_sweeps_and_from_flags():
 
 
 def test_a_plan_names_its_options_and_the_suite_that_stood_in_but_not_its_shard():
-    request = Request(Selection(backend=("iree",)), True, ["--x"], (2, 3))
     options = {"suite": ["quick"], "backend": ["iree"], "sweep": True, "compiler_flag": ["--x"]}
-    assert make_plan(request, "cpu", None).selection == options
+    assert plan("cpu", True, ["--x"], (2, 3), backend="iree").selection == options

@@ -9,7 +9,6 @@ from itertools import groupby
 import pytest
 
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.history.rotation import MAX_AGES, Rotation, oldest_first
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
@@ -22,6 +21,7 @@ from kernwatch.store import queries
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows import jobs
+from kernwatch.workflows.night import MAX_AGES, Rotation, oldest_first
 from made_up import gemm, run
 
 PROBLEMS = [gemm(size, "f32") for size in range(8, 38)]

@@ -48,7 +48,8 @@ def test_the_collectors_cache_does_not_serve_a_build_with_other_metrics(
     cluster.ready()
     command = [*cluster.collect, *HANGING[:2], "--variant", "fault=build_none", *HANGING[4:]]
     assert "0 were cached" in cli(*command).err
-    shutil.rmtree(cluster.folder / "only/kernwatch/builds")
+    shutil.rmtree(workers_cache := cluster.folder / "only/kernwatch/builds")
     assert "1 was cached" in cli(*command).err
+    shutil.rmtree(workers_cache)
     monkeypatch.setattr("faulty_backend.Faulty.metrics", [Metric("size", "B")])
     assert "0 were cached" in cli(*command).err

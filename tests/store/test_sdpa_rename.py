@@ -13,7 +13,7 @@ from kernwatch.formats.runfile import RunWriter, read_run_file
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import backend_pairs, load_commit_times
 from kernwatch.model.selection import Selection
-from kernwatch.runner.plan import Request, make_plan
+from kernwatch.runner.plan import make_plan
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -178,8 +178,8 @@ def test_the_samples_torch_attention_is_flash():
 
 @pytest.mark.parametrize("suite", ["nightly", "quick"])
 def test_every_renamed_series_of_the_suites_is_still_measured(suite):
-    request = Request(Selection.parse(suite=[suite], backend=["torch"]))
-    kernels = set(make_plan(request, "sm_90", Toolchains({}, print)).kernels)
+    chosen = Selection.parse(suite=[suite], backend=["torch"])
+    kernels = set(make_plan(chosen, "sm_90", Toolchains({}, print)).kernels)
     assert {replace(k, variant=true_variant(k.problem.id)) for k in kernels} <= kernels
 
 

@@ -16,10 +16,10 @@ _BUILT_IN = {
     "torch": "kernwatch.backends.torch:TorchBackend",
     "triton": "kernwatch.backends.triton:TritonBackend",
     "wave": "kernwatch.backends.wave:WaveBackend",
-    "rocblas": "kernwatch.backends.blas:RocBlas",
-    "hipblaslt": "kernwatch.backends.blas:HipBlasLt",
-    "cublas": "kernwatch.backends.blas:CuBlas",
-    "cublaslt": "kernwatch.backends.blas:CuBlasLt",
+    "rocblas": "kernwatch.backends.torch:RocBlas",
+    "hipblaslt": "kernwatch.backends.torch:HipBlasLt",
+    "cublas": "kernwatch.backends.torch:CuBlas",
+    "cublaslt": "kernwatch.backends.torch:CuBlasLt",
 }
 BUILT_IN = tuple(_BUILT_IN)
 
@@ -29,17 +29,6 @@ def backend_classes() -> dict[str, str]:
     """Each backend's name and its class, as `module:Class`."""
     plugins = {point.name: point.value for point in entry_points(group="kernwatch.backends")}
     return _BUILT_IN | {name: spec for name, spec in plugins.items() if name not in _BUILT_IN}
-
-
-def hashes_are_proof(name: str) -> bool:
-    """Whether a backend's code hash counts even in a result that names no binary.
-
-    Any other backend's was made of names and versions, which an edit can leave as they are.
-    """
-    try:
-        return name in BUILT_IN or (name in backend_classes() and get_backend(name).is_library)
-    except JobError:
-        return False
 
 
 def get_backend(name: str) -> Backend:

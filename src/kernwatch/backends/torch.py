@@ -1,18 +1,20 @@
-"""torch's own kernels, as a user of torch gets them: each op's `torch_call`.
+"""Each op's `torch_call`: as a user of torch gets it, or on one of the vendors' GEMM libraries.
 
 torch gets the same tensors as every backend and must give the same result type. Where it needs a
 copy or a conversion for that, the time includes it and the result's note says so.
 """
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.backends import Backend, Launch, Unsupported
 from kernwatch.model.device import Card
+from kernwatch.model.dtypes import FP8
 from kernwatch.model.kernel import Kernel
-from kernwatch.ops import Problem, built_in_ops, get_op
+from kernwatch.ops import Gemm, Problem, built_in_ops, get_op
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,3 +76,70 @@ def torch_launch(
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     return problem.torch_call(inputs, card, **settings)
+
+
+class _Blas(ThroughTorch):
+    """A vendor's GEMM library as a series of its own, in its own process."""
+
+    ops = ("gemm",)
+    # torch's name for the library: on ROCm "cublas" is rocBLAS and "cublaslt" hipBLASLt.
+    library: ClassVar[str]
+
+    def environment(self, target: str) -> dict[str, str]:
+        variables = super().environment(target)
+        if self.library == "cublas":
+            # rocBLAS and torch's addmm would each forward to the Lt library. All are read once.
+            variables |= {
+                "ROCBLAS_USE_HIPBLASLT": "0",
+                "DISABLE_ADDMM_CUDA_LT": "1",
+                "DISABLE_ADDMM_HIP_LT": "1",
+            }
+        return variables
+
+    def load(
+        self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None
+    ) -> Launch:
+        import torch
+
+        problem = kernel.problem
+        assert isinstance(problem, Gemm)
+        if self.library == "cublas" and problem.dtype in ("i8", *FP8):
+            raise Unsupported(f"torch runs {problem.dtype} GEMMs through the Lt library only")
+        torch.backends.cuda.preferred_blas_library(self.library)
+        # torch only warns when it cannot honour the choice, and would then time the other one.
+        if not str(torch.backends.cuda.preferred_blas_library()).lower().endswith(self.library):
+            raise Unsupported(f"this torch cannot select {kernel.backend} on {card.target}")
+        launch = super().load(kernel, inputs, card, folder)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if self.library == "cublaslt":
+                launch.call()
+        if any("by calling cublas instead" in str(warning.message) for warning in caught):
+            raise Unsupported(
+                f"{kernel.backend} has no kernel for it; torch calls the other library"
+            )
+        return launch
+
+
+class RocBlas(_Blas):
+    vendors = ("amd",)
+    library = "cublas"
+    is_library = True
+
+
+class HipBlasLt(_Blas):
+    vendors = ("amd",)
+    library = "cublaslt"
+    is_library = True
+
+
+class CuBlas(_Blas):
+    vendors = ("nvidia",)
+    library = "cublas"
+    is_library = True
+
+
+class CuBlasLt(_Blas):
+    vendors = ("nvidia",)
+    library = "cublaslt"
+    is_library = True

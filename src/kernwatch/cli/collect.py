@@ -41,7 +41,8 @@ def problems(selecting: Selecting, output_format: Format = "table") -> None:
     from kernwatch.runner.plan import list_problems
 
     records = [
-        problem.columns() | {"tags": list(tags), "flops": problem.flops, "bytes": problem.bytes}
+        problem.record().columns()
+        | {"tags": list(tags), "flops": problem.flops, "bytes": problem.bytes}
         for problem, tags in list_problems(selecting.parse()).items()
     ]
     print_records(records, output_format, _PROBLEM_COLUMNS)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from kernwatch.cli.output import flush_stdout, replace_streams, say
 from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError
-from kernwatch.runner.signals import (
+from kernwatch.runner.progress import (
     Interrupted,
     catch_signals,
     raise_if_interrupted,

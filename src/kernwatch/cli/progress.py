@@ -3,6 +3,8 @@
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
@@ -28,13 +30,14 @@ class ConsoleProgress(Progress):
         else:
             say(message)
 
-    def begin(self, stage: str, total: int) -> None:
-        self._stage, self._total, self._done, self._failed = stage, total, 0, 0
+    @contextmanager
+    def stage(self, name: str, total: int) -> Iterator[None]:
+        self._stage, self._total, self._done, self._failed = name, total, 0, 0
         self._started = self._last_line = time.monotonic()
-        if not total:
-            return
-        if not sys.stderr.isatty():
-            say(f"{stage}: {total:,} to do")
+        if not (total and sys.stderr.isatty()):
+            if total:
+                say(f"{name}: {total:,} to do")
+            yield
             return
         # Drawn only between kernels: a drawing thread would disturb a CPU's timings.
         self._bar = bars.Progress(
@@ -45,8 +48,12 @@ class ConsoleProgress(Progress):
             console=Console(stderr=True),
             auto_refresh=False,
         )
-        self._task = self._bar.add_task(stage, total=total, left="")
-        self._bar.start()
+        self._task = self._bar.add_task(name, total=total, left="")
+        try:
+            with self._bar:
+                yield
+        finally:
+            self._bar = None
 
     def advance(self, result: Measurement) -> None:
         with self._lock:
@@ -64,8 +71,3 @@ class ConsoleProgress(Progress):
                 say(f"{self._stage}: {self._done:,} of {self._total:,}, {left}")
             if due:
                 self._last_line = moment
-
-    def end(self) -> None:
-        if self._bar:
-            self._bar.stop()
-        self._bar = None

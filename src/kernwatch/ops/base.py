@@ -240,9 +240,6 @@ class Problem(ABC):
             bytes=self.bytes,
         )
 
-    def columns(self) -> dict[str, Any]:
-        return self.record().columns()
-
     def make_inputs(self, device: str, seed: int) -> list[Tensor]:
         """Random, because zeros draw less power and run faster than real data.
 

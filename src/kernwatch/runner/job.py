@@ -54,9 +54,6 @@ class Job:
     def unbuilt(self) -> list[Kernel]:
         return self.backlog.kernels if self.backlog else []
 
-    def reorder(self, unbuilt: Sequence[Kernel]) -> None:
-        self.unbuilt[:] = unbuilt
-
     def build_next(self) -> Build:
         """As many kernels as the budget allows: with none, all. They also join `build`."""
         assert self.backlog
@@ -160,8 +157,7 @@ def measure_run(
         shared = Shared(
             machine.toolchains, build.root, machine.timeout, clocks, clock=machine.clock
         )
-        machine.site.preload(ready, machine.cards[0], shared, progress, job.budget.left / 2)
-        machine.site.measure(ready, machine.cards, shared, record, progress)
+        machine.site.measure(ready, machine.cards, shared, record, progress, job.budget.left / 2)
 
     clocks = {result.backend: result.clock for result in data.measurements if result.clock}
     try:

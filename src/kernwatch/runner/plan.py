@@ -20,18 +20,10 @@ from kernwatch.runner.toolchains import Toolchains
 
 
 @dataclass(frozen=True)
-class Request:
-    selection: Selection
-    sweep: bool = False
-    compiler_flags: Sequence[str] = ()
-    shard: tuple[int, int] = (1, 1)
-
-
-@dataclass(frozen=True)
 class Plan:
     # This shard's kernels.
     kernels: list[Kernel]
-    # Equal for all shards of one request.
+    # Equal for all shards of one selection.
     hash: str
     # The suite that stood in for a selection that named no problems.
     default_suite: str | None
@@ -46,13 +38,20 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def make_plan(request: Request, target: str, toolchains: Toolchains) -> Plan:
-    selection = request.selection
+def make_plan(
+    selection: Selection,
+    target: str,
+    toolchains: Toolchains,
+    *,
+    sweep: bool = False,
+    compiler_flags: Sequence[str] = (),
+    shard: tuple[int, int] = (1, 1),
+) -> Plan:
     default = _default_suite(target, selection.tag)
     problems = select_problems(selection, default)
     backends = selection.backend or _default_backends(target, toolchains)
     variants = [parse_variant(name) for name in selection.variant]
-    flags = {"flags": shlex.join(request.compiler_flags)} if request.compiler_flags else {}
+    flags = {"flags": shlex.join(compiler_flags)} if compiler_flags else {}
     for wanted in [params | flags for params in variants or [{}]]:
         if not any(_takes(backend, wanted) for backend in backends):
             keys = "; ".join(
@@ -65,17 +64,17 @@ def make_plan(request: Request, target: str, toolchains: Toolchains) -> Plan:
         for problem, tags in problems.items()
         # A backend that was asked for by name answers for every problem, if only `unsupported`.
         if selection.backend or get_backend(backend).has_op(problem.op)
-        for params in variants or _listed_variants(backend, problem, tags, target, request.sweep)
+        for params in variants or _listed_variants(backend, problem, tags, target, sweep)
         if _takes(backend, params | flags)
     ]
     kernels = list(dict.fromkeys(kernels))
-    index, count = request.shard
+    index, count = shard
     default_suite = None if selection.suite or selection.problems or selection.problem else default
     return Plan(
         [kernel for kernel in kernels if int(digest(kernel.problem.id), 16) % count == index - 1],
         digest(sorted(map(str, kernels))),
         default_suite,
-        _options_in_use(request, default_suite),
+        _options_in_use(selection, default_suite, sweep, compiler_flags),
     )
 
 
@@ -89,15 +88,16 @@ def list_problems(selection: Selection) -> dict[Problem, tuple[str, ...]]:
     }
 
 
-def _options_in_use(request: Request, default_suite: str | None) -> dict[str, Any]:
+def _options_in_use(
+    selection: Selection, default_suite: str | None, sweep: bool, compiler_flags: Sequence[str]
+) -> dict[str, Any]:
     """By the names of their flags. The shard is left out, since shards join into one run."""
-    selection = request.selection
     options: dict[str, Any] = {name: list(value) for name, value in selection.parameters().items()}
     more = {
         "suite": default_suite and [default_suite],
         "problems": selection.problems and str(selection.problems),
-        "sweep": request.sweep,
-        "compiler_flag": list(request.compiler_flags),
+        "sweep": sweep,
+        "compiler_flag": list(compiler_flags),
     }
     return options | {name: value for name, value in more.items() if value}
 

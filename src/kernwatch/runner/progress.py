@@ -1,4 +1,4 @@
-"""A job's progress, and the limit on its time."""
+"""A job's progress, and what ends it early: a time budget or a signal."""
 
 import math
 import re
@@ -21,14 +21,13 @@ class Progress:
     def say(self, message: str) -> None:
         """Something the user should know."""
 
-    def begin(self, stage: str, total: int) -> None:
-        """A stage of `total` kernels starts."""
+    @contextmanager
+    def stage(self, name: str, total: int) -> Iterator[None]:
+        """Put around the work on `total` kernels."""
+        yield
 
     def advance(self, result: Measurement) -> None:
         """One more kernel of the stage is done."""
-
-    def end(self) -> None:
-        """The stage is over."""
 
 
 class OutOfTime(BaseException):
@@ -77,7 +76,7 @@ class Budget:
         if self.left > _LONGEST or not _gets_signals():
             yield
             return
-        before = signal.signal(signal.SIGALRM, _run_out)
+        before = signal.signal(signal.SIGALRM, _raise_out_of_time)
         try:
             signal.setitimer(signal.ITIMER_REAL, max(self.left, 1e-3))
             yield
@@ -97,5 +96,44 @@ def _gets_signals() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _run_out(_number: int, _frame: object) -> None:
+def _raise_out_of_time(_number: int, _frame: object) -> None:
     raise OutOfTime
+
+
+# SIGINT, SIGTERM and SIGHUP unwind the command, so that workers end and runs are stored.
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_received: list[str] = []
+
+
+class Interrupted(BaseException):
+    """Not a KeyboardInterrupt, which typer would answer by itself."""
+
+
+def catch_signals() -> None:
+    _received.clear()
+    _handle(_interrupt)
+
+
+def release_signals() -> None:
+    _handle(signal.SIG_DFL)
+
+
+def raise_if_interrupted() -> None:
+    """For code that catches any error: DuckDB turns a signal in a query into a RuntimeError."""
+    if _received:
+        raise Interrupted(_received[0])
+
+
+def _handle(handler: "signal._HANDLER") -> None:
+    for number in _STOPPING:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, handler)
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    # The same signal again ends the process at once; the journal then holds what was measured.
+    signal.signal(number, signal.SIG_DFL)
+    _received.append(signal.Signals(number).name)
+    if len(_received) == 1:  # systemd sends SIGHUP right after SIGTERM.
+        raise_if_interrupted()

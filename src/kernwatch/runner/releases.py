@@ -10,9 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from kernwatch.backends import iree
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement, Revision, parse_date
 from kernwatch.runner import toolchains
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
@@ -106,9 +104,6 @@ class Releases:
         """The newest, into `NIGHTLY_TOOLCHAIN`."""
         toolchains.create(NIGHTLY_TOOLCHAIN, PACKAGES, self.find_links)
         return self.newest_linked()
-
-    def why_not_timed(self, release: Release, card: Card) -> str | None:
-        return iree.why_not_timed(str(release), card)
 
     def listed(self, *, nightlies: bool) -> list[Release]:
         self.require_links()

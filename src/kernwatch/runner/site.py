@@ -1,17 +1,27 @@
 """Where a job's kernels are built and measured."""
 
+import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.run import Measurement
-from kernwatch.runner.build.pool import Order, Pool, preload
+from kernwatch.runner.build.pool import Order, Pool
+from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import measured_peaks
 from kernwatch.runner.measure.lane import Record, Scheduler, Shared
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.runner.worker import Worker, WorkerError
+from kernwatch.runner.worker import Worker, WorkerError, run_together
+
+# Each preloader holds a context on the GPU, and is worth starting only for several modules.
+_MAX_PRELOADERS = 8
+_MODULES_PER_PRELOADER = 4
+_SECONDS_PER_MODULE = 60
 
 # For a backend whose toolchain the collector has just updated: pip's requirements and links.
 ToolchainUpdates = Mapping[str, tuple[Sequence[str], Sequence[str]]]
@@ -31,6 +41,46 @@ def runtime_versions(backend: str, target: str, toolchains: Toolchains) -> dict[
         return None  # Its kernels are tried, and say what is wrong.
 
 
+def needs_preloading(entry: Measurement, card: Card) -> bool:
+    return bool(card.vendor == "nvidia" and entry.artifact and get_backend(entry.backend).preloader)
+
+
+def preload(
+    entries: Sequence[Measurement], card: Card, config: Shared, progress: Progress, seconds: float
+) -> None:
+    """Have the driver compile the PTX of all modules, in parallel and before any timing.
+
+    That takes longer than checking and timing a kernel, and the driver keeps the result on disk.
+    Modules that are not reached within `seconds` are compiled when they are first run.
+    """
+    deadline, toolchains = time.monotonic() + seconds, config.toolchains
+
+    def load(backend: str, share: Sequence[Measurement], stop: threading.Event) -> None:
+        service, python = str(get_backend(backend).preloader), toolchains.ensure(backend).python
+        # Whatever fails here fails again when it is measured, and is recorded then.
+        with (
+            suppress(WorkerError),
+            Worker(service, card, python=python, pass_env=toolchains.pass_env, stop=stop) as worker,
+        ):
+            for entry in share:
+                if time.monotonic() > deadline:
+                    return
+                folder = config.artifacts / str(entry.artifact)
+                worker.call("load", str(folder), timeout=_SECONDS_PER_MODULE)
+                progress.advance(entry)
+
+    modules = [entry for entry in entries if needs_preloading(entry, card)]
+    for backend in dict.fromkeys(entry.backend for entry in modules):
+        own = [entry for entry in modules if entry.backend == backend]
+        count = min(_MAX_PRELOADERS, host.usable_cores(), len(own) // _MODULES_PER_PRELOADER)
+        if count > 1:
+            toolchains.ensure(backend)  # Any installing is done once, and not in each thread.
+            stop = threading.Event()
+            tasks = [partial(load, backend, own[first::count], stop) for first in range(count)]
+            with progress.stage("Compiling PTX in the driver", len(own)):
+                run_together(tasks, stop)
+
+
 class Site:
     """This machine. A fleet overrides each method."""
 
@@ -44,16 +94,6 @@ class Site:
         """The versions that would run the backend's kernels; None if they are not known."""
         return runtime_versions(backend, target, toolchains)
 
-    def preload(
-        self,
-        entries: Sequence[Measurement],
-        card: Card,
-        shared: Shared,
-        progress: Progress,
-        seconds: float,
-    ) -> None:
-        preload(entries, shared.artifacts, card, shared.toolchains, progress, seconds)
-
     def measure(
         self,
         entries: Sequence[Measurement],
@@ -61,7 +101,9 @@ class Site:
         shared: Shared,
         record: Record,
         progress: Progress,
+        preload_seconds: float,
     ) -> None:
+        preload(entries, cards[0], shared, progress, preload_seconds)
         Scheduler(cards, shared, record, progress).run(entries)
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kernwatch.backends.iree import why_not_timed
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
@@ -100,7 +101,7 @@ def _collect_release(
 ) -> None:
     context = recorder.context
     releases = Releases(request.find_links, context.say)
-    if machine.cards and (reason := releases.why_not_timed(release, machine.cards[0])):
+    if machine.cards and (reason := why_not_timed(str(release), machine.cards[0])):
         raise JobError(f"{reason}. `--target {machine.target}` builds it without timing.")
     chosen = chosen_toolchains(request.workers, context.settings)
     chosen[BACKEND] = releases.toolchain(release).name
@@ -154,7 +155,7 @@ def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine:
     have = set(results[["problem", "backend", "variant"]].itertuples(index=False, name=None))
     # A run that only builds leaves out the backends that have nothing to compile.
     needed = [kernel for kernel in kernels if machine.cards or has_source(kernel.backend)]
-    return bool(needed) and all((k.problem.id, k.backend, k.variant) in have for k in needed)
+    return bool(needed) and all(kernel.key in have for kernel in needed)
 
 
 def _record(job: Job, machine: Machine, recorder: Recorder) -> None:

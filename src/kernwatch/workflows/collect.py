@@ -22,8 +22,7 @@ from kernwatch.report.run_summary import RunSummary, failure_text
 from kernwatch.runner.job import Job, start_run
 from kernwatch.runner.measure.cards import choose_cards, lock_job
 from kernwatch.runner.measure.host import cpu_card
-from kernwatch.runner.progress import Budget, OutOfTime
-from kernwatch.runner.signals import raise_if_interrupted
+from kernwatch.runner.progress import Budget, OutOfTime, raise_if_interrupted
 from kernwatch.runner.site import HERE, Machine
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from kernwatch import paths
 from kernwatch.errors import InputError, JobError
-from kernwatch.runner.progress import Progress
-from kernwatch.runner.signals import raise_if_interrupted
+from kernwatch.runner.progress import Progress, raise_if_interrupted
 from kernwatch.settings import Settings
 
 if TYPE_CHECKING:

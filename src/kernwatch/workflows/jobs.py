@@ -25,7 +25,7 @@ from kernwatch.runner.build.pool import (
 )
 from kernwatch.runner.job import Job, repeat_of
 from kernwatch.runner.measure.cards import choose_cards, lock_cards
-from kernwatch.runner.plan import Plan, Request, make_plan, parse_shard
+from kernwatch.runner.plan import Plan, make_plan, parse_shard
 from kernwatch.runner.progress import NO_LIMIT, Budget
 from kernwatch.runner.releases import BACKEND
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
@@ -132,8 +132,15 @@ def lock_gpus(machine: Machine, context: Context) -> AbstractContextManager[None
 
 def plan_kernels(selection: Selection, building: BuildOptions, machine: Machine) -> Plan:
     flags = [flag for text in building.compiler_flag or () for flag in text.split()]
-    request = Request(selection, building.sweep, flags, parse_shard(building.shard))
-    return make_plan(request, machine.target, machine.toolchains)
+    sweep, shard = building.sweep, parse_shard(building.shard)
+    return make_plan(
+        selection,
+        machine.target,
+        machine.toolchains,
+        sweep=sweep,
+        compiler_flags=flags,
+        shard=shard,
+    )
 
 
 @contextmanager

@@ -1,22 +1,27 @@
 """What makes a collection a nightly job: the steps before and after it, and its time budget."""
 
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Literal
 
 from kernwatch.errors import InputError, JobError, KernwatchError
-from kernwatch.history.rotation import Rotation
 from kernwatch.history.runs import Scope
+from kernwatch.model.device import Card
+from kernwatch.model.kernel import Kernel, KernelKey
+from kernwatch.model.run import Revision
 from kernwatch.runner import toolchains
 from kernwatch.runner.job import Job
 from kernwatch.runner.measure.lane import card_for
-from kernwatch.runner.progress import NO_LIMIT, Budget
+from kernwatch.runner.progress import NO_LIMIT, Budget, raise_if_interrupted
 from kernwatch.runner.releases import BACKEND, NIGHTLY_LINKS, NIGHTLY_TOOLCHAIN, Releases
-from kernwatch.runner.signals import raise_if_interrupted
 from kernwatch.runner.site import Machine, ToolchainUpdates
 from kernwatch.store.database import Store
+from kernwatch.store.queries import add_attempts, read_attempts
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.options import NightOptions, WorkerOptions
 
@@ -91,7 +96,7 @@ class Night:
         """A night that may be cut short starts with the least recently measured kernels."""
         if self._options.time_budget:
             self._rotation = Rotation(store, machine.device, partial(card_for, cards=machine.cards))
-            job.reorder(self._rotation.order(job.revision, job.unbuilt))
+            job.unbuilt[:] = self._rotation.order(job.revision, job.unbuilt)
 
     def time_is_up(self) -> None:
         self.budget = Budget(0)
@@ -136,3 +141,56 @@ def notifying_of_failure(options: NightOptions, context: Context) -> Iterator[No
         raise_if_interrupted()
         notify_of_failure(str(error), options, context)
         raise
+
+
+# The order of a night that may be cut short: the least recently measured kernels first.
+
+# Changing backend costs a new worker, so only this many of the oldest groups are kept apart.
+MAX_AGES = 8
+
+
+def oldest_first(kernels: Sequence[Kernel], attempts: Mapping[KernelKey, float]) -> list[Kernel]:
+    """Kernels last measured in the same run have one age, and stay together by backend.
+
+    A kernel that failed or timed out counts as measured.
+    """
+    times = [attempts.get(kernel.key, -math.inf) for kernel in kernels]
+    ages = {time: age for age, time in enumerate(sorted(set(times))[:MAX_AGES])}
+    groups: dict[int, dict[str, list[Kernel]]] = defaultdict(lambda: defaultdict(list))
+    for kernel, time in zip(kernels, times, strict=True):
+        groups[ages.get(time, MAX_AGES)][kernel.backend].append(kernel)
+    ordered: list[Kernel] = []
+    for _, backends in sorted(groups.items()):
+        if ordered:  # The worker that is running goes on.
+            ordered += backends.pop(ordered[-1].backend, [])
+        ordered += chain.from_iterable(backends.values())
+    return ordered
+
+
+class Rotation:
+    """One night's order. `card_of` gives the card that measures a problem."""
+
+    def __init__(self, store: Store, device: str, card_of: Callable[[str], Card]) -> None:
+        self._store, self._device, self._card_of = store, device, card_of
+        self._revision: Revision | None = None
+        # Each card's first kernel, and when it was last attempted before this night.
+        self._firsts: dict[Kernel, float | None] = {}
+
+    def order(self, revision: Revision, kernels: Sequence[Kernel]) -> list[Kernel]:
+        attempts = read_attempts(self._store, revision, self._device)
+        ordered = oldest_first(kernels, attempts)
+        firsts = {self._card_of(kernel.problem.id): kernel for kernel in reversed(ordered)}
+        self._firsts = {kernel: attempts.get(kernel.key) for kernel in firsts.values()}
+        self._revision = revision
+        return ordered
+
+    def record_unfinished(self) -> None:
+        """For when the budget has run out and the run, if there is one, is stored.
+
+        A card's first kernel had the whole night. If it has no result even so, it counts as
+        attempted, or it would take every night. Any other that was cut off comes first next time.
+        """
+        if self._revision:
+            attempts = read_attempts(self._store, self._revision, self._device)
+            stuck = [k for k, before in self._firsts.items() if attempts.get(k.key) == before]
+            add_attempts(self._store, self._revision, self._device, stuck)

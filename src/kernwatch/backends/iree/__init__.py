@@ -46,9 +46,7 @@ class IreeBackend(Backend):
         return Source(text, [*compiler.target_flags(target), *kernel.flags])
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
-        if tuning.is_tuned(kernel):
-            return tuning.compile_checked(kernel, source, target, folder)
-        return compiler.compile_mlir(source.text, source.flags, target, folder)
+        return tuning.compile_checked(kernel, source, target, folder)
 
     def load(
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None

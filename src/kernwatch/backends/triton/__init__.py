@@ -1,12 +1,16 @@
 """Triton: the kernels in `kernels/triton/`, built ahead of time for NVIDIA or AMD."""
 
+import os
+import shutil
+import sys
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernwatch import paths
 from kernwatch.backends import Backend, Code, Launch, Source
-from kernwatch.backends.triton import compiler, launcher_tools
+from kernwatch.backends.triton import compiler
 from kernwatch.backends.triton.plan import TritonPlan, make_plan
 from kernwatch.backends.triton.tuning import VARIANT_KEYS
 from kernwatch.model.device import Card
@@ -30,8 +34,21 @@ class TritonBackend(Backend):
     def compiler_versions(self) -> dict[str, str]:
         return compiler.compiler_versions()
 
-    def missing_tools(self) -> str | None:
-        return launcher_tools.missing_tools()
+    @staticmethod
+    def missing_tools() -> str | None:
+        """What this Python lacks, with the fix: Triton compiles a C stub to launch any kernel."""
+        missing = {}
+        chosen = os.environ.get("CC")
+        if not any(map(shutil.which, [chosen] if chosen else ["gcc", "clang"])):
+            missing[f"the C compiler CC={chosen}" if chosen else "a C compiler"] = "gcc"
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            missing["Python.h"] = "python{}.{}-dev".format(*sys.version_info)
+        if not missing:
+            return None
+        return (
+            f"Triton needs {' and '.join(missing)} to launch kernels. On Debian or Ubuntu, run "
+            f"`apt-get install {' '.join(missing.values())}`."
+        )
 
     def source(self, kernel: Kernel, target: str) -> Source:
         plan = make_plan(kernel, target)

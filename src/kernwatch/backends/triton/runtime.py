@@ -13,8 +13,8 @@ from triton.compiler import CompiledKernel
 
 from kernwatch.backends import Launch
 from kernwatch.backends.hip_library import require_one_hip_library
+from kernwatch.backends.triton import TritonBackend
 from kernwatch.backends.triton.compiler import PLAN_FILE, VERSION_FILE, pointer_types, step_files
-from kernwatch.backends.triton.launcher_tools import missing_tools
 from kernwatch.backends.triton.plan import TritonLaunch, TritonPlan
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
@@ -38,7 +38,7 @@ def load_build(folder: Path, inputs: Sequence[Tensor], card: Card) -> Launch:
     try:
         launches = [_bind(folder, plan, step, tensors) for step in plan.steps]
     except Exception as error:  # With its stubs in its cache, Triton needs no tools.
-        if missing := missing_tools():
+        if missing := TritonBackend.missing_tools():
             raise JobError(missing) from error
         raise
     if card.vendor == "amd":

@@ -127,9 +127,8 @@ def with_outcome(result: Measurement, outcome: dict[str, Any], folder: Path) -> 
     result = replace(result, **outcome)
     if result.status != "built":
         return replace(result, artifact=None)
-    return replace(
-        result, artifact=folder.name, code_hash_kind="binary" if result.code_hash else None
-    )
+    kind = "binary" if result.code_hash else None
+    return replace(result, artifact=folder.name, code_hash_kind=kind)
 
 
 def _file_stamp(path: str) -> str | None:

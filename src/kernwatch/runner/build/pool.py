@@ -1,13 +1,11 @@
 """Building kernels side by side. No build runs while kernels are timed."""
 
-import contextlib
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -16,13 +14,12 @@ from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.errors import JobError
 from kernwatch.model.device import (
     KNOWN_TARGETS,
-    Card,
     missing_type,
     parse_target,
     unknown_target,
     vendor_of,
 )
-from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import count_of, format_duration
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
@@ -180,11 +177,8 @@ class Pool:
 
     def run(self, kernels: Sequence[Kernel]) -> None:
         started = time.monotonic()
-        self._progress.begin(f"Building for {self._order.target}", len(kernels))
-        try:
+        with self._progress.stage(f"Building for {self._order.target}", len(kernels)):
             self._build(kernels)
-        finally:
-            self._progress.end()
         cached, built = sum(self._cached), sum(kernel in self.done for kernel in kernels)
         self._progress.say(
             f"Building {count_of(built, 'kernel')} took "
@@ -271,7 +265,7 @@ def require_target(
         return target
     compilers = _COMPILERS[vendor_of(target)]
     probes = [
-        Kernel(parse_problem(_PROBE), name, DEFAULT_VARIANT, ())
+        Kernel(parse_problem(_PROBE), name)
         for name in [name for name in compilers if name in backends] or compilers
         if name in backends or toolchains.installed(name)
     ]
@@ -279,68 +273,3 @@ def require_target(
     if any(entry.status == "built" for entry in build.entries):
         return target
     raise unknown_target(target, "".join(f" {e.backend}: {e.reason}." for e in build.entries))
-
-
-# Each worker holds a context on the GPU, and is worth starting only for several modules.
-_MAX_WORKERS = 8
-_MODULES_FOR_A_WORKER = 4
-_SECONDS_FOR_A_MODULE = 60
-
-
-def needs_preloading(entry: Measurement, card: Card) -> bool:
-    built_for_nvidia = card.vendor == "nvidia" and entry.artifact
-    return bool(built_for_nvidia and get_backend(entry.backend).preloader)
-
-
-def preload(
-    entries: Sequence[Measurement],
-    root: Path,
-    card: Card,
-    toolchains: Toolchains,
-    progress: Progress,
-    seconds: float,
-) -> None:
-    """Have the driver compile the PTX of all modules, side by side and before any timing.
-
-    That takes longer than checking and timing a kernel, and the driver keeps the result on disk.
-    Modules that are not reached within `seconds` are compiled when they are first run.
-    """
-    deadline = time.monotonic() + seconds
-    modules = [entry for entry in entries if needs_preloading(entry, card)]
-    for backend in dict.fromkeys(entry.backend for entry in modules):
-        own = [entry for entry in modules if entry.backend == backend]
-        _preload(backend, own, root, card, toolchains, progress, deadline)
-
-
-def _preload(
-    backend: str,
-    modules: Sequence[Measurement],
-    root: Path,
-    card: Card,
-    toolchains: Toolchains,
-    progress: Progress,
-    deadline: float,
-) -> None:
-    workers = min(_MAX_WORKERS, host.usable_cores(), len(modules) // _MODULES_FOR_A_WORKER)
-    if workers < 2:
-        return
-    python, stop = toolchains.ensure(backend).python, threading.Event()
-    service = str(get_backend(backend).preloader)
-
-    def load(share: Sequence[Measurement]) -> None:
-        # Whatever fails here fails again when it is measured, and is recorded then.
-        with (
-            contextlib.suppress(WorkerError),
-            Worker(service, card, python=python, pass_env=toolchains.pass_env, stop=stop) as worker,
-        ):
-            for entry in share:
-                if time.monotonic() > deadline:
-                    return
-                worker.call("load", str(root / str(entry.artifact)), timeout=_SECONDS_FOR_A_MODULE)
-                progress.advance(entry)
-
-    progress.begin("Compiling PTX in the driver", len(modules))
-    try:
-        run_together([partial(load, modules[first::workers]) for first in range(workers)], stop)
-    finally:
-        progress.end()

@@ -138,10 +138,8 @@ class Cluster:
         self._refreshed = moment = time.monotonic()
         before, self._peers = self._peers, {}
         for address, facts in answer["workers"].items():
-            if (
-                address not in self._heartbeats
-                or self._heartbeats[address][0] != facts["last_seen"]
-            ):
+            last = self._heartbeats.get(address)
+            if last is None or last[0] != facts["last_seen"]:
                 self._heartbeats[address] = facts["last_seen"], moment
             if moment - self._heartbeats[address][1] < _SILENT_SECONDS:
                 gpus = facts["resources"].get(RESOURCE, 0)

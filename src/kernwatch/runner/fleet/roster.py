@@ -190,7 +190,7 @@ class Roster:
         """The cards of the run's one device: `model`, or else the one with the most cards."""
         wait = self.worker_wait(measuring=True, model=model)
         while True:
-            found = self._remote_cards(self._usable(lambda peer: peer.gpus > 0))
+            found = self._remote_cards(self._usable(with_gpu=True))
             counts = Counter(card.device for card in found)
             if wait.check(model in counts if model else bool(counts)):
                 break
@@ -215,21 +215,16 @@ class Roster:
     def remote_cards(self) -> dict[Card, RemoteCard]:
         """The chosen device's cards that can be reached now, each through one worker."""
         assert self._chosen
-        device, found = (
-            self._chosen.card.device,
-            self._remote_cards(self._compatible(lambda p: p.gpus > 0)),
-        )
+        device, members = self._chosen.card.device, self._compatible(with_gpu=True)
         return {
-            c: remote
-            for c, remote in found.items()
-            if c.device == device and c not in self._retired
+            card: remote
+            for card, remote in self._remote_cards(members).items()
+            if card.device == device and card not in self._retired
         }
 
     def builders(self) -> list[Member]:
         """Workers without a GPU, or if there are none, those with one: none measures yet."""
-        return self._compatible(lambda peer: not peer.gpus) or self._compatible(
-            lambda peer: peer.gpus > 0
-        )
+        return self._compatible(with_gpu=False) or self._compatible(with_gpu=True)
 
     def lose(self, member: Member, error: PeerLost) -> None:
         if isinstance(error, PeerUnusable):
@@ -274,10 +269,10 @@ class Roster:
                 remotes.setdefault(known, RemoteCard(member, card))
         return remotes
 
-    def _compatible(self, wanted: Callable[[Peer], bool]) -> list[Member]:
+    def _compatible(self, *, with_gpu: bool) -> list[Member]:
         """Those that can make and run the chosen device's code."""
         assert self._chosen
-        chosen, members = self._chosen, self._usable(wanted)
+        chosen, members = self._chosen, self._usable(with_gpu=with_gpu)
         if chosen.card.target != "cpu":
             return members
         # IREE compiles for the very CPU that it runs on.
@@ -287,13 +282,13 @@ class Roster:
                 self._exclude(member.peer, str(member), why)
         return [member for member in members if member.peer not in self._excluded]
 
-    def _usable(self, wanted: Callable[[Peer], bool]) -> list[Member]:
+    def _usable(self, *, with_gpu: bool) -> list[Member]:
         def available() -> list[Peer]:
             moment = time.monotonic()
             usable = (p for p in peers if p not in self._excluded)
             return [p for p in usable if self._retry_after.get(p, moment) <= moment]
 
-        peers = [peer for peer in self._cluster.peers() if wanted(peer)]
+        peers = [peer for peer in self._cluster.peers() if bool(peer.gpus) == with_gpu]
         if new := [peer for peer in available() if not self._is_examined(peer)]:
             stop = threading.Event()
             run_together([partial(self._examine, peer, stop) for peer in new], stop)

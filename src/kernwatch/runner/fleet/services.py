@@ -30,12 +30,12 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner import toolchains
 from kernwatch.runner.build import cache
-from kernwatch.runner.build.pool import affordable_jobs, compiler_versions, preload, start_builder
+from kernwatch.runner.build.pool import affordable_jobs, compiler_versions, start_builder
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import lock_cards, measured_peaks, visible_gpus
 from kernwatch.runner.measure.lane import Lane, Shared
 from kernwatch.runner.progress import Progress
-from kernwatch.runner.site import ToolchainUpdates, runtime_versions
+from kernwatch.runner.site import ToolchainUpdates, preload, runtime_versions
 from kernwatch.runner.toolchains import Toolchain, Toolchains
 from kernwatch.runner.worker import Guest, Stopped, Worker, WorkerError, guest
 
@@ -181,7 +181,7 @@ class Service:
         cache.unpack(files, self._root / name)
 
     def preload(self, entries: Sequence[Measurement], card: Card, seconds: float) -> None:
-        preload(entries, self._root, card, self._toolchains, Progress(), seconds)
+        preload(entries, card, self._shared, Progress(), seconds)
 
     def measure(self, card: Card, clocks: dict[str, str], entry: Measurement) -> Measurement:
         return self._lane_on(card, clocks).measure(entry)

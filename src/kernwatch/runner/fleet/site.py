@@ -16,19 +16,13 @@ from kernwatch.model.device import Card, Peak, listed_peaks
 from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner.build import cache
-from kernwatch.runner.build.pool import (
-    Order,
-    Pool,
-    compiler_versions,
-    failed_build,
-    needs_preloading,
-)
+from kernwatch.runner.build.pool import Order, Pool, compiler_versions, failed_build
 from kernwatch.runner.fleet.cluster import Cluster, Peer, PeerLost, PeerUnusable
 from kernwatch.runner.fleet.roster import POLL_SECONDS, TRIES, Member, RemoteCard, Roster, Session
 from kernwatch.runner.fleet.services import FleetSettings
 from kernwatch.runner.measure.lane import AnyLane, CardLost, Record, Scheduler, Shared, card_for
 from kernwatch.runner.progress import Progress
-from kernwatch.runner.site import Site
+from kernwatch.runner.site import Site, needs_preloading
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.runner.worker import Jobs, Stopped, WorkerError, run_as_they_come, run_together
 
@@ -64,11 +58,9 @@ class FleetPool(Pool):
         self._worker_wait.check(bool(members or self._sessions.total()))
         with self._lock:
             free = sorted(
-                (
-                    (slot, number)
-                    for number, member in enumerate(members)
-                    for slot in range(self._sessions[member.peer], _slots(member))
-                ),
+                (slot, number)
+                for number, member in enumerate(members)
+                for slot in range(self._sessions[member.peer], _slots(member))
             )
             allowed = self._order.jobs or self._sessions.total() + len(free)
             count = min(len(self._waiting), allowed - self._sessions.total())
@@ -76,8 +68,7 @@ class FleetPool(Pool):
             self._sessions.update(member.peer for member in chosen)
             return [partial(self._serve, member, self._waiting.popleft()) for member in chosen]
 
-    def _serve(self, member: Member, first: Kernel) -> None:
-        kernel = first
+    def _serve(self, member: Member, kernel: Kernel) -> None:
         try:
             with closing(self._roster.session(member, self._stop)) as session:
                 while not self._stop.is_set():
@@ -152,20 +143,18 @@ class RemoteLane:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """After an error the card stays locked until `close`."""
+        """Put around all calls: it reports a lost worker. After an error `close` unlocks."""
         try:
             self._roster.lock(self._session, self._remote)
             yield
             self._session.call("unlock")
         except PeerLost as error:
-            raise self._lose(error) from error
+            self._roster.lose(self._remote.member, error)
+            raise WorkerLost(str(error)) from error
 
     def measure(self, entry: Measurement) -> Measurement:
-        try:
-            if entry.artifact:
-                send_builds(self._session, [entry.artifact], self._shared.artifacts)
-        except PeerLost as error:
-            raise self._lose(error) from error
+        if entry.artifact:
+            send_builds(self._session, [entry.artifact], self._shared.artifacts)
         self.in_flight = entry
         result: Measurement = self._ask("measure", entry)
         self.in_flight, self.has_measured = None, True
@@ -181,15 +170,7 @@ class RemoteLane:
         self._session.close()
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        clocks = dict(self._shared.clocks)
-        try:
-            return self._session.call(method, self._remote.card, clocks, *arguments)
-        except PeerLost as error:
-            raise self._lose(error) from error
-
-    def _lose(self, error: PeerLost) -> WorkerLost:
-        self._roster.lose(self._remote.member, error)
-        return WorkerLost(str(error))
+        return self._session.call(method, self._remote.card, dict(self._shared.clocks), *arguments)
 
 
 class FleetScheduler(Scheduler):
@@ -209,11 +190,8 @@ class FleetScheduler(Scheduler):
 
     def _run(self, entries: Sequence[Measurement]) -> None:
         self._unassigned = list(entries)
-        self._progress.begin(f"Measuring on {self._device}", len(entries))
-        try:
+        with self._progress.stage(f"Measuring on {self._device}", len(entries)):
             run_as_they_come(self._more, self._shared.stop)
-        finally:
-            self._progress.end()
 
     def _more(self) -> Jobs | None:
         """A lane for each card that has none."""
@@ -255,9 +233,8 @@ class FleetScheduler(Scheduler):
     def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
         assert isinstance(lane, RemoteLane)
         lane.close()  # Before another worker that sees this card can take it.
-        worker_died = isinstance(reason, WorkerLost) and not isinstance(
-            reason.__cause__, PeerUnusable
-        )
+        worker_lost = isinstance(reason, WorkerLost)
+        worker_died = worker_lost and not isinstance(reason.__cause__, PeerUnusable)
         with self._changed:
             remaining = self._queues[lane.card]
             self._progress.say(f"{lane.label} is lost ({reason}); its kernels are tried again.")
@@ -265,7 +242,7 @@ class FleetScheduler(Scheduler):
                 self._blame_kernel(lane, remaining)
             elif worker_died and not lane.has_measured:
                 self._failed_starts[lane.card] += 1
-            if not isinstance(reason, WorkerLost) or self._failed_starts[lane.card] == TRIES:
+            if not worker_lost or self._failed_starts[lane.card] == TRIES:
                 self._roster.retire(lane.card, f"{lane.label} cannot be used: {reason}.")
             del self._queues[lane.card]
             if self._queues:
@@ -327,9 +304,8 @@ class Fleet(Site):
     def runtime(self, backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
         """Known only if every host with a card has the same."""
         answers = []
-        for member in {
-            s.member.host.name: s.member for s in self._remote_cards().values()
-        }.values():
+        hosts = {remote.member.host.name: remote.member for remote in self._remote_cards().values()}
+        for member in hosts.values():
             try:
                 with closing(self._roster.session(member, threading.Event())) as session:
                     answers.append(session.call("runtime", backend, target))
@@ -344,7 +320,10 @@ class Fleet(Site):
         shared: Shared,
         record: Record,
         progress: Progress,
+        preload_seconds: float,
     ) -> None:
+        if modules := [entry for entry in entries if needs_preloading(entry, cards[0])]:
+            self._preload(modules, shared.artifacts, progress, preload_seconds)
         FleetScheduler(cards[0].device, self._roster, shared, record, progress).run(entries)
 
     def _remote_cards(self) -> dict[Card, RemoteCard]:
@@ -353,17 +332,10 @@ class Fleet(Site):
             time.sleep(POLL_SECONDS)
         return remotes
 
-    def preload(
-        self,
-        entries: Sequence[Measurement],
-        card: Card,
-        shared: Shared,
-        progress: Progress,
-        seconds: float,
+    def _preload(
+        self, modules: Sequence[Measurement], root: Path, progress: Progress, seconds: float
     ) -> None:
         """Once on each host, whose cards share the driver's cache, and before any of them times."""
-        if not (modules := [entry for entry in entries if needs_preloading(entry, card)]):
-            return
         deadline = time.monotonic() + seconds
         remotes, stop = self._remote_cards(), threading.Event()
         hosts: dict[str, tuple[RemoteCard, list[Measurement]]] = {}
@@ -374,7 +346,7 @@ class Fleet(Site):
         def load(remote: RemoteCard, share: list[Measurement]) -> None:
             try:
                 with closing(self._roster.session(remote.member, stop, on_card=True)) as session:
-                    send_builds(session, [str(entry.artifact) for entry in share], shared.artifacts)
+                    send_builds(session, [str(entry.artifact) for entry in share], root)
                     self._roster.lock(session, remote)
                     session.call("preload", share, remote.card, deadline - time.monotonic())
             except PeerLost as error:  # Its modules are compiled when they are first run.
@@ -382,8 +354,5 @@ class Fleet(Site):
             for entry in share:
                 progress.advance(entry)
 
-        progress.begin("Compiling PTX in the drivers", len(modules))
-        try:
+        with progress.stage("Compiling PTX in the drivers", len(modules)):
             run_together([partial(load, *host) for host in hosts.values()], stop)
-        finally:
-            progress.end()

@@ -93,9 +93,8 @@ class Bench:
         try:
             kernel = kernel_of(planned)
         except KernwatchError as error:
-            return replace(
-                result, status="run_failed", reason=f"in the backend's toolchain: {error}"
-            )
+            reason = f"in the backend's toolchain: {error}"
+            return replace(result, status="run_failed", reason=reason)
         if shortage := self._memory_shortage(kernel.problem):
             return replace(result, status="run_failed", reason=shortage)
         try:

@@ -48,7 +48,7 @@ def choose_cards(
     """`device` is `cpu`, `gpu`, or None for the GPU if the machine has one."""
     if device == "cpu" and gpus:
         raise InputError("--gpus does not go with --device cpu; leave one of them out.")
-    wanted = parse_gpus(gpus) if gpus else [0]
+    wanted = parse_gpus(gpus or "0")
     if device == "cpu" or not (device or gpus or host.gpu_evidence()):
         return [host.cpu_card()]
     return pick_gpus(visible_gpus(pass_env), wanted)
@@ -60,7 +60,7 @@ def cards_for_target(target: str, gpus: str | None, pass_env: Collection[str] = 
         if gpus:
             raise InputError("These kernels were built for the CPU, so leave --gpus out.")
         return [host.cpu_card()]
-    wanted = parse_gpus(gpus) if gpus else [0]
+    wanted = parse_gpus(gpus or "0")
     instead = f"These kernels were built for {target}; measure them on a machine that has one."
     return pick_gpus(visible_gpus(pass_env, instead), wanted)
 

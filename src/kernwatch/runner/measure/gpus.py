@@ -14,7 +14,6 @@ from kernwatch.model.device import Card, Peak, missing_type
 from kernwatch.ops import Gemm
 from kernwatch.runner.measure import amd, host, nvidia
 from kernwatch.runner.measure.clocks import Clocks, flush_bytes, open_card
-from kernwatch.runner.measure.host import MASKS
 
 _LONG_ENOUGH_US = 5000
 
@@ -53,7 +52,7 @@ def why_unusable(vendor: str) -> str:
         return f"/{node} is missing. Load the driver, or pass the device into the container."
     if not os.access(host.ROOT / node, os.R_OK | os.W_OK):
         return f"this user may not open /{node}. Add the user to the render and video groups."
-    if masks := [f"{name}={os.environ[name]!r}" for name in MASKS if name in os.environ]:
+    if masks := [f"{name}={os.environ[name]!r}" for name in host.MASKS if name in os.environ]:
         return (
             f"no GPU is left by {' and '.join(masks)}. A later mask counts only the GPUs that an "
             "earlier one leaves; unset them and choose with --gpus."
@@ -76,11 +75,8 @@ def telemetry(card: Card) -> dict[str, Any]:
 class MachineSurvey:
     """The worker that looks at the machine before a run."""
 
-    def gpus(self) -> list[Card]:
-        return list_gpus()
-
-    def why_unusable(self, vendor: str) -> str:
-        return why_unusable(vendor)
+    gpus = staticmethod(list_gpus)
+    why_unusable = staticmethod(why_unusable)
 
     def peaks(self, card: Card, dtypes: list[str]) -> list[Peak]:
         """The best that torch reaches here, which a better kernel may exceed."""
@@ -88,16 +84,12 @@ class MachineSurvey:
         bandwidth = _bandwidth_gbs(card, clocks)
         # Any type can be widened to f32, so none has a lower ceiling.
         floor = _best_tflops("f32", card, clocks)
-        return [
-            Peak(
-                dtype,
-                floor if dtype == "f32" else max(floor, _best_tflops(dtype, card, clocks)),
-                bandwidth,
-                "measured",
-            )
+        best = {
+            dtype: floor if dtype == "f32" else max(floor, _best_tflops(dtype, card, clocks))
             for dtype in dtypes
             if not missing_type(dtype, card.target)
-        ]
+        }
+        return [Peak(dtype, tflops, bandwidth, "measured") for dtype, tflops in best.items()]
 
 
 def _bandwidth_gbs(card: Card, clocks: Clocks) -> float:

@@ -275,11 +275,8 @@ class Scheduler:
     def _run(self, entries: Sequence[Measurement]) -> None:
         lanes = [Lane(card, self._shared) for card in self._queues]
         self._assign(entries)
-        self._progress.begin(f"Measuring on {lanes[0].card.device}", len(entries))
-        try:
+        with self._progress.stage(f"Measuring on {lanes[0].card.device}", len(entries)):
             run_together([partial(self._serve, lane) for lane in lanes], self._shared.stop)
-        finally:
-            self._progress.end()
 
     def _assign(self, entries: Sequence[Measurement]) -> None:
         """Shares out these and all that wait. The first of a queue is in flight, and stays."""
