@@ -8,7 +8,7 @@ import pytest
 from kernwatch.errors import JobError
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner.measure.host import cpu_card
-from kernwatch.runner.measure.lane import CardLost, Scheduler, Shared, card_for
+from kernwatch.runner.measure.lane import CardLost, LaneContext, Scheduler, card_for
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
 from made_up import gemm
@@ -34,7 +34,7 @@ def test_partitions_that_share_a_uuid_share_the_work():
 
 def measure_on(cards, problems, tmp_path, chosen=None):
     recorded = []
-    shared = Shared(Toolchains(chosen or {}, print), tmp_path, timeout=120)
+    shared = LaneContext(Toolchains(chosen or {}, print), tmp_path, timeout=120)
     entries = [Measurement(problem=p, backend="torch", status="built") for p in problems]
     Scheduler(cards, shared, recorded.append, Progress()).run(entries)
     return recorded
@@ -72,14 +72,14 @@ def test_the_given_order_outlasts_changes_of_backend_and_a_lost_card(tmp_path):
     class Recording(Scheduler):
         def _serve(self, lane):
             if lane.card == CARDS[1]:
-                self._hand_on(lane, CardLost("gone"))
+                self._fail_over(lane, CardLost("gone"))
 
     backends = ["torch", "iree", "torch"]
     entries = [
         Measurement(problem=gemm(size), backend=backends[size // 10], status="built")
         for size in range(1, 30)
     ]
-    scheduler = Recording(CARDS[:2], Shared(None, tmp_path, 1), None, Progress())
+    scheduler = Recording(CARDS[:2], LaneContext(None, tmp_path, 1), None, Progress())
     scheduler.run(entries)
     in_flight, *waiting = scheduler._queues[CARDS[0]]
     assert waiting == [entry for entry in entries if entry != in_flight]

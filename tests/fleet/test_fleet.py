@@ -28,7 +28,7 @@ def test_a_night_with_no_shared_files_and_unlike_devices(cli, cluster, tmp_path)
     night = [*cluster.collect, "--backend", "iree", "--problem", ",".join(home.values())]
 
     done = cli(*night, "--output", tmp_path / "run.jsonl")
-    assert "unlike devices: 1 of 'Another CPU', 2 of 'MI300X'" in done.err
+    assert "different devices: 1 of 'Another CPU', 2 of 'MI300X'" in done.err
     (data,) = read_run_file(tmp_path / "run.jsonl")
     assert (data.complete, data.run.device) == (True, cluster.device)
     assert {r.card: r.problem for r in data.measurements if r.time_us} == home

@@ -74,7 +74,7 @@ def test_workers_that_do_not_fit_and_a_lost_scheduler(cli, cluster, tmp_path):
     cluster.add("behind", PYTHONPATH=os.pathsep.join([str(package.parent), *sys.path]))
     cluster.ready()
     done = cli(*cluster.collect, *IREE, status=3)
-    assert "No worker is fit" in done.err
+    assert "No worker can be used" in done.err
     assert "its iree compiler is" in done.err
 
     done = cli(*cluster.collect, "--model", "H100", "--wait", 1, status=3)

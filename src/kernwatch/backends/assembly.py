@@ -110,7 +110,7 @@ _DEBUG_SECTION = re.compile(r"\.section\s+\.debug_")
 _DISPATCH_NAME = re.compile(r"\w+_dispatch_(\d+)\w*")
 
 
-def keep(
+def save(
     listing: str, launches: object, target: str, folder: Path, dynamic_lds: Mapping[str, int]
 ) -> Code:
     """Save a kernel's assembly in its folder, and describe it.

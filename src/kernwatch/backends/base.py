@@ -69,7 +69,7 @@ class Backend(ABC):
     # False if torch's events cannot bracket the backend's work.
     on_torch_stream: ClassVar[bool] = True
     # For code that NVIDIA's driver compiles when it is loaded: a class, as `module:Class`, that
-    # takes a card and has `load(folder)`. It is run side by side before any timing.
+    # takes a card and has `load(folder)`. It is run in parallel before any timing.
     preloader: ClassVar[str | None] = None
     # True if `runtime_versions` changes whenever its kernels can, and so proves equal code.
     is_library: ClassVar[bool] = False

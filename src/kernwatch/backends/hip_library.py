@@ -29,7 +29,7 @@ def align_hip_library(environment: MutableMapping[str, str]) -> None:
         environment["IREE_HIP_DYLIB_PATH"] = f"file:{loaded[0]}"
 
 
-def keep_rccl_out() -> None:
+def block_rccl() -> None:
     """Call after importing torch, which may need RCCL, and before creating IREE's driver.
 
     The driver opens the bare name librccl.so, and the system's RCCL would bring in the system's
@@ -37,7 +37,7 @@ def keep_rccl_out() -> None:
     among the loaded libraries first, so it gets an empty one of that name. IREE then goes without
     collectives, which no kernel here uses.
     """
-    # If the temporary folder is mounted noexec, `require_one_hip_library` still stands guard.
+    # If the temporary folder is mounted noexec, `require_one_hip_library` is still a guard.
     with suppress(OSError), tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(_empty_library(b"librccl.so"))
         ctypes.CDLL(file.name)

@@ -41,13 +41,13 @@ def get_backend(name: str) -> Backend:
 def instantiate(spec: str) -> Backend:
     try:
         backend: Backend = pkgutil.resolve_name(spec)()
-        _require_sound_metrics(backend)
+        _require_valid_metrics(backend)
     except Exception as error:
         raise JobError(f"Cannot load the backend {spec}: {error}. Repair its package.") from error
     return backend
 
 
-def _require_sound_metrics(backend: Backend) -> None:
+def _require_valid_metrics(backend: Backend) -> None:
     taken = {"time", "time_us"}
     for metric in backend.metrics:
         if not isinstance(metric, Metric) or not re.fullmatch(NAME_PATTERN, metric.name):

@@ -206,7 +206,7 @@ def backfill(
         say(f"Done with {done}, in {context.store_path}; `kernwatch alerts` compares.")
     if result.failed:
         names = ", ".join(result.failed)
-        raise JobError(f"Could not collect with {names}; the reasons stand above.")
+        raise JobError(f"Could not collect with {names}; the reasons are printed above.")
 
 
 def _command_line() -> str:

@@ -1,1 +1,1 @@
-"""The words of kernwatch as types. Needs only the standard library."""
+"""Plain data types. Needs only the standard library."""

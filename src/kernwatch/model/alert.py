@@ -1,4 +1,4 @@
-"""Alerts, their triage, and the settings that steer them."""
+"""Alerts, their triage, and the settings that control them."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase

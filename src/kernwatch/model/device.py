@@ -1,4 +1,4 @@
-"""Devices, their data sheets, and the targets that code is built for."""
+"""Devices, their data sheets, the targets that code is built for, and occupancy."""
 
 import csv
 import re

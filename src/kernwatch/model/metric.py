@@ -1,4 +1,4 @@
-"""Quantities as people say them."""
+"""Metrics, and formatting quantities for people."""
 
 from dataclasses import dataclass
 

@@ -106,7 +106,7 @@ def param(
     """A field of an op that needs more than a type and a plain default.
 
     `default` may be a function of the problem, which reads the fields above this one. An int starts
-    at 1, or at its default if that is lower, unless `minimum` is given. `words` say the values 0,
+    at 1, or at its default if that is lower, unless `minimum` is given. `words` name the values 0,
     1… of a switch in an alert's title. `tiled` lets a title say that a size is no multiple of 64.
     """
     spec = ParamRule(MISSING if default is None else default, minimum, choices, words, tiled)

@@ -182,7 +182,7 @@ def example_problem(name: str) -> Problem | None:
 
 @dataclass(frozen=True)
 class OpWords:
-    """How an op and its parameters are said."""
+    """The display names of an op and its parameters."""
 
     # In a sentence.
     name: str

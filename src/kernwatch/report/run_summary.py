@@ -1,4 +1,4 @@
-"""What a run came to: the facts, and then the sentences that a command says about them."""
+"""A run's summary: the facts, and the sentences that a command prints about them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

@@ -21,7 +21,7 @@ from kernwatch.model.metric import Metric, count_of
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
 from kernwatch.ops import kernel_of
 from kernwatch.runner.build.pool import Backlog, Build
-from kernwatch.runner.measure.lane import Shared
+from kernwatch.runner.measure.lane import LaneContext
 from kernwatch.runner.progress import NO_LIMIT, Budget, Progress
 from kernwatch.runner.site import Machine
 
@@ -88,8 +88,8 @@ class Job:
             selection=self.selection,
         )
 
-    def made(self, earlier: Run, machine: Machine) -> bool:
-        """Whether `earlier` is a run of this very job."""
+    def owns(self, earlier: Run, machine: Machine) -> bool:
+        """Whether `earlier` is a run of this job."""
 
         def identity(run: Run) -> tuple[object, ...]:
             revision = run.revision
@@ -101,7 +101,7 @@ class Job:
     def continues(self, data: RunData, machine: Machine, repeats: int = 1) -> bool:
         """Whether this job left off at `data`: within that run, or before its last repeat."""
         more = not data.complete or repeat_of(data.run) + 1 < repeats
-        return more and self.made(data.run, machine)
+        return more and self.owns(data.run, machine)
 
 
 def repeat_of(run: Run) -> int:
@@ -154,7 +154,7 @@ def measure_run(
         record(*lacking(job.skipped))
         record(*(entry for entry in lacking(build.entries) if entry.status != "built"))
         ready = lacking(build.entries)
-        shared = Shared(
+        shared = LaneContext(
             machine.toolchains, build.root, machine.timeout, clocks, clock=machine.clock
         )
         machine.site.measure(ready, machine.cards, shared, record, progress, job.budget.left / 2)

@@ -103,7 +103,7 @@ def _options_in_use(
 
 
 def _default_suite(target: str, tags: Sequence[str]) -> str:
-    """A CPU is spared the big shapes, unless a tag asks for what only they have."""
+    """A CPU skips the big shapes, unless a tag asks for what only they have."""
     if target != "cpu":
         return NIGHTLY
     quick_tags = {tag for listed in suite_problems(["quick"]).values() for tag in listed}

@@ -10,13 +10,13 @@ from functools import partial
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.run import Measurement
-from kernwatch.runner.build.pool import Order, Pool
+from kernwatch.runner.build.pool import Pool, PoolConfig
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import measured_peaks
-from kernwatch.runner.measure.lane import Record, Scheduler, Shared
+from kernwatch.runner.measure.lane import LaneContext, Record, Scheduler
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.runner.worker import Worker, WorkerError, run_together
+from kernwatch.runner.worker import Worker, WorkerError, run_parallel
 
 # Each preloader holds a context on the GPU, and is worth starting only for several modules.
 _MAX_PRELOADERS = 8
@@ -46,14 +46,18 @@ def needs_preloading(entry: Measurement, card: Card) -> bool:
 
 
 def preload(
-    entries: Sequence[Measurement], card: Card, config: Shared, progress: Progress, seconds: float
+    entries: Sequence[Measurement],
+    card: Card,
+    shared: LaneContext,
+    progress: Progress,
+    seconds: float,
 ) -> None:
     """Have the driver compile the PTX of all modules, in parallel and before any timing.
 
     That takes longer than checking and timing a kernel, and the driver keeps the result on disk.
     Modules that are not reached within `seconds` are compiled when they are first run.
     """
-    deadline, toolchains = time.monotonic() + seconds, config.toolchains
+    deadline, toolchains = time.monotonic() + seconds, shared.toolchains
 
     def load(backend: str, share: Sequence[Measurement], stop: threading.Event) -> None:
         service, python = str(get_backend(backend).preloader), toolchains.ensure(backend).python
@@ -65,7 +69,7 @@ def preload(
             for entry in share:
                 if time.monotonic() > deadline:
                     return
-                folder = config.artifacts / str(entry.artifact)
+                folder = shared.artifacts / str(entry.artifact)
                 worker.call("load", str(folder), timeout=_SECONDS_PER_MODULE)
                 progress.advance(entry)
 
@@ -78,14 +82,14 @@ def preload(
             stop = threading.Event()
             tasks = [partial(load, backend, own[first::count], stop) for first in range(count)]
             with progress.stage("Compiling PTX in the driver", len(own)):
-                run_together(tasks, stop)
+                run_parallel(tasks, stop)
 
 
 class Site:
     """This machine. A fleet overrides each method."""
 
-    def pool(self, order: Order) -> Pool:
-        return Pool(order)
+    def pool(self, config: PoolConfig) -> Pool:
+        return Pool(config)
 
     def peaks(self, card: Card, dtypes: Collection[str], toolchains: Toolchains) -> list[Peak]:
         return measured_peaks(card, dtypes, toolchains.pass_env)
@@ -98,7 +102,7 @@ class Site:
         self,
         entries: Sequence[Measurement],
         cards: Sequence[Card],
-        shared: Shared,
+        shared: LaneContext,
         record: Record,
         progress: Progress,
         preload_seconds: float,

@@ -1,9 +1,10 @@
 """Long-lived worker processes, so that a crash or a hang costs one kernel and not the run.
 
-Their output is stored and published, and a tool that crashes may print its environment.
-
 A worker makes one object and serves calls of its methods. It may run in another Python
 environment, where kernwatch is not installed: it loads this package from where the caller has it.
+
+Workers get only the variables that tools read: their output is stored and published, and a tool
+that crashes may print its environment.
 """
 
 import contextlib
@@ -192,7 +193,7 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True)
-class Guest:
+class ParentTask:
     """For the workers of a thread that runs inside another program, such as Dask."""
 
     # Once true, every call raises `Stopped`.
@@ -201,7 +202,7 @@ class Guest:
     withheld: Collection[str]
 
 
-guest: ContextVar[Guest | None] = ContextVar("guest", default=None)
+parent_task: ContextVar[ParentTask | None] = ContextVar("parent_task", default=None)
 
 
 class Worker:
@@ -220,10 +221,10 @@ class Worker:
         stop: threading.Event | None = None,
     ) -> None:
         self._stop = stop or threading.Event()
-        self._guest = guest.get() or Guest(lambda: False, ())
+        self._parent_task = parent_task.get() or ParentTask(lambda: False, ())
         self._added = added_variables(pass_env)
         inherited = worker_variables(self._added)
-        for name in self._guest.withheld:
+        for name in self._parent_task.withheld:
             inherited.pop(name, None)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ours, theirs = socket.socketpair()
@@ -247,7 +248,7 @@ class Worker:
         try:
             self._connection.send((method, arguments))
             while not self._connection.poll(0.2):
-                if self._stop.is_set() or self._guest.abandoned():
+                if self._stop.is_set() or self._parent_task.abandoned():
                     raise Stopped
                 if time.monotonic() > deadline:
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())
@@ -310,9 +311,8 @@ class Worker:
             return tuple(map(self._redact_results, answer))
         if not isinstance(answer, Measurement):
             return answer
-        reason, note, log = (
-            t and self._redact(t) for t in (answer.reason, answer.note, answer.log)
-        )
+        texts = answer.reason, answer.note, answer.log
+        reason, note, log = (text and self._redact(text) for text in texts)
         return replace(answer, reason=reason, note=note, log=log)
 
 
@@ -383,29 +383,29 @@ def _die_with_parent(parent: int) -> None:
         sys.exit("the collector is gone")
 
 
-Jobs = Sequence[Callable[[], None]]
+Tasks = Sequence[Callable[[], None]]
 
-# Threads are made only as jobs need them.
+# Threads are made only as tasks need them.
 _MAX_THREADS = 4096
 _POLL_SECONDS = 0.2
 
 
-def run_together(jobs: Jobs, stop: threading.Event) -> None:
-    """Runs each job in a thread, until all have ended. A signal or an error in one stops them all.
+def run_parallel(tasks: Tasks, stop: threading.Event) -> None:
+    """Runs each task in a thread, until all have ended. A signal or an error in one stops them all.
 
-    Jobs watch `stop`, and raise `Stopped` once it is set.
+    Tasks watch `stop`, and raise `Stopped` once it is set.
     """
-    run_as_they_come(iter([jobs, None]).__next__, stop)
+    run_parallel_polling(iter([tasks, None]).__next__, stop)
 
 
-def run_as_they_come(more: Callable[[], Jobs | None], stop: threading.Event) -> None:
-    """The same for jobs that turn up over time. `more` is asked for them until it gives None."""
+def run_parallel_polling(more: Callable[[], Tasks | None], stop: threading.Event) -> None:
+    """The same for tasks that arrive over time. `more` is asked for them until it gives None."""
     with ThreadPoolExecutor(_MAX_THREADS) as pool:
         futures = []
         try:
-            while (jobs := more()) is not None:
-                futures += [pool.submit(copy_context().run, job) for job in jobs]
-                if not jobs:
+            while (tasks := more()) is not None:
+                futures += [pool.submit(copy_context().run, task) for task in tasks]
+                if not tasks:
                     time.sleep(_POLL_SECONDS)
                 if any(future.done() and future.exception() for future in futures):
                     break

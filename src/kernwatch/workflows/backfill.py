@@ -147,7 +147,7 @@ def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine:
         & (runs["kind"] == ("measured" if machine.cards else "built"))
     ]
     results = load_results(store, runs, Selection())
-    # A run in which none of the release's kernels worked says more of the machine than of it.
+    # A run in which none of the release's kernels worked may be the machine's fault.
     working = results[results["status"].isin(["ok", "built"]) & (results["backend"] == BACKEND)]
     if machine.clock:  # A backend that is not on torch's stream gets `host` for `events`.
         working = working[(working["clock"] == "profiler") == (machine.clock == "profiler")]

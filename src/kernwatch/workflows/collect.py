@@ -248,7 +248,7 @@ def confirm_slowdowns(job: Job, machine: Machine, recorder: Recorder, budget: Bu
 
 
 def _time_again(job: Job, machine: Machine, recorder: Recorder, budget: Budget) -> None:
-    """A pull request has no next night to tell a spike from a slowdown, so it gets repeats."""
+    """A pull request has no next night to separate a spike from a slowdown, so it gets repeats."""
     context, scope = recorder.context, _scope(job, machine)
     base, head = next(iter(job.revision.base_line), None), job.revision.commit
     rows = compare_commits(

@@ -22,7 +22,7 @@ from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import choose_cards, lock_cards, visible_gpus
-from kernwatch.runner.measure.lane import CardLost, Lane, Shared, card_environment, profiles
+from kernwatch.runner.measure.lane import CardLost, Lane, LaneContext, card_environment, profiles
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains, list_toolchains
 from kernwatch.runner.worker import Worker, WorkerError
@@ -150,7 +150,7 @@ class _Trials:
 
     def _try_card(self, card: Card, kernels: Sequence[Kernel]) -> Iterator[DoctorCheck]:
         timeout = self.request.workers.timeout
-        shared = Shared(self.toolchains, cache_root(), timeout, clock=self.clock)
+        shared = LaneContext(self.toolchains, cache_root(), timeout, clock=self.clock)
         with closing(Lane(card, shared)) as lane:
             try:
                 yield from _state_of(lane, self.clock)

@@ -88,7 +88,7 @@ class Recorder:
         for path in sorted(self.store.journal_folder.glob("*.jsonl"), reverse=True):
             with contextlib.suppress(InputError, OSError), path.open("rb") as file:
                 (data,) = read_runs(io.BytesIO(file.readline()), str(path))
-                if job.made(data.run, machine):
+                if job.owns(data.run, machine):
                     return replace(data, complete=True)
         return None
 

@@ -117,7 +117,7 @@ def package_versions(package: str, label: str) -> dict[str, str]:
 
 def compiler_versions() -> dict[str, str]:
     versions = package_versions("iree.compiler", "iree-compiler")
-    # A release carries the version of its last nightly, so only its package tells them apart.
+    # A release carries the version of its last nightly, so only its package distinguishes them.
     wheel = next(iter(metadata.distributions(name="iree-base-compiler")), None)
     if wheel and re.search(r"rc\d{8}", wheel.version):
         versions["iree-compiler-channel"] = "nightly"
@@ -198,7 +198,7 @@ def compile_mlir(mlir: str, flags: Sequence[str], target: str, folder: Path) -> 
             f"--iree-hal-dump-executable-intermediates-to={dumped}",
             f"--iree-hal-dump-executable-binaries-to={dumped}",
             f"--dump-compilation-phases-to={dumped}",
-            # Builds already run side by side, one for each core.
+            # Builds already run in parallel, one for each core.
             "--mlir-disable-threading",
             f"-o={dumped / MODULE_FILE}",
         ]
@@ -216,7 +216,7 @@ def _describe(dumped: Path, target: str, folder: Path) -> Code:
         raise BuildError("iree-compile wrote no device code; check the extra compiler flags")
     hal = _read(dumped, "*.hal.mlir")
     lds = dynamic_lds(_read(dumped, "*.executable-targets.mlir"))
-    code = assembly.keep(listing, launches(hal), target, folder, lds)
+    code = assembly.save(listing, launches(hal), target, folder, lds)
     chosen = choices(_read(dumped, "*.executable-configurations.mlir"))
     return assembly.with_stats(code, launch_stats(hal) | chosen)
 

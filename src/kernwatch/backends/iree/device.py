@@ -10,7 +10,7 @@ from typing import Any
 
 import iree.runtime as rt
 
-from kernwatch.backends.hip_library import align_hip_library, keep_rccl_out, require_one_hip_library
+from kernwatch.backends.hip_library import align_hip_library, block_rccl, require_one_hip_library
 from kernwatch.backends.iree.compiler import MODULE_FILE, PACKED_MODULE_FILE
 from kernwatch.model.device import Card
 
@@ -28,7 +28,7 @@ def open_device(card: Card) -> tuple[Any, Any]:
         )
     if card.vendor == "amd":
         align_hip_library(os.environ)
-        keep_rccl_out()
+        block_rccl()
     driver = rt.get_driver(name)
     device = driver.create_device(find_device(driver.query_available_devices(), card))
     if card.vendor == "amd":
@@ -69,5 +69,5 @@ class Preloader:
         open_device(card)
 
     def load(self, folder: str) -> None:
-        with contextlib.suppress(Exception):  # One bad module spares the rest.
+        with contextlib.suppress(Exception):  # One bad module must not stop the rest.
             open_module(Path(folder), self._card)

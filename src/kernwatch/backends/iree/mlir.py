@@ -43,7 +43,7 @@ def gemm(problem: Gemm, *, dynamic_m: bool = False, attributes: str = "") -> str
 
 
 def split_k_gemm(problem: Gemm, slices: int, *, attributes: str = "") -> str:
-    """Written out, because the compiler's own switch for this passes over a linalg.generic."""
+    """Written out, because the compiler's own switch for this skips a linalg.generic."""
     a_dims, b_dims, out_dims = _gemm_dims(problem)
     sizes = {"s": slices, "b": problem.batch, "m": problem.m, "n": problem.n}
     sizes["k"] = problem.k // slices

@@ -80,23 +80,23 @@ def source(kernel: Kernel, target: str) -> Source:
 
 
 def compile_checked(kernel: Kernel, tuned: Source, target: str, folder: Path) -> Code:
-    """Build a variant, and refuse it if a setting left no trace: IREE drops some in silence."""
+    """Build a variant, and refuse it if a setting left no trace: IREE ignores some silently."""
     try:
         code = compiler.compile_mlir(tuned.text, tuned.flags, target, folder)
     except BuildError as error:
         if "tile" in kernel.params and "shared memory" in str(error):
             raise Unsupported(f"the tile needs too much shared memory: {error}") from error
         raise
-    for key, rival in _rivals(kernel):
-        if _code_hash(rival, target, folder) == code.hash:
+    for key, other in _without_each_hint(kernel):
+        if _code_hash(other, target, folder) == code.hash:
             raise Unsupported(
-                f"{key}={kernel.params[key]} gives the same code as `{rival.variant}` on {target}: "
+                f"{key}={kernel.params[key]} gives the same code as `{other.variant}` on {target}: "
                 "this IREE release ignores the setting, or picks it anyway"
             )
     return code
 
 
-def _rivals(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
+def _without_each_hint(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
     """For each setting that is only a hint, the variants it would equal if it were ignored."""
     params = kernel.params
     for key in ("stages", "tile"):
@@ -111,8 +111,8 @@ def _rivals(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
 def _code_hash(kernel: Kernel, target: str, folder: Path) -> str | None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         try:
-            rival = source(kernel, target)
-            return compiler.compile_mlir(rival.text, rival.flags, target, Path(scratch)).hash
+            other = source(kernel, target)
+            return compiler.compile_mlir(other.text, other.flags, target, Path(scratch)).hash
         except (BuildError, Unsupported):
             return None
 

@@ -134,7 +134,7 @@ def compile_plan(op: str, plan: TritonPlan, folder: Path) -> Code:
         lds[built.metadata.name] = shared
     (folder / PLAN_FILE).write_text(plan.to_json())
     (folder / VERSION_FILE).write_text(triton.__version__)
-    code = assembly.keep("\n".join(listings), launches, plan.target, folder, lds)
+    code = assembly.save("\n".join(listings), launches, plan.target, folder, lds)
     return assembly.with_stats(code, plan_stats(plan) | cubin_stats(sorted(folder.glob("*.cubin"))))
 
 
@@ -164,7 +164,9 @@ def _compile_step(op: str, plan: TritonPlan, step: TritonLaunch) -> Any:
     function = getattr(kernel_module(op), step.function)
     types = [*pointer_types(plan, step), *["constexpr"] * len(step.constants)]
     signature = dict(zip(function.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(function, signature, step.constants, _promises(plan, step))
+    source = triton.compiler.ASTSource(
+        function, signature, step.constants, _pointer_hints(plan, step)
+    )
     if vendor_of(plan.target) == "amd":
         target = GPUTarget("hip", plan.target, tuning.warp_size(plan.target))
     else:
@@ -176,15 +178,15 @@ def _compile_step(op: str, plan: TritonPlan, step: TritonLaunch) -> Any:
         raise _failure(error) from error
 
 
-def _promises(plan: TritonPlan, step: TritonLaunch) -> dict[tuple[int], list[list[object]]]:
+def _pointer_hints(plan: TritonPlan, step: TritonLaunch) -> dict[tuple[int], list[list[object]]]:
     """What Triton's JIT would see in the tensors. Loads are neither wide nor pipelined without."""
-    promises = {}
+    hints = {}
     for place, index in enumerate(step.tensors):
         facts: list[list[object]] = [["tt.divisibility", 16]]
         if vendor_of(plan.target) == "amd" and plan.tensors[index].bytes < 2**31:
             facts.append(["tt.pointer_range", 32])  # Allows buffer loads.
-        promises[(place,)] = facts
-    return promises
+        hints[(place,)] = facts
+    return hints
 
 
 def _failure(error: BaseException) -> BuildError:

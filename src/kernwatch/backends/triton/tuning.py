@@ -89,9 +89,11 @@ def _gemm_tile(problem: Gemm, target: str) -> tuple[int, ...]:
     size = DTYPES[problem.dtype].bits // 8
     row_lengths = [spec.shape[-1] * size for spec in problem.inputs if spec.shape[-1] > 16]
     # These hold operands in registers: rows that cannot be copied in 16 bytes, and f32.
-    hungry = any(length % 16 for length in row_lengths) or problem.dtype == "f32"
+    register_heavy = any(length % 16 for length in row_lengths) or problem.dtype == "f32"
     transposes_bytes = size == 1 and (problem.trans_a or not problem.trans_b)
-    largest = 128 * (64 if hungry else 128 if problem.dtype in FP8 or transposes_bytes else 256)
+    largest = 128 * (
+        64 if register_heavy else 128 if problem.dtype in FP8 or transposes_bytes else 256
+    )
 
     def cost(tile: tuple[int, int]) -> float:
         rounds = ceil_div(_tile_count(problem, tile), _compute_units(target))
@@ -101,7 +103,7 @@ def _gemm_tile(problem: Gemm, target: str) -> tuple[int, ...]:
     if min(problem.m, problem.n) <= 32:
         m = n = 64  # Bound by memory: many small programs keep the most loads in flight.
     m, n = min(m, padded(problem.m)), min(n, padded(problem.n))
-    depth_bytes = 64 if hungry else 256 if min(m, n) < 64 else 128
+    depth_bytes = 64 if register_heavy else 256 if min(m, n) < 64 else 128
     return m, n, min(depth_bytes // size, padded(problem.k, least_depth(problem.dtype)))
 
 
@@ -151,21 +153,21 @@ def padded_heads(problem: Attention) -> tuple[int, int]:
 
 def _attention_tile(problem: Attention, target: str) -> tuple[int, int]:
     size, head = DTYPES[problem.dtype].bits // 8, max(padded_heads(problem))
-    roomy = shared_memory_limit(target) > 200 * 1024
+    large_lds = shared_memory_limit(target) > 200 * 1024
     if problem.dtype == "f32":
         return 32, 16
     if problem.head_dim_qk * size % 16 or problem.head_dim_v * size % 16:
         return 64, 32
-    if head > 128 and (size == 1 or not roomy):
+    if head > 128 and (size == 1 or not large_lds):
         return 64, 32
     # Masked loads of so large a tile would spill.
     full = problem.seq_q >= 128 and problem.seq_kv % 128 == 0
-    return (128, 128) if roomy and full and head == 128 and size == 2 else (128, 64)
+    return (128, 128) if large_lds and full and head == 128 and size == 2 else (128, 64)
 
 
 def _numbers(params: Mapping[str, str], target: str) -> dict[str, int]:
-    if strange := sorted(set(params) - set(VARIANT_KEYS)):
-        raise Unsupported(f"triton has no setting {strange[0]}; it has {', '.join(VARIANT_KEYS)}")
+    if unknown := sorted(set(params) - set(VARIANT_KEYS)):
+        raise Unsupported(f"triton has no setting {unknown[0]}; it has {', '.join(VARIANT_KEYS)}")
     if "waves_per_eu" in params and vendor_of(target) != "amd":
         raise Unsupported("waves_per_eu is for AMD targets only")
     for key, choices in _CHOICES.items():

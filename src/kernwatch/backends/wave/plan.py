@@ -178,7 +178,7 @@ def _torch(dtype: str) -> str:
     return DTYPES[dtype].torch_name
 
 
-# The entry point that is put round a Wave kernel.
+# The entry point that wraps a Wave kernel.
 
 
 FUNCTION = "main"

@@ -84,7 +84,7 @@ def _metrics_text(backend: Backend) -> str:
     return "".join(f"{metric.name} {metric.unit}\n" for metric in backend.metrics)
 
 
-def holds(folder: Path) -> bool:
+def exists(folder: Path) -> bool:
     """Whether the entry `folder` is there. It then counts as used."""
     with contextlib.suppress(OSError):
         os.utime(folder)
@@ -119,7 +119,7 @@ def put_in_place(scratch: Path, folder: Path) -> None:
     scratch.chmod(0o755)
     if folder.exists() and not (folder / OUTCOME_FILE).exists():
         shutil.rmtree(folder)
-    with contextlib.suppress(OSError):  # Another builder was quicker.
+    with contextlib.suppress(OSError):  # Another builder finished first.
         scratch.rename(folder)
 
 

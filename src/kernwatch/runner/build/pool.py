@@ -1,4 +1,4 @@
-"""Building kernels side by side. No build runs while kernels are timed."""
+"""Building kernels in parallel. No build runs while kernels are timed."""
 
 import math
 import threading
@@ -33,10 +33,10 @@ from kernwatch.runner.worker import (
     WorkerError,
     WorkerJobError,
     WorkerTimeout,
-    run_together,
+    run_parallel,
 )
 
-_BYTES_FOR_A_JOB = 2 << 30
+_BYTES_PER_JOB = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def build_kernels(
     timeout: float,
     jobs: int | None = None,
     root: Path | None = None,
-    make_pool: "Callable[[Order], Pool] | None" = None,
+    make_pool: "Callable[[PoolConfig], Pool] | None" = None,
     deadline: float = math.inf,
 ) -> Build:
     """`root` replaces the shared cache; an empty folder there makes every build cold.
@@ -86,7 +86,9 @@ def build_kernels(
     the other kernels out.
     """
     root = root or cache.cache_root()
-    pool = (make_pool or Pool)(Order(target, root, toolchains, progress, timeout, jobs, deadline))
+    pool = (make_pool or Pool)(
+        PoolConfig(target, root, toolchains, progress, timeout, jobs, deadline)
+    )
     waiting = []
     for kernel in kernels:
         if reason := why_unsupported(kernel, target):
@@ -111,7 +113,7 @@ def compiler_versions(backend: str, target: str, toolchains: Toolchains) -> dict
 
 
 def affordable_jobs() -> int:
-    return min(host.usable_cores(), max(1, host.free_memory() // _BYTES_FOR_A_JOB))
+    return min(host.usable_cores(), max(1, host.free_memory() // _BYTES_PER_JOB))
 
 
 def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
@@ -144,9 +146,7 @@ def start_builder(
 
 
 @dataclass(frozen=True)
-class Order:
-    """How a pool is to build."""
-
+class PoolConfig:
     target: str
     root: Path
     toolchains: Toolchains
@@ -168,16 +168,16 @@ class _StopWhen(threading.Event):
 class Pool:
     """Builds on this machine."""
 
-    def __init__(self, order: Order) -> None:
-        self._order, self._progress = order, order.progress
-        self._stop = _StopWhen(lambda: bool(self._cached) and time.monotonic() > order.deadline)
+    def __init__(self, config: PoolConfig) -> None:
+        self._config, self._progress = config, config.progress
+        self._stop = _StopWhen(lambda: bool(self._cached) and time.monotonic() > config.deadline)
         self._queues: list[tuple[str, deque[Kernel]]] = []
         self._cached: list[bool] = []
         self.done: dict[Kernel, Measurement] = {}
 
     def run(self, kernels: Sequence[Kernel]) -> None:
         started = time.monotonic()
-        with self._progress.stage(f"Building for {self._order.target}", len(kernels)):
+        with self._progress.stage(f"Building for {self._config.target}", len(kernels)):
             self._build(kernels)
         cached, built = sum(self._cached), sum(kernel in self.done for kernel in kernels)
         self._progress.say(
@@ -188,14 +188,14 @@ class Pool:
 
     def _build(self, kernels: Sequence[Kernel]) -> None:
         self._queues = [(name, deque(run)) for name, run in groupby(kernels, lambda k: k.backend)]
-        jobs = self._order.jobs or affordable_jobs()
-        run_together([self._work] * min(jobs, len(kernels)), self._stop)
+        jobs = self._config.jobs or affordable_jobs()
+        run_parallel([self._work] * min(jobs, len(kernels)), self._stop)
 
     def _work(self) -> None:
-        order = self._order
+        config = self._config
         for backend, queue in self._queues:
             while queue:
-                with start_builder(backend, order.target, order.toolchains, self._stop) as worker:
+                with start_builder(backend, config.target, config.toolchains, self._stop) as worker:
                     self._drain(queue, worker)
 
     def _drain(self, queue: deque[Kernel], worker: Worker) -> None:
@@ -207,7 +207,7 @@ class Pool:
                 return
             try:
                 result, cached = worker.call(
-                    "build", kernel, str(self._order.root), timeout=self._order.timeout
+                    "build", kernel, str(self._config.root), timeout=self._config.timeout
                 )
             except WorkerError as error:
                 self._record(kernel, failed_build(kernel, error))
@@ -252,7 +252,7 @@ class Backlog:
 
 
 _PROBE = "gemm-64x64x64-nn-f32-f32-f32"
-# IREE builds for any NVIDIA name that it does not know as for sm_80, so it is no judge of those.
+# IREE builds for any NVIDIA name that it does not know as for sm_80, so it cannot validate those.
 _COMPILERS = {"amd": ("iree", "triton"), "nvidia": ("triton",)}
 
 

@@ -1,4 +1,4 @@
-"""The connection to a Dask scheduler. No wait here outlasts the scheduler, a worker or a stop."""
+"""The connection to a Dask scheduler. Every wait ends on a lost scheduler or worker, or a stop."""
 
 import asyncio
 import concurrent.futures

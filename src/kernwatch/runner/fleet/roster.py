@@ -15,9 +15,9 @@ from kernwatch.model.device import Card
 from kernwatch.model.metric import count_of, format_duration
 from kernwatch.runner.fleet import services
 from kernwatch.runner.fleet.cluster import RESOURCE, Cluster, Peer, PeerLost, PeerUnusable
-from kernwatch.runner.worker import Stopped, WorkerError, describe, run_together
+from kernwatch.runner.worker import Stopped, WorkerError, describe, run_parallel
 
-# A kernel that was in flight on this many lost workers is taken for the cause.
+# A kernel that was in flight on this many lost workers counts as the cause.
 TRIES = 3
 # The scheduler may still list a worker that has just died.
 _RETRY_SECONDS = 2
@@ -46,12 +46,12 @@ class WorkerWait:
         none_usable, advice = self._explain()
         limit = format_duration(self._seconds)
         if none_usable:
-            raise JobError(f"No worker is fit for this run. {advice}")
+            raise JobError(f"No worker can be used for this run. {advice}")
         if self._deadline is None:
             self._deadline = time.monotonic() + self._seconds
             self._say(f"Waiting up to {limit} for {self._wanted}.")
         elif time.monotonic() > self._deadline:
-            raise JobError(f"Waited {limit} in vain for {self._wanted}. {advice}")
+            raise JobError(f"Waited {limit} without finding {self._wanted}. {advice}")
         return False
 
 
@@ -199,8 +199,8 @@ class Roster:
         if not model and len(counts) > 1:
             listing = ", ".join(f"{count} of {name!r}" for name, count in sorted(counts.items()))
             self._say(
-                f"The workers have unlike devices: {listing}. One run takes one kind, so this one "
-                f"takes {device!r}; --model NAME chooses another."
+                f"The workers have different devices: {listing}. One run takes one kind, so this "
+                f"one takes {device!r}; --model NAME chooses another."
             )
         cards = [card for card in found if card.device == device]
         self._chosen = found[cards[0]]
@@ -291,7 +291,7 @@ class Roster:
         peers = [peer for peer in self._cluster.peers() if bool(peer.gpus) == with_gpu]
         if new := [peer for peer in available() if not self._is_examined(peer)]:
             stop = threading.Event()
-            run_together([partial(self._examine, peer, stop) for peer in new], stop)
+            run_parallel([partial(self._examine, peer, stop) for peer in new], stop)
         return [self._members[peer] for peer in available() if self._is_examined(peer)]
 
     def _is_examined(self, peer: Peer) -> bool:

@@ -33,11 +33,11 @@ from kernwatch.runner.build import cache
 from kernwatch.runner.build.pool import affordable_jobs, compiler_versions, start_builder
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import lock_cards, measured_peaks, visible_gpus
-from kernwatch.runner.measure.lane import Lane, Shared
+from kernwatch.runner.measure.lane import Lane, LaneContext
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.site import ToolchainUpdates, preload, runtime_versions
 from kernwatch.runner.toolchains import Toolchain, Toolchains
-from kernwatch.runner.worker import Guest, Stopped, Worker, WorkerError, guest
+from kernwatch.runner.worker import ParentTask, Stopped, Worker, WorkerError, parent_task
 
 
 def _release() -> str:
@@ -99,6 +99,10 @@ def _do_not_wait(message: str) -> None:
     raise _CardBusy(message)
 
 
+# The result, whether it was cached, and the entry's files.
+BuildAnswer = tuple[Measurement, bool, cache.Files]
+
+
 class Service:
     """A single machine's steps. It holds at most one process, a builder's or a lane's."""
 
@@ -119,9 +123,9 @@ class Service:
         return root
 
     @cached_property
-    def _shared(self) -> Shared:
+    def _shared(self) -> LaneContext:
         settings = self._settings
-        return Shared(self._toolchains, self._root, settings.timeout, clock=settings.clock)
+        return LaneContext(self._toolchains, self._root, settings.timeout, clock=settings.clock)
 
     def close(self) -> None:
         self._close_builder()
@@ -168,14 +172,12 @@ class Service:
     def name(self, kernel: Kernel, target: str) -> Any:
         return self._ask_builder("name", target, kernel)
 
-    def build(
-        self, kernel: Kernel, target: str, name: str
-    ) -> tuple[Measurement, bool, cache.Files]:
+    def build(self, kernel: Kernel, target: str, name: str) -> BuildAnswer:
         result, cached = self._ask_builder("build", target, kernel, str(self._root))
         return result, cached, cache.pack(self._root / name)
 
     def missing(self, names: Collection[str]) -> set[str]:
-        return {name for name in names if not cache.holds(self._root / name)}
+        return {name for name in names if not cache.exists(self._root / name)}
 
     def receive(self, name: str, files: cache.Files) -> None:
         cache.unpack(files, self._root / name)
@@ -241,7 +243,7 @@ def session(settings: FleetSettings) -> None:
         dropped = task is None or task.state == "cancelled"
         return dropped or mailbox.closing.is_set() or worker.status.name in ("closing", "closed")
 
-    guest.set(Guest(abandoned, _set_by_nanny()))
+    parent_task.set(ParentTask(abandoned, _set_by_nanny()))
     mailbox.started.set()
     try:
         with contextlib.closing(Service(settings)) as served:

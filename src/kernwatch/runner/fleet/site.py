@@ -16,22 +16,29 @@ from kernwatch.model.device import Card, Peak, listed_peaks
 from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner.build import cache
-from kernwatch.runner.build.pool import Order, Pool, compiler_versions, failed_build
+from kernwatch.runner.build.pool import Pool, PoolConfig, compiler_versions, failed_build
 from kernwatch.runner.fleet.cluster import Cluster, Peer, PeerLost, PeerUnusable
 from kernwatch.runner.fleet.roster import POLL_SECONDS, TRIES, Member, RemoteCard, Roster, Session
-from kernwatch.runner.fleet.services import FleetSettings
-from kernwatch.runner.measure.lane import AnyLane, CardLost, Record, Scheduler, Shared, card_for
+from kernwatch.runner.fleet.services import BuildAnswer, FleetSettings
+from kernwatch.runner.measure.lane import (
+    AnyLane,
+    CardLost,
+    LaneContext,
+    Record,
+    Scheduler,
+    card_for,
+)
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.site import Site, needs_preloading
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.runner.worker import Jobs, Stopped, WorkerError, run_as_they_come, run_together
+from kernwatch.runner.worker import Stopped, Tasks, WorkerError, run_parallel, run_parallel_polling
 
 
 class FleetPool(Pool):
     """Builds are copied into the collector's cache, and from there to workers that lack them."""
 
-    def __init__(self, order: Order, roster: Roster) -> None:
-        super().__init__(order)
+    def __init__(self, config: PoolConfig, roster: Roster) -> None:
+        super().__init__(config)
         self._roster = roster
         self._worker_wait = roster.worker_wait(measuring=False)
         self._lock = threading.Lock()
@@ -40,16 +47,16 @@ class FleetPool(Pool):
         self._losses: Counter[Kernel] = Counter()
 
     def _build(self, kernels: Sequence[Kernel]) -> None:
-        order, backends = self._order, {kernel.backend for kernel in kernels}
+        config, backends = self._config, {kernel.backend for kernel in kernels}
         self._roster.require(
-            {name: compiler_versions(name, order.target, order.toolchains) for name in backends}
+            {name: compiler_versions(name, config.target, config.toolchains) for name in backends}
         )
         # A run that could not be measured should fail before its long build.
         self._roster.worker_wait(measuring=True).check(bool(self._roster.remote_cards()))
         self._waiting += kernels
-        run_as_they_come(self._more, self._stop)
+        run_parallel_polling(self._more, self._stop)
 
-    def _more(self) -> Jobs | None:
+    def _more(self) -> Tasks | None:
         """A session for each thread that is free, as long as kernels wait."""
         with self._lock:
             if not self._waiting:
@@ -62,7 +69,7 @@ class FleetPool(Pool):
                 for number, member in enumerate(members)
                 for slot in range(self._sessions[member.peer], _slots(member))
             )
-            allowed = self._order.jobs or self._sessions.total() + len(free)
+            allowed = self._config.jobs or self._sessions.total() + len(free)
             count = min(len(self._waiting), allowed - self._sessions.total())
             chosen = [members[number] for _, number in free[:count]]
             self._sessions.update(member.peer for member in chosen)
@@ -87,20 +94,21 @@ class FleetPool(Pool):
 
     def _build_one(self, session: Session, kernel: Kernel) -> Measurement:
         """The collector's cache is asked first, since a batch job's may be new every night."""
-        target, root = self._order.target, self._order.root
+        target, root = self._config.target, self._config.root
         retry = bool(self._roster.settings.pass_env)
-        result: Measurement
         try:
-            result, name = session.call("name", kernel, target)
+            named: tuple[Measurement, str | None] = session.call("name", kernel, target)
+            result, name = named
             if name is None:
                 return result
             backend = get_backend(kernel.backend)
             if known := cache.look_up(result, root / name, backend, retry_failed=retry):
                 self._cached.append(True)
                 return known
-            result, cached, files = session.call("build", kernel, target, name)
+            built: BuildAnswer = session.call("build", kernel, target, name)
         except WorkerError as error:
             return failed_build(kernel, error)
+        result, cached, files = built
         if files:
             cache.unpack(files, root / name)
         self._cached.append(cached)
@@ -134,7 +142,7 @@ def send_builds(session: Session, names: Collection[str], root: Path) -> None:
 class RemoteLane:
     """A lane whose card is in another machine."""
 
-    def __init__(self, card: Card, remote: RemoteCard, roster: Roster, shared: Shared) -> None:
+    def __init__(self, card: Card, remote: RemoteCard, roster: Roster, shared: LaneContext) -> None:
         self.card, self.label = card, str(remote)
         self.in_flight: Measurement | None = None
         self.has_measured = False
@@ -177,7 +185,7 @@ class FleetScheduler(Scheduler):
     """Spreads a run's kernels over cards that come and go."""
 
     def __init__(
-        self, device: str, roster: Roster, shared: Shared, record: Record, progress: Progress
+        self, device: str, roster: Roster, shared: LaneContext, record: Record, progress: Progress
     ) -> None:
         super().__init__((), shared, record, progress)
         self._device, self._roster = device, roster
@@ -191,9 +199,9 @@ class FleetScheduler(Scheduler):
     def _run(self, entries: Sequence[Measurement]) -> None:
         self._unassigned = list(entries)
         with self._progress.stage(f"Measuring on {self._device}", len(entries)):
-            run_as_they_come(self._more, self._shared.stop)
+            run_parallel_polling(self._more, self._shared.stop)
 
-    def _more(self) -> Jobs | None:
+    def _more(self) -> Tasks | None:
         """A lane for each card that has none."""
         if self._is_done():
             return None
@@ -224,13 +232,13 @@ class FleetScheduler(Scheduler):
         with self._changed:
             return not self._unassigned and not any(self._queues.values())
 
-    def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
+    def _drain(self, lane: AnyLane, queue: deque[Measurement]) -> None:
         """An idle lane holds no lock: whoever waits for it may hold another lane's card."""
         assert isinstance(lane, RemoteLane)
         with lane.locked():
-            super()._work_through(lane, queue)
+            super()._drain(lane, queue)
 
-    def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
+    def _fail_over(self, lane: AnyLane, reason: CardLost) -> None:
         assert isinstance(lane, RemoteLane)
         lane.close()  # Before another worker that sees this card can take it.
         worker_lost = isinstance(reason, WorkerLost)
@@ -281,8 +289,8 @@ class Fleet(Site):
     def choose_cards(self, model: str | None) -> list[Card]:
         return self._roster.choose(model)
 
-    def pool(self, order: Order) -> Pool:
-        return FleetPool(order, self._roster)
+    def pool(self, config: PoolConfig) -> Pool:
+        return FleetPool(config, self._roster)
 
     def peaks(self, card: Card, dtypes: Collection[str], toolchains: Toolchains) -> list[Peak]:
         if listed_peaks(card.device):
@@ -317,7 +325,7 @@ class Fleet(Site):
         self,
         entries: Sequence[Measurement],
         cards: Sequence[Card],
-        shared: Shared,
+        shared: LaneContext,
         record: Record,
         progress: Progress,
         preload_seconds: float,
@@ -355,4 +363,4 @@ class Fleet(Site):
                 progress.advance(entry)
 
         with progress.stage("Compiling PTX in the drivers", len(modules)):
-            run_together([partial(load, *host) for host in hosts.values()], stop)
+            run_parallel([partial(load, *host) for host in hosts.values()], stop)

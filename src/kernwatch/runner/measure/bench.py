@@ -50,7 +50,7 @@ _UNCHECKABLE_OP = (
 
 
 class _Failed(Exception):
-    """The kernel cannot run, but has left the worker in order."""
+    """The kernel cannot run, but the worker is still usable."""
 
     def __init__(self, status: str, reason: str, log: str | None = None) -> None:
         self.status, self.reason, self.log = status, reason, log
@@ -101,7 +101,7 @@ class Bench:
             verdict, note = self._first_calls(kernel, Path(folder) if folder else None)
         except _Failed as failure:
             return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
-        return replace(_judged(result, verdict), note=note)
+        return replace(_with_verdict(result, verdict), note=note)
 
     def time(self, checked: Measurement, clock: str | None = None) -> Measurement:
         """Checks each call too. `clock` is this backend's, if another worker has settled that."""
@@ -119,7 +119,7 @@ class Bench:
             else:
                 lost = f"{error}, so this time is from the {fallback} clock"
                 suspect = "; ".join(filter(None, [suspect, lost]))
-        checked = _judged(checked, checker.verdict())
+        checked = _with_verdict(checked, checker.verdict())
         if checked.status != "ok":
             return checked
         self._clock = clock or "profiler"
@@ -208,7 +208,7 @@ class Bench:
         self._release()
         checker = Checker(kernel.problem, self._card.torch_device, seed)
         self._clocks.synchronize()
-        with self._survivable(Exception):
+        with self._recoverable(Exception):
             launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
         self._loaded, self._uncheckable = (launch, checker), None
         return launch
@@ -217,7 +217,7 @@ class Bench:
         assert self._loaded is not None
         launch, checker = self._loaded
         self._clocks.synchronize()
-        with self._survivable(torch.OutOfMemoryError):
+        with self._recoverable(torch.OutOfMemoryError):
             self._clocks.wall_us(launch.call, after or self._record)
             return checker.verdict()
 
@@ -230,16 +230,16 @@ class Bench:
             with torch.inference_mode():
                 poison(result)
 
-    def _record_and_probe(self, doubt: str, result: Any) -> None:
+    def _record_and_probe(self, reason: str, result: Any) -> None:
         """Finds out whether overwriting the outputs reaches the kernel's own buffers."""
         assert self._loaded is not None
         self._record(result)
         self._clocks.synchronize()
         reached = all(map(is_poisoned, as_tensors(self._loaded[0].output(result))))
-        self._uncheckable = None if reached else doubt
+        self._uncheckable = None if reached else reason
 
     @contextmanager
-    def _survivable(self, harmless: type[Exception]) -> Iterator[None]:
+    def _recoverable(self, harmless: type[Exception]) -> Iterator[None]:
         """Turns a refusal, or an error of the kind `harmless`, into `_Failed`."""
         try:
             yield
@@ -289,7 +289,7 @@ class Bench:
         )
 
 
-def _judged(result: Measurement, verdict: Check) -> Measurement:
+def _with_verdict(result: Measurement, verdict: Check) -> Measurement:
     result = replace(result, reason=verdict.reason, check_error=verdict.error)
     return replace(result, status="ok") if verdict.reason is None else _untimed(result, "wrong")
 

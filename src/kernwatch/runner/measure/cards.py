@@ -109,7 +109,7 @@ def _survey(pass_env: Collection[str], method: str, *arguments: Any) -> Any:
             return worker.call(method, *arguments, timeout=300)
     except WorkerError as error:
         raise JobError(
-            f"torch could not look at this machine: {error}. Check torch's installation and the "
+            f"torch could not inspect this machine: {error}. Check torch's installation and the "
             f"driver.\n{error.log}"
         ) from error
 

@@ -206,7 +206,7 @@ class Calibration:
     def read_us(self, flush: bool) -> dict[str, float]:
         """The time to read a quarter of the last-level cache: `cached`, `flushed` and `uncached`.
 
-        `uncached` needs no flush: it takes turns among buffers that no cache can hold together.
+        `uncached` needs no flush: it cycles through buffers that no cache can hold together.
         """
         card, clocks = self._card, self._clocks
         size = card.llc_bytes // 4

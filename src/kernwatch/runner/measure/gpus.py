@@ -73,7 +73,7 @@ def telemetry(card: Card) -> dict[str, Any]:
 
 
 class MachineSurvey:
-    """The worker that looks at the machine before a run."""
+    """The worker that inspects the machine before a run."""
 
     gpus = staticmethod(list_gpus)
     why_unusable = staticmethod(why_unusable)

@@ -1,4 +1,4 @@
-"""Timing built binaries in turns on one card, each in its own toolchain.
+"""Timing built binaries in interleaved rounds on one card, each in its own toolchain.
 
 Whatever the machine does to one of them it does to all, so their ratio is the code's. This needs
 no compiler and no store: a built folder will do.
@@ -38,7 +38,7 @@ class Binary:
 
 @dataclass
 class Timed:
-    # The latest outcome. Unless its status is `ok`, the binary took no further turns.
+    # The latest outcome. Unless its status is `ok`, the binary ran in no further round.
     result: Measurement
     # By round. A round in which the profiler lost events is missing.
     times_us: dict[int, float] = field(default_factory=dict)
@@ -119,7 +119,7 @@ class Interleaver:
     def compare(
         self, base: Binary, head: Binary, min_change: float
     ) -> tuple[Timed, Timed, Ratio | None]:
-        """Take turns until the ratio has a verdict other than `unclear`, within a cap."""
+        """Alternate until the ratio has a verdict other than `unclear`, within a cap."""
 
         def decided(timed: Sequence[Timed]) -> bool:
             ratio = ratio_of(timed[1], timed[0])

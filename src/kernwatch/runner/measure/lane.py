@@ -24,7 +24,7 @@ from kernwatch.runner.worker import (
     WorkerCrash,
     WorkerError,
     WorkerTimeout,
-    run_together,
+    run_parallel,
 )
 
 # After a cache flush, torch's idle threads would spin on the cores that the kernel needs.
@@ -39,7 +39,7 @@ class CardLost(WorkerError):
 
 
 @dataclass
-class Shared:
+class LaneContext:
     """What the lanes of one run have in common."""
 
     toolchains: Toolchains
@@ -55,7 +55,7 @@ class Shared:
 class Lane:
     """One card's share of a run. It holds one worker at a time, so no other of ours is on it."""
 
-    def __init__(self, card: Card, shared: Shared) -> None:
+    def __init__(self, card: Card, shared: LaneContext) -> None:
         self.card, self._shared = card, shared
         self.label = card.label
         self._worker: Worker | None = None
@@ -260,7 +260,7 @@ class Scheduler:
     """Spreads a run's kernels over its cards."""
 
     def __init__(
-        self, cards: Sequence[Card], shared: Shared, record: Record, progress: Progress
+        self, cards: Sequence[Card], shared: LaneContext, record: Record, progress: Progress
     ) -> None:
         self._shared, self._record, self._progress = shared, record, progress
         self._queues: dict[Card, deque[Measurement]] = {card: deque() for card in cards}
@@ -276,10 +276,10 @@ class Scheduler:
         lanes = [Lane(card, self._shared) for card in self._queues]
         self._assign(entries)
         with self._progress.stage(f"Measuring on {lanes[0].card.device}", len(entries)):
-            run_together([partial(self._serve, lane) for lane in lanes], self._shared.stop)
+            run_parallel([partial(self._serve, lane) for lane in lanes], self._shared.stop)
 
     def _assign(self, entries: Sequence[Measurement]) -> None:
-        """Shares out these and all that wait. The first of a queue is in flight, and stays."""
+        """Distributes these and all that wait. The first of a queue is in flight, and stays."""
         cards, waiting = list(self._queues), list(entries)
         for queue in self._queues.values():
             waiting += [queue.pop() for _ in range(len(queue) - 1)]
@@ -290,9 +290,9 @@ class Scheduler:
         queue = self._queues[lane.card]
         try:
             while self._wait_for_work(queue):
-                self._work_through(lane, queue)
+                self._drain(lane, queue)
         except CardLost as error:
-            self._hand_on(lane, error)
+            self._fail_over(lane, error)
         finally:
             lane.close()
 
@@ -306,7 +306,7 @@ class Scheduler:
                 self._changed.wait(0.5)
             return bool(queue)
 
-    def _work_through(self, lane: AnyLane, queue: deque[Measurement]) -> None:
+    def _drain(self, lane: AnyLane, queue: deque[Measurement]) -> None:
         """An entry leaves its queue only when it is recorded."""
         middle, done, backend = len(queue) // 2, 0, queue[0].backend
         self._checkpoint(lane, "start", backend)
@@ -334,12 +334,12 @@ class Scheduler:
                     "the kernels. Choose a free one with --gpus."
                 )
 
-    def _hand_on(self, lane: AnyLane, reason: CardLost) -> None:
+    def _fail_over(self, lane: AnyLane, reason: CardLost) -> None:
         with self._changed:
-            orphans = self._queues.pop(lane.card)
+            unfinished = self._queues.pop(lane.card)
             name = lane.label
             if not self._queues:
-                raise JobError(f"{name} cannot be used: {reason}. `kernwatch doctor` tells more.")
+                raise JobError(f"{name} cannot be used: {reason}. `kernwatch doctor` says more.")
             self._progress.say(f"{name} is lost ({reason}); the others take over its work.")
-            self._assign(orphans)
+            self._assign(unfinished)
             self._changed.notify_all()
