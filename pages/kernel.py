@@ -20,7 +20,7 @@ SECTIONS = (
 
 def page(view: View) -> None:
     if len(view.selection.problem) != 1:
-        kernel.results(view)
+        kernel.search(view)
         return
     shown = kernel.load(view, view.selection.problem[0])
     for draw in SECTIONS:

@@ -10,10 +10,9 @@ from kernwatch.backends import Kernel
 from kernwatch.ops import parse_problem
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.interleave import Interleaver
-from kernwatch.workflows.bisect.result import summarize
 from kernwatch.workflows.bisect.revisions import GitLine
 from kernwatch.workflows.bisect.search import TimeBisection
-from kernwatch.workflows.bisect.state import Bisection
+from kernwatch.workflows.bisect.state import Bisection, summarize
 
 SCRATCH = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/bisect_scratch.py"))
 PROBLEM, INSTALL, make_repository = (

@@ -9,9 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
-from kernwatch.runner.measure.interleave import Timed, ratio_of
-from kernwatch.workflows.bisect.search import code_changes, narrow
+from kernwatch.ops import parse_problem
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.interleave import Binary, Interleaver, Timed, ratio_of
+from kernwatch.runner.releases import Releases, parse_release
+from kernwatch.workflows.bisect.revisions import ReleaseLine
+from kernwatch.workflows.bisect.search import TimeBisection, code_changes, narrow
+from kernwatch.workflows.bisect.state import Bisection, bisect_record
+from made_up import gemm
 
 PLACES = st.integers(1, 62)
 
@@ -83,7 +90,54 @@ def test_no_ratio_across_clocks_or_from_few_rounds():
     assert ratio_of(timed([2] * 5), timed([1] * 6)) is None
 
 
-def test_timing_in_turns_needs_no_compiler_and_no_store():
+def bisect_planted(tmp_path, rounds):
+    """`rounds` holds each revision's times. Every revision has a binary of its own."""
+
+    def binary(place):
+        entry = Measurement(problem="p", backend="iree", status="built", code_hash=str(place))
+        return Binary(entry, tmp_path)
+
+    class Planted(Interleaver):
+        def time(self, binaries, enough=None):
+            return [timed(rounds[int(one.entry.code_hash)]) for one in binaries]
+
+    names = [f"3.{place}.0" for place in range(len(rounds))]
+    line = ReleaseLine(Releases((), print), [parse_release(name) for name in names])
+    kernel = Kernel(parse_problem(gemm(64)), "iree")
+    with Bisection(line, kernel, "cpu", None, 60, print) as session:
+        session.binary = binary
+        result = TimeBisection(session, Planted(cpu_card(), 60), min_change=0.1).run()
+        session.finish()
+    return bisect_record(result)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "words"),
+    [
+        (
+            [[100] * 6, [100] * 6, [90, 100, 120, 130, 140, 150]],
+            "3.0.0 and 3.2.0 do not differ beyond the noise (their ratio lies between 0.900",
+        ),
+        ([[100] * 6, [106] * 6, [113] * 6, [120] * 6], "but no single release shows the change"),
+    ],
+    ids=["noisy ends", "small steps"],
+)
+def test_an_unclear_bisection_blames_nothing(tmp_path, rounds, words):
+    found = bisect_planted(tmp_path, rounds)
+    assert found["summary"].startswith("Unclear: ") and words in found["summary"]
+    assert (found["outcome"], found["commit"], found["suspects"]) == ("unclear", None, [])
+
+
+def test_a_planted_step_is_found(tmp_path):
+    found = bisect_planted(tmp_path, [[100] * 6, [100] * 6, [150] * 6, [150] * 6])
+    assert (found["outcome"], found["suspects"], found["ratio"]) == (
+        "found",
+        ["3.2.0"],
+        pytest.approx(1.5),
+    )
+
+
+def test_interleaving_needs_no_compiler_and_no_store():
     program = "import sys, kernwatch.runner.job, kernwatch.runner.measure.interleave as turns"
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
     loaded = subprocess.check_output(command, text=True).split()

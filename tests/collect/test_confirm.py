@@ -91,7 +91,7 @@ def test_collect_confirms_a_real_regression_the_same_night(store, cli, binaries)
     (alert,) = alerts(store)
     assert f"{alert.id}: the code is the cause" in done.err
     assert (alert.kind, alert.cause, alert.confirmed) == ("regression", "code", True)
-    assert "in turns" in alert.evidence[1] and "Unconfirmed" not in str(alert.evidence)
+    assert "interleaved" in alert.evidence[1] and "Unconfirmed" not in str(alert.evidence)
     assert new_suspects(store, Scope(), [alert.run], settings=Settings()) == []
 
     add_nights(store, binaries[0], 100, [9])  # Has the alerts worked out again.

@@ -159,7 +159,7 @@ def test_a_failed_night_is_told_without_its_secrets(hook, monkeypatch, capsys):
     (message,) = hook.messages
     assert "failed. No GPU answered" in message["blocks"][0]["text"]["text"]
     assert "ghp_" not in json.dumps(message)
-    assert "was not told" in capsys.readouterr().err
+    assert "Could not send the failure" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("variable", ["KERNWATCH_WEBHOOK", "SLACK_WEBHOOK_URL"])

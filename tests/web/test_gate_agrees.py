@@ -2,6 +2,7 @@
 
 import pytest
 
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.web.api import QUESTIONS
@@ -15,7 +16,9 @@ def test_unchecked_kernels_are_in_every_first_line(cli, db):
     head = pull_request(each(TWENTY, 2), each(TWENTY, {"clock": "events"}))
     ingest(Store(db), [made(12), head])
     printed = cli("compare", "--pr", 7, "--format", "json").json()
-    served = QUESTIONS["compare"].answer(View("compare", Store(db), {"head": [sha("head")]}))
+    served = QUESTIONS["compare"].answer(
+        View("compare", Store(db), {"head": [sha("head")]}, Settings())
+    )
     page = Visit(f"compare?head={sha('head')}&verdict=unchecked")
     assert served == printed and printed["verdict"].startswith(page.heading)
     assert page.heading.startswith("Not fully checked: 20 kernels timed on another clock")
@@ -28,5 +31,7 @@ def test_the_api_selects_worse_code(db, verdict, count):
         each(IREE, SKIPPED | {"code_hash": str(n), "codegen": {"spills": n}}) for n in (0, 9)
     )
     ingest(Store(db), [made(1, {}, old, kind="built"), made(2, {}, new, kind="built")])
-    served = QUESTIONS["compare"].answer(View("compare", Store(db), {"verdict": [verdict]}))
+    served = QUESTIONS["compare"].answer(
+        View("compare", Store(db), {"verdict": [verdict]}, Settings())
+    )
     assert len(served["rows"]) == count

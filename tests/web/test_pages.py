@@ -179,6 +179,18 @@ def test_compare_sorts_and_narrows_by_its_url(story):
     assert gemm(256) in slower[0]
 
 
+def test_every_part_of_a_page_follows_an_edit_of_the_settings(story, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNWATCH_CONFIG", str(settings := tmp_path / "kernwatch.toml"))
+    address = f"compare?base={BEFORE}&head={AFTER}&device={DEVICE}"
+    settings.write_text("")
+    assert "▲ Slower 6" in Visit(address).text
+    settings.write_text("[alerts]\nmin_change = 0.5")
+    visit = Visit(address)
+    assert visit.heading == "Slower overall, with no kernel to blame"
+    assert "▲ Slower 6" not in visit.text
+    assert "Regression" not in re.search('data-text="(.*?)"', visit.html)[1]
+
+
 def test_devices_and_variants_are_compared_and_labelled_so(story):
     commits = Visit("compare")
     devices, variants = (Visit(commits.link(f"Two {kind}")) for kind in ("devices", "variants"))

@@ -1,5 +1,6 @@
 """`kernwatch confirm`, `diff` and `bisect`"""
 
+from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,7 @@ _CONFIRM_COLUMNS: Columns = {
     ">stored head": lambda row: format_time(row["stored_head_us"]),
     ">old now": lambda row: row["base_us"] and format_time(row["base_us"]),
     ">new now": lambda row: row["head_us"] and format_time(row["head_us"]),
-    ">in turns": lambda row: row["ratio"] and format_ratio(row["ratio"]),
+    ">interleaved": lambda row: row["ratio"] and format_ratio(row["ratio"]),
     "cause": itemgetter("cause"),
 }
 
@@ -47,7 +48,7 @@ def confirm(
     db: Db = None,
     output_format: Format = "table",
 ) -> None:
-    """Time an alert's old and new binaries in turns, to find its cause: code, machine or noise.
+    """Interleave an alert's old and new binaries, to find its cause: code, machine or noise.
 
     It takes the card that measured the alert, or else another of its model.
     """
@@ -68,7 +69,7 @@ def confirm(
     else:
         say(result.summary())
     if result.cause == "unknown":
-        raise JobError("The alert was not settled; the lines above say why.")
+        raise JobError("The alert's cause is still unknown; the lines above say why.")
 
 
 def diff(
@@ -87,92 +88,59 @@ def diff(
 
     It takes the worst kernel in the selection.
     """
-    from kernwatch.alerts.wording import explain_change
-    from kernwatch.workflows.diff import Builds, alert_code_change, commits_code_change
+    from kernwatch.workflows.diff import Diff, diff
 
-    context, selection = make_context(reading.db), selecting.parse()
-    if head is None:
-        change = alert_code_change(first, selection, context)
-    else:
-        scope = reading.scope(context.settings)
-        change = commits_code_change(first, head, scope, selection, context)
-    builds = Builds.find(change.base, change.head)
-    old, new = change.base.result, change.head.result
-    what = explain_change(change) or new.reason or old.reason or "the code is the same"
-    say(f"{new.key}, {change.base.commit[:8]} → {change.head.commit[:8]}: {what}.")
-    if builds.gone:
-        sentence, commands = builds.how_to_restore()
-        raise JobError("\n  ".join([sentence, *commands]))
-    if bundle:
-        bundle.parent.mkdir(parents=True, exist_ok=True)
-        bundle.write_bytes(builds.bundle(explain_change(change)))
-        say(f"Wrote {bundle}.")
-    elif (text := builds.diff()) is None:
-        say("One side has no assembly, so there is no diff; --bundle has its source and its log.")
-    else:
-        print(printable(text), end="")
+    context = make_context(reading.db)
+    request = Diff(first, head, reading.scope(context.settings), selecting.parse(), bundle)
+    print(printable(diff(request, context) or ""), end="")
 
 
-def bisect(
-    selecting: Selecting,
-    find_links: FindLinks = None,
+@dataclass(frozen=True)
+class BisectFlags:
+    find_links: FindLinks = None
     repo: Annotated[
         Path | None, Option(metavar="DIR", help="Bisect this checkout's commits, not releases.")
-    ] = None,
+    ] = None
     build_command: Annotated[
         str | None,
         Option(metavar="COMMAND", help="Builds a commit and installs it with pip; needs --repo."),
-    ] = None,
+    ] = None
     build_timeout: Annotated[
         float, Option(metavar="SECONDS", min=0.001, help="For the build command.")
-    ] = 4 * 3600,
+    ] = 4 * 3600
     revisions: Annotated[
         list[str] | None,
         Argument(metavar="[OLD NEW]", help="Two releases or commits, or a list of releases."),
-    ] = None,
+    ] = None
     alert: Annotated[
         str | None,
         Option(metavar="ID", help="Take the range and kernel from it, and write the result on it."),
-    ] = None,
+    ] = None
     codegen: Annotated[
         str | None,
         Option(metavar="STAT", help="Bisect on a statistic of the code, such as spills: no GPU."),
-    ] = None,
-    target: Target = None,
-    device: Device = None,
-    gpus: Gpus = None,
-    clock: SeriesClock = None,
+    ] = None
+    target: Target = None
+    device: Device = None
+    gpus: Gpus = None
+    clock: SeriesClock = None
     fewest_builds: Annotated[
         bool, Option("--fewest-builds", help="Build fewer revisions, and time more of them.")
-    ] = False,
+    ] = False
     timeout: Annotated[
         float, Option(metavar="SECONDS", min=0.001, help="For each compile, first call and timing.")
-    ] = 300,
-    restart: Annotated[bool, Option("--restart", help="Forget an unfinished attempt.")] = False,
-    output_format: Format = "table",
-    db: Db = None,
+    ] = 300
+    restart: Annotated[bool, Option("--restart", help="Forget an unfinished attempt.")] = False
+
+
+def bisect(
+    selecting: Selecting, flags: BisectFlags, output_format: Format = "table", db: Db = None
 ) -> None:
     """Find the release or commit that changed one kernel. The same command again resumes it."""
     from kernwatch.workflows import bisect as workflow
-    from kernwatch.workflows.bisect.result import bisect_record, value_text
+    from kernwatch.workflows.bisect.state import bisect_record, value_text
 
-    request = workflow.Bisect(
-        revisions=revisions or (),
-        selection=selecting.parse(),
-        alert=alert,
-        codegen=codegen,
-        target=target,
-        device=device,
-        gpus=gpus,
-        clock=clock,
-        find_links=find_links or (),
-        repo=repo,
-        build_command=build_command,
-        build_timeout=build_timeout,
-        fewest_builds=fewest_builds,
-        timeout=timeout,
-        restart=restart,
-    )
+    request = workflow.Bisect(selection=selecting.parse(), **vars(flags))
     record = bisect_record(workflow.bisect(request, make_context(db)))
     if output_format == "json":
         print_json(record)

@@ -242,9 +242,7 @@ def comment(
     from kernwatch.workflows.comment import Comment, comment
 
     request = Comment(sides.request(selecting, reading), repository, key, dry_run)
-    commented = comment(request, sides.context(reading.db))
-    if commented.action is None:
-        print(commented.markdown, end="")
+    print(comment(request, sides.context(reading.db)) or "", end="")
 
 
 def dashboard(

@@ -23,7 +23,7 @@ class ReadOnlyToken(JobError):
     """As a workflow has for a pull request from a fork."""
 
 
-class _Later(JobError):
+class _RetryLater(JobError):
     """`seconds` is the wait that GitHub asked for; else `backoff` doubles with each try."""
 
     def __init__(self, reason: str, seconds: float | None = None, backoff: float = 1) -> None:
@@ -34,8 +34,8 @@ class _Later(JobError):
         return self.backoff * 2.0 ** (tries - 1) if self.seconds is None else self.seconds
 
 
-def _raised(state: tenacity.RetryCallState) -> _Later:
-    return cast(_Later, state.outcome and state.outcome.exception())
+def _raised(state: tenacity.RetryCallState) -> _RetryLater:
+    return cast(_RetryLater, state.outcome and state.outcome.exception())
 
 
 class Head(NamedTuple):
@@ -52,11 +52,6 @@ class CommentOutcome(NamedTuple):
     detail: str
 
 
-def marked(key: str, head: Head, text: str) -> str:
-    """The comment's body: an unseen line by which it is found again, and then the report."""
-    return f"<!-- kernwatch:{key} {head.commit} {head.date} -->\n{text}"
-
-
 @dataclass(frozen=True)
 class PullRequestComment:
     api: str
@@ -71,7 +66,7 @@ class PullRequestComment:
     def put(self, head: Head, text: str) -> CommentOutcome:
         """Each try starts afresh: in the wait a post may have arrived, or the head moved on."""
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Later),
+            retry=tenacity.retry_if_exception_type(_RetryLater),
             stop=tenacity.stop_after_attempt(_TRIES)
             | tenacity.stop_before_delay(_LONGEST_WAIT_SECONDS),
             wait=lambda state: _raised(state).pause(state.attempt_number),
@@ -84,7 +79,7 @@ class PullRequestComment:
         try:
             with self._client() as client:
                 return retrying(self._put, client, head, text)
-        except _Later as error:
+        except _RetryLater as error:
             raise JobError(f"{error} Run `kernwatch comment` again later.") from None
 
     def _client(self) -> httpx.Client:
@@ -97,20 +92,22 @@ class PullRequestComment:
         ours, theirs = next(self._own_comments(client), (None, None))
         if newer := self._newer_head(client, head, theirs):
             return CommentOutcome("outdated", newer)
-        body, issues = {"body": marked(self.key, head, text)}, f"/repos/{self.repository}/issues"
+        # GitHub does not show the first line, by which the comment is found again.
+        body = {"body": f"<!-- kernwatch:{self.key} {head.commit} {head.date} -->\n{text}"}
+        issues = f"/repos/{self.repository}/issues"
         if ours is None:
             response = _send(client, "POST", f"{issues}/{self.number}/comments", json=body)
         else:
             response = _send(client, "PATCH", f"{issues}/comments/{int(ours['id'])}", json=body)
             if response.status_code == 404:
-                raise _Later("The comment was deleted meanwhile.")
+                raise _RetryLater("The comment was deleted meanwhile.")
         if response.status_code in (403, 404):
             raise ReadOnlyToken(f"The token may not write comments ({_message(response)}).")
         answer = self._json(response, dict)
         return CommentOutcome("updated" if ours else "posted", str(answer.get("html_url", "")))
 
     def _newer_head(self, client: httpx.Client, head: Head, theirs: Head | None) -> str | None:
-        """GitHub knows the present head. A token that may not ask has the comment to go by."""
+        """From GitHub; or, if the token may not read pull requests, from the earlier comment."""
         response = _send(client, "GET", f"/repos/{self.repository}/pulls/{self.number}")
         with suppress(ValueError, KeyError, TypeError):
             present = str(response.json()["head"]["sha"])
@@ -167,18 +164,18 @@ def _send(client: httpx.Client, method: str, url: str | httpx.URL, **body: Any) 
     try:
         response = client.request(method, url, **body)
     except httpx.HTTPError as error:
-        raise _Later(f"Cannot reach GitHub at {client.base_url.host}: {error}.") from None
+        raise _RetryLater(f"Cannot reach GitHub at {client.base_url.host}: {error}.") from None
     status, headers = response.status_code, response.headers
     if status >= 500:
-        raise _Later(f"GitHub answered {status}.")
+        raise _RetryLater(f"GitHub answered {status}.")
     if status in (403, 429):
         limited, reset = "GitHub's rate limit is reached.", headers.get("x-ratelimit-reset", "")
         if headers.get("retry-after", "").isdecimal():
-            raise _Later(limited, int(headers["retry-after"]))
+            raise _RetryLater(limited, int(headers["retry-after"]))
         if headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
-            raise _Later(limited, max(int(reset) - time(), 0) + 1)
+            raise _RetryLater(limited, max(int(reset) - time(), 0) + 1)
         if status == 429 or "rate limit" in _message(response).lower():
-            raise _Later(limited, backoff=60)
+            raise _RetryLater(limited, backoff=60)
     return response
 
 

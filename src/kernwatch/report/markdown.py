@@ -62,10 +62,8 @@ def unmeasured_markdown(commit: str) -> str:
 
 def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings) -> str:
     """`kernels` are the alert's rows of `alert_kernels`."""
-    url, sure = (
-        alert_url(alert, settings=settings),
-        "confirmed" if alert.confirmed else "unconfirmed",
-    )
+    url = alert_url(alert, settings=settings)
+    sure = "confirmed" if alert.confirmed else "unconfirmed"
     facts = [f"{alert.base_commit[:12]}..{alert.commit[:12]}", alert.device, alert.state, sure]
     lines = [f"### {inert(alert.title)}", ""]
     lines += [" · ".join([*map(inert, facts), f"cause: {alert.cause}", _link(url)]), ""]

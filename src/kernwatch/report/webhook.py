@@ -42,6 +42,16 @@ _LONGEST_WORD = 120
 _ACTIVE = re.compile(r"[*_~`@#\[\]\\]|:(?!\d\d$)\S|\w\.[^\W\d]")
 _TRIGGERS = re.compile(r"@|:(?=//)")
 
+TIMEOUT_SECONDS = 15.0
+LONGEST_WAIT_SECONDS = 60.0
+# Before the second and the third try. Slack takes one message a second.
+_PAUSES = (1.0, 3.0)
+_SLACK_HOSTS = ("hooks.slack.com", "hooks.slack-gov.com")
+_SLACK_PATH = re.compile(r"/services/T\w+/B\w+/")
+_WORKFLOW_PATH = re.compile(r"/(triggers|workflows)/[TE][A-Z0-9]+/")
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each request's address.
+
 
 def inert(text: str, room: int = 400) -> str:
     """One line that shows as typed. Slack has no escape for markup, so such words become code."""
@@ -147,17 +157,6 @@ def _plain_link(text: str, url: str) -> str:
 
 def _quoted(url: str) -> str:
     return quote(url, safe=":/?&=%+#[]")
-
-
-TIMEOUT_SECONDS = 15.0
-LONGEST_WAIT_SECONDS = 60.0
-# Before the second and the third try. Slack takes one message a second.
-_PAUSES = (1.0, 3.0)
-_SLACK_HOSTS = ("hooks.slack.com", "hooks.slack-gov.com")
-_SLACK_PATH = re.compile(r"/services/T\w+/B\w+/")
-_WORKFLOW_PATH = re.compile(r"/(triggers|workflows)/[TE][A-Z0-9]+/")
-
-logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each request's address.
 
 
 class _Busy(JobError):

@@ -1,20 +1,53 @@
-"""The inbox of alerts."""
+"""The parts of the Alerts page: the list, and the sections of one alert."""
 
 import time
 from dataclasses import asdict
 
 import pandas as pd
+import streamlit as st
+from markupsafe import Markup
 
-from kernwatch.alerts.listing import list_alerts
+from kernwatch.alerts.listing import alert_kernels, get_alert, list_alerts, triage_history
+from kernwatch.errors import KernwatchError
+from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
-from kernwatch.model.alert import ACTIVE_STATES, KINDS, Alert
-from kernwatch.model.metric import format_time
+from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, TRIAGE_STATES, Alert
+from kernwatch.model.metric import count_of, format_time
+from kernwatch.report.links import follow_ups, reproduce_alert
+from kernwatch.report.markdown import alert_markdown
 from kernwatch.report.style import KIND_WORDS, counted
-from kernwatch.web import controls
-from kernwatch.web.markup import joined, link, muted, show, tag
+from kernwatch.web import charts, controls
+from kernwatch.web.access import may_write
+from kernwatch.web.kernel import code_change
+from kernwatch.web.markup import (
+    Tile,
+    cards,
+    commands,
+    joined,
+    link,
+    muted,
+    notice,
+    outside_link,
+    section,
+    show,
+    tag,
+)
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import CAUSE_NAMES, Column, Row, number, source_link, table, text
+from kernwatch.web.tables import (
+    CAUSE_NAMES,
+    CHANGE_COLUMNS,
+    Column,
+    Row,
+    change,
+    moment,
+    number,
+    source_link,
+    table,
+    text,
+)
 from kernwatch.web.view import View
+from kernwatch.workflows import alerts as workflow
+from kernwatch.workflows.context import Context
 
 STATE_NAMES = {
     "open": "Open",
@@ -26,14 +59,22 @@ STATE_NAMES = {
 }
 
 
-def load(view: View, scope: Scope, *, closed: bool = False) -> list[Alert]:
+def load_alerts(view: View, *, closed: bool = False) -> list[Alert]:
     """A run becomes overdue without the store changing, so an answer lasts a minute."""
     return view.remember(
-        ("alerts", scope, view.selection, closed, time.time() // 60),
+        ("alerts", view.scope, view.selection, closed, time.time() // 60),
         lambda: list_alerts(
-            view.store, scope, view.selection, settings=view.settings, include_closed=closed
+            view.store, view.scope, view.selection, settings=view.settings, include_closed=closed
         ),
     )
+
+
+def chosen_alerts(view: View, *, closed: bool = False) -> list[Alert]:
+    """Those of the URL's `state` and `kind`."""
+    state = view.get("state") and view.one_of("state", ("all", *STATES), "")
+    kind = view.get("kind") and view.one_of("kind", KINDS, "")
+    alerts = load_alerts(view, closed=closed or bool(state))
+    return [a for a in alerts if state in (None, "all", a.state) and kind in (None, a.kind)]
 
 
 def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
@@ -42,25 +83,20 @@ def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
     return all_clear if commits.max() > 1 else "No baseline yet: one commit so far"
 
 
-def kind_label(kind: str) -> object:
+def _kind_label(kind: str) -> object:
     sign, name, _ = KIND_WORDS[kind]
     css = {"failure": "kw-slower", "regression": "kw-slower", "improvement": "kw-faster"}.get(kind)
     return tag("span", f"{sign} {name}", css=css)
 
 
-def state_label(state: str, confirmed: bool) -> object:
+def _state_label(state: str, confirmed: bool) -> object:
     remark = None if confirmed or state not in ACTIVE_STATES else muted("unconfirmed")
     return joined([STATE_NAMES[state], remark], ", ")
 
 
 def inbox(view: View) -> None:
     states = {"": "Open or acknowledged", "all": "All", **STATE_NAMES}
-    state, kind = view.one_of("state", states, ""), view.one_of("kind", ["", *KINDS], "")
-    alerts = [
-        alert
-        for alert in load(view, view.scope, closed=bool(state))
-        if state in ("", "all", alert.state) and kind in ("", alert.kind)
-    ]
+    alerts, state, kind = chosen_alerts(view), view.get("state") or "", view.get("kind")
     if alerts:
         verdict = counted(alerts)
     elif state or kind or view.selection.parameters():
@@ -93,22 +129,145 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
     def state(row: Row) -> object:
         back = row["state"] in ACTIVE_STATES and row["recovered_count"]
         words = f"{back:,} of {row['kernel_count']:,} recovered" if back else None
-        return joined([state_label(row["state"], row["confirmed"]), tag("div", muted(words))], "")
+        return joined([_state_label(row["state"], row["confirmed"]), tag("div", muted(words))], "")
 
     def cause(row: Row) -> object:
         return None if row["kind"] == "stale" else CAUSE_NAMES[row["cause"]]
 
     columns = [
-        Column("Kind", lambda row: kind_label(row["kind"]), ("kind",)),
+        Column("Kind", lambda row: _kind_label(row["kind"]), ("kind",)),
         Column("Alert", title, ("title", "id", "ratio", "explanation"), "kw-prose"),
         *([text("Device", "device")] if len({alert.device for alert in alerts}) > 1 else []),
         Column("Since", since, ("date", "base_commit", "commit")),
         Column("Cause", cause, ("cause",)),
-        number("Time lost", "time_lost_us", signed_time),
+        number("Time lost", "time_lost_us", _signed_time),
         Column("State", state, ("state",)),
     ]
     table(view, "alerts", pd.DataFrame(map(asdict, alerts)), columns, first)
 
 
-def signed_time(time_us: float) -> str | None:
+def _signed_time(time_us: float) -> str | None:
     return ("−" if time_us < 0 else "") + format_time(abs(time_us)) if time_us else None
+
+
+def load(view: View, alert_id: str) -> Alert:
+    alert = view.remember(
+        ("alert", alert_id), lambda: get_alert(view.store, alert_id, settings=view.settings)
+    )
+    view.pins["id"] = alert.id
+    if not alert.id.startswith(alert_id.strip().lower()):
+        notice(f"More runs showed that the alert {alert_id} is part of this one.")
+    return alert
+
+
+def _kernels(view: View, alert: Alert) -> pd.DataFrame:
+    return view.remember(
+        ("kernels", alert.id), lambda: alert_kernels(view.store, [alert], settings=view.settings)
+    )
+
+
+def _place(alert: Alert) -> dict[str, str]:
+    return {"project": alert.project, "branch": alert.branch, "device": alert.device}
+
+
+def summary(view: View, alert: Alert) -> None:
+    headline(
+        view,
+        alert.title,
+        _kind_label(alert.kind),
+        _state_label(alert.state, alert.confirmed),
+        f"{alert.project} {alert.branch} on {alert.device}",
+        markdown=alert_markdown(alert, _kernels(view, alert), settings=view.settings),
+    )
+    if alert.kind == "stale":
+        return
+    commits = source_link(alert.project, alert.commit, alert.base_commit)
+    sides = {"base": alert.base_run, "head": alert.run}
+    comparison = link("Compare the two runs", view.to("compare", **sides, **_place(alert)))
+    lost = _signed_time(alert.time_lost_us)
+    recovered = f"{alert.recovered_count:,} recovered" if alert.recovered_count else None
+    items = [
+        Tile("Kernels", f"{alert.kernel_count:,}", recovered),
+        Tile("Cause", CAUSE_NAMES[alert.cause], joined(alert.changed, Markup("<br>"))),
+        Tile("Commits" if alert.blames_commits else "First seen at", commits, comparison),
+    ]
+    if alert.ratio:
+        items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in all"))
+    cards(items)
+
+
+def evidence(view: View, alert: Alert) -> None:
+    if alert.evidence:
+        section("Evidence")
+        show(tag("ul", *(tag("li", sentence) for sentence in alert.evidence)))
+
+
+def step_chart(view: View, alert: Alert) -> None:
+    """The history of the kernel that lost most."""
+    if (rows := _kernels(view, alert)).empty:
+        return
+    worst = rows.iloc[0]
+    every = charts.load_history(view, Scope(**_place(alert)), worst["problem"])
+    if focus := charts.pick_series(every, worst["backend"], worst["variant"], worst["clock"]):
+        title = "The step" if alert.ratio else "The history"
+        section(
+            title if len(rows) == 1 else f"{title} of the first kernel",
+            f"{focus.problem} on {focus.backend}. The alert's range is shaded.",
+        )
+        charts.history_chart(view, focus, [], (alert.base_commit, alert.commit))
+
+
+def kernels(view: View, alert: Alert) -> None:
+    if len(rows := _kernels(view, alert)):
+        section(count_of(len(rows), "kernel"))
+        back = Column("Since then", lambda row: "Recovered" if row["recovered"] else None)
+        linked = view.with_kernel_links(rows, **_place(alert), commit=alert.commit)
+        table(view, "kernels", linked, [*CHANGE_COLUMNS, back], first=8)
+
+
+def code(view: View, alert: Alert) -> None:
+    if alert.cause == "code" and len(rows := _kernels(view, alert)):
+        found = view.remember(
+            ("code", alert.id), lambda: alert_change(view.store, alert, rows.iloc[0])
+        )
+        code_change("The code" if len(rows) == 1 else "The code of the first kernel", found)
+
+
+def next_steps(view: View, alert: Alert) -> None:
+    if command := reproduce_alert(rows := _kernels(view, alert)):
+        section("Next steps")
+        steps = {"To reproduce it": command} | follow_ups(alert, rows, view.all_runs)
+        show(*(tag("p", muted(purpose)) + commands([line]) for purpose, line in steps.items()))
+
+
+def triage(view: View, alert: Alert) -> None:
+    section("Triage")
+    for decision in triage_history(view.store, alert, settings=view.settings):
+        facts = [
+            tag("b", STATE_NAMES[decision.state]),
+            muted(moment(pd.Timestamp(decision.time))),
+            decision.link.startswith(("http://", "https://"))
+            and outside_link(decision.link, decision.link),
+        ]
+        show(joined(facts), tag("p", decision.note))
+    if may_write(view.settings):
+        _triage_form(view, alert)
+
+
+def _triage_form(view: View, alert: Alert) -> None:
+    start = TRIAGE_STATES.index(alert.state) if alert.state in TRIAGE_STATES else 0
+    with st.form(f"triage-{alert.id}", border=False):
+        name = STATE_NAMES.__getitem__
+        state = st.radio("State", TRIAGE_STATES, start, name, horizontal=True)
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            note = st.text_input("Note")
+            address = st.text_input("Link to an issue or a fix", placeholder="https://")
+            saved = st.form_submit_button("Save", type="primary")
+    if saved:
+        try:
+            context = Context(view.settings, view.store.path)
+            workflow.triage(alert.id, state, context, note=note, link=address)
+        except KernwatchError as error:
+            notice(str(error))
+        else:
+            st.rerun()

@@ -3,15 +3,12 @@
 Every answer is JSON, and no error reveals the server's files.
 """
 
-import gzip
 import io
 import json
 import logging
 import traceback
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from datetime import UTC, datetime
 from functools import partial
 from http import HTTPMethod
 from typing import Any, NamedTuple
@@ -23,27 +20,24 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kernwatch.alerts.listing import get_alert, list_alerts
-from kernwatch.alerts.stale import stale_alerts
+from kernwatch.alerts.listing import get_alert
 from kernwatch.errors import InputError, JobError, KernwatchError, NotFoundError, unknown
-from kernwatch.formats.runfile import is_run_file
-from kernwatch.formats.sources import File
 from kernwatch.history.results import commit_results
-from kernwatch.model.alert import KINDS, STATES, VERDICTS
+from kernwatch.model.alert import VERDICTS
 from kernwatch.model.selection import SELECTION_KEYS
-from kernwatch.report.records import alert_records, comparison_record, result_records, to_records
+from kernwatch.report.records import alert_records, comparison_record, result_records
 from kernwatch.secrecy import redact
 from kernwatch.store.database import Store
 from kernwatch.web import compare
 from kernwatch.web.access import is_token, request_settings, server_token
+from kernwatch.web.alerts import chosen_alerts
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.importing import Import, import_files
+from kernwatch.workflows.dashboard import UploadTooLarge, health, require_within, store_upload
 
 _FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 MAX_BYTES = 64 << 20
-_GZIP = b"\x1f\x8b"
 _REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
 _log = logging.getLogger(__name__)
 
@@ -70,34 +64,11 @@ def _compare(view: View) -> dict[str, Any]:
 
 
 def _alerts(view: View) -> list[dict[str, Any]]:
-    store, settings = view.store, view.settings
     if alert_id := view.get("id"):
-        alert = get_alert(store, alert_id, settings=settings)
-        return alert_records(store, [alert], settings=settings)
-    state = view.get("state") and view.one_of("state", ("all", *STATES), "all")
-    kind = view.get("kind") and view.one_of("kind", KINDS, "")
-    closed = _is_on(view, "all") or bool(state)
-    alerts = list_alerts(
-        store, view.scope, view.selection, include_closed=closed, settings=settings
-    )
-    chosen = [a for a in alerts if state in (None, "all", a.state) and kind in (None, a.kind)]
-    return alert_records(store, chosen, settings=settings)
-
-
-def _health(view: View) -> dict[str, Any]:
-    runs, now = view.all_runs, datetime.now(UTC).replace(tzinfo=None)
-    newest = runs.sort_values(["started", "run_key"]).tail(1)
-    newest = newest.assign(
-        age_seconds=[int((now - at).total_seconds()) for at in newest["started"]]
-    )
-    records = to_records(newest[["run", "commit", "device", "started", "age_seconds"]])
-    silences = stale_alerts(runs, now, view.settings.alerts)
-    return {
-        "status": "ok",
-        "runs": len(runs),
-        "newest": next(iter(records), None),
-        "overdue": sorted({alert.device for alert in silences if alert.state == "open"}),
-    }
+        alerts = [get_alert(view.store, alert_id, settings=view.settings)]
+    else:
+        alerts = chosen_alerts(view, closed=_is_on(view, "all"))
+    return alert_records(view.store, alerts, settings=view.settings)
 
 
 def _is_on(view: View, name: str) -> bool:
@@ -108,7 +79,7 @@ QUESTIONS = {
     "results": Question(_results, (*_FILTERS, "commit", "best")),
     "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict")),
     "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind")),
-    "health": Question(_health),
+    "health": Question(lambda view: health(view.all_runs, view.settings)),
 }
 
 
@@ -123,54 +94,23 @@ def _require_token(request: Request) -> None:
 
 
 async def _receive(request: Request) -> bytes:
-    _require_within_limit(int(request.headers.get("content-length", 0)))
+    require_within(MAX_BYTES, int(request.headers.get("content-length", 0)))
     body = io.BytesIO()
     try:
         async for chunk in request.stream():
             body.write(chunk)
-            _require_within_limit(body.tell())
+            require_within(MAX_BYTES, body.tell())
     except ClientDisconnect:
         raise InputError("The upload was cut short, and nothing of it was stored.") from None
     return body.getvalue()
 
 
 def _upload(body: bytes, context: Context) -> Response:
-    """As `kernwatch import` would, but nothing other than a run file."""
-    content = _unpacked(body) if body.startswith(_GZIP) else body
-    # The importer would unpack a second gzip layer, past this limit.
-    if content.startswith(_GZIP) or not is_run_file(content[:4096]):
-        raise InputError(
-            "The body is not a run file. Send one from `kernwatch collect --output` as it is, "
-            "with `curl --data-binary @FILE`; other tools' files go through `kernwatch import`."
-        )
-    imported = import_files(Import([File.in_memory("Run file", content)]), context)
-    (report,) = imported.files
-    if report.error:
-        raise report.error
-    if imported.alerts_error:
-        _log.error(redact(str(imported.alerts_error)))
+    report = store_upload(body, MAX_BYTES, context)
     answer = {key: getattr(report, key) for key in _REPORT_KEYS}
     if report.refused:
         return _json({"error": "Some rows were refused, and the rest are stored.", **answer}, 422)
     return _json(answer)
-
-
-def _unpacked(body: bytes) -> bytes:
-    try:
-        content = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BYTES + 1)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"The body is a damaged gzip file ({error}). Send it again.") from None
-    _require_within_limit(len(content))
-    return content
-
-
-def _require_within_limit(size: int) -> None:
-    if size > MAX_BYTES:
-        raise HTTPException(
-            413,
-            f"An upload holds {MAX_BYTES >> 20} MiB, packed or unpacked. Send one run at a time, "
-            "or use `kernwatch import` on the server.",
-        )
 
 
 _UPLOAD = "runs"
@@ -189,6 +129,8 @@ async def _respond(request: Request) -> Response:
         return await _answer(request.path_params["name"].removesuffix("/"), request)
     except HTTPException as error:
         return _error(error.status_code, error.detail, error.headers)
+    except UploadTooLarge as error:
+        return _error(413, str(error))
     except InputError as error:
         return _error(404 if isinstance(error, NotFoundError) else 400, str(error))
     except (JobError, OSError) as error:

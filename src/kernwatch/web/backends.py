@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import pandas as pd
 
 from kernwatch.analysis.trends import BEST, VENDOR, VENDOR_BACKENDS, standings
-from kernwatch.history import trends as query
+from kernwatch.history import trends
 from kernwatch.history.baselines import variants_of
 from kernwatch.history.results import sweep_winners
 from kernwatch.model.metric import count_of, format_ratio
 from kernwatch.report.figures import backends_by_size
-from kernwatch.report.style import op_name
-from kernwatch.web import charts, controls
-from kernwatch.web.charts import chart
+from kernwatch.web import controls
+from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
 from kernwatch.web.markup import link, muted, section, show
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     BACKEND,
+    OP,
     PROBLEM,
     Column,
     Row,
@@ -28,7 +28,7 @@ from kernwatch.web.tables import (
     text,
     time_column,
 )
-from kernwatch.web.view import View, cached, remembered, timed_runs
+from kernwatch.web.view import View, timed_runs
 
 _REFERENCES = {VENDOR: "the vendor's library", BEST: "the best backend"}
 
@@ -38,7 +38,7 @@ class Backends:
     """The backends of one commit on one device."""
 
     runs: pd.DataFrame
-    times: query.Times
+    times: trends.Times
     reference: str
     pairs: pd.DataFrame
 
@@ -49,12 +49,12 @@ class Backends:
 
 def load(view: View, runs: pd.DataFrame) -> Backends:
     def compute() -> Backends:
-        times = cached(query.load_commit_times, view.store, query.comparable(runs, runs))
-        reference = view.get("reference") or query.usual_reference(times)
-        pairs = query.backend_pairs(times, view.selection, reference)
+        times = view.query(trends.load_commit_times, trends.comparable(runs, runs))
+        reference = view.get("reference") or trends.usual_reference(times)
+        pairs = trends.backend_pairs(times, view.selection, reference)
         return Backends(runs, times, reference, view.with_kernel_links(pairs, **view.place))
 
-    shown = remembered(view.store, ("backends", view.here(sort=None, more=None)), compute)
+    shown = view.remember(("backends", view.address), compute)
     view.pins["reference"] = shown.reference
     return shown
 
@@ -81,11 +81,11 @@ def summary(view: View, shown: Backends) -> None:
 
 
 def _against(ratio: float) -> str:
-    return "level" if is_level(ratio) else format_ratio(ratio)
+    return "on par" if is_level(ratio) else format_ratio(ratio)
 
 
 def _gap(ratio: float) -> object:
-    return muted("level") if is_level(ratio) else change(ratio)
+    return muted("on par") if is_level(ratio) else change(ratio)
 
 
 def choices(view: View, shown: Backends) -> None:
@@ -96,7 +96,7 @@ def choices(view: View, shown: Backends) -> None:
         controls.choose_scope(view, shown.runs.iloc[-1], clears=["commit", "reference"])
         controls.choose_commit(view, runs[runs["device"] == view.pins["device"]])
         controls.choose("Against", "reference", names, shown.reference)
-        charts.choose_window(view)
+        choose_window(view)
         controls.choose_filters(view)
 
 
@@ -105,11 +105,8 @@ def coverage(view: View, shown: Backends) -> None:
         muted("Times from different clocks or memory layouts are never compared. This commit has:")
     )
     counts = shown.times.kernels.value_counts(["backend", "op", "clock"], sort=False).reset_index()
-    columns = [text("Backend", "backend"), _OP, text("Clock", "clock"), number("Kernels", "count")]
+    columns = [text("Backend", "backend"), OP, text("Clock", "clock"), number("Kernels", "count")]
     table(view, "coverage", counts, columns)
-
-
-_OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 
 
 def against_reference(view: View, shown: Backends) -> None:
@@ -117,7 +114,7 @@ def against_reference(view: View, shown: Backends) -> None:
         return link(row["backend"], view.here(**view.pins, op=row["op"], backend=row["backend"]))
 
     columns = [
-        _OP,
+        OP,
         Column("Backend", backend, ("backend",)),
         number("Problems", "problems"),
         number(f"Against {shown.reference_name}", "ratio", _gap),
@@ -133,13 +130,12 @@ def against_reference(view: View, shown: Backends) -> None:
 
 
 def over_time(view: View, shown: Backends) -> None:
-    times = charts.load_trend_times(view, shown.runs)
+    times = load_trend_times(view, shown.runs)
     if len(times.points) < 2:
         return
-    trend = remembered(
-        view.store,
-        ("trends", view.here(sort=None, more=None)),
-        lambda: query.backend_trends(times, view.selection, shown.reference),
+    trend = view.remember(
+        ("trends", view.address),
+        lambda: trends.backend_trends(times, view.selection, shown.reference),
     )
     section("Over time", f"Mean time against {shown.reference_name}, over a fixed set of problems.")
     commits = times.points["commit"].tolist()
@@ -147,7 +143,7 @@ def over_time(view: View, shown: Backends) -> None:
     def to_commit(night: int, op: str, backend: str) -> str:
         return view.here(**view.pins | {"commit": commits[night]}, op=op, backend=backend)
 
-    charts.by_op(view, trend, times.points, shown.reference_name, to_commit)
+    trend_charts(view, trend, times.points, shown.reference_name, to_commit)
 
 
 def losses(view: View, shown: Backends) -> None:
@@ -168,9 +164,9 @@ def losses(view: View, shown: Backends) -> None:
 
 
 def sweeps(view: View, runs: pd.DataFrame) -> None:
-    if len(cached(variants_of, view.store, runs)) < 2:
+    if len(view.query(variants_of, runs)) < 2:
         return
-    if (best := cached(sweep_winners, view.store, runs, view.selection)).empty:
+    if (best := view.query(sweep_winners, runs, view.selection)).empty:
         return
     section("Best variant of each sweep", "The rest of this page uses each backend's default.")
     columns = [

@@ -19,8 +19,10 @@ from kernwatch.report.history_figure import history_figure
 from kernwatch.report.style import op_name
 from kernwatch.web import controls
 from kernwatch.web.markup import show, tag
-from kernwatch.web.view import View, cached, remembered
+from kernwatch.web.view import View
 
+_WINDOWS = ("14", "30", "90", "365")
+_USUAL_WINDOW = "30"
 _CONFIG = {
     "displaylogo": False,
     "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
@@ -29,8 +31,9 @@ _CONFIG = {
 
 def chart(view: View, description: str, draw: Callable[[], go.Figure]) -> None:
     """`description` names the chart on its page, and is what a screen reader says."""
-    figure = remembered(view.store, (description, view.here(sort=None, more=None)), draw)
-    st.plotly_chart(figure, config=_CONFIG, alt=description)
+    st.plotly_chart(
+        view.remember((description, view.address), draw), config=_CONFIG, alt=description
+    )
 
 
 def load_history(view: View, scope: Scope, problem: str) -> list[Series]:
@@ -40,7 +43,9 @@ def load_history(view: View, scope: Scope, problem: str) -> list[Series]:
     )
 
 
-def pick(every: list[Series], backend: str, variant: str, clock: str | None) -> Series | None:
+def pick_series(
+    every: list[Series], backend: str, variant: str, clock: str | None
+) -> Series | None:
     """A kernel's series on this clock, or else its longest."""
     own = [series for series in every if (series.backend, series.variant) == (backend, variant)]
     return max(
@@ -48,7 +53,9 @@ def pick(every: list[Series], backend: str, variant: str, clock: str | None) -> 
     )
 
 
-def draw(view: View, focus: Series, others: list[Series], marked: tuple[str, str] | None) -> None:
+def history_chart(
+    view: View, focus: Series, others: list[Series], marked: tuple[str, str] | None
+) -> None:
     @cache
     def start(backend: str, variant: str) -> str:
         return view.to(
@@ -66,11 +73,7 @@ def draw(view: View, focus: Series, others: list[Series], marked: tuple[str, str
     chart(view, "Time at each commit", lambda: history_figure(focus, others, runs, link, marked))
 
 
-_WINDOWS = ("14", "30", "90", "365")
-_USUAL_WINDOW = "30"
-
-
-def window(view: View) -> int:
+def _window(view: View) -> int:
     """How many commits the trends cover."""
     return int(view.one_of("last", _WINDOWS, _USUAL_WINDOW))
 
@@ -78,7 +81,7 @@ def window(view: View) -> int:
 def load_trend_times(view: View, last: pd.DataFrame) -> Times:
     """The history that leads to `last`, the runs of one commit on one device."""
     runs = comparable(view.line_of(last), last)
-    times = cached(load_times, view.store, runs, window(view))
+    times = view.query(load_times, runs, _window(view))
     dates = runs.set_index("run")["commit_date"]
     return replace(times, points=times.points.assign(commit_date=times.points["run"].map(dates)))
 
@@ -86,10 +89,10 @@ def load_trend_times(view: View, last: pd.DataFrame) -> Times:
 def choose_window(view: View) -> None:
     if view.runs["commit"].nunique() > int(_WINDOWS[0]):
         options = {count: f"{count} commits" for count in _WINDOWS}
-        controls.choose("Last", "last", options, str(window(view)))
+        controls.choose("Last", "last", options, str(_window(view)))
 
 
-def by_op(
+def trend_charts(
     view: View,
     trend: pd.DataFrame,
     points: pd.DataFrame,

@@ -6,11 +6,10 @@ import streamlit as st
 from kernwatch.alerts.wording import DescribedGroup
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import usual_sides, variants_of
-from kernwatch.history.compare import compare_devices, compare_variants
 from kernwatch.history.runs import LATEST, find_runs
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio
-from kernwatch.report.comparison import ComparisonReport, describe_comparison
+from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.figures import change_by_size, spread_figure
 from kernwatch.report.markdown import comparison_markdown
 from kernwatch.web import controls
@@ -25,9 +24,11 @@ from kernwatch.web.tables import (
     text,
     verdict_label,
 )
-from kernwatch.web.view import View, cached, remembered
+from kernwatch.web.view import View
 from kernwatch.workflows.compare import compare_commits
+from kernwatch.workflows.dashboard import compare_at_commit
 
+_MOST_FINDINGS = 4
 _SIDES = {
     "commits": ("base", "head"),
     "devices": ("base_device", "head_device"),
@@ -47,20 +48,19 @@ def load(view: View) -> ComparisonReport | None:
     base, head = map(view.get, names)
     if not (base and head):
         raise InputError(f"The link needs both {' and '.join(names)}.")
-    query = compare_devices if asked == ["devices"] else compare_variants
     commit = view.get("commit") or LATEST
-    question = view.scope, view.selection, commit, (base, head), view.settings.alerts
+    question = view.scope, view.selection, commit, asked[0], (base, head)
     comparison = view.remember(
-        (query, question), lambda: describe_comparison(query(view.store, *question), view.settings)
+        question, lambda: compare_at_commit(view.store, *question, settings=view.settings)
     )
-    view.pins["commit"] = _pinned(view, commit, comparison.head)
+    view.pin("commit", commit, comparison.head)
     return comparison
 
 
 def _load_commits(view: View) -> ComparisonReport | None:
     base, head = view.get("base"), view.get("head") or view.get("commit")
     if not base:
-        base, head = cached(usual_sides, view.store, view.scope, head)
+        base, head = view.query(usual_sides, view.scope, head)
         if not base:
             return None
     head = head or LATEST
@@ -68,20 +68,16 @@ def _load_commits(view: View) -> ComparisonReport | None:
     comparison = view.remember(
         question, lambda: compare_commits(view.store, *question, settings=view.settings)
     )
-    view.pins["base"] = _pinned(view, base, comparison.base or base)
-    view.pins["head"] = _pinned(view, head, comparison.head)
+    view.pin("base", base, comparison.base or base)
+    view.pin("head", head, comparison.head)
     return comparison
-
-
-def _pinned(view: View, reference: str, commit: str) -> str:
-    return reference if (view.all_runs["run"] == reference).any() else commit
 
 
 def choices(view: View, comparison: ComparisonReport) -> None:
     at_head = find_runs(view.all_runs, comparison.head)
     runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
     devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
-    variants = cached(variants_of, view.store, at_head[at_head["run"].isin(view.runs["run"])])
+    variants = view.query(variants_of, at_head[at_head["run"].isin(view.runs["run"])])
     _kinds(view, comparison, devices, variants)
     with controls.bar():
         if comparison.kind == "commits":
@@ -124,9 +120,6 @@ def _choose_commits(view: View, runs: pd.DataFrame) -> None:
         controls.choose(label, name, options, view.pins[name], keeps=keeps)
 
 
-_MOST_FINDINGS = 4
-
-
 def no_baseline(view: View) -> None:
     headline(view, "No baseline yet", "There is no earlier commit to compare with.")
     show("Collect or import another commit, or run this one again, and it shows here.")
@@ -145,7 +138,7 @@ def summary(view: View, comparison: ComparisonReport) -> None:
         None if two_commits else sides,
         source_link(project, comparison.head, comparison.base),
         ", ".join(rows["device"].unique()) if comparison.kind != "devices" else None,
-        markdown=remembered(view.store, view.here(), lambda: comparison_markdown(comparison)),
+        markdown=view.remember(view.here(), lambda: comparison_markdown(comparison)),
     )
     if comparison.notes:
         notice(joined(comparison.notes, " "))
@@ -194,8 +187,7 @@ def _why(finding: DescribedGroup) -> object:
 
 
 def _linked(view: View, comparison: ComparisonReport) -> pd.DataFrame:
-    return remembered(
-        view.store,
+    return view.remember(
         ("rows", view.here(sort=None, more=None, verdict=None)),
         lambda: view.with_kernel_links(comparison.rows, commit=comparison.head),
     )

@@ -7,8 +7,7 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from kernwatch.history.results import filter_names, stored_problems
-from kernwatch.model.selection import Selection
-from kernwatch.web.view import View, cached, remembered
+from kernwatch.web.view import View
 
 _FILTERS = {"op": "Op", "dtype": "Type", "backend": "Backend", "tag": "Tag"}
 
@@ -63,12 +62,8 @@ def choose_scope(view: View, shown: pd.Series | None = None, clears: Iterable[st
         names = {own: own for own in sorted(runs[name].unique())}
         value = view.get(name) if shown is None else shown[name]
         if len(names) > 1 or (view.get(name) and shown is None):
-            options = (
-                names
-                if shown is not None
-                else {"": "Default" if name == "branch" else "All", **names}
-            )
-            choose(name.capitalize(), name, options, value, clears=[*narrower, *clears])
+            blank = {"": "Default" if name == "branch" else "All"} if shown is None else {}
+            choose(name.capitalize(), name, blank | names, value, clears=[*narrower, *clears])
         if name == "project" and value:
             runs = runs[runs[name].str.lower() == value.lower()]
 
@@ -89,16 +84,13 @@ def choose_commit(view: View, runs: pd.DataFrame) -> None:
 
 def choose_filters(view: View) -> None:
     """A filter shows if there is something to choose, or if the link uses it."""
-    store, selection = view.store, view.selection
-    names = remembered(store, "names", lambda: filter_names(cached(stored_problems, store)))
-    for name, label in (_FILTERS | {k: k.capitalize() for k in _others(selection)}).items():
+    selection = view.selection
+    names = view.remember("names", lambda: filter_names(view.query(stored_problems)))
+    others = {key: key.capitalize() for key in selection.parameters() if key not in _FILTERS}
+    for name, label in (_FILTERS | others).items():
         chosen = list(getattr(selection, name))
         options = sorted({*names.get(name, []), *chosen})
         if chosen or len(options) > 1:
             key, write = _bound(name, chosen, {})
             width = 190 if chosen else 105
             st.multiselect(label, options, key=key, on_change=write, placeholder="All", width=width)
-
-
-def _others(selection: Selection) -> list[str]:
-    return [name for name in selection.parameters() if name not in _FILTERS]

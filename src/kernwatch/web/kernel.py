@@ -10,7 +10,7 @@ from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.format1 import PINNED
 from kernwatch.history import results as details
-from kernwatch.history.code import last_change
+from kernwatch.history.code import CodeChange, last_change
 from kernwatch.history.results import search_problems, stored_problems, usable
 from kernwatch.history.runs import LATEST, Scope, find_runs
 from kernwatch.history.series import Series
@@ -20,15 +20,24 @@ from kernwatch.model.metric import count_of, format_bytes, format_time, three_di
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
-from kernwatch.report.style import STATUS_NAMES, implementation, metric_value, op_name
+from kernwatch.report.style import STATUS_NAMES, implementation, metric_value
 from kernwatch.runner.build.cache import cache_root
-from kernwatch.web import charts as history
-from kernwatch.web import controls
-from kernwatch.web.charts import chart
-from kernwatch.web.code import code_change
-from kernwatch.web.markup import Tile, cards, commands, facts, link, notice, section, show, tag
+from kernwatch.web import charts, controls
+from kernwatch.web.markup import (
+    Tile,
+    cards,
+    commands,
+    facts,
+    link,
+    muted,
+    notice,
+    section,
+    show,
+    tag,
+)
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
+    OP,
     Column,
     Row,
     change,
@@ -40,38 +49,10 @@ from kernwatch.web.tables import (
     text,
     time_column,
 )
-from kernwatch.web.view import View, cached, timed_runs
+from kernwatch.web.view import View, timed_runs
+from kernwatch.workflows.diff import Builds, has_code
 
-
-def box(view: View) -> None:
-    clears = ["problem", "variant", "commit", *(["backend"] if view.get("problem") else [])]
-    controls.search_box(view, "Find a problem", "q", "4096 f16 gemm", clears)
-
-
-def results(view: View) -> None:
-    def problem(row: Row) -> object:
-        return link(row["problem"], view.to("kernel", problem=row["problem"]))
-
-    every = cached(stored_problems, view.store)
-    found = search_problems(every, view.get("q") or "", view.selection)
-    verdict = count_of(len(found), "problem") if len(found) else "No problem has all these words"
-    narrowed = len(found) < len(every) and f"of {len(every):,} stored"
-    headline(view, verdict, narrowed, "Search by size, type, op, tag or backend, in any order")
-    with controls.bar():
-        box(view)
-        controls.choose_filters(view)
-    columns = [
-        Column("Problem", problem, ("problem",)),
-        Column("Op", lambda row: op_name(row["op"]), ("op",)),
-        text("Type", "dtype"),
-        number("GFLOP", "gflop", three_digits),
-        text("Backends", "backends"),
-        text("Tags", "tags", prose=True),
-    ]
-    spelled = {name: found[name].map(", ".join) for name in ("backends", "tags")}
-    table(view, "problems", found.assign(gflop=found["flops"] / 1e9, **spelled), columns, first=20)
-
-
+_SHOWN_LINES = 300
 _STATISTICS = {
     "vgprs": "VGPRs",
     "sgprs": "SGPRs",
@@ -83,8 +64,37 @@ _STATISTICS = {
 }
 
 
+def _search_box(view: View) -> None:
+    clears = ["problem", "variant", "commit", *(["backend"] if view.get("problem") else [])]
+    controls.search_box(view, "Find a problem", "q", "4096 f16 gemm", clears)
+
+
+def search(view: View) -> None:
+    def problem(row: Row) -> object:
+        return link(row["problem"], view.to("kernel", problem=row["problem"]))
+
+    every = view.query(stored_problems)
+    found = search_problems(every, view.get("q") or "", view.selection)
+    verdict = count_of(len(found), "problem") if len(found) else "No problem has all these words"
+    narrowed = len(found) < len(every) and f"of {len(every):,} stored"
+    headline(view, verdict, narrowed, "Search by size, type, op, tag or backend, in any order")
+    with controls.bar():
+        _search_box(view)
+        controls.choose_filters(view)
+    columns = [
+        Column("Problem", problem, ("problem",)),
+        OP,
+        text("Type", "dtype"),
+        number("GFLOP", "gflop", three_digits),
+        text("Backends", "backends"),
+        text("Tags", "tags", prose=True),
+    ]
+    spelled = {name: found[name].map(", ".join) for name in ("backends", "tags")}
+    table(view, "problems", found.assign(gflop=found["flops"] / 1e9, **spelled), columns, first=20)
+
+
 @dataclass(frozen=True)
-class Shown:
+class KernelPage:
     """One kernel of a problem at one commit, among the problem's others."""
 
     problem: str
@@ -99,29 +109,29 @@ class Shown:
     focus: Series | None
 
 
-def load(view: View, problem: str) -> Shown:
-    keys = cached(details.problem_runs, view.store, problem)
+def load(view: View, problem: str) -> KernelPage:
+    keys = view.query(details.problem_runs, problem)
     if not keys:
-        raise unknown("problem", problem, cached(stored_problems, view.store)["problem"])
+        raise unknown("problem", problem, view.query(stored_problems)["problem"])
     having = view.runs[view.runs["run_key"].isin(keys)]
     if having.empty:
         places = view.all_runs.loc[view.all_runs["run_key"].isin(keys), "device"].unique()
         raise InputError(f"{problem} has no run here. It ran on {', '.join(places)}.")
     runs = view.commit_runs(_candidates(view, having, problem))
-    results = cached(details.problem_results, view.store, runs, problem)
+    results = view.query(details.problem_results, runs, problem)
     own = _own_rows(view, results)
     result = own.sort_values("date").iloc[-1]
     view.pins |= {"backend": result["backend"], "variant": result["variant"]}
     scope = Scope(result["project"], result["branch"], result["device"])
-    series = history.load_history(view, scope, problem)
-    focus = history.pick(series, result["backend"], result["variant"], result["clock"])
-    return Shown(problem, having, runs, results, own, result, series, focus)
+    series = charts.load_history(view, scope, problem)
+    focus = charts.pick_series(series, result["backend"], result["variant"], result["clock"])
+    return KernelPage(problem, having, runs, results, own, result, series, focus)
 
 
 def _candidates(view: View, having: pd.DataFrame, problem: str) -> pd.DataFrame:
     """The runs among which to find the commit. A kernel that it lacks shows its last result."""
     names = view.get("backend"), view.get("variant") or (view.get("backend") and DEFAULT_VARIANT)
-    own = having["run_key"].isin(cached(details.problem_runs, view.store, problem, *names))
+    own = having["run_key"].isin(view.query(details.problem_runs, problem, *names))
     with_kernel = having[own] if own.any() else having
     if not (commit := view.get("commit")):
         timed = timed_runs(with_kernel)
@@ -146,7 +156,7 @@ def _own_rows(view: View, results: pd.DataFrame) -> pd.DataFrame:
     return results
 
 
-def summary(view: View, shown: Shown) -> None:
+def summary(view: View, shown: KernelPage) -> None:
     result, focus = shown.result, shown.focus
     headline(
         view,
@@ -160,7 +170,7 @@ def summary(view: View, shown: Shown) -> None:
         if pd.notna(result[name]):
             log = tag("pre", result["log"]) if pd.notna(result["log"]) else None
             notice(tag("b", f"{label}: "), result[name], log)
-    points = cached(load_roofline, view.store, shown.runs, Selection()).points
+    points = view.query(load_roofline, shown.runs, Selection()).points
     kernel = ["problem", "backend", "variant"]
     points = points[(points[kernel] == result[kernel]).all(axis=1)]
     if len(timed := usable(shown.own)):
@@ -201,25 +211,25 @@ def _last_change(view: View, series: Series) -> Tile:
     return Tile("Last change", change(last["ratio"]), remark)
 
 
-def choices(view: View, shown: Shown) -> None:
+def choices(view: View, shown: KernelPage) -> None:
     with controls.bar():
-        box(view)
+        _search_box(view)
         devices = {device: device for device in shown.history["device"].unique()}
         clears = ["commit", "backend", "variant"]
         controls.choose("Device", "device", devices, view.pins["device"], clears=clears)
         controls.choose_commit(view, shown.history[shown.history["device"] == view.pins["device"]])
 
 
-def history_chart(view: View, shown: Shown) -> None:
+def history_chart(view: View, shown: KernelPage) -> None:
     if shown.focus and any(len(series.points) > 1 for series in shown.series):
         untuned = (DEFAULT_VARIANT, *PINNED)
         others = [s for s in shown.series if s is not shown.focus and s.variant in untuned]
         commit = shown.result["commit"]
         section("History", "Click a point for its commit, or a triangle for its alert.")
-        history.draw(view, shown.focus, others, (commit, commit))
+        charts.history_chart(view, shown.focus, others, (commit, commit))
 
 
-def all_backends(view: View, shown: Shown) -> None:
+def all_backends(view: View, shown: KernelPage) -> None:
     def name(row: Row) -> object:
         words = implementation(row["backend"], row["variant"])
         if all(row[key] == view.pins[key] for key in ("backend", "variant")):
@@ -246,22 +256,22 @@ def all_backends(view: View, shown: Shown) -> None:
     table(view, "backends", view.with_kernel_links(shown.results, **view.place), columns)
 
 
-def metrics(view: View, shown: Shown) -> None:
+def metrics(view: View, shown: KernelPage) -> None:
     if values := shown.result["metrics"]:
-        units = cached(details.metric_units, view.store)
+        units = view.query(details.metric_units)
         section("Metrics", "What this result records besides its time.")
         facts({name: metric_value(value, units.get(name, "")) for name, value in values.items()})
 
 
-def samples(view: View, shown: Shown) -> None:
+def samples(view: View, shown: KernelPage) -> None:
     if len(sampled := shown.own[shown.own["samples_us"].map(len) > 0]):
         section("Samples", "In the order taken. A run's time is their median.")
-        chart(view, "The samples of each run", lambda: samples_figure(sampled))
+        charts.chart(view, "The samples of each run", lambda: samples_figure(sampled))
 
 
-def code(view: View, shown: Shown) -> None:
+def code(view: View, shown: KernelPage) -> None:
     kernel = shown.problem, shown.result["backend"], shown.result["variant"]
-    if (builds := cached(details.code_history, view.store, *kernel)).empty:
+    if (builds := view.query(details.code_history, *kernel)).empty:
         return
     section("Code", "Each commit at which this kernel's code changed, on any device.")
     columns = [
@@ -279,7 +289,7 @@ def _statistic(value: object) -> str:
     return f"{value:,.10g}" if isinstance(value, int | float) else str(value)
 
 
-def _offer_assembly(shown: Shown) -> None:
+def _offer_assembly(shown: KernelPage) -> None:
     """If this machine's build cache has it. The name comes from a run file, so it is checked."""
     artifact = shown.result["artifact"]
     if pd.notna(artifact) and artifact.isalnum():
@@ -294,14 +304,14 @@ def _offer_assembly(shown: Shown) -> None:
             )
 
 
-def last_code_change(view: View, shown: Shown) -> None:
+def last_code_change(view: View, shown: KernelPage) -> None:
     result, runs = shown.result, view.line_of(shown.runs)
     kernel = KernelKey(shown.problem, result["backend"], result["variant"])
-    if found := cached(last_change, view.store, runs, kernel):
+    if found := view.query(last_change, runs, kernel):
         code_change("Its last change of code, up to this commit", found)
 
 
-def reproduce(view: View, shown: Shown) -> None:
+def reproduce(view: View, shown: KernelPage) -> None:
     result = shown.result
     if result["kind"] == "measured":
         on_cpu = bool((shown.runs["target"] == "cpu").any())
@@ -310,3 +320,44 @@ def reproduce(view: View, shown: Shown) -> None:
         )
         section("Reproduce")
         show(commands([command]))
+
+
+def code_change(title: str, found: CodeChange) -> None:
+    """Shows nothing where kernwatch compiled nothing."""
+    if not has_code(found):
+        return
+    section(title)
+    builds = Builds.find(found)
+    show(tag("p", builds.summary))
+    if builds.gone:
+        sentence, rebuild = builds.how_to_restore()
+        notice("There is no diff and no bundle. ", sentence, commands(rebuild))
+        return
+    base, head = found.base, found.head
+    name = f"{head.result.problem}-{base.commit[:8]}-{head.commit[:8]}"
+    if diff := builds.diff():
+        _preview(diff.splitlines())
+    with st.container(horizontal=True):
+        if diff:
+            st.download_button("Download the diff", lambda: diff, f"{name}.diff", on_click="ignore")
+        st.download_button(
+            "Download a bundle for a compiler bug",
+            builds.bundle,
+            f"{name}.zip",
+            "application/zip",
+            on_click="ignore",
+        )
+
+
+def _preview(lines: list[str]) -> None:
+    tones = {"+": "kw-faster", "-": "kw-slower", "@": "kw-muted"}
+    shown = (tag("span", f"{line}\n", css=tones.get(line[:1])) for line in lines[:_SHOWN_LINES])
+    rest = len(lines) - _SHOWN_LINES
+    show(
+        tag(
+            "details",
+            tag("summary", f"The assembly's diff, {count_of(len(lines), 'line')}"),
+            tag("pre", *shown),
+            muted(f"The download has the other {rest:,}.") if rest > 0 else None,
+        )
+    )

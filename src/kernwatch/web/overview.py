@@ -11,14 +11,13 @@ from kernwatch.model.metric import count_of
 from kernwatch.report.figures import heat_map
 from kernwatch.report.roofline import about_peaks
 from kernwatch.report.style import counted
-from kernwatch.web import charts as trends
 from kernwatch.web import controls, roofline
-from kernwatch.web.alerts import alert_table, load, no_alerts
-from kernwatch.web.charts import chart
+from kernwatch.web.alerts import alert_table, load_alerts, no_alerts
+from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
 from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import Row, age, moment, source_link
-from kernwatch.web.view import View, remembered, timed_runs
+from kernwatch.web.view import View, timed_runs
 
 _FIRST_ALERTS = 6
 _HEAT_NIGHTS = 30
@@ -46,7 +45,7 @@ def open_alerts(view: View, runs: pd.DataFrame) -> list[Alert]:
     every, project = view.all_runs, runs["project"].iloc[-1]
     own = every[(every["project"] == project) & (every["branch"] == runs["branch"].iloc[-1])]
     later = set(own.loc[own["position"] > runs["position"].iloc[-1], "commit"])
-    alerts = load(view, view.scope)
+    alerts = load_alerts(view)
     return [a for a in alerts if not (a.project == project and a.commit in later)]
 
 
@@ -128,13 +127,13 @@ def _completeness(run: Row) -> object:
 def inbox(view: View, alerts: list[Alert]) -> None:
     """The worst of each kind come first, so that many failures cannot hide a regression."""
     seen: Counter[str] = Counter()
-    turns = {}
+    order = {}
     for alert in alerts:
         rank = seen[alert.kind]
         seen[alert.kind] += 1
         can_wait = rank > 0 and alert.kind not in ("failure", "regression")
-        turns[alert.id] = (alert.kind == "improvement", can_wait, rank)
-    worst = sorted(turns, key=turns.__getitem__)[:_FIRST_ALERTS]
+        order[alert.id] = (alert.kind == "improvement", can_wait, rank)
+    worst = sorted(order, key=order.__getitem__)[:_FIRST_ALERTS]
     alert_table(view, sorted(alerts, key=lambda alert: alert.id not in worst), _FIRST_ALERTS)
 
 
@@ -149,7 +148,7 @@ def charts(view: View, runs: pd.DataFrame) -> None:
         )
         return
     last = view.one_device(timed[timed["commit"] == timed["commit"].iloc[-1]])
-    times = trends.load_trend_times(view, last)
+    times = load_trend_times(view, last)
     if len(times.points) > 1:
         _trends(view, times, last)
     else:
@@ -159,7 +158,7 @@ def charts(view: View, runs: pd.DataFrame) -> None:
 def _choices(view: View) -> None:
     with controls.bar():
         controls.choose_scope(view, clears=["commit"])
-        trends.choose_window(view)
+        choose_window(view)
         controls.choose_filters(view)
 
 
@@ -187,9 +186,8 @@ def _trends(view: View, times: Times, last: pd.DataFrame) -> None:
         "kernels, counted in its legend.",
     )
     _choices(view)
-    trend, steps = remembered(
-        view.store,
-        ("trends", view.here(sort=None, more=None)),
+    trend, steps = view.remember(
+        ("trends", view.address),
         lambda: time_trends(times, view.selection),
     )
     if trend.empty:
@@ -199,7 +197,7 @@ def _trends(view: View, times: Times, last: pd.DataFrame) -> None:
     def to_comparison(night: int, op: str, backend: str) -> str:
         return view.filtered("compare", head=commits[night], device=device, op=op, backend=backend)
 
-    trends.by_op(view, trend, times.points, "its first night", to_comparison)
+    trend_charts(view, trend, times.points, "its first night", to_comparison)
     _families(view, times, steps, device)
 
 

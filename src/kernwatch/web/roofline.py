@@ -15,7 +15,7 @@ from kernwatch.web.charts import chart
 from kernwatch.web.markup import muted, section, show, tabs
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import BACKEND, PROBLEM, number, sha, table, text, time_column
-from kernwatch.web.view import View, cached, timed_runs
+from kernwatch.web.view import View, timed_runs
 
 # A smaller move would be an arrow shorter than its own head.
 _SMALLEST_ARROW = 1.05
@@ -34,7 +34,7 @@ _COLUMNS = (
 def load(view: View, runs: pd.DataFrame, dtypes: tuple[str, ...] | None = None) -> Roofline:
     """`dtypes` replace the type filter."""
     selection = view.selection if dtypes is None else replace(view.selection, dtype=dtypes)
-    return cached(load_roofline, view.store, runs, selection)
+    return view.query(load_roofline, runs, selection)
 
 
 def base_runs(view: View, runs: pd.DataFrame) -> pd.DataFrame | None:
@@ -42,7 +42,7 @@ def base_runs(view: View, runs: pd.DataFrame) -> pd.DataFrame | None:
     if not (base := view.get("base")):
         return None
     found = find_runs(_same_device(view, runs), base)
-    view.pins["base"] = base if base == found["run"].iloc[0] else found["commit"].iloc[0]
+    view.pin("base", base, found["commit"].iloc[0])
     return found
 
 

@@ -26,7 +26,7 @@ from kernwatch.web.tables import (
     text,
     time_column,
 )
-from kernwatch.web.view import View, cached
+from kernwatch.web.view import View
 from kernwatch.workflows.maintain import list_hidden
 
 _MOST_REASONS = 30
@@ -49,19 +49,15 @@ def _listed(view: View) -> pd.DataFrame:
 def chosen(view: View) -> pd.Series:
     runs, wanted = _listed(view), view.get("run")
     if wanted and (runs := view.all_runs[view.all_runs["run"] == wanted]).empty:
-        if wanted in set(_hidden(view)["run"]):
+        if wanted in set(view.query(list_hidden, view.scope)["run"]):
             raise InputError(f"The run {wanted} is hidden; `kernwatch unhide` brings it back.")
         raise unknown("run", wanted, view.all_runs["run"])
     view.pins["run"] = runs["run"].iloc[0]
     return runs.iloc[0]
 
 
-def _hidden(view: View) -> pd.DataFrame:
-    return cached(list_hidden, view.store, view.scope)
-
-
 def _detail(view: View, run: pd.Series) -> RunDetail:
-    return cached(run_detail, view.store, int(run["run_key"]))
+    return view.query(run_detail, int(run["run_key"]))
 
 
 def summary(view: View, run: pd.Series) -> None:
@@ -108,7 +104,7 @@ def listing(view: View) -> None:
         ok=runs["ok"].astype("Int64").mask(runs["kind"] == "built"),
     )
     table(view, "runs", rows, columns, first=8)
-    if len(hidden := _hidden(view)):
+    if len(hidden := view.query(list_hidden, view.scope)):
         notice(
             f"{count_of(len(hidden), 'run')} {'is' if len(hidden) == 1 else 'are'} hidden, and on ",
             "no page. See which and why with ",
@@ -177,7 +173,7 @@ def canaries(view: View, run: pd.Series) -> None:
 
 
 def troubles(view: View, run: pd.Series) -> None:
-    """Kernels without a time to trust, grouped by their reason."""
+    """Kernels without a usable time, grouped by their reason."""
     if (rows := _detail(view, run).troubles).empty:
         return
     rows = view.with_kernel_links(rows, device=run["device"], commit=run["run"])

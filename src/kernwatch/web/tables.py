@@ -14,7 +14,7 @@ from kernwatch.formats.table import write_csv
 from kernwatch.model.metric import format_duration, format_ratio, format_time
 from kernwatch.report.links import source_url
 from kernwatch.report.records import to_records
-from kernwatch.report.style import implementation
+from kernwatch.report.style import implementation, op_name
 from kernwatch.web.markup import joined, link, muted, outside_link, show, tag
 from kernwatch.web.view import View
 
@@ -119,6 +119,7 @@ VERDICT_NAMES = {
 CAUSE_NAMES = {"code": "Code", "machine": "Machine", "noise": "Noise", "unknown": "Not known"}
 
 PROBLEM = Column("Problem", lambda row: link(row["problem"], row["href"]), ("problem",))
+OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 BACKEND = Column(
     "Backend", lambda row: implementation(row["backend"], row["variant"]), ("backend", "variant")
 )

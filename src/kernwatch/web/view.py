@@ -16,49 +16,39 @@ from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, main_lin
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
-from kernwatch.settings import Settings, load_settings
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
 
-_MOST_ANSWERS = 48
-_answers: OrderedDict[Hashable, Any] = OrderedDict()
-_revision: Hashable = None
-_lock = threading.Lock()
+
+class _Cache:
+    """The latest answers. All are dropped when what they were computed from has a new version."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._version: Hashable = None
+        self._answers: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def get(self, version: Hashable, name: Hashable, compute: Callable[[], Answer]) -> Answer:
+        key = version, name
+        with self._lock:
+            if version != self._version:
+                self._answers.clear()
+                self._version = version
+            if key in self._answers:
+                self._answers.move_to_end(key)
+                return cast(Answer, self._answers[key])
+        answer = compute()
+        with self._lock:
+            self._answers[key] = answer
+            if len(self._answers) > self._size:
+                self._answers.popitem(last=False)
+        return answer
 
 
-def cached(
-    query: Callable[[Store, *Arguments], Answer], store: Store, *arguments: *Arguments
-) -> Answer:
-    """`query(store, *arguments)`. A frame among the arguments must be one of runs."""
-    return remembered(store, (query, *map(_key, arguments)), lambda: query(store, *arguments))
-
-
-def remembered(store: Store, name: Hashable, compute: Callable[[], Answer]) -> Answer:
-    """Every visitor shares the answer until the store changes, so callers must not alter it."""
-    global _revision
-    revision = (store.path, store.revision)
-    key = (revision, name)
-    with _lock:
-        if revision != _revision:
-            _answers.clear()
-            _revision = revision
-        if key in _answers:
-            _answers.move_to_end(key)
-            return cast(Answer, _answers[key])
-    answer = compute()
-    with _lock:
-        _answers[key] = answer
-        if len(_answers) > _MOST_ANSWERS:
-            _answers.popitem(last=False)
-    return answer
-
-
-def _key(argument: object) -> Hashable:
-    return tuple(argument["run_key"].tolist()) if isinstance(argument, pd.DataFrame) else argument
-
-
+_CACHE = _Cache(48)
 SCOPE_KEYS = ("project", "branch", "device")
 Value = str | Iterable[str] | None
 
@@ -68,7 +58,7 @@ class View:
     page: str
     store: Store
     parameters: dict[str, list[str]]
-    settings: Settings = field(default_factory=load_settings)
+    settings: Settings
     # What the defaults stood for, such as the latest commit. A copied link spells them out.
     pins: dict[str, str] = field(default_factory=dict)
     has_headline: bool = False
@@ -77,8 +67,16 @@ class View:
         return next(reversed(self.parameters.get(name, [])), None)
 
     def remember(self, name: Hashable, compute: Callable[[], Answer]) -> Answer:
-        """For an answer that depends on the settings too."""
-        return remembered(self.store, (name, self.settings.alerts, self.settings.base_url), compute)
+        """Visitors share the answer until the store or the settings change, so do not alter it."""
+        version = self.store.path, self.store.revision, repr(self.settings)
+        return _CACHE.get(version, name, compute)
+
+    def query(self, ask: Callable[[Store, *Arguments], Answer], *arguments: *Arguments) -> Answer:
+        """`ask(store, *arguments)`, remembered. A frame among the arguments must be one of runs."""
+        keys = (
+            tuple(a["run_key"].tolist()) if isinstance(a, pd.DataFrame) else a for a in arguments
+        )
+        return self.remember((ask, *keys), lambda: ask(self.store, *arguments))
 
     @cached_property
     def scope(self) -> Scope:
@@ -88,17 +86,17 @@ class View:
     def selection(self) -> Selection:
         chosen = Selection.parse(None, **{key: self.parameters.get(key) for key in SELECTION_KEYS})
         if chosen.parameters():
-            cached(_require_known, self.store, chosen)
+            self.query(_require_known, chosen)
         return chosen
 
     @cached_property
     def all_runs(self) -> pd.DataFrame:
-        return cached(list_runs, self.store, Scope())
+        return self.query(list_runs, Scope())
 
     @cached_property
     def runs(self) -> pd.DataFrame:
         """Those of the project, branch and device in the URL."""
-        runs = cached(list_runs, self.store, self.scope)
+        runs = self.query(list_runs, self.scope)
         if runs.empty:
             named = (f"{key} {value}" for key, value in vars(self.scope).items() if value)
             raise InputError(f"No run has {' and '.join(named)}.")
@@ -114,9 +112,13 @@ class View:
         runs = find_runs(among, self.get("commit") or LATEST)
         runs = self.one_device(main_line(runs))
         newest = runs.iloc[-1]
-        one_run = self.get("commit") == newest["run"]
-        self.pins |= {"device": newest["device"], "commit": newest["run" if one_run else "commit"]}
+        self.pins["device"] = newest["device"]
+        self.pin("commit", self.get("commit"), newest["commit"])
         return runs
+
+    def pin(self, name: str, given: str | None, commit: str) -> None:
+        """A run's id stays as it was given. Anything else becomes the commit that it stood for."""
+        self.pins[name] = given if given and (self.all_runs["run"] == given).any() else commit
 
     def timed_commit(self) -> pd.DataFrame:
         """`commit_runs` among the runs that have times; empty if the commit has none."""
@@ -153,6 +155,11 @@ class View:
 
     def here(self, **changes: Value) -> str:
         return f"./{page_path(self.page, {**self.parameters, **changes})}"
+
+    @property
+    def address(self) -> str:
+        """Without a table's order and length, which change no answer."""
+        return self.here(sort=None, more=None)
 
     @property
     def place(self) -> dict[str, str]:

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.github import current_event
@@ -21,9 +20,6 @@ _API = "https://api.github.com"
 # Before any report's, so that it displaces one only where GitHub says that its head is the newer.
 _NO_DATE = "1970-01-01T00:00:00Z"
 
-# `outdated`: the pull request has a newer head. `summary`: only the step summary has the report.
-CommentAction = Literal["posted", "updated", "outdated", "summary"]
-
 
 @dataclass(frozen=True)
 class Comment:
@@ -34,14 +30,8 @@ class Comment:
     dry_run: bool = False
 
 
-@dataclass(frozen=True)
-class Commented:
-    markdown: str
-    # None if the report went nowhere, as in a dry run.
-    action: CommentAction | None = None
-
-
-def comment(request: Comment, context: Context) -> Commented:
+def comment(request: Comment, context: Context) -> str | None:
+    """Returns the report only if it went nowhere, as in a dry run."""
     key, sides = request.key, request.sides
     if not re.fullmatch(r"\w+([.-]\w+){0,9}", key, re.ASCII) or len(key) > 60:
         raise InputError(f"--key {key[:60]!r} is not a name. Write it like mi300x or gfx942-code.")
@@ -60,26 +50,26 @@ def comment(request: Comment, context: Context) -> Commented:
         raise
     text = comparison_markdown(comparison)
     if request.dry_run:
-        return Commented(text)
+        return text
     if comparison.kind != "commits":
         raise InputError("A comment is about commits. Store the files with `kernwatch import`.")
     if event and pull and pull.queued and comparison.head == event.commit:
         # The comment is about the pull request's own head, which the queue's commit is not.
         if not _add_to_summary(text):
-            return Commented(text)
+            return text
         context.say("This is a merge queue's run, so the report is in the step summary.")
-        return Commented(text, "summary")
+        return None
     store = context.open_store(for_reading=True)
     date, stored_number = head_facts(store, comparison.head)
     if not (number := sides.pr or own_number or stored_number):
         raise InputError(f"{comparison.head_label} is of no known pull request. Give --pr N.")
-    head = Head(comparison.head, date)
-    return Commented(text, _post(request, context, store, number, head, text))
+    _post(request, context, store, number, Head(comparison.head, date), text)
+    return None
 
 
 def _post(
     request: Comment, context: Context, store: Store, number: int, head: Head, text: str
-) -> CommentAction:
+) -> None:
     token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
     where = _api(), _repository(request.repository), number, request.key
     try:
@@ -92,14 +82,13 @@ def _post(
             raise
         if isinstance(error, ReadOnlyToken) or not token:
             context.say(f"{error} The report is in the step summary instead.")
-            return "summary"
+            return
         raise JobError(f"{error} The report is in the step summary.") from error
     if action == "outdated":
         _add_to_summary(text)
-        context.say(f"Not posted: #{number} has moved on to {detail[:12]}, whose report stands.")
+        context.say(f"Not posted: #{number} has moved on to {detail[:12]}, whose report is kept.")
     else:
         context.say(f"The comment on #{number} is {action}. {detail}".rstrip())
-    return action
 
 
 def _api() -> str:

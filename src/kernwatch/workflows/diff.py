@@ -7,11 +7,12 @@ import shutil
 import subprocess
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernwatch.alerts.listing import get_alert, selected_kernels
-from kernwatch.errors import InputError
+from kernwatch.alerts.wording import explain_change
+from kernwatch.errors import InputError, JobError
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import CodeChange, alert_change, run_change
 from kernwatch.history.runs import Scope
@@ -24,6 +25,7 @@ from kernwatch.runner.build.artifacts import (
     install_command,
     rebuild_caveats,
 )
+from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
 
@@ -49,13 +51,27 @@ class DiffSide:
 class Builds:
     old: DiffSide
     new: DiffSide
+    # What changed in the code's statistics.
+    explanation: str | None
 
     @classmethod
-    def find(cls, base: StoredResult, head: StoredResult) -> "Builds":
-        if why := why_no_code(base, head):
-            raise InputError(why)
-        sides = zip(_SIDES, (base, head), strict=True)
-        return cls(*(DiffSide(n, s, find_artifacts(s.result, str(s.target))) for n, s in sides))
+    def find(cls, change: CodeChange) -> "Builds":
+        if not has_code(change):
+            raise InputError(
+                f"kernwatch has no code of {change.head.result.key} on both sides. A library has "
+                "no binary, and neither has an imported time or a build that timed out."
+            )
+        old, new = (
+            DiffSide(name, stored, find_artifacts(stored.result, str(stored.target)))
+            for name, stored in zip(_SIDES, (change.base, change.head), strict=True)
+        )
+        return cls(old, new, explain_change(change))
+
+    @property
+    def summary(self) -> str:
+        old, new = self.old.stored, self.new.stored
+        what = self.explanation or new.result.reason or old.result.reason or "the code is the same"
+        return f"{new.result.key}, {old.commit[:8]} → {new.commit[:8]}: {what}."
 
     @property
     def gone(self) -> list[DiffSide]:
@@ -80,8 +96,8 @@ class Builds:
             {old.assembly_path: old.files.assembly, new.assembly_path: new.files.assembly}
         )
 
-    def bundle(self, explanation: str | None) -> bytes:
-        files = {"README.md": self._readme(explanation), "assembly.diff": self.diff()}
+    def bundle(self) -> bytes:
+        files = {"README.md": self._readme(), "assembly.diff": self.diff()}
         for side in (self.old, self.new):
             source = "source.mlir" if side.files.compile_command else "source.txt"
             files[f"{side.name}/{source}"] = side.files.source
@@ -95,10 +111,10 @@ class Builds:
                     archive.writestr(path, text)
         return packed.getvalue()
 
-    def _readme(self, explanation: str | None) -> str:
+    def _readme(self) -> str:
         head = self.new.stored
         lines = [f"# {head.result.key}, built for {head.target}", ""]
-        lines += [f"From old to new: {explanation}.", ""] if explanation else []
+        lines += [f"From old to new: {self.explanation}.", ""] if self.explanation else []
         for side in (self.old, self.new):
             result = side.stored.result
             lines += [f"## {side.name}: {side.stored.commit}", ""]
@@ -111,19 +127,45 @@ class Builds:
         return "\n".join(lines)
 
 
-def alert_code_change(alert_id: str, selection: Selection, context: Context) -> CodeChange:
-    """Of the alert's worst kernel in the selection. `Builds.find` gives its diff."""
+@dataclass(frozen=True)
+class Diff:
+    # An alert's id; or, with a `head`, the base commit.
+    first: str
+    head: str | None = None
+    scope: Scope = field(default_factory=Scope)
+    selection: Selection = field(default_factory=Selection)
+    # Where to write a zip for a compiler bug, in place of returning the diff.
+    bundle: Path | None = None
+
+
+def diff(request: Diff, context: Context) -> str | None:
+    """The unified diff of the worst selected kernel's assembly, if there is one to show."""
     store, settings = context.open_store(for_reading=True), context.settings
-    alert = get_alert(store, alert_id, settings=settings)
-    worst = selected_kernels(store, alert, selection, settings=settings).iloc[0]
-    return alert_change(store, alert, worst)
+    if request.head is None:
+        alert = get_alert(store, request.first, settings=settings)
+        worst = selected_kernels(store, alert, request.selection, settings=settings).iloc[0]
+        builds = Builds.find(alert_change(store, alert, worst))
+    else:
+        builds = Builds.find(_commits_change(store, request, request.head, context))
+    context.say(builds.summary)
+    if builds.gone:
+        sentence, commands = builds.how_to_restore()
+        raise JobError("\n  ".join([sentence, *commands]))
+    if request.bundle:
+        request.bundle.parent.mkdir(parents=True, exist_ok=True)
+        request.bundle.write_bytes(builds.bundle())
+        context.say(f"Wrote {request.bundle}.")
+        return None
+    if (text := builds.diff()) is None:
+        context.say(
+            "One side has no assembly, so there is no diff; --bundle has its source and its log."
+        )
+    return text
 
 
-def commits_code_change(
-    base: str, head: str, scope: Scope, selection: Selection, context: Context
-) -> CodeChange:
+def _commits_change(store: Store, request: Diff, head: str, context: Context) -> CodeChange:
     """Of the worst kernel in the selection whose code changed, if any did."""
-    store = context.open_store(for_reading=True)
+    base, scope, selection = request.first, request.scope, request.selection
     comparison = compare_commits(store, scope, selection, base, head, settings=context.settings)
     rows = comparison.rows[~comparison.rows["verdict"].isin(("added", "removed"))]
     if rows.empty:
@@ -143,14 +185,9 @@ def commits_code_change(
     return next(change for change in changes if change)
 
 
-def why_no_code(base: StoredResult, head: StoredResult) -> str | None:
-    """None if kernwatch compiled both sides, or tried to."""
-    if all(side.target and side.result.source_hash for side in (base, head)):
-        return None
-    return (
-        f"kernwatch has no code of {head.result.key} on both sides. A library has no binary, "
-        "and neither has an imported time or a build that timed out."
-    )
+def has_code(change: CodeChange) -> bool:
+    """Whether kernwatch compiled both sides, or tried to."""
+    return all(side.target and side.result.source_hash for side in (change.base, change.head))
 
 
 def _facts(stored: StoredResult) -> dict[str, object]:

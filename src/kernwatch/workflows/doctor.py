@@ -1,4 +1,4 @@
-"""What this machine can build and measure, in enough detail to diagnose a failure from afar."""
+"""What this machine can build and measure, in enough detail to diagnose a failure remotely."""
 
 import os
 import platform
@@ -44,7 +44,7 @@ _FIXES = {
     "build_failed": f"Fix what the reason names, or {_OTHER_RELEASE}.",
     "run_failed": f"Fix what the reason names, or {_OTHER_RELEASE}.",
     "timeout": "Raise --timeout: a library may search and compile in its first call.",
-    "wrong": f"Trust no result of {{backend}} on this card. Report it, or {_OTHER_RELEASE}.",
+    "wrong": f"Do not use {{backend}}'s results on this card. Report it, or {_OTHER_RELEASE}.",
 }
 SPINS_US = (50, 1000)
 # What each clock may add to a kernel's time, and how far the card's clock rate may wander.
@@ -56,7 +56,7 @@ _MIN_MISS_RATIO, _CPU_MIN_MISS_RATIO = 1.1, 1.5
 _MIN_FLUSHED_SHARE = 0.7
 _SECONDS = 120
 
-PROFILER_FIX = (
+_PROFILER_FIX = (
     "Runs fall back to another clock by themselves; --clock events skips the attempt. On ROCm, "
     "try another torch: its wheel brings the profiler, which loses events before ROCm 7.2.2."
 )
@@ -153,7 +153,7 @@ class _Trials:
         shared = LaneContext(self.toolchains, cache_root(), timeout, clock=self.clock)
         with closing(Lane(card, shared)) as lane:
             try:
-                yield from _state_of(lane, self.clock)
+                yield from _card_state(lane, self.clock)
                 # torch goes first, since its worker is running.
                 for kernel in sorted(kernels, key=lambda kernel: kernel.backend != "torch"):
                     if card.vendor in get_backend(kernel.backend).vendors:
@@ -199,15 +199,16 @@ class _Trials:
             detail = "; ".join(filter(None, [f"{result.status}: {result.reason}", versions]))
             fix = _FIXES[result.status].format(backend=result.backend)
             return DoctorCheck(subject, state, detail, result.log, fix)
+        took = format_time(result.time_us)
         facts = [
-            f"{result.problem} is right, {format_time(result.time_us)} by the {result.clock} clock",
+            f"{result.problem} is correct, {took} by the {result.clock} clock",
             result.suspect,
             ", ".join(name[:80] for name in result.device_kernels),
             versions,
         ]
         detail, values = "; ".join(filter(None, facts)), {"time_us": result.time_us}
         if result.suspect or (on_gpu and not self.clock and result.clock != "profiler"):
-            return DoctorCheck(subject, "warning", detail, fix=PROFILER_FIX, values=values)
+            return DoctorCheck(subject, "warning", detail, fix=_PROFILER_FIX, values=values)
         return DoctorCheck(subject, "ok", detail, values=values)
 
 
@@ -259,7 +260,7 @@ def _describe(card: Card) -> DoctorCheck:
     return DoctorCheck(card.label, "ok", "; ".join(facts))
 
 
-def _state_of(lane: Lane, clock: str | None) -> Iterator[DoctorCheck]:
+def _card_state(lane: Lane, clock: str | None) -> Iterator[DoctorCheck]:
     name = lane.card.label
     if (checkpoint := lane.checkpoint("start", "torch")) is None:
         fix = "Check torch's installation, the driver and the card's free memory."
@@ -267,7 +268,7 @@ def _state_of(lane: Lane, clock: str | None) -> Iterator[DoctorCheck]:
         return
     if profiles(lane.card, clock):
         if fault := lane.ask("torch", "profiler_fault"):
-            yield DoctorCheck(f"{name} clock", "warning", fault, fix=PROFILER_FIX)
+            yield DoctorCheck(f"{name} clock", "warning", fault, fix=_PROFILER_FIX)
         else:
             yield DoctorCheck(f"{name} clock", "ok", "the profiler records device events")
     facts = [f"{key} {'unknown' if v is None else v}" for key, v in checkpoint.telemetry.items()]
@@ -281,10 +282,12 @@ def _state_of(lane: Lane, clock: str | None) -> Iterator[DoctorCheck]:
         yield DoctorCheck(f"{name} use", "warning", f"other processes on it: {others}", fix=fix)
 
 
-def _no_telemetry(card: Card, answers: bool) -> DoctorCheck:
+def _no_telemetry(card: Card, has_telemetry: bool) -> DoctorCheck:
     subject, pip = f"{card.label} use", f"{shlex.quote(sys.executable)} -m pip install"
-    if answers:
-        return DoctorCheck(subject, "info", "the driver does not say who else uses this card")
+    if has_telemetry:
+        return DoctorCheck(
+            subject, "info", "the driver does not report other processes on this card"
+        )
     if card.vendor == "amd":
         # pip builds inside the folder, and ROCm's belongs to root.
         source = shlex.quote(f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/share/amd_smi")
@@ -330,7 +333,7 @@ def _check_timing(
                 yield _spin(worker, card, "profiler")
         except WorkerError as error:
             subject = f"{card.label} profiler clock"
-            yield DoctorCheck(subject, "failed", str(error), error.log or None, PROFILER_FIX)
+            yield DoctorCheck(subject, "failed", str(error), error.log or None, _PROFILER_FIX)
     try:
         with start() as worker:
             for fallback in ("host",) if card.vendor == "cpu" else ("events", "host"):
@@ -341,7 +344,7 @@ def _check_timing(
                 check = replace(check, detail=f"with --no-flush, {check.detail}", fix=fix)
             yield check
     except WorkerError as error:
-        fix = f"Check the driver and the card's free memory. If it lasts, {_REPORT}."
+        fix = f"Check the driver and the card's free memory. If it persists, {_REPORT}."
         yield DoctorCheck(f"{card.label} timing", "failed", str(error), error.log or None, fix)
 
 
@@ -357,7 +360,7 @@ def judge_clock(card: Card, clock: str, read_us: Sequence[float]) -> DoctorCheck
         state = "failed"
         fix = (
             "Make sure that nothing else uses the card and that its clock rate is steady. If it "
-            f"lasts, choose another --clock, and {_REPORT}."
+            f"persists, choose another --clock, and {_REPORT}."
         )
     readings = (f"{format_time(read)} for a spin of {format_time(known)}" for known, read in pairs)
     values = {f"spin_{known}_us": round(read, 2) for known, read in pairs}
@@ -376,7 +379,7 @@ def judge_flush(card: Card, read_us: Mapping[str, float]) -> DoctorCheck:
         # A virtual machine's CPU may have little of the cache that it reports.
         state = "warning" if card.vendor == "cpu" else "failed"
         detail += ", which are too close to show whether the flush works"
-        fix = f"Stop other work that uses this cache, and try again. If it lasts, {_REPORT}."
+        fix = f"Stop other work that uses this cache, and try again. If it persists, {_REPORT}."
     elif flushed - cached < _MIN_FLUSHED_SHARE * (uncached - cached):
         state = "failed"
         detail += ", so the flush leaves data in the cache"

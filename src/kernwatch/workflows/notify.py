@@ -78,9 +78,9 @@ def send_failure(error: str, context: Context) -> None:
         slack = _style_of(webhook) == "slack"
         webhook.post(failure_message(socket.gethostname(), redact(error), slack=slack))
     except KernwatchError as refusal:
-        context.say(f"The webhook was not told of the failure. {refusal}")
+        context.say(f"Could not send the failure to the webhook. {refusal}")
     else:
-        context.say("Told the webhook of the failure.")
+        context.say("Sent the failure to the webhook.")
 
 
 def require_webhook(settings: Settings, url: str | None = None) -> Webhook:
@@ -126,7 +126,7 @@ def _send(
         try:
             store_receipts(store, webhook.channel)
         except JobError as error:
-            raise JobError(f"{error} What was sent is noted, and is not sent again.") from error
+            raise JobError(f"{error} What was sent is recorded, and is not sent again.") from error
     if alerts and settings.base_url == Settings.url:
         context.say(
             f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address."

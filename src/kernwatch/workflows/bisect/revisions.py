@@ -13,7 +13,6 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from kernwatch import git
@@ -28,7 +27,7 @@ from kernwatch.runner.worker import redact_output
 
 _LOG_LINES = 12
 _REMOTES = r"^remote\..*\.(url|promisor|partialclonefilter)$"
-# How the checkout reaches its remotes. These may hold a token, so they are not written down.
+# How the checkout reaches its remotes. These may hold a token, so they are not written to disk.
 _TRANSPORT = r"^(http|url|credential|protocol)\.|^core\.sshcommand$"
 
 
@@ -36,83 +35,12 @@ class CloneError(KernwatchError):
     """It is not the commit's fault, so it stops the bisection, where a `JobError` would skip."""
 
 
-def _check_out(repo: Path, commit: str, source: Path) -> None:
-    """Untracked files stay from one commit to the next, so that builds are incremental."""
-    try:
-        if not (ready := source / ".git/kernwatch-ready").exists():
-            shutil.rmtree(source, ignore_errors=True)
-            _clone(repo, source)
-            ready.touch()
-        transport = _as_variables(_settings(repo, _TRANSPORT))
-        run_git(source, "checkout", "--quiet", "--force", "--detach", commit, variables=transport)
-    except InputError as error:
-        raise CloneError(
-            f"Cannot check out {commit[:12]} of {repo}. {error}\nA partial clone needs its remote "
-            "for that. The same command resumes."
-        ) from error
-
-
-def _clone(repo: Path, source: Path) -> None:
-    def path_of(name: str) -> Path:
-        return (repo / run_git(repo, "rev-parse", "--git-path", name)).resolve()
-
-    source.mkdir(parents=True)
-    object_format = run_git(repo, "rev-parse", "--show-object-format")
-    run_git(source, "init", "--quiet", f"--object-format={object_format}")
-    (source / ".git/objects/info/alternates").write_bytes(bytes(path_of("objects")) + b"\n")
-    with suppress(FileNotFoundError):
-        shutil.copyfile(path_of("shallow"), source / ".git/shallow")
-    # A build may take its version from a tag.
-    refs = run_git(repo, "for-each-ref", "--format=create %(refname) %(objectname)")
-    run_git(source, "update-ref", "--stdin", given=refs and f"{refs}\n")
-    (source / ".git/config").chmod(0o600)  # A URL may hold a password.
-    # Submodules' relative URLs start from the remote's, or with no remote from the checkout.
-    top = (repo / run_git(repo, "rev-parse", "--show-cdup")).resolve()
-    remotes = {"remote.origin.url": str(top)} | dict(reversed(_settings(repo, _REMOTES)))
-    for key, value in remotes.items():
-        is_folder = key.endswith(".url") and os.path.isdir(top / value)  # noqa: PTH112
-        run_git(source, "config", key, str(top / value) if is_folder else value)
-
-
-def _settings(repo: Path, pattern: str) -> list[tuple[str, str]]:
-    """The checkout's own. A key with no value is true."""
-    listing = run_git(
-        repo, "config", "--local", "--includes", "--null", "--get-regexp", pattern, may_lack=True
-    )
-    entries = (entry.partition("\n") for entry in listing.split("\0") if entry)
-    return [(key, value if newline else "true") for key, newline, value in entries]
-
-
-def _as_variables(settings: list[tuple[str, str]]) -> dict[str, str]:
-    first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
-    variables = {"GIT_CONFIG_COUNT": str(first + len(settings))}
-    for place, (key, value) in enumerate(settings, first):
-        variables |= {f"GIT_CONFIG_KEY_{place}": key, f"GIT_CONFIG_VALUE_{place}": value}
-    return variables
-
-
-class Revisions(Protocol):
-    noun: str
-    # The oldest first.
-    names: list[str]
-    # What else decides the outcome, so that only the same bisection is resumed.
-    identity: Sequence[str]
-
-    def toolchain(self, name: str, folder: Path) -> Toolchain:
-        """Made once, in `folder` if it is of no use later. Raises `JobError` if that fails."""
-
-    def builds(self, name: str, folder: Path) -> Path:
-        """Where kernels are built."""
-
-    def commit(self, name: str, entry: Measurement | None) -> str | None:
-        """The full SHA, where it is known."""
-
-    def label(self, name: str) -> str:
-        """For people."""
-
-
 class ReleaseLine:
+    """IREE's releases, each installed with pip."""
+
     noun = "release"
+    # What else decides the outcome, so that only the same bisection is resumed.
+    identity: Sequence[str] = ()
 
     def __init__(self, releases: Releases, given: Sequence[Release]) -> None:
         """Two releases stand for all between them, and more for just themselves."""
@@ -124,7 +52,6 @@ class ReleaseLine:
         else:
             releases.require_links()
         self.names = [str(release) for release in given]
-        self.identity: Sequence[str] = ()
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
         return self._releases.toolchain(parse_release(name))
@@ -147,9 +74,10 @@ class GitLine:
     def __init__(self, repo: Path, old: str, new: str, command: str, timeout: float) -> None:
         self._repo, self._command, self._timeout = repo.absolute(), command, timeout
         self.names = _commits_between(repo, old, new)
-        self.identity: Sequence[str] = (command,)
+        self.identity = (command,)
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
+        """Made once, in `folder`. Raises `JobError` if that fails."""
         home = folder / name / "toolchain"
         made, source = folder / name / "made", folder / "source"
         if not made.exists():
@@ -163,7 +91,7 @@ class GitLine:
                         "the build command put nothing into $KERNWATCH_TOOLCHAIN, so the "
                         "installed compiler would be tested instead"
                     )
-                if links := sorted(path for path in added if _leads_into(source, path)):
+                if links := sorted(path for path in added if _points_into(source, path)):
                     raise JobError(
                         f"the build command made an editable install or a link into the clone "
                         f"({links[0].relative_to(home)}), so another commit's compiler would be "
@@ -221,6 +149,11 @@ class GitLine:
             raise JobError("\n".join([f"the build command exited with status {status}", *tail]))
 
 
+# Each has the `names` of its revisions, the oldest first, and for one of them its toolchain, the
+# folder of its builds, its full SHA if that is known, and a label for people.
+Revisions = ReleaseLine | GitLine
+
+
 def _commits_between(repo: Path, old: str, new: str) -> list[str]:
     """Both ends, and the first parents between them."""
     first, last = git.checkout_commit(repo, old), git.checkout_commit(repo, new)
@@ -238,7 +171,7 @@ def _commits_between(repo: Path, old: str, new: str) -> list[str]:
     return [first, *later]
 
 
-def _leads_into(source: Path, path: Path) -> bool:
+def _points_into(source: Path, path: Path) -> bool:
     """Whether a toolchain's file makes it use what is in the clone, which moves on."""
     inside = source.resolve()
     if path.is_symlink():
@@ -250,3 +183,58 @@ def _leads_into(source: Path, path: Path) -> bool:
     if path.suffix in (".pth", ".egg-link") and path.parent.name == "site-packages":
         return any(bytes(name) in path.read_bytes() for name in (source, inside))
     return False
+
+
+def _check_out(repo: Path, commit: str, source: Path) -> None:
+    """Untracked files stay from one commit to the next, so that builds are incremental."""
+    try:
+        if not (ready := source / ".git/kernwatch-ready").exists():
+            shutil.rmtree(source, ignore_errors=True)
+            _clone(repo, source)
+            ready.touch()
+        transport = _as_variables(_settings(repo, _TRANSPORT))
+        run_git(source, "checkout", "--quiet", "--force", "--detach", commit, variables=transport)
+    except InputError as error:
+        raise CloneError(
+            f"Cannot check out {commit[:12]} of {repo}. {error}\nA partial clone needs its remote "
+            "for that. The same command resumes."
+        ) from error
+
+
+def _clone(repo: Path, source: Path) -> None:
+    def path_of(name: str) -> Path:
+        return (repo / run_git(repo, "rev-parse", "--git-path", name)).resolve()
+
+    source.mkdir(parents=True)
+    object_format = run_git(repo, "rev-parse", "--show-object-format")
+    run_git(source, "init", "--quiet", f"--object-format={object_format}")
+    (source / ".git/objects/info/alternates").write_bytes(bytes(path_of("objects")) + b"\n")
+    with suppress(FileNotFoundError):
+        shutil.copyfile(path_of("shallow"), source / ".git/shallow")
+    # A build may take its version from a tag.
+    refs = run_git(repo, "for-each-ref", "--format=create %(refname) %(objectname)")
+    run_git(source, "update-ref", "--stdin", given=refs and f"{refs}\n")
+    (source / ".git/config").chmod(0o600)  # A URL may hold a password.
+    # Submodules' relative URLs start from the remote's, or with no remote from the checkout.
+    top = (repo / run_git(repo, "rev-parse", "--show-cdup")).resolve()
+    remotes = {"remote.origin.url": str(top)} | dict(reversed(_settings(repo, _REMOTES)))
+    for key, value in remotes.items():
+        is_folder = key.endswith(".url") and os.path.isdir(top / value)  # noqa: PTH112
+        run_git(source, "config", key, str(top / value) if is_folder else value)
+
+
+def _settings(repo: Path, pattern: str) -> list[tuple[str, str]]:
+    """The checkout's own. A key with no value is true."""
+    listing = run_git(
+        repo, "config", "--local", "--includes", "--null", "--get-regexp", pattern, may_lack=True
+    )
+    entries = (entry.partition("\n") for entry in listing.split("\0") if entry)
+    return [(key, value if newline else "true") for key, newline, value in entries]
+
+
+def _as_variables(settings: list[tuple[str, str]]) -> dict[str, str]:
+    first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    variables = {"GIT_CONFIG_COUNT": str(first + len(settings))}
+    for place, (key, value) in enumerate(settings, first):
+        variables |= {f"GIT_CONFIG_KEY_{place}": key, f"GIT_CONFIG_VALUE_{place}": value}
+    return variables

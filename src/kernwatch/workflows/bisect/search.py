@@ -10,8 +10,7 @@ from typing import Any
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import is_unrounded
 from kernwatch.runner.measure.interleave import Interleaver, Ratio, Timed, ratio_of
-from kernwatch.workflows.bisect.result import BisectResult, BisectStep, Outcome, Side
-from kernwatch.workflows.bisect.state import Bisection
+from kernwatch.workflows.bisect.state import Bisection, BisectResult, BisectStep, Outcome, Side
 
 STATISTICS = (
     *("builds", "matrix_instructions", "spills", "occupancy", "code_hash", "vgprs", "sgprs"),
@@ -43,7 +42,7 @@ def narrow(places: Sequence[int], side: Callable[[int], Side]) -> tuple[int, int
 def code_changes(low: int, high: int, code: Callable[[int], str | None]) -> list[tuple[int, int]]:
     """Each pair of neighbours whose code differs, skipping places that have no code.
 
-    A stretch with the same code at both ends is not opened: whatever happened in it was undone.
+    A stretch with the same code at both ends is not searched: any change in it was undone.
     """
     if code(low) == code(high):
         return []
@@ -85,7 +84,7 @@ def bisect_statistic(session: Bisection, statistic: str | None) -> BisectResult:
             f"Choose from: {', '.join(known)}."
         )
     if old == new:
-        return session.conclude("not_reproduced", (0, session.last), statistic=statistic)
+        return BisectResult(session, "not_reproduced", (0, session.last), statistic=statistic)
     first.side, last.side = "old", "new"
 
     def side(place: int) -> Side:
@@ -94,7 +93,7 @@ def bisect_statistic(session: Bisection, statistic: str | None) -> BisectResult:
         return step.side
 
     step = narrow(range(session.last + 1), side)
-    return session.conclude(_blame(step), step, statistic=statistic)
+    return BisectResult(session, _blame(step), step, statistic=statistic)
 
 
 def _blame(step: tuple[int, int]) -> Outcome:
@@ -118,7 +117,7 @@ def _nearer(value: Any, old: Any, new: Any) -> Side:
 
 
 class TimeBisection:
-    """Hashes are compared first, and a binary is timed in turns with both ends."""
+    """Hashes are compared first, and a binary is timed interleaved with both ends."""
 
     def __init__(self, session: Bisection, timer: Interleaver, min_change: float) -> None:
         self._session, self._timer, self._min_change = session, timer, min_change
@@ -135,7 +134,7 @@ class TimeBisection:
             raise JobError(f"Neither end runs here. The older: {first.remark}")
         if verdict in ("same", "unclear"):
             outcome: Outcome = "not_reproduced" if verdict == "same" else "unclear"
-            return session.conclude(outcome, (self._first, self._last), ratio=overall)
+            return BisectResult(session, outcome, (self._first, self._last), ratio=overall)
         first.side, last.side = "old", "new"
         self._direction = verdict if overall else None
         if first.code != last.code:
@@ -144,10 +143,12 @@ class TimeBisection:
                 return result
         session.say("The kernel's code does not explain it, so equal code is timed too.")
         step = self._search_every_step()
-        return self._verified(step, overall) or session.conclude("unclear", step)
+        return self._verified(step, overall) or BisectResult(
+            session, "unclear", step, overall=overall
+        )
 
     def _compare_ends(self) -> tuple[Ratio | None, str]:
-        """`unsupported` says nothing of the kernel, so the search starts after such revisions."""
+        """An `unsupported` revision has no time, so the search starts after such revisions."""
         session = self._session
         compared = self._compare(0, self._last)
         first, last = self._steps[0], self._steps[self._last]
@@ -169,7 +170,7 @@ class TimeBisection:
         if not step.code:
             return None
         if not step.status:
-            self._note(place, *self._timer.time([self._session.binary(place)]))
+            self._record(place, *self._timer.time([self._session.binary(place)]))
         return "old" if step.status == "unsupported" else "new"
 
     def _search_by_code(self, fewest_builds: bool) -> tuple[int, int]:
@@ -218,7 +219,7 @@ class TimeBisection:
                 f"An end that ran before now fails: {broken.result.reason}. Check the card, and "
                 "give the same command again to resume."
             )
-        self._note(place, timed[0])
+        self._record(place, timed[0])
         if timed[0].result.status == "timeout":
             slow = True
         elif ratio := ratio_of(*timed):
@@ -230,7 +231,7 @@ class TimeBisection:
     def _place_by_status(self, place: int) -> Side:
         """One end fails, and the question is where that began or ended."""
         (timed,) = self._timer.time([self._session.binary(place)])
-        self._note(place, timed)
+        self._record(place, timed)
         ends = self._steps[self._first], self._steps[self._last]
         return next((end.side for end in ends if end.status == timed.result.status), None)
 
@@ -245,26 +246,26 @@ class TimeBisection:
         before, after = (self._steps[place] for place in step)
         if "unsupported" in (before.status, after.status):
             return None
-        # A crash says nothing about a slowdown; a timeout does.
+        # A timeout is evidence of a slowdown, and a crash is not.
         if ratio is None and self._direction and "timeout" not in (before.status, after.status):
             return None
         before.side, after.side = "old", "new"
-        return self._session.conclude(_blame(step), step, ratio=ratio, overall=overall)
+        return BisectResult(self._session, _blame(step), step, ratio=ratio, overall=overall)
 
     def _compare(self, low: int, high: int) -> tuple[Ratio | None, str]:
         """The verdict is `fails` if just one of the two runs."""
         session = self._session
-        session.say(f"Timing {session.label(low)} in turns with {session.label(high)}.")
+        session.say(f"Timing {session.label(low)} and {session.label(high)}, interleaved.")
         old, new, ratio = self._timer.compare(
             session.binary(low), session.binary(high), self._min_change
         )
-        self._note(low, old)
-        self._note(high, new)
+        self._record(low, old)
+        self._record(high, new)
         session.save()
         if ratio is None:
             return None, "fails" if old.ok != new.ok else "unclear"
         return ratio, ratio.verdict(self._min_change)
 
-    def _note(self, place: int, timed: Timed) -> None:
+    def _record(self, place: int, timed: Timed) -> None:
         step, result = self._steps[place], timed.result
         step.status, step.remark, step.time_us = result.status, result.reason, timed.time_us

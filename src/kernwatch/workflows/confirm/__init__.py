@@ -111,10 +111,8 @@ def confirm_suspects(
 
     Starting workers, and the last kernel's fewest rounds, can overrun `seconds`.
     """
-    deadline, request = (
-        time.monotonic() + seconds,
-        Confirm("", workers=WorkerOptions(timeout=seconds)),
-    )
+    deadline = time.monotonic() + seconds
+    request = Confirm("", workers=WorkerOptions(timeout=seconds))
     confirmer = Confirmer(request, store, cards, toolchains, context, deadline, in_collect=True)
     with closing(confirmer):
         for alert in alerts:

@@ -29,7 +29,7 @@ _REMAINS = 1 / 3
 # The code is the cause if it makes a third of the stored change, or this much.
 _ENOUGH = math.log(1.1)
 _LEVEL_ROUNDS = 3
-_TURN_SECONDS = 0.45
+_ROUND_SECONDS = 0.45
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Suspect:
     @property
     def seconds(self) -> float:
         """About how long the fewest rounds take, without starting workers."""
-        turns = (MIN_ROUNDS + _LEVEL_ROUNDS) * (1 if self.same_binary else 2)
-        return turns * max(_TURN_SECONDS, 4e-6 * max(self.base_us, self.head_us))
+        rounds = (MIN_ROUNDS + _LEVEL_ROUNDS) * (1 if self.same_binary else 2)
+        return rounds * max(_ROUND_SECONDS, 4e-6 * max(self.base_us, self.head_us))
 
 
 class Basis(Enum):
@@ -221,7 +221,7 @@ def explain(verdict: ConfirmVerdict) -> str:
     if ratio := verdict.ratio:
         old, new = timed
         seen = (
-            f"in turns, the old binary takes {format_time(old.time_us or 0)} and the new one "
+            f"interleaved, the old binary takes {format_time(old.time_us or 0)} and the new one "
             f"{format_time(new.time_us or 0)}: {format_ratio(ratio.value)} (95% interval "
             f"{ratio.low:.2f} to {ratio.high:.2f})"
         )
