@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import pkgutil
 import select
 import signal
 import sys
@@ -13,16 +14,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from kernwatch import cli, workflows
 from kernwatch.cli.main import main
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.store.database import Store
 
 # A command that takes longer counts as hanging.
 TIMEOUT_SECONDS = 300
-_WORKFLOWS = ("alerts", "collect", "hiding", "importing", "maintain")
-_COMMANDS = ("app", "collect", "inspect", "maintain", "share")
-for _name in (*(f"workflows.{n}" for n in _WORKFLOWS), *(f"cli.{n}" for n in _COMMANDS)):
-    importlib.import_module(f"kernwatch.{_name}")
+# Loaded once here, and not in each forked command.
+for _package in (cli, workflows):
+    for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
+        importlib.import_module(_module.name)
 
 
 class Done(NamedTuple):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -64,9 +65,17 @@ def test_they_do_so_in_a_read_only_folder_too(cli, released):
     assert released.read_bytes() == before
 
 
+def with_links_for_text(answer):
+    """A notification's text repeats its alerts' titles, which may be reworded."""
+    if isinstance(answer, dict) and "text" in answer:
+        return answer | {"text": re.findall(r"https?://\S+", answer["text"])}
+    return answer
+
+
 def require_the_releases_answers(cli, released):
     for question, wanted in TOLD["answers"].items():
-        found = differences({"answer": wanted}, {"answer": cli(*shlex.split(question)).json()})
+        answers = wanted, cli(*shlex.split(question)).json()
+        found = differences(*({"answer": with_links_for_text(answer)} for answer in answers))
         assert [line for kind, line in found if kind == "facts"] == [], question
     store = Store(released)
     expected = require_rows(store, HISTORY)
