@@ -152,7 +152,7 @@ class SideOptions:
     ] = None
 
     def context(self, db: Path | None) -> Context:
-        """The checked-out branch has no say in these settings, which also name the store."""
+        """The checked-out branch cannot change these settings, which also name the store."""
         from kernwatch.cli.progress import ConsoleProgress
 
         settings = load_settings(checkout_proposal(self.base or "", self.head or ""))

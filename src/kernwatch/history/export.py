@@ -77,7 +77,7 @@ def run_names(store: Store) -> dict[str, str]:
 
 
 def whole_run(store: Store, name: str) -> list[RunData]:
-    """Its parts, the first stored first. The tables stand in for journals that are not here."""
+    """Its parts, the first stored first. A part with no journal is read from the tables."""
     parts = stored_parts(store).get(name, {})
     whole = [data for part in parts if (data := _from_journal(store, part, parts[part]))]
     if len(whole) < len(parts):

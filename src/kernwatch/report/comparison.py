@@ -193,7 +193,7 @@ def _headline(rows: pd.DataFrame, coverage: Coverage) -> str:
 
 
 def _obstacles(rows: pd.DataFrame, coverage: Coverage, counts: GateCounts) -> Iterator[str]:
-    """All that stands in the way of "No regression", the gravest first."""
+    """All that rules out "No regression", the most serious first."""
     if failing := counts.regressions:
         words = {"slower": "slower", "worse": "with worse code", "broken": "broken"}
         counted = (f"{count_of(failing[v], 'kernel')} {words[v]}" for v in words if v in failing)

@@ -231,7 +231,7 @@ def _framed(figure: go.Figure, rows: pd.DataFrame, size: str, x: str, y: str) ->
 _FULL_COLOUR = 1.2
 _MARKED = 1.02
 _GREY = "rgba(138,143,152,0.16)"
-# A cell too level for an arrow is grey, so that no colour stands alone.
+# A cell too level for an arrow is grey, so that colour is never the only sign.
 _GREY_BAND = float(np.log(_MARKED) / np.log(_FULL_COLOUR) / 2)
 _SCALE = [
     (0, FASTER),

@@ -105,9 +105,9 @@ def _changes(comparison: ComparisonReport | None) -> dict[str, Any]:
     if comparison is None:
         return {"mood": "unknown", "rows": [], "changed": 0, "notes": []}
     rows = comparison.rows[comparison.rows["verdict"] != "same"]
-    sound = "good" if comparison.gate == "passed" else "unknown"
+    mood = "good" if comparison.gate == "passed" else "unknown"
     return {
-        "mood": "bad" if comparison.has_regression else sound,
+        "mood": "bad" if comparison.has_regression else mood,
         "rows": to_records(rows.head(_MOST_ROWS)),
         "changed": len(rows),
         "notes": list(filter(None, [*comparison.notes, left_out_sentence(comparison)])),
