@@ -192,7 +192,7 @@ def summary(view: View, alert: Alert) -> None:
         Tile("Commits" if alert.blames_commits else "First seen at", commits, comparison),
     ]
     if alert.ratio:
-        items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in all"))
+        items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in total"))
     cards(items)
 
 
@@ -203,7 +203,7 @@ def evidence(view: View, alert: Alert) -> None:
 
 
 def step_chart(view: View, alert: Alert) -> None:
-    """The history of the kernel that lost most."""
+    """The history of the kernel that lost the most time."""
     if (rows := _kernels(view, alert)).empty:
         return
     worst = rows.iloc[0]
@@ -211,7 +211,7 @@ def step_chart(view: View, alert: Alert) -> None:
     if focus := charts.pick_series(every, worst["backend"], worst["variant"], worst["clock"]):
         title = "The step" if alert.ratio else "The history"
         section(
-            title if len(rows) == 1 else f"{title} of the first kernel",
+            title if len(rows) == 1 else f"{title} of the worst kernel",
             f"{focus.problem} on {focus.backend}. The alert's range is shaded.",
         )
         charts.history_chart(view, focus, [], (alert.base_commit, alert.commit))
@@ -230,7 +230,7 @@ def code(view: View, alert: Alert) -> None:
         found = view.remember(
             ("code", alert.id), lambda: alert_change(view.store, alert, rows.iloc[0])
         )
-        code_change("The code" if len(rows) == 1 else "The code of the first kernel", found)
+        code_change("The code" if len(rows) == 1 else "The code of the worst kernel", found)
 
 
 def next_steps(view: View, alert: Alert) -> None:

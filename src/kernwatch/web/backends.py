@@ -150,7 +150,8 @@ def losses(view: View, shown: Backends) -> None:
     if (behind := shown.pairs[shown.pairs["lost_us"] > 0]).empty:
         return
     section(
-        "Shapes that lose most", f"By the time that one call takes beyond {shown.reference_name}."
+        "Problems with the most time lost",
+        f"By the time that one call takes beyond {shown.reference_name}.",
     )
     columns = [
         PROBLEM,

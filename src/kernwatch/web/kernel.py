@@ -308,7 +308,7 @@ def last_code_change(view: View, shown: KernelPage) -> None:
     result, runs = shown.result, view.line_of(shown.runs)
     kernel = KernelKey(shown.problem, result["backend"], result["variant"])
     if found := view.query(last_change, runs, kernel):
-        code_change("Its last change of code, up to this commit", found)
+        code_change("Last code change up to this commit", found)
 
 
 def reproduce(view: View, shown: KernelPage) -> None:
@@ -356,7 +356,7 @@ def _preview(lines: list[str]) -> None:
     show(
         tag(
             "details",
-            tag("summary", f"The assembly's diff, {count_of(len(lines), 'line')}"),
+            tag("summary", f"Assembly diff, {count_of(len(lines), 'line')}"),
             tag("pre", *shown),
             muted(f"The download has the other {rest:,}.") if rest > 0 else None,
         )

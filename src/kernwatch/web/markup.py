@@ -79,4 +79,4 @@ def tabs(items: Iterable[tuple[object, str, bool]]) -> None:
 
 
 def commands(lines: Iterable[str]) -> Markup:
-    return tag("pre", "\n".join(lines))
+    return tag("pre", "\n".join(lines), css="kw-commands")

@@ -138,7 +138,7 @@ def inbox(view: View, alerts: list[Alert]) -> None:
 
 
 def charts(view: View, runs: pd.DataFrame) -> None:
-    """Trends on one device; until there are two nights, its roofline."""
+    """Trends on one device; until there are two commits, its roofline."""
     if (timed := timed_runs(runs)).empty:
         _choices(view)
         show(
@@ -182,8 +182,8 @@ def _trends(view: View, times: Times, last: pd.DataFrame) -> None:
     device = last["device"].iloc[-1]
     section(
         f"Trends on {device}",
-        "Mean time against each line's first night, so up is slower. A line is of a fixed set of "
-        "kernels, counted in its legend.",
+        "Mean time relative to each line's first commit, so up is slower. Each line covers a fixed "
+        "set of kernels, counted in the legend.",
     )
     _choices(view)
     trend, steps = view.remember(
@@ -191,13 +191,13 @@ def _trends(view: View, times: Times, last: pd.DataFrame) -> None:
         lambda: time_trends(times, view.selection),
     )
     if trend.empty:
-        show(muted("No kernel that fits these filters was timed on two nights."))
+        show(muted("No kernel that fits these filters was timed at two commits."))
     commits = times.points["commit"].tolist()
 
     def to_comparison(night: int, op: str, backend: str) -> str:
         return view.filtered("compare", head=commits[night], device=device, op=op, backend=backend)
 
-    trend_charts(view, trend, times.points, "its first night", to_comparison)
+    trend_charts(view, trend, times.points, "its first commit", to_comparison)
     _families(view, times, steps, device)
 
 
@@ -218,7 +218,7 @@ def _families(view: View, times: Times, steps: pd.DataFrame, device: str) -> Non
 
     section(
         "Families by commit",
-        "Each night against the one before: ▲ slower or ▼ faster by over 2%. "
+        "Each commit against the one before: ▲ slower or ▼ faster by over 2%. "
         "Click a cell to compare the two.",
     )
     chart(

@@ -191,6 +191,10 @@ def _cause(row: Row) -> str | None:
     return CAUSE_NAMES.get(row["cause"]) if row["verdict"] in ("slower", "faster") else None
 
 
+def _details(row: Row) -> object:
+    return joined([row["reason"], row["explanation"]], Markup("<br>"))
+
+
 # For the rows of a comparison and of an alert.
 CHANGE_COLUMNS = (
     PROBLEM,
@@ -200,6 +204,5 @@ CHANGE_COLUMNS = (
     Column("Change", _verdict, ("ratio", "verdict")),
     number("Usual noise", "noise", plus_minus),
     Column("Cause", _cause, ("cause",)),
-    text("Reason", "reason", prose=True),
-    text("In the code", "explanation", prose=True),
+    Column("Details", _details, ("reason", "explanation"), "kw-prose"),
 )
