@@ -112,7 +112,7 @@ def number(stats: Stats, key: str) -> float | None:
 
 
 def fault_of(base: Stats, head: Stats) -> str | None:
-    """The statistic that got worse, the most serious first; None if `head` is no worse than `base`."""
+    """The statistic that got worse, the most serious first; None if `head` is no worse."""
     had, has = (number(side, "matrix_instructions") for side in (base, head))
     if had and has == 0:
         return "matrix_instructions"
