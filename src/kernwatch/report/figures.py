@@ -29,7 +29,7 @@ def new_figure(height: int, left: int = 84, bottom: int = 64, right: int = 24) -
                 "traceorder": "normal",
                 "orientation": "h",
                 "x": 0,
-                "y": 1,
+                "y": 1.06,
                 "yanchor": "bottom",
                 "font": _FONT,
             },

@@ -100,7 +100,7 @@ def _add_band(figure: go.Figure, series: Series, x: np.ndarray, unit: float) -> 
         figure.add_scatter(
             x=x[known],
             y=series.points[name].to_numpy()[known] / unit,
-            name="Twice the usual noise",
+            name="2× usual noise",
             mode="lines",
             line={"width": 0, "shape": "hvh"},
             fill=fill,
