@@ -85,6 +85,17 @@ def test_an_exported_size_that_was_edited_is_refused(store, cli, tmp_path):
     assert "k is 65" in cli("import", path, "--db", tmp_path / "other.duckdb", status=2).err
 
 
+def test_an_exported_row_that_was_moved_to_another_branch_is_refused(store, cli, tmp_path):
+    *others, last = cli("export").out.splitlines()
+    (path := tmp_path / "all.csv").write_text("\n".join([*others, last.replace(",main,", ",dev,")]))
+    other = Store(tmp_path / "other.duckdb")
+    assert (
+        "line 4: branch is 'dev', but 'main'"
+        in cli("import", path, "--db", other.path, status=2).err
+    )
+    assert rows(other, "SELECT branch, kernels FROM run_summary") == [("main", 2)]
+
+
 def test_a_rebuild_keeps_them_from_either_copy(store, cli):
     for lost in (store.path, *store.journal_folder.glob("*.gz")):
         lost.unlink()

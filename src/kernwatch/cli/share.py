@@ -267,7 +267,7 @@ def dashboard(
         ) from error
     address = f"[{host}]" if ":" in host else host
     say(f"Serving {store.path} at http://{address}:{port} (Ctrl-C stops it).")
-    # The other options stand in .streamlit/config.toml, which `streamlit run app.py` reads too.
+    # The other options are in .streamlit/config.toml, which `streamlit run app.py` reads too.
     options = {"server.address": host, "server.port": port, "logger.hideWelcomeMessage": "true"}
     flags = [f"--{name}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "kernwatch.web", "run", str(paths.ROOT / "app.py"), *flags]

@@ -1,7 +1,7 @@
 """Tables as people save them. Every reader of CSV goes through here.
 
 The caller says what a header looks like. That finds the delimiter too, and skips whatever
-stands above the table.
+is above the table.
 """
 
 import csv
@@ -254,7 +254,7 @@ def _names(cells: list[str]) -> Columns:
 def _tables(lines: list[str], table: Table, is_header: IsHeader) -> list[Table]:
     tables = [table]
     for number, cells in _records(lines, table.line, table.delimiter):
-        if not any(map(str.isdecimal, cells)):  # Spares most rows the slower checks.
+        if not any(map(str.isdecimal, cells)):  # Most rows skip the slower checks.
             if not "".join(cells).strip(_BLANK):
                 continue
             if is_header(columns := _names(cells)):
@@ -276,7 +276,7 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int
 def _quoted_records(
     lines: list[str], start: int, delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
-    """A quote that is never closed spoils its own line, and not the lines after it."""
+    """A quote that is never closed invalidates its own line, but not the lines after it."""
     for _ in range(_STRAY_QUOTES):
         rest = islice(lines, start, None)
         reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
@@ -307,7 +307,7 @@ def _well_quoted(lines: list[str], delimiter: str) -> bool:
 
 
 def _aligned_tables(lines: list[str], start: int, is_header: IsHeader) -> list[Table]:
-    """These stand in logs, so only lines that start with a number are rows."""
+    """These appear in logs, so only lines that start with a number are rows."""
     tables: list[Table] = []
     for number, line in enumerate(islice(lines, start, None), start + 1):
         cells = line.split()

@@ -1,4 +1,4 @@
-"""Checking that a store is whole, and backing it up."""
+"""Checking a store's integrity, and backing it up."""
 
 import shutil
 from collections import Counter

@@ -277,7 +277,7 @@ class Importer:
         listed = [(s.name, [s]) if isinstance(s, File) else (s, list_files(s)) for s in sources]
         batch: list[_Pending] = []
         nights: dict[str, set[str]] = {"commit": set(), "date": set()}
-        # Files that are only looked at each need their runs, also those of an earlier file.
+        # When files are compared, each needs its runs, even those that an earlier file had.
         uploads, rows = _NewUploads(None if self.hints.lenient else self.store), 0
         for source, files in listed:
             for file in uploads.choose(files):

@@ -48,7 +48,7 @@ def _read(sheet: Sheet, tables: list[Table]) -> None:
                 options = {_OPTION_NAMES.get(k[1:], k[2:]): value for k, value in found}
         solution = _SOLUTION.fullmatch(table.columns[0])
         columns = (solution[2], *table.columns[1:]) if solution else table.columns
-        # Other lines of the log stand between the results.
+        # Other lines of the log come between the results.
         rows = [row for row in table.rows if _holds_values(row[1], columns)]
         call = _Call(sheet, library, options, int(solution[1]) if solution else 0)
         _read_table(replace(table, columns=columns, rows=rows), call)

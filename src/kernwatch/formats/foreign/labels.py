@@ -51,7 +51,7 @@ _COMMIT = re.compile(
 
 @dataclass(frozen=True)
 class Defaults:
-    """What stands where neither a flag nor the file says."""
+    """The labels to use where neither a flag nor the file has one."""
 
     project: str = DEFAULT_PROJECT
     branch: str = DEFAULT_BRANCH

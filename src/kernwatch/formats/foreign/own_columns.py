@@ -132,23 +132,30 @@ def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
 
 
 def _restore(sheet: Sheet, table: Table) -> list[RunData]:
-    runs: dict[tuple[str, ...], RunData] = {}
+    runs: dict[str, RunData] = {}
+    first_rows: dict[str, dict[str, str]] = {}
     seen = set()
 
     def take(_line: int, row: list[str]) -> None:
         cells, exact = table.named(row), dict(zip(table.columns, row, strict=True))
         defined = _defined_problem(cells)
         result = _result(cells, exact, defined)
-        labels = tuple(exact[name] for name in _RUN_COLUMNS)
-        if labels not in runs:
-            runs[labels] = _run(cells, exact)
+        name = exact["run"]
+        if name not in runs:
+            runs[name], first_rows[name] = _run(cells, exact), exact
+        for column in _RUN_COLUMNS:
+            if (first := first_rows[name][column]) != exact[column]:
+                raise InputError(
+                    f"{column} is {exact[column][:80]!r}, but {first[:80]!r} in the first row of "
+                    f"the run {name}. Make them equal, or give one of them another run."
+                )
         if format1.NAMING_KEY not in cells:
-            result = format1.with_true_variant(result, runs[labels].run)
-        if (kernel := (labels, result.key)) in seen:
-            raise InputError(f"The run {labels[0]} has this kernel in an earlier row.")
-        _add_definitions(runs[labels], defined, cells)
-        seen.add(kernel)
-        runs[labels].measurements.append(result)
+            result = format1.with_true_variant(result, runs[name].run)
+        if (name, result.key) in seen:
+            raise InputError(f"The run {name} has this kernel in an earlier row.")
+        _add_definitions(runs[name], defined, cells)
+        seen.add((name, result.key))
+        runs[name].measurements.append(result)
 
     sheet.each_row(table, take)
     return [_with_kind(data) for data in runs.values()]

@@ -1,4 +1,4 @@
-"""What every reader is given and gives back, and the names and cells that tools write alike."""
+"""Every reader's input and output, the cells that tools write alike, and checks of a row's time."""
 
 import contextlib
 import math
@@ -166,7 +166,7 @@ class Hints:
     causal: bool = False
     equal_seqlens: bool = False
     unit: str | None = None
-    # For files that are only looked at: what is unknown is assumed, and not asked for.
+    # For files that are compared or drawn, not stored: missing labels get defaults.
     lenient: bool = False
     # The backend of a file that would otherwise be guessed.
     likely_backend: str | None = None
