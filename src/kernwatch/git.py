@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from kernwatch.errors import InputError, JobError
@@ -105,6 +105,15 @@ def first_parents(repo: Path, commit: str) -> list[str]:
     """The commit and its first-parent ancestors, the nearest first."""
     limit = f"--max-count={_MAX_ANCESTORS + 1}"
     return run_git(repo, "rev-list", "--first-parent", limit, commit, "--").split()
+
+
+def tags_on(repo: Path, line: Collection[str]) -> dict[str, str]:
+    """The tags of these commits, each with its SHA."""
+    listed = _as_text(run_git(repo, "show-ref", "--tags", "--dereference", may_lack=True))
+    # An annotated tag is listed twice, the second time with its commit.
+    pairs = (row.removesuffix("^{}").split(" refs/tags/", 1) for row in listed.split("\n") if row)
+    commits, tags = set(line), {name: commit for commit, name in pairs}
+    return {name: commit for name, commit in tags.items() if commit in commits}
 
 
 def fork_line(repo: Path, base: str, head: str) -> list[str]:

@@ -67,6 +67,8 @@ class Alert:
     time_lost_us: float = 0.0
     kernel_count: int = 0
     recovered_count: int = 0
+    # The commit at which its kernels were back.
+    recovered_at: str | None = None
 
     # The history that it was found in: see `history.runs.Line`.
     line: str = ""

@@ -43,6 +43,8 @@ class Revision:
     pull_request: int | None = None
     # Its merge base, followed by that commit's first-parent ancestors.
     base_line: list[str] = field(default_factory=list)
+    # The git tags of the commit and its ancestors, each with its SHA.
+    git_tags: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,13 +79,15 @@ def _named(flags: RevisionFlags) -> Revision:
         branch = branch or git.current_branch(flags.repo)
     else:
         commit = parse_commit(flags.commit or "")
+    line = git.first_parents(flags.repo, commit) if flags.repo else []
     return Revision(
         project=flags.project or DEFAULT_PROJECT,
         branch=branch or DEFAULT_BRANCH,
         commit=commit,
         commit_date=date or now(),
         order_source=order_source,
-        ancestors=git.first_parents(flags.repo, commit)[1:] if flags.repo else [],
+        ancestors=line[1:],
+        git_tags=git.tags_on(flags.repo, line) if flags.repo else {},
     )
 
 

@@ -208,6 +208,7 @@ class _Batch:
 
 
 def _run_row(run: _Run, part: Run, commit: str) -> _Row:
+    tags = {"git_tags": part.revision.git_tags} if part.revision.git_tags else {}
     return {
         "run_key": run.key,
         "run": run.name,
@@ -224,7 +225,7 @@ def _run_row(run: _Run, part: Run, commit: str) -> _Row:
         "pull_request": part.revision.pull_request,
         "merge_base": next(iter(part.revision.base_line), None),
         "selection": None if part.selection is None else json.dumps(part.selection),
-        "attributes": json.dumps(part.attributes),
+        "attributes": json.dumps(part.attributes | tags),
     }
 
 

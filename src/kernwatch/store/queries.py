@@ -63,7 +63,20 @@ def read_metrics(connection: Connection) -> dict[str, Metric]:
 
 def read_runs(connection: Connection) -> pd.DataFrame:
     """In the order of history: by commit, and then by time. Hidden runs are left out."""
-    return connection.execute("FROM run_summary ORDER BY project, position, date, run_key").df()
+    return connection.execute(
+        "SELECT * EXCLUDE (attributes) FROM run_summary ORDER BY project, position, date, run_key"
+    ).df()
+
+
+def read_git_tag(connection: Connection, name: str) -> dict[str, str]:
+    """By project, the tag's commit, as the last run that recorded it saw it."""
+    rows = connection.execute(
+        """SELECT project, arg_max(attributes, (started, run_key)) FROM run_summary
+           WHERE contains(attributes, ?) GROUP BY project""",
+        [f"{json.dumps(name)}: "],
+    ).fetchall()
+    tags = {project: json.loads(text).get("git_tags", {}) for project, text in rows}
+    return {project: own[name] for project, own in tags.items() if name in own}
 
 
 def read_results(

@@ -134,7 +134,8 @@ CREATE TABLE alerts (
     kernel_count INTEGER NOT NULL, recovered_count INTEGER NOT NULL,
     line TEXT NOT NULL,  -- The key of the history that it was found in
     undoes TEXT, merged_into TEXT, split_from TEXT,  -- The ids of related alerts
-    explanation TEXT
+    explanation TEXT,
+    recovered_at TEXT  -- The commit at which its kernels were back
 );
 
 -- The kernels of each alert.
