@@ -3,7 +3,7 @@
 import re
 import secrets
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from kernwatch.errors import InputError
@@ -18,6 +18,10 @@ METHOD = 1
 DEFAULT_PROJECT = "iree"
 DEFAULT_BRANCH = "main"
 MAIN_BRANCHES = (DEFAULT_BRANCH, "master")
+# The `--date` of a commit that is the newest.
+NOW = "now"
+# Of a commit that is being stored. Reading takes fewer, and an older store may hold fewer.
+COMMIT_DIGITS = 7
 
 FAILURES = ("build_failed", "run_failed", "timeout", "wrong")
 STATUSES = ("ok", "built", "unsupported", *FAILURES, "invalid")
@@ -197,9 +201,36 @@ def parse_commit(text: str) -> str:
     commit = text.strip().lower()
     if not re.fullmatch(r"[0-9a-f]{4,64}", commit):
         raise InputError(
-            f"{text!r} is not a commit SHA. Give at least 4 of its hex digits, or add --repo DIR "
+            f"{text!r} is not a commit SHA. Give its hex digits, or add --repo DIR "
             "to use a branch or tag name."
         )
     if not commit.strip("0"):
         raise InputError("The all-zero SHA names no commit. Give the SHA that was really built.")
     return commit
+
+
+def is_future(date: str) -> bool:
+    """Over a day ahead, which no time zone explains."""
+    return datetime.fromisoformat(parse_date(date)) > datetime.now(UTC) + timedelta(days=1)
+
+
+def parse_new_date(text: str, source: str = "--date") -> str:
+    """A date that is about to be stored, or `now`. `source` says where it is from."""
+    if text.strip().lower() == NOW:
+        return now()
+    if is_future(date := parse_date(text)):
+        raise InputError(
+            f"{source} is {date}, which is over a day ahead: it is {now()[:10]} now. Correct the "
+            "date, or the clock that is wrong."
+        )
+    return date
+
+
+def parse_new_commit(text: str, source: str = "--commit") -> str:
+    """A commit that is about to be stored. `source` says where it is from."""
+    if re.fullmatch(rf"[0-9a-f]{{1,{COMMIT_DIGITS - 1}}}", commit := text.strip().lower()):
+        raise InputError(
+            f"{source} is {commit}, which is too short to tell commits apart. Give at least "
+            f"{COMMIT_DIGITS} digits of the SHA."
+        )
+    return parse_commit(text)
