@@ -1,4 +1,4 @@
-"""Whether `confirm` tells slower code from a busy card.
+"""Whether `confirm` separates slower code from a busy card.
 
     kernwatch build --target sm_90 --problem gemm-3456x1024x2048-nn-f16-f32-f32 \\
         --backend iree --variant default,tile=128x128x64 --out BUILT_FOLDER
@@ -24,6 +24,7 @@ from kernwatch.model.metric import format_ratio
 from kernwatch.runner.job import read_folder
 from kernwatch.runner.measure.cards import choose_cards, lock_cards
 from kernwatch.runner.measure.interleave import Binary, Interleaver
+from kernwatch.settings import load_settings
 from kernwatch.workflows.confirm.judge import Judge, Suspect, explain
 
 # It keeps off the card until it is told to start, and ends by itself if it is forgotten.
@@ -42,7 +43,7 @@ SECONDS_FOR_A_CASE = 10
 STARTED = time.monotonic()
 
 
-def tell(text: str) -> None:
+def log(text: str) -> None:
     print(f"[{time.monotonic() - STARTED:4.0f} s] {text}", flush=True)
 
 
@@ -63,7 +64,7 @@ def start(competitor: subprocess.Popen[str], device: str) -> None:
     if competitor.stdout.readline().strip() != "running":
         sys.exit("The competing process did not start.")
     time.sleep(2)  # For the card to reach its power limit.
-    tell(f"A competing process runs, with the pid {competitor.pid}.")
+    log(f"A competing process runs, with the pid {competitor.pid}.")
 
 
 def measure(timer: Interleaver, binaries: list[Binary]) -> list[Binary]:
@@ -83,8 +84,8 @@ def check(judge: Judge, case: str, base: Binary, head: Binary, *, is_code: bool)
     judge = replace(judge, deadline=time.monotonic() + SECONDS_FOR_A_CASE)
     verdict = judge.settle(Suspect(base, head, base_us, head_us))
     right = (verdict.cause == "code") == is_code
-    tell(f"{case}: stored {base_us:.1f} → {head_us:.1f} µs, {format_ratio(head_us / base_us)}")
-    tell(f"    {verdict.cause} ({'right' if right else 'WRONG'}): {explain(verdict)}")
+    log(f"{case}: stored {base_us:.1f} → {head_us:.1f} µs, {format_ratio(head_us / base_us)}")
+    log(f"    {verdict.cause} ({'right' if right else 'WRONG'}): {explain(verdict)}")
     return right
 
 
@@ -102,9 +103,13 @@ def main() -> None:
         sys.exit(f"{arguments.folder} lacks {' and '.join(missing)}.")
 
     with waiting_competitor() as competitor:
-        card = choose_cards("cpu" if build.target == "cpu" else "gpu", None)[0]
-        tell(f"{arguments.problem} on {card.device}")
-        with lock_cards([card], tell), Interleaver(card, timeout=60, locked=True) as timer:
+        pass_env = load_settings().passed_names
+        card = choose_cards("cpu" if build.target == "cpu" else "gpu", None, pass_env)[0]
+        log(f"{arguments.problem} on {card.device}")
+        with (
+            lock_cards([card], log),
+            Interleaver(card, timeout=60, pass_env=pass_env, locked=True) as timer,
+        ):
             judge = Judge(timer, AlertSettings().min_change)
             fast, slow = measure(timer, [Binary(built[kernel], build.root) for kernel in wanted])
             case = f"{fast.entry.variant} → {slow.entry.variant}, {fast.entry.clock} clock"
@@ -119,7 +124,7 @@ def main() -> None:
             competitor.wait()
             time.sleep(1)
             right.append(check(judge, "One binary, alone again", fast, busy, is_code=False))
-    tell(f"{sum(right)} of {len(right)} verdicts are right.")
+    log(f"{sum(right)} of {len(right)} verdicts are right.")
     sys.exit(not all(right))
 
 

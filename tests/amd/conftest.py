@@ -48,7 +48,7 @@ class Machine:
         self._folder = folder
         self.environment = {
             **{name: value for name, value in os.environ.items() if "VISIBLE_DEV" not in name},
-            "PYTHONPATH": str(STAND_IN),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(STAND_IN), os.getenv("PYTHONPATH")])),
             "KERNWATCH_PASS_ENV": "STAND_IN_*,KERNWATCH_DB,PYTEST_CURRENT_TEST",
             "STAND_IN_FOLDER": str(folder),
             "STAND_IN_LIBRARY": str(library),

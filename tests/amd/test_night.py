@@ -162,8 +162,10 @@ from pathlib import Path
 from kernwatch.runner.measure.cards import visible_gpus
 from kernwatch.runner.measure.interleave import Binary, Interleaver
 from kernwatch.model.run import Measurement
+from kernwatch.settings import load_settings
+passed = load_settings().passed_names
 side = Binary(Measurement(problem={problem!r}, backend="torch", status="built"), Path())
-with Interleaver(visible_gpus()[2], timeout=120) as timer:
+with Interleaver(visible_gpus(passed)[2], timeout=120, pass_env=passed) as timer:
     base, head, ratio = timer.compare(side, side, 0.05)
 print(base.result.clock, head.result.clock, ratio.verdict(0.05))"""
     done = machine.python("-c", program, STAND_IN_CRASH=sizes(problem))

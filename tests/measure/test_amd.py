@@ -9,7 +9,7 @@ from kernwatch.backends.iree import device as iree_device
 from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import listed_peaks, missing_type
-from kernwatch.runner.measure import cards, gpus, nvidia
+from kernwatch.runner.measure import cards, gpus, host, nvidia
 from kernwatch.runner.measure.gpus import MachineSurvey
 
 GIB = 1 << 30
@@ -22,7 +22,7 @@ def survey_here(monkeypatch):
     monkeypatch.setattr(
         cards, "_survey", lambda _, name, *given: getattr(MachineSurvey(), name)(*given)
     )
-    for mask in gpus.MASKS:
+    for mask in host.MASKS:
         monkeypatch.delenv(mask, raising=False)
 
 
@@ -123,7 +123,7 @@ def test_gpus_are_chosen_by_ordinal_and_no_mask_is_set(rocm):
         "card-5",
         "card-7",
     ]
-    assert not set(gpus.MASKS) & set(os.environ)
+    assert not set(host.MASKS) & set(os.environ)
     with pytest.raises(InputError, match="no GPU 8"):
         cards.choose_cards(None, "8")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kernwatch.errors import InputError
@@ -37,7 +38,7 @@ class SumOfProducts(Problem):
     def terms(self) -> int:
         """The products in each sum."""
 
-    @property
+    @cached_property
     def flops(self) -> int:
         return 2 * math.prod(self.output.shape) * self.terms
 
