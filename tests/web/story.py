@@ -42,7 +42,8 @@ def night(day, device=DEVICE):
             if backend == "iree":
                 stats = {"vgprs": 96, "spills": 40 * slowed, "lds_bytes": 0}
                 stats["matrix_instructions"] = 64
-                row = replace(row, code_hash=f"{'bad' if slowed else 'f00d'}0", codegen=stats)
+                code_hash = "bad0" if slowed else "f00d0"
+                row = replace(row, code_hash=code_hash, code_hash_kind="binary", codegen=stats)
             if (problem, backend, device) == (CONV, "iree", DEVICE) and day >= STEP + 2:
                 row = result(problem, status="build_failed", reason=HOSTILE, log="line one\n<b>2")
             results.append(row)
