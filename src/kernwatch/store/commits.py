@@ -1,55 +1,21 @@
-"""The commits of the store, and their order."""
+"""The commits of the store and their order, worked out from what runs say of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise
-
-import pyarrow as pa
+from typing import NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.model.run import ORDER_SOURCES, Revision
-from kernwatch.store.database import Connection
+from kernwatch.model.run import ORDER_SOURCES
+from kernwatch.store.connecting import Connection
+
+# No stored SHA has fewer digits.
+_FEWEST = 4
 
 
 def timestamp(iso_text: str) -> datetime:
     """The store keeps UTC without a zone."""
     return datetime.fromisoformat(iso_text).replace(tzinfo=None)
-
-
-def add_commit(connection: Connection, revision: Revision) -> str:
-    """Returns the SHA under which it is stored: a short one and its full form are one commit."""
-    project, commit = revision.project, revision.commit
-    known = connection.execute(
-        """SELECT commit, order_source FROM commits
-           WHERE project = $1 AND (starts_with(commit, $2) OR starts_with($2, commit))""",
-        [project, commit],
-    ).fetchall()
-    if len(known) > 1:
-        raise ambiguous(commit, [row[0] for row in known])
-    date = timestamp(revision.commit_date)
-    if not known:
-        row = [project, commit, date, revision.order_source]
-        connection.execute("INSERT INTO commits VALUES (?, ?, ?, ?, -1)", row)
-    else:
-        stored, source = known[0]
-        commit = max(commit, stored, key=len)
-        for table in ("commits", "runs") if commit != stored else ():
-            connection.execute(
-                f"UPDATE {table} SET commit = ? WHERE project = ? AND commit = ?",
-                [commit, project, stored],
-            )
-        # A more trusted date replaces the stored one. "First measured" is the earliest.
-        rank, stored_rank = map(ORDER_SOURCES.index, (revision.order_source, source))
-        if rank < stored_rank or source == revision.order_source == "measured":
-            connection.execute(
-                """UPDATE commits SET order_source = $1,
-                       date = CASE WHEN $1 = 'measured' THEN least(date, $2) ELSE $2 END
-                   WHERE project = $3 AND commit = $4""",
-                [revision.order_source, date, project, commit],
-            )
-    _add_ancestry(connection, project, [commit, *revision.ancestors])
-    _add_ancestry(connection, project, revision.base_line)
-    return commit
 
 
 def ambiguous(prefix: str, commits: list[str]) -> InputError:
@@ -58,35 +24,84 @@ def ambiguous(prefix: str, commits: list[str]) -> InputError:
     )
 
 
-def _add_ancestry(connection: Connection, project: str, line: list[str]) -> None:
-    if len(line) < 2:
-        return
-    children, parents = zip(*pairwise(line), strict=True)
-    connection.register("edges", pa.table({"commit": children, "parent": parents}))
-    connection.execute(
-        """INSERT INTO ancestry SELECT $1, commit, parent FROM edges
-           WHERE commit NOT IN (SELECT commit FROM ancestry WHERE project = $1)""",
-        [project],
-    )
+def same_commit(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)
+
+
+def full_forms(commits: Iterable[str]) -> dict[str, str]:
+    """A short SHA and its full form are one commit, unless it fitted several when it came."""
+    forms: dict[str, list[list[str]]] = {}
+    full = {}
+    for commit in dict.fromkeys(commits):
+        similar = forms.setdefault(commit[:_FEWEST], [])
+        match [own for own in similar if same_commit(own[-1], commit)]:
+            case []:
+                similar.append([commit])
+            case [own]:
+                own.append(commit)
+                own.sort(key=len)
+            case _:
+                full[commit] = commit
+    return full | {name: own[-1] for similar in forms.values() for own in similar for name in own}
+
+
+class Dated(NamedTuple):
+    date: datetime
+    source: str
+
+    def beats(self, earlier: "Dated") -> bool:
+        """A more trusted date replaces an earlier run's. "First measured" is the earliest."""
+        if self.source == earlier.source:
+            return self.source == "measured" and self.date < earlier.date
+        return ORDER_SOURCES.index(self.source) < ORDER_SOURCES.index(earlier.source)
+
+
+class GitParents:
+    """Every first parent that any run has given. Readers see only those of the visible runs.
+
+    A run gives up to 2,000 ancestors, nearly all the same as the night before. So a line is kept
+    as its start and its length, and whole only if it contradicts an earlier one.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.known: dict[str, str] = dict(connection.execute("FROM git_parents").fetchall())
+        self.stored = len(self.known)
+
+    def start_of(self, line: Sequence[str]) -> list[str]:
+        """Learns the line."""
+        agrees = [self.known.setdefault(one, parent) == parent for one, parent in pairwise(line)]
+        return list(line[:1] if all(agrees) else line)
+
+    def line(self, start: Sequence[str], length: int) -> list[str]:
+        line = list(start)
+        while line and len(line) < length and line[-1] in self.known:
+            line.append(self.known[line[-1]])
+        return line
+
+
+class Ancestry:
+    """The union of some lines, in a time that grows with the commits and not with the lines."""
+
+    def __init__(self, git: GitParents) -> None:
+        self.parents: dict[str, str] = {}
+        self._known = git.known
+        # How many ancestors of each commit are in.
+        self._reach: dict[str, int] = {}
+
+    def add(self, start: Sequence[str], length: int) -> None:
+        for commit, parent in pairwise(start):
+            self.parents.setdefault(commit, parent)
+        step, left = start[-1], length - len(start)
+        while left > self._reach.get(step, 0) and step in self._known:
+            self._reach[step] = left
+            self.parents.setdefault(step, self._known[step])
+            step, left = self._known[step], left - 1
 
 
 def read_parents(connection: Connection, project: str) -> dict[str, str]:
     """Each known commit's first parent, measured or not."""
     query = "SELECT commit, parent FROM ancestry WHERE project = ?"
     return dict(connection.execute(query, [project]).fetchall())
-
-
-def renumber(connection: Connection, project: str) -> None:
-    query = "SELECT commit, date FROM commits WHERE project = ? ORDER BY rowid"
-    dates = dict(connection.execute(query, [project]).fetchall())
-    ordered = in_order(dates, read_parents(connection, project))
-    connection.execute(
-        """UPDATE commits SET position = new.position
-           FROM (SELECT unnest($1::TEXT[]) AS commit, unnest(range(len($1))) AS position) AS new
-           WHERE project = $2 AND commits.commit = new.commit
-               AND commits.position <> new.position""",
-        [ordered, project],
-    )
 
 
 def in_order(dates: Mapping[str, datetime], parents: Mapping[str, str]) -> list[str]:

@@ -19,10 +19,10 @@ from kernwatch.formats import format1
 from kernwatch.formats.records import add_metrics, add_problem, describe
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
-from kernwatch.store import commits
-from kernwatch.store.commits import timestamp
+from kernwatch.store.commits import GitParents, timestamp
 from kernwatch.store.connecting import insert
 from kernwatch.store.database import Connection, Store
+from kernwatch.store.labels import Stated, add_stated, apply_labels
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 # Parts that start further apart are taken for different nights.
@@ -87,8 +87,8 @@ class _Batch:
             self._parts[part] = _Part(runs[key], *counts)
             runs[key].parts.append((started, shard))
 
-        self._projects: set[str] = set()
-        self._revision: tuple[object, str] = (None, "")
+        self._git = GitParents(connection)
+        self._stated: list[Stated] = []
         self._grown: dict[int, _Run] = {}
         self._run_rows: dict[int, _Row] = {}
         self._part_rows: dict[str, _Row] = {}
@@ -104,7 +104,6 @@ class _Batch:
 
     def add(self, data: RunData) -> Ingested:
         """A run file only ever grows, so what is new is what lies past the stored counts."""
-        self._projects.add(data.run.revision.project)
         known = self._parts.get(data.run.id)
         run, results, checkpoints, complete = known or self._begin(data.run)
         counts = len(data.measurements), len(data.checkpoints)
@@ -139,19 +138,18 @@ class _Batch:
             raise InputError(f"Cannot store the run {data.run.id}. {error}") from error
 
     def _begin(self, part: Run) -> _Part:
-        if part.revision != self._revision[0]:
-            self._revision = part.revision, commits.add_commit(self._connection, part.revision)
         named = part.group.removeprefix(INTO) if part.group and part.group.startswith(INTO) else ""
         run = self._named.get(named) if named else self._lacking_shard(part)
         if run is None:
             self._highest_key += 1
             run = _Run(self._highest_key, named or part.id, part.group, part.shards)
             self._named[run.name] = run
-            self._run_rows[run.key] = _run_row(run, part, self._revision[1])
+            self._run_rows[run.key] = _run_row(run, part)
         elif named:
             run.shards += 1
             self._grown[run.key] = run
         run.parts.append((timestamp(part.started), part.shard))
+        self._stated.append(Stated.of(part, run.key, self._git))
         self._peak_rows += [
             {"run_key": run.key, "dtype": p.dtype, "tflops": p.tflops}
             | {"bandwidth_gbs": p.bandwidth_gbs}
@@ -179,20 +177,12 @@ class _Batch:
             else:
                 query = "UPDATE runs SET shards = ? WHERE run_key = ?"
                 connection.execute(query, [run.shards, key])
-        if self._run_rows:
-            # A later run may have given the full form of an earlier one's short SHA.
-            connection.register("new_runs", pa.Table.from_pylist([*self._run_rows.values()]))
-            connection.execute(
-                """INSERT INTO runs BY NAME
-                   SELECT new_runs.* REPLACE (commits.commit AS commit) FROM new_runs JOIN commits
-                   ON commits.project = new_runs.project
-                       AND starts_with(commits.commit, new_runs.commit) ORDER BY run_key"""
-            )
         if self._part_rows:
             query = "DELETE FROM parts WHERE part IN (SELECT unnest(?::TEXT[]))"
             connection.execute(query, [list(self._part_rows)])
         problems, metrics = self._stored_counts
         for table, rows in {
+            "runs": [*self._run_rows.values()],
             "parts": [*self._part_rows.values()],
             "peaks": self._peak_rows,
             "checkpoints": self._checkpoint_rows,
@@ -203,11 +193,12 @@ class _Batch:
             connection.execute("INSERT INTO metrics VALUES (?, ?, ?, ?)", astuple(metric))
         if self._results:
             _add_results(connection, self._keys, self._results, self._hash_kinds)
-        for project in self._projects:
-            commits.renumber(connection, project)
+        if self._part_rows:
+            add_stated(connection, self._stated, self._git)
+            apply_labels(connection, set(self._keys), self._git)
 
 
-def _run_row(run: _Run, part: Run, commit: str) -> _Row:
+def _run_row(run: _Run, part: Run) -> _Row:
     tags = {"git_tags": part.revision.git_tags} if part.revision.git_tags else {}
     return {
         "run_key": run.key,
@@ -215,7 +206,7 @@ def _run_row(run: _Run, part: Run, commit: str) -> _Row:
         "kind": part.kind,
         "project": part.revision.project,
         "branch": part.revision.branch,
-        "commit": commit,
+        "commit": part.revision.commit,
         "device": part.device,
         "target": part.target,
         "method": part.method,

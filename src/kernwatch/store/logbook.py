@@ -20,9 +20,11 @@ from kernwatch.files import sync
 from kernwatch.formats.records import from_record, to_json
 from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.model.kernel import digest
+from kernwatch.model.labels import Amendment, Labels
 from kernwatch.model.run import iso, parse_date
 from kernwatch.store import logbook_alerts
 from kernwatch.store.connecting import Connection, insert
+from kernwatch.store.labels import apply_labels
 
 T = TypeVar("T")
 EVENTS, ARRIVALS = "events.jsonl", "arrivals.jsonl"
@@ -56,12 +58,15 @@ class Notification:
     time: str
 
 
-Fact = Triage | Confirmation | Hiding | Notification
+Fact = Triage | Confirmation | Hiding | Amendment | Notification
+# The kinds of event that change which runs there are, or their labels.
+CORRECTIONS = ("hiding", "amend")
 # The kind of each event that kernwatch acts on, and the field that is its subject.
 _KINDS: dict[type, tuple[str, str]] = {
     Triage: ("triage", "alert"),
     Confirmation: ("confirmation", "alert"),
     Hiding: ("hiding", "run"),
+    Amendment: ("amend", "run"),
     Notification: ("notification", "alert"),
 }
 # Format 1 had a table and a file for each.
@@ -122,6 +127,8 @@ def add_events(connection: Connection, events: Iterable[Event]) -> list[Event]:
     new = list({event.id: event for event in events if event.id not in known}.values())
     rows = [vars(e) | {"time": e.time.removesuffix("Z"), "body": json.dumps(e.body)} for e in new]
     insert(connection, "events", pa.Table.from_pylist(rows))
+    if any(event.kind in CORRECTIONS for event in new):
+        apply_labels(connection)
     return new
 
 
@@ -211,6 +218,8 @@ def _event(record: Any) -> Event:
             if missing := cls.__annotations__.keys() - {key, "time", *event.body}:
                 raise ValueError(f"it lacks {missing}")
             from_record(cls, event.body | {key: event.subject, "time": event.time})
+    if event.kind == "amend":
+        from_record(Labels, event.body["labels"])
     return replace(event, time=parse_date(event.time))
 
 

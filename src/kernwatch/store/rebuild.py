@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -18,34 +18,34 @@ from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, iso
+from kernwatch.model.run import Checkpoint, Measurement, Run, RunData, iso
 from kernwatch.paths import require_writable
 from kernwatch.store import journal, logbook, logbook_alerts
-from kernwatch.store.commits import read_parents
+from kernwatch.store.commits import GitParents
 from kernwatch.store.connecting import DamagedError, connect, put_database, replace_database
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.ingest import add_runs, ingest
 from kernwatch.store.joining import Joiner
 from kernwatch.store.journal import StoredPart
+from kernwatch.store.labels import read_stated
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 _Row = dict[str, Any]
 _RESULT_FIELDS = [item.name for item in fields(Measurement)]
-_MOST_ANCESTORS = 2000
 
 
 def other_parts(connection: Connection, name: str, available: list[RunData]) -> Iterator[RunData]:
     """A run's parts besides the `available` ones. Rows name no part, so they are split by count."""
-    query = """SELECT runs.*, commits.date AS commit_date, order_source
-               FROM runs JOIN commits USING (project, commit) WHERE run = ?"""
-    for run in _rows(connection, query, name, ("selection", "attributes"))[:1]:
+    for run in _rows(connection, "FROM runs WHERE run = ?", name, ("selection", "attributes"))[:1]:
         key = run["run_key"]
         parts = _rows(connection, "FROM parts WHERE run_key = ? ORDER BY rowid", key)
         held = {result.key for data in available for result in data.measurements}
         times = {(point.card, point.time) for data in available for point in data.checkpoints}
         results = (one for kernel, one in _results(connection, key).items() if kernel not in held)
         points = (one for one in _checkpoints(connection, key) if (one.card, one.time) not in times)
-        revision, peaks = _revision(connection, run), _peaks(connection, key)
+        peaks, git = _peaks(connection, key), GitParents(connection)
+        stated = {row.part: row for row in read_stated(connection, key)}
+        tags = run["attributes"].pop("git_tags", {})
         # An import adds parts to a run under such ids, and each counts as a shard.
         added = {part["part"] for part in parts if part["part"].startswith(f"{name}.")}
         for part in (p for p in parts if all(data.run.id != p["part"] for data in available)):
@@ -53,10 +53,10 @@ def other_parts(connection: Connection, name: str, available: list[RunData]) -> 
             own = list(islice(results, part["results"]))
             used = {metric for result in own for metric in result.metrics}
             header = Run(
-                **{item: run[item] for item in ("kind", "device", "date", "target", "method")},
+                **{item: run[item] for item in ("kind", "target", "method")},
+                **stated[part["part"]].header(git, run["pull_request"], tags),
                 **{item: part[item] for item in ("started", "host", "planned", "shard", "origin")},
                 id=part["part"],
-                revision=revision,
                 group=INTO + name if joins else run["run_group"],
                 shards=1 if joins else max(part["shard"], run["shards"] - len(added)),
                 cards=[from_record(Card, card) for card in json.loads(part["cards"])],
@@ -68,24 +68,6 @@ def other_parts(connection: Connection, name: str, available: list[RunData]) -> 
             checkpoints = list(islice(points, part["checkpoints"]))
             problems = read_problem_records(connection, (result.problem for result in own))
             yield RunData(header, own, checkpoints, part["finished"], part["complete"], problems)
-
-
-def _revision(connection: Connection, run: _Row) -> Revision:
-    parents = read_parents(connection, run["project"])
-    names = ("project", "branch", "commit", "commit_date", "order_source", "pull_request")
-    return Revision(
-        **{name: run[name] for name in names},
-        ancestors=_line_from(parents.get(run["commit"]), parents),
-        base_line=_line_from(run["merge_base"], parents),
-    )
-
-
-def _line_from(commit: str | None, parents: Mapping[str, str]) -> list[str]:
-    line: list[str] = []
-    while commit and len(line) < _MOST_ANCESTORS:
-        line.append(commit)
-        commit = parents.get(commit)
-    return line
 
 
 def _results(connection: Connection, key: int) -> dict[KernelKey, Measurement]:

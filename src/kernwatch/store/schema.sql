@@ -6,20 +6,23 @@ CREATE TABLE meta (
     value TEXT NOT NULL
 );
 
--- Each measured commit.
+-- Each measured commit, as the visible runs place it.
 CREATE TABLE commits (
     project TEXT NOT NULL, commit TEXT NOT NULL, date TIMESTAMP NOT NULL,
     order_source TEXT NOT NULL,  -- Where the date is from: `git`, `date`, `wheel` or `measured`
     position INTEGER NOT NULL  -- The commit's place in its project's history
 );
 
--- First parents from `--repo`, including those of unmeasured commits.
+-- First parents from the visible runs' `--repo`, including those of unmeasured commits.
 CREATE TABLE ancestry (
     project TEXT NOT NULL, commit TEXT NOT NULL,
     parent TEXT NOT NULL  -- The first parent's SHA
 );
 
--- Each run.
+-- Every first parent that any run has given, for the lines in `stated_labels`.
+CREATE TABLE git_parents (commit TEXT NOT NULL, parent TEXT NOT NULL);
+
+-- Each run, with its labels as amended.
 CREATE TABLE runs (
     run_key INTEGER NOT NULL,  -- The number by which other tables refer to a run
     run TEXT NOT NULL,  -- The run's id
@@ -47,6 +50,16 @@ CREATE TABLE parts (
     ok INTEGER NOT NULL, failed INTEGER NOT NULL,  -- How many results have a time, and failed
     cards TEXT NOT NULL,  -- JSON: the cards that it ran on
     origin TEXT  -- Its command line, or the imported file's name
+);
+
+-- What each part's run file says of it. `amend` changes none of it.
+CREATE TABLE stated_labels (
+    part TEXT NOT NULL, run_key INTEGER NOT NULL,
+    project TEXT NOT NULL, branch TEXT NOT NULL, commit TEXT NOT NULL, date TIMESTAMP NOT NULL,
+    device TEXT NOT NULL, commit_date TIMESTAMP NOT NULL, order_source TEXT NOT NULL,
+    ancestors TEXT[] NOT NULL,  -- The start of the commit's first parents; `git_parents` goes on
+    ancestor_count INTEGER NOT NULL,  -- How many it gave
+    base_line TEXT[] NOT NULL, base_count INTEGER NOT NULL  -- The same, from its merge base
 );
 
 -- Each problem, described so that reading it needs no op's code.
@@ -117,7 +130,7 @@ CREATE TABLE events (
     id TEXT NOT NULL,  -- A hash of its time, kind, subject and body
     time TIMESTAMP NOT NULL,
     author TEXT,  -- Who caused it, if known
-    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `hiding`, or any other
+    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `hiding`, `amend`, or any other
     subject TEXT NOT NULL,  -- The id of the alert or run that it is about
     body TEXT NOT NULL  -- JSON: the rest, which depends on the kind
 );
@@ -176,10 +189,21 @@ CREATE VIEW notifications AS
 SELECT body ->> 'channel' AS channel, subject AS alert, time
 FROM events WHERE kind = 'notification';
 
+-- The events about runs. Another store may know a run by the id of another of its shards.
+CREATE VIEW run_events AS
+SELECT coalesce(run, subject) AS run, id, time, events.kind, body FROM events
+LEFT JOIN (SELECT part, run FROM parts JOIN runs USING (run_key) WHERE shards > 1) ON part = subject
+WHERE events.kind IN ('hiding', 'amend');
+
 -- Each `hide` and `unhide`. A run's newest applies.
 CREATE VIEW hiding AS
-SELECT subject AS run, time, (body ->> 'hidden') = 'true' AS hidden, body ->> 'reason' AS reason
-FROM events WHERE kind = 'hiding';
+SELECT run, time, (body ->> 'hidden') = 'true' AS hidden, body ->> 'reason' AS reason
+FROM run_events WHERE kind = 'hiding';
+
+-- Each `amend`, with the new labels and the old as JSON. For each label, a run's newest applies.
+CREATE VIEW amendments AS
+SELECT run, id, time, body ->> 'labels' AS labels, body ->> 'was' AS was
+FROM run_events WHERE kind = 'amend';
 
 -- Each hidden run. Of two marks with one time, `unhide` applies.
 CREATE VIEW hidden_runs AS

@@ -10,6 +10,7 @@ from kernwatch.formats.records import from_json
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.store import logbook, logbook_alerts
 from kernwatch.store.connecting import Connection
+from kernwatch.store.labels import apply_labels
 from kernwatch.store.logbook_alerts import NVIDIA_RUNS, TORCH_DEFAULT
 
 # Once a format is released, any change to schema.sql needs a new one, with a migration.
@@ -17,9 +18,31 @@ FORMAT = 2
 
 _SCHEMA = Path(__file__).with_name("schema.sql")
 _COPIED = (
-    *("commits", "ancestry", "runs", "parts", "kernels", "checkpoints", "peaks"),
+    *("runs", "parts", "kernels", "checkpoints", "peaks"),
     *("alerts", "alert_kernels", "alert_cover"),
 )
+# Format 1 kept a commit's date, and not which run gave it. That is taken to be the run nearest to
+# it. Of the others, a later one with a `--date` of its own said that date, and the rest said none.
+_STATED_LABELS = """
+INSERT INTO git_parents SELECT commit, arg_min(parent, rowid) FROM old.ancestry GROUP BY commit;
+INSERT INTO stated_labels
+WITH placed AS (
+    SELECT runs.*, commits.date AS known, order_source AS source, parent,
+        arg_min(run_key, (abs(epoch(runs.date - commits.date)), run_key))
+            OVER (PARTITION BY project, commit) AS giver
+    FROM runs JOIN old.commits AS commits USING (project, commit)
+    LEFT JOIN old.ancestry USING (project, commit)
+)
+SELECT part, run_key, project, branch, commit, date, device,
+    CASE WHEN run_key = giver OR source IN ('git', 'wheel') THEN known
+        WHEN source = 'measured' THEN greatest(date, known) ELSE date END,
+    CASE WHEN run_key = giver OR source <> 'date' THEN source
+        WHEN run_key > giver AND if(
+            kind = 'imported', NOT starts_with(run, 'import'), abs(epoch(date - started)) > 60
+        ) THEN 'date' ELSE 'measured' END,
+    if(parent IS NULL, [], [parent]), if(parent IS NULL, 0, 2000),
+    if(merge_base IS NULL, [], [merge_base]), if(merge_base IS NULL, 0, 2001)
+FROM parts JOIN placed USING (run_key) ORDER BY run_key, part <> run, parts.rowid"""
 
 
 def initialise(connection: Connection) -> Connection:
@@ -45,6 +68,7 @@ def migrate(connection: Connection) -> None:
     for table in _COPIED:
         columns = ", ".join(_shared_columns(connection, table))
         connection.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM old.{table}")
+    connection.execute(_STATED_LABELS)
     _copy_problems(connection)
     is_renamed = connection.execute("FROM old.meta WHERE key = ?", [format1.NAMING_KEY]).fetchall()
     _copy_results(connection, {} if is_renamed else _pinned_kernels(connection))
@@ -55,6 +79,7 @@ def migrate(connection: Connection) -> None:
         rows = connection.execute(query).fetchall()
         facts = (from_json(cls, text) for (text,) in rows)
         logbook.add_events(connection, logbook.format1_events(facts))
+    apply_labels(connection)
     _copy_what_users_added(connection)
 
 

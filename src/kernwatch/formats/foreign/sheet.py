@@ -345,15 +345,18 @@ def why_suspect(
     """Why a time should not be trusted, if there is a reason."""
     if (flops := problem.flops) is None:
         return None
-    tflops, peaks = flops / 1e6 / time_us, ceilings(device)
-    peak = peaks.get(problem.dtype) or peaks.get(problem.dtype[:2], math.inf)
-    why = None
+    tflops, why = flops / 1e6 / time_us, None
     if stated is not None and not abs(stated - tflops) <= TOLERANCE * tflops + rounding:
         why = f"the file says {stated:.4g} TFLOP/s, but its shape and time give {tflops:.4g}"
-    if tflops > peak:
-        above = f"{tflops:.5g} TFLOP/s is above {device}'s peak of {peak:.5g} for {problem.dtype}"
-        return f"{why}; {above}" if why else above
-    return why
+    above = above_peak(tflops, problem.dtype, device)
+    return f"{why}; {above}" if why and above else why or above
+
+
+def above_peak(tflops: float, dtype: str, device: str) -> str | None:
+    peaks = ceilings(device)
+    if tflops > (peak := peaks.get(dtype) or peaks.get(dtype[:2], math.inf)):
+        return f"{tflops:.5g} TFLOP/s is above {device}'s peak of {peak:.5g} for {dtype}"
+    return None
 
 
 def why_no_time(time_us: float | None) -> str | None:
