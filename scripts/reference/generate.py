@@ -210,15 +210,18 @@ def methods(cls: type) -> dict[str, Callable[..., Any]]:
     return {name: item for name, item in members if inspect.isfunction(item) and name[0] != "_"}
 
 
+def shown_default(parameter: inspect.Parameter) -> Any:
+    """A function or a factory has no spelling."""
+    is_opaque = parameter.default is not parameter.empty and repr(parameter.default)[0] == "<"
+    return Ellipsis if is_opaque else parameter.default
+
+
 def api(item: Any, name: str) -> str:
     """A heading with the parameters, and the docstring."""
     if isinstance(item, property) or (inspect.isclass(item) and "__init__" not in vars(item)):
         return f"### `{name}`\n\n{inspect.getdoc(item)}"
     parameters = [
-        parameter.replace(
-            annotation=parameter.empty,
-            default=Ellipsis if inspect.isfunction(parameter.default) else parameter.default,
-        )
+        parameter.replace(annotation=parameter.empty, default=shown_default(parameter))
         for parameter in inspect.signature(item).parameters.values()
         if parameter.name != "self"
     ]
