@@ -14,8 +14,9 @@ import pandas as pd
 from kernwatch.alerts.listing import all_decisions
 from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.history.references import References
 from kernwatch.history.results import load_results
-from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, find_runs, list_runs
+from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.selection import Selection
 from kernwatch.report import records
@@ -116,8 +117,10 @@ class StoreClient:
         """One row for each kernel and run of a commit; with `commit=None`, of every commit."""
         scope, selection = _filters(self._context, **filters)
         store = self._context.open_store(for_reading=True)
-        runs = list_runs(store, scope)
-        chosen = find_runs(runs, commit) if commit else runs
+        if commit:
+            chosen = References(store, self._context.settings).find(scope, commit)
+        else:
+            chosen = list_runs(store, scope)
         return _results_frame(load_results(store, chosen, selection, detail=True))
 
     def compare(self, base: str, head: str = LATEST, **filters: Filter) -> pd.DataFrame:

@@ -103,6 +103,15 @@ class Ledger:
     alerts: list[Alert]
     kernels: pd.DataFrame
 
+    def reopened(self, ids: Collection[str]) -> "Ledger":
+        """With these as they were before any of their kernels came back."""
+        again = [
+            replace(a, state="open", recovered_count=0, recovered_at=None) if a.id in ids else a
+            for a in self.alerts
+        ]
+        back = self.kernels["recovered"] & ~self.kernels["alert"].isin(ids)
+        return Ledger(again, self.kernels.assign(recovered=back))
+
     def only(self, ids: Collection[str]) -> "Ledger":
         alerts = [alert for alert in self.alerts if alert.id in ids]
         return Ledger(alerts, self.kernels[self.kernels["alert"].isin(ids)])
@@ -216,8 +225,10 @@ def _check_recovery(
     if window.later_runs and soon.any():
         return
     entry.kernels = entry.kernels.assign(recovered=found.back)
+    last = found.back_at[found.back & (found.back_at < NOT_YET)].max(initial=-1)
     entry.alert = replace(
         entry.alert,
+        recovered_at=window.grid.points["commit"].iloc[last] if found.closed else None,
         state="recovered" if found.closed else "open",
         recovered_count=int(entry.kernels["recovered"].sum()),
     )
@@ -269,7 +280,7 @@ def _withdrawn(
     ):
         return replace(alert, merged_into=successor.alert.id)
     if alert.state == "recovered" and not alert.merged_into:
-        return alert
+        return replace(alert, recovered_at=None)
     cause = alert.cause
     if lost_a_run:
         why = "Without its hidden run, the results do not show it."
@@ -288,6 +299,7 @@ def _withdrawn(
         evidence=[why, *alert.evidence],
         blames_commits=False,
         merged_into=None,
+        recovered_at=None,
     )
 
 
@@ -305,8 +317,11 @@ def _ledger(
 
 def _with_full_shas(alert: Alert, commits: Mapping[str, str]) -> Alert:
     """A short SHA may have been completed since."""
-    base, head = commits.get(alert.base_run), commits.get(alert.run)
-    return replace(alert, base_commit=base or alert.base_commit, commit=head or alert.commit)
+    base, head = (
+        full if (full := commits.get(run, "")).startswith(commit) else commit
+        for run, commit in ((alert.base_run, alert.base_commit), (alert.run, alert.commit))
+    )
+    return replace(alert, base_commit=base, commit=head)
 
 
 # Whether the kernels of an alert have recovered, and which alerts new runs cannot affect.

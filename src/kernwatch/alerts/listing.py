@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pandas as pd
 
+from kernwatch.alerts.inheriting import DISMISSED
 from kernwatch.alerts.stale import filled_gap, stale_alerts
 from kernwatch.alerts.update import current_alerts
 from kernwatch.alerts.wording import UNCONFIRMED, outcome, title_with_cause
@@ -18,8 +19,9 @@ from kernwatch.analysis.differences import with_own_tools
 from kernwatch.analysis.grid import SERIES
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.errors import InputError, NotFoundError, unknown
+from kernwatch.history.branches import load_history
 from kernwatch.history.results import load_sides, require_known_names, select_rows, with_records
-from kernwatch.history.runs import Scope, in_scope, list_lines, list_runs, main_branches
+from kernwatch.history.runs import Scope, in_scope, list_runs, main_branches
 from kernwatch.history.series import Series, problem_series
 from kernwatch.model.alert import (
     ACTIVE_STATES,
@@ -37,6 +39,8 @@ from kernwatch.store.database import Store
 
 MAX_NOTE = 10_000
 MAX_LINK = 2_000
+# The decisions that hold on a branch too. A fix on its parent is none on the branch.
+_PASSED_ON = (*ACTIVE_STATES, *DISMISSED)
 
 
 def list_alerts(
@@ -68,6 +72,9 @@ def list_alerts(
         and alert.id not in hidden
         and (alert.undoes not in every or every[alert.undoes].state == "accepted")
     ]
+    # Of several branches, the one that an alert came from shows it.
+    origins, listed = current_alerts(store, settings=settings).origins, {a.id for a in alerts}
+    alerts = [alert for alert in alerts if listed.isdisjoint(origins.get(alert.id, ()))]
     if selection and selection != Selection():
         with store.read() as connection:
             require_known_names(connection, selection)
@@ -159,10 +166,15 @@ def all_decisions(store: Store) -> list[Triage]:
 
 
 def triage_history(store: Store, alert: Alert, *, settings: Settings) -> list[Triage]:
-    """With the decisions about the alerts that it was split from, or that were merged into it."""
-    known = current_alerts(store, settings=settings).alerts
-    names = {alert.id, alert.split_from, *(a.id for a in known if a.merged_into == alert.id)}
-    return [decision for decision in all_decisions(store) if decision.alert in names]
+    """With the decisions about the alerts that it came from, or that were merged into it."""
+    known = current_alerts(store, settings=settings)
+    merged = (a.id for a in known.alerts if a.merged_into == alert.id)
+    names, origins = {alert.id, alert.split_from, *merged}, known.origins.get(alert.id, ())
+    return [
+        decision
+        for decision in all_decisions(store)
+        if decision.alert in names or (decision.alert in origins and decision.state in _PASSED_ON)
+    ]
 
 
 def triage_records(store: Store) -> list[dict[str, Any]]:
@@ -173,30 +185,40 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
 def _with_states(
     store: Store, runs: pd.DataFrame, settings: Settings, today: datetime | None = None
 ) -> tuple[dict[str, Alert], set[str]]:
-    """Every alert by its id, with confirmations and triage applied; and those with a hidden run."""
+    """Every alert by its id, with confirmations and triage applied; and the displaced ones."""
     ledger, tries = current_alerts(store, settings=settings), defaultdict(list)
     with store.read() as connection:
         hidden_runs = events.read_hidden_names(connection)
         decided = {decision.alert: decision.state for decision in events.read_triage(connection)}
         for confirmation in events.read_confirmations(connection):
             tries[confirmation.alert].append(confirmation)
-    hidden = {a.id for a in ledger.alerts if a.run in hidden_runs or a.base_run in hidden_runs}
+    hidden, by_id = ledger.displaced, {alert.id: alert for alert in ledger.alerts}
     newest = runs.groupby(["project", "branch", "device"])["run_key"].max().to_dict()
     found = []
     for stored in ledger.alerts:
         if stored.id in hidden:
-            evidence = ["Closed: one of its runs is hidden.", *stored.evidence]
+            why = (
+                "has moved"
+                if hidden_runs.isdisjoint((stored.run, stored.base_run))
+                else "is hidden"
+            )
+            evidence = [f"Closed: one of its runs {why}.", *stored.evidence]
             found.append(
                 replace(stored, state="recovered", blames_commits=False, evidence=evidence)
             )
             continue
         last_run_key = newest.get((stored.project, stored.branch, stored.device), 0)
-        alert = _with_confirmations(stored, tries[stored.id], last_run_key)
+        origins = [by_id[name] for name in ledger.origins.get(stored.id, ())]
+        own_tries = [one for source in (*origins[::-1], stored) for one in tries[source.id]]
+        alert = _with_confirmations(stored, own_tries, last_run_key)
+        if origins:
+            source = origins[-1]
+            fact = f"Inherited from {source.branch}, where it is the alert {source.id}."
+            undoes = alert.undoes or source.undoes
+            alert = replace(alert, evidence=[*alert.evidence, fact], undoes=undoes)
         if alert.cause == "code" != stored.cause and not alert.blames_commits:
             worst = ledger.only({alert.id}).kernels.iloc[0]
-            alert = replace(
-                alert, blames_commits=_only_commits(store, runs, alert, worst, settings)
-            )
+            alert = replace(alert, blames_commits=_only_commits(store, alert, worst, settings))
         if alert.state == "open":
             evidence = alert.evidence + [UNCONFIRMED] * (not alert.confirmed)
             alert = replace(
@@ -204,9 +226,15 @@ def _with_states(
             )
         found.append(alert)
     moment = (today or datetime.now(UTC)).astimezone(UTC).replace(tzinfo=None)
+
+    def decision_of(alert: Alert) -> str | None:
+        return decided.get(alert.id) or decided.get(alert.split_from or "")
+
     alerts = {}
     for alert in (*found, *stale_alerts(runs, moment, settings.alerts)):
-        state = decided.get(alert.id) or decided.get(alert.split_from or "", "open")
+        inherited = (decision_of(by_id[name]) for name in ledger.origins.get(alert.id, ()))
+        passed_on = (state for state in inherited if state in _PASSED_ON)
+        state = decision_of(alert) or next(passed_on, None) or "open"
         closed_itself = alert.state == "recovered" and state in ACTIVE_STATES
         alerts[alert.id] = alert if closed_itself else replace(alert, state=state)
     return alerts, hidden
@@ -238,16 +266,16 @@ def _with_confirmations(alert: Alert, tries: Sequence[Confirmation], last_run_ke
     )
 
 
-def _only_commits(
-    store: Store, runs: pd.DataFrame, alert: Alert, kernel: pd.Series, settings: Settings
-) -> bool:
+def _only_commits(store: Store, alert: Alert, kernel: pd.Series, settings: Settings) -> bool:
     """Whether nothing but the project's commits can have changed the code.
 
     An alert keeps its differences only as words, so they are read again for its worst kernel.
     """
     if alert.base_commit == alert.commit or not alert.changed:
         return alert.base_commit != alert.commit
-    line = next((own.runs for own in list_lines(store, runs) if own.key == alert.line), runs[:0])
+    project = load_history(store).projects[alert.project]
+    lines = project.lines(alert.branch)
+    line = next((own.runs for own in lines if own.key == alert.line), project.runs[:0])
     sides = (line[line["commit"] == commit] for commit in (alert.base_commit, alert.commit))
     with store.read() as connection:
         grid = load_sides(connection, *sides, problem=kernel["problem"])

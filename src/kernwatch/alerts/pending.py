@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
 
 from kernwatch.alerts.listing import list_alerts
-from kernwatch.alerts.update import current_alerts
+from kernwatch.alerts.update import CurrentAlerts, current_alerts
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Alert, Confirmation
 from kernwatch.model.run import now
@@ -45,9 +45,7 @@ def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Setting
     alerts = [
         alert for alert in list_alerts(store, scope, settings=settings) if alert.state == "open"
     ]
-    sent = _with_regrouped(
-        read_sent(store, channel), current_alerts(store, settings=settings).alerts
-    )
+    sent = _with_regrouped(read_sent(store, channel), current_alerts(store, settings=settings))
     alerts = [alert for alert in alerts if alert.id not in sent]
     dates = {alert.id: datetime.fromisoformat(alert.date) for alert in alerts}
     newest = max(dates.values(), default=datetime.min)
@@ -66,10 +64,13 @@ def with_merged(store: Store, alerts: Iterable[Alert], *, settings: Settings) ->
     return ids | merged
 
 
-def _with_regrouped(sent: set[str], alerts: list[Alert]) -> set[str]:
-    """An alert that took over any of a sent one's kernels counts as sent."""
+def _with_regrouped(sent: set[str], known: CurrentAlerts) -> set[str]:
+    """An alert counts as sent if it took over any of a sent one's kernels, or is it on a branch."""
+    alerts = known.alerts
     steps = [(alert.id, alert.merged_into) for alert in alerts if alert.merged_into]
     steps += [(alert.split_from, alert.id) for alert in alerts if alert.split_from]
+    for name, origins in known.origins.items():
+        steps += [step for origin in origins for step in ((origin, name), (name, origin))]
     sent = set(sent)
     while added := {target for source, target in steps if source in sent} - sent:
         sent |= added

@@ -1,29 +1,34 @@
 """Keeps the stored alerts in step with the stored results."""
 
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from os import W_OK, access
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from kernwatch.alerts.finding import Window
+from kernwatch.alerts.inheriting import DISMISSED, find_origins, open_at_fork, with_copies
 from kernwatch.alerts.ledger import Ledger, revise
+from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.differences import with_own_tools
 from kernwatch.errors import JobError
+from kernwatch.history.branches import Line, load_history
 from kernwatch.history.results import load_grid
-from kernwatch.history.runs import Line, Scope, list_lines, list_runs
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.model.kernel import digest
 from kernwatch.settings import Settings
 from kernwatch.store import alerts as stored
 from kernwatch.store.alerts import Cover
 from kernwatch.store.database import Store
-from kernwatch.store.events import read_hidden_runs
+from kernwatch.store.events import read_hidden_runs, read_triage
 
 # Raise this when the rules change, so that stored alerts are worked out again.
-RULES = 3
+RULES = 4
 REVISED_NIGHTS = 60
 """New results may revise the alerts of this many nights before them."""
 CONTEXT_NIGHTS = 40
@@ -31,8 +36,17 @@ CONTEXT_NIGHTS = 40
 STRETCH_RESULTS = 1_800_000
 """About how many new results are worked through at a time."""
 
+
+@dataclass(frozen=True)
+class CurrentAlerts(Ledger):
+    # For an alert from before its branch's fork, the same one on each branch that it came from.
+    origins: Mapping[str, list[str]]
+    # Those with a run that is hidden, or that a correction has moved.
+    displaced: set[str]
+
+
 _KEPT_STORES = 4
-_kept: dict[Path, tuple[object, Ledger]] = {}
+_kept: dict[Path, tuple[object, CurrentAlerts]] = {}
 _one_at_a_time = threading.Lock()
 
 
@@ -41,7 +55,7 @@ def update_alerts(store: Store, *, settings: Settings) -> None:
     current_alerts(store, settings=settings)
 
 
-def current_alerts(store: Store, *, settings: Settings) -> Ledger:
+def current_alerts(store: Store, *, settings: Settings) -> CurrentAlerts:
     """The alerts of every line, before triage. Shared between callers: do not change it."""
     rules = settings.alerts
     with _one_at_a_time:
@@ -55,33 +69,125 @@ def current_alerts(store: Store, *, settings: Settings) -> Ledger:
         return _kept[store.path][1]
 
 
-def _update(store: Store, settings: AlertSettings) -> Ledger:
+def _update(store: Store, settings: AlertSettings) -> CurrentAlerts:
     with store.read() as connection:
         covered, ledger = stored.read_covers(connection), Ledger(*stored.read_alerts(connection))
-        hidden = read_hidden_runs(connection)
+        hidden, decisions = read_hidden_runs(connection), read_triage(connection)
+    decided = {decision.alert: decision.state for decision in decisions}
+    dismissed = {name for name, state in decided.items() if state in DISMISSED}
+    taken_back = {one.alert for one in decisions if one.state in DISMISSED} - dismissed
     rules = digest(RULES, settings.min_change, settings.mute, settings.own_tools)
-    revised, covers = {}, {}
-    for line in list_lines(store, list_runs(store, Scope())):
-        marks = line.runs[["run_key", "kernels", "commit"]].itertuples(index=False)
-        cover = Cover(rules, [f"{key}:{count}:{commit}" for key, count, commit in marks])
-        if covered.get(line.key) != cover:
-            first = _first_difference(covered.get(line.key), cover)
-            own = ledger.only({alert.id for alert in ledger.alerts if alert.line == line.key})
-            replacements = _replacements(line, hidden)
-            for window in _windows(store, line, first, settings):
-                own = revise(own, window, settings, replacements)
-                del window  # Before the next is loaded.
-            revised[line.key], covers[line.key] = own, cover
-    if not revised:
-        return ledger
+    history, by_line = load_history(store), defaultdict[str, list[Alert]](list)
+    for alert in ledger.alerts:
+        by_line[alert.line].append(alert)
+    lines = {line.key: line for line in history.lines()}
+    revised: dict[str, Ledger] = {}
+    covers = {}
+    for key, line in lines.items():
+        # A branch takes over its parent's older alerts, and works out only the nights near its own.
+        start, nights = int(line.runs["inherited"].argmin()), _nights(line.runs)
+        settled, read = nights.searchsorted(
+            nights[start] - np.array([REVISED_NIGHTS, REVISED_NIGHTS + CONTEXT_NIGHTS])
+        )
+        parent = next((lines[own] for own in line.parent_keys if own in lines), None)
+        old = open_at_fork(by_line[parent.key], line, parent, settled) if parent and settled else []
+        inherited = _marks(line.runs[read:start]), [(a.id, a.run, a.id in taken_back) for a in old]
+        cover = Cover(digest(rules, inherited) if start else rules, _marks(line.runs[start:]))
+        if covered.get(key) == cover:
+            continue
+        first = start + _first_difference(covered.get(key), cover)
+        own = ledger.only({alert.id for alert in by_line[key]})
+        if _lost_a_run(covered.get(key), cover):
+            own = _without_later_recovery(own, line.runs[: nights.searchsorted(nights[first] - 2)])
+        if parent and first == start:
+            copied = revised.get(parent.key, ledger).only({a.id for a in old} - dismissed)
+            own = with_copies(own, copied, line, settled)
+        replacements = _replacements(line, hidden, history.runs, own)
+        for window in _windows(store, line, first, settings):
+            own = revise(own, window, settings, replacements)
+            del window  # Before the next is loaded.
+        revised[key], covers[key], by_line[key] = own, cover, own.alerts
+    # A line that is gone may come back, and is then worked out afresh.
+    for key in (key for key, cover in covered.items() if key not in lines and cover.runs):
+        revised[key], covers[key] = ledger.only({a.id for a in by_line[key]}), Cover("", [])
+    if revised:
+        _save(store, covered, revised, covers)
+        untouched = ledger.only({alert.id for alert in ledger.alerts if alert.line not in revised})
+        ledger = Ledger.joined([untouched, *revised.values()])
+    displaced = _displaced(by_line, lines, history.runs)
+    origins = find_origins(ledger, lines, displaced)
+    return CurrentAlerts(ledger.alerts, ledger.kernels, origins, displaced)
+
+
+def _save(
+    store: Store, before: dict[str, Cover], revised: dict[str, Ledger], covers: dict[str, Cover]
+) -> None:
+    """A store that cannot be written still gets its answer; only the work is not saved."""
     if access(store.path, W_OK):
-        # A store that cannot be written still gets its answer; only the work is not saved.
         with suppress(JobError), store.write() as connection:
-            if stored.read_covers(connection) == covered:
+            if stored.read_covers(connection) == before:
                 for key, own in revised.items():
                     stored.write_line(connection, key, own.alerts, own.kernels, covers[key])
-    untouched = ledger.only({alert.id for alert in ledger.alerts if alert.line not in revised})
-    return Ledger.joined([untouched, *revised.values()])
+
+
+def _days(runs: pd.DataFrame) -> Array:
+    return np.asarray(runs["date"].to_numpy().astype("datetime64[D]"))
+
+
+def _nights(runs: pd.DataFrame) -> Array:
+    """The night of each of a line's runs, from 0."""
+    new = np.diff(runs["position"].to_numpy()) | np.diff(_days(runs).astype(int))
+    return np.append(0, np.cumsum(new != 0))
+
+
+def _marks(runs: pd.DataFrame) -> list[str]:
+    columns = runs["run_key"], runs["commit"], _days(runs), runs["kernels"]
+    return [*map("{}:{}:{}:{}".format, *(column.tolist() for column in columns))]
+
+
+def _lost_a_run(old: Cover | None, new: Cover) -> bool:
+    """Whether one has left or moved, and has not merely grown."""
+    before, now = ([mark.rpartition(":")[0] for mark in own.runs] for own in (old or new, new))
+    kept = set(before)
+    return before != [mark for mark in now if mark in kept]
+
+
+def _without_later_recovery(own: Ledger, earlier: pd.DataFrame) -> Ledger:
+    """Only what the `earlier` runs showed to be back stays so; the rest is checked again."""
+    known = set(earlier["commit"])
+    partly = {a.id for a in own.alerts if a.state == "open" and a.recovered_count}
+    since = {
+        a.id for a in own.alerts if a.confirmed and a.recovered_at and a.recovered_at not in known
+    }
+    return own.reopened(partly | since)
+
+
+def _displaced(
+    by_line: Mapping[str, list[Alert]], lines: Mapping[str, Line], runs: pd.DataFrame
+) -> set[str]:
+    columns = (runs[name].tolist() for name in ("project", "device", "branch", "commit"))
+    labels = dict(zip(runs["run"].tolist(), zip(*columns, strict=True), strict=True))
+    days = dict(zip(labels, _days(runs).astype(str).tolist(), strict=True))
+    order = {run: place for place, run in enumerate(labels)}
+
+    def stays(alert: Alert, run: str, commit: str, on_line: set[str]) -> bool:
+        project, device, branch, now = labels.get(run, ("", "", "", ""))
+        place = (project, device, branch) == (alert.project, alert.device, alert.branch)
+        return bool((place or run in on_line) and now.startswith(commit))
+
+    found = set()
+    for key, alerts in by_line.items():
+        on_line = set(lines[key].runs["run"].tolist()) if alerts and key in lines else set()
+        found |= {
+            alert.id
+            for alert in alerts
+            if not on_line
+            or not stays(alert, alert.run, alert.commit, on_line)
+            or not stays(alert, alert.base_run, alert.base_commit, on_line)
+            or days[alert.run] != alert.date[:10]
+            or order[alert.base_run] > order[alert.run]
+        }
+    return found
 
 
 def _first_difference(old: Cover | None, new: Cover) -> int:
@@ -91,19 +197,32 @@ def _first_difference(old: Cover | None, new: Cover) -> int:
     return min([*same, False].index(False), len(new.runs) - 1)
 
 
-def _replacements(line: Line, hidden: pd.DataFrame) -> dict[str, str]:
-    """For each hidden run, the line's first from its night on; else the empty name."""
+def _replacements(
+    line: Line, hidden: pd.DataFrame, every: pd.DataFrame, own: Ledger
+) -> dict[str, str]:
+    """For each run that is hidden or moved away, the line's first from its night on; else ""."""
     runs, names = line.runs, {}
-    for run, position, date in hidden[["run", "position", "date"]].itertuples(index=False):
-        same_commit = (runs["position"] == position) & (runs["date"] >= date.floor("D"))
-        names[run] = next(iter(runs.loc[same_commit | (runs["position"] > position), "run"]), "")
+    moved = every[every["run"].isin({alert.run for alert in own.alerts} - set(runs["run"]))]
+    moved = moved[
+        (moved["branch"] != line.branch)
+        | (moved["device"] != line.device)
+        | (moved["project"] != line.project)
+    ]
+    for gone in (hidden, moved):
+        for run, project, position, date in gone[["run", "project", "position", "date"]].itertuples(
+            index=False
+        ):
+            later = runs["date"] >= date.floor("D")
+            if project == line.project and pd.notna(position):
+                later = later & (runs["position"] == position) | (runs["position"] > position)
+            names[run] = next(iter(runs.loc[later, "run"]), "")
     return names
 
 
 def _windows(store: Store, line: Line, first_new: int, settings: AlertSettings) -> Iterator[Window]:
     """One, unless years are new, as after an import: those go in stretches, which bounds memory."""
     runs: pd.DataFrame = line.runs
-    night = runs.groupby(["position", runs["date"].dt.floor("D")]).ngroup()
+    night = pd.Series(_nights(runs), runs.index)
     results_before = runs["kernels"].groupby(night).sum().cumsum()
     first, nights = int(night.iloc[first_new]), len(results_before)
     while first < nights:

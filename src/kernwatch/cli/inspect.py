@@ -34,7 +34,8 @@ REGRESSION_STATUS = 1
 SHOWN_ROWS = 20
 
 Commit = Annotated[
-    str | None, Option(metavar="SHA", help="A commit, a run's id or latest~N. [default: latest]")
+    str | None,
+    Option(metavar="SHA", help="A commit, tag, branch, run's id or latest~N. [default: latest]"),
 ]
 
 
@@ -122,8 +123,12 @@ def results(
 
     context = make_context(reading.db)
     store, scope = context.open_store(for_reading=True), reading.scope(context.settings)
-    runs, rows = commit_results(store, scope, selecting.parse(), commit, best=best)
-    varying = _as_they_are(*(name for name in ("device", "run") if rows[name].nunique() > 1))
+    runs, rows = commit_results(
+        store, scope, selecting.parse(), commit, settings=context.settings, best=best
+    )
+    varying = _as_they_are(
+        *(name for name in ("project", "device", "run") if rows[name].nunique() > 1)
+    )
     units = metric_units(store)
 
     def metrics(row: Record) -> str:
@@ -141,7 +146,9 @@ def results(
 class SideOptions:
     base: Annotated[
         str | None,
-        Argument(metavar="[BASE]", help="A commit, a run's id, latest~N, or a result file."),
+        Argument(
+            metavar="[BASE]", help="A commit, tag, branch, run's id, latest~N, or result file."
+        ),
     ] = None
     head: Annotated[
         str | None, Argument(metavar="[HEAD]", help="The same, for the side under test.")
@@ -336,7 +343,9 @@ def alerts(
 
 def _print_inbox(inbox: "Inbox", noun: str) -> None:
     rows = [vars(alert) for alert in inbox.alerts]
-    varying = (name for name in ("project", "device") if len({row[name] for row in rows}) > 1)
+    varying = (
+        name for name in ("project", "branch", "device") if len({row[name] for row in rows}) > 1
+    )
     print_records(rows, "table", {**_as_they_are("id", *varying), **_ALERT_COLUMNS})
     if not inbox.run_count:
         say("There are no runs, and so no alerts.")
@@ -344,6 +353,10 @@ def _print_inbox(inbox: "Inbox", noun: str) -> None:
     text = f"{count_of(len(rows), noun)}; `kernwatch alerts ID` shows one."
     if not rows:
         text = f"No {noun}s." + " One run has nothing to be compared with." * (inbox.run_count == 1)
+    if inbox.unknown_fork:
+        text += (
+            " The branch's fork is unknown, so it inherits no history; --repo on a run shows it."
+        )
     if inbox.other_branches:
         text += f" --branch shows those of {', '.join(inbox.other_branches[:5])}."
     say(f"{text} The newest run is of {inbox.newest_run:%Y-%m-%d %H:%M} UTC.")

@@ -1,32 +1,21 @@
 """Which runs are the two sides of a comparison, and which give their noise."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.runs import (
-    LATEST,
-    Parents,
-    Scope,
-    ancestors,
-    find_runs,
-    in_scope,
-    load_ancestry,
-    load_parents,
-    main_line,
-    tracked,
-    without_orphans,
-)
+from kernwatch.history.branches import Project, ancestors
+from kernwatch.history.references import BRANCH, References, Side, known_commit, known_commits
+from kernwatch.history.runs import ALIKE, LATEST, Scope, find_runs, is_latest, tracked
+from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.store import queries
-from kernwatch.store.commits import ambiguous
-from kernwatch.store.database import Connection, Store
+from kernwatch.store.database import Store
 
 PAST_NIGHTS = 40
-ALIKE = ["device", "kind", "method"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +23,13 @@ class BaseCaveat:
     """How the base that was used falls short of the one that was asked for."""
 
     kind: Literal[
-        "unknown_ancestors", "merge_base", "no_run", "ancestor", "partial", "earlier_results"
+        "unknown_ancestors",
+        "merge_base",
+        "no_run",
+        "ancestor",
+        "partial",
+        "earlier_results",
+        "other_branches",
     ]
     device: str = ""
     asked: str = ""
@@ -45,6 +40,8 @@ class BaseCaveat:
     # How many commits back `used` is, or how many kernels the caveat is about.
     count: int = 0
     planned: int = 0
+    # Those whose runs of the head were left out.
+    branches: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,59 +97,61 @@ def match_files(base: pd.DataFrame, head: pd.DataFrame, names: tuple[str, str]) 
     return Matched(sides, matches, caveats, _devices_lacking(base, head))
 
 
-def match_runs(connection: Connection, scope: Scope, base: str | None, head: str) -> Matched:
+def match_runs(references: References, scope: Scope, base: str | None, head: str) -> Matched:
     """With no `base`, that is the head's merge base, or else its parent."""
-    every = queries.read_runs(connection)
-    ancestry = load_parents(connection, every)
-    runs = in_scope(every, scope)
-    # `latest~N` does not count the commits that a force-push dropped.
-    counted = any(side.startswith(LATEST) for side in (base or "", head))
-    reachable = without_orphans(runs, ancestry) if counted else runs
-    head_runs = find_runs(reachable if head.startswith(LATEST) else runs, head)
-    project, head_commit = head_runs.iloc[-1][["project", "commit"]]
-    head_runs, reachable = (rows[rows["project"] == project] for rows in (head_runs, reachable))
+    within = references.narrowed(scope, head, base)
+    head_side = references.side(within, head)
+    head_runs = references.runs_of(head_side)
+    project = references.history.projects[head_runs["project"].iloc[-1]]
     # A pull request's base is on another branch, and may have run only on another device.
-    everywhere, parents = every[every["project"] == project], ancestry[project]
-    others = everywhere[~everywhere["run"].isin(head_runs["run"])]
-    trunk = _trunk(everywhere, ancestry)
+    everywhere, trunk, head_commit = project.runs, project.trunk, head_runs["commit"].iloc[-1]
+    scope = replace(scope, branch=head_side.scope.branch)
+    head_runs, notes = _on_one_branch(head_runs, trunk)
     proposed = not head_runs["run"].isin(trunk["run"]).all()
     merge_base = next(reversed(head_runs["merge_base"].dropna().tolist()), None)
-    base, notes = _base_to_use(base, merge_base, everywhere, parents)
-    if not (base := base or parents.get(head_commit)):
+    side = references.side(within, base) if base else None
+    if merge_base:
+        side, of_merge_base = _base_to_use(side, Side(within, merge_base), project)
+        notes += of_merge_base
+    elif side is None and head_commit in project.parents:
+        side = Side(within, project.parents[head_commit])
+    if side is None:
         matches = [Match(own[:0], own, own[:0], own[:0]) for _, own in head_runs.groupby(ALIKE)]
         sides = ComparedSides("commits", None, head_commit, ("", head_commit), scope)
         return Matched(sides, matches, [BaseCaveat("unknown_ancestors")], proposed=proposed)
-    if base.startswith(LATEST) or (everywhere["run"] == base).any():
-        named = find_runs(reachable if base.startswith(LATEST) else everywhere, base)
-        asked = named["commit"].iloc[0]
-    else:
-        asked = base if base == merge_base else known_commit(everywhere, parents, base)
-        named = everywhere[everywhere["commit"] == asked]
-    base_reference = base if (named["run"] == base).any() else asked
+
+    named, asked = _base_runs(references, project, side, merge_base)
+    by_id = bool((named["run"] == side.reference).any())
+    base_reference = side.reference if by_id else _pinned(side, named, asked, project, head_commit)
     head_reference = head if (head_runs["run"] == head).any() else head_commit
-    if base_reference == head_reference:
+    if base_reference == head_reference or (
+        side.branch and side.branch == scope.branch and asked == head_commit
+    ):
         raise InputError(
             f"Both sides are {head_reference[:24]}. Give two commits, or the ids of two runs of "
             "this one; `kernwatch runs` lists them."
         )
-    if base_reference == base and base != asked:
-        head_runs, others = head_runs[head_runs["run"] != base], everywhere
-    named = named[named["run"].isin(others["run"])]
-    lineage = [] if base_reference != asked else list(ancestors(asked, parents))
-
-    matches, history = [], without_orphans(tracked(others), ancestry)
-    for _, own in head_runs.groupby(ALIKE):
-        found, note = _baseline(own, named, others, lineage, trunk, asked)
-        past = _past(own, found, trunk)
-        earlier = _earlier(own, found, history, trunk, parents)
-        matches.append(
-            Match(found, own, past[:0] if own["kind"].iloc[0] == "built" else past, earlier)
-        )
-        notes += [*note, *_partial(found)]
-    if not matches:
+    if by_id or side.branch:
+        head_runs = head_runs[~head_runs["run"].isin(named["run"])]
+    if head_runs.empty:
         raise InputError(f"{base} is the only run of {head_commit[:12]}. Give two different runs.")
+    others = everywhere[~everywhere["run"].isin(head_runs["run"])]
+    named = named[named["run"].isin(others["run"])]
+    lineage = [] if by_id else list(ancestors(asked, project.parents))
+    # The branch under test is no baseline for itself, unless the question is about that branch.
+    under_test = set() if scope.branch else set(head_runs["branch"]) - set(trunk["branch"])
+    spare = tracked(others[~others["branch"].isin(under_test) & (others["commit"] != head_commit)])
+
+    matches = []
+    for _, own in head_runs.groupby(ALIKE):
+        found, note = _baseline(own, named, spare, lineage, asked)
+        found = nearest_branch(found, project, set(tracked(own)["branch"]))
+        matches.append(_match(project, found, own))
+        notes += [*note, *_partial(found)]
     used = [match.base["commit"].iloc[0] for match in matches if len(match.base)]
     of_base = pd.concat([named, others[others["commit"].isin(used if named.empty else [])]])
+    if scope.branch:
+        of_base = nearest_branch(of_base, project, set(tracked(head_runs)["branch"]))
     only = [] if scope.device else _devices_lacking(of_base, head_runs)
     base_commit = asked if asked in used else next(iter(used), None)
     if base_reference == asked and len(set(used)) == 1:
@@ -162,55 +161,75 @@ def match_runs(connection: Connection, scope: Scope, base: str | None, head: str
     return Matched(sides, matches, notes, only, asked, proposed)
 
 
+def _on_one_branch(
+    head: pd.DataFrame, trunk: pd.DataFrame
+) -> tuple[pd.DataFrame, list[BaseCaveat]]:
+    """Where the main branch and others have measured the head alike, its runs count."""
+    on_trunk = head["run"].isin(trunk["run"])
+    covered = on_trunk.groupby([head[name] for name in ALIKE]).transform("any")
+    left_out = covered & ~on_trunk & head["pull_request"].isna()
+    branches = tuple(sorted(set(head.loc[left_out, "branch"]) - set(head.loc[on_trunk, "branch"])))
+    if not branches:
+        return head, []
+    return head[~left_out], [BaseCaveat("other_branches", branches=branches)]
+
+
+def _base_runs(
+    references: References, project: Project, side: Side, merge_base: str | None
+) -> tuple[pd.DataFrame, str]:
+    """With the commit that was asked for, which may have none."""
+    runs, reference = project.runs, side.reference
+    if is_latest(reference):
+        named = references.runs_of(side)
+    elif (named := runs[runs["run"] == reference]).empty:
+        if side.tag and not known_commits(project, reference):
+            references.runs_of(side)  # Says that it has no run.
+        asked = reference if reference == merge_base else known_commit(project, reference)
+        return runs[runs["commit"] == asked], asked
+    # As they are stored, since an inherited run has taken its branch's name.
+    return runs.loc[named.index], named["commit"].iloc[0]
+
+
+def _pinned(side: Side, named: pd.DataFrame, asked: str, project: Project, head: str) -> str:
+    """What picks the base for good: its SHA, unless that may pick another branch's runs."""
+    if not side.branch or (project.runs["commit"] == asked).sum() == len(named):
+        return asked
+    if len(named) == 1:
+        return str(named["run"].iloc[0])
+    return BRANCH + side.branch if asked == head else asked
+
+
 def _devices_lacking(base: pd.DataFrame, head: pd.DataFrame) -> list[str]:
     """A target that the base was only built for is no device that a timed head lacks."""
     alike = base[base["kind"].isin(head["kind"])]
     return sorted(set(alike["device"]) - set(head["device"]))
 
 
-def _trunk(runs: pd.DataFrame, ancestry: Parents) -> pd.DataFrame:
-    """The history that comparisons take their noise from."""
-    return without_orphans(main_line(tracked(runs)), ancestry)
-
-
 def _base_to_use(
-    base: str | None, merge_base: str | None, runs: pd.DataFrame, parents: Mapping[str, str]
-) -> tuple[str | None, list[BaseCaveat]]:
+    base: Side | None, merge_base: Side, project: Project
+) -> tuple[Side, list[BaseCaveat]]:
     """What the base branch gained after a pull request forked is not the pull request's doing."""
-    if merge_base is None or (runs["run"] == base).any():
-        return base, []
-    if base is None or base in set(tracked(runs)["branch"]):
+    if base is None or base.branch in project.branch_names:
         return merge_base, []
+    runs, reference, fork = project.runs, base.reference, merge_base.reference
+    if base.branch or (runs["run"] == reference).any():
+        return base, []
     try:
-        counted = base.startswith(LATEST)
         asked = (
-            find_runs(runs, base)["commit"].iloc[0]
-            if counted
-            else known_commit(runs, parents, base)
+            find_runs(project.trunk, reference)["commit"].iloc[0]
+            if is_latest(reference)
+            else known_commit(project, reference)
         )
     except InputError:
-        if not re.fullmatch("[0-9a-f]{40,64}", base):
+        if not re.fullmatch("[0-9a-f]{40,64}", reference):
             raise
-        asked = base
+        asked = reference
     else:
-        before = set(ancestors(merge_base, parents))
+        before = set(ancestors(fork, project.parents))
         of_a_pull_request = runs.loc[runs["commit"] == asked, "pull_request"].notna().any()
         if asked in before or of_a_pull_request or before.isdisjoint(runs["commit"]):
             return base, []
-    note = BaseCaveat("merge_base", asked=asked, used=merge_base)
-    return merge_base, [note] * (asked != merge_base)
-
-
-def known_commit(runs: pd.DataFrame, parents: Mapping[str, str], reference: str) -> str:
-    """A commit that has a run, or that is an ancestor of one that has."""
-    wanted = reference.strip().lower()
-    unmeasured = {c for c in (*parents, *parents.values()) if wanted and c.startswith(wanted)}
-    measured = {commit for commit in runs["commit"].unique() if commit.startswith(wanted)}
-    if measured or not unmeasured:
-        return str(find_runs(runs, reference)["commit"].iloc[0])
-    if len(unmeasured) > 1:
-        raise ambiguous(reference, sorted(unmeasured)[:12])
-    return unmeasured.pop()
+    return merge_base, [BaseCaveat("merge_base", asked=asked, used=fork)] * (asked != fork)
 
 
 def _runs_like(runs: pd.DataFrame, head: pd.DataFrame) -> pd.DataFrame:
@@ -218,66 +237,47 @@ def _runs_like(runs: pd.DataFrame, head: pd.DataFrame) -> pd.DataFrame:
 
 
 def _baseline(
-    head: pd.DataFrame,
-    named: pd.DataFrame,
-    others: pd.DataFrame,
-    lineage: list[str],
-    trunk: pd.DataFrame,
-    asked: str,
+    head: pd.DataFrame, named: pd.DataFrame, spare: pd.DataFrame, lineage: list[str], asked: str
 ) -> tuple[pd.DataFrame, list[BaseCaveat]]:
-    """The base's runs, else those of its nearest measured ancestor."""
+    """The base's runs, else those of its nearest ancestor among the `spare` runs."""
+    if len(found := _runs_like(named, head)):
+        return found, []
     device, kind = head.iloc[0][["device", "kind"]]
-    found, notes = _runs_like(named, head), []
-    if found.empty:
-        candidates = _runs_like(tracked(others), head)
-        candidates = candidates[candidates["commit"] != head["commit"].iloc[0]]
-        # The branch under test is no baseline for itself.
-        under_test = set(head["branch"]) - set(trunk["branch"])
-        candidates = candidates[~candidates["branch"].isin(under_test)]
-        measured = set(candidates["commit"])
-        back = next((n for n, commit in enumerate(lineage) if n and commit in measured), None)
-        has_others = bool((named["device"] == device).any())
-        note = BaseCaveat("no_run", device, asked, run_kind=kind, has_other_runs=has_others)
-        if back is None:
-            return found, [note]
-        found = candidates[candidates["commit"] == lineage[back]]
-        notes = [replace(note, kind="ancestor", used=lineage[back], count=back)]
-    on_trunk = found[found["run"].isin(trunk["run"])]
-    return (on_trunk if len(on_trunk) else found), notes
+    spare = _runs_like(spare, head)
+    measured = set(spare["commit"])
+    back = next((n for n, commit in enumerate(lineage) if n and commit in measured), None)
+    has_others = bool((named["device"] == device).any())
+    note = BaseCaveat("no_run", device, asked, run_kind=kind, has_other_runs=has_others)
+    if back is None:
+        return found, [note]
+    note = replace(note, kind="ancestor", used=lineage[back], count=back)
+    return spare[spare["commit"] == lineage[back]], [note]
 
 
-def _past(head: pd.DataFrame, base: pd.DataFrame, trunk: pd.DataFrame) -> pd.DataFrame:
-    """The main branch's last nights up to the base, without the commit under test."""
+def nearest_branch(runs: pd.DataFrame, project: Project, branches: set[str]) -> pd.DataFrame:
+    """Those in the history of the head's `branches`; else those on the main branch; else all."""
+    own = [run for name in branches for run in project.history(name)["run"]]
+    choices = (runs[runs["run"].isin(names)] for names in (own, project.trunk["run"]))
+    return next(filter(len, choices), runs)
+
+
+def _match(project: Project, base: pd.DataFrame, head: pd.DataFrame) -> Match:
+    """Its past is the base's branch up to the base. A pull request's is the main one."""
     if base.empty:
-        return base[:0]
-    past = _runs_like(trunk, head)
-    past = past[(past["position"] <= base["position"].iloc[0]) & ~past["run"].isin(head["run"])]
-    return last_nights(past, PAST_NIGHTS)
+        return Match(base, head, base, base)
+    line = project.trunk
+    if len(on_branch := tracked(base)):
+        line = project.history(on_branch["branch"].iloc[-1])
+    line = _runs_like(line, head)[base.columns]
+    line = line[(line["position"] <= base["position"].iloc[0]) & ~line["run"].isin(head["run"])]
+    past = line[:0] if head["kind"].iloc[0] == "built" else last_nights(line, PAST_NIGHTS)
+    earlier = line[~line["run"].isin(base["run"]) & (line["commit"] != head["commit"].iloc[0])]
+    return Match(base, head, past, earlier)
 
 
 def last_nights(runs: pd.DataFrame, count: int) -> pd.DataFrame:
     night = runs.groupby(["position", runs["date"].dt.floor("D")]).ngroup()
     return runs[night > night.max() - count]
-
-
-def _earlier(
-    head: pd.DataFrame,
-    base: pd.DataFrame,
-    history: pd.DataFrame,
-    trunk: pd.DataFrame,
-    parents: Mapping[str, str],
-) -> pd.DataFrame:
-    """The base's branch up to the base, with what it inherits. A pull request's is the main one."""
-    if base.empty:
-        return base
-    commit, position = base.iloc[0][["commit", "position"]]
-    runs = _runs_like(history, head)
-    runs = runs[~runs["run"].isin(base["run"]) & (runs["commit"] != head["commit"].iloc[0])]
-    on_branch = runs["branch"].isin((trunk if tracked(base).empty else base)["branch"])
-    inherited = runs["commit"].isin(set(ancestors(commit, parents))) & runs["run"].isin(
-        trunk["run"]
-    )
-    return runs[(on_branch & (runs["position"] <= position)) | inherited]
 
 
 def _partial(runs: pd.DataFrame) -> list[BaseCaveat]:
@@ -287,30 +287,34 @@ def _partial(runs: pd.DataFrame) -> list[BaseCaveat]:
     return [BaseCaveat("partial", device, count=done, planned=planned)]
 
 
-def usual_sides(store: Store, scope: Scope, head: str | None) -> tuple[str | None, str]:
-    """The head, by default the latest commit, and the main branch's last commit before it.
+def usual_sides(references: References, scope: Scope, head: str | None) -> tuple[str | None, str]:
+    """The head, by default the latest commit, and the last commit before it on its branch.
 
-    A pull request's base is its merge base. A first commit that ran twice gives its last two runs.
-    With nothing before the head, there is no base.
+    A pull request's base is its merge base, and that of a commit whose branch was not asked for is
+    its fork. A first commit that ran twice gives its last two runs. Otherwise there is no base.
     """
-    every, ancestry = load_ancestry(store)
-    runs = in_scope(every, scope)
-    own = find_runs(runs, head) if head else find_runs(without_orphans(runs, ancestry), LATEST)
+    side = references.side(references.narrowed(scope, head), head or LATEST)
+    own = references.runs_of(side)
+    project = references.history.projects[own["project"].iloc[-1]]
+    own, _ = _on_one_branch(own, project.trunk)
     last = own.iloc[-1]
+    head = head or last["commit"]
     if pd.notna(last["merge_base"]):
-        return last["merge_base"], head or last["commit"]
-    trunk = _trunk(every[every["project"] == last["project"]], ancestry)
-    trunk = trunk[trunk["device"].isin(own["device"]) & trunk["kind"].isin(own["kind"])]
-    parents = ancestry[last["project"]]
-    earlier = trunk.loc[trunk["position"] < last["position"], "commit"].tolist()
-    measured = set(earlier)
-    forks = (commit for commit in ancestors(last["commit"], parents) if commit in measured)
-    if base := next(forks, None) or next(reversed(earlier), None):
-        return base, head or last["commit"]
+        return last["merge_base"], head
+    line = project.trunk if pd.notna(last["pull_request"]) else project.history(last["branch"])
+    line = line[line["device"].isin(own["device"]) & line["kind"].isin(own["kind"])]
+    line = line[line["position"] < last["position"]]
+    parts = [line[line["inherited"]], line[~line["inherited"]]]
+    if side.scope.branch or last["branch"] in MAIN_BRANCHES:
+        parts.reverse()
+    for earlier in filter(None, (part["commit"].tolist() for part in parts)):
+        measured = set(earlier)
+        known = (c for c in ancestors(last["commit"], project.parents) if c in measured)
+        return next(known, earlier[-1]), head
     for _, alike in own.groupby(["device", "kind"]):
         if len(alike) > 1:
             return alike["run"].iloc[-2], alike["run"].iloc[-1]
-    return None, head or last["commit"]
+    return None, head
 
 
 def variants_of(store: Store, runs: pd.DataFrame) -> list[str]:

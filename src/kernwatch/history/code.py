@@ -1,7 +1,7 @@
 """The stored results on the two sides of a change or of a pull request."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,25 +9,24 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.baselines import ALIKE, known_commit
+from kernwatch.history.baselines import nearest_branch
+from kernwatch.history.branches import Project, ancestors, load_history
+from kernwatch.history.references import known_commit
 from kernwatch.history.results import load_results, problem_results
 from kernwatch.history.runs import (
-    LATEST,
+    ALIKE,
     Scope,
-    ancestors,
     find_runs,
+    is_latest,
     list_runs,
-    load_ancestry,
-    load_reachable,
+    one_project,
     tracked,
 )
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import FAILURES, Measurement, Run, StoredResult
 from kernwatch.model.selection import Selection
-from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
-from kernwatch.store.queries import read_runs
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,14 @@ class CodeChange:
 
 def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
     """For a row of `alert_kernels`: its nearest results outside the alert's range."""
-    runs = list_runs(store, Scope(alert.project, alert.branch, alert.device))
-    first, last = (runs[runs["run"] == run].iloc[0] for run in (alert.base_run, alert.run))
-    runs = runs[(runs["kind"] == last["kind"]) & (runs["method"] == last["method"])]
-    kept = runs.index.isin([first.name, last.name, *load_reachable(store, runs).index])
+    project = _project(store, alert.project)
+    runs = project.runs
+    ends = [runs[runs["run"] == run] for run in (alert.base_run, alert.run)]
+    if any(end.empty for end in ends):
+        raise InputError(f"A run of the alert {alert.id} is hidden, or is now of another project.")
+    first, last = (end.iloc[0] for end in ends)
+    kept = runs.index.isin([first.name, last.name, *project.history(alert.branch).index])
+    kept &= (runs[ALIKE] == last[ALIKE]).all(axis=1)
     results = _results(store, runs[kept], KernelKey(row.problem, row.backend, row.variant))
     works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
     if pd.notna(row.ratio):
@@ -126,6 +129,7 @@ def latest_head(store: Store, scope: Scope, number: int) -> str:
             f"The store has no run of pull request #{number}. `kernwatch collect` in its workflow "
             "makes one."
         )
+    one_project(own["project"].unique().tolist())
     return str(own.sort_values(["started", "run_key"])["commit"].iloc[-1])
 
 
@@ -138,32 +142,34 @@ def head_facts(store: Store, commit: str) -> tuple[str, int | None]:
 
 def descends_from(store: Store, commit: str, ancestor: str) -> bool:
     """As far as the store knows."""
-    _, ancestry = load_ancestry(store)
-    return any(ancestor in ancestors(commit, parents) for parents in ancestry.values())
+    projects = load_history(store).projects.values()
+    return any(ancestor in ancestors(commit, project.parents) for project in projects)
 
 
 def stored_commit(store: Store, project: str, reference: str) -> str:
     """The full SHA of `latest~N`, of a run, or of a commit that the store knows."""
-    runs, parents = _of_project(store, project)
-    if reference.startswith(LATEST) or (runs["run"] == reference).any():
-        return str(find_runs(tracked(runs), reference)["commit"].iloc[0])
-    return known_commit(runs, parents, reference)
+    own = _project(store, project)
+    if is_latest(reference) or (own.runs["run"] == reference).any():
+        return str(find_runs(tracked(own.runs), reference)["commit"].iloc[0])
+    return known_commit(own, reference)
 
 
 def nearest_baseline(store: Store, head: Run, line: Sequence[str]) -> Baseline | None:
     """`line` is a commit and some of its ancestors; the store may know of more."""
-    runs, parents = _of_project(store, head.revision.project)
+    project = _project(store, head.revision.project)
+    runs, parents = project.runs, project.parents
+    branches = {head.revision.branch} if head.revision.pull_request is None else set()
     alike = runs[ALIKE] == [head.device, head.kind, head.method]
     runs = tracked(runs[alike.all(axis=1) & (runs["commit"] != head.revision.commit)])
     measured = set(runs["commit"])
     for back, commit in enumerate([*line[:-1], *ancestors(line[-1], parents)]):
         if commit in measured:
-            results = load_results(store, runs[runs["commit"] == commit], Selection(), detail=True)
+            own = nearest_branch(runs[runs["commit"] == commit], project, branches)
+            results = load_results(store, own, Selection(), detail=True)
             return Baseline(commit, back, to_measurements(results))
     return None
 
 
-def _of_project(store: Store, project: str) -> tuple[pd.DataFrame, Mapping[str, str]]:
-    with store.read() as connection:
-        runs, parents = read_runs(connection), read_parents(connection, project)
-    return runs[runs["project"] == project], parents
+def _project(store: Store, name: str) -> Project:
+    history = load_history(store)
+    return history.projects.get(name) or Project(name, history.runs[:0], {})

@@ -24,7 +24,6 @@ from kernwatch.analysis.gate import Coverage, UnfinishedJob
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.history.baselines import (
-    ALIKE,
     BaseCaveat,
     ComparedSides,
     Match,
@@ -32,11 +31,11 @@ from kernwatch.history.baselines import (
     last_nights,
 )
 from kernwatch.history.results import load_cells, load_sides, require_stored_names, select_rows
-from kernwatch.history.runs import Scope, find_runs, in_scope
+from kernwatch.history.runs import ALIKE, Scope
 from kernwatch.model.alert import VERDICTS, AlertSettings
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.queries import read_job_parts, read_last_runs, read_runs
+from kernwatch.store.queries import read_job_parts, read_last_runs
 
 # More than the few that count, since a short time budget leaves a kernel out of some nights.
 _RECENT_NIGHTS_READ = 14
@@ -150,14 +149,12 @@ def compare_devices(
     store: Store,
     scope: Scope,
     selection: Selection,
-    commit: str,
+    runs: pd.DataFrame,
     devices: tuple[str, str],
     settings: AlertSettings,
 ) -> Comparison:
-    """The base's device and the head's at one commit. `scope.device` is not used."""
+    """The base's device and the head's among the `runs` of one commit."""
     with store.read() as connection:
-        runs = in_scope(read_runs(connection), replace(scope, device=None))
-        runs = find_runs(runs, commit)
         runs = runs[runs["kind"] != "built"]
         _require_two("device", devices, set(runs["device"]))
         require_stored_names(connection, selection)
@@ -167,7 +164,7 @@ def compare_devices(
         ]
     parts = [(devices[1], judge_sides(grid, None, settings, across_devices=True)) for grid in grids]
     sha = runs["commit"].iloc[0]
-    sides = ComparedSides("devices", sha, sha, devices, Scope(scope.project))
+    sides = ComparedSides("devices", sha, sha, devices, replace(scope, device=None))
     return _without_gate(sides, selection, parts)
 
 
@@ -175,15 +172,14 @@ def compare_variants(
     store: Store,
     scope: Scope,
     selection: Selection,
-    commit: str,
+    runs: pd.DataFrame,
     variants: tuple[str, str],
     settings: AlertSettings,
 ) -> Comparison:
-    """The base's variant and the head's at one commit, on the kernels that have both."""
+    """The base's variant and the head's in one commit's `runs`, on the kernels with both."""
     if selection.variant:
         raise InputError("Two variants are being compared, so leave out the variant filter.")
     with store.read() as connection:
-        runs = find_runs(in_scope(read_runs(connection), scope), commit)
         require_stored_names(connection, selection)
         grids = [(key[0], load_sides(connection, alike)) for key, alike in runs.groupby(ALIKE)]
     _require_two("variant", variants, {v for _, grid in grids for v in grid.kernels["variant"]})

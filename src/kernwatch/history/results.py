@@ -13,10 +13,12 @@ from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sid
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.formats.suites import named_problems
-from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
+from kernwatch.history.references import References
+from kernwatch.history.runs import LATEST, Scope, in_scope
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.selection import Selection
 from kernwatch.ops import op_names, parse_problem
+from kernwatch.settings import Settings
 from kernwatch.store import queries
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.history import read_cells
@@ -36,12 +38,19 @@ def load_results(
 
 
 def commit_results(
-    store: Store, scope: Scope, selection: Selection, commit: str | None, *, best: bool = False
+    store: Store,
+    scope: Scope,
+    selection: Selection,
+    commit: str | None,
+    *,
+    settings: Settings,
+    best: bool = False,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The runs of a commit, by default the latest, and their results in detail."""
-    runs = list_runs(store, scope)
+    references = References(store, settings)
+    runs = in_scope(references.history.runs, scope)
     if commit or not runs.empty:
-        runs = find_runs(runs, commit or LATEST)
+        runs = references.find(scope, commit or LATEST)
     rows = load_results(store, runs, selection, detail=True)
     return runs, best_variants(rows) if best else rows
 

@@ -1,18 +1,19 @@
 """Which runs a question is about."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from kernwatch.errors import NotFoundError, unknown
-from kernwatch.model.kernel import digest
+from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.store import queries
-from kernwatch.store.commits import ambiguous, read_parents
-from kernwatch.store.database import Connection, Store
+from kernwatch.store.commits import ambiguous
+from kernwatch.store.database import Store
 
+# Only runs that agree in these are compared.
+ALIKE = ["device", "kind", "method"]
 LATEST = "latest"
 RUN_KEYS = (
     *("run", "date", "project", "branch", "commit", "commit_date", "order_source", "device"),
@@ -62,18 +63,63 @@ def tracked_if_any(runs: pd.DataFrame) -> pd.DataFrame:
     return runs if runs["pull_request"].notna().all() else tracked(runs)
 
 
-def main_line(runs: pd.DataFrame) -> pd.DataFrame:
-    """Of several projects the one that ran last, and of several branches the main one."""
+def one_project(names: Collection[str]) -> str:
+    if len(names) > 1:
+        raise InputError(
+            f"Which project is meant: {_either(names)}? Give --project NAME, or set `project` in "
+            "kernwatch.toml."
+        )
+    return next(iter(names))
+
+
+def _either(names: Collection[str]) -> str:
+    *others, last = sorted(names)
+    return f"{', '.join(others[:12])} or {last}"
+
+
+def main_branches(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs on each project's main branch; of a project that has none, on every branch."""
+    return pd.concat([runs[:0], *(on_main(own) for _, own in tracked(runs).groupby("project"))])
+
+
+def on_main(runs: pd.DataFrame, *other_names: str) -> pd.DataFrame:
+    """Of one project. All of them, if it has no such branch."""
+    names = (name for name in (*MAIN_BRANCHES, *other_names) if (runs["branch"] == name).any())
+    return next((runs[runs["branch"] == name] for name in names), runs)
+
+
+def main_line(runs: pd.DataFrame, usual_branch: str = "") -> pd.DataFrame:
+    """Those of the only project, on its main branch, or else `usual_branch` or its only one."""
     if runs.empty:
         return runs
     runs = tracked_if_any(runs)
-    runs = runs[runs["project"] == runs.loc[runs["run_key"].idxmax(), "project"]]
-    mains = (name for name in MAIN_BRANCHES if (runs["branch"] == name).any())
-    return runs[runs["branch"] == next(mains, runs.loc[runs["run_key"].idxmax(), "branch"])]
+    one_project(runs["project"].unique().tolist())
+    runs = on_main(runs, usual_branch)
+    if len(names := runs["branch"].unique().tolist()) > 1:
+        raise InputError(
+            f"Which branch is meant: {_either(names)}? None is main or master, so give --branch "
+            "NAME, or set `branch` in kernwatch.toml."
+        )
+    return runs
+
+
+def is_latest(reference: str) -> bool:
+    return bool(re.fullmatch(rf"{LATEST}(~\d{{1,9}})?", reference))
+
+
+def matching_commits(runs: pd.DataFrame, start: str) -> list[str]:
+    """A commit that was stored by a short SHA also matches a longer one."""
+    if not re.fullmatch("[0-9a-f]+", wanted := start.strip().lower()):
+        return []
+    known = runs["commit"].unique().tolist()
+    return [commit for commit in known if commit.startswith(wanted) or wanted.startswith(commit)]
 
 
 def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
-    """The runs of one commit, by a unique start of its SHA or `latest~N`; or one run, by its id."""
+    """The runs of one commit, by a unique start of its SHA or `latest~N`; or one run, by its id.
+
+    For what a user has typed, `references.References` adds tags, branches and inheritance.
+    """
     if runs.empty:
         raise NotFoundError(
             f"Unknown commit {reference!r}: there are no runs here. `kernwatch collect` or "
@@ -81,124 +127,23 @@ def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
         )
     if (runs["run"] == reference).any():
         return runs[runs["run"] == reference]
-    if back := re.fullmatch(rf"{LATEST}(?:~(\d{{1,9}}))?", reference):
+    if is_latest(reference):
         line = main_line(runs)
-        commits, steps = line["commit"].unique(), int(back[1] or 0)
+        commits, steps = line["commit"].unique(), int(reference.partition("~")[2] or 0)
         if steps >= len(commits):
             raise NotFoundError(
                 f"There is no {reference}: the branch has only {len(commits)} measured."
             )
         return line[line["commit"] == commits[-1 - steps]]
-    wanted, known = reference.strip().lower(), runs["commit"].unique().tolist()
-    matches = [c for c in known if wanted and (c.startswith(wanted) or wanted.startswith(c))]
-    if len(matches) > 1:
+    if len(matches := matching_commits(runs, reference)) > 1:
         raise ambiguous(reference, matches)
     if not matches:
-        newest = ", ".join(commit[:12] for commit in reversed(known[-3:]))
+        newest = ", ".join(commit[:12] for commit in reversed(runs["commit"].unique()[-3:]))
+        names = (
+            "" if re.fullmatch("[0-9a-fA-F]+", reference) else ", and it is no known tag or branch"
+        )
         raise NotFoundError(
-            f"Unknown commit {reference!r}: no run has it. The newest are {newest}; "
+            f"Unknown commit {reference!r}: no run has it{names}. The newest are {newest}; "
             "`kernwatch runs` lists all, and with --hidden those that are hidden."
         )
     return runs[runs["commit"] == matches[0]]
-
-
-# Branches, and the lines of runs whose times may be in one series.
-
-
-# By project, each known commit's first parent.
-Parents = Mapping[str, Mapping[str, str]]
-
-
-@dataclass(frozen=True)
-class Line:
-    """The runs of one branch on one device, of one kind and method, in the order of history."""
-
-    project: str
-    branch: str
-    device: str
-    kind: str
-    method: int
-    runs: pd.DataFrame = field(repr=False)
-
-    @property
-    def key(self) -> str:
-        return digest(self.project, self.branch, self.device, self.kind, self.method)[:12]
-
-
-def list_lines(store: Store, runs: pd.DataFrame) -> list[Line]:
-    grouped = load_reachable(store, tracked_if_any(runs)).groupby(
-        ["project", "branch", "device", "kind", "method"]
-    )
-    return [
-        Line(project, branch, device, kind, int(method), own)
-        for (project, branch, device, kind, method), own in grouped
-    ]
-
-
-def main_branches(runs: pd.DataFrame) -> pd.DataFrame:
-    """The runs on each project's main branch."""
-    return pd.concat([runs[:0], *(main_line(own) for _, own in tracked(runs).groupby("project"))])
-
-
-def load_parents(connection: Connection, runs: pd.DataFrame) -> Parents:
-    return {name: read_parents(connection, name) for name in runs["project"].unique()}
-
-
-def load_ancestry(store: Store) -> tuple[pd.DataFrame, Parents]:
-    """Every run, and the parents of the commits."""
-    with store.read() as connection:
-        runs = queries.read_runs(connection)
-        return runs, load_parents(connection, runs)
-
-
-def load_reachable(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
-    with store.read() as connection:
-        parents = load_parents(connection, runs)
-    return without_orphans(runs, parents)
-
-
-def without_orphans(runs: pd.DataFrame, parents: Parents) -> pd.DataFrame:
-    """Leaves out the commits that a force-push took off their branch."""
-    keep = pd.Series(True, index=runs.index)
-    for (project, _), own in tracked(runs).groupby(["project", "branch"]):
-        if parents[project]:
-            commits = own.sort_values(["started", "run_key"])["commit"].unique().tolist()
-            keep[own.index] = ~own["commit"].isin(_orphans(commits, parents[project]))
-    return runs[keep]
-
-
-def ancestors(commit: str, parents: Mapping[str, str]) -> Iterator[str]:
-    """The commit and its first parents, the nearest first."""
-    seen: set[str] = set()
-    step: str | None = commit
-    while step is not None and step not in seen:
-        yield step
-        seen.add(step)
-        step = parents.get(step)
-
-
-def _orphans(commits: list[str], parents: Mapping[str, str]) -> set[str]:
-    """`commits` are in the order in which they were first measured.
-
-    Each becomes the tip, unless it is an ancestor of the tip: that is a backfill. Those that fork
-    from the last tip's ancestors are orphans. Of a commit with no known tie, nothing is assumed.
-    """
-    current: dict[str, None] = {}
-    for commit in commits:
-        if commit in parents and commit not in current:
-            new = []
-            for step in ancestors(commit, parents):
-                if step in current:
-                    while next(reversed(current)) != step:
-                        current.popitem()
-                    break
-                new.append(step)
-            else:
-                if current:
-                    continue
-            current |= dict.fromkeys(reversed(new))
-    return {
-        commit
-        for commit in commits
-        if commit not in current and any(step in current for step in ancestors(commit, parents))
-    }

@@ -12,8 +12,9 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.differences import Difference, version_differences, with_own_tools
 from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
+from kernwatch.history.branches import Line, load_history
 from kernwatch.history.results import load_grid
-from kernwatch.history.runs import Line, Scope, list_lines, list_runs, main_branches
+from kernwatch.history.runs import Scope, in_scope, main_branches
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.store.database import Store
 
@@ -128,8 +129,15 @@ def problem_series(
     settings: AlertSettings,
 ) -> list[Series]:
     """Every series of a problem, on the main branch unless `scope` names another."""
-    runs = list_runs(store, scope)
-    lines = list_lines(store, runs if scope.branch else main_branches(runs))
+    history = load_history(store)
+    runs = in_scope(history.runs, scope)
+    places = (runs if scope.branch else main_branches(runs)).groupby(["project", "branch"])
+    lines = [
+        line
+        for (project, branch), own in places
+        for line in history.projects[project].lines(branch)
+        if line.device in set(own["device"])
+    ]
     members = alert_kernels[alert_kernels["problem"] == problem]
     found = []
     for line in (line for line in lines if line.kind != "built"):

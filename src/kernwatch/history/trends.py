@@ -24,7 +24,6 @@ from kernwatch.history.results import (
     select_rows,
     usable,
 )
-from kernwatch.history.runs import load_reachable
 from kernwatch.model.device import Peak, listed_peaks
 from kernwatch.model.selection import Selection
 from kernwatch.store import queries
@@ -49,7 +48,6 @@ def comparable(line: pd.DataFrame, last: pd.DataFrame) -> pd.DataFrame:
 
 def load_times(store: Store, runs: pd.DataFrame, commits: int) -> Times:
     """The nights of the last `commits` commits of comparable runs."""
-    runs = load_reachable(store, runs)
     grid = load_grid(store, runs[runs["commit"].isin(runs["commit"].unique()[-commits:])])
     return Times(grid.kernels, grid.points, grid.time)
 

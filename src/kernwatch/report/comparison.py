@@ -85,6 +85,8 @@ class ComparisonReport:
     # A sentence for each of the head's runs that did not finish.
     unfinished: list[str]
     url: str
+    # What picks these two sides for good, as a link's parameters.
+    pins: dict[str, str]
     rows: pd.DataFrame = field(repr=False)
     # The kernels that moved or broke, grouped and titled as alerts are, the worst first.
     findings: list[DescribedGroup] = field(repr=False)
@@ -134,6 +136,7 @@ def describe_comparison(
         unchecked={_UNCHECKED[why]: count for why, count in gate.unchecked_counts(rows).items()},
         unfinished=unfinished,
         url=_url(comparison, settings),
+        pins=_pins(sides),
         rows=_rows_in_words(rows),
         findings=[replace(own, title=title_with_cause(own.title, own.cause)) for own in findings],
     )
@@ -152,11 +155,15 @@ def _url(comparison: Comparison, settings: Settings) -> str:
     sides = comparison.sides
     if sides.kind == "files":
         return ""
-    suffix = {"commits": "", "devices": "_device", "variants": "_variant"}[sides.kind]
+    parameters = {**_pins(sides), **comparison.selection.parameters()}
+    return page_url("compare", parameters, settings=settings)
+
+
+def _pins(sides: ComparedSides) -> dict[str, str]:
+    suffix = {"devices": "_device", "variants": "_variant"}.get(sides.kind, "")
     link = {"commit": suffix and sides.head}
     link |= {f"base{suffix}": sides.names[0], f"head{suffix}": sides.names[1]}
-    parameters = {**link, **vars(sides.scope), **comparison.selection.parameters()}
-    return page_url("compare", parameters, settings=settings)
+    return {name: value for name, value in {**link, **vars(sides.scope)}.items() if value}
 
 
 def _rows_in_words(rows: pd.DataFrame) -> pd.DataFrame:
@@ -264,6 +271,9 @@ def _caveat(caveat: BaseCaveat, sides: ComparedSides) -> str:
             what = f"{count:,} of {caveat.planned:,} kernels"
             what = what if count < caveat.planned else "some shards are missing"
             return f"The base's run on {device} is partial: {what}."
+        case "other_branches":
+            names = ", ".join(caveat.branches[:5])
+            return f"The head also ran on {names}. Those runs are left out; --branch takes them."
         case "earlier_results":
             return (
                 f"The base has no result for {count_of(count, 'kernel')} on {device}, or one from "

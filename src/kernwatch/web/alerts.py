@@ -45,7 +45,7 @@ from kernwatch.web.tables import (
     table,
     text,
 )
-from kernwatch.web.view import View
+from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows import alerts as workflow
 from kernwatch.workflows.context import Context
 
@@ -137,7 +137,11 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
     columns = [
         Column("Kind", lambda row: _kind_label(row["kind"]), ("kind",)),
         Column("Alert", title, ("title", "id", "ratio", "explanation"), "kw-prose"),
-        *([text("Device", "device")] if len({alert.device for alert in alerts}) > 1 else []),
+        *(
+            text(key.capitalize(), key)
+            for key in SCOPE_KEYS
+            if len({getattr(a, key) for a in alerts}) > 1
+        ),
         Column("Since", since, ("date", "base_commit", "commit")),
         Column("Cause", cause, ("cause",)),
         number("Time lost", "time_lost_us", _signed_time),

@@ -49,7 +49,9 @@ class Question(NamedTuple):
 
 def _results(view: View) -> list[dict[str, Any]]:
     commit, best = view.get("commit"), _is_on(view, "best")
-    _, rows = commit_results(view.store, view.scope, view.selection, commit, best=best)
+    _, rows = commit_results(
+        view.store, view.scope, view.selection, commit, settings=view.settings, best=best
+    )
     return result_records(rows)
 
 
@@ -160,7 +162,7 @@ async def _answer(name: str, request: Request) -> Response:
 def _ask(name: str, parameters: dict[str, list[str]], context: Context) -> Response:
     store = Store(context.store_path)
     store.require_history()
-    return _json(QUESTIONS[name].answer(View(name, store, parameters, context.settings)))
+    return _json(QUESTIONS[name].answer(View(name, store, parameters, context.settings, asks=True)))
 
 
 def _parameters(request: Request, known: Collection[str]) -> dict[str, list[str]]:

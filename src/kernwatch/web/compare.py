@@ -6,7 +6,8 @@ import streamlit as st
 from kernwatch.alerts.wording import DescribedGroup
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import usual_sides, variants_of
-from kernwatch.history.runs import LATEST, find_runs
+from kernwatch.history.references import BRANCH
+from kernwatch.history.runs import LATEST, Scope, in_scope
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of, format_ratio
 from kernwatch.report.comparison import ComparisonReport
@@ -14,7 +15,7 @@ from kernwatch.report.figures import change_by_size, spread_figure
 from kernwatch.report.markdown import comparison_markdown
 from kernwatch.web import controls
 from kernwatch.web.charts import chart
-from kernwatch.web.markup import Tile, cards, joined, muted, notice, section, show, tabs, tag
+from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tabs, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CHANGE_COLUMNS,
@@ -49,7 +50,7 @@ def load(view: View) -> ComparisonReport | None:
     if not (base and head):
         raise InputError(f"The link needs both {' and '.join(names)}.")
     commit = view.get("commit") or LATEST
-    question = view.scope, view.selection, commit, asked[0], (base, head)
+    question = view.scope_of(commit), view.selection, commit, asked[0], (base, head)
     comparison = view.remember(
         question, lambda: compare_at_commit(view.store, *question, settings=view.settings)
     )
@@ -59,22 +60,33 @@ def load(view: View) -> ComparisonReport | None:
 
 def _load_commits(view: View) -> ComparisonReport | None:
     base, head = view.get("base"), view.get("head") or view.get("commit")
+    scope = view.scope_of(head, base)
     if not base:
-        base, head = view.query(usual_sides, view.scope, head)
+        base, head = view.remember(
+            ("sides", scope, head), lambda: usual_sides(view.references, scope, head)
+        )
         if not base:
+            view.pins["head"] = head
             return None
-    head = head or LATEST
-    question = view.scope, view.selection, base, head
+    question = scope, view.selection, base, head or LATEST
     comparison = view.remember(
         question, lambda: compare_commits(view.store, *question, settings=view.settings)
     )
-    view.pin("base", base, comparison.base or base)
-    view.pin("head", head, comparison.head)
+    view.pins |= {
+        key: own for key, own in comparison.pins.items() if key in ("base", "head", *view.defaults)
+    }
+    if (branch := comparison.pins.get("branch")) != scope.branch:
+        view.narrow(branch=branch)
     return comparison
 
 
+def _at_head(view: View, comparison: ComparisonReport) -> pd.DataFrame:
+    runs = in_scope(view.all_runs, Scope(comparison.pins.get("project")))
+    return runs[runs["commit"] == comparison.head]
+
+
 def choices(view: View, comparison: ComparisonReport) -> None:
-    at_head = find_runs(view.all_runs, comparison.head)
+    at_head = _at_head(view, comparison)
     runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
     devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
     variants = view.query(variants_of, at_head[at_head["run"].isin(view.runs["run"])])
@@ -123,11 +135,16 @@ def _choose_commits(view: View, runs: pd.DataFrame) -> None:
 def no_baseline(view: View) -> None:
     headline(view, "No baseline yet", "There is no earlier commit to compare with.")
     show("Collect or import another commit, or run this one again, and it shows here.")
+    head = view.references.find(view.scope_of(view.pins["head"]), view.pins["head"]).iloc[-1]
+    project = view.history.projects[head["project"]]
+    if project.fork(head["branch"]):
+        main = project.trunk["branch"].iloc[-1]
+        other = view.here(base=BRANCH + main, head=view.pins["head"])
+        show(link(f"Compare with the latest run of {main}", other), ", which may be no ancestor.")
 
 
 def summary(view: View, comparison: ComparisonReport) -> None:
-    runs, rows = view.all_runs, comparison.rows
-    project = runs.loc[runs["commit"] == comparison.head, "project"].iloc[0]
+    rows, project = comparison.rows, _at_head(view, comparison)["project"].iloc[0]
     sides = f"{comparison.base_label} → {comparison.head_label}"
     if comparison.kind == "commits":
         sides = f"Two runs: {sides}" if comparison.base else comparison.head_label

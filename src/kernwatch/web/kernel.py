@@ -12,7 +12,7 @@ from kernwatch.formats.format1 import PINNED
 from kernwatch.history import results as details
 from kernwatch.history.code import CodeChange, last_change
 from kernwatch.history.results import search_problems, stored_problems, usable
-from kernwatch.history.runs import LATEST, Scope, find_runs
+from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest
 from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
@@ -111,7 +111,7 @@ class KernelPage:
 
 def load(view: View, problem: str) -> KernelPage:
     keys = view.query(details.problem_runs, problem)
-    if not keys:
+    if not view.all_runs["run_key"].isin(keys).any():
         raise unknown("problem", problem, view.query(stored_problems)["problem"])
     having = view.runs[view.runs["run_key"].isin(keys)]
     if having.empty:
@@ -122,7 +122,7 @@ def load(view: View, problem: str) -> KernelPage:
     own = _own_rows(view, results)
     result = own.sort_values("date").iloc[-1]
     view.pins |= {"backend": result["backend"], "variant": result["variant"]}
-    scope = Scope(result["project"], result["branch"], result["device"])
+    scope = Scope(result["project"], runs["branch"].iloc[-1], result["device"])
     series = charts.load_history(view, scope, problem)
     focus = charts.pick_series(series, result["backend"], result["variant"], result["clock"])
     return KernelPage(problem, having, runs, results, own, result, series, focus)
@@ -135,16 +135,27 @@ def _candidates(view: View, having: pd.DataFrame, problem: str) -> pd.DataFrame:
     with_kernel = having[own] if own.any() else having
     if not (commit := view.get("commit")):
         timed = timed_runs(with_kernel)
-        last = find_runs(timed if len(timed) else with_kernel, LATEST)
-    elif not (asked := find_runs(view.runs, commit))["run"].isin(with_kernel["run"]).any():
+        last = view.find(timed if len(timed) else with_kernel, LATEST)
+    elif not (asked := _asked(view, commit))["run"].isin(with_kernel["run"]).any():
+        if (same := with_kernel["project"].isin(asked["project"])).any():
+            with_kernel = with_kernel[same]
         before = with_kernel[with_kernel["position"] < asked["position"].iloc[0]]
-        last = find_runs(before if len(before) else with_kernel, LATEST)
+        last = view.find(before if len(before) else with_kernel, LATEST)
         found = last["commit"].iloc[0]
         notice(f"This kernel did not run at {commit[:24]}, so this is its result at {found[:8]}.")
         view.parameters["commit"] = [found]
     else:
         last = asked[asked["run"].isin(with_kernel["run"])]
-    return having[having["commit"].isin(last["commit"]) & having["device"].isin(last["device"])]
+    place = ["project", "commit", "device"]
+    return having[having[place].isin(last[place].to_dict("list")).all(axis=1)]
+
+
+def _asked(view: View, commit: str) -> pd.DataFrame:
+    if not is_latest(commit):
+        return find_runs(view.runs, commit)
+    runs = view.find(view.runs, commit)
+    view.narrow(commit=runs["commit"].iloc[0])
+    return runs
 
 
 def _own_rows(view: View, results: pd.DataFrame) -> pd.DataFrame:

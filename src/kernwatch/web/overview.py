@@ -4,7 +4,6 @@ from collections import Counter
 
 import pandas as pd
 
-from kernwatch.history.runs import LATEST, find_runs, main_line
 from kernwatch.history.trends import Times, time_trends
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of
@@ -25,7 +24,9 @@ _HEAT_NIGHTS = 30
 
 def history(view: View) -> pd.DataFrame:
     """The runs of one branch on all chosen devices, up to the link's commit or the latest."""
-    last = main_line(find_runs(view.runs, view.get("commit") or LATEST)).iloc[-1]
+    last = view.find(view.runs, view.get("commit")).iloc[-1]
+    if view.history.projects[last["project"]].fork(last["branch"]) and not view.scope.branch:
+        view.narrow(branch=last["branch"])
     view.pins["commit"] = last["commit"]
     runs = view.runs[
         (view.runs["project"] == last["project"]) & (view.runs["branch"] == last["branch"])
@@ -42,7 +43,7 @@ def history(view: View) -> pd.DataFrame:
 
 def open_alerts(view: View, runs: pd.DataFrame) -> list[Alert]:
     """Other projects' alerts count too, so that the first screen hides none."""
-    every, project = view.all_runs, runs["project"].iloc[-1]
+    every, project = view.runs, runs["project"].iloc[-1]
     own = every[(every["project"] == project) & (every["branch"] == runs["branch"].iloc[-1])]
     later = set(own.loc[own["position"] > runs["position"].iloc[-1], "commit"])
     alerts = load_alerts(view)
@@ -61,10 +62,19 @@ def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
         verdict,
         f"{last['project']} {last['branch']} at " + source_link(last["project"], last["commit"]),
         f"{count_of(len(runs), 'run')} of {count_of(runs['commit'].nunique(), 'commit')}",
+        _fork(view, last),
         _narrowed(view),
         len(runs) > 1
         and link("What the last run changed", view.filtered("compare", head=last["commit"])),
     )
+
+
+def _fork(view: View, last: pd.Series) -> object:
+    if not (fork := view.history.projects[last["project"]].fork(last["branch"])):
+        return None
+    if not fork.commit:
+        return "its fork is unknown, so it inherits no history"
+    return f"with the history of {fork.parent} up to " + source_link(last["project"], fork.commit)
 
 
 def _narrowed(view: View) -> object:
@@ -76,7 +86,8 @@ def _narrowed(view: View) -> object:
 def freshness(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
     """Each device's last run: in three cards for one device, else in a card each."""
     overdue = {alert.device for alert in alerts if alert.kind == "stale"}
-    by_date = runs.sort_values("date")
+    own = runs[runs["branch"] == view.all_runs.loc[runs.index, "branch"]]
+    by_date = (own if len(own) else runs).sort_values("date")
     by_date["planned"] = by_date[["planned", "kernels"]].max(axis=1)
     by_date["dropped"] = -by_date.groupby(["device", "kind"])["planned"].diff().fillna(0)
     # Those with times first, and of those the newest.

@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from kernwatch.analysis.roofline import ceilings, moves
-from kernwatch.history.runs import find_runs
+from kernwatch.history.runs import Scope, is_latest
 from kernwatch.history.trends import Roofline, load_roofline
 from kernwatch.model.metric import count_of, three_digits
 from kernwatch.report.roofline import about_peaks, lay_out, roofline_figure
@@ -41,7 +41,10 @@ def base_runs(view: View, runs: pd.DataFrame) -> pd.DataFrame | None:
     """Where the arrows start."""
     if not (base := view.get("base")):
         return None
-    found = find_runs(_same_device(view, runs), base)
+    last = runs.iloc[-1]
+    scope = Scope(last["project"], view.scope.branch if is_latest(base) else None, last["device"])
+    side = view.references.side(scope, base)
+    found = view.find(timed_runs(view.history.in_scope(side.scope)), side.reference)
     view.pin("base", base, found["commit"].iloc[0])
     return found
 

@@ -5,7 +5,7 @@ from markupsafe import Markup
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.results import RunDetail, run_detail
-from kernwatch.history.runs import find_runs
+from kernwatch.history.runs import find_runs, in_scope, is_latest
 from kernwatch.model.metric import count_of, format_bytes, format_duration
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.web import controls
@@ -42,7 +42,11 @@ _ORDERS = {
 def _listed(view: View) -> pd.DataFrame:
     """The newest first."""
     commit = view.get("commit")
-    runs = find_runs(view.runs, commit) if commit else view.runs
+    runs = view.runs
+    if commit:
+        runs = view.find(runs, commit) if is_latest(commit) else find_runs(runs, commit)
+    # As they are stored; what a branch inherits is listed only by its commit.
+    runs = view.all_runs.loc[runs.index] if commit else in_scope(view.all_runs, view.scope)
     return runs.sort_values(["date", "run_key"], ascending=False)
 
 

@@ -59,7 +59,11 @@ def run_page(
         notice(f"This page has no {', '.join(ignored)} filter, so that part of the link is unused.")
     try:
         store.require_history()
-        (_welcome if view.all_runs.empty else draw)(view)
+        if view.all_runs.empty:
+            _welcome(view)
+        else:
+            view.resolve_commit()
+            draw(view)
     except KernwatchError as error:
         if not view.has_headline:
             show(tag("h1", "This view cannot be shown"))
@@ -103,6 +107,18 @@ def headline(view: View, verdict: object, *context: object, markdown: str | None
         )
     words = tag("div", tag("h1", verdict), tag("p", muted(joined(context))))
     show(tag("div", words, tag("div", *buttons), css="kw-head"))
+    for key, (shown, *others) in view.defaults.items():
+        links = (link(name, view.here(**{key: name})) for name in others)
+        show(
+            tag(
+                "p",
+                f"This is the {key} ",
+                tag("b", shown),
+                ". Switch to ",
+                joined(links, ", "),
+                ".",
+            )
+        )
 
 
 def nothing_timed(view: View) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple, cast
 from urllib.parse import quote, urlencode
@@ -11,8 +11,10 @@ from urllib.parse import quote, urlencode
 import pandas as pd
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.history.branches import History, load_history
+from kernwatch.history.references import References
 from kernwatch.history.results import require_known_names
-from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs, main_line
+from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest, on_main, tracked_if_any
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
@@ -62,6 +64,10 @@ class View:
     # What the defaults stood for, such as the latest commit. A copied link spells them out.
     pins: dict[str, str] = field(default_factory=dict)
     has_headline: bool = False
+    # A program is asked which project or branch it means. A page takes one, and says so.
+    asks: bool = False
+    # For `project` and `branch`: the one that was taken, and then the others.
+    defaults: dict[str, list[str]] = field(default_factory=dict)
 
     def get(self, name: str) -> str | None:
         return next(reversed(self.parameters.get(name, [])), None)
@@ -90,13 +96,24 @@ class View:
         return chosen
 
     @cached_property
+    def history(self) -> History:
+        return self.query(load_history)
+
+    @cached_property
+    def references(self) -> References:
+        return References(self.store, self.settings, self.history)
+
+    @property
     def all_runs(self) -> pd.DataFrame:
-        return self.query(list_runs, Scope())
+        return self.history.runs
+
+    def _in_scope(self, scope: Scope) -> pd.DataFrame:
+        return self.remember(("runs", scope), lambda: self.history.in_scope(scope))
 
     @cached_property
     def runs(self) -> pd.DataFrame:
-        """Those of the project, branch and device in the URL."""
-        runs = self.query(list_runs, self.scope)
+        """Those of the project, branch and device in the URL, with what the branch inherits."""
+        runs = self._in_scope(self.scope)
         if runs.empty:
             named = (f"{key} {value}" for key, value in vars(self.scope).items() if value)
             raise InputError(f"No run has {' and '.join(named)}.")
@@ -107,10 +124,55 @@ class View:
         days = self.all_runs["commit_date"].dt.strftime("%Y-%m-%d")
         return dict(zip(self.all_runs["commit"], days, strict=True))
 
+    def narrow(self, **parameters: str | None) -> None:
+        """As if the URL had these too."""
+        self.parameters |= {name: [value] for name, value in parameters.items() if value}
+        for derived in ("scope", "runs"):
+            vars(self).pop(derived, None)
+
+    def resolve_commit(self) -> None:
+        """A tag or a branch in `commit` becomes what it stands for."""
+        if (commit := self.get("commit")) and not is_latest(commit):
+            side = self.references.side(self.scope_of(commit), commit)
+            if side.branch or side.tag:
+                last = self.references.runs_of(side).iloc[-1]
+                project = last["project"] if len(self.history.projects) > 1 else None
+                self.narrow(commit=last["commit"], branch=side.branch, project=project)
+
+    def scope_of(self, head: str | None, base: str | None = None) -> Scope:
+        """The URL's, with the project and branch that a page takes where these leave a choice."""
+        if self.asks:
+            return self.scope
+        runs = self.runs[
+            self.runs["project"].isin(self.references.projects(self.scope, head, base))
+        ]
+        if is_latest(head or LATEST) or is_latest(base or ""):
+            self.main_line(runs)
+        else:
+            self._one("project", runs)
+        return replace(self.scope, **{key: names[0] for key, names in self.defaults.items()})
+
+    def main_line(self, runs: pd.DataFrame) -> pd.DataFrame:
+        """Those of one project, on its main branch if it has one."""
+        runs = self._one("project", tracked_if_any(runs))
+        return self._one("branch", on_main(runs, self.settings.branch))
+
+    def _one(self, key: str, runs: pd.DataFrame) -> pd.DataFrame:
+        """Of several, the one with the most runs."""
+        if len(names := runs[key].value_counts().index.tolist()) < 2:
+            return runs
+        self.defaults[key] = names
+        return runs[runs[key] == names[0]]
+
+    def find(self, among: pd.DataFrame, reference: str | None) -> pd.DataFrame:
+        """The runs of a commit, by default the latest, on one project and branch."""
+        if is_latest(reference := reference or LATEST):
+            among = self.history.reachable(self.main_line(among))
+        return self.main_line(find_runs(among, reference))
+
     def commit_runs(self, among: pd.DataFrame) -> pd.DataFrame:
         """The runs of the URL's `commit`, or of the latest, on one device. Both are pinned."""
-        runs = find_runs(among, self.get("commit") or LATEST)
-        runs = self.one_device(main_line(runs))
+        runs = self.one_device(self.find(among, self.get("commit")))
         newest = runs.iloc[-1]
         self.pins["device"] = newest["device"]
         self.pin("commit", self.get("commit"), newest["commit"])
@@ -123,7 +185,7 @@ class View:
     def timed_commit(self) -> pd.DataFrame:
         """`commit_runs` among the runs that have times; empty if the commit has none."""
         commit, timed = self.get("commit") or LATEST, timed_runs(self.runs)
-        if not commit.startswith(LATEST):
+        if not is_latest(commit):
             timed = timed_runs(find_runs(self.runs, commit))
         return self.commit_runs(timed) if len(timed) else timed
 
@@ -140,9 +202,9 @@ class View:
 
     def line_of(self, runs: pd.DataFrame) -> pd.DataFrame:
         """The history that leads to `runs`: the same project, branch and device, up to them."""
-        last, every = runs.iloc[-1], self.all_runs
-        same = (every[list(SCOPE_KEYS)] == last[list(SCOPE_KEYS)]).all(axis=1)
-        return every[same & (every["position"] <= last["position"])]
+        last = runs.iloc[-1]
+        line = self.history.reachable(self._in_scope(Scope(*last[list(SCOPE_KEYS)])))
+        return line[line["position"] <= last["position"]]
 
     def to(self, page: str, **parameters: Value) -> str:
         """A link to another view, in the same project, branch and device."""

@@ -12,7 +12,8 @@ from kernwatch.alerts.listing import (
     triage_history,
 )
 from kernwatch.errors import InputError
-from kernwatch.history.runs import Scope, list_runs
+from kernwatch.history.branches import Fork, load_history
+from kernwatch.history.runs import Scope, in_scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES, Alert, Triage
 from kernwatch.model.selection import Selection
 from kernwatch.report.links import follow_ups
@@ -37,6 +38,8 @@ class Inbox:
     newest_run: datetime | None
     # Those that have open alerts which the scope leaves out.
     other_branches: list[str]
+    # Whether the branch inherits nothing, for lack of evidence.
+    unknown_fork: bool
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,16 @@ def alerts(request: ListAlerts, context: Context) -> list[dict[str, Any]]:
 
 def inbox(request: ListAlerts, context: Context) -> Inbox:
     store, scope, found = _list(request, context)
-    runs = list_runs(store, scope)
+    history = load_history(store)
+    runs, own = history.in_scope(scope), in_scope(history.runs, scope)
+    places = set(zip(own["project"], own["branch"], strict=True)) if scope.branch else set()
+    forks = (history.projects[project].fork(branch) for project, branch in places)
     shown, every = (
         {a.branch for a in list_alerts(store, scope, settings=context.settings, every_branch=wide)}
         for wide in (False, True)
     )
-    newest = None if runs.empty else runs["date"].max()
-    return Inbox(found, len(runs), newest, sorted(every - shown))
+    newest = None if own.empty else own["date"].max()
+    return Inbox(found, len(runs), newest, sorted(every - shown), Fork(None, None) in forks)
 
 
 def alert_detail(alert_id: str, context: Context) -> AlertDetail:

@@ -1,5 +1,7 @@
 """Comparing two commits or two result files."""
 
+import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from kernwatch.github import Proposal, current_event, is_checked_out
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import latest_head
 from kernwatch.history.compare import compare_matches, load_matches
+from kernwatch.history.references import BRANCH, TAG, References
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
@@ -20,7 +23,7 @@ _FILE_SUFFIXES = (".csv", ".json", ".jsonl", ".gz", ".zip")
 
 @dataclass(frozen=True)
 class Compare:
-    """Each side is a commit, a run's id, `latest~N` or a result file.
+    """Each side is a commit, a tag, a branch, a run's id, `latest~N` or a result file.
 
     With neither, the head is that of the pull request `pr`, or of the GitHub workflow, and the
     base is its merge base.
@@ -50,12 +53,12 @@ def compare_commits(
     *,
     settings: Settings,
 ) -> ComparisonReport:
-    """`base` and `head` are SHAs, run ids or `latest~N`. `base` may be an unmeasured ancestor.
+    """`base` and `head` are as `References` takes them. `base` may be an unmeasured ancestor.
 
     With no `base`, that is the head's merge base, or else its parent.
     """
+    matched = match_runs(References(store, settings), scope, base, head)
     with store.read() as connection:
-        matched = match_runs(connection, scope, base, head)
         loaded = load_matches(connection, matched, selection)
     rules, commit = settings, matched.sides.head
     if matched.proposed or is_checked_out(Path.cwd(), commit):
@@ -70,7 +73,7 @@ def _compare(request: Compare, context: Context) -> ComparisonReport:
     if base is not None:
         if head is None:
             raise InputError(f"Give a HEAD after {base}, or neither side for a pull request.")
-        files = [side for side in (base, head) if _is_path(side)]
+        files = [side for side in (base, head) if _is_path(side, request.scope, context)]
         if len(files) == 2:
             # The readers of other tools' files take long to import.
             from kernwatch.workflows.result_files import compare_files
@@ -98,7 +101,21 @@ def _head_of_workflow(pr: int | None) -> str | None:
     return None
 
 
-def _is_path(side: str) -> bool:
+def _is_path(side: str, scope: Scope, context: Context) -> bool:
     """A folder that is named after a commit takes `./` before it."""
-    is_file = len(side) < 256 and Path(side).is_file()
-    return is_file or "/" in side or side.endswith(_FILE_SUFFIXES)
+    if side.startswith((BRANCH, TAG)):
+        return False
+    # No tag or branch may be spelt so.
+    if re.search(r"^[./~]|/$|//|/.*[*?\[]|[*?\[].*/", side):
+        return True
+    exists = os.path.isfile(side) or ("/" in side and os.path.exists(side))  # noqa: PTH110, PTH113
+    if side.endswith(_FILE_SUFFIXES) or not exists:
+        return side.endswith(_FILE_SUFFIXES)
+    if context.store_path.exists():
+        references = References(context.open_store(for_reading=True), context.settings)
+        if references.knows(Scope(scope.project), side):
+            raise InputError(
+                f"{side} is both a path and a name in the store. Give ./{side} for the path, or "
+                f"else {BRANCH}{side}, {TAG}{side} or the full SHA."
+            )
+    return True

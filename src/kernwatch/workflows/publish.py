@@ -18,7 +18,8 @@ from kernwatch.formats.runfile import packed
 from kernwatch.formats.table import write_csv
 from kernwatch.history.baselines import usual_sides
 from kernwatch.history.export import export_tables, run_names, whole_run
-from kernwatch.history.runs import Scope, find_runs, list_runs
+from kernwatch.history.references import References
+from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of, format_bytes
@@ -58,7 +59,7 @@ def publish(request: Publish, context: Context) -> list[PublishedRun]:
     if request.commit is not None and request.runs:
         raise InputError("Give --commit or --run, not both.")
     store = context.open_store(for_reading=True)
-    chosen = _choose_runs(list_runs(store, request.scope), request, context)
+    chosen = _choose_runs(store, request, context)
     return publish_runs(store, request.url, chosen, context)
 
 
@@ -136,11 +137,12 @@ class _Unsent:
             (self._folder / digest(run)).unlink(missing_ok=True)
 
 
-def _choose_runs(runs: pd.DataFrame, request: Publish, context: Context) -> list[str]:
+def _choose_runs(store: Store, request: Publish, context: Context) -> list[str]:
+    runs = list_runs(store, request.scope)
     if runs.empty:
         raise InputError("There is no run to publish. `kernwatch collect` or `import` adds some.")
     if request.commit is not None:
-        return list(find_runs(runs, request.commit)["run"])
+        return list(References(store, context.settings).find(request.scope, request.commit)["run"])
     if request.runs:
         known = set(runs["run"])
         if missing := [name for name in request.runs if name not in known]:
@@ -209,7 +211,7 @@ def _file_label(name: str, taken: Collection[str] = ()) -> str:
 
 def _comparison(store: Store, run: pd.Series, settings: Settings) -> ComparisonReport | None:
     scope = Scope(run["project"], device=run["device"])
-    base, head = usual_sides(store, scope, run["run"])
+    base, head = usual_sides(References(store, settings), scope, run["run"])
     return (
         compare_commits(store, scope, Selection(), base, head, settings=settings) if base else None
     )

@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
+from kernwatch.history.references import References
+from kernwatch.history.runs import LATEST, Scope, find_runs, main_line
 from kernwatch.history.trends import Roofline, load_roofline
 from kernwatch.model.metric import count_of
 from kernwatch.model.selection import Selection
@@ -49,11 +50,17 @@ def draw_roofline(request: DrawRoofline, context: Context) -> DrawnRoofline:
 
 def _of_store(request: DrawRoofline, context: Context) -> DrawnRoofline:
     store = context.open_store(for_reading=True)
-    runs = list_runs(store, request.scope.with_default_project(context.settings.project))
+    references, commit = References(store, context.settings), request.commit
+    scope = request.scope.with_default_project(context.settings.project)
+    runs = references.history.in_scope(scope)
     timed = runs[runs["ok"] > 0]
     if timed.empty and not runs.empty:
         raise InputError("No run here has a time to draw. `kernwatch collect` measures kernels.")
-    runs = find_runs(runs, request.commit) if request.commit else find_runs(timed, LATEST)
+    if commit:
+        runs = references.find(references.narrowed(scope, commit), commit)
+    else:
+        line = references.history.reachable(main_line(timed, context.settings.branch))
+        runs = find_runs(line, LATEST)
     source = f"{runs['project'].iloc[0]} {runs['commit'].iloc[0][:8]}"
     return DrawnRoofline(load_roofline(store, runs, request.selection), source)
 
