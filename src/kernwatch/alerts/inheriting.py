@@ -38,7 +38,7 @@ def open_at_fork(alerts: list[Alert], line: Line, parent: Line, count: int) -> l
     ]
 
 
-def with_copies(own: Ledger, old: Ledger, line: Line, count: int) -> Ledger:
+def with_copies(own: Ledger, old: Ledger, line: Line, count: int, dismissed: set[str]) -> Ledger:
     """With open copies of the parent's `old` alerts in place of those in its first `count` runs."""
     early = set(line.runs["run"][:count].tolist())
     # Where the line has found one itself, the id and its decisions stay.
@@ -47,7 +47,10 @@ def with_copies(own: Ledger, old: Ledger, line: Line, count: int) -> Ledger:
         alert.id: found.pop((alert.run, alert.title), "") or digest(line.key, alert.id)[:10]
         for alert in old.alerts
     }
-    old = old.reopened(names)
+    # Years of accepted changes are not worth a copy on every branch.
+    present = {alert.id for alert in own.alerts}
+    names = {name: copy for name, copy in names.items() if name not in dismissed or copy in present}
+    old = old.only(names).reopened(names)
     copies = [
         replace(a, id=names[a.id], split_from=None, line=line.key, branch=line.branch)
         for a in old.alerts

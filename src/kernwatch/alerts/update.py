@@ -100,8 +100,8 @@ def _update(store: Store, settings: AlertSettings) -> CurrentAlerts:
         if _lost_a_run(covered.get(key), cover):
             own = _without_later_recovery(own, line.runs[: nights.searchsorted(nights[first] - 2)])
         if parent and first == start:
-            copied = revised.get(parent.key, ledger).only({a.id for a in old} - dismissed)
-            own = with_copies(own, copied, line, settled)
+            copied = revised.get(parent.key, ledger).only({alert.id for alert in old})
+            own = with_copies(own, copied, line, settled, dismissed)
         replacements = _replacements(line, hidden, history.runs, own)
         for window in _windows(store, line, first, settings):
             own = revise(own, window, settings, replacements)
