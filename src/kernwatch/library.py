@@ -14,7 +14,7 @@ import pandas as pd
 from kernwatch.alerts.listing import all_decisions
 from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.formats.foreign.sheet import Hints
-from kernwatch.history.references import References
+from kernwatch.history.references import load_references
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, list_runs
 from kernwatch.model.alert import Triage
@@ -118,7 +118,7 @@ class StoreClient:
         scope, selection = _filters(self._context, **filters)
         store = self._context.open_store(for_reading=True)
         if commit:
-            chosen = References(store, self._context.settings).find(scope, commit)
+            chosen = load_references(store, self._context.settings).find(scope, commit)
         else:
             chosen = list_runs(store, scope)
         return _results_frame(load_results(store, chosen, selection, detail=True))

@@ -47,8 +47,9 @@ def test_triton_nights_beside_irees_never_take_over_the_gate(repo, cli, imported
     gate = "compare", "latest~1", "latest", "--fail-on-regression"
     commands = [gate, ["results"], ["diff", "latest~1", "latest"], ["results", "--commit", "main"]]
     commands += [["roofline", "--plot", "a.svg"], ["export", "--commit", "latest"]]
-    for command in [*commands, ["hide", "latest"]]:
+    for command in commands:
         assert "iree or triton? Give --project" in cli(*command, status=2).err
+    assert "Give the run's id" in cli("hide", "latest", status=2).err
     for ask in (
         lambda: kernwatch.compare("latest~1"),
         lambda: kernwatch.open_store().results(),
@@ -65,6 +66,8 @@ def test_triton_nights_beside_irees_never_take_over_the_gate(repo, cli, imported
     assert "Unknown commit" in cli("compare", "abcdef0", "latest", status=2).err
     configure('project = "iree"')
     cli(*gate, status=1)
+    cli("hide", "latest")
+    assert {repo.name(row["commit"]) for row in api(repo, "results")} == {"i1"}
 
 
 def test_with_no_main_branch_latest_is_asked_for(repo, cli, configure):

@@ -165,28 +165,31 @@ def _without_later_recovery(own: Ledger, earlier: pd.DataFrame) -> Ledger:
 def _displaced(
     by_line: Mapping[str, list[Alert]], lines: Mapping[str, Line], runs: pd.DataFrame
 ) -> set[str]:
-    columns = (runs[name].tolist() for name in ("project", "device", "branch", "commit"))
-    labels = dict(zip(runs["run"].tolist(), zip(*columns, strict=True), strict=True))
-    days = dict(zip(labels, _days(runs).astype(str).tolist(), strict=True))
-    order = {run: place for place, run in enumerate(labels)}
+    """A run that a force-push dropped is still its branch's, and its alerts stay listed."""
+    names = ["project", "branch", "device", "commit"]
+    rows = runs[names].assign(day=_days(runs).astype(str)).itertuples()
+    labels = dict(zip(runs["run"].tolist(), rows, strict=True))
 
-    def stays(alert: Alert, run: str, commit: str, on_line: set[str]) -> bool:
-        project, device, branch, now = labels.get(run, ("", "", "", ""))
-        place = (project, device, branch) == (alert.project, alert.device, alert.branch)
-        return bool((place or run in on_line) and now.startswith(commit))
+    def stays(alert: Alert, on_line: set[str]) -> bool:
+        if not (on_line and alert.base_run in labels and alert.run in labels):
+            return False
+        base, head = labels[alert.base_run], labels[alert.run]
+        place = alert.project, alert.branch, alert.device
+        off_line = (labels[run] for run in {alert.base_run, alert.run} - on_line)
+        return all((own.project, own.branch, own.device) == place for own in off_line) and (
+            alert.state == "open"
+            or (
+                base.commit.startswith(alert.base_commit)
+                and head.commit.startswith(alert.commit)
+                and head.day == alert.date[:10]
+                and base.Index < head.Index
+            )
+        )
 
     found = set()
     for key, alerts in by_line.items():
         on_line = set(lines[key].runs["run"].tolist()) if alerts and key in lines else set()
-        found |= {
-            alert.id
-            for alert in alerts
-            if not on_line
-            or not stays(alert, alert.run, alert.commit, on_line)
-            or not stays(alert, alert.base_run, alert.base_commit, on_line)
-            or days[alert.run] != alert.date[:10]
-            or order[alert.base_run] > order[alert.run]
-        }
+        found |= {alert.id for alert in alerts if not stays(alert, on_line)}
     return found
 
 
@@ -213,7 +216,7 @@ def _replacements(
             index=False
         ):
             later = runs["date"] >= date.floor("D")
-            if project == line.project and pd.notna(position):
+            if project == line.project:
                 later = later & (runs["position"] == position) | (runs["position"] > position)
             names[run] = next(iter(runs.loc[later, "run"]), "")
     return names

@@ -15,7 +15,7 @@ from kernwatch.history.runs import ALIKE, Scope, in_scope, tracked
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.store.commits import read_parents
-from kernwatch.store.database import Store
+from kernwatch.store.database import Connection, Store
 from kernwatch.store.queries import read_runs
 
 # Each known commit's first parent.
@@ -228,10 +228,15 @@ class History:
 
 def load_history(store: Store) -> History:
     with store.read() as connection:
-        runs = read_runs(connection)
-        parents = {name: read_parents(connection, name) for name in runs["project"].unique()}
+        return read_history(connection)
+
+
+def read_history(connection: Connection) -> History:
+    runs = read_runs(connection)
     grouped = runs.groupby("project")
-    return History(runs, {name: Project(name, own, parents[name]) for name, own in grouped})
+    return History(
+        runs, {name: Project(name, own, read_parents(connection, name)) for name, own in grouped}
+    )
 
 
 def ancestors(commit: str, parents: Parents) -> Iterator[str]:

@@ -30,10 +30,12 @@ from kernwatch.history.baselines import (
     Matched,
     last_nights,
 )
+from kernwatch.history.references import read_references
 from kernwatch.history.results import load_cells, load_sides, require_stored_names, select_rows
 from kernwatch.history.runs import ALIKE, Scope
 from kernwatch.model.alert import VERDICTS, AlertSettings
 from kernwatch.model.selection import Selection
+from kernwatch.settings import Settings
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.queries import read_job_parts, read_last_runs
 
@@ -149,12 +151,13 @@ def compare_devices(
     store: Store,
     scope: Scope,
     selection: Selection,
-    runs: pd.DataFrame,
+    commit: str,
     devices: tuple[str, str],
-    settings: AlertSettings,
+    settings: Settings,
 ) -> Comparison:
-    """The base's device and the head's among the `runs` of one commit."""
+    """The base's device and the head's at one commit. `scope.device` is not used."""
     with store.read() as connection:
+        scope, runs = _runs_at(connection, replace(scope, device=None), commit, settings)
         runs = runs[runs["kind"] != "built"]
         _require_two("device", devices, set(runs["device"]))
         require_stored_names(connection, selection)
@@ -162,9 +165,12 @@ def compare_devices(
             load_sides(connection, *(alike[alike["device"] == device] for device in devices))
             for _, alike in runs.groupby(["kind", "method"])
         ]
-    parts = [(devices[1], judge_sides(grid, None, settings, across_devices=True)) for grid in grids]
+    parts = [
+        (devices[1], judge_sides(grid, None, settings.alerts, across_devices=True))
+        for grid in grids
+    ]
     sha = runs["commit"].iloc[0]
-    sides = ComparedSides("devices", sha, sha, devices, replace(scope, device=None))
+    sides = ComparedSides("devices", sha, sha, devices, scope)
     return _without_gate(sides, selection, parts)
 
 
@@ -172,21 +178,31 @@ def compare_variants(
     store: Store,
     scope: Scope,
     selection: Selection,
-    runs: pd.DataFrame,
+    commit: str,
     variants: tuple[str, str],
-    settings: AlertSettings,
+    settings: Settings,
 ) -> Comparison:
-    """The base's variant and the head's in one commit's `runs`, on the kernels with both."""
+    """The base's variant and the head's at one commit, on the kernels that have both."""
     if selection.variant:
         raise InputError("Two variants are being compared, so leave out the variant filter.")
     with store.read() as connection:
+        scope, runs = _runs_at(connection, scope, commit, settings)
         require_stored_names(connection, selection)
         grids = [(key[0], load_sides(connection, alike)) for key, alike in runs.groupby(ALIKE)]
     _require_two("variant", variants, {v for _, grid in grids for v in grid.kernels["variant"]})
-    parts = [(device, judge_variants(grid, *variants, settings)) for device, grid in grids]
+    parts = [(device, judge_variants(grid, *variants, settings.alerts)) for device, grid in grids]
     sha = runs["commit"].iloc[0]
     sides = ComparedSides("variants", sha, sha, variants, scope)
     return _without_gate(sides, selection, parts)
+
+
+def _runs_at(
+    connection: Connection, scope: Scope, commit: str, settings: Settings
+) -> tuple[Scope, pd.DataFrame]:
+    """Of one project. If `commit` is a branch, the scope gains it."""
+    references = read_references(connection, settings)
+    side = references.side(references.narrowed(scope, commit), commit)
+    return replace(scope, branch=side.scope.branch), references.runs_of(side)
 
 
 def _require_two(kind: str, names: tuple[str, str], known: set[str]) -> None:

@@ -1,14 +1,16 @@
 """What a user calls a commit: a SHA, a run's id, `latest~N`, a tag or a branch."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 
 from kernwatch import git
 from kernwatch.errors import InputError, KernwatchError, NotFoundError
-from kernwatch.history.branches import History, Project, load_history
+from kernwatch.history.branches import History, Project, load_history, read_history
 from kernwatch.history.runs import (
     LATEST,
     Scope,
@@ -22,7 +24,7 @@ from kernwatch.history.runs import (
 )
 from kernwatch.settings import Settings
 from kernwatch.store.commits import ambiguous
-from kernwatch.store.database import Store
+from kernwatch.store.database import Connection, Store
 from kernwatch.store.queries import read_git_tag
 
 TAG, BRANCH = "refs/tags/", "refs/heads/"
@@ -42,9 +44,10 @@ class Side:
 class References:
     """Nothing is guessed: a name that may mean two things is refused, with how to choose."""
 
-    def __init__(self, store: Store, settings: Settings, history: History | None = None) -> None:
-        self.history = history or load_history(store)
-        self._store, self._settings = store, settings
+    def __init__(
+        self, history: History, settings: Settings, recorded_tag: Callable[[str], dict[str, str]]
+    ) -> None:
+        self.history, self._settings, self._recorded_tag = history, settings, recorded_tag
         self._tags: dict[str, dict[str, str]] = {}
 
     def find(self, scope: Scope, reference: str) -> pd.DataFrame:
@@ -120,8 +123,7 @@ class References:
     def _tag(self, project: Project, name: str) -> str | None:
         """The settings' checkout knows of later tags, but it is of only one of the projects."""
         if name not in self._tags:
-            with self._store.read() as connection:
-                tags = read_git_tag(connection, name)
+            tags = self._recorded_tag(name)
             if commit := self._tag_in_checkout(name):
                 every = self.history.projects
                 owners = [key for key, own in every.items() if known_commits(own, commit)]
@@ -140,6 +142,19 @@ class References:
     def _is_of_checkout(self, project: str) -> bool:
         named = self._settings.project
         return project.lower() == named.lower() if named else len(self.history.projects) == 1
+
+
+def load_references(store: Store, settings: Settings, history: History | None = None) -> References:
+    def recorded_tag(name: str) -> dict[str, str]:
+        with store.read() as connection:
+            return read_git_tag(connection, name)
+
+    return References(history or load_history(store), settings, recorded_tag)
+
+
+def read_references(connection: Connection, settings: Settings) -> References:
+    """For use while the connection is open."""
+    return References(read_history(connection), settings, partial(read_git_tag, connection))
 
 
 def _how_to_name(commit: str, side: Side) -> str:

@@ -13,7 +13,7 @@ from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sid
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.formats.suites import named_problems
-from kernwatch.history.references import References
+from kernwatch.history.references import load_references
 from kernwatch.history.runs import LATEST, Scope, in_scope
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.selection import Selection
@@ -47,7 +47,7 @@ def commit_results(
     best: bool = False,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The runs of a commit, by default the latest, and their results in detail."""
-    references = References(store, settings)
+    references = load_references(store, settings)
     runs = in_scope(references.history.runs, scope)
     if commit or not runs.empty:
         runs = references.find(scope, commit or LATEST)

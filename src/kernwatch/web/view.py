@@ -12,7 +12,7 @@ import pandas as pd
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.branches import History, load_history
-from kernwatch.history.references import References
+from kernwatch.history.references import References, load_references
 from kernwatch.history.results import require_known_names
 from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest, on_main, tracked_if_any
 from kernwatch.model.kernel import DEFAULT_VARIANT
@@ -101,7 +101,7 @@ class View:
 
     @cached_property
     def references(self) -> References:
-        return References(self.store, self.settings, self.history)
+        return load_references(self.store, self.settings, self.history)
 
     @property
     def all_runs(self) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from kernwatch.github import Proposal, current_event, is_checked_out
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import latest_head
 from kernwatch.history.compare import compare_matches, load_matches
-from kernwatch.history.references import BRANCH, TAG, References
+from kernwatch.history.references import BRANCH, TAG, load_references, read_references
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
@@ -57,8 +57,8 @@ def compare_commits(
 
     With no `base`, that is the head's merge base, or else its parent.
     """
-    matched = match_runs(References(store, settings), scope, base, head)
     with store.read() as connection:
+        matched = match_runs(read_references(connection, settings), scope, base, head)
         loaded = load_matches(connection, matched, selection)
     rules, commit = settings, matched.sides.head
     if matched.proposed or is_checked_out(Path.cwd(), commit):
@@ -112,7 +112,7 @@ def _is_path(side: str, scope: Scope, context: Context) -> bool:
     if side.endswith(_FILE_SUFFIXES) or not exists:
         return side.endswith(_FILE_SUFFIXES)
     if context.store_path.exists():
-        references = References(context.open_store(for_reading=True), context.settings)
+        references = load_references(context.open_store(for_reading=True), context.settings)
         if references.knows(Scope(scope.project), side):
             raise InputError(
                 f"{side} is both a path and a name in the store. Give ./{side} for the path, or "

@@ -4,7 +4,6 @@ import gzip
 import io
 import logging
 import zlib
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,7 +14,6 @@ from kernwatch.errors import InputError
 from kernwatch.formats.runfile import is_run_file
 from kernwatch.formats.sources import File
 from kernwatch.history.compare import compare_devices, compare_variants
-from kernwatch.history.references import References
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
@@ -45,11 +43,7 @@ def compare_at_commit(
 ) -> ComparisonReport:
     """`kind` says whether the base and the head in `sides` are `devices` or `variants`."""
     compare = compare_devices if kind == "devices" else compare_variants
-    references = References(store, settings)
-    within = replace(scope, device=None) if kind == "devices" else scope
-    side = references.side(references.narrowed(within, commit), commit)
-    scope = replace(scope, branch=side.scope.branch)
-    comparison = compare(store, scope, selection, references.runs_of(side), sides, settings.alerts)
+    comparison = compare(store, scope, selection, commit, sides, settings)
     return describe_comparison(comparison, settings)
 
 

@@ -15,7 +15,7 @@ from kernwatch.alerts.wording import explain_change
 from kernwatch.errors import InputError, JobError
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import CodeChange, alert_change, run_change
-from kernwatch.history.references import References
+from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import StoredResult
@@ -176,7 +176,7 @@ def _commits_change(store: Store, request: Diff, head: str, context: Context) ->
     if len(differ) > 1:
         context.say(f"The code of {len(differ):,} kernels changed; --problem chooses another.")
     kernel = KernelKey(row.problem, row.backend, row.variant)
-    matches = match_runs(References(store, context.settings), scope, base, head).matches
+    matches = match_runs(load_references(store, context.settings), scope, base, head).matches
     changes = (
         run_change(store, match.base, match.head, kernel)
         for match in matches

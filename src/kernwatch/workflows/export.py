@@ -19,7 +19,7 @@ from kernwatch.formats.foreign.own_columns import NOTE_COLUMNS
 from kernwatch.formats.sources import MAX_FILE_BYTES
 from kernwatch.formats.table import MAX_LINES, write_csv, write_rows
 from kernwatch.history.export import export_tables
-from kernwatch.history.references import References
+from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope, list_runs, tracked_if_any
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
 from kernwatch.model.metric import count_of
@@ -59,7 +59,7 @@ def export(request: Export, context: Context) -> Exported:
     _require_targets(store, request.output, request.notes)
     runs = list_runs(store, request.scope)
     if request.commit:
-        runs = References(store, context.settings).find(request.scope, request.commit)
+        runs = load_references(store, context.settings).find(request.scope, request.commit)
     elif hidden := len(list_hidden(store, request.scope)):
         context.say(
             f"This leaves out {count_of(hidden, 'hidden run')}; `kernwatch backup` keeps all."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.runs import LATEST, Scope, find_runs, list_runs
+from kernwatch.history.runs import Scope, find_runs, is_latest, list_runs, main_branches
 from kernwatch.model.metric import count_of
 from kernwatch.store.check import Backup, Checked, back_up, check_store
 from kernwatch.store.database import Store
@@ -81,17 +81,17 @@ def list_hidden(store: Store, scope: Scope) -> pd.DataFrame:
 
 def hide(reference: str, reason: str, context: Context) -> HidingResult:
     store = context.open_store(for_reading=True)
-    result = hide_run(store, reference, reason)
+    result = hide_run(store, reference, reason, context.settings.project)
     context.refresh_alerts(store)
     return result
 
 
-def hide_run(store: Store, reference: str, reason: str = "") -> HidingResult:
+def hide_run(store: Store, reference: str, reason: str = "", project: str = "") -> HidingResult:
     """Leaves the alerts to the next reader. A new reason replaces the old."""
     if len(reason) > MAX_REASON:
         raise InputError(f"A reason holds {MAX_REASON:,} characters. Shorten it.")
     hidden = list_hidden(store, Scope())
-    run = _one_run(reference, list_runs(store, Scope()), hidden)
+    run = _one_run(reference, list_runs(store, Scope()), hidden, project)
     if changed := bool(reason) or run not in set(hidden["run"]):
         set_hidden(store, run, hidden=True, reason=reason.encode(errors="replace").decode())
     return HidingResult(run, changed)
@@ -100,22 +100,29 @@ def hide_run(store: Store, reference: str, reason: str = "") -> HidingResult:
 def unhide(reference: str, context: Context) -> HidingResult:
     store = context.open_store(for_reading=True)
     hidden = list_hidden(store, Scope())
-    run = _one_run(reference, hidden, list_runs(store, Scope()))
+    run = _one_run(reference, hidden, list_runs(store, Scope()), context.settings.project)
     if changed := run in set(hidden["run"]):
         set_hidden(store, run, hidden=False)
     context.refresh_alerts(store)
     return HidingResult(run, changed)
 
 
-def _one_run(reference: str, likely: pd.DataFrame, others: pd.DataFrame) -> str:
+def _one_run(reference: str, likely: pd.DataFrame, others: pd.DataFrame, project: str = "") -> str:
     """By its id, a unique start of it, or a commit that has only one of the `likely` runs."""
     every = pd.concat([runs for runs in (likely, others) if len(runs)] or [likely])
     if reference in set(every["run"]):
         return reference
     names = [name for name in every["run"] if reference and name.startswith(reference)]
+    if not names and is_latest(reference):
+        likely = likely[likely["project"].str.lower() == project.lower()] if project else likely
+        if len(main_branches(likely).groupby(["project", "branch"])) > 1:
+            raise InputError(
+                f"Several projects or branches have a {reference}. Give the run's id, which "
+                "`kernwatch runs` lists."
+            )
     if not names:
         try:
-            runs = find_runs(likely if reference.startswith(LATEST) else every, reference)
+            runs = find_runs(likely if is_latest(reference) else every, reference)
         except InputError:
             raise InputError(
                 f"Unknown run {reference[:80]!r}. `kernwatch runs` lists their ids, and `kernwatch "

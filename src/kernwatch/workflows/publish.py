@@ -18,7 +18,7 @@ from kernwatch.formats.runfile import packed
 from kernwatch.formats.table import write_csv
 from kernwatch.history.baselines import usual_sides
 from kernwatch.history.export import export_tables, run_names, whole_run
-from kernwatch.history.references import References
+from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import digest
@@ -142,7 +142,9 @@ def _choose_runs(store: Store, request: Publish, context: Context) -> list[str]:
     if runs.empty:
         raise InputError("There is no run to publish. `kernwatch collect` or `import` adds some.")
     if request.commit is not None:
-        return list(References(store, context.settings).find(request.scope, request.commit)["run"])
+        return list(
+            load_references(store, context.settings).find(request.scope, request.commit)["run"]
+        )
     if request.runs:
         known = set(runs["run"])
         if missing := [name for name in request.runs if name not in known]:
@@ -211,7 +213,7 @@ def _file_label(name: str, taken: Collection[str] = ()) -> str:
 
 def _comparison(store: Store, run: pd.Series, settings: Settings) -> ComparisonReport | None:
     scope = Scope(run["project"], device=run["device"])
-    base, head = usual_sides(References(store, settings), scope, run["run"])
+    base, head = usual_sides(load_references(store, settings), scope, run["run"])
     return (
         compare_commits(store, scope, Selection(), base, head, settings=settings) if base else None
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from kernwatch.errors import InputError
-from kernwatch.history.references import References
+from kernwatch.history.references import load_references
 from kernwatch.history.runs import LATEST, Scope, find_runs, main_line
 from kernwatch.history.trends import Roofline, load_roofline
 from kernwatch.model.metric import count_of
@@ -50,7 +50,7 @@ def draw_roofline(request: DrawRoofline, context: Context) -> DrawnRoofline:
 
 def _of_store(request: DrawRoofline, context: Context) -> DrawnRoofline:
     store = context.open_store(for_reading=True)
-    references, commit = References(store, context.settings), request.commit
+    references, commit = load_references(store, context.settings), request.commit
     scope = request.scope.with_default_project(context.settings.project)
     runs = references.history.in_scope(scope)
     timed = runs[runs["ok"] > 0]
