@@ -255,8 +255,12 @@ def _orphans(commits: list[str], parents: Parents) -> set[str]:
     Each becomes the tip, unless it is an ancestor of the tip: that is a backfill. Those that fork
     from the last tip's ancestors are orphans. Of a commit with no known tie, nothing is assumed.
     """
-    if len(commits) < 2:
-        return set()
+    # Mostly all lie just behind the last, which spares a walk to the root for every branch.
+    missing = set(commits)
+    for step in ancestors(commits[-1], parents):
+        missing.discard(step)
+        if not missing:
+            return set()
     current: dict[str, None] = {}
     for commit in commits:
         if commit in parents and commit not in current:

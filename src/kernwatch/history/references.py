@@ -115,9 +115,13 @@ class References:
         if not reference.startswith(BRANCH) and (commit := self._tag(project, tag)):
             stored = next(iter(matching_commits(project.runs, commit)), commit)
             found[stored] = Side(scope, commit, tag=tag)
-        if (project.runs["branch"] == branch).any():
+        if branch in project.branch_names:
             tip = project.history(branch)["commit"].iloc[-1]
             found[tip] = Side(replace(scope, branch=branch), LATEST, branch=branch)
+        elif len(proposed := project.runs[project.runs["branch"] == branch]):
+            # A pull request's newest head may have an older date.
+            tip = proposed.sort_values(["started", "run_key"])["commit"].iloc[-1]
+            found[tip] = Side(replace(scope, branch=branch), tip, branch=branch)
         return found
 
     def _tag(self, project: Project, name: str) -> str | None:

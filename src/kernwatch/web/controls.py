@@ -62,7 +62,8 @@ def choose_scope(view: View, shown: pd.Series | None = None, clears: Iterable[st
         names = {own: own for own in sorted(runs[name].unique())}
         value = view.get(name) if shown is None else shown[name]
         if len(names) > 1 or (view.get(name) and shown is None):
-            blank = {"": "Default" if name == "branch" else "All"} if shown is None else {}
+            has_default = name == "branch" or name in view.defaults
+            blank = {"": "Default" if has_default else "All"} if shown is None else {}
             choose(name.capitalize(), name, blank | names, value, clears=[*narrower, *clears])
         if name == "project" and value:
             runs = runs[runs[name].str.lower() == value.lower()]

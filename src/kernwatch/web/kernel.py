@@ -17,6 +17,7 @@ from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.metric import count_of, format_bytes, format_time, three_digits
+from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
@@ -173,6 +174,7 @@ def summary(view: View, shown: KernelPage) -> None:
         view,
         shown.problem,
         f"{implementation(result['backend'], result['variant'])} on {result['device']}",
+        focus and focus.branch not in MAIN_BRANCHES and focus.branch,
         source_link(result["project"], result["commit"]),
         moment(result["date"]),
         ", ".join(result["tags"]),
