@@ -24,9 +24,10 @@ from kernwatch.runner.progress import Progress
 from kernwatch.secrecy import redact
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows import alerts as alerting
+from kernwatch.workflows import amend as amending
 from kernwatch.workflows import collect as collecting
 from kernwatch.workflows import compare as comparing
-from kernwatch.workflows import importing
+from kernwatch.workflows import importing, maintain
 from kernwatch.workflows.context import Context
 
 PathLike = str | os.PathLike[str]
@@ -56,7 +57,11 @@ def collect(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
 
 
 def import_files(
-    *paths: PathLike, db: PathLike | None = None, dry_run: bool = False, **flags: Any
+    *paths: PathLike,
+    db: PathLike | None = None,
+    dry_run: bool = False,
+    replace: bool = False,
+    **flags: Any,
 ) -> pd.DataFrame:
     """Stores run files and other tools' results. One row for each file.
 
@@ -64,7 +69,7 @@ def import_files(
     """
     context = _context(db)
     (hints,) = _parse("flag", flags, Hints)
-    request = importing.Import([os.fspath(path) for path in paths], hints, dry_run)
+    request = importing.Import([os.fspath(path) for path in paths], hints, dry_run, replace)
     imported = importing.import_files(request, context)
     for remark in importing.remarks(imported.files):
         context.say(remark)
@@ -85,7 +90,7 @@ def compare(
 
 
 def open_store(path: PathLike | None = None) -> "StoreClient":
-    """A store to query and to triage; by default, the one that the commands use."""
+    """A store to query, triage and correct; by default, the one that the commands use."""
     context = _context(path)
     if not context.store_path.exists():
         raise InputError(
@@ -110,8 +115,9 @@ class StoreClient:
     ) -> pd.DataFrame:
         """One row for each run, in the order of history."""
         scope, _ = _filters(self._context, project=project, branch=branch, device=device)
-        runs = list_runs(self._context.open_store(for_reading=True), scope)
-        return _frame(records.to_records(runs[list(RUN_KEYS)]), RUN_KEYS)
+        store = self._context.open_store(for_reading=True)
+        runs = amending.with_amendments(store, list_runs(store, scope)[list(RUN_KEYS)])
+        return _frame(records.to_records(runs), runs.columns)
 
     def results(self, commit: str | None = LATEST, **filters: Filter) -> pd.DataFrame:
         """One row for each kernel and run of a commit; with `commit=None`, of every commit."""
@@ -140,6 +146,19 @@ class StoreClient:
     def decisions(self) -> pd.DataFrame:
         """One row for each decision about any alert, the oldest first."""
         return _decisions_frame(all_decisions(self._context.open_store(for_reading=True)))
+
+    def amend(self, run: str, **flags: Any) -> pd.DataFrame:
+        """Corrects a run's labels. One row for each label, with `before` and `after`."""
+        (request,) = _parse("flag", flags | {"run": run}, amending.Amend)
+        return pd.DataFrame(amending.amend(request, self._context).records())
+
+    def hide(self, run: str, reason: str = "") -> str:
+        """Takes a bad run out of results, comparisons and alerts, and returns its id."""
+        return maintain.hide(run, reason, self._context).run
+
+    def unhide(self, run: str) -> str:
+        """Brings a hidden run back, and returns its id."""
+        return maintain.unhide(run, self._context).run
 
 
 class _LoggedProgress(Progress):

@@ -56,6 +56,10 @@ _RUN_COLUMNS: Columns = {
     ">kernels": lambda row: row["kernels"],
     ">ok": lambda row: row["ok"] if row["kind"] != "built" else None,
     ">failed": lambda row: row["failed"],
+    "amended from": lambda row: ", ".join(
+        f"{name} {was[:12] if name == 'commit' else was}"
+        for name, was in (row["amended_from"] or {}).items()
+    ),
     "hidden because": lambda row: row.get("hidden_reason"),
 }
 
@@ -68,13 +72,14 @@ def runs(
     """List the stored runs, in the order of history."""
     from kernwatch.history.runs import RUN_KEYS, list_runs
     from kernwatch.report.records import to_records
+    from kernwatch.workflows.amend import with_amendments
     from kernwatch.workflows.maintain import HIDDEN_KEYS, list_hidden
 
     context = make_context(reading.db)
     store, scope = context.open_store(for_reading=True), reading.scope(context.settings)
     others = list_hidden(store, scope)
     listed = others[[*RUN_KEYS, *HIDDEN_KEYS]] if hidden else list_runs(store, scope)[[*RUN_KEYS]]
-    print_records(to_records(listed), output_format, _RUN_COLUMNS)
+    print_records(to_records(with_amendments(store, listed)), output_format, _RUN_COLUMNS)
     if hidden and others.empty:
         say("No run is hidden.")
     elif len(others) and not hidden:

@@ -76,6 +76,9 @@ def import_(
     naming: Naming,
     describing: Describing,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be stored.")] = False,
+    replace: Annotated[
+        bool, Option("--replace", help="Store the files anew, and hide what they gave before.")
+    ] = False,
     db: Db = None,
     output_format: Format = "table",
 ) -> None:
@@ -90,7 +93,7 @@ def import_(
     from kernwatch.formats.foreign.sheet import Hints
     from kernwatch.workflows.importing import Import, import_files
 
-    request = Import(sources, Hints(**vars(naming), **vars(describing)), dry_run)
+    request = Import(sources, Hints(**vars(naming), **vars(describing)), dry_run, replace)
     summarise = partial(_print_import, output_format=output_format, dry_run=dry_run)
     import_files(request, make_context(db), summarise).require_success()
 
@@ -109,7 +112,8 @@ def _print_import(reports: list["Report"], output_format: str, dry_run: bool) ->
     if any(report.read for report in files):
         say(_import_totals(files, dry_run))
     elif not files and any(report.is_skipped_upload for report in reports):
-        say("Nothing new to store.")
+        taken = any(report.correction == "new" for report in reports)
+        say("No new results to store." if taken else "Nothing new to store.")
 
 
 def _import_totals(reports: list["Report"], dry_run: bool) -> str:
@@ -180,7 +184,7 @@ def publish(
     """Upload a run with its CSVs, rooflines and HTML report. `kernwatch import URL` fetches it.
 
     The files go into DATE.sha_SHA.timestamp_EPOCH/. Runs whose upload to this URL failed earlier
-    are sent too.
+    are sent too, and so is each `hide`, `unhide` and `amend` of a run that is there.
     """
     from kernwatch.workflows.publish import Publish, publish
 

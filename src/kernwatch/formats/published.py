@@ -3,6 +3,8 @@
 Runs of one commit may share a folder, and so may other tools' files. So every file's name carries
 a mark of its run and of how far that run had got. Two machines never write to one name unless they
 hold the same results, and a listing alone shows an import what is new, or half uploaded.
+
+A run that is hidden or amended later keeps its files, and gains one for each correction.
 """
 
 import hashlib
@@ -17,7 +19,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.records import from_record
@@ -32,6 +34,7 @@ from kernwatch.formats.sources import (
     user_in,
 )
 from kernwatch.model.kernel import digest
+from kernwatch.model.labels import labels_of
 from kernwatch.model.run import RunData
 from kernwatch.paths import require_writable
 from kernwatch.secrecy import redact
@@ -41,6 +44,8 @@ MANIFEST, RUN_FILE = "manifest.json", "run.jsonl.gz"
 _MARKED = re.compile(
     r"(?P<what>.*?)\.(?P<mark>[\w-]*\.kw-[0-9a-f]{6}-(?P<state>[0-9a-f]{12}))\.(?P<end>.*)"
 )
+_CORRECTION = re.compile(r"correction\.kw-[0-9a-f]{6}\.(?P<id>[0-9a-f]+)\.json")
+_MOST_CORRECTION_BYTES = 4 << 20
 # Each request gets this long, and a second more for each so many bytes.
 PATIENCE_SECONDS = 60.0
 _SLOWEST_BYTES_A_SECOND = 50_000
@@ -98,6 +103,10 @@ def progress_of(parts: Iterable[RunData]) -> dict[str, UploadState]:
     }
 
 
+def run_mark(run: str) -> str:
+    return f"kw-{digest(run)[:6]}"
+
+
 @dataclass(frozen=True)
 class Place:
     """Where a run's files go."""
@@ -108,13 +117,18 @@ class Place:
 
     @classmethod
     def of(cls, run: str, parts: list[RunData]) -> "Place":
-        first, progress = parts[0].run, progress_of(parts)
-        date, number = datetime.fromisoformat(first.date), first.revision.pull_request
-        folder = f"{date:%Y-%m-%d}.sha_{first.revision.commit}.timestamp_{int(date.timestamp())}"
-        label = re.sub(r"[^A-Za-z0-9]+", "-", first.device)[:40].strip("-")
+        first = parts[0].run
+        return cls.at(run, labels_of(first), first.revision.pull_request, progress_of(parts))
+
+    @classmethod
+    def at(cls, run: str, labels: Mapping[str, str], number: int | None, parts: Parts) -> "Place":
+        """`number` is that of the run's pull request."""
+        date = datetime.fromisoformat(labels["date"])
+        folder = f"{date:%Y-%m-%d}.sha_{labels['commit']}.timestamp_{int(date.timestamp())}"
+        label = re.sub(r"[^A-Za-z0-9]+", "-", labels["device"])[:40].strip("-")
         if number is not None:  # Scripts take each folder at the top for a night of main's.
             folder, label = f"pull-requests/{number}/{folder}", f"pr-{number}-{label}"
-        return cls(folder, f"{label}.kw-{digest(run)[:6]}-{state_of(progress)}", progress)
+        return cls(folder, f"{label}.{run_mark(run)}-{state_of(parts)}", dict(parts))
 
     def name(self, plain: str) -> str:
         return plain.replace(".", f".{self.mark}.", 1)
@@ -137,6 +151,10 @@ class Upload:
     mark: str
     state: str
     files: dict[str, File] = field(default_factory=dict)
+
+    @property
+    def run_mark(self) -> str:
+        return _run_mark_in(self.mark)
 
     def manifest(self) -> Manifest:
         try:
@@ -181,6 +199,29 @@ def split_uploads(files: Iterable[File]) -> tuple[list[Upload], list[File]]:
         else:
             others.append(file)
     return list(uploads.values()), others
+
+
+class CorrectionFile(NamedTuple):
+    # The id of its event, so that a listing alone shows whether it is new.
+    id: str
+    file: File
+
+    def read(self) -> bytes:
+        try:
+            with self.file.open() as stream:
+                return stream.read(_MOST_CORRECTION_BYTES)
+        except (OSError, *DAMAGED) as error:
+            raise InputError(f"Cannot read it: {error}.") from None
+
+
+def split_corrections(files: Iterable[File]) -> tuple[list[CorrectionFile], list[File]]:
+    matches = [(_CORRECTION.fullmatch(_base_name(file)), file) for file in files]
+    corrections = [CorrectionFile(match["id"], file) for match, file in matches if match]
+    return corrections, [file for match, file in matches if not match]
+
+
+def _run_mark_in(mark: str) -> str:
+    return mark.rpartition(".")[2].rpartition("-")[0]
 
 
 def _base_name(file: File) -> str:
@@ -232,17 +273,32 @@ class Destination:
 
         If one of its files is missing or truncated, all are sent again.
         """
-        system, folder = self._system, self._path(place)
-        if not system.async_impl:  # A bucket has no folders, and s3fs would make a missing bucket.
-            self._request(partial(system.makedirs, folder, exist_ok=True))
         for _ in range(_TRIES):
-            for name, data in place.with_manifest(files).items():
-                self._request(partial(put_object, system, f"{folder}/{name}", data), len(data))
+            self._put(place, place.with_manifest(files))
             if self.has(place):
                 with suppress(JobError):  # The login may not be allowed to delete.
                     self._remove_earlier(place)
                 return
         raise JobError(f"The files at {self.shown} do not read back as they were sent.")
+
+    def corrections_at(self, place: Place) -> dict[str, int] | None:
+        """Each one's size, by its id. None if nothing of the run was uploaded there."""
+        uploads, others = split_uploads(self._files(place))
+        if not any(map(place.is_of_same_run, uploads)):
+            return None
+        return {found.id: found.file.size for found in split_corrections(others)[0]}
+
+    def send_corrections(self, place: Place, files: Mapping[str, bytes]) -> None:
+        """`files` are by the events' ids."""
+        mark = _run_mark_in(place.mark)
+        self._put(place, {f"correction.{mark}.{name}.json": files[name] for name in files})
+
+    def _put(self, place: Place, files: Mapping[str, bytes]) -> None:
+        system, folder = self._system, self._path(place)
+        if not system.async_impl:  # A bucket has no folders, and s3fs would make a missing bucket.
+            self._request(partial(system.makedirs, folder, exist_ok=True))
+        for name, data in files.items():
+            self._request(partial(put_object, system, f"{folder}/{name}", data), len(data))
 
     def _remove_earlier(self, place: Place) -> None:
         """What was sent of the run before it was resumed, or got its other shards."""
@@ -256,12 +312,14 @@ class Destination:
                     self._request(partial(self._system.rm_file, file.path))
 
     def _uploads(self, place: Place) -> list[Upload]:
+        return split_uploads(self._files(place))[0]
+
+    def _files(self, place: Place) -> list[File]:
         system, folder = self._system, self._path(place)
         system.invalidate_cache()
         found = self._request(partial(list_objects, system, folder))
         sizes = {path: info.get("size") or 0 for path, info in found.items()}
-        files = (File(p, p, size, partial(self._fetch, p, size)) for p, size in sizes.items())
-        return split_uploads(files)[0]
+        return [File(p, p, size, partial(self._fetch, p, size)) for p, size in sizes.items()]
 
     def _fetch(self, path: str, size: int) -> io.BytesIO:
         return io.BytesIO(self._request(partial(self._system.cat_file, path), size))

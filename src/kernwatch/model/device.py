@@ -114,6 +114,11 @@ def listed_devices() -> list[str]:
     return list(dict.fromkeys(row["device"] for row in _rows()))
 
 
+def listed_target(device: str) -> str | None:
+    """A partition has its model's."""
+    return next((row["arch"] for row in _rows() if row["device"] == device.split(" ")[0]), None)
+
+
 def listed_llc_bytes(model: str) -> int | None:
     return next((int(row["llc_mib"]) << 20 for row in _rows() if row["device"] == model), None)
 

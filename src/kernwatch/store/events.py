@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from datetime import UTC
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import pandas as pd
 from kernwatch.errors import JobError
 from kernwatch.files import sync
 from kernwatch.model.alert import Confirmation, Triage
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import iso, now
 from kernwatch.store import logbook
 from kernwatch.store.database import Connection, Store, fair_lock
-from kernwatch.store.logbook import Fact, Hiding, Notification, add_events, event_of
+from kernwatch.store.logbook import Event, Fact, Hiding, Notification, add_events, event_of
 
+REPLACED_BY = "replaced_by"
 _SENDING_LOCK_SECONDS = 300.0
 _OPEN, _SENT = ".open", ".sent"
 
@@ -67,10 +70,20 @@ def read_hidden_names(connection: Connection) -> set[str]:
 
 def set_hidden(store: Store, run: str, *, hidden: bool, reason: str = "") -> None:
     with store.write() as connection:
-        query = "SELECT max(time) FROM hiding WHERE run = ?"
-        ((last,),) = connection.execute(query, [run]).fetchall()
-        time = logbook.after(now(), last and iso(last.replace(tzinfo=UTC)))
-        add_events(connection, [event_of(Hiding(run, time, hidden, reason))])
+        add_events(connection, [event_of(_hiding(connection, run, hidden, reason))])
+
+
+def replaced_event(connection: Connection, run: str, reason: str, by: list[str]) -> Event:
+    """It hides the run, and names those that have its rows now."""
+    event = event_of(_hiding(connection, run, True, reason))
+    body = event.body | {REPLACED_BY: by}
+    return replace(event, id=digest(event.time, event.kind, run, body), body=body)
+
+
+def _hiding(connection: Connection, run: str, hidden: bool, reason: str) -> Hiding:
+    query = "SELECT max(time) FROM hiding WHERE run = ?"
+    ((last,),) = connection.execute(query, [run]).fetchall()
+    return Hiding(run, logbook.after(now(), last and iso(last.replace(tzinfo=UTC))), hidden, reason)
 
 
 def lock_sending(store: Store) -> AbstractContextManager[None]:

@@ -3,6 +3,8 @@
 It goes by the results themselves, and not by the file. So a file that is renamed, saved by a
 spreadsheet or corrected adds nothing twice. Results join a run of their commit, device and night
 unless it has another time for one of their kernels: then they were measured anew.
+
+An amended run still knows its own results under the labels that they came with.
 """
 
 import math
@@ -10,18 +12,20 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from operator import attrgetter
+from typing import NamedTuple
 
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, RunData, iso
-from kernwatch.store.commits import timestamp
+from kernwatch.store.commits import same_commit, timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.events import read_hidden_names
 from kernwatch.store.ingest import ONE_NIGHT
+from kernwatch.store.labels import read_corrections, read_stated
 from kernwatch.store.queries import INTO
 
-_UNDATED = "import"
+UNDATED = "import"
 # A spreadsheet keeps some ten digits; a new measurement differs far sooner.
-_SAME_TIME = 1e-7
+SAME_TIME = 1e-7
 Key = tuple[str, str, str]
 Outcome = tuple[str, float | None]
 # As `Measurement.key`, but fast enough for every row of an import.
@@ -42,7 +46,6 @@ class Placed:
 @dataclass
 class _Known:
     name: str
-    commit: str
     date: datetime
     # None for a run that is not stored yet.
     key: int | None = None
@@ -51,26 +54,51 @@ class _Known:
     missing: int = 0
 
 
+class _Entry(NamedTuple):
+    """A run under one set of its labels."""
+
+    known: _Known
+    commit: str
+    date: datetime
+    # The run was amended, and has other labels now.
+    former: bool = False
+
+
 class Joiner:
     """For one transaction. It counts what it has placed as stored."""
 
-    def __init__(self, connection: Connection, closed: Collection[str] = ()) -> None:
-        """`closed` names runs that take no more of other tools' results."""
+    def __init__(
+        self, connection: Connection, closed: Collection[str] = (), *, anew: bool = False
+    ) -> None:
+        """`closed` names runs that take no more of other tools' results.
+
+        With `anew`, results are new even if a hidden run has them, or one that was amended away.
+        """
         self._connection = connection
         self._hidden = read_hidden_names(connection)
         self._named: dict[str, _Known] = {}
-        self._imported: dict[tuple[str, str, str, str], list[_Known]] = {}
+        self._imported: dict[tuple[str, str, str, str], list[_Entry]] = {}
         query = "SELECT run_key, greatest(sum(planned - results), 0) FROM parts GROUP BY run_key"
         missing = dict(connection.execute(query).fetchall())
+        amended, former = () if anew else read_corrections(connection), {}
         query = "SELECT run, commit, date, run_key, kind, project, branch, device FROM runs"
         for name, commit, date, key, kind, project, branch, device in connection.execute(
             query
         ).fetchall():
-            known = self._named[name] = _Known(name, commit, date, key, missing=missing.get(key, 0))
-            if kind == "imported" and name not in closed:
-                self._imported.setdefault((project, branch, device, commit[:4]), []).append(known)
+            known = self._named[name] = _Known(name, date, key, missing=missing.get(key, 0))
+            if kind == "imported" and name not in closed and not (anew and name in self._hidden):
+                self._entries(project, branch, device, commit).append(_Entry(known, commit, date))
+                if key in amended:
+                    former[key] = known
+        for row in read_stated(connection) if former else ():
+            if row.run_key in former:
+                entry = _Entry(former[row.run_key], row.commit, row.date, former=True)
+                self._entries(row.project, row.branch, row.device, row.commit).append(entry)
         query = "SELECT part, run_key, results, complete FROM parts"
         self._parts = {row[0]: row[1:] for row in connection.execute(query).fetchall()}
+
+    def _entries(self, project: str, branch: str, device: str, commit: str) -> list[_Entry]:
+        return self._imported.setdefault((project, branch, device, commit[:4]), [])
 
     def is_plain(self, data: RunData) -> bool:
         """Whether `ingest` alone can find what is new in a run file's run."""
@@ -103,32 +131,34 @@ class Joiner:
     def place(self, data: RunData, *, dated: bool) -> Placed:
         """Another tool's results."""
         run, revision = data.run, data.run.revision
-        runs = self._imported.setdefault(
-            (revision.project, revision.branch, run.device, revision.commit[:4]), []
-        )
+        entries = self._entries(revision.project, revision.branch, run.device, revision.commit)
         date, best, most, repeats = timestamp(run.date), None, -1, None
-        for known in sorted(runs, key=lambda known: abs(known.date - date)):
-            shared = min(len(known.commit), len(revision.commit))
-            undated = known.name.startswith(_UNDATED)
-            apart = dated and not undated and abs(known.date - date) >= ONE_NIGHT
-            if apart or known.commit[:shared] != revision.commit[:shared]:
+        for entry in sorted(
+            entries, key=lambda e: (e.known.name in self._hidden, abs(e.date - date))
+        ):
+            known, undated = entry.known, entry.known.name.startswith(UNDATED)
+            apart = dated and not undated and abs(entry.date - date) >= ONE_NIGHT
+            if apart or not same_commit(entry.commit, revision.commit):
                 continue
             same, differing = self._overlap(known, data.measurements)
             if known.name in self._hidden and same < len(data.measurements):
                 continue  # New results must not vanish into it.
+            if entry.former and (differing or not same):
+                continue  # They really have these labels.
             if differing:
                 repeats = repeats or known.name
             elif same > most and (same or not (dated and undated)):
                 best, most = known, same
         if best is not None:
             return Placed(best.name, self._rest(best, data, most))
-        runs.append(best := self._begin(self._new_name(data, dated), data))
+        best = self._begin(self._new_name(data, dated), data)
+        entries.append(_Entry(best, revision.commit, date))
         return Placed(best.name, self._rest(best, data, 0), repeats=repeats)
 
     def _new_name(self, data: RunData, dated: bool) -> str:
         """The same files give the same names in any store."""
         run, revision = data.run, data.run.revision
-        start = f"{timestamp(run.date):%Y%m%dT%H%M%S}" if dated else _UNDATED
+        start = f"{timestamp(run.date):%Y%m%dT%H%M%S}" if dated else UNDATED
         mark = digest(
             revision.project, revision.branch, revision.commit, run.device, _signature(data)
         )
@@ -137,7 +167,7 @@ class Joiner:
         return name
 
     def _begin(self, name: str, data: RunData) -> _Known:
-        known = _Known(name, data.run.revision.commit, timestamp(data.run.date), outcomes={})
+        known = _Known(name, timestamp(data.run.date), outcomes={})
         self._named[name] = known
         return known
 
@@ -191,7 +221,7 @@ class Joiner:
 
 def _agrees(stored: Outcome, result: Measurement) -> bool:
     return stored[0] == result.status and math.isclose(
-        stored[1] or 0, result.time_us or 0, rel_tol=_SAME_TIME
+        stored[1] or 0, result.time_us or 0, rel_tol=SAME_TIME
     )
 
 

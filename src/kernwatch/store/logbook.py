@@ -191,7 +191,7 @@ def read_events(folder: Path) -> Entries[Event]:
     for table, cls in FORMAT1_TABLES.items():
         facts = _read(folder / f"{table}.jsonl", partial(_fact, cls), found.damaged)
         found.rows += format1_events(facts)
-    found.rows += _read(folder / EVENTS, _event, found.damaged)
+    found.rows += _read(folder / EVENTS, parse_event, found.damaged)
     found.rows = list({event.id: event for event in found.rows}.values())
     return found
 
@@ -210,7 +210,7 @@ def _fact(cls: type[Fact], record: Any) -> Fact:
     return fact
 
 
-def _event(record: Any) -> Event:
+def parse_event(record: Any) -> Event:
     """One of an unknown kind is taken as it is."""
     event = from_record(Event, record)
     for cls, (kind, key) in _KINDS.items():
@@ -219,7 +219,7 @@ def _event(record: Any) -> Event:
                 raise ValueError(f"it lacks {missing}")
             from_record(cls, event.body | {key: event.subject, "time": event.time})
     if event.kind == "amend":
-        from_record(Labels, event.body["labels"])
+        from_record(list[Labels], [event.body["labels"], event.body["was"]])
     return replace(event, time=parse_date(event.time))
 
 

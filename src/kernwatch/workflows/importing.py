@@ -21,6 +21,7 @@ from kernwatch.formats.published import (
     Parts,
     Upload,
     covers,
+    split_corrections,
     split_uploads,
     state_of,
 )
@@ -37,15 +38,17 @@ from kernwatch.store.database import Connection, Store
 from kernwatch.store.events import add_triage, adopt_decisions
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
+from kernwatch.store.replacing import Arriving, Replacer
 from kernwatch.store.upgrade import FORMAT
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.corrections import Incoming, say_if_unpublished
 
 # Files are stored together up to this many rows, which bounds memory and the readers' wait.
 _BATCH_ROWS = 100_000
 _FAILED = {*FAILURES, "invalid"}
 _RECORD_KEYS = (
     *("file", "format", "read", "stored", "known", "summaries", "refused", "results", "suspect"),
-    *("failed", "runs", "assumptions", "refusals"),
+    *("failed", "runs", "assumptions", "refusals", "replaced"),
 )
 _SOME_REFUSED = (
     "The rows named above were refused, and only those. Fix them and import again; no row is "
@@ -91,8 +94,12 @@ class Report:
     error: KernwatchError | None = None
     # Why it was not read: a file in a folder holds no results, or a published run is already in
     # the store, or only half uploaded.
-    skipped: Literal["no_results", "known", "incomplete"] | None = None
+    skipped: Literal["no_results", "known", "incomplete", "correction"] | None = None
     why_incomplete: str = ""
+    # What became of it, if it hides or amends a published run.
+    correction: Literal["new", "known", "foreign"] | None = None
+    # The runs that --replace hid for it.
+    replaced: list[str] = field(default_factory=list)
 
     @property
     def suspect(self) -> int:
@@ -104,7 +111,7 @@ class Report:
 
     @property
     def is_skipped_upload(self) -> bool:
-        return self.skipped in ("known", "incomplete")
+        return self.skipped in ("known", "incomplete", "correction")
 
     def record(self) -> dict[str, Any]:
         """As in JSON output."""
@@ -118,6 +125,8 @@ class Import:
     sources: Sequence[str | File]
     hints: Hints = field(default_factory=Hints)
     dry_run: bool = False
+    # Whether to hide what the files gave before.
+    replace: bool = False
 
 
 @dataclass
@@ -159,7 +168,9 @@ def import_files(
             context.require_lasting_store()
             store = context.open_store()
         cleanup.callback(on_read, imported.files)
-        importer = Importer(store, hints, defaults, journal=not request.dry_run)
+        importer = Importer(
+            store, hints, defaults, journal=not request.dry_run, replaces=request.replace
+        )
         for count, report in enumerate(importer.run(request.sources), 1):
             imported.files.append(report)
             if count % 500 == 0 and not report.is_skipped_upload:
@@ -167,7 +178,9 @@ def import_files(
     if request.dry_run:
         return imported
     adopted, imported.damaged_lines = _adopt_decisions(store, request.sources, context)
-    if adopted or any(report.results for report in imported.files):
+    if any(report.replaced for report in imported.files):
+        say_if_unpublished(store, context)
+    if adopted or any(f.results or f.replaced or f.correction == "new" for f in imported.files):
         try:
             context.refresh_alerts(store)
         except JobError as error:
@@ -190,9 +203,11 @@ def _adopt_decisions(
         if os.path.isdir(folder) and folder.resolve() != store.logbook_folder:  # noqa: PTH112
             gained, lines = adopt_decisions(store, folder)
             damaged += lines
-            if gained["triage"] or gained["hiding"]:
+            if gained["triage"] or gained["hiding"] or gained["amend"]:
                 adopted, notes = True, count_of(gained["triage"], "triage note")
                 marks = count_of(gained["hiding"], "hiding mark")
+                if gained["amend"]:
+                    notes += f", {count_of(gained['amend'], 'amendment')}"
                 context.say(f"Took {notes} and {marks} from {folder}.")
     return adopted, damaged
 
@@ -217,12 +232,17 @@ class _NewUploads:
 
     # None takes every whole upload.
     store: Store | None
+    # None takes no corrections.
+    corrections: Incoming | None = None
     # Each upload that was not taken, and why: None if the store has it.
     skipped: list[tuple[Upload, KernwatchError | None]] = field(default_factory=list)
 
     def choose(self, files: list[File]) -> Iterator[File]:
         """The run file of each new and whole upload, and all files of other origin."""
         uploads, others = split_uploads(files)
+        corrections, others = split_corrections(others)
+        if self.corrections:
+            self.corrections.add(corrections, uploads)
         for upload in uploads:
             try:
                 if file := self._run_file(upload):
@@ -261,6 +281,7 @@ class _Pending:
     journaled: bool
     is_run_file: bool = False
     notes: list[Triage] = field(default_factory=list)
+    file: File | None = None
 
 
 @dataclass(frozen=True)
@@ -271,6 +292,7 @@ class Importer:
     journal: bool = True
     # Runs that other tools' results must not join.
     closed: Collection[str] = ()
+    replaces: bool = False
 
     def run(self, sources: Sequence[str | File]) -> Iterator[Report]:
         """Each file's report, once its rows are stored. One bad file stops no other."""
@@ -279,6 +301,9 @@ class Importer:
         nights: dict[str, set[str]] = {"commit": set(), "date": set()}
         # When files are compared, each needs its runs, even those that an earlier file had.
         uploads, rows = _NewUploads(None if self.hints.lenient else self.store), 0
+        # A file in memory is an upload to the dashboard, whose sender may only add runs.
+        if not self.hints.lenient and all(isinstance(source, str) for source in sources):
+            uploads.corrections = Incoming(self.store)
         for source, files in listed:
             for file in uploads.choose(files):
                 for member, content in contents(file, uploads.choose):
@@ -290,10 +315,19 @@ class Importer:
                         batch, rows = [], 0
         yield from self._store(batch)
         yield from (_skipped(upload, why) for upload, why in uploads.skipped)
+        if uploads.corrections:
+            uploads.corrections.finish()
+            for name, outcome in uploads.corrections.outcomes.items():
+                if isinstance(outcome, KernwatchError):
+                    yield Report(name, error=outcome)
+                else:
+                    yield Report(name, skipped="correction", correction=outcome)
 
     def _read(self, file: File, content: bytes | KernwatchError | None, near: str) -> _Pending:
         report = Report(file.name, skipped="no_results" if content is None else None)
-        pending = _Pending(report, [], Path(file.path).parent == self.store.journal_folder)
+        pending = _Pending(
+            report, [], Path(file.path).parent == self.store.journal_folder, file=file
+        )
         if not isinstance(content, bytes):
             report.error = content
             return pending
@@ -336,7 +370,7 @@ class Importer:
             self.store.upgrade()  # A store that is refused is no fault of the files.
             try:
                 with self.store.write() as connection:
-                    self._add_results(connection, batch)
+                    (self._replace if self.replaces else self._add_results)(connection, batch)
             except InputError as error:  # Such as a metric that the store defines differently.
                 if len(batch) > 1:
                     return [report for pending in batch for report in self._store([pending])]
@@ -354,12 +388,64 @@ class Importer:
             for pending in batch
             for part in pending.parts
         ]
+        self._add_placed(connection, placed)
+
+    def _replace(self, connection: Connection, batch: list[_Pending]) -> None:
+        """A published run is its publisher's to correct, so it is only added."""
+        own = [pending for pending in batch if pending.file and not pending.file.published]
+        parts = [(pending, part) for pending in own for part in pending.parts]
+        replacer = Replacer(connection, [_arriving(*pair, self.hints) for pair in parts])
+        plans, copies = replacer.plan(), replacer.copies()
+        copied = add_runs(connection, [data for _, data in copies])
+        joiner, placed = Joiner(connection, replacer.hidden, anew=True), []
+        for (pending, part), plan in zip(parts, plans, strict=True):
+            new = replace(part, data=plan.data, dated=plan.dated)
+            place = (
+                Placed(plan.kept, None) if plan.kept else _place(joiner, new, pending.is_run_file)
+            )
+            placed.append(
+                (replace(pending, journaled=False) if plan.hides else pending, new, place)
+            )
+        placed += [
+            (pending, part, _place(joiner, part, is_run_file=True))
+            for pending in batch
+            if pending.file and pending.file.published
+            for part in pending.parts
+        ]
+        runs = self._add_placed(connection, placed)
+        for _, data in copies if self.journal else ():
+            write_packed(self.store.journal_folder / packed_name(data.run.id), data)
+        files: dict[str, str] = {}
+        successors = [(old, new.run) for (old, _), new in zip(copies, copied, strict=True)]
+        for (pending, _), plan, run in zip(parts, plans, runs, strict=False):
+            pending.report.replaced = [*dict.fromkeys([*pending.report.replaced, *plan.hides])]
+            files |= dict.fromkeys(plan.hides, pending.report.file)
+            successors += [(old, run) for old in plan.hides]
+        replacer.hide(files, successors)
+        for report in (pending.report for pending in own if pending.report.results):
+            if not report.replaced:
+                report.assumptions.append("It replaces nothing: no visible run is known to be its.")
+
+    def _add_placed(
+        self, connection: Connection, placed: list[tuple[_Pending, Labelled, Placed]]
+    ) -> list[str]:
+        """Returns the run of each."""
+        runs = []
         outcomes = iter(add_runs(connection, [place.part for *_, place in placed if place.part]))
         for pending, part, place in placed:
             stored = next(outcomes) if place.part else Ingested(place.run, 0)
             _account(pending, part, place, stored.run, stored.added)
+            runs.append(stored.run)
             if place.part and stored.changed and self.journal and not pending.journaled:
                 write_packed(self.store.journal_folder / packed_name(place.part.run.id), place.part)
+        return runs
+
+
+def _arriving(pending: _Pending, part: Labelled, hints: Hints) -> Arriving:
+    named = bool(pending.file and pending.file.named)
+    return Arriving(
+        part.data, pending.report.file, not part.rows, part.dated, not hints.date, named
+    )
 
 
 def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:
@@ -461,6 +547,16 @@ def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:
         lines.append(f"Skipped, as not results: {_list_of(others, 5)}.")
     if known := sum(report.skipped == "known" for report in reports):
         lines.append(f"Not read again, as the store has them: {count_of(known, 'published run')}.")
+    if new := sum(report.correction == "new" for report in reports):
+        lines.append(f"Took {count_of(new, 'correction')}: runs that were hidden or amended.")
+    if foreign := [report.file for report in reports if report.correction == "foreign"]:
+        lines.append(f"Skipped, as the run to correct is not published there: {_list_of(foreign)}.")
+    if replaced := [*dict.fromkeys(run for report in reports for run in report.replaced)]:
+        rest = f" and {len(replaced) - 5:,} more" * (len(replaced) > 5)
+        lines.append(
+            f"Hidden, as replaced: {', '.join(replaced[:5])}{rest}. What other files gave them is "
+            "kept, under new ids."
+        )
     for report in reports:
         if why := report.why_incomplete:
             lines.append(

@@ -12,7 +12,9 @@ from kernwatch.store.check import Backup, Checked, back_up, check_store
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_hidden_runs, set_hidden
 from kernwatch.store.rebuild import Rebuilt, rebuild_store
+from kernwatch.workflows.check_labels import check_labels
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.corrections import say_if_unpublished
 
 _MOST_LOSSES = 20
 
@@ -26,7 +28,10 @@ def check(context: Context) -> Checked:
     store = Store(context.store_path, may_be_damaged=True)
     if not (store.exists or store.journal_folder.is_dir()):
         raise InputError(f"There is no store at {store.path}. Give --db the store to check.")
-    return check_store(store)
+    checked = check_store(store)
+    if all(finding.severity != "error" for finding in checked.findings):
+        checked.findings.extend(check_labels(store, context))
+    return checked
 
 
 def rebuild(context: Context) -> Rebuilt:
@@ -82,6 +87,8 @@ def list_hidden(store: Store, scope: Scope) -> pd.DataFrame:
 def hide(reference: str, reason: str, context: Context) -> HidingResult:
     store = context.open_store(for_reading=True)
     result = hide_run(store, reference, reason, context.settings.project)
+    if result.changed:
+        say_if_unpublished(store, context)
     context.refresh_alerts(store)
     return result
 
@@ -91,7 +98,7 @@ def hide_run(store: Store, reference: str, reason: str = "", project: str = "") 
     if len(reason) > MAX_REASON:
         raise InputError(f"A reason holds {MAX_REASON:,} characters. Shorten it.")
     hidden = list_hidden(store, Scope())
-    run = _one_run(reference, list_runs(store, Scope()), hidden, project)
+    run = one_run(reference, list_runs(store, Scope()), hidden, project)
     if changed := bool(reason) or run not in set(hidden["run"]):
         set_hidden(store, run, hidden=True, reason=reason.encode(errors="replace").decode())
     return HidingResult(run, changed)
@@ -100,14 +107,15 @@ def hide_run(store: Store, reference: str, reason: str = "", project: str = "") 
 def unhide(reference: str, context: Context) -> HidingResult:
     store = context.open_store(for_reading=True)
     hidden = list_hidden(store, Scope())
-    run = _one_run(reference, hidden, list_runs(store, Scope()), context.settings.project)
+    run = one_run(reference, hidden, list_runs(store, Scope()), context.settings.project)
     if changed := run in set(hidden["run"]):
         set_hidden(store, run, hidden=False)
+        say_if_unpublished(store, context)
     context.refresh_alerts(store)
     return HidingResult(run, changed)
 
 
-def _one_run(reference: str, likely: pd.DataFrame, others: pd.DataFrame, project: str = "") -> str:
+def one_run(reference: str, likely: pd.DataFrame, others: pd.DataFrame, project: str = "") -> str:
     """By its id, a unique start of it, or a commit that has only one of the `likely` runs."""
     every = pd.concat([runs for runs in (likely, others) if len(runs)] or [likely])
     if reference in set(every["run"]):

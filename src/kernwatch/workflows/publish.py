@@ -13,11 +13,12 @@ import pyarrow.compute as pc
 
 from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.formats.export_writer import SCHEMA, write_as_csv
-from kernwatch.formats.published import RUN_FILE, Destination, Place
+from kernwatch.formats.published import RUN_FILE, Destination, Parts, Place, progress_of
 from kernwatch.formats.runfile import packed
 from kernwatch.formats.table import write_csv
+from kernwatch.github import current_event
 from kernwatch.history.baselines import usual_sides
-from kernwatch.history.export import export_tables, run_names, whole_run
+from kernwatch.history.export import export_tables, run_names, stored_parts, whole_run
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import load_roofline
@@ -31,9 +32,12 @@ from kernwatch.report.records import row_records
 from kernwatch.report.roofline import lay_out, roofline_png
 from kernwatch.report.run_page import Chart, run_page
 from kernwatch.settings import Settings
+from kernwatch.store.amendments import read_known_runs, read_run_labels
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.corrections import UNSENT, as_files, corrections_by_run, replacements
+from kernwatch.workflows.maintain import list_hidden
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,10 @@ def note_unsent(store: Store, url: str, run: str) -> None:
 def publish_runs(
     store: Store, url: str, run_ids: Sequence[str], context: Context
 ) -> list[PublishedRun]:
-    """These runs, and then those that did not reach this URL before. A shard's id names its run."""
+    """These runs, those that did not reach this URL before, and the corrections that it lacks.
+
+    A shard's id names its run.
+    """
     destination = Destination(url)
     unsent = _Unsent(store, destination.key)
     # Noted first, so that they are sent later even if the store is busy or this process is killed.
@@ -97,10 +104,11 @@ def publish_runs(
             context.say(
                 f"Also sending {count_of(len(visible), 'run')} that did not arrive earlier."
             )
+    publisher = _Publisher(store, destination, context)
     published: list[PublishedRun] = []
     for run in waiting:
         try:
-            published.append(_publish_run(store, destination, run, context))
+            published.append(publisher.send_run(run))
         except JobError as error:
             left = count_of(len(waiting) - len(published), "run")
             raise JobError(
@@ -108,7 +116,13 @@ def publish_runs(
             ) from None
         with suppress(OSError):
             unsent.remove(name for name in noted if names[name] == run)
-    return published
+    try:
+        return published + publisher.send_corrections(waiting)
+    except JobError as error:
+        raise JobError(
+            f"{error}\nThe corrections to earlier runs are not all published; the next publish to "
+            "this URL sends what is left."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -121,7 +135,7 @@ class _Unsent:
 
     @property
     def _folder(self) -> Path:
-        return self.store.journal_folder / ".unsent" / self.key
+        return self.store.journal_folder / UNSENT / self.key
 
     def add(self, runs: Iterable[str]) -> None:
         for run in runs:
@@ -139,17 +153,21 @@ class _Unsent:
 
 def _choose_runs(store: Store, request: Publish, context: Context) -> list[str]:
     runs = list_runs(store, request.scope)
-    if runs.empty:
+    hidden = set(list_hidden(store, request.scope)["run"])
+    if runs.empty and not hidden:
         raise InputError("There is no run to publish. `kernwatch collect` or `import` adds some.")
     if request.commit is not None:
         return list(
             load_references(store, context.settings).find(request.scope, request.commit)["run"]
         )
     if request.runs:
-        known = set(runs["run"])
+        known = set(runs["run"]) | hidden
         if missing := [name for name in request.runs if name not in known]:
             raise unknown("run", missing[0], known)
         return list(request.runs)
+    if runs.empty:
+        context.say("Every run is hidden, so there are only corrections to publish.")
+        return []
     ended = runs.assign(ended=runs["finished"].fillna(runs["started"]))
     last = ended.sort_values(["ended", "run_key"]).iloc[-1]
     if others := int((runs["commit"] == last["commit"]).sum()) - 1:
@@ -160,20 +178,73 @@ def _choose_runs(store: Store, request: Publish, context: Context) -> list[str]:
     return [last["run"]]
 
 
-def _publish_run(
-    store: Store, destination: Destination, run: str, context: Context
-) -> PublishedRun:
-    parts = whole_run(store, run)
-    place = Place.of(run, parts)
-    folder = f"{destination.shown}/{place.folder}"
-    if destination.has(place):
-        context.say(f"Run {run} is already in {folder}/.")
-        return PublishedRun(run, folder, uploaded=False)
-    files = _run_files(store, run, parts, context.settings)
-    destination.send(place, files)
-    size = format_bytes(sum(map(len, files.values())))
-    context.say(f"Published run {run} ({size}). Its report: {folder}/{place.name('report.html')}")
-    return PublishedRun(run, folder, uploaded=True)
+class _Publisher:
+    def __init__(self, store: Store, destination: Destination, context: Context) -> None:
+        self._store, self._destination, self._context = store, destination, context
+        with store.read() as connection:
+            self._known = read_known_runs(connection)
+            self._corrections = corrections_by_run(connection, self._known)
+
+    def send_run(self, run: str) -> PublishedRun:
+        destination, parts = self._destination, whole_run(self._store, run)
+        place, held = self._find(run, progress_of(parts))
+        folder = f"{destination.shown}/{place.folder}"
+        if destination.has(place):
+            self._context.say(f"Run {run} is already in {folder}/.")
+            return PublishedRun(run, folder, uploaded=False)
+        files = _run_files(self._store, run, parts, self._context.settings)
+        if held is None and run in self._corrections:  # First, or an import might miss them.
+            destination.send_corrections(place, as_files(self._corrections[run]))
+        destination.send(place, files)
+        size = format_bytes(sum(map(len, files.values())))
+        report = f"{folder}/{place.name('report.html')}"
+        self._context.say(f"Published run {run} ({size}). Its report: {report}")
+        return PublishedRun(run, folder, uploaded=True)
+
+    def send_corrections(self, chosen: Collection[str]) -> list[PublishedRun]:
+        """Of the runs that are there. Returns the runs that it sent in place of replaced ones.
+
+        A pull request's job, and a job that publishes a pull request, correct no other run.
+        """
+        runs, event = list(self._corrections), current_event()
+        pulls = [self._known[run].pull_request for run in chosen]
+        if (event and event.pull_request) or (pulls and all(pulls)):
+            runs = [run for run in runs if run in chosen]
+        if not runs:
+            return []
+        published: list[PublishedRun] = []
+        parts, count = stored_parts(self._store), 0
+        visible = set(list_runs(self._store, Scope())["run"])
+        for run in runs:
+            place, held = self._find(run, parts[run])
+            files = as_files(self._corrections[run])
+            if held is None or not (files := _lacking(files, held)):
+                continue
+            # First, or an import would hide the run's rows and lack those that replace them.
+            for other in replacements(run, self._corrections):
+                if other in visible and other not in (*chosen, *(one.run for one in published)):
+                    published.append(self.send_run(other))
+            self._destination.send_corrections(place, files)
+            count += len(files)
+        if count:
+            self._context.say(f"Published {count_of(count, 'correction')}: hidden or amended runs.")
+        return published
+
+    def _find(self, run: str, parts: Parts) -> tuple[Place, dict[str, int] | None]:
+        """A run stays in the folder that it was first sent to. Also gives its corrections there."""
+        with self._store.read() as connection:
+            labels = read_run_labels(connection, run)
+        number = self._known[run].pull_request
+        places = [Place.at(run, own, number, parts) for own in (labels.own, *labels.earlier)]
+        if run in self._corrections:
+            for place in {(place.folder, place.mark): place for place in places}.values():
+                if (held := self._destination.corrections_at(place)) is not None:
+                    return place, held
+        return places[0], None
+
+
+def _lacking(files: dict[str, bytes], sizes: dict[str, int]) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if sizes.get(name) != len(data)}
 
 
 def _run_files(

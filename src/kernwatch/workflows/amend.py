@@ -1,0 +1,210 @@
+"""Correcting a run's labels, so that it stands where it would have with the right ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from kernwatch import git
+from kernwatch.errors import InputError
+from kernwatch.formats.foreign.sheet import usual_device
+from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.device import listed_target
+from kernwatch.model.labels import LABELS
+from kernwatch.model.run import is_future, parse_new_commit, parse_new_date
+from kernwatch.settings import Settings
+from kernwatch.store.amendments import (
+    Record,
+    RunLabels,
+    add_amendment,
+    read_amended_from,
+    read_commit_dates,
+    read_device_targets,
+    read_run_labels,
+)
+from kernwatch.store.commits import ambiguous, same_commit
+from kernwatch.store.database import Connection, Store
+from kernwatch.workflows.context import Context
+from kernwatch.workflows.corrections import say_if_unpublished
+from kernwatch.workflows.maintain import list_hidden, one_run
+
+# What a run says of its commit.
+_OF_THE_COMMIT = ("commit_date", "order_source", "ancestors", "git_tags")
+# Dates that belong to a commit, and not to the run that gave them.
+_FROM_THE_COMMIT = ("git", "wheel")
+
+
+@dataclass(frozen=True)
+class Amend:
+    """Each field but the first is named as its flag."""
+
+    run: str
+    project: str | None = None
+    commit: str | None = None
+    branch: str | None = None
+    date: str | None = None
+    device: str | None = None
+    repo: Path | None = None
+
+
+@dataclass(frozen=True)
+class Amended:
+    run: str
+    # False if the run already had those labels.
+    changed: bool
+    before: Record
+    after: Record
+
+    def records(self) -> list[Record]:
+        """As in JSON output."""
+        return [
+            {"run": self.run, "label": name, "before": self.before[name], "after": value}
+            for name, value in self.after.items()
+        ]
+
+
+def amend(request: Amend, context: Context) -> Amended:
+    given = _given(request)
+    store = context.open_store(for_reading=True)
+    runs = list_runs(store, Scope()), list_hidden(store, Scope())
+    name = one_run(request.run, *runs, context.settings.project)
+    with store.read() as connection:
+        labels = read_run_labels(connection, name).own | given
+    if request.commit or request.repo:
+        project, commit = labels["project"], labels["commit"]
+        repo = request.repo or _repo_with(commit, project, context.settings)
+        given |= _from_git(repo, commit) if repo else {"commit": parse_new_commit(commit)}
+    with store.write() as connection:
+        before = read_run_labels(connection, name)
+        wanted = before.own | given | _placed(connection, before, given)
+        if "device" in given:
+            _require_same_target(connection, before, given["device"])
+        if changes := _changes(before.own, wanted):
+            add_amendment(connection, name, changes, {key: before.own[key] for key in changes})
+        after = read_run_labels(connection, name).shown
+    if request.date and after["commit_date"] != given["date"]:
+        context.say(_why_commit_stays(after))
+    if changes:
+        say_if_unpublished(store, context)
+        context.refresh_alerts(store)
+    return Amended(name, bool(changes), before.shown, after)
+
+
+def _given(request: Amend) -> Record:
+    """The labels that need neither the store nor git."""
+    given = {name: text.strip() for name in LABELS if (text := getattr(request, name)) is not None}
+    if not (given or request.repo):
+        flags = ", ".join(f"--{name}" for name in LABELS)
+        raise InputError(f"Say what to correct: give {flags} or --repo.")
+    for name, text in given.items():
+        if not text:
+            raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
+        if not text.isprintable():
+            raise InputError(f"--{name} has a character that cannot be printed. Leave it out.")
+    if "date" in given:
+        given["date"] = parse_new_date(given["date"])
+    if "device" in given:
+        given["device"] = usual_device(given["device"])
+    return given
+
+
+def _repo_with(commit: str, project: str, settings: Settings) -> Path | None:
+    """The settings' checkout, if it is of that project and has the commit."""
+    if not settings.repo or (settings.project or project).lower() != project.lower():
+        return None
+    repo = Path(settings.repo).expanduser()
+    return repo if git.find_commit(repo, commit) else None
+
+
+def _from_git(repo: Path, name: str) -> Record:
+    line = git.first_parents(repo, git.checkout_commit(repo, name))
+    return {
+        "commit": line[0],
+        "commit_date": git.commit_date(repo, line[0]),
+        "order_source": "git",
+        "ancestors": line[1:],
+        "git_tags": git.tags_on(repo, line),
+    }
+
+
+def _placed(connection: Connection, run: RunLabels, given: Record) -> Record:
+    """What the run now says of its commit, and its own date if that was the old commit's."""
+    own, wanted = run.own, run.own | given
+    moves = not same_commit(own["commit"], wanted["commit"])
+    known = read_commit_dates(connection, wanted["project"], wanted["commit"], run.run)
+    if "commit" in given and len([name for name in known if name.startswith(given["commit"])]) > 1:
+        raise ambiguous(given["commit"], list(known))
+    if moves and "order_source" not in given:
+        wanted |= _without_git(run, wanted)
+    elif not moves:
+        wanted["commit"] = max(own["commit"], wanted["commit"], key=len)
+    # An import that has no date takes its commit's.
+    borrowed = run.kind == "imported" and own["order_source"] == "git"
+    if moves and borrowed and own["date"] == own["commit_date"] and "date" not in given:
+        if wanted["order_source"] != "git":
+            if not known:
+                raise InputError(
+                    f"The run has the date of its old commit, and that of {wanted['commit']} is "
+                    "not known. Give --date too, or --repo DIR with a checkout that has the commit."
+                )
+            wanted["commit_date"] = min(known.values())
+        wanted["date"] = wanted["commit_date"]
+    if "date" in given and (wanted["order_source"] != "git" or is_future(wanted["commit_date"])):
+        wanted |= {"commit_date": given["date"], "order_source": "date"}
+    if "order_source" in given:
+        parse_new_date(wanted["commit_date"], "With no --date, the commit's date in git")
+        return wanted
+    return wanted | _taken_back(run, wanted)
+
+
+def _without_git(run: RunLabels, wanted: Record) -> Record:
+    """For another commit. It keeps nothing of the old one's."""
+    for was in run.earlier:
+        if was["commit"] == wanted["commit"] and was["order_source"] in _FROM_THE_COMMIT:
+            return {name: was[name] for name in _OF_THE_COMMIT}
+    sources = (state["order_source"] for state in (run.own, *run.earlier))
+    source = next((name for name in sources if name not in _FROM_THE_COMMIT), "measured")
+    return dict(zip(_OF_THE_COMMIT, (wanted["date"], source, [], {}), strict=True))
+
+
+def _taken_back(run: RunLabels, wanted: Record) -> Record:
+    """With a commit and date that it had before, it gets back all that it said then."""
+    place = wanted["commit"], wanted["date"]
+    for was in run.earlier if place != (run.own["commit"], run.own["date"]) else ():
+        if (was["commit"], was["date"]) == place and not is_future(was["commit_date"]):
+            return {name: was[name] for name in _OF_THE_COMMIT}
+    return {}
+
+
+def _changes(own: Record, wanted: Record) -> Record:
+    """The run's parts may each say something else of the commit, so that is set as a whole."""
+    changed = {name for name in wanted if wanted[name] != own[name]}
+    if changed & {"commit", "commit_date", "order_source"}:
+        changed |= set(_OF_THE_COMMIT if "commit" in changed else _OF_THE_COMMIT[:2])
+    return {name: value for name, value in wanted.items() if name in changed}
+
+
+def _require_same_target(connection: Connection, run: RunLabels, device: str) -> None:
+    """The code that a run built or timed is for one architecture, whatever its card is called."""
+    listed = listed_target(device)
+    targets = {listed} if listed else read_device_targets(connection, device)
+    if run.target and targets and run.target not in targets:
+        raise InputError(
+            f"The run {run.run} is of code for {run.target}, and {device} is "
+            f"{', '.join(sorted(targets))}. Give a device of that architecture; if the run itself "
+            "is wrong, `kernwatch hide` it."
+        )
+
+
+def _why_commit_stays(labels: Record) -> str:
+    start = f"The commit {labels['commit'][:12]} keeps its date, {labels['commit_date']}, which"
+    if labels["order_source"] == "git":
+        return f"{start} is from git."
+    return f"{start} another of its runs gave. If that is wrong, amend that run too."
+
+
+def with_amendments(store: Store, runs: pd.DataFrame) -> pd.DataFrame:
+    """Adds `amended_from`: the first value of each label that was amended, or None."""
+    with store.read() as connection:
+        was = read_amended_from(connection)
+    return runs.assign(amended_from=[was.get(name) for name in runs["run"]])

@@ -1,0 +1,79 @@
+"""What `check` says of wrong labels: for each, the `amend` that mends it."""
+
+import shlex
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kernwatch import git
+from kernwatch.errors import KernwatchError
+from kernwatch.formats.runfile import packed_name
+from kernwatch.model.run import NOW, is_future, iso
+from kernwatch.store.check import StoreProblem
+from kernwatch.store.database import Store
+from kernwatch.store.mislabelled import Mislabelled, find_mislabelled
+from kernwatch.workflows.context import Context
+
+_PROBLEMS = {
+    "commit": "Its commit is {value}, which is too short to tell commits apart.",
+    "date": "It is dated {value}, in the future, so its commit stays the latest.",
+    "branch": "It is on {value}, but the nights of {project} are on {likely}.",
+}
+
+
+def check_labels(store: Store, context: Context) -> list[StoreProblem]:
+    settings = context.settings
+    with store.read() as connection:
+        found = find_mislabelled(connection, settings.project, settings.branch)
+    return [
+        StoreProblem(
+            "warning",
+            "labels",
+            one.run,
+            _PROBLEMS[one.label].format(**one._asdict()),
+            _fix(one, store, context),
+        )
+        for one in found
+    ]
+
+
+def _fix(one: Mislabelled, store: Store, context: Context) -> str:
+    def command(value: str) -> str:
+        flags = [f"--{one.label}", value, *(("--db", str(context.db)) if context.db else ())]
+        words = [*flags, "--", one.run] if one.run.startswith("-") else [one.run, *flags]
+        return f"`kernwatch amend {shlex.join(words)}`"
+
+    if one.label == "branch":
+        return (
+            f"Run {command(one.likely or '')}. If {one.value} is right, make it the `branch` in "
+            "kernwatch.toml."
+        )
+    if known := _from_git(one, context):
+        return f"Run {command(known)}, as the settings' repo has it."
+    if one.label == "date":
+        date = one.likely or _written(one.part, store) or NOW
+        return f"Run {command(date)}, or give its true date if that is another."
+    if one.likely:
+        return f"Run {command(one.likely)}, or give its full SHA if that is another."
+    return f"Run {command('SHA')} with its full SHA, or with --repo DIR in place of --commit."
+
+
+def _from_git(one: Mislabelled, context: Context) -> str | None:
+    name = one.value if one.label == "commit" else one.commit
+    repo = Path(context.settings.repo).expanduser()
+    with suppress(KernwatchError):
+        if context.settings.repo and (commit := git.find_commit(repo, name)):
+            if one.label == "commit":
+                return commit
+            if not is_future(date := git.commit_date(repo, commit)):
+                return date
+    return None
+
+
+def _written(part: str, store: Store) -> str | None:
+    """When it was stored, by its run file."""
+    with suppress(OSError):
+        seconds = (store.journal_folder / packed_name(part)).stat().st_mtime
+        if not is_future(date := iso(datetime.fromtimestamp(int(seconds), UTC))):
+            return date
+    return None
