@@ -1,6 +1,6 @@
 """Injects faults into a store, and checks that nothing acknowledged is lost or doubled.
 
-    python benchmarks/faults.py [--quick] [--seed N] [FAULT...]
+    python benchmarks/faults.py [--quick | --kills N] [--seed N] [FAULT...]
 
 The commands are the real ones, forked from this process to save their start-up. Besides the rows,
 it requires that nothing hangs, that there is no traceback, and that each refusal says what to do.
@@ -11,6 +11,7 @@ ids. The seed fixes every choice, but not the scheduler. The exit status is 1 on
 import argparse
 import gzip
 import json
+import math
 import os
 import resource
 import shutil
@@ -25,6 +26,7 @@ from functools import partial
 from pathlib import Path
 
 from faults_process import Command, drop_privileges
+from faults_restore import damaged_bytes, kill_backup, kill_restore
 from faults_world import Job, World
 
 from kernwatch.cli.output import print_table
@@ -91,8 +93,7 @@ def full_disk(world: World, trials: int) -> str:
             world.require(world.stored()[job.key] >= promised, f"{job.arguments[0]} lost rows")
             world.finish(job) if job.rows else world.audit()
             shutil.rmtree(world.db.parent / "backups", ignore_errors=True)
-            for kept in world.db.parent.glob("*.before-rebuild-*"):
-                kept.unlink()
+            world.tidy()
     world.require(refused, "the disk was never full")
     return f"{refused} refused, by {'a full tmpfs' if disk else 'RLIMIT_FSIZE'}"
 
@@ -236,8 +237,8 @@ def held_open(world: World, trials: int) -> str:
 
 def destroyed(world: World, _trials: int) -> str:
     world.audit_journal()
-    notes = sum(key.startswith("note") for key in world.acknowledged)
-    return f"{world.acknowledged.total() - notes:,} results and {notes} notes after the rebuild"
+    events = sum(key.startswith(("note", "branch")) for key in world.acknowledged)
+    return f"{world.acknowledged.total() - events:,} results and {events} events after the rebuild"
 
 
 # Each fault, with its trials in full and with --quick.
@@ -245,6 +246,10 @@ FAULTS: dict[str, tuple[Callable[[World, int], str], int, int]] = {
     "kill-collect": (partial(kills, World.collect), 24, 0),
     "kill-import": (partial(kills, World.any_import), 38, 2),
     "kill-triage": (partial(kills, World.triage), 38, 2),
+    "kill-amend": (partial(kills, World.amend), 38, 1),
+    "kill-backup": (kill_backup, 20, 1),
+    "kill-restore": (kill_restore, 24, 1),
+    "damaged-bytes": (damaged_bytes, 30, 1),
     "full-disk": (full_disk, 12, 1),
     "read-only": (read_only, 2, 1),
     "damaged-run-file": (damaged_run_file, 15, 2),
@@ -252,6 +257,13 @@ FAULTS: dict[str, tuple[Callable[[World, int], str], int, int]] = {
     "held-open": (held_open, 2, 0),
     "destroyed": (destroyed, 1, 1),
 }
+# Of each 1,000 kills. A collector takes seconds to start.
+_SHARES = {
+    **{"kill-collect": 10, "kill-import": 150, "kill-triage": 200},
+    **{"kill-amend": 280, "kill-backup": 200, "kill-restore": 160},
+}
+# After so many kills a store is destroyed and rebuilt, and a new one keeps the next kills cheap.
+_KILLS_OF_A_STORE = 50
 
 
 def main() -> int:
@@ -259,6 +271,7 @@ def main() -> int:
     parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(FAULTS))
     parser.add_argument("--quick", action="store_true", help="The few trials that CI makes.")
     parser.add_argument("--trials", type=int, help="For each fault, in place of its own number.")
+    parser.add_argument("--kills", type=int, help="So many kills in all, and the damaged bytes.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if odd := set(arguments.faults) - set(FAULTS):
@@ -266,20 +279,40 @@ def main() -> int:
     rows = []
     with tempfile.TemporaryDirectory(prefix="kernwatch-faults-") as name:
         _isolate(Path(name))
-        world = World(Path(name), arguments.seed)
-        for fault, (inject, *sizes) in FAULTS.items():
-            trials = arguments.trials or sizes[arguments.quick]
-            if trials and fault in (arguments.faults or FAULTS):
-                before = len(world.violations)
-                seen = inject(world, trials)
+        for number, plan in enumerate(_plans(arguments)):
+            (folder := Path(name, str(number))).mkdir()
+            world, before = World(folder, arguments.seed + number), 0
+            for fault, trials in plan:
+                seen = FAULTS[fault][0](world, trials)
                 rows.append((fault, trials, len(world.violations) - before, seen))
                 print(f"{fault}: {seen}", file=sys.stderr, flush=True)
                 for violation in world.violations[before:]:
                     print(f"  VIOLATION: {violation}", file=sys.stderr, flush=True)
+                before = len(world.violations)
+            shutil.rmtree(folder)
     headings = ("fault", ">trials", ">violations", "seen")
     columns = {heading: lambda row, key=heading: row[key] for heading in headings}
     print_table([dict(zip(headings, row, strict=True)) for row in rows], columns)
-    return int(bool(world.violations))
+    killed = sum(trials for fault, trials, *_ in rows if fault in _SHARES)
+    violations = sum(row[2] for row in rows)
+    print(f"{killed:,} kills, {violations:,} violations")
+    return int(bool(violations))
+
+
+def _plans(arguments: argparse.Namespace) -> Iterator[list[tuple[str, int]]]:
+    """For each store, its faults and their trials."""
+    chosen = [fault for fault in FAULTS if fault in (arguments.faults or FAULTS)]
+    if not arguments.kills:
+        sizes = {fault: arguments.trials or FAULTS[fault][1 + arguments.quick] for fault in chosen}
+        yield [(fault, trials) for fault, trials in sizes.items() if trials]
+        return
+    shares = {fault: _SHARES[fault] for fault in chosen if fault in _SHARES}
+    for fault, share in shares.items():
+        total = math.ceil(arguments.kills * share / sum(shares.values()))
+        for done in range(0, total, _KILLS_OF_A_STORE):
+            yield [(fault, min(_KILLS_OF_A_STORE, total - done)), ("destroyed", 1)]
+    if "damaged-bytes" in chosen:
+        yield [("damaged-bytes", math.ceil(arguments.kills / 15))]
 
 
 def _isolate(folder: Path) -> None:

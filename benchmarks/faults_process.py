@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import itertools
 import os
 import pkgutil
 import select
@@ -18,9 +19,11 @@ from kernwatch import cli, workflows
 from kernwatch.cli.main import main
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.store.database import Store
+from kernwatch.workflows import maintain
 
 # A command that takes longer counts as hanging.
 TIMEOUT_SECONDS = 300
+_STEPS = ("os.rename", "os.link", "os.remove", "shutil.copyfile")
 # Loaded once here, and not in each forked command.
 for _package in (cli, workflows):
     for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
@@ -32,11 +35,13 @@ class Done(NamedTuple):
     status: int | None
     out: str
     err: str
-    # For each write that ended: `journal` or `store`, and its seconds.
+    # For each write that ended: `journal`, `store` or `folder`, and its seconds.
     writes: list[tuple[str, float]]
     # The results that a run file had taken and synced.
     journaled: int
     mid_write: bool
+    # How many times it renamed, linked, copied or removed a file.
+    steps: int
 
 
 class Command:
@@ -70,7 +75,10 @@ class Command:
         return ended is None and time.monotonic() < self._deadline
 
     def has_written_since_asked(self) -> bool:
-        return bool(select.select([self._pipe], [], [], 0)[0]) and self._read_marks()
+        before = self._marks.count(b"begin") + self._marks.count(b"end")
+        if select.select([self._pipe], [], [], 0)[0]:
+            self._read_marks()
+        return self._marks.count(b"begin") + self._marks.count(b"end") > before
 
     def wait(self) -> Done:
         while self._read_marks():
@@ -91,7 +99,8 @@ class Command:
             *texts,
             [(kind, float(seconds)) for kind, seconds, _ in ends],
             sum(int(results) for *_, results in ends),
-            len(marks) > 2 * len(ends),
+            marks.count(["begin"]) > len(ends),
+            marks.count(["step"]),
         )
 
     def _read_marks(self) -> bool:
@@ -103,6 +112,17 @@ class Command:
 
 def run(*arguments: object, prepare: Callable[[], None] | None = None) -> Done:
     return Command(*arguments, prepare=prepare).wait()
+
+
+def die_before_step(number: int) -> None:
+    """`kill -9` between two changes to a folder, which a kill at a random time seldom hits."""
+    steps = itertools.count()
+
+    def hook(event: str, _: object) -> None:
+        if event in _STEPS and next(steps) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
 
 
 def drop_privileges() -> None:
@@ -131,13 +151,21 @@ def _as_child(arguments: list[str], pipe: int, prepare: Callable[[], None] | Non
 
 
 def _mark_writes(pipe: int) -> None:
-    write, append = Store.write, RunWriter._append
+    write, append, writing = Store.write, RunWriter._append, []
+    sys.addaudithook(lambda event, _: event in _STEPS and os.write(pipe, b"step\n"))
 
     @contextmanager
     def marked(kind: str, results: int = 0) -> Iterator[None]:
+        if writing:
+            yield
+            return
         os.write(pipe, b"begin\n")
         start = time.perf_counter()
-        yield
+        writing.append(kind)
+        try:
+            yield
+        finally:
+            writing.clear()
         os.write(pipe, f"end {kind} {time.perf_counter() - start} {results}\n".encode())
 
     @contextmanager
@@ -151,3 +179,5 @@ def _mark_writes(pipe: int) -> None:
             append(writer, data)
 
     Store.write, RunWriter._append = marked_write, marked_append
+    for name in ("back_up", "rebuild_store", "restore_store"):
+        setattr(maintain, name, marked("folder")(getattr(maintain, name)))

@@ -22,10 +22,11 @@ PROBLEMS = [f"gemm-{size}x{size}x{size}-nn-f32-f32-f32" for size in range(8, 104
 COLLECTED = 3
 _DEVICE = "Made-up device"
 _SLOW_FROM = 9
+_AMENDED = "night-2025-01-02"
 
 
 class Job(NamedTuple):
-    """A command that adds `rows` rows under `key`: a commit's results, or a note."""
+    """A command that adds `rows` rows under `key`: a commit's results, a note or a branch."""
 
     arguments: list[object]
     key: str
@@ -75,6 +76,10 @@ class World:
     def triage(self) -> Job:
         note = f"note {self.random.getrandbits(64):x}"
         return Job(["triage", self.alert, "acknowledged", "--note", note], note, 1)
+
+    def amend(self) -> Job:
+        branch = f"branch-{self.random.getrandbits(64):x}"
+        return Job(["amend", _AMENDED, "--branch", branch], branch, 1)
 
     def collect(self) -> Job:
         """Really measured, on this CPU."""
@@ -126,10 +131,32 @@ class World:
         self.acknowledged[job.key] = job.rows
         self.audit()
 
-    def stored(self) -> Counter[str]:
-        query = "SELECT commit FROM all_measurements UNION ALL SELECT note FROM triage"
-        with Store(self.db).read() as connection:
+    def stored(self, db: Path | None = None) -> Counter[str]:
+        query = """SELECT commit FROM results JOIN runs USING (run_key)
+                   UNION ALL SELECT note FROM triage
+                   UNION ALL SELECT labels ->> 'branch' FROM amendments"""
+        amended = """SELECT branch, arg_max(labels ->> 'branch', time)
+                     FROM runs JOIN amendments USING (run) GROUP BY run, branch"""
+        with Store(db or self.db).read() as connection:
+            for branch, wanted in connection.execute(amended).fetchall():
+                self.require(branch == wanted, f"amended to {wanted}, but on {branch}")
             return Counter(key for (key,) in connection.execute(query).fetchall())
+
+    def values(self, db: Path | None = None) -> list[list[tuple[object, ...]]]:
+        """Every time, label and event."""
+        tables = (
+            "SELECT * EXCLUDE (kernel_key) FROM all_measurements",
+            "FROM events",
+            "FROM commits",
+        )
+        with Store(db or self.db).read() as connection:
+            return [connection.execute(f"{table} ORDER BY ALL").fetchall() for table in tables]
+
+    def tidy(self) -> None:
+        """Removes the copies that commands keep, which would fill the disk."""
+        for pattern in ("*.before-*", "*.runs/**/*.damaged"):
+            for kept in [*self.db.parent.glob(pattern)]:
+                kept.unlink()
 
     def audit(self) -> None:
         """The store holds exactly what was acknowledged."""

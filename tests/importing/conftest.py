@@ -30,4 +30,8 @@ def load(cli):
 
 @pytest.fixture
 def stored(cli):
-    return lambda *arguments: cli("export", "--format", "json", *arguments).json()
+    def read(*arguments):
+        rows = cli("export", "--format", "json", *arguments).json()
+        return [row | {"store_data": None} for row in rows]
+
+    return read

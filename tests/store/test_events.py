@@ -2,17 +2,18 @@ import json
 from dataclasses import replace
 
 from kernwatch.model.alert import Confirmation, Triage
+from kernwatch.model.kernel import digest
 from kernwatch.store import events, logbook
 from kernwatch.store.database import Store
 
 LATER = {
-    "id": "of-a-later-release",
     "time": "2025-03-01T00:00:00Z",
     "author": "é",
     "kind": "workload",
     "subject": "run-c1-1",
     "body": {"hidden": [1, {"a": None}], "state": 2.5},
 }
+LATER["id"] = digest(*(LATER[key] for key in ("time", "kind", "subject", "body")))
 
 
 def stored(store):

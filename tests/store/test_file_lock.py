@@ -10,7 +10,7 @@ import pytest
 
 import kernwatch
 from kernwatch.errors import JobError
-from kernwatch.store.check import back_up
+from kernwatch.store.backup import back_up
 from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest

@@ -58,12 +58,14 @@ def test_what_only_the_store_has_is_found_by_check_and_saved_by_rebuild(history,
         ("run_files", str(folder / "run-c2-2.jsonl.gz")),
         ("run_files", "run-c3-3"),
         ("run_files", "run-c6-6"),
+        ("run_files", "run-c4-4"),
+        ("checksums", "commits"),
         ("counts", "run-c4-4"),
         ("doubled", "run-c4-4"),
         ("references", "runs"),
     }
     said = cli("rebuild").err
-    assert "lost run files of 3 runs" in said and "run-c6-6.jsonl.gz differ" in said
+    assert "lost run files of 3 runs" in said and "run-c6-6.jsonl.gz was taken" in said
     assert contents(history) == before
     assert (folder / "run-c2-2.jsonl.gz.damaged").read_bytes() == b"rot"
     assert cli("check", "--format", "json").json() == []
@@ -76,7 +78,7 @@ def test_rows_that_the_store_has_lost_are_errors(history, cli):
             connection.execute(f"DELETE FROM {table} WHERE run_key = 1")
     findings = cli("check", "--format", "json", status=3).json()
     lost_file = str(history.journal_folder / "run-c1-1.jsonl.gz")
-    assert [finding["subject"] for finding in findings] == ["triage", lost_file]
+    assert [finding["subject"] for finding in findings] == ["runs", "triage", lost_file]
 
 
 def test_what_is_lost_for_good_is_named(history, cli):
@@ -85,7 +87,7 @@ def test_what_is_lost_for_good_is_named(history, cli):
     events = history.logbook_folder / "events.jsonl"
     events.write_text(events.read_text().replace('"hidden":true', '"hidden":"so"'))
     done = cli("rebuild", status=3)
-    assert "run-c1-1 is missing" in done.err and "events.jsonl has 1 damaged line" in done.err
+    assert "run-c1-1 is missing" in done.err and "events.jsonl has a damaged line 4" in done.err
     assert [alert.state for alert in alerts(history)] == ["acknowledged"]
     assert "run-c1-1" in [f["subject"] for f in cli("check", "--format", "json", status=3).json()]
 
@@ -121,7 +123,10 @@ def test_a_backup_is_a_whole_store_and_overwrites_nothing(history, cli, contents
         assert "overwrites nothing" in cli("backup", taken, status=2).err
 
 
-def test_a_damaged_store_gives_no_backup(history, cli, tmp_path):
+def test_a_damaged_file_fails_the_backup_which_is_made_of_the_journal(
+    history, cli, contents, tmp_path
+):
+    before = contents(history)
     with duckdb.connect(history.path, read_only=True) as connection:
         query = "SELECT max(block_id) FROM pragma_storage_info('results')"
         (block,) = connection.execute(query).fetchone()
@@ -129,7 +134,8 @@ def test_a_damaged_store_gives_no_backup(history, cli, tmp_path):
         file.seek(3 * 4096 + block * 256 * 1024 + 100)
         file.write(b"rot")
     assert "kernwatch rebuild" in cli("backup", tmp_path / "far/copy.duckdb", status=3).err
-    assert not [*tmp_path.glob("far/*")]
+    assert {path.name for path in tmp_path.glob("far/*")} == {"copy.duckdb", "copy.runs"}
+    assert contents(Store(tmp_path / "far/copy.duckdb")) == before
     assert cli("check", "--format", "json", status=3).json()[0]["check"] == "readable"
 
 

@@ -52,6 +52,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "backup": Command("maintain:backup", "Copy the store and its run files."),
         "check": Command("maintain:check", "List what is wrong with the store and its run files."),
         "rebuild": Command("maintain:rebuild", "Make the store again from its run files."),
+        "restore": Command("maintain:restore", "Put a backup back, with what came after it."),
         "amend": Command("amend:amend", "Correct a run's commit, date or other labels."),
         "hide": Command("maintain:hide", "Take a bad run out of results, alerts and pages."),
         "unhide": Command("maintain:unhide", "Bring a hidden run back."),

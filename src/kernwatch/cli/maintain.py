@@ -1,7 +1,8 @@
-"""`kernwatch backup`, `check`, `rebuild`, `hide` and `unhide`"""
+"""`kernwatch backup`, `check`, `rebuild`, `restore`, `hide` and `unhide`"""
 
 from operator import itemgetter
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -10,11 +11,21 @@ from kernwatch.cli.output import Columns, print_records, printable, say
 from kernwatch.errors import JobError
 from kernwatch.model.metric import count_of
 
+if TYPE_CHECKING:
+    from kernwatch.store.check import StoreProblem
+
 _CHECK_COLUMNS: Columns = {
     name: itemgetter(name) for name in ("severity", "subject", "problem", "fix")
 }
 RunName = Annotated[
     str, Argument(metavar="RUN", help="A run's id, the start of it, or a commit with one run.")
+]
+Trust = Annotated[
+    list[Path] | None,
+    Option(
+        metavar="PATH",
+        help="Where no copy of a run is proved right, take the one in this file or folder.",
+    ),
 ]
 
 
@@ -27,7 +38,7 @@ def backup(
     """Copy the store and its run files, even while they are in use, and print the copy's path.
 
     The copy is a store like any other, which --db opens. It is read back before it gets its name,
-    and nothing is overwritten.
+    and nothing is overwritten. If the store is damaged, it saves what it can and exits with 3.
     """
     from kernwatch.workflows.maintain import backup
 
@@ -37,6 +48,17 @@ def backup(
         f"{count_of(made.run_files, 'run file')} in {made.journal_folder}."
     )
     print(printable(str(made.path)))
+    if made.damage:
+        state = "has damage too" if made.unmended else "was mended, and is intact"
+        raise JobError(f"The store is damaged: {_errors(made.damage)} The backup {state}.")
+
+
+def _errors(errors: list["StoreProblem"]) -> str:
+    first = errors[0]
+    return (
+        f"{count_of(len(errors), 'error')}. The first is of {first.subject}: {first.problem} "
+        f"{first.fix}"
+    )
 
 
 def check(db: Db = None, output_format: Format = "table") -> None:
@@ -49,25 +71,52 @@ def check(db: Db = None, output_format: Format = "table") -> None:
     context = make_context(db)
     checked, path = check(context), context.store_path
     print_records([vars(finding) for finding in checked.findings], output_format, _CHECK_COLUMNS)
-    if errors := [finding for finding in checked.findings if finding.severity == "error"]:
-        raise JobError(
-            f"The check of {path} found {count_of(len(errors), 'error')}. The first is of "
-            f"{errors[0].subject}: {errors[0].problem} {errors[0].fix}"
-        )
+    if checked.errors:
+        raise JobError(f"The check of {path} found {_errors(checked.errors)}")
     say(
         f"{path} is intact: {count_of(checked.results, 'result')} in "
         f"{count_of(checked.runs, 'run')}, and {count_of(checked.run_files, 'run file')}."
     )
 
 
-def rebuild(db: Db = None) -> None:
+def rebuild(trust: Trust = None, db: Db = None) -> None:
     """Make the store again from its run files, with its triage notes, alert ids and hidden runs.
 
-    It works when the file is damaged or gone. The old file is kept under another name.
+    It works when the file is damaged, gone or older than its journal. Of two copies of a run that
+    differ it takes the one that is proved right, or else stops. The old file is kept under another
+    name.
     """
     from kernwatch.workflows.maintain import rebuild
 
-    if losses := rebuild(make_context(db)).losses:
+    _require_no_loss(rebuild(make_context(db), trust or ()).losses)
+
+
+def restore(
+    backup: Annotated[
+        Path, Argument(metavar="BACKUP", help="A backup's file, or a folder for its newest.")
+    ],
+    trust: Trust = None,
+    merge: Annotated[
+        bool, Option("--merge", help="Take it even if it seems to be another store's.")
+    ] = False,
+    db: Db = None,
+) -> None:
+    """Put a backup back as the store, with the runs and decisions that came after it.
+
+    It checks the backup first and the store afterwards, and keeps whatever it replaces. If it is
+    stopped, run it again.
+    """
+    from kernwatch.workflows.maintain import Restore, restore
+
+    done, checked = restore(Restore(backup, trust or (), merge), make_context(db))
+    _require_no_loss(done.losses)
+    if checked.errors:
+        raise JobError(f"The check of the restored store found {_errors(checked.errors)}")
+    say("The check of the restored store found no error.")
+
+
+def _require_no_loss(losses: list[str]) -> None:
+    if losses:
         raise JobError(
             f"The store works, but lacks what is in {count_of(len(losses), 'file')}. Fix or "
             "restore what is named above, and run `kernwatch rebuild` again."

@@ -15,7 +15,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kernwatch.formats import format1
+from kernwatch.formats import format1, store_data
 from kernwatch.formats.foreign.kernel_benchmark import ATTENTION, GROUPED_ATTENTION
 from kernwatch.formats.table import write_rows
 from kernwatch.model.run import iso
@@ -31,6 +31,7 @@ _NAMES = (
     *("kind", "method", "state", "target", "host", "commit_date", "order_source"),
     *("pull_request", "merge_base", format1.NAMING_KEY),
     *("code_hash_kind", "metrics", "metric_definitions", "problem_definition"),
+    store_data.COLUMN,
 )
 # As JSON text. A problem has a definition only where the other columns cannot say all of it.
 _JSON = ("toolchain", "codegen", "metrics", "metric_definitions", "problem_definition")

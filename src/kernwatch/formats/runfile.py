@@ -2,7 +2,9 @@
 
 One JSON object a line; docs/reference/schema.md describes them. A `run` line starts a run, and a
 file may hold several. Each line ends in a checksum of its own, so that a file can be cut, resumed
-and joined to another at any line end. Format 1 has no checksums, and describes no problems.
+and joined to another at any line end. An `end` line counts and sums the checksums of its run's
+other lines, which shows a line that is missing or is another run's. Format 1 has no checksums, and
+describes no problems.
 """
 
 import codecs
@@ -59,6 +61,9 @@ _GZIP = b"\x1f\x8b"
 # A line's last key is the CRC-32 of the bytes before its comma.
 _CHECKSUM = b',"crc":"%08x"}'
 _CHECKSUM_SIZE = len(_CHECKSUM % 0)
+_CHECKSUM_DIGITS = slice(-10, -2)
+_RUN_START = b'{"kernwatch":"run",'
+_END_START = b'{"kernwatch":"end",'
 _PROBLEM_START = b'{"kernwatch":"problem",'
 _RESULT_START = b'{"kernwatch":"result",'
 
@@ -80,6 +85,18 @@ class DamagedLineError(InputError):
 def _line(kind: str, record: Mapping[str, Any]) -> bytes:
     start = to_json({"kernwatch": kind, **record})[:-1]
     return start + _CHECKSUM % zlib.crc32(start) + b"\n"
+
+
+def _totals(checksums: set[bytes]) -> dict[str, Any]:
+    """A line that is doubled or moved changes neither."""
+    return {"lines": len(checksums), "sum": f"{zlib.crc32(b''.join(sorted(checksums))):08x}"}
+
+
+def _end_line(run: bytes, time: str, complete: bool) -> bytes:
+    """`run` is its lines so far."""
+    own = (line.strip() for line in run.splitlines() if not line.startswith(_END_START))
+    totals = _totals({line[_CHECKSUM_DIGITS] for line in own if line})
+    return _line("end", {"time": time, "complete": complete} | totals)
 
 
 def _problem_line(problem: ProblemRecord) -> bytes:
@@ -129,7 +146,9 @@ class RunWriter:
         self._append(b"".join(lines))
 
     def end(self, *, complete: bool) -> None:
-        self._append(_line("end", {"time": now(), "complete": complete}))
+        self._file.seek(0)
+        content = self._file.read()
+        self._append(_end_line(content[content.rfind(b"\n" + _RUN_START) + 1 :], now(), complete))
 
     def copy(self, path: Path) -> None:
         """Append another run file."""
@@ -222,22 +241,51 @@ class _RunReader:
     def __init__(self) -> None:
         self.runs: list[RunData] = []
         self._format = FORMAT
+        self._checksums: set[bytes] = set()
+        self._all_checksummed = True
 
     def add(self, line: bytes) -> None:
         if self.runs and line.startswith(_PROBLEM_START):
             add_problem(self.runs[-1].problems, _cached_problem(line))
+            self._count(line, b'"crc":' in line[-_CHECKSUM_SIZE:])
         elif self.runs and line.startswith(_RESULT_START) and _matches_checksum(line):
             self._add_result(from_json(Measurement, line))  # Three times as fast as the way below.
+            self._count(line, True)
         elif line:
             record = json.loads(line)
             kind = record.get("kernwatch") if isinstance(record, dict) else None
             if kind == "run":
                 # Before the checksum, which a later format may make in another way.
                 self._format = _read_format(record)
+                self._checksums, self._all_checksummed = set(), True
             elif not self.runs or kind is None:
                 raise ValueError("this is not a record of a run")
             _verify(line, record)
             self._add(kind, record)
+            if kind == "end":
+                self._check_totals(record)
+            else:
+                self._count(line, "crc" in record)
+
+    def _count(self, line: bytes, checksummed: bool) -> None:
+        self._checksums.add(line[_CHECKSUM_DIGITS])
+        self._all_checksummed &= checksummed
+        self.runs[-1].verified = None if self._all_checksummed or self._format == 1 else False
+
+    def _check_totals(self, end: dict[str, Any]) -> None:
+        """Deleting a line, or its checksum, is how a user keeps the rest, so those are allowed."""
+        data, totals = self.runs[-1], _totals(self._checksums)
+        if self._format == 1:
+            return
+        if not (self._all_checksummed and "crc" in end):
+            data.verified = False
+        elif isinstance(end.get("lines"), int):
+            data.verified = totals.items() <= end.items()
+            if not data.verified and totals["lines"] >= end["lines"]:
+                raise ValueError(
+                    "the run that ends here has a line that is not its own (to keep an edit, "
+                    'delete this line\'s "crc")'
+                )
 
     def _add(self, kind: object, record: dict[str, Any]) -> None:
         """A line of an unknown type is ignored."""
@@ -379,13 +427,18 @@ def write_packed(path: Path, data: RunData) -> None:
 
 def packed(runs: Iterable[RunData]) -> bytes:
     """Whole runs at once, compressed. `RunWriter` syncs each row, which is too slow for that."""
-    lines = []
+    return gzip.compress(encoded(runs), compresslevel=1, mtime=0)
+
+
+def encoded(runs: Iterable[RunData]) -> bytes:
+    texts = []
     for data in runs:
         problems = dict.fromkeys(result.problem for result in data.measurements)
-        lines.append(_encoded(data.run))
+        lines = [_encoded(data.run)]
         lines += [_problem_line(describe(name, data.problems)) for name in problems]
         lines += [_line("result", vars(result)) for result in data.measurements]
         lines += map(_encoded, data.checkpoints)
+        texts.append(b"".join(lines))
         if data.finished:
-            lines.append(_line("end", {"time": data.finished, "complete": data.complete}))
-    return gzip.compress(b"".join(lines), compresslevel=1, mtime=0)
+            texts.append(_end_line(texts[-1], data.finished, data.complete))
+    return b"".join(texts)

@@ -172,6 +172,8 @@ class RunData:
     complete: bool = False
     # By id. A result's problem that is not here is described by its op's code.
     problems: dict[str, ProblemRecord] = field(default_factory=dict)
+    # Whether its file's checksums prove it unchanged, or changed. None where they prove neither.
+    verified: bool | None = field(default=None, compare=False)
 
 
 def new_run_id() -> str:

@@ -1,34 +1,21 @@
-"""Checking a store's integrity, and backing it up."""
+"""Checking a store's integrity."""
 
-import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import duckdb
 
-from kernwatch.errors import InputError, JobError
-from kernwatch.files import sync
 from kernwatch.model.metric import count_of
-from kernwatch.paths import require_writable
-from kernwatch.store import journal, logbook, logbook_alerts
-from kernwatch.store.connecting import (
-    DamagedError,
-    connect,
-    copy_database,
-    dated_name,
-    explaining_errors,
-    summary_of,
-)
+from kernwatch.store import checksums, event_copies, journal, logbook, logbook_alerts
+from kernwatch.store.connecting import DamagedError, summary_of
+from kernwatch.store.copies import Copies, Verdict, how_to_choose
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.journal import JournalScan, StoredPart
+from kernwatch.store.logbook import Extent
 
 _REBUILD = "Run `kernwatch rebuild`."
-_RESTORE = "Copy it from a backup, or run `kernwatch rebuild`, which writes it from the store."
+_FROM_STORE = "Run `kernwatch rebuild`, which writes it again from the store."
+_RESTORE = "`kernwatch restore BACKUP` brings it back from a backup."
 _KEYS = (
     *(("runs", "run_key"), ("runs", "run"), ("parts", "part"), ("commits", "project, commit")),
     *(("problems", "problem"), ("kernels", "kernel_key"), ("kernels", "problem, backend, variant")),
@@ -67,6 +54,10 @@ class StoreProblem:
     fix: str
 
 
+class MissingFile(StoreProblem):
+    """The store has a run, and the journal has no file of it."""
+
+
 @dataclass(frozen=True)
 class Checked:
     findings: list[StoreProblem]
@@ -74,43 +65,46 @@ class Checked:
     results: int
     run_files: int
 
+    @property
+    def errors(self) -> list[StoreProblem]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
 
 def check_store(store: Store) -> Checked:
-    """The store is released before the run files are read, which takes far longer."""
+    """It records which run files agree with the store, and changes nothing else."""
     findings: list[StoreProblem] = []
-    parts: list[StoredPart] | None = None
-    arrived: set[str] = set()
-    totals: dict[str, tuple[int, float]] = {}
+    why = find_unreadable(store)
+    if why:
+        findings.append(_error("readable", str(store.path), why))
+    else:
+        with store.read() as connection:
+            findings += _check_tables(connection)
+    findings += _check_logbook(store)
+    copies = Copies([store])
+    verdicts = list(copies.verdicts())
+    findings += _check_run_files(copies, verdicts, readable=not why)
+    if not (why or store.is_outdated()):
+        logbook.add_agreements(store.logbook_folder, copies.agreements)
+    stored = [copy for copy in copies.of(store) if not copy.is_file]
+    runs, results = {copy.run for copy in stored}, sum(copy.extent.results for copy in stored)
+    return Checked(findings, len(runs), results, len(copies.files[store]))
+
+
+def find_unreadable(store: Store) -> str | None:
+    """Why its file cannot be read whole, if it cannot."""
+    if not store.exists:
+        return "It is missing or empty."
     try:
         store.require_duckdb_file()
         with store.read() as connection:
-            _read_every_value(connection)
-            findings += _check_tables(connection)
-            if store.exists:
-                findings += _check_logbook(connection, store.logbook_folder)
-            paths, parts = (
-                journal.run_files(store.journal_folder),
-                journal.read_stored_parts(connection),
-            )
-            arrived = set(logbook.read_arrivals(store.logbook_folder).rows)
-            totals = journal.read_totals(connection)
+            read_every_value(connection)
     except (DamagedError, duckdb.Error) as error:
         why = error.reason if isinstance(error, DamagedError) else summary_of(error)
-        findings.append(_error("readable", str(store.path), f"It cannot be read: {why}."))
-        paths, parts = journal.run_files(store.journal_folder), None
-    if not store.exists:
-        findings.append(_error("readable", str(store.path), "It is missing or empty."))
-        parts = None
-    found = journal.scan(paths)
-    findings += _check_run_files(found, parts, arrived)
-    for run, path in journal.mismatched_runs(found, parts or [], totals).items():
-        fix = f"If the file is wrong, move it away. Either way, {_REBUILD.lower()}"
-        findings.append(_error("run_files", run, f"Its times differ from those in {path}.", fix))
-    runs, results = {part.run for part in parts or ()}, sum(part.results for part in parts or ())
-    return Checked(findings, len(runs), results, len(paths))
+        return f"It cannot be read: {why}."
+    return None
 
 
-def _read_every_value(connection: Connection) -> None:
+def read_every_value(connection: Connection) -> None:
     """DuckDB checks a block's checksum as it reads it."""
     for (table,) in connection.execute("SELECT table_name FROM duckdb_tables()").fetchall():
         quoted = table.replace('"', '""')
@@ -134,6 +128,8 @@ def _check_tables(connection: Connection) -> Iterator[StoreProblem]:
         if loose := number(f"SELECT count(*) FROM {table} ANTI JOIN {target} ON {condition}"):
             problem = f"It has {count_of(loose, 'row')} with no match in {target}."
             yield _error("references", table, problem)
+    for table in checksums.changed_tables(connection):
+        yield _error("checksums", table, "The table was changed outside kernwatch.")
     for table in ("results", "checkpoints"):
         for run, stated, found in connection.execute(_COUNTS.format(table=table)).fetchall():
             yield _error("counts", run, f"It has {found:,} {table}, and should have {stated:,}.")
@@ -142,160 +138,90 @@ def _check_tables(connection: Connection) -> Iterator[StoreProblem]:
         yield _error("doubled", run, f"It has {count_of(doubled, 'doubled result')}.", fix)
 
 
-def _check_logbook(connection: Connection, folder: Path) -> Iterator[StoreProblem]:
-    events, arrivals = logbook.read_events(folder), logbook.read_arrivals(folder)
-    for path, lines in (events.damaged | arrivals.damaged).items():
-        problem = f"It has {count_of(len(lines), 'damaged line')}, from line {lines[0]}."
-        yield _error("logbook", str(path), problem, "Fix or delete what is damaged.")
-    kept, stored = (
-        {e.id: e for e in own} for own in (events.rows, logbook.stored_events(connection))
-    )
-    for kind, lost in Counter(e.kind for e in events.rows if e.id not in stored).items():
-        yield _error("logbook", kind, f"It lacks {count_of(lost, 'row')} of the logbook.")
-    parts = {part.part for part in journal.read_stored_parts(connection)}
-    for name, behind in (
-        (logbook.EVENTS, sum(kept.get(key) != event for key, event in stored.items())),
-        (logbook.ARRIVALS, len(parts.difference(arrivals.rows))),
-    ):
-        if behind:
-            problem = f"It lacks {count_of(behind, 'row')} of the store."
-            fix = "None is needed: the next command that stores anything copies them."
-            yield StoreProblem("warning", "logbook", str(folder / name), problem, fix)
+def _check_logbook(store: Store) -> Iterator[StoreProblem]:
+    folder, events = store.logbook_folder, event_copies.read_all([store])
+    for path, where, _, lost in events.damaged:
+        fix = f"No sound copy of it is left here. {_RESTORE} Or delete it." if lost else _REBUILD
+        yield _error("logbook", str(path), f"Its {where} is damaged.", fix)
+    for conflict in events.conflicts:
+        fix = how_to_choose("kernwatch rebuild", [conflict.old_path, conflict.path])
+        yield _error("logbook", conflict.event.subject, conflict.describe(), fix)
+    if lines := logbook.read_arrivals(folder).damaged:
+        yield _error(
+            "logbook", str(folder / logbook.ARRIVALS), f"Its line {min(lines)} is damaged."
+        )
     for path in logbook_alerts.damaged(folder):
         yield _error("logbook", str(path), "It cannot be read.")
+    if (stored := events.stored.get(store)) is None:
+        return
+    known = stored | {conflict.old.id for conflict in events.conflicts}
+    for kind, number in Counter(e.kind for e in events.sound.values() if e.id not in known).items():
+        yield _error("logbook", kind, f"The store lacks {count_of(number, 'row')} of the logbook.")
+    with store.read() as connection:
+        parts = {part.part for part in journal.read_stored_parts(connection)}
+        parts -= {part for part, _ in logbook.read_arrivals(folder).rows}
+    for name, behind in (
+        (logbook.EVENTS, stored - events.logged[store]),
+        (logbook.ARRIVALS, parts),
+    ):
+        if behind:
+            problem = f"It lacks {count_of(len(behind), 'row')} of the store."
+            fix = "None is needed: the next command that stores anything copies them."
+            yield StoreProblem("warning", "logbook", str(folder / name), problem, fix)
 
 
 def _check_run_files(
-    found: JournalScan, parts: list[StoredPart] | None, arrived: set[str]
+    copies: Copies, verdicts: list[Verdict], *, readable: bool
 ) -> Iterator[StoreProblem]:
-    """`parts` is None if the store cannot be read. `arrived` lists every part ever stored."""
-    stored = {part.part: part for part in parts or ()}
-    for path, why in found.unreadable.items():
-        fix = _RESTORE if journal.part_id_of(path) in stored else "Fix it, or move it away."
-        yield _error("run_files", str(path), why, fix)
-    unreadable = set(map(journal.part_id_of, found.unreadable))
-    for part in stored.values():
-        if part.results and not found.covers(part) and part.part not in unreadable:
+    mendable = {verdict.part for verdict in verdicts if verdict.best}
+    for path, why in copies.unreadable.items():
+        fix = f"{_RESTORE} Or fix it, or move it away."
+        yield _error(
+            "run_files", str(path), why, _FROM_STORE if copies.part_in(path) in mendable else fix
+        )
+    unreadable = set(map(copies.part_in, copies.unreadable))
+    for verdict in verdicts:
+        if verdict.disputes or any(copy.verified is False for copy in verdict.copies):
+            yield _disputed(verdict)
+        elif verdict.part not in unreadable:
+            yield from _incomplete(verdict, copies.arrived.get(verdict.part), readable)
+
+
+def _disputed(verdict: Verdict) -> StoreProblem:
+    if verdict.best:
+        fix = f"Run `kernwatch rebuild`, which takes the copy in {verdict.best.path}."
+    else:
+        choice = how_to_choose("kernwatch rebuild", [copy.path for copy in verdict.copies])
+        fix = f"{choice} Or {_RESTORE}"
+    return _error("run_files", verdict.run, verdict.describe(), fix)
+
+
+def _incomplete(verdict: Verdict, arrived: Extent | None, readable: bool) -> Iterator[StoreProblem]:
+    files = [copy for copy in verdict.copies if copy.is_file]
+    file = max(files, key=lambda copy: copy.extent, default=None)
+    rows = next((copy for copy in verdict.copies if not copy.is_file), None)
+    stored = rows.extent if rows else Extent()
+    if arrived is not None and not (verdict.best and verdict.best.extent >= arrived):
+        fix = f"{_RESTORE} To give it up, delete its lines from the logbook's arrivals.jsonl."
+        what = "A part of it" if verdict.best else "It"
+        problem = f"{what} was stored once, and is gone from the store and from its run file."
+        yield _error("run_files", verdict.part, problem, fix)
+    elif file is None:
+        if stored.results:
             problem = "Its run file is missing."
-            if held := found.parts.get(part.part):
-                problem = (
-                    f"{held.path} is cut short, at {held.results:,} of {part.results:,} results."
-                )
-            yield _error("run_files", part.run, problem, _RESTORE)
-    gone = arrived - stored.keys() - found.parts.keys() - unreadable
-    for name in sorted(gone) if parts is not None else ():
-        fix = (
-            "Copy its run file from a backup, and run `kernwatch rebuild`. To give it up, delete "
-            "its line from the logbook's arrivals.jsonl."
+            yield MissingFile("error", "run_files", verdict.run, problem, _FROM_STORE)
+    elif file.extent < stored:
+        problem = (
+            f"{file.path} is cut short, at {file.extent.results:,} of {stored.results:,} results."
         )
-        yield _error("run_files", name, "It was stored once, and is gone with its run file.", fix)
-    for name, held in found.parts.items() if parts is not None else ():
-        lacking = held.results - (stored[name].results if name in stored else 0)
-        # A file that is still open is its collector's, or the next command's, to store.
-        if lacking > 0 and held.path.suffix != ".open":
-            problem = f"The store lacks {count_of(lacking, 'result')} of it."
-            if name in arrived and name not in stored:
-                yield _error("run_files", str(held.path), problem)
-            else:
-                fix = "An import that was stopped leaves such a file. Import its source again."
-                yield StoreProblem("warning", "run_files", str(held.path), problem, fix)
-
-
-# A backup is a store like any other: its file, with its journal folder beside it.
-
-
-class Backup(NamedTuple):
-    path: Path
-    journal_folder: Path
-    runs: int
-    results: int
-    run_files: int
-
-
-def back_up(store: Store, destination: Path, *, as_folder: bool = False) -> Backup:
-    """To a new file, or to a dated one in a folder. The file appears last, and whole.
-
-    The copy is read back, every block against its checksum, before it gets its name.
-    """
-    if not store.exists:
-        raise InputError(f"There is no store at {store.path}. Give --db the store to back up.")
-    with store.read_unmigrated():
-        pass  # Refuses a newer store before anything is made.
-    if as_folder or destination.is_dir():
-        destination = dated_name(destination / store.path.name, "backup")
-    target = Store(destination, may_be_damaged=True)
-    _require_free(store, target)
-    require_writable(target.path)
-    try:
-        target.path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".kernwatch-backup-", dir=target.path.parent) as folder:
-            copy = Store(Path(folder, "copy.duckdb"))
-            parts, files = _copy(store, copy)
-            for path in (*Path(folder).rglob("*"), Path(folder)):
-                sync(path)
-            _publish(store, copy, target)
-    except OSError as error:
-        raise JobError(
-            f"Cannot back up to {target.path}: {error.strerror or error}. No backup was made. "
-            "Check the permissions and the free space, or give another place."
-        ) from error
-    runs, results = {part.run for part in parts}, sum(part.results for part in parts)
-    return Backup(target.path, target.journal_folder, len(runs), results, files)
-
-
-def _require_free(store: Store, target: Store) -> None:
-    for path in (target.path, target.journal_folder):
-        if path.exists():
-            raise InputError(
-                f"{path} exists, and a backup overwrites nothing. Give a new name, or a folder."
-            )
-    if target.path.is_relative_to(store.journal_folder):
-        raise InputError(f"{store.journal_folder} is itself backed up. Give a place outside it.")
-
-
-def _copy(store: Store, copy: Store) -> tuple[list[StoredPart], int]:
-    """Writers wait only for the file and the logbook. Run files only grow, so they can follow."""
-    failure = None
-    copy.journal_folder.mkdir()
-    with store.read_unmigrated() as connection:
-        parts, files = (
-            journal.read_stored_parts(connection),
-            journal.run_files(store.journal_folder),
+        yield _error("run_files", verdict.run, problem, _FROM_STORE)
+    # A file that is still open is its collector's, or the next command's, to store.
+    elif readable and file.extent.results > stored.results and not journal.is_open(file.path):
+        problem = (
+            f"The store lacks {count_of(file.extent.results - stored.results, 'result')} of it."
         )
-        try:
-            if store.logbook_folder.is_dir():
-                shutil.copytree(store.logbook_folder, copy.logbook_folder, copy_function=_copy_file)
-                copy.logbook_folder.chmod(copy.journal_folder.stat().st_mode)
-            copy_database(store.path, copy.path)
-        except OSError as error:
-            failure = error  # Raised in here, it would be reported as the store's.
-    if failure:
-        raise failure
-    for path in files:
-        try:
-            _copy_file(journal.current_name(path), copy.journal_folder / path.name)
-        except FileNotFoundError:  # Renamed just now.
-            _copy_file(journal.current_name(path), copy.journal_folder / path.name)
-    with (
-        explaining_errors(store.path, "back up"),
-        closing(connect(copy.path, read_only=False)) as copied,
-    ):
-        copied.execute("CHECKPOINT")
-        _read_every_value(copied)
-        if journal.read_stored_parts(copied) != parts:
-            raise JobError("The copy differs from the store, so no backup was made. Try again.")
-    return parts, len(files)
-
-
-def _copy_file(source: str | Path, target: str | Path) -> None:
-    Path(target).write_bytes(content := Path(source).read_bytes())
-    if Path(target).read_bytes() != content:
-        raise OSError(f"the copy of {source} differs from it")
-
-
-def _publish(store: Store, copy: Store, target: Store) -> None:
-    _require_free(store, target)
-    # Of two backups to one name, the second fails here: a folder with files is not replaced.
-    copy.journal_folder.rename(target.journal_folder)
-    copy.path.rename(target.path)
-    sync(target.path.parent)
+        if arrived is not None and (not rows or arrived > stored):
+            yield _error("run_files", str(file.path), problem)
+        else:
+            fix = "An import that was stopped leaves such a file. Import its source again."
+            yield StoreProblem("warning", "run_files", str(file.path), problem, fix)

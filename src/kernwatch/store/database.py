@@ -20,9 +20,12 @@ import duckdb
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.files import is_writable, lock, open_to_lock
+from kernwatch.formats.runfile import packed_name
+from kernwatch.model.metric import count_of
 from kernwatch.paths import require_writable
-from kernwatch.store import logbook, upgrade
+from kernwatch.store import checksums, logbook, upgrade
 from kernwatch.store.connecting import (
+    DamagedError,
     attach,
     attached,
     connect,
@@ -42,10 +45,14 @@ Connection = duckdb.DuckDBPyConnection
 
 LOCK_SECONDS = 120.0
 _first_open = threading.Lock()
+# The state of each store's files when it was last found to have all of its journal.
+_up_to_date: dict[Path, object] = {}
 
 
 class Store:
     """A store's file. One that does not exist yet reads as empty; the first write makes it."""
+
+    _makes_locks = True
 
     def __init__(self, path: Path, *, may_be_damaged: bool = False) -> None:
         self.path = path.resolve()
@@ -89,6 +96,14 @@ class Store:
         if is_foreign:
             raise not_a_store(self.path, damaged=self.journal_folder.is_dir())
 
+    def require_ours(self) -> None:
+        """Refuses a newer store, or another program's file. A damaged store passes."""
+        with suppress(DamagedError):
+            self.require_duckdb_file()
+            if self.exists:
+                with self.read_unmigrated():
+                    pass
+
     def require_history(self) -> None:
         """Call it before showing or sending alerts, which a store without its past runs lacks."""
         is_gone = not self.exists and self.logbook_folder.is_dir()
@@ -97,6 +112,30 @@ class Store:
                 f"The file {self.path} was lost, and the runs from before are only in its journal. "
                 "`kernwatch rebuild` brings them back."
             )
+        self.require_up_to_date()
+
+    def require_up_to_date(self) -> None:
+        """Refuses an old file beside a newer journal, such as one copied back from a backup."""
+        logs = sorted(self.logbook_folder.glob("*.jsonl"))
+        state = self.revision, _stamp(self.journal_folder), *map(_stamp, logs)
+        if (
+            not self.exists
+            or not self.journal_folder.is_dir()
+            or _up_to_date.get(self.path) == state
+        ):
+            return
+        with self.read() as connection:
+            parts, events = logbook.count_lacking(connection, self.logbook_folder)
+            if not (self.logbook_folder / logbook.ARRIVALS).exists():
+                parts = _count_unknown_files(connection, self.journal_folder)
+        if parts or events:
+            lacking = [count_of(parts, "run file")] * bool(parts)
+            lacking += [count_of(events, "decision")] * bool(events)
+            raise JobError(
+                f"{self.path} is older than its journal, and lacks {' and '.join(lacking)} of it. "
+                "`kernwatch rebuild` brings it up to date."
+            )
+        _up_to_date[self.path] = state
 
     def require_writable(self) -> None:
         """Call it before a long job. A busy store passes, since the run can wait in its journal."""
@@ -130,7 +169,7 @@ class Store:
         with explaining_errors(self.path, "read"):
             with _first_open:
                 # A file that is refused must not even gain lock files.
-                if not (lock_file := Path(f"{self.path}.lock")).exists():
+                if self._makes_locks and not (lock_file := Path(f"{self.path}.lock")).exists():
                     with attached(self.path) as connection:
                         self._require_format(connection)
                     with suppress(OSError):  # The folder may be read-only.
@@ -151,7 +190,8 @@ class Store:
                 with closing(connect(self.path, read_only=False)) as connection:
                     self._require_format(connection)
                     connection.begin()
-                    yield connection
+                    with checksums.recording(connection):
+                        yield connection
                     with logbook.mirroring(connection, self.logbook_folder):
                         connection.commit()
 
@@ -161,12 +201,16 @@ class Store:
         with explaining_errors(self.path, "write"), self._lock(write=True):
             yield _LockedStore(self.path)
 
+    def shared(self) -> AbstractContextManager[None]:
+        """Keeps writers out, even of a file that cannot be read."""
+        return self._lock(write=False)
+
     def upgrade(self) -> Path | None:
         """Migrates an older store to the current format, and returns the backup that it made."""
-        if not self._is_outdated():
+        if not self.is_outdated():
             return None
         with self.exclusive() as held:
-            return self._migrate() if held._is_outdated() else None
+            return self._migrate() if held.is_outdated() else None
 
     def try_upgrade(self) -> Path | None:
         """For readers. Where it fails, they read an upgraded copy."""
@@ -177,7 +221,7 @@ class Store:
                 self._may_upgrade = False
         return None
 
-    def _is_outdated(self) -> bool:
+    def is_outdated(self) -> bool:
         if not self.exists or self._found_current == self.revision:
             return False
         with self.read_unmigrated() as connection:
@@ -240,6 +284,24 @@ class _LockedStore(Store):
 
     def _lock(self, *, write: bool) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+class UntouchedStore(_LockedStore):
+    """A backup that is only read: it is not upgraded, and gains no lock files."""
+
+    _makes_locks = False
+
+    def _lock(self, *, write: bool) -> AbstractContextManager[None]:
+        is_in_use = Path(f"{self.path}.lock").exists()
+        return Store._lock(self, write=write) if is_in_use else nullcontext()
+
+
+def _count_unknown_files(connection: Connection, folder: Path) -> int:
+    """For a journal that was copied without its logbook. A first import's files do not count."""
+    parts = [part for (part,) in connection.execute("SELECT part FROM parts").fetchall()]
+    known = {packed_name(part).removesuffix(".gz") for part in parts}
+    files = (path.name.removesuffix(".gz") for path in folder.glob("[!.]*"))
+    return len({name for name in files if name.endswith(".jsonl")} - known) if parts else 0
 
 
 @lru_cache(maxsize=2)

@@ -1,7 +1,7 @@
 """All that is not a result: decisions, confirmations, notifications and hidden runs."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import UTC
@@ -31,11 +31,11 @@ def _record(store: Store, facts: Iterable[Fact]) -> int:
 def adopt_decisions(store: Store, folder: Path) -> tuple[Counter[str], list[str]]:
     """From another store's logbook. Returns how many of each kind were new, and damaged lines."""
     found = logbook.read_events(folder)
-    # A confirmation counts from a run's key, which means another run in this store.
-    events = (event for event in found.rows if event.kind != "confirmation")
+    # Format 1's confirmations count from a run's key, which means another run in this store.
+    events = (e for e in found.rows if e.kind != "confirmation" or "last_part" in e.body)
     with store.write() as connection:
         gained = Counter(event.kind for event in add_events(connection, events))
-    return gained, [f"{path}, line {n}" for path, lines in found.damaged.items() for n in lines]
+    return gained, found.damaged
 
 
 def read_triage(connection: Connection) -> list[Triage]:
@@ -55,7 +55,21 @@ def read_confirmations(connection: Connection) -> list[Confirmation]:
 
 
 def add_confirmation(store: Store, confirmation: Confirmation) -> None:
-    _record(store, [confirmation])
+    with store.write() as connection:
+        add_events(connection, [portable(event_of(confirmation), read_first_parts(connection))])
+
+
+def read_first_parts(connection: Connection) -> dict[int, str]:
+    """By each run's key."""
+    query = "SELECT run_key, arg_min(part, rowid) FROM stated_labels GROUP BY run_key"
+    return dict(connection.execute(query).fetchall())
+
+
+def portable(confirmation: Event, first_parts: Mapping[int, str]) -> Event:
+    """It names its last run too, whose key means nothing in another store."""
+    if part := first_parts.get(confirmation.body["last_run_key"]):
+        return replace(confirmation, body={"last_part": part} | confirmation.body).sealed()
+    return confirmation
 
 
 def read_hidden_runs(connection: Connection) -> pd.DataFrame:

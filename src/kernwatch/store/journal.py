@@ -5,17 +5,14 @@ file that nobody holds a lock on was left by a collector that died, or that coul
 """
 
 import contextlib
-import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from kernwatch import files
-from kernwatch.errors import InputError, KernwatchError
-from kernwatch.formats.runfile import DamagedLineError, read_run_file
+from kernwatch.errors import KernwatchError
+from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import RunData
 from kernwatch.store.database import Connection, Store
@@ -71,49 +68,12 @@ def recover(store: Store) -> list[str]:
     return messages
 
 
-class FilePart(NamedTuple):
-    results: int
-    complete: bool
-    path: Path
-    total_us: float
-
-
 class StoredPart(NamedTuple):
     part: str
     run: str
     results: int
     complete: bool
     checkpoints: int
-
-
-@dataclass
-class JournalScan:
-    # By a part's id, the file that has the most of it.
-    parts: dict[str, FilePart] = field(default_factory=dict)
-    unreadable: dict[Path, str] = field(default_factory=dict)
-
-    def covers(self, stored: StoredPart) -> bool:
-        held = self.parts.get(stored.part)
-        return held is not None and held[:2] >= (stored.results, stored.complete)
-
-
-def scan(paths: list[Path]) -> JournalScan:
-    """Reads every line. A file that a collector has renamed meanwhile is followed."""
-    found = JournalScan()
-    for listed in paths:
-        path = current_name(listed)
-        try:
-            if path.suffix == _OPEN and not path.stat().st_size:
-                continue
-            for data in read_run_file(path):
-                total = sum(result.time_us or 0 for result in data.measurements)
-                held = FilePart(len(data.measurements), data.complete, path, total)
-                found.parts[data.run.id] = max(held, found.parts.get(data.run.id, held))
-        except DamagedLineError as error:
-            found.unreadable[path] = error.problem
-        except (InputError, OSError) as error:
-            found.unreadable[path] = str(error)
-    return found
 
 
 def run_files(folder: Path) -> list[Path]:
@@ -128,6 +88,15 @@ def current_name(path: Path) -> Path:
     return other if not path.exists() and other.exists() else path
 
 
+def marker_folders(store: Store) -> list[Path]:
+    """Those of the empty files that stand for uploads still owed, and for notifications sent."""
+    return [store.journal_folder / name for name in (".unsent", ".receipts")]
+
+
+def is_open(path: Path) -> bool:
+    return path.suffix == _OPEN
+
+
 def part_id_of(path: Path) -> str:
     return path.name.removesuffix(".gz").removesuffix(_STORED).removesuffix(_OPEN)
 
@@ -136,25 +105,3 @@ def read_stored_parts(connection: Connection) -> list[StoredPart]:
     query = """SELECT part, run, results, complete, checkpoints FROM parts JOIN runs USING (run_key)
                ORDER BY parts.rowid"""
     return [StoredPart(*row) for row in connection.execute(query).fetchall()]
-
-
-def read_totals(connection: Connection) -> dict[str, tuple[int, float]]:
-    """Each run's count of results, and the sum of their times."""
-    query = """SELECT run, count(*), coalesce(sum(time_us), 0)
-               FROM results JOIN runs USING (run_key) GROUP BY run"""
-    return {row[0]: row[1:] for row in connection.execute(query).fetchall()}
-
-
-def mismatched_runs(
-    found: JournalScan, parts: list[StoredPart], totals: dict[str, tuple[int, float]]
-) -> dict[str, Path]:
-    """The runs whose files have other times than the store. A changed digit shows in the sum."""
-    files: dict[str, list[FilePart]] = defaultdict(list)
-    for part in (part for part in parts if part.part in found.parts):
-        files[part.run].append(found.parts[part.part])
-    return {
-        run: files[run][0].path
-        for run, (results, total_us) in totals.items()
-        if results == sum(held.results for held in files[run])
-        and not math.isclose(total_us, sum(held.total_us for held in files[run]), rel_tol=1e-11)
-    }

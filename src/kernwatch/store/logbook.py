@@ -1,17 +1,18 @@
 """A copy, beside the run files, of what they do not hold: events, arrival order and alerts.
 
-Each transaction brings it up to date. It is append-only, so that a new store in the place of a
-lost one cannot wipe it.
+Each transaction brings it up to date, after its commit. It is append-only, so that a new store in
+the place of a lost one cannot wipe it, and an old one shows by what it lacks.
 """
 
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -21,15 +22,17 @@ from kernwatch.formats.records import from_record, to_json
 from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.labels import Amendment, Labels
-from kernwatch.model.run import iso, parse_date
+from kernwatch.model.run import RunData, iso, parse_date
 from kernwatch.store import logbook_alerts
 from kernwatch.store.connecting import Connection, insert
 from kernwatch.store.labels import apply_labels
 
 T = TypeVar("T")
-EVENTS, ARRIVALS = "events.jsonl", "arrivals.jsonl"
+EVENTS, ARRIVALS, AGREEMENTS = "events.jsonl", "arrivals.jsonl", "checksums.jsonl"
+# In `meta`: the parts that a rebuild could not bring back whole.
+_MISSING = "missing_parts"
 # A run has the name of the part that came first.
-_ARRIVALS = """SELECT part FROM parts JOIN runs USING (run_key)
+_ARRIVALS = """SELECT part, results, checkpoints, complete FROM parts JOIN runs USING (run_key)
                ORDER BY run_key, part <> run, parts.rowid"""
 
 
@@ -41,6 +44,38 @@ class Event:
     kind: str
     subject: str
     body: dict[str, Any]
+
+    @property
+    def is_sound(self) -> bool:
+        return self.id == self.sealed().id
+
+    def sealed(self) -> "Event":
+        """The id is of the content alone, so the same fact is one event however it arrives."""
+        return replace(self, id=digest(self.time, self.kind, self.subject, self.body))
+
+    def line(self) -> bytes:
+        return to_json(vars(self))
+
+
+class Extent(NamedTuple):
+    """How far a copy of a part goes."""
+
+    results: int = 0
+    checkpoints: int = 0
+    complete: bool = False
+
+    @classmethod
+    def of(cls, data: RunData) -> "Extent":
+        return cls(len(data.measurements), len(data.checkpoints), data.complete)
+
+
+class Agreement(NamedTuple):
+    """The checksums of a run file and of its run's rows, which were found to be equal."""
+
+    part: str
+    extent: Extent
+    file: str
+    rows: str
 
 
 @dataclass(frozen=True)
@@ -79,12 +114,10 @@ FORMAT1_TABLES: dict[str, type[Fact]] = {
 
 
 def event_of(fact: Fact) -> Event:
-    """The id is of the content alone, so the same fact is one event however it arrives."""
     kind, key = _KINDS[type(fact)]
     body = dict(vars(fact))
     subject, time = body.pop(key), parse_date(body.pop("time"))
-    name = digest(time, kind, subject, body)
-    return Event(id=name, time=time, kind=kind, subject=subject, body=body)
+    return Event(id="", time=time, kind=kind, subject=subject, body=body).sealed()
 
 
 def after(time: str, earlier: str | None) -> str:
@@ -150,10 +183,9 @@ def mirroring(connection: Connection, folder: Path) -> Iterator[None]:
         sync(staged[path])
 
     try:
-        for path, stored in _stored_lines(connection, folder).items():
-            kept = _lines(path)
-            if len(merged := dict.fromkeys(kept + stored)) > len(set(kept)):
-                stage(path, b"\n".join(merged) + b"\n")
+        for name, new in _unlogged(connection, folder).items():
+            if new:
+                stage(folder / name, text_of([*_lines(folder / name), *new]))
         superseded = []
         for path, content, older in logbook_alerts.changed(connection, folder):
             stage(path, content)
@@ -170,38 +202,111 @@ def mirroring(connection: Connection, folder: Path) -> Iterator[None]:
             unfinished.unlink(missing_ok=True)
 
 
-def _stored_lines(connection: Connection, folder: Path) -> dict[Path, list[bytes]]:
-    records = {
-        EVENTS: [vars(event) for event in stored_events(connection)],
-        ARRIVALS: [{"part": part} for (part,) in connection.execute(_ARRIVALS).fetchall()],
+def _unlogged(connection: Connection, folder: Path) -> dict[str, list[bytes]]:
+    events, arrivals = (set(_lines(folder / name)) for name in (EVENTS, ARRIVALS))
+    parts = map(arrival_line, _stored_extents(connection).items())
+    return {
+        EVENTS: [
+            e.line() for e in stored_events(connection) if e.line() not in events and e.is_sound
+        ],
+        ARRIVALS: [line for line in parts if line not in arrivals],
     }
-    return {folder / name: [*map(to_json, records[name])] for name in records}
+
+
+def _stored_extents(connection: Connection) -> dict[str, Extent]:
+    return {part: Extent(*rest) for part, *rest in connection.execute(_ARRIVALS).fetchall()}
+
+
+def arrival_line(arrival: tuple[str, Extent]) -> bytes:
+    """A part that grows gets another."""
+    return _with_checksum({"part": arrival[0], "extent": arrival[1]})
+
+
+def _with_checksum(record: dict[str, Any]) -> bytes:
+    return to_json(record | {"crc": f"{zlib.crc32(to_json(record)):08x}"})
+
+
+def _require_checksum(record: Any) -> None:
+    if record.pop("crc") != f"{zlib.crc32(to_json(record)):08x}":
+        raise ValueError("it does not match its checksum")
+
+
+def text_of(lines: Iterable[bytes]) -> bytes:
+    return b"".join(line + b"\n" for line in lines)
+
+
+def set_missing(connection: Connection, parts: list[str]) -> None:
+    connection.execute("INSERT INTO meta VALUES (?, ?)", [_MISSING, json.dumps(parts)])
+
+
+def count_lacking(connection: Connection, folder: Path) -> tuple[int, int]:
+    """The parts and events that only the logbook has, but for those known to be lost."""
+    stored = _stored_extents(connection)
+    rows = connection.execute("SELECT value FROM meta WHERE key = ?", [_MISSING]).fetchall()
+    lost = {part for (text,) in rows for part in json.loads(text)}
+    arrivals = (row for row in read_arrivals(folder).rows if row[0] not in lost)
+    parts = {part for part, extent in arrivals if part not in stored or stored[part] < extent}
+    known = {name for (name,) in connection.execute("SELECT id FROM events").fetchall()}
+    return len(parts), sum(event.id not in known for event in read_events(folder).rows)
 
 
 @dataclass
 class Entries(Generic[T]):
     rows: list[T] = field(default_factory=list)
-    # The numbers of each file's damaged lines.
-    damaged: dict[Path, list[int]] = field(default_factory=dict)
+    # Each damaged line, by its number.
+    damaged: dict[int, bytes] = field(default_factory=dict)
 
 
-def read_events(folder: Path) -> Entries[Event]:
-    """With those in format 1's files. Of two lines with one id, the later (the store's) wins."""
-    found: Entries[Event] = Entries()
+def read_event_files(folder: Path) -> dict[Path, Entries[Event]]:
+    """Format 1's, and then the present one."""
+    found = {}
     for table, cls in FORMAT1_TABLES.items():
-        facts = _read(folder / f"{table}.jsonl", partial(_fact, cls), found.damaged)
-        found.rows += format1_events(facts)
-    found.rows += _read(folder / EVENTS, parse_event, found.damaged)
-    found.rows = list({event.id: event for event in found.rows}.values())
-    return found
+        facts = _read(path := folder / f"{table}.jsonl", partial(_fact, cls))
+        found[path] = Entries([*format1_events(facts.rows)], facts.damaged)
+    return found | {folder / EVENTS: _read(folder / EVENTS, parse_event)}
 
 
-def read_arrivals(folder: Path) -> Entries[str]:
-    """The id of each part that was ever stored, in order."""
-    found: Entries[str] = Entries()
-    parts = _read(folder / ARRIVALS, lambda record: str(record["part"]), found.damaged)
-    found.rows += dict.fromkeys(parts)
-    return found
+class Logged(NamedTuple):
+    rows: list[Event]
+    # Each as its file and its number.
+    damaged: list[str]
+
+
+def read_events(folder: Path) -> Logged:
+    files = read_event_files(folder)
+    events = {event.id: event for own in files.values() for event in own.rows}
+    damaged = [f"{path}, line {number}" for path, own in files.items() for number in own.damaged]
+    return Logged([*events.values()], damaged)
+
+
+def read_arrivals(folder: Path) -> Entries[tuple[str, Extent]]:
+    """Each part that was ever stored, in order."""
+    return _read(folder / ARRIVALS, _arrival)
+
+
+def _arrival(record: Any) -> tuple[str, Extent]:
+    """Format 1 has only the part."""
+    if [*record] != ["part"]:
+        _require_checksum(record)
+    return str(record["part"]), Extent(*record.get("extent", ()))
+
+
+def read_agreements(folder: Path) -> list[Agreement]:
+    """One that is damaged is only found again."""
+    return _read(folder / AGREEMENTS, _agreement).rows
+
+
+def _agreement(record: Any) -> Agreement:
+    _require_checksum(record)
+    return Agreement(**record | {"extent": Extent(*record["extent"])})
+
+
+def add_agreements(folder: Path, agreements: Iterable[Agreement]) -> None:
+    """Without the store's lock, and only where the folder may be written."""
+    known = set(read_agreements(folder))
+    if new := [_with_checksum(one._asdict()) for one in agreements if one not in known]:
+        with suppress(OSError), (folder / AGREEMENTS).open("ab") as file:
+            file.write(text_of([b"", *new]))  # The last line may be cut short.
 
 
 def _fact(cls: type[Fact], record: Any) -> Fact:
@@ -220,17 +325,19 @@ def parse_event(record: Any) -> Event:
             from_record(cls, event.body | {key: event.subject, "time": event.time})
     if event.kind == "amend":
         from_record(list[Labels], [event.body["labels"], event.body["was"]])
-    return replace(event, time=parse_date(event.time))
+    if not (event := replace(event, time=parse_date(event.time))).is_sound:
+        raise ValueError("it does not match its id")
+    return event
 
 
-def _read(path: Path, parse: Callable[[Any], T], damaged: dict[Path, list[int]]) -> list[T]:
-    rows = []
+def _read(path: Path, parse: Callable[[Any], T]) -> Entries[T]:
+    found: Entries[T] = Entries()
     for number, line in enumerate(_lines(path), 1):
         try:
-            rows += [parse(json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError, KeyError, RecursionError, InputError):
-            damaged.setdefault(path, []).append(number)
-    return rows
+            found.rows += [parse(json.loads(line))] if line.strip() else []
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, InputError):
+            found.damaged[number] = line
+    return found
 
 
 def _lines(path: Path) -> list[bytes]:

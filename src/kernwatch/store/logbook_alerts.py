@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kernwatch.files import write_whole
 from kernwatch.formats import format1
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.store.connecting import Connection
@@ -39,14 +40,44 @@ def changed(connection: Connection, folder: Path) -> Iterator[tuple[Path, bytes,
         own = files[line]
         if own and own[-1].name.split(".")[2] == mark:
             continue
-        rows = connection.sql(_ROWS, params=[line]).to_arrow_table()
-        content = pa.BufferOutputStream()
-        pq.write_table(rows, content, compression="zstd", write_page_checksum=True)
+        rows = _rows(connection, line)
         number = int(own[-1].name.split(".")[1]) + 1 if own else 1
         # A store drops no alert. So a file with other ids is from a store that was lost, and stays.
         ids = _ids(rows)
         older = [path for path in own if _ids(_read(path, ["found"])) <= ids]
-        yield folder / f"{line}.{number:08}.{mark}.parquet", content.getvalue().to_pybytes(), older
+        yield folder / f"{line}.{number:08}.{mark}.parquet", _packed(rows), older
+
+
+def _rows(connection: Connection, line: str) -> pa.Table:
+    return connection.sql(_ROWS, params=[line]).to_arrow_table()
+
+
+def _packed(rows: pa.Table) -> bytes:
+    content = pa.BufferOutputStream()
+    pq.write_table(rows, content, compression="zstd", write_page_checksum=True)
+    return bytes(content.getvalue().to_pybytes())
+
+
+def _lines(connection: Connection) -> list[str]:
+    query = "SELECT line FROM alert_cover UNION SELECT line FROM alerts ORDER BY line"
+    return [line for (line,) in connection.execute(query).fetchall()]
+
+
+def contents(connection: Connection) -> dict[str, bytes]:
+    """Each line's file."""
+    return {line: _packed(_rows(connection, line)) for line in _lines(connection)}
+
+
+def add_new_lines(connection: Connection, files: dict[str, bytes]) -> None:
+    for line in sorted(files.keys() - _lines(connection)):
+        _add(connection, [_unpacked(files[line])])
+
+
+def save(connection: Connection, folder: Path) -> None:
+    for path, content, older in changed(connection, folder):
+        write_whole(path, content)
+        for superseded in older:
+            superseded.unlink()
 
 
 def damaged(folder: Path) -> list[Path]:
@@ -56,23 +87,27 @@ def damaged(folder: Path) -> list[Path]:
 def restore(connection: Connection, folder: Path) -> None:
     """The alerts of several stores are left without a cover, so that the next update joins them."""
     for paths in _by_line(folder).values():
-        tables = [table for table in map(_read, paths) if table is not None]
-        for table in tables:
-            connection.register("kept", table)
-            connection.execute(
-                """INSERT INTO alert_kernels BY NAME SELECT kernel.* FROM kept
-                   WHERE kernel.alert IS NOT NULL AND kernel.alert NOT IN (SELECT id FROM alerts)
-                   ORDER BY place;
-                   INSERT INTO alerts BY NAME SELECT found.* FROM kept
-                   WHERE found.id IS NOT NULL AND found.id NOT IN (SELECT id FROM alerts)
-                   ORDER BY place"""
-            )
-            if format1.NAMING_KEY not in table.column_names:
-                rename_pinned(connection, "SELECT found.id FROM kept")
-        if len(tables) == 1:
-            connection.execute(
-                "INSERT INTO alert_cover BY NAME SELECT cover.* FROM kept WHERE cover IS NOT NULL"
-            )
+        _add(connection, [*map(_read, paths)])
+
+
+def _add(connection: Connection, found: list[pa.Table | None]) -> None:
+    tables = [table for table in found if table is not None]
+    for table in tables:
+        connection.register("kept", table)
+        connection.execute(
+            """INSERT INTO alert_kernels BY NAME SELECT kernel.* FROM kept
+               WHERE kernel.alert IS NOT NULL AND kernel.alert NOT IN (SELECT id FROM alerts)
+               ORDER BY place;
+               INSERT INTO alerts BY NAME SELECT found.* FROM kept
+               WHERE found.id IS NOT NULL AND found.id NOT IN (SELECT id FROM alerts)
+               ORDER BY place"""
+        )
+        if format1.NAMING_KEY not in table.column_names:
+            rename_pinned(connection, "SELECT found.id FROM kept")
+    if len(tables) == 1:
+        connection.execute(
+            "INSERT INTO alert_cover BY NAME SELECT cover.* FROM kept WHERE cover IS NOT NULL"
+        )
 
 
 def rename_pinned(connection: Connection, ids: str) -> None:
@@ -98,9 +133,12 @@ def _by_line(folder: Path) -> dict[str, list[Path]]:
 
 
 def _read(path: Path, columns: list[str] | None = None) -> pa.Table | None:
-    content = pa.BufferReader(path.read_bytes())
+    return _unpacked(path.read_bytes(), columns)
+
+
+def _unpacked(content: bytes, columns: list[str] | None = None) -> pa.Table | None:
     try:
-        file = pq.ParquetFile(content, page_checksum_verification=True)
+        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         return file.read(columns, use_threads=False)
     except (pa.ArrowException, OSError, UnicodeError):
         return None

@@ -1,110 +1,42 @@
-"""Making a store again from its run files, and run files again from the store."""
+"""Making a store again from the union of its own runs and events, and those of a backup.
 
-import json
+The journal is first made whole, by steps that each only add to it or set a wrong copy aside. Then
+a new file is made of it, and takes the old one's place in one step. So it may be killed anywhere.
+"""
+
+import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, fields
-from datetime import UTC, datetime
-from itertools import count, islice
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import Any
 
-import duckdb
-
-from kernwatch.errors import InputError
-from kernwatch.formats.records import from_record
-from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
-from kernwatch.model.device import Card, Peak
-from kernwatch.model.kernel import KernelKey, digest
+from kernwatch.errors import InputError, JobError
+from kernwatch.files import sync, write_whole
+from kernwatch.formats.runfile import packed, packed_name, read_run_file
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import Checkpoint, Measurement, Run, RunData, iso
+from kernwatch.model.run import RunData
 from kernwatch.paths import require_writable
-from kernwatch.store import journal, logbook, logbook_alerts
-from kernwatch.store.commits import GitParents
-from kernwatch.store.connecting import DamagedError, connect, put_database, replace_database
-from kernwatch.store.database import Connection, Store
+from kernwatch.store import event_copies, journal, logbook, logbook_alerts, upgrade
+from kernwatch.store.check import find_unreadable
+from kernwatch.store.connecting import (
+    attach,
+    connect,
+    is_duckdb_file,
+    put_database,
+    replace_database,
+)
+from kernwatch.store.copies import UNREADABLE, Copies, Copy, Verdict, how_to_choose
+from kernwatch.store.database import Store, UntouchedStore
+from kernwatch.store.event_copies import Events
 from kernwatch.store.ingest import add_runs, ingest
 from kernwatch.store.joining import Joiner
-from kernwatch.store.journal import StoredPart
-from kernwatch.store.labels import read_stated
-from kernwatch.store.queries import INTO, read_metrics, read_problem_records
-
-_Row = dict[str, Any]
-_RESULT_FIELDS = [item.name for item in fields(Measurement)]
-
-
-def other_parts(connection: Connection, name: str, available: list[RunData]) -> Iterator[RunData]:
-    """A run's parts besides the `available` ones. Rows name no part, so they are split by count."""
-    for run in _rows(connection, "FROM runs WHERE run = ?", name, ("selection", "attributes"))[:1]:
-        key = run["run_key"]
-        parts = _rows(connection, "FROM parts WHERE run_key = ? ORDER BY rowid", key)
-        held = {result.key for data in available for result in data.measurements}
-        times = {(point.card, point.time) for data in available for point in data.checkpoints}
-        results = (one for kernel, one in _results(connection, key).items() if kernel not in held)
-        points = (one for one in _checkpoints(connection, key) if (one.card, one.time) not in times)
-        peaks, git = _peaks(connection, key), GitParents(connection)
-        stated = {row.part: row for row in read_stated(connection, key)}
-        tags = run["attributes"].pop("git_tags", {})
-        # An import adds parts to a run under such ids, and each counts as a shard.
-        added = {part["part"] for part in parts if part["part"].startswith(f"{name}.")}
-        for part in (p for p in parts if all(data.run.id != p["part"] for data in available)):
-            joins = part["part"] in added
-            own = list(islice(results, part["results"]))
-            used = {metric for result in own for metric in result.metrics}
-            header = Run(
-                **{item: run[item] for item in ("kind", "target", "method")},
-                **stated[part["part"]].header(git, run["pull_request"], tags),
-                **{item: part[item] for item in ("started", "host", "planned", "shard", "origin")},
-                id=part["part"],
-                group=INTO + name if joins else run["run_group"],
-                shards=1 if joins else max(part["shard"], run["shards"] - len(added)),
-                cards=[from_record(Card, card) for card in json.loads(part["cards"])],
-                peaks=peaks,
-                metrics=[m for m in read_metrics(connection).values() if m.name in used],
-                selection=run["selection"],
-                attributes=run["attributes"],
-            )
-            checkpoints = list(islice(points, part["checkpoints"]))
-            problems = read_problem_records(connection, (result.problem for result in own))
-            yield RunData(header, own, checkpoints, part["finished"], part["complete"], problems)
-
-
-def _results(connection: Connection, key: int) -> dict[KernelKey, Measurement]:
-    query = f"""SELECT {", ".join(_RESULT_FIELDS)} FROM results JOIN kernels USING (kernel_key)
-                WHERE run_key = ? ORDER BY results.rowid"""
-    rows = _rows(connection, query, key, json_columns=("toolchain", "codegen"))
-    return {result.key: result for result in (Measurement(**row) for row in rows)}
-
-
-def _checkpoints(connection: Connection, key: int) -> list[Checkpoint]:
-    query = "SELECT * EXCLUDE (run_key) FROM checkpoints WHERE run_key = ? ORDER BY rowid"
-    rows = _rows(connection, query, key, json_columns=("canaries_us", "telemetry"))
-    return [Checkpoint(**row) for row in rows]
-
-
-def _peaks(connection: Connection, key: int) -> list[Peak]:
-    query = "SELECT DISTINCT * EXCLUDE (run_key) FROM peaks WHERE run_key = ? ORDER BY ALL"
-    return [Peak(**row, source="measured") for row in _rows(connection, query, key)]
-
-
-def _rows(
-    connection: Connection, query: str, value: object, json_columns: tuple[str, ...] = ()
-) -> list[_Row]:
-    def plain(name: str, cell: Any) -> Any:
-        if isinstance(cell, datetime):
-            return iso(cell.replace(tzinfo=UTC))
-        return json.loads(cell) if name in json_columns and cell else cell
-
-    names = [column[0] for column in connection.execute(query, [value]).description]
-    return [
-        {name: plain(name, cell) for name, cell in zip(names, row, strict=True)}
-        for row in connection.fetchall()
-    ]
-
+from kernwatch.store.queries import INTO
 
 # Runs are stored together up to this many results, which bounds memory.
 _BATCH_RESULTS = 100_000
+_MOST_CONFLICTS = 10
 
 
 @dataclass
@@ -114,18 +46,19 @@ class Rebuilt:
     notes: int = 0
     # Where the file that was replaced is kept.
     old_file: Path | None = None
-    # The runs whose files had to be written from the old store.
-    restored: list[str] = field(default_factory=list)
-    # The run files whose times were taken over the old store's.
-    mismatched: list[Path] = field(default_factory=list)
-    # Whether neither the old store nor a logbook had the notes and hidden runs.
+    # The runs whose files had to be written, from the old store or from the backup.
+    restored: set[str] = field(default_factory=set)
+    # Each run with a copy that was wrong, and where the copy that was taken is from.
+    corrected: dict[str, Path] = field(default_factory=dict)
+    # Whether neither an old store nor a logbook had the notes and hidden runs.
     without_decisions: bool = False
+    # Whether the store had runs, and none of them was in the backup.
+    joined: bool = False
     # A sentence on each thing that could not be brought back.
     losses: list[str] = field(default_factory=list)
 
 
-def rebuild_store(store: Store) -> Rebuilt:
-    """The new file takes the old one's place in one step, at the end."""
+def rebuild_store(store: Store, trusted: Collection[Path] = ()) -> Rebuilt:
     if not journal.run_files(store.journal_folder):
         if not store.exists:
             raise InputError(
@@ -133,108 +66,239 @@ def rebuild_store(store: Store) -> Rebuilt:
                 "Give --db the store to rebuild."
             )
         store.require_duckdb_file()
-    with suppress(DamagedError):
-        store.require_duckdb_file()
-        if store.exists:
-            with store.read_unmigrated():
-                pass  # Refuses a newer store, or another program's file.
+    store.require_ours()
     require_writable(store.path)
-    done = Rebuilt()
-    folder = store.path.with_name(f".{store.path.name}.rebuilding")
     with store.exclusive() as old:
-        readable = old.exists and _save_to_journal(old, done)
-        done.without_decisions = not (readable or old.logbook_folder.is_dir())
+        return _Union([old], trusted, "kernwatch rebuild").replace("before-rebuild")
+
+
+def restore_store(
+    store: Store, path: Path, trusted: Collection[Path] = (), *, merge: bool = False
+) -> Rebuilt:
+    """`merge` takes a backup even if it seems to be another store's."""
+    backup, quoted = UntouchedStore(path), shlex.quote(str(path))
+    if backup.path == store.path:
+        raise InputError(f"{path} is the store itself. Give a backup, or run `kernwatch rebuild`.")
+    if not backup.path.exists():
+        raise InputError(f"There is no backup {path}. Give its file, or a folder of backups.")
+    backup.require_ours()
+    if why := find_unreadable(backup):
+        raise JobError(
+            f"The backup {path} is damaged, so nothing was changed. {why} Give an older one, or "
+            f"mend it from its own journal with `kernwatch rebuild --db {quoted}`."
+        )
+    require_writable(store.path)
+    if store.exists and store.path.suffix == ".duckdb" and not is_duckdb_file(store.path):
+        store.journal_folder.mkdir(exist_ok=True)  # With a journal, it counts as a damaged store.
+    store.require_ours()
+    store.path.parent.mkdir(parents=True, exist_ok=True)
+    with store.exclusive() as old:
+        union = _Union([backup, old], trusted, f"kernwatch restore {quoted}{' --merge' * merge}")
+        theirs, ours = union.copies.of(backup), union.copies.of(old)
+        arrived = {part for part, _ in logbook.read_arrivals(old.logbook_folder).rows}
+        if (
+            ours
+            and theirs
+            and arrived.union(c.part for c in ours).isdisjoint(c.part for c in theirs)
+        ):
+            union.done.joined = True
+            if not (merge or _continues(union.copies, backup, ours)):
+                raise InputError(
+                    f"{path} seems to be a backup of another store: it has no run in common with "
+                    f"{store.path}. Nothing was changed. Give --db the store to restore, or add "
+                    "--merge to join the two."
+                )
+        return union.replace("before-restore")
+
+
+def _continues(copies: Copies, backup: Store, ours: list[Copy]) -> bool:
+    """Whether the runs go on where the backup ends, as when the nights went on after a loss."""
+    with backup.read() as connection:
+        query = """SELECT project, device, strftime(max(date), '%Y-%m-%dT%H:%M:%S') FROM runs
+                   GROUP BY ALL"""
+        ends = {row[:2]: row[2] for row in connection.execute(query).fetchall()}
+    runs = (copies.read(copy).run for copy in ours if copies.is_readable(copy))
+    return all(run.date[:19] > ends.get((run.revision.project, run.device), "9") for run in runs)
+
+
+class _Union:
+    """The last of the stores is the one to replace, whose lock is held."""
+
+    def __init__(self, stores: Sequence[Store], trusted: Collection[Path], command: str) -> None:
+        self._stores, self._store, self._command = stores, stores[-1], command
+        self._trusted = trusted
+        self.copies, self.done = Copies(stores, trusted), Rebuilt()
+        # The parts of which less is left than was once stored.
+        self._missing: list[str] = []
+
+    def replace(self, label: str) -> Rebuilt:
+        store, done = self._store, self.done
+        verdicts = list(self.copies.verdicts())
+        events = event_copies.read_all(self._stores, self._trusted)
+        self._require_no_conflict(verdicts, events)
+        done.without_decisions = not (events.stored or store.logbook_folder.is_dir())
+        self._save_logbook(events)
+        files = self._save_run_files(verdicts)
+        folder = store.path.with_name(f".{store.path.name}.rebuilding")
         shutil.rmtree(folder, ignore_errors=True)
         try:
             new = Store(folder / "new.duckdb")
-            _store_runs(old, new, done)
-            _restore_logbook(old, new, done, readable)
-            with (
-                closing(connect(new.path, read_only=False)) as connection,
-                logbook.mirroring(connection, old.logbook_folder),
-            ):
-                # Closing a file would hide a failure to fold its log in.
-                connection.execute("CHECKPOINT")
-            if old.exists:
-                done.old_file = replace_database(new.path, old.path, "before-rebuild")
+            self._fill(new, files, events)
+            if store.exists:
+                done.old_file = replace_database(new.path, store.path, label)
             else:
-                put_database(new.path, old.path)
-            old.loss_mark.unlink(missing_ok=True)
+                put_database(new.path, store.path)
+            store.loss_mark.unlink(missing_ok=True)
+            with store.read() as connection:
+                logbook.mirror(connection, store.logbook_folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-    return done
+        return done
 
+    def _require_no_conflict(self, verdicts: list[Verdict], events: Events) -> None:
+        """A changed file with no other copy is only left out, since the store can do without it."""
+        conflicts = [
+            f"The run {one.run}: {one.describe()} {self._choice([c.path for c in one.copies])}"
+            for one in verdicts
+            if not one.best and (one.disputes or not all(copy.is_file for copy in one.copies))
+        ]
+        conflicts += [
+            f"A decision: {one.describe()} {self._choice([one.old_path, one.path])}"
+            for one in events.conflicts
+        ]
+        if conflicts:
+            start = f"Nothing was changed, because of {count_of(len(conflicts), 'conflict')}."
+            raise JobError("\n".join([start, *conflicts[:_MOST_CONFLICTS]]))
 
-def _save_to_journal(old: Store, done: Rebuilt) -> bool:
-    """Copies to the journal whatever only the store has. Returns whether its events were read."""
-    for path in logbook_alerts.damaged(old.logbook_folder):
-        _set_aside(path)
-    readable = False
-    with suppress(DamagedError, duckdb.Error):
-        old.require_duckdb_file()
-        # Two connections, since an error in the events may leave the first one unusable.
-        with suppress(DamagedError, duckdb.Error), old.read() as connection:
-            logbook.mirror(connection, old.logbook_folder)
-            readable = True
-        with old.read() as connection:
-            _restore_run_files(connection, old.journal_folder, done)
-    return readable
+    def _choice(self, paths: list[Path]) -> str:
+        return how_to_choose(self._command, paths)
 
+    def _save_logbook(self, events: Events) -> None:
+        """First, so that whatever is stopped after it is known to lack those runs."""
+        folder = self._store.logbook_folder
+        arrivals = map(logbook.arrival_line, self.copies.arrived.items())
+        write_whole(folder / logbook.ARRIVALS, logbook.text_of(arrivals))
+        logbook.add_agreements(folder, self.copies.agreements)
+        lost = [line for line in events.damaged if line.lost]
+        self.done.losses += [
+            f"{one.path} has a damaged {one.where}. Fix or delete it." for one in lost
+        ]
+        lines = [event.line() for event in events.sound.values()]
+        lines += [line.text for line in lost if line.path == folder / logbook.EVENTS]
+        mended = {line.path for line in events.damaged if line.path.parent == folder}
+        mended -= {line.path for line in lost}
+        if folder / logbook.EVENTS in mended:
+            shutil.copyfile(folder / logbook.EVENTS, _aside(folder / logbook.EVENTS))
+        write_whole(folder / logbook.EVENTS, logbook.text_of(lines))
+        for path in (*(mended - {folder / logbook.EVENTS}), *logbook_alerts.damaged(folder)):
+            path.rename(_aside(path))
+        for store in self._stores:
+            with suppress(*UNREADABLE):
+                store.require_duckdb_file()
+                with store.read() as connection:
+                    logbook_alerts.save(connection, folder)
+        for backup in self._stores[:-1]:
+            for marker in (p for own in journal.marker_folders(backup) for p in own.rglob("*")):
+                if marker.is_file():
+                    place = marker.relative_to(backup.journal_folder)
+                    write_whole(self._store.journal_folder / place, b"")
 
-def _restore_run_files(connection: Connection, folder: Path, done: Rebuilt) -> None:
-    """Writes those that are missing, truncated or damaged, and keeps the bad ones."""
-    found, stored = journal.scan(journal.run_files(folder)), journal.read_stored_parts(connection)
-    done.mismatched += journal.mismatched_runs(
-        found, stored, journal.read_totals(connection)
-    ).values()
-    runs: dict[str, list[StoredPart]] = {}
-    for part in stored:
-        runs.setdefault(part.run, []).append(part)
-    for run, parts in runs.items():
-        intact = {part.part: found.parts[part.part].path for part in parts if found.covers(part)}
-        if len(intact) == len(parts):
-            continue
-        available = [d for name in intact for d in read_run_file(intact[name]) if d.run.id == name]
-        for data in other_parts(connection, run, available):
-            name = data.run.id
-            short = [found.parts[name].path] if name in found.parts else []
-            for path in (*short, *found.unreadable):
-                if journal.part_id_of(path) in (name, digest(name)):
-                    _set_aside(path)
-            write_packed(folder / packed_name(name), data)
-        done.restored.append(run)
+    def _save_run_files(self, verdicts: list[Verdict]) -> dict[str, Path]:
+        """Returns each part's file in the journal, once that has the best copy of each."""
+        store, files = self._store, {}
+        # A file with several parts goes as a whole.
+        wrong = {
+            copy.path
+            for verdict in verdicts
+            for copy in verdict.copies
+            if verdict.best and copy.is_file and copy.store is store and _loses(copy, verdict)
+        }
+        for verdict in verdicts:
+            arrived, best = self.copies.arrived.get(verdict.part), verdict.best
+            if best is None or (arrived is not None and best.extent < arrived):
+                self._note_loss(verdict)
+            if best is None:
+                continue
+            if any(map(verdict.is_wrong, verdict.copies)):
+                self.done.corrected[verdict.run] = best.path
+            files[verdict.part] = best.path
+            if best.store is not store or not best.is_file or best.path in wrong:
+                files[verdict.part] = self._write(best)
+                self.done.restored.add(verdict.run)
+        for path, why in self.copies.unreadable.items():
+            if path.parent == store.journal_folder and self.copies.part_in(path) in files:
+                wrong.add(path)
+            elif self.copies.part_in(path) not in files:
+                self.done.losses.append(why)
+        for path in wrong.difference(files.values()):
+            path.rename(_aside(path))
+        sync(store.journal_folder)
+        return files
 
+    def _write(self, best: Copy) -> Path:
+        """A sound file is copied as it is."""
+        if best.is_file and best.checksum and best.verified is not False:
+            name, content = best.path.name, best.path.read_bytes()
+        else:
+            name, content = packed_name(best.part), packed([self.copies.read(best)])
+        if (path := self._store.journal_folder / name).exists():
+            shutil.copyfile(path, _aside(path))
+        write_whole(path, content)
+        return path
 
-def _set_aside(path: Path) -> None:
-    """Keeps a damaged file, under a name that nothing reads."""
-    names = (Path(f"{path}{f'.{n}' * (n > 1)}.damaged") for n in count(1))
-    path.rename(next(name for name in names if not name.exists()))
+    def _note_loss(self, verdict: Verdict) -> None:
+        self._missing.append(verdict.part)
+        fix = "`kernwatch restore BACKUP` brings it back."
+        if changed := [copy.path for copy in verdict.copies if copy.verified is False]:
+            self.done.losses.append(
+                f"The run file of {verdict.part} was changed, and is left out. {fix} "
+                f"{self._choice(changed)}"
+            )
+        elif verdict.part not in map(self.copies.part_in, self.copies.unreadable):
+            state = "cut short" if verdict.best else "missing"
+            self.done.losses.append(f"The run file of {verdict.part} is {state}. {fix}")
 
-
-def _store_runs(old: Store, new: Store, done: Rebuilt) -> None:
-    """In the order in which they first arrived, which gives runs their names."""
-    arrived = logbook.read_arrivals(old.logbook_folder).rows
-    places = {name: place for place, part in enumerate(arrived) for name in (part, digest(part))}
-    paths = journal.run_files(old.journal_folder)
-    known = [path for path in paths if journal.part_id_of(path) in places]
-    known.sort(key=lambda path: places[journal.part_id_of(path)])
-    # The next command stores an open file, if its collector is dead.
-    others = [p for p in paths if journal.part_id_of(p) not in places and p.suffix != ".open"]
-    for batch in _batches(known, done):
-        ingest(new, batch)
-    for batch in _batches(others, done):
+    def _fill(self, new: Store, files: dict[str, Path], events: Events) -> None:
+        """In the order in which the parts first arrived, which gives runs their names."""
+        arrived = self.copies.arrived
+        for batch in _batches({part: files[part] for part in arrived if part in files}):
+            ingest(new, batch)
         with new.write() as connection:
-            joiner = Joiner(connection)
-            add_runs(connection, [d for d in batch if not (arrived and _stored_since(joiner, d))])
-    with new.read() as connection:
-        parts = journal.read_stored_parts(connection)
-    done.runs, done.results = len({p.run for p in parts}), sum(p.results for p in parts)
-    seen = {part.part for part in parts} | set(map(journal.part_id_of, paths))
-    done.losses += [
-        f"The run file of {part} is missing. Copy it from a backup into {old.journal_folder}."
-        for part in arrived
-        if part not in seen and digest(part) not in seen
-    ]
+            logbook.add_events(connection, events.sound.values())
+            logbook_alerts.restore(connection, self._store.logbook_folder)
+            logbook.set_missing(connection, self._missing)
+        # The next command stores an open file, if its collector is dead.
+        others = {p: f for p, f in files.items() if p not in arrived and not journal.is_open(f)}
+        for batch in _batches(others):
+            with new.write() as connection:
+                joiner = Joiner(connection)
+                add_runs(
+                    connection, [d for d in batch if not (arrived and _stored_since(joiner, d))]
+                )
+        with closing(connect(new.path, read_only=False)) as connection:
+            for store in (store for store in reversed(self._stores) if store in events.stored):
+                with suppress(*UNREADABLE):
+                    upgrade.copy_what_users_added(attach(connection, store.path, "old"))
+                connection.execute("DETACH DATABASE IF EXISTS old")
+            parts = journal.read_stored_parts(connection)
+            # Closing a file would hide a failure to fold its log in.
+            connection.execute("CHECKPOINT")
+        self.done.runs = len({part.run for part in parts})
+        self.done.results = sum(part.results for part in parts)
+        self.done.notes = sum(event.kind == "triage" for event in events.sound.values())
+
+
+def _loses(copy: Copy, verdict: Verdict) -> bool:
+    """A shorter file stays beside a longer one, as an import leaves it, unless it is replaced."""
+    assert verdict.best
+    is_replaced = verdict.best.store is not copy.store or not verdict.best.is_file
+    return verdict.is_wrong(copy) or is_replaced
+
+
+def _aside(path: Path) -> Path:
+    """A name for a damaged file, which nothing reads."""
+    names = (Path(f"{path}{f'.{n}' * (n > 1)}.damaged") for n in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _stored_since(joiner: Joiner, data: RunData) -> bool:
@@ -244,28 +308,12 @@ def _stored_since(joiner: Joiner, data: RunData) -> bool:
     return joiner.place(data, dated=True).part is None
 
 
-def _batches(paths: list[Path], done: Rebuilt) -> Iterator[list[RunData]]:
+def _batches(files: dict[str, Path]) -> Iterator[list[RunData]]:
     batch: list[RunData] = []
-    for path in paths:
-        try:
-            batch += read_run_file(journal.current_name(path))
-        except InputError as error:
-            done.losses.append(str(error))
+    for part, path in files.items():
+        batch += [d for d in read_run_file(journal.current_name(path)) if d.run.id == part]
         if sum(len(data.measurements) for data in batch) >= _BATCH_RESULTS:
             yield batch
             batch = []
     if batch:
         yield batch
-
-
-def _restore_logbook(old: Store, new: Store, done: Rebuilt, readable: bool) -> None:
-    events = logbook.read_events(old.logbook_folder)
-    with new.write() as connection:
-        logbook.add_events(connection, events.rows)
-        logbook_alerts.restore(connection, old.logbook_folder)
-    done.notes = sum(event.kind == "triage" for event in events.rows)
-    done.losses += [
-        f"{path} has {count_of(len(lines), 'damaged line')}, from line {lines[0]}. Fix it."
-        for path, lines in events.damaged.items()
-        if not readable
-    ]

@@ -27,7 +27,7 @@ from kernwatch.store.joining import SAME_TIME, UNDATED
 from kernwatch.store.labels import Stated, read_corrections, read_stated
 from kernwatch.store.logbook import add_events
 from kernwatch.store.queries import INTO
-from kernwatch.store.rebuild import other_parts
+from kernwatch.store.stored_runs import read_run
 
 _KERNEL = attrgetter("problem", "backend", "variant")
 _OUTCOME = attrgetter("status", "time_us", "reason", "clock", "tags", "code_hash", "note")
@@ -287,7 +287,7 @@ class Replacer:
 
     def _data(self, part: _Part) -> RunData:
         if part.run not in self._read:
-            parts = other_parts(self._connection, part.run, [])
+            parts = read_run(self._connection, part.run)
             self._read[part.run] = {data.run.id: data for data in parts}
         return self._read[part.run][part.first.part]
 

@@ -135,6 +135,14 @@ CREATE TABLE events (
     body TEXT NOT NULL  -- JSON: the rest, which depends on the kind
 );
 
+-- Checksums that kernwatch records as it writes, by which `check` finds any other change.
+CREATE TABLE checksums (
+    kind TEXT NOT NULL,  -- `run` or `table`
+    subject TEXT NOT NULL,  -- The run's id, or the table's name
+    checksum HUGEINT NOT NULL,  -- The sum of its rows' hashes
+    duckdb TEXT NOT NULL  -- The version of DuckDB that made it, in which alone it counts
+);
+
 -- The computed alerts. Triage and confirmations override these rows.
 CREATE TABLE alerts (
     id TEXT NOT NULL, kind TEXT NOT NULL,
@@ -181,7 +189,10 @@ SELECT
     subject AS alert, body ->> 'run' AS run,
     replace(strftime(time, '%Y-%m-%dT%H:%M:%S.%fZ'), '.000000', '') AS time,
     body ->> 'cause' AS cause, json_extract_string(body, '$.evidence[*]') AS evidence,
-    TRY_CAST(body ->> 'last_run_key' AS INTEGER) AS last_run_key
+    coalesce(
+        (SELECT min(run_key) FROM parts WHERE part = (body ->> 'last_part')),
+        TRY_CAST(body ->> 'last_run_key' AS INTEGER)
+    ) AS last_run_key
 FROM events WHERE kind = 'confirmation' ORDER BY rowid;
 
 -- The alerts that `notify` has sent. A channel is a hash, never the webhook itself.

@@ -8,7 +8,7 @@ import duckdb
 from kernwatch.formats import format1
 from kernwatch.formats.records import from_json
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store import checksums, logbook, logbook_alerts
 from kernwatch.store.connecting import Connection
 from kernwatch.store.labels import apply_labels
 from kernwatch.store.logbook_alerts import NVIDIA_RUNS, TORCH_DEFAULT
@@ -79,8 +79,9 @@ def migrate(connection: Connection) -> None:
         rows = connection.execute(query).fetchall()
         facts = (from_json(cls, text) for (text,) in rows)
         logbook.add_events(connection, logbook.format1_events(facts))
-    apply_labels(connection)
-    _copy_what_users_added(connection)
+    with checksums.recording(connection):
+        apply_labels(connection)
+    copy_what_users_added(connection)
 
 
 def _shared_columns(connection: Connection, table: str) -> list[str]:
@@ -150,7 +151,7 @@ def _copy_results(connection: Connection, pinned: dict[int, int]) -> None:
     )
 
 
-def _copy_what_users_added(connection: Connection) -> None:
+def copy_what_users_added(connection: Connection) -> None:
     """Their own tables and views. One that does not fit the new schema is left in the backup."""
     rows = connection.execute(
         """SELECT schema_name, name, sql FROM (

@@ -53,6 +53,13 @@ class Context:
             )
         for message in recover(store):
             self.say(message)
+        try:
+            if not os.path.exists(store.loss_mark):  # noqa: PTH110
+                store.require_up_to_date()
+        except JobError as error:
+            if for_reading:
+                raise
+            self.say(f"Warning: {error}")  # A night's results must still be kept.
         if for_reading and not store.exists:
             self.say(
                 f"There is no store at {store.path} yet; `kernwatch collect` or `import` makes it."

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+import pandas as pd
 import pyarrow as pa
 
 from kernwatch import files
@@ -17,8 +18,9 @@ from kernwatch.errors import InputError
 from kernwatch.formats import export_writer as writer
 from kernwatch.formats.foreign.own_columns import NOTE_COLUMNS
 from kernwatch.formats.sources import MAX_FILE_BYTES
+from kernwatch.formats.store_data import COLUMN
 from kernwatch.formats.table import MAX_LINES, write_csv, write_rows
-from kernwatch.history.export import export_tables
+from kernwatch.history.export import export_tables, pack_store, stored_parts
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope, list_runs, tracked_if_any
 from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
@@ -60,22 +62,36 @@ def export(request: Export, context: Context) -> Exported:
     runs = list_runs(store, request.scope)
     if request.commit:
         runs = load_references(store, context.settings).find(request.scope, request.commit)
-    elif hidden := len(list_hidden(store, request.scope)):
+    hidden = 0 if request.commit else len(list_hidden(store, request.scope))
+    cells = []
+    if chosen in _ENDINGS.values() and _is_everything(store, request, runs, hidden):
+        cells = pack_store(store, int(runs["kernels"].sum()))
+    if hidden:
         context.say(
-            f"This leaves out {count_of(hidden, 'hidden run')}; `kernwatch backup` keeps all."
+            f"The rows leave out {count_of(hidden, 'hidden run')}, which `kernwatch import` "
+            f"restores, still hidden, from the column {COLUMN}."
+            if cells
+            else f"This leaves out {count_of(hidden, 'hidden run')}; `kernwatch backup` keeps all."
         )
     if chosen == _TOOL and (others := len(runs) - len(tracked := tracked_if_any(runs))):
         runs = tracked
         context.say(
             f"Left out {count_of(others, 'run')} of pull requests, which would pass for nights."
         )
-    tables = export_tables(store, runs, request.selection)
+    tables = export_tables(store, runs, request.selection, cells)
     if chosen == _TOOL:
         exported = _write_tool_files(tables, request, context)
     else:
         exported = _write_results(tables, chosen, request.output, context)
     _write_notes(store, request.notes, context)
     return exported
+
+
+def _is_everything(store: Store, request: Export, runs: pd.DataFrame, hidden: int) -> bool:
+    """Whether no filter leaves anything out, and `import` can take it in one file."""
+    if request.commit or request.selection != Selection():
+        return False
+    return 0 < runs["kernels"].sum() < MAX_LINES and len(runs) + hidden == len(stored_parts(store))
 
 
 def _choose_format(output: Target, flag: str | None) -> str:
@@ -177,4 +193,4 @@ def _write_notes(store: Store, path: Path | None, context: Context) -> None:
                 file.write(json.dumps(records, indent=2) + "\n")
         context.say(f"Wrote {notes} to {path}.")
     elif records:
-        context.say(f"The store has {notes}; --notes FILE writes them.")
+        context.say(f"The store has {notes}; --notes FILE writes them as a table.")

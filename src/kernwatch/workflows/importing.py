@@ -27,6 +27,7 @@ from kernwatch.formats.published import (
 )
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.formats.sources import File, contents, list_files, public_address
+from kernwatch.formats.store_data import Contents, StoreData
 from kernwatch.history.export import stored_parts
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Triage
@@ -39,6 +40,7 @@ from kernwatch.store.events import add_triage, adopt_decisions
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
 from kernwatch.store.replacing import Arriving, Replacer
+from kernwatch.store.transfer import add_contents
 from kernwatch.store.upgrade import FORMAT
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import Incoming, say_if_unpublished
@@ -282,6 +284,8 @@ class _Pending:
     is_run_file: bool = False
     notes: list[Triage] = field(default_factory=list)
     file: File | None = None
+    # What a whole store's export has besides its runs.
+    contents: Contents | None = None
 
 
 @dataclass(frozen=True)
@@ -302,14 +306,14 @@ class Importer:
         # When files are compared, each needs its runs, even those that an earlier file had.
         uploads, rows = _NewUploads(None if self.hints.lenient else self.store), 0
         # A file in memory is an upload to the dashboard, whose sender may only add runs.
-        if not self.hints.lenient and all(isinstance(source, str) for source in sources):
+        if corrects := not self.hints.lenient and all(isinstance(one, str) for one in sources):
             uploads.corrections = Incoming(self.store)
         for source, files in listed:
             for file in uploads.choose(files):
                 for member, content in contents(file, uploads.choose):
                     if not member.published:
                         _require_one_night(self.hints, member, nights)
-                    batch.append(self._read(member, content, _near(member, source)))
+                    batch.append(self._read(member, content, _near(member, source), corrects))
                     if (rows := rows + batch[-1].report.read) >= _BATCH_ROWS:
                         yield from self._store(batch)
                         batch, rows = [], 0
@@ -323,7 +327,9 @@ class Importer:
                 else:
                     yield Report(name, skipped="correction", correction=outcome)
 
-    def _read(self, file: File, content: bytes | KernwatchError | None, near: str) -> _Pending:
+    def _read(
+        self, file: File, content: bytes | KernwatchError | None, near: str, corrects: bool
+    ) -> _Pending:
         report = Report(file.name, skipped="no_results" if content is None else None)
         pending = _Pending(
             report, [], Path(file.path).parent == self.store.journal_folder, file=file
@@ -351,6 +357,13 @@ class Importer:
             refused = 0 if hints.lenient else len(sheet.refused)
             pending.parts = _with_plans(pending.parts, refused)
         report.read, report.summaries = sheet.read, sheet.summaries
+        if (
+            sheet.whole
+            and corrects
+            and not self.replaces
+            and _are_as_read(pending.parts, sheet.runs)
+        ):
+            self._take_whole(pending, sheet.whole)
         report.refused = len(sheet.refused)
         report.refused_rows = [Refusal(f"{sheet.counting} {n}", why) for n, why in sheet.refused]
         report.assumptions = list(sheet.assumptions)
@@ -364,6 +377,17 @@ class Importer:
                 "A published run keeps its own labels. To relabel it, name its run file."
             )
         return pending
+
+    def _take_whole(self, pending: _Pending, whole: StoreData) -> None:
+        """A run that the store has from other rows, and so in other parts, takes only the rows."""
+        stored, run_of = stored_parts(self.store), whole.contents.run_of
+        known = {part for parts in stored.values() for part in parts}
+        by_rows = stored.keys() - {run for part, run in run_of.items() if part in known}
+        rows = sum(len(part.data.measurements) for part in pending.parts)
+        pending.parts = [part for part in pending.parts if part.data.run.id in by_rows]
+        pending.parts += [Labelled(d) for d in whole.parts if run_of[d.run.id] not in by_rows]
+        pending.report.read += sum(len(part.data.measurements) for part in pending.parts) - rows
+        pending.is_run_file, pending.contents = True, whole.contents
 
     def _store(self, batch: list[_Pending]) -> list[Report]:
         if any(pending.parts for pending in batch):
@@ -389,6 +413,9 @@ class Importer:
             for part in pending.parts
         ]
         self._add_placed(connection, placed)
+        for pending in batch:
+            if pending.contents:
+                add_contents(connection, pending.contents)
 
     def _replace(self, connection: Connection, batch: list[_Pending]) -> None:
         """A published run is its publisher's to correct, so it is only added."""
@@ -446,6 +473,11 @@ def _arriving(pending: _Pending, part: Labelled, hints: Hints) -> Arriving:
     return Arriving(
         part.data, pending.report.file, not part.rows, part.dated, not hints.date, named
     )
+
+
+def _are_as_read(parts: list[Labelled], runs: list[RunData]) -> bool:
+    """Whether no flag has made other runs of them."""
+    return [part.data.run.id for part in parts] == [data.run.id for data in runs]
 
 
 def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:

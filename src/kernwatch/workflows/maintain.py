@@ -1,5 +1,8 @@
-"""Backing up, checking and rebuilding the store, and hiding bad runs."""
+"""Backing up, checking, rebuilding and restoring the store, and hiding bad runs."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,10 +11,12 @@ import pandas as pd
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope, find_runs, is_latest, list_runs, main_branches
 from kernwatch.model.metric import count_of
-from kernwatch.store.check import Backup, Checked, back_up, check_store
+from kernwatch.store.backup import Backup, back_up, newest_backup
+from kernwatch.store.check import Checked, check_store
+from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_hidden_runs, set_hidden
-from kernwatch.store.rebuild import Rebuilt, rebuild_store
+from kernwatch.store.rebuild import Rebuilt, rebuild_store, restore_store
 from kernwatch.workflows.check_labels import check_labels
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import say_if_unpublished
@@ -21,7 +26,10 @@ _MOST_LOSSES = 20
 
 def backup(destination: str, context: Context) -> Backup:
     """A destination that ends in a slash is a folder, even if it does not exist yet."""
-    return back_up(context.open_store(), Path(destination), as_folder=destination.endswith("/"))
+    with suppress(DamagedError):
+        context.open_store()
+    store = Store(context.store_path, may_be_damaged=True)
+    return back_up(store, Path(destination), as_folder=destination.endswith("/"))
 
 
 def check(context: Context) -> Checked:
@@ -29,26 +37,61 @@ def check(context: Context) -> Checked:
     if not (store.exists or store.journal_folder.is_dir()):
         raise InputError(f"There is no store at {store.path}. Give --db the store to check.")
     checked = check_store(store)
-    if all(finding.severity != "error" for finding in checked.findings):
+    if not checked.errors:
         checked.findings.extend(check_labels(store, context))
     return checked
 
 
-def rebuild(context: Context) -> Rebuilt:
-    """Says what it did before it updates the alerts, which may take long or fail."""
-    done = rebuild_store(Store(context.store_path, may_be_damaged=True))
+def rebuild(context: Context, trusted: Sequence[Path] = ()) -> Rebuilt:
+    """Where no copy of a run is proved right, one in `trusted` is taken."""
+    done = rebuild_store(Store(context.store_path, may_be_damaged=True), _existing(trusted))
     if done.restored:
         runs = count_of(len(done.restored), "run")
         context.say(f"Wrote the lost run files of {runs} from the old store.")
+    _finish("Rebuilt", done, context)
+    return done
+
+
+@dataclass(frozen=True)
+class Restore:
+    # A backup's file, or a folder of backups for its newest.
+    backup: Path
+    trusted: Sequence[Path] = ()
+    # Whether to take a backup that seems to be another store's.
+    merge: bool = False
+
+
+class Restored(NamedTuple):
+    rebuilt: Rebuilt
+    checked: Checked
+
+
+def restore(request: Restore, context: Context) -> Restored:
+    store, path = Store(context.store_path, may_be_damaged=True), request.backup
+    if path.is_dir():
+        path = newest_backup(path, store)
+        context.say(f"The newest backup there is {path}.")
+    done = restore_store(store, path, _existing(request.trusted), merge=request.merge)
+    if done.joined:
+        context.say("The store had no run in common with the backup, and now has the runs of both.")
+    _finish("Restored", done, context)
+    return Restored(done, check_store(store))
+
+
+def _existing(paths: Sequence[Path]) -> list[Path]:
+    if missing := [path for path in paths if not path.exists()]:
+        raise InputError(f"There is no {missing[0]}. Give --trust a path that the conflict names.")
+    return [path.resolve() for path in paths]
+
+
+def _finish(verb: str, done: Rebuilt, context: Context) -> None:
+    """Says what was done before it updates the alerts, which may take long or fail."""
     context.say(
-        f"Rebuilt {context.store_path}: {count_of(done.results, 'result')} in "
+        f"{verb} {context.store_path}: {count_of(done.results, 'result')} in "
         f"{count_of(done.runs, 'run')}, and {count_of(done.notes, 'triage note')}."
     )
-    for file in done.mismatched:
-        context.say(
-            f"Warning: the times in {file} differ from the old store's, and were taken. If the "
-            "file is wrong, move it away, put the old store back, and rebuild again."
-        )
+    for run, path in [*done.corrected.items()][:_MOST_LOSSES]:
+        context.say(f"A copy of the run {run} was wrong, so the one in {path} was taken.")
     if done.without_decisions:
         context.say(
             "Warning: the journal has no .logbook folder, so notes and hidden runs are not known."
@@ -60,7 +103,6 @@ def rebuild(context: Context) -> Rebuilt:
     for loss in done.losses[:_MOST_LOSSES]:
         context.say(loss)
     context.refresh_alerts(context.open_store())
-    return done
 
 
 HIDDEN_KEYS = ("hidden_at", "hidden_reason")

@@ -46,6 +46,10 @@ def read_sheet(name: str, data: bytes, hints: Hints) -> Sheet:
         sheet.format, sheet.is_run_file = "run file", True
         sheet.runs = read_runs(io.BytesIO(data), "Run file")
         sheet.read = sum(len(run.measurements) for run in sheet.runs)
+        if any(run.verified is False for run in sheet.runs):
+            sheet.assume(
+                "A line or a checksum was deleted from it, so its results cannot be verified."
+            )
     elif data.startswith(b"PAR1"):
         _read_json(sheet, _parquet_records(data))
     elif (text := decode(data)).lstrip()[:1] in ("{", "[") and (value := _json(text)) is not None:

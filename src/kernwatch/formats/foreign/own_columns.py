@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats import format1
+from kernwatch.formats import format1, store_data
 from kernwatch.formats.foreign.sheet import (
     Row,
     Sheet,
@@ -91,6 +91,7 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
         table.rows = [(line, list(map(unguarded, cells))) for line, cells in table.rows]
         if set(_OF_A_RUN).issubset(table.columns):
             sheet.runs += _restore(sheet, table)
+            _read_store_data(sheet, table, alone=len(tables) == 1)
         else:
             known = _PLAIN | shape_columns()
             if unused := [name for name in table.columns if name and name not in known]:
@@ -159,6 +160,22 @@ def _restore(sheet: Sheet, table: Table) -> list[RunData]:
 
     sheet.each_row(table, take)
     return [_with_kind(data) for data in runs.values()]
+
+
+def _read_store_data(sheet: Sheet, table: Table, *, alone: bool) -> None:
+    if store_data.COLUMN not in table.columns:
+        return
+    index = table.columns.index(store_data.COLUMN)
+    if cells := {line: row[index] for line, row in table.rows if any(row[index : index + 1])}:
+        try:
+            sheet.whole = store_data.unpack(cells.values(), sheet.runs) if alone else None
+        except InputError as error:
+            sheet.refuse(min(cells), error)
+        if sheet.whole is None:
+            sheet.assume(
+                "Its rows are no longer those of the whole export, so the store's hidden runs, "
+                "decisions and git ancestry are not taken from it."
+            )
 
 
 def _defined_problem(cells: Cells) -> ProblemRecord | None:

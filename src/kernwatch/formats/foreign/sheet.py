@@ -12,6 +12,7 @@ from typing import NamedTuple
 import dateutil.parser
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.formats.store_data import StoreData
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices, listed_peaks
@@ -244,6 +245,8 @@ class Sheet:
     counting: str = "line"
     rows: list[Row] = field(default_factory=list)
     runs: list[RunData] = field(default_factory=list)
+    # Of a whole store's export: the same runs as their run files have them, and all else.
+    whole: StoreData | None = None
     notes: list[Triage] = field(default_factory=list)
     read: int = 0
     # Rows that only sum up other rows.

@@ -1,0 +1,54 @@
+"""A store's events and alert ids, on their way into an export and out of one."""
+
+import re
+from datetime import UTC
+
+import duckdb
+
+from kernwatch.errors import InputError
+from kernwatch.formats.store_data import COLUMN, Contents
+from kernwatch.model.run import iso
+from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store.connecting import Connection
+from kernwatch.store.events import portable, read_first_parts
+from kernwatch.store.logbook import Event
+
+
+def read_contents(connection: Connection) -> Contents:
+    order = (
+        "SELECT part, run FROM stated_labels JOIN runs USING (run_key) ORDER BY stated_labels.rowid"
+    )
+    shown = "SELECT run, project, branch, commit, date, device FROM run_summary WHERE kernels > 0"
+    return Contents(
+        run_of=dict(connection.execute(order).fetchall()),
+        labels={
+            run: [*labels, iso(date.replace(tzinfo=UTC)), device]
+            for run, *labels, date, device in connection.execute(shown).fetchall()
+        },
+        events=[vars(event) for event in logbook.stored_events(connection)],
+        first_parts=read_first_parts(connection),
+        alerts=logbook_alerts.contents(connection),
+    )
+
+
+def add_contents(connection: Connection, contents: Contents) -> None:
+    """After its runs. A line that has alerts here keeps them."""
+    try:
+        events = [*filter(_has_safe_link, map(logbook.parse_event, contents.events))]
+        logbook_alerts.add_new_lines(connection, contents.alerts)
+    except (ValueError, TypeError, KeyError, duckdb.ProgrammingError, duckdb.DataError) as error:
+        raise InputError(
+            f"Its {COLUMN} has a damaged decision or alert ({error}). Run `kernwatch check` on the "
+            "store that it is from, or delete the column."
+        ) from None
+    here = read_first_parts(connection)
+    moved = {key: part for key, part in contents.first_parts.items() if here.get(key) != part}
+    logbook.add_events(
+        connection, (portable(e, moved) if e.kind == "confirmation" else e for e in events)
+    )
+
+
+def _has_safe_link(event: Event) -> bool:
+    """As `triage` requires."""
+    link = event.body["link"] if event.kind == "triage" else ""
+    return not link or bool(re.fullmatch(r"https?://\S+", link, re.I) and link.isprintable())
