@@ -80,7 +80,8 @@ def back_up(store: Store, destination: Path, *, as_folder: bool = False) -> Back
 
 def newest_backup(folder: Path, store: Store) -> Path:
     """Another store's dated backups count only where this one has none."""
-    own, others = [], []
+    own: list[tuple[str, int, Path]] = []
+    others: list[tuple[str, int, Path]] = []
     for path in folder.glob("[!.]*.duckdb"):
         if dated := _DATED.fullmatch(path.name):
             is_own = f"{dated['store']}.runs" == store.journal_folder.name
