@@ -66,6 +66,27 @@ def test_mistakes_raise_the_public_error(store, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda store: store.results(problem=[]), "problem is empty"),
+        (lambda store: store.results(-1), "commit is not valid"),
+        (lambda store: store.triage(store.alerts()["id"], "fixed"), "alert is not valid"),
+        (lambda store: store.compare(None), "base is not valid"),
+        (lambda _: kernwatch.import_files([]), "at least one file"),
+        (lambda _: kernwatch.collect(device="MI300X"), "Choose from: cpu, gpu"),
+        (lambda _: kernwatch.collect(problem=SMALL, time_budget=-5), "'-5' is not a length"),
+        (
+            lambda _: kernwatch.collect(problem=SMALL, device="cpu", toolchain={"torch": "nope"}),
+            "nope",
+        ),
+    ],
+)
+def test_a_value_is_checked_by_its_type(store, call, words):
+    with pytest.raises(kernwatch.InputError, match=words):
+        call(store)
+
+
+@pytest.mark.parametrize(
     "flag",
     [{"repeat": 0}, {"repeat": "two"}, {"jobs": 0}, {"timeout": float("nan")}, {"device": "tpu"}],
     ids=str,
@@ -89,7 +110,7 @@ def test_every_flag_of_the_command_is_a_keyword(db, command, function):
 def test_a_decision_closes_the_alert_for_the_commands_too(store, cli):
     assert store.decisions().empty
     (alert,) = store.alerts(dtype="bf16").query("kind == 'regression'")["id"]
-    store.triage(alert[:6], "acknowledged")
+    store.triage(alert[:6], "acknowledged", note=None)
     made = store.triage(alert, "accepted", note="Rounds correctly now.")
     assert (set(made["alert"]), list(made["state"])) == ({alert}, ["acknowledged", "accepted"])
     assert store.decisions().equals(made)
@@ -140,7 +161,7 @@ def test_importing_stores_what_it_can_and_raises_for_the_rest(db, tmp_path, capl
     assert kernwatch.import_files(good, dry_run=True, **labels)["stored"].tolist() == [2]
     assert not db.exists()
     assert kernwatch.import_files(good, **labels)["stored"].tolist() == [2]
-    assert kernwatch.import_files(good, **labels)["known"].tolist() == [2]
+    assert kernwatch.import_files(tmp_path.glob("*.csv"), **labels)["known"].tolist() == [2]
     labels["commit"] = "bbbb2222"
     with pytest.raises(kernwatch.InputError, match="refused"):
         kernwatch.import_files(table(tmp_path / "bad.csv", 100, "soon"), **labels)

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
+import numpy as np
 import pandas as pd
 
 from kernwatch.alerts.listing import all_decisions
@@ -35,6 +36,8 @@ Filter = str | Iterable[str] | None
 
 # Fields of requests that only kernwatch itself sets.
 _NOT_FLAGS = ("origin", "lenient", "likely_backend")
+# Flags whose text may be a number, or a list of them.
+_SPELT_WITH_NUMBERS = ("gpus", "time_budget")
 _ALERT_COLUMNS = (
     *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
     *("url", "kernels"),
@@ -57,7 +60,7 @@ def collect(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
 
 
 def import_files(
-    *paths: PathLike,
+    *paths: PathLike | Iterable[PathLike],
     db: PathLike | None = None,
     dry_run: bool = False,
     replace: bool = False,
@@ -69,7 +72,10 @@ def import_files(
     """
     context = _context(db)
     (hints,) = _parse("flag", flags, Hints)
-    request = importing.Import([os.fspath(path) for path in paths], hints, dry_run, replace)
+    sources = [path for some in paths for path in _convert("paths", some, list[str])]
+    if not sources:
+        raise InputError("Give at least one file, folder or URL to import.")
+    request = importing.Import(sources, hints, dry_run, replace)
     imported = importing.import_files(request, context)
     for remark in importing.remarks(imported.files):
         context.say(remark)
@@ -85,7 +91,7 @@ def compare(
 
     `.attrs` holds the other JSON keys, such as `verdict`, `gate`, `geomean_ratio` and `url`.
     """
-    base, head = os.fspath(base), os.fspath(head)
+    base, head = _text("base", base), _text("head", head)
     return _compare(base, head, filters, _context(db, base, head))
 
 
@@ -124,23 +130,33 @@ class StoreClient:
         scope, selection = _filters(self._context, **filters)
         store = self._context.open_store(for_reading=True)
         if commit:
-            chosen = load_references(store, self._context.settings).find(scope, commit)
+            chosen = load_references(store, self._context.settings).find(
+                scope, _text("commit", commit)
+            )
         else:
             chosen = list_runs(store, scope)
         return _results_frame(load_results(store, chosen, selection, detail=True))
 
     def compare(self, base: str, head: str = LATEST, **filters: Filter) -> pd.DataFrame:
         """As `kernwatch.compare`, on this store."""
-        return _compare(base, head, filters, self._context)
+        return _compare(_text("base", base), _text("head", head), filters, self._context)
 
     def alerts(self, *, all: bool = False, **filters: Filter) -> pd.DataFrame:
         """One row for each open or acknowledged alert; `all=True` adds the rest."""
         request = alerting.ListAlerts(*_filters(self._context, **filters), all)
         return _frame(alerting.alerts(request, self._context), _ALERT_COLUMNS)
 
-    def triage(self, alert: str, state: str, *, note: str = "", link: str = "") -> pd.DataFrame:
+    def triage(
+        self, alert: str, state: str, *, note: str | None = None, link: str | None = None
+    ) -> pd.DataFrame:
         """Records a decision. One row for each decision about that alert, the oldest first."""
-        _, decisions = alerting.triage(alert, state, self._context, note=note, link=link)
+        _, decisions = alerting.triage(
+            _text("alert", alert),
+            _text("state", state),
+            self._context,
+            note=_text("note", note or ""),
+            link=_text("link", link or ""),
+        )
         return _decisions_frame(decisions)
 
     def decisions(self) -> pd.DataFrame:
@@ -149,16 +165,16 @@ class StoreClient:
 
     def amend(self, run: str, **flags: Any) -> pd.DataFrame:
         """Corrects a run's labels. One row for each label, with `before` and `after`."""
-        (request,) = _parse("flag", flags | {"run": run}, amending.Amend)
+        (request,) = _parse("flag", flags | {"run": _text("run", run)}, amending.Amend)
         return pd.DataFrame(amending.amend(request, self._context).records())
 
     def hide(self, run: str, reason: str = "") -> str:
         """Takes a bad run out of results, comparisons and alerts, and returns its id."""
-        return maintain.hide(run, reason, self._context).run
+        return maintain.hide(_text("run", run), _text("reason", reason), self._context).run
 
     def unhide(self, run: str) -> str:
         """Brings a hidden run back, and returns its id."""
-        return maintain.unhide(run, self._context).run
+        return maintain.unhide(_text("run", run), self._context).run
 
 
 class _LoggedProgress(Progress):
@@ -207,18 +223,37 @@ def _parse(noun: str, given: dict[str, Any], *requests: type) -> list[Any]:
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
-    """A flag that may be repeated takes one value or any collection of them."""
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif isinstance(value, date):
-        value = value.isoformat()
-    if {kind, *get_args(kind)} & {list[str], tuple[str, ...]}:
-        several = isinstance(value, Iterable) and not isinstance(value, str)
-        value = [str(one) if isinstance(one, str) else one for one in value] if several else [value]
+    """A flag that may be repeated takes one value, any collection, or a mapping for `KEY=VALUE`."""
+    kinds = {kind, *get_args(kind)}
+    if isinstance(value, Mapping):
+        value = [f"{key}={_plain(one)}" for key, one in value.items()]
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    value = list(map(_plain, value)) if several else _plain(value)
+    if kinds & {list[str], tuple[str, ...]}:
+        value = value if several else [value]
+        if not value and kind == tuple[str, ...]:
+            raise InputError(f"{name} is empty. Name at least one, or give None for no filter.")
+    elif name in _SPELT_WITH_NUMBERS:
+        value = ",".join(map(str, value if several else [value]))
+    choices = [one for own in kinds if get_origin(own) is Literal for one in get_args(own)]
+    if choices and value not in choices:
+        raise unknown(name, str(value), choices)
     try:
         return msgspec.convert(value, kind, dec_hook=lambda path_type, text: path_type(text))
     except msgspec.ValidationError as error:
         raise InputError(f"{name} is not valid: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.isoformat() if isinstance(value, date) else value
+
+
+def _text(name: str, value: object) -> str:
+    return str(_convert(name, value, str))
 
 
 def _frame(rows: list[dict[str, Any]], columns_if_empty: Iterable[str]) -> pd.DataFrame:

@@ -74,7 +74,7 @@ def test_a_wide_softmax_passes_when_right_and_never_as_zeros(example, measure, d
         (LOOKUP, remembers, "Its input table changes sign"),
         (LOOKUP, spoiled(lambda y: (y[0].flip(0), y[1])), "of output 1 where"),
         (LOOKUP, spoiled(lambda y: (y[0], y[1] + 1), from_call=4), "of output 2 where"),
-        (LOOKUP, spoiled(lambda y: (y[0], y[1].long())), "output 2 is torch.int64"),
+        (LOOKUP, spoiled(lambda y: (y[0], y[1].int())), "output 2 is torch.int32"),
         (LOOKUP, spoiled(lambda y: y[0]), "number of outputs is 1, not 2"),
     ],
 )

@@ -104,6 +104,8 @@ def test_columns_that_fit_two_ops_need_the_op(example, ids, cli, shapes):
         ("def inputs", "def operands", "lacks inputs"),
         ("def output", "def result", "lacks output"),
         ("def reference", "def right", "lacks reference"),
+        ("@property\n    def inputs", "def inputs", "inputs needs the decorator @property"),
+        ("return self.inputs[0]", "return self.inputs", "must be tuples of TensorSpec"),
         ("5 * self.rows", "5 * self.height", "AttributeError"),
         ('"tag": "wide"', '"tga": "wide"', "Unknown softmax column 'tga'"),
     ],

@@ -103,3 +103,28 @@ def test_they_survive_a_rebuild(collected, results, cli):
     before = results(collected)
     cli("rebuild", "--db", collected)
     assert results(collected) == before
+
+
+@pytest.mark.parametrize("kind", ["csv", "json"])
+def test_the_output_of_results_imports_too(collected, results, cli, db, tmp_path, kind):
+    printed = cli(
+        "results", "--db", collected, "--commit", BASE, "--op", "lookup", "--format", kind
+    )
+    (tmp_path / "saved").write_text(printed.out)
+    cli("import", tmp_path / "saved")
+    assert results(db) == results(collected, BASE, "--op", "lookup")
+
+
+def test_a_changed_default_is_refused_before_anything_is_measured(collected, install_op, cli):
+    install_op(("scale: float = 1.0", "scale: float = 2.0"))
+    chosen = ("--problem", SMALL, "--backend", "torch", "--device", "cpu", "--commit", HEAD)
+    error = cli("collect", "--db", collected, *chosen, status=2).err
+    assert "two definitions: params" in error and "Measuring" not in error
+    assert not list(collected.with_suffix(".runs").glob("*.open"))
+
+
+def test_a_mistake_in_an_op_is_named_with_its_line(install_op, cli):
+    install_op((".softmax(-1)", ".sofmax(-1)"))
+    chosen = ("--op", "softmax", "--backend", "torch", "--device", "cpu", "--commit", HEAD)
+    error = cli("collect", *chosen, "--dtype", "f32", status=3).err
+    assert "'sofmax' (in Softmax.reference, at edited_ops.py:31)" in error

@@ -108,7 +108,7 @@ def test_a_rebuild_keeps_them_from_either_copy(store, cli):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        (replace(ODD, flops=5), "moe-odd has two definitions: flops is null in one and 5"),
+        (replace(ODD, dtype="f16", flops=5), 'two definitions: dtype is null in one and "f16" in'),
         (replace(ODD, params=ODD.params | {"k": 65}), "two definitions: params"),
         (replace(SIZE, unit="KiB"), 'size has two definitions: unit is "B"'),
         (Metric("time_us", "ms"), "own time"),
@@ -132,6 +132,20 @@ def test_a_second_definition_is_refused_in_the_store_and_in_a_file(db, tmp_path,
 def test_an_op_may_gain_a_parameter_that_leaves_its_ids_alone(store):
     gained = replace(ODD, params=ODD.params | {"bias": 0})
     assert ingest(store, [made("b", PROBLEMS | {ODD.id: gained})])[0].added == 3
+
+
+def test_a_later_run_corrects_a_count_of_flops_but_never_takes_it_away(store, cli, tmp_path):
+    def counts():
+        return rows(store, "SELECT DISTINCT flops, family FROM measurements WHERE k = 64")
+
+    for name, flops, wanted in ("b", 5, 5), ("c", 7, 7), ("d", None, 7):
+        problems = PROBLEMS | {ODD.id: replace(ODD, flops=flops, family="moe")}
+        write_packed(path := tmp_path / f"{name}.jsonl.gz", made(name, problems))
+        cli("import", path)
+        assert counts() == [(wanted, "moe")]
+    assert cli("check", "--format", "json").json() == []
+    cli("rebuild")
+    assert counts() == [(7, "moe")]
 
 
 def test_a_file_with_a_second_definition_stops_no_other_file(store, cli, tmp_path):

@@ -66,12 +66,22 @@ def read_problem(record: Any) -> ProblemRecord:
 
 
 def add_problem(known: dict[str, ProblemRecord], problem: ProblemRecord) -> None:
+    """Parameters are its identity. An op may gain one, and correct its family, FLOPs and bytes."""
     first = known.setdefault(problem.id, problem)
-    if first is not problem and first != problem and not _agree(first, problem):
+    if first is problem or first == problem:
+        return
+    fewer, more = sorted((first.params, problem.params), key=len)
+    counts = {name: getattr(problem, name) or getattr(first, name) for name in ("flops", "bytes")}
+    newer = replace(problem, params=more, **counts)
+    alike = replace(newer, op=first.op, dtype=first.dtype)
+    if not fewer.items() <= more.items() or alike != newer:
+        stored = replace(alike, params=first.params)
         raise InputError(
-            f"The problem {problem.id} has two definitions: {_differences(first, problem)}. Their "
-            "results cannot share a series; give the changed op or problem another name."
+            f"The problem {problem.id} has two definitions: "
+            f"{_differences(stored, replace(newer, params=problem.params))}. Their results cannot "
+            "share a series. Restore a default that was changed, or give the op another name."
         )
+    known[problem.id] = newer
 
 
 def add_metrics(known: dict[str, Metric], metrics: Iterable[Metric]) -> None:
@@ -83,15 +93,6 @@ def add_metrics(known: dict[str, Metric], metrics: Iterable[Metric]) -> None:
                 f"The metric {metric.name} has two definitions: {_differences(first, metric)}. "
                 "Their values cannot share a series; give the changed metric another name."
             )
-
-
-def _agree(first: ProblemRecord, second: ProblemRecord) -> bool:
-    """An op may gain a parameter, which changes no id at its default. Stored flops are doubles."""
-    fewer, more = sorted((first.params.items(), second.params.items()), key=len)
-    one, other = (
-        replace(p, params={}, flops=p.flops and int(float(p.flops))) for p in (first, second)
-    )
-    return fewer <= more and one == other
 
 
 def _differences(first: ProblemRecord | Metric, second: ProblemRecord | Metric) -> str:

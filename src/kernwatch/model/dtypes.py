@@ -23,6 +23,7 @@ DTYPES = {
     "f8E5M2": DType(8, "float8_e5m2", 2**-3),
     "i8": DType(8, "int8", 0),
     "i32": DType(32, "int32", 0),
+    "i64": DType(64, "int64", 0),
 }
 FP8 = tuple(name for name in DTYPES if name.startswith("f8"))
 

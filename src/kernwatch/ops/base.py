@@ -162,7 +162,10 @@ class Problem(ABC):
         if not hasattr(self, "dtype"):
             object.__setattr__(self, "dtype", self.inputs[self._first_floats or 0].dtype)
         self.validate()
-        for shape, dtype in (*self.inputs, *self.outputs):
+        tensors = (*self.inputs, *self.outputs)
+        if not all(isinstance(spec, TensorSpec) for spec in tensors):
+            raise TypeError("`inputs` and `outputs` must be tuples of TensorSpec, such as `(x,)`")
+        for shape, dtype in tensors:
             if dtype not in DTYPES:
                 raise unknown("type", dtype, DTYPES)
             if min(shape, default=1) < 1:
@@ -305,5 +308,5 @@ def match_stem(pattern: str, text: str) -> dict[str, Any] | None:
 
 
 def require_input_type(dtype: str) -> None:
-    if dtype == "i32":
-        raise InputError("i32 is a result type; inputs are floats or i8.")
+    if dtype in ("i32", "i64"):
+        raise InputError(f"{dtype} is a result type; inputs are floats or i8.")

@@ -98,6 +98,8 @@ def whole_blocks(
 
     wide = (x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True) for x in inputs)
     references = as_tensors(problem.reference(*wide))
+    if not all(map(torch.is_tensor, references)):
+        raise JobError(f"The reference of {problem.op} must return a tensor, or a tuple of them.")
     found, declared = ([list(x.shape) for x in side] for side in (references, problem.outputs))
     if found != declared:
         raise JobError(f"The reference of {problem.op} has the shapes {found}, not {declared}.")

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, lru_cache
@@ -114,6 +115,9 @@ def _faults(name: str, op: Any) -> Iterator[str]:
         yield f"its family must be one of {', '.join(FAMILIES)}"
     if inspect.isabstract(op):
         yield f"it lacks {', '.join(sorted(op.__abstractmethods__))}"
+    for member in ("inputs", "output", "outputs", "flops", "bytes", "tolerance", "negated_input"):
+        if inspect.isfunction(getattr(op, member)):
+            yield f"its {member} needs the decorator @property"
     if op.__post_init__ is not Problem.__post_init__:
         yield "its own checks belong in `validate`, and not in `__post_init__`"
     for members in (("output", "outputs"), ("reference", "reference_blocks", "check")):
@@ -171,6 +175,17 @@ def _id_values(op: type[Problem], problem_id: str) -> dict[str, Any] | None:
 def kernel_of(result: Measurement) -> Kernel:
     """Needs the code of the result's op, as building and measuring do."""
     return Kernel(parse_problem(result.problem), result.backend, result.variant, tuple(result.tags))
+
+
+def place_in_plugin(error: BaseException) -> str:
+    """The line of a plug-in's op at which it was raised, as the end of a reason; else empty."""
+    modules = {point.module for points in _plugins().values() for point in points}
+    places = [
+        f" (in {frame.f_code.co_qualname}, at {Path(frame.f_code.co_filename).name}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") in modules
+    ]
+    return places[-1] if places else ""
 
 
 def example_problem(name: str) -> Problem | None:

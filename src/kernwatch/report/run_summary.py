@@ -101,6 +101,7 @@ def failure_text(run: RunSummary) -> str:
         reason = run.other_reason
         fix = "The compiler's logs are in the store, and on the dashboard's Runs page."
     else:
-        reason, fix = run.other_reason, "`kernwatch doctor` checks this machine."
+        reason = run.other_reason
+        fix = "The dashboard's Runs page has the logs, and `kernwatch doctor` checks this machine."
     why = f" The commonest reason: {reason}." if run.counts else ""
     return f"No kernel is {run.wanted_status}.{why} {fix}"

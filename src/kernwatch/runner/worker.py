@@ -34,6 +34,7 @@ from typing import Any, Self
 from kernwatch import paths, secrecy
 from kernwatch.errors import JobError
 from kernwatch.model.run import Measurement
+from kernwatch.ops.registry import place_in_plugin
 
 # Workers, and the compilers that they start, inherit these variables with any value.
 _NAMES = frozenset(
@@ -330,7 +331,8 @@ def shorten_reason(reason: str) -> str:
 
 def describe(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return shorten_reason(f"{type(error).__name__}: {first_line}".removesuffix(": "))
+    reason = shorten_reason(f"{type(error).__name__}: {first_line}".removesuffix(": "))
+    return reason + place_in_plugin(error)
 
 
 def serve(descriptor: int, parent: int) -> None:

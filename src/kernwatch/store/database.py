@@ -257,7 +257,8 @@ class Store:
 
     @contextmanager
     def _unfinished(self) -> Iterator[Path]:
-        remove_database(path := Path(f"{self.path}.new"))
+        # DuckDB names a database by the start of its file's name, which must not be `old`.
+        remove_database(path := self.path.with_name(f".new.{self.path.name}"))
         try:
             yield path
         finally:

@@ -17,6 +17,7 @@ import pyarrow as pa
 from kernwatch.errors import InputError
 from kernwatch.formats import format1
 from kernwatch.formats.records import add_metrics, add_problem, describe
+from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
 from kernwatch.store.commits import GitParents, timestamp
@@ -74,6 +75,17 @@ def add_runs(connection: Connection, runs: Iterable[RunData]) -> list[Ingested]:
     return outcomes
 
 
+def require_definitions(
+    store: Store, problems: Iterable[ProblemRecord], metrics: Iterable[Metric]
+) -> None:
+    """Refuses, before they are measured, what `ingest` would refuse afterwards."""
+    with store.read() as connection:
+        known, known_metrics = read_problem_records(connection), read_metrics(connection)
+    add_metrics(known_metrics, metrics)
+    for problem in problems:
+        add_problem(known, problem)
+
+
 class _Batch:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -97,10 +109,10 @@ class _Batch:
         self._keys: list[int] = []
         self._results: list[Measurement] = []
         self._hash_kinds: list[str | None] = []
-        self._problems = read_problem_records(connection)
+        self._stored_problems = read_problem_records(connection)
+        self._problems = dict(self._stored_problems)
         self._metrics = read_metrics(connection)
-        # New entries go at the ends of both dictionaries.
-        self._stored_counts = len(self._problems), len(self._metrics)
+        self._stored_metrics = len(self._metrics)
 
     def add(self, data: RunData) -> Ingested:
         """A run file only ever grows, so what is new is what lies past the stored counts."""
@@ -180,16 +192,20 @@ class _Batch:
         if self._part_rows:
             query = "DELETE FROM parts WHERE part IN (SELECT unnest(?::TEXT[]))"
             connection.execute(query, [list(self._part_rows)])
-        problems, metrics = self._stored_counts
+        stored = self._stored_problems
+        problems = [one for name, one in self._problems.items() if one is not stored.get(name)]
+        if corrected := [one.id for one in problems if one.id in stored]:
+            query = "DELETE FROM problems WHERE problem IN (SELECT unnest(?::TEXT[]))"
+            connection.execute(query, [corrected])
         for table, rows in {
             "runs": [*self._run_rows.values()],
             "parts": [*self._part_rows.values()],
             "peaks": self._peak_rows,
             "checkpoints": self._checkpoint_rows,
-            "problems": [*map(_problem_row, [*self._problems.values()][problems:])],
+            "problems": [*map(_problem_row, problems)],
         }.items():
             insert(connection, table, pa.Table.from_pylist(rows))
-        for metric in [*self._metrics.values()][metrics:]:
+        for metric in [*self._metrics.values()][self._stored_metrics :]:
             connection.execute("INSERT INTO metrics VALUES (?, ?, ?, ?)", astuple(metric))
         if self._results:
             _add_results(connection, self._keys, self._results, self._hash_kinds)

@@ -2,17 +2,21 @@
 
 import contextlib
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernwatch.errors import InputError, JobError
+from kernwatch.formats.records import describe
 from kernwatch.formats.runfile import RunWriter, existing_runs, read_runs
+from kernwatch.model.metric import Metric
 from kernwatch.model.run import RunData
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
 from kernwatch.runner.job import Job, measure_run, write_header
 from kernwatch.runner.progress import NO_LIMIT, Budget, OutOfTime
 from kernwatch.runner.site import Machine
 from kernwatch.store.database import Store
+from kernwatch.store.ingest import require_definitions
 from kernwatch.store.journal import close_journal, open_journal, partial_runs
 from kernwatch.workflows.context import Context
 
@@ -40,6 +44,7 @@ class Recorder:
         return [run.id for run in self.runs]
 
     def store_built(self, data: RunData) -> None:
+        self._require_definitions(data.run.metrics, (one.problem for one in data.measurements))
         with RunWriter(open_journal(self.store, data.run.id)) as writer:
             writer.write(data.run, *data.measurements)
             writer.end(complete=True)
@@ -55,6 +60,8 @@ class Recorder:
         resumed: bool = False,
     ) -> None:
         """Stores the run however it ends, unless its time ran out before its first kernel."""
+        built = (entry.problem for entry in job.build.entries)
+        self._require_definitions(job.metrics, [*built, *(one.problem.id for one in job.unbuilt)])
         with RunWriter(open_journal(self.store, data.run.id)) as writer:
             write_header(data, job, writer, resumed=resumed)
             empty = False
@@ -82,6 +89,11 @@ class Recorder:
             "No unfinished run has this commit, device, selection and clock, so a new run starts."
         )
         return None
+
+    def _require_definitions(self, metrics: Iterable[Metric], problems: Iterable[str]) -> None:
+        """A busy store passes, since the run can wait in its journal."""
+        with contextlib.suppress(JobError):
+            require_definitions(self.store, (describe(name, {}) for name in {*problems}), metrics)
 
     def _last_finished(self, job: Job, machine: Machine) -> RunData | None:
         """Without its results: only the first line of each journal is read."""

@@ -41,8 +41,8 @@ def draw_roofline(request: DrawRoofline, context: Context) -> DrawnRoofline:
     drawn = (_of_files if request.files else _of_store)(request, context)
     if drawn.roofline.points.empty:
         raise InputError(
-            f"Nothing to draw: {drawn.source} has no valid time that fits the selection. Widen it, "
-            "or see `kernwatch results`."
+            f"Nothing to draw: {drawn.source} has no valid time with a FLOP count that fits the "
+            "selection. Widen it, or see `kernwatch results`."
         )
     save_roofline(lay_out(drawn.roofline, drawn.source), request.plot)
     return drawn

@@ -52,7 +52,7 @@ class Lookup(Problem):
 
     @property
     def outputs(self):
-        return TensorSpec((self.picks, self.width), "f32"), TensorSpec((self.picks,), "i32")
+        return TensorSpec((self.picks, self.width), "f32"), TensorSpec((self.picks,), "i64")
 
     def make_inputs(self, device, seed):
         indices, table = super().make_inputs(device, seed)
@@ -60,7 +60,7 @@ class Lookup(Problem):
 
     def reference(self, indices, table):
         rows = table.index_select(0, indices)
-        return rows, rows.argmax(1).int()
+        return rows, rows.argmax(1)
 
     def torch_call(self, inputs, card):
         return Launch(lambda: self.reference(*inputs))

@@ -44,6 +44,7 @@ from kernwatch.model.run import (
     parse_commit,
     parse_date,
 )
+from kernwatch.ops import op_names
 
 NAME = "kernwatch"
 CLOCK = "imported"
@@ -180,10 +181,17 @@ def _read_store_data(sheet: Sheet, table: Table, *, alone: bool) -> None:
 
 def _defined_problem(cells: Cells) -> ProblemRecord | None:
     """A row that defines its problem needs no op's code. Its other cells must agree."""
-    if "problem_definition" not in cells:
+    if "problem_definition" in cells:
+        record = _json(cells["problem_definition"], "problem_definition")
+    elif {"problem", "op", "family", "params"} <= cells.keys() and cells["op"] not in op_names():
+        # The output of `results` has all but the bytes.
+        record = {name: cells.get(name) for name in ("op", "family", "dtype")}
+        record |= {"id": cells["problem"], "params": _json(cells["params"], "params")}
+        record["flops"] = cells.whole("flops") if "flops" in cells else None
+    else:
         return None
     try:
-        problem = read_problem(_json(cells["problem_definition"], "problem_definition"))
+        problem = read_problem(record)
     except ValueError as error:
         raise InputError(f"problem_definition: {error}.") from None
     stated = {name: problem.params.get(name) for name in format1.COLUMNS}

@@ -210,6 +210,8 @@ class Bench:
         self._clocks.synchronize()
         with self._recoverable(Exception):
             launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
+        if not isinstance(launch, Launch):
+            raise _Failed("run_failed", "`load` or `torch_call` must return a Launch(call)")
         self._loaded, self._uncheckable = (launch, checker), None
         return launch
 
