@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.run import parse_commit, parse_date
+from kernwatch.model.run import COMMIT_DIGITS, parse_commit, parse_date, parse_new_commit
 from kernwatch.secrecy import redact
 
 _MAX_ANCESTORS = 2000
@@ -56,16 +56,40 @@ def find_commit(repo: Path, name: str) -> str:
 def checkout_commit(repo: Path, name: str) -> str:
     if re.fullmatch("0{40,}", name):
         parse_commit(name)
+    require_checkout(repo)
+    if not (commit := find_commit(repo, name)):
+        raise InputError(f"{repo} has no one commit {name!r}. Fetch it, or give more of its SHA.")
+    return commit
+
+
+def new_commit(repo: Path, name: str) -> str:
+    """As `checkout_commit`, for a commit that is about to be stored."""
+    is_short = re.fullmatch(f"[0-9a-fA-F]{{1,{COMMIT_DIGITS - 1}}}", name)
+    if is_short and not run_git(repo, "show-ref", "--", name, may_lack=True):
+        parse_new_commit(name)
+    return checkout_commit(repo, name)
+
+
+def require_checkout(repo: Path) -> None:
+    """In a folder that is no checkout, git answers for whichever one is around it."""
     try:
-        commit = find_commit(repo, name)
+        inside = run_git(repo, "rev-parse", "--show-prefix").rstrip("/")
     except InputError as error:
         raise InputError(
             f"{error}\n{repo} is not a git checkout that git will read. Fix that, or give the "
             "checkout of the project under test in --repo."
         ) from error
-    if not commit:
-        raise InputError(f"{repo} has no one commit {name!r}. Fetch it, or give more of its SHA.")
-    return commit
+    if not inside:
+        return
+    kind = run_git(repo, "ls-tree", "--full-tree", "HEAD", "--", inside).split()[1:2]
+    if kind != ["tree"]:
+        outer = run_git(repo, "rev-parse", "--show-toplevel")
+        what = "an uninitialised submodule of" if kind else "not tracked by the checkout"
+        fix = f"Run `git submodule update --init` in {outer}, or give" if kind else "Give"
+        raise InputError(
+            f"{repo} is {what} {outer}, and has no commit of its own. {fix} the checkout of the "
+            "project under test in --repo."
+        )
 
 
 def commit_date(repo: Path, commit: str) -> str:
@@ -73,15 +97,15 @@ def commit_date(repo: Path, commit: str) -> str:
 
 
 def commit_subject(repo: Path, commit: str) -> str:
-    return _as_text(_describe(repo, commit, "%s"))
+    return as_text(_describe(repo, commit, "%s"))
 
 
 def current_branch(repo: Path) -> str:
     """Empty if the checkout is detached."""
-    return _as_text(run_git(repo, "branch", "--show-current"))
+    return as_text(run_git(repo, "branch", "--show-current"))
 
 
-def _as_text(output: str) -> str:
+def as_text(output: str) -> str:
     """`git` decodes as file names are, which may leave what cannot be stored or printed."""
     return os.fsencode(output).decode(errors="replace")
 
@@ -109,7 +133,7 @@ def first_parents(repo: Path, commit: str) -> list[str]:
 
 def tags_on(repo: Path, line: Collection[str]) -> dict[str, str]:
     """The tags of these commits, each with its SHA."""
-    listed = _as_text(run_git(repo, "show-ref", "--tags", "--dereference", may_lack=True))
+    listed = as_text(run_git(repo, "show-ref", "--tags", "--dereference", may_lack=True))
     # An annotated tag is listed twice, the second time with its commit.
     pairs = (row.removesuffix("^{}").split(" refs/tags/", 1) for row in listed.split("\n") if row)
     commits, tags = set(line), {name: commit for commit, name in pairs}

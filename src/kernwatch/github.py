@@ -35,9 +35,11 @@ class WorkflowEvent:
     name: str
     # A pull request's head, not the merge commit that GITHUB_SHA names.
     commit: str
+    # Empty for a tag, unless GitHub says which branch it was pushed from.
     branch: str
     workspace: Path | None
     pull_request: PullRequest | None = None
+    tag: str = ""
 
 
 def current_event() -> WorkflowEvent | None:
@@ -47,8 +49,13 @@ def current_event() -> WorkflowEvent | None:
     workspace = Path(folder) if folder else None
     ref = os.environ.get("GITHUB_REF_NAME") or os.environ.get("GITHUB_REF", "")
     branch, commit = ref.removeprefix("refs/heads/"), os.environ.get("GITHUB_SHA", "")
+    is_tag = os.environ.get("GITHUB_REF", "").startswith("refs/tags/")
+    is_tag |= os.environ.get("GITHUB_REF_TYPE") == "tag"
+    tag = ref.removeprefix("refs/tags/") if is_tag else ""
     try:
         payload = json.loads(Path(path).read_bytes()) if path else {}
+        if tag:
+            branch = (payload.get("base_ref") or "").removeprefix("refs/heads/")
         if name.startswith("pull_request") or "pull_request" in payload:
             head, pull_request = _read_pull_request(payload)
             return WorkflowEvent(name, head, pull_request.branch, workspace, pull_request)
@@ -64,7 +71,7 @@ def current_event() -> WorkflowEvent | None:
             f"Cannot read the pull request from GITHUB_EVENT_PATH={path or ''} ({error!r}). In a "
             "container, mount that file; outside GitHub Actions, unset the GITHUB_ variables."
         ) from error
-    return WorkflowEvent(name, commit, branch, workspace) if name and commit else None
+    return WorkflowEvent(name, commit, branch, workspace, tag=tag) if name and commit else None
 
 
 def _read_queue_entry(group: Any, branch: str) -> PullRequest:

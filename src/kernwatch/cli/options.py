@@ -78,15 +78,16 @@ class Naming:
     """What a stored run is keyed by."""
 
     project: Annotated[
-        str | None, Option(metavar="NAME", help="The project under test. [default: iree]")
+        str | None,
+        Option(metavar="NAME", help="The project under test. [default: the store's, or iree]"),
     ] = None
     commit: Annotated[str | None, Option(metavar="SHA", help="Its commit.")] = None
     branch: Annotated[
-        str | None, Option(metavar="NAME", help="Its branch. [default: the checkout's, or main]")
+        str | None, Option(metavar="NAME", help="Its branch. [default: by git, or the main one]")
     ] = None
     date: Annotated[
         str | None,
-        Option("--date", metavar="DATE", help="The commit's place in history, in ISO 8601."),
+        Option("--date", metavar="DATE", help="The commit's place in history: ISO 8601, or now."),
     ] = None
 
 

@@ -18,8 +18,8 @@ METHOD = 1
 DEFAULT_PROJECT = "iree"
 DEFAULT_BRANCH = "main"
 MAIN_BRANCHES = (DEFAULT_BRANCH, "master")
-# The `--date` of a commit that is the newest.
-NOW = "now"
+# Ends the branch of a run whose code is not its commit's, as with uncommitted changes.
+DIRTY = "+dirty"
 # Of a commit that is being stored. Reading takes fewer, and an older store may hold fewer.
 COMMIT_DIGITS = 7
 
@@ -49,6 +49,11 @@ class Revision:
     base_line: list[str] = field(default_factory=list)
     # The git tags of the commit and its ancestors, each with its SHA.
     git_tags: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_dirty(self) -> bool:
+        """Its SHA is then made up, and the commit that was checked out is its merge base."""
+        return self.pull_request == 0 and self.branch.endswith(DIRTY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,6 +216,11 @@ def parse_commit(text: str) -> str:
     return commit
 
 
+def is_now(date: str | None) -> bool:
+    """`--date now`, which says that a new commit is the newest."""
+    return (date or "").strip().lower() == "now"
+
+
 def is_future(date: str) -> bool:
     """Over a day ahead, which no time zone explains."""
     return datetime.fromisoformat(parse_date(date)) > datetime.now(UTC) + timedelta(days=1)
@@ -218,7 +228,7 @@ def is_future(date: str) -> bool:
 
 def parse_new_date(text: str, source: str = "--date") -> str:
     """A date that is about to be stored, or `now`. `source` says where it is from."""
-    if text.strip().lower() == NOW:
+    if is_now(text):
         return now()
     if is_future(date := parse_date(text)):
         raise InputError(

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.run import Measurement, Revision, parse_date
 from kernwatch.runner import toolchains
-from kernwatch.runner.revision import RevisionFlags, resolve_revision
+from kernwatch.runner.placing import Placer
+from kernwatch.runner.revision import RevisionFlags, of_wheel
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.secrecy import redact
 
@@ -136,19 +137,15 @@ class Releases:
         return sorted({first, last, *(release for release in known if first < release < last)})
 
     def revision(
-        self, release: Release, versions: dict[str, str], flags: RevisionFlags
+        self, release: Release, versions: dict[str, str], flags: RevisionFlags, placer: Placer
     ) -> tuple[Revision, str]:
         """The commit that the compiler was built from, and its place in history."""
-        source = "from --commit" if flags.commit else f"from the IREE compiler {release}"
-        commit = flags.commit or versions.get("iree-compiler-commit")
-        if not commit:
+        if not (flags.commit or "iree-compiler-commit" in versions):
             raise JobError(f"IREE {release} names no commit. Give it alone, with --commit SHA.")
-        revision, _ = resolve_revision(replace(flags, commit=commit), dict)
-        if revision.order_source == "measured":
-            stamp = re.search(r"rc(20\d{6})", versions["iree-compiler"])
-            date = parse_date(stamp[1]) if stamp else self._packed_on(release)
-            revision = replace(revision, commit_date=date, order_source="wheel")
-        return revision, source
+        revision, _ = of_wheel(flags, placer, versions)
+        if revision.order_source == "measured" and not flags.date:
+            revision = replace(revision, commit_date=self._packed_on(release), order_source="wheel")
+        return revision, "from --commit" if flags.commit else f"from the IREE compiler {release}"
 
     def _packed_on(self, release: Release) -> str:
         """For a release with no date in its version: the day on which its wheel was made."""

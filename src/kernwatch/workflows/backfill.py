@@ -7,19 +7,18 @@ from pathlib import Path
 
 from kernwatch.backends.iree import why_not_timed
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.history.projects import load_placer
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.kernel import Kernel
-from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, Revision, RunData
+from kernwatch.model.run import Revision, RunData
 from kernwatch.model.selection import Selection
 from kernwatch.report.run_summary import RunSummary, failure_text, summarise
 from kernwatch.runner.build.pool import compiler_versions, has_source
 from kernwatch.runner.job import Job, built_run, prepare_folder, start_run, write_folder
 from kernwatch.runner.releases import BACKEND, Release, Releases, parse_release
-from kernwatch.runner.revision import RevisionFlags
 from kernwatch.runner.site import Machine
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import (
@@ -59,6 +58,7 @@ class Backfilled:
 
 def backfill(request: Backfill, context: Context) -> Backfilled:
     wanted = list(dict.fromkeys(map(parse_release, request.releases)))
+    request.revision_flags(context.settings)
     if len(wanted) > 1 and (request.commit or request.date):
         raise InputError("--commit and --date fit one release only: each names its own.")
     if request.workers.names_toolchain(BACKEND):
@@ -108,8 +108,9 @@ def _collect_release(
     toolchains = Toolchains(chosen, context.say, machine.toolchains.pass_env)
     machine = replace(machine, toolchains=toolchains)
     versions = compiler_versions(BACKEND, machine.target, toolchains)
-    flags = _revision_flags(request, context.settings)
-    revision, source = releases.revision(release, versions, flags)
+    placer = load_placer(recorder.store, context.settings)
+    flags = request.revision_flags(context.settings)
+    revision, source = releases.revision(release, versions, flags, placer)
     if stored := not request.again and _is_stored(recorder.store, revision, kernels, machine):
         commit = revision.commit[:12]
         context.say(f"Commit {commit} has these kernels already; --again repeats them.")
@@ -119,21 +120,15 @@ def _collect_release(
         held.enter_context(lock_cpu(machine, context))
         # Here --date dates the commit, and not the run.
         undated = replace(request, date=None)
-        job = held.enter_context(plan_job(undated, machine, context, named=(revision, source)))
+        job = held.enter_context(
+            plan_job(undated, machine, context, placer, named=(revision, source))
+        )
         job.build_next()
         if request.out:
             write_folder(request.out / str(release), job)
         if not stored:
             held.enter_context(lock_gpus(machine, context))
             _record(job, machine, recorder)
-
-
-def _revision_flags(request: Backfill, settings: Settings) -> RevisionFlags:
-    # The checkout in the settings may be of another project.
-    checkout = settings.checkout if settings.project in ("", DEFAULT_PROJECT) else None
-    branch = request.branch or settings.branch or DEFAULT_BRANCH
-    repo = request.building.repo or checkout
-    return RevisionFlags(request.project, request.commit, branch, request.date, repo)
 
 
 def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine: Machine) -> bool:

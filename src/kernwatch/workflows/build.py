@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernwatch.history.projects import load_placer
 from kernwatch.report.run_summary import RunSummary
 from kernwatch.runner.job import built_run, prepare_folder, write_folder
 from kernwatch.workflows.context import Context
@@ -19,13 +20,14 @@ class BuildRequest(JobRequest):
 def build(request: BuildRequest, context: Context) -> RunSummary | None:
     """The stored run, or None if the kernels have nothing to compile."""
     out, backends = request.out, request.selection.backend
+    request.revision_flags(context.settings)
     if not out:
         context.require_lasting_store("--out DIR")
     machine = choose_machine(request.workers, context, target=request.target, backends=backends)
     recorder = Recorder.open(context)
     if out:
         prepare_folder(out)
-    with plan_job(request, machine, context) as job:
+    with plan_job(request, machine, context, load_placer(recorder.store, context.settings)) as job:
         job.build_next()
         if out:
             write_folder(out, job)

@@ -9,6 +9,7 @@ from kernwatch.alerts.pending import new_suspects
 from kernwatch.errors import JobError
 from kernwatch.formats.table import write_csv
 from kernwatch.github import current_event
+from kernwatch.history.projects import load_placer
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import Card
@@ -52,6 +53,11 @@ from kernwatch.workflows.unchanged import skip_unchanged
 
 # With the first, three times: their median ignores one outlier.
 _RETIMINGS = 2
+# A night that joins no history raises no alerts, so its silence would pass for good news.
+_KEPT_OUT = (
+    "The checkout has uncommitted changes, or the compiler was built from another commit, so "
+    "tonight's run joins no history and raises no alerts. Clean the checkout, and rebuild."
+)
 _NO_TIME = (
     "--time-budget ran out before anything was measured. The builds so far are cached; give it "
     "more time, select fewer kernels, or start it when the card is free."
@@ -97,6 +103,7 @@ def collect(request: Collect, context: Context) -> Collected:
     night = Night(request.night, context)
     request.cluster.check(request.measuring.gpus)
     with notifying_of_failure(request.night, context), ExitStack() as job_lock:
+        request.revision_flags(context.settings)
         recorder = _open_outputs(request, context)
         store = recorder.store
         cards, clock = _choose_cards(request, context)
@@ -107,7 +114,12 @@ def collect(request: Collect, context: Context) -> Collected:
                 with night.budget.enforced():
                     machine = _open_machine(request, cards, clock, night, held, context)
                     held.enter_context(lock_cpu(machine, context))
-                    job = held.enter_context(plan_job(request, machine, context, night.budget))
+                    placer = load_placer(store, context.settings)
+                    job = held.enter_context(
+                        plan_job(request, machine, context, placer, night.budget)
+                    )
+                    if job.revision.is_dirty and request.night.notify:
+                        night.failures.append(FailedStep("measure", _KEPT_OUT))
                     night.order_kernels(job, machine, store)
                     job.build_next()
                     held.enter_context(lock_gpus(machine, context))
@@ -229,7 +241,7 @@ def confirm_slowdowns(job: Job, machine: Machine, recorder: Recorder, budget: Bu
     """Whatever goes wrong here is a `JobError`, so that the night's other steps follow."""
     store, context = recorder.store, recorder.context
     try:
-        if job.revision.pull_request:
+        if job.revision.pull_request or job.revision.is_dirty:
             _time_again(job, machine, recorder, budget)
             return
         scope, settings = _scope(job, machine), context.settings

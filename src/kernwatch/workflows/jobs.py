@@ -8,12 +8,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernwatch import git
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.errors import InputError, unknown
+from kernwatch.github import current_event
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import Revision, RunData, parse_date
+from kernwatch.model.run import Revision, RunData, parse_new_commit, parse_new_date
 from kernwatch.model.selection import Selection
 from kernwatch.runner.build.cache import cache_root, cold_root
 from kernwatch.runner.build.pool import (
@@ -21,13 +23,14 @@ from kernwatch.runner.build.pool import (
     Build,
     build_kernels,
     compiler_versions,
+    has_source,
     require_target,
 )
 from kernwatch.runner.job import Job, repeat_of
 from kernwatch.runner.measure.cards import choose_cards, lock_cards
+from kernwatch.runner.placing import Placer
 from kernwatch.runner.plan import Plan, make_plan, parse_shard
 from kernwatch.runner.progress import NO_LIMIT, Budget
-from kernwatch.runner.releases import BACKEND
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.runner.site import HERE, Machine
 from kernwatch.runner.toolchains import Toolchains
@@ -51,6 +54,21 @@ class JobRequest:
     workers: WorkerOptions = field(default_factory=WorkerOptions)
     # The command line, for the runs' records.
     origin: str | None = None
+
+    def revision_flags(self, settings: Settings) -> RevisionFlags:
+        """Refuses what is wrong with them whatever the machine and the store are."""
+        for name in ("project", "branch"):
+            if (value := getattr(self, name)) and not value.strip():
+                raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
+        repo = self.building.repo
+        if self.date:
+            parse_new_date(self.date)
+        if repo:
+            git.require_checkout(repo)
+        elif self.commit and not (settings.checkout or current_event()):
+            parse_new_commit(self.commit)
+        named = self.project, self.commit, self.branch, self.date
+        return RevisionFlags(*named, repo, settings.checkout)
 
 
 def chosen_toolchains(workers: WorkerOptions, settings: Settings) -> dict[str, str]:
@@ -148,6 +166,7 @@ def plan_job(
     request: JobRequest,
     machine: Machine,
     context: Context,
+    placer: Placer,
     budget: Budget = NO_LIMIT,
     named: tuple[Revision, str] | None = None,
 ) -> Iterator[Job]:
@@ -157,8 +176,13 @@ def plan_job(
     """
     building = request.building
     plan = plan_kernels(request.selection, building, machine)
-    revision, source = named or _find_revision(request, machine, context.settings)
-    date = parse_date(request.date) if request.date else None
+    revision, source = named or resolve_revision(
+        request.revision_flags(context.settings),
+        placer,
+        lambda backend: compiler_versions(backend, machine.target, machine.toolchains),
+        sorted(filter(has_source, {kernel.backend for kernel in plan.kernels})),
+    )
+    date = parse_new_date(request.date) if request.date else None
     if plan.default_suite:
         why = "this is a CPU" if plan.default_suite == "quick" else "no suite was named"
         context.say(f"Using the {plan.default_suite} suite, since {why}; --suite chooses another.")
@@ -167,6 +191,8 @@ def plan_job(
     commit, kernels = revision.commit[:12], count_of(len(plan.kernels), "kernel")
     backends = ", ".join(dict.fromkeys(kernel.backend for kernel in plan.kernels))
     context.say(f"Commit {commit} of {revision.project} on {revision.branch}, {source}.")
+    if revision.is_dirty:
+        context.say(f"`kernwatch compare {revision.base_line[0][:12]} {commit}` judges it.")
     context.say(f"{kernels} for {machine.target}: {backends or 'none in this shard'}.")
     with cold_root() if building.cold else nullcontext(cache_root()) as root:
 
@@ -195,21 +221,6 @@ def plan_job(
             budget=budget,
             backlog=Backlog(plan.kernels, build_until, budget),
         )
-
-
-def _find_revision(
-    request: JobRequest, machine: Machine, settings: Settings
-) -> tuple[Revision, str]:
-    flags = RevisionFlags(
-        project=request.project or settings.project,
-        commit=request.commit,
-        branch=request.branch or settings.branch,
-        date=request.date,
-        repo=request.building.repo or settings.checkout,
-    )
-    return resolve_revision(
-        flags, lambda: compiler_versions(BACKEND, machine.target, machine.toolchains)
-    )
 
 
 def runs_to_measure(

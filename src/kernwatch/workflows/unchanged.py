@@ -63,10 +63,11 @@ def skip_unchanged(
 
 def _base_line(store: Store, revision: Revision, base: str, repo: Path | None) -> list[str]:
     """The commit to compare the code with, and what git knows of its ancestors."""
-    if repo := checkout_with(revision.commit, repo, current_event()):
+    commit = revision.base_line[0] if revision.is_dirty else revision.commit
+    if repo := checkout_with(commit, repo, current_event()):
         # A workflow's checkout has the base branch only under its remote's name.
         for name in (f"origin/{base}", base):
-            if line := git.fork_line(repo, name, revision.commit):
+            if line := git.fork_line(repo, name, commit):
                 return line
     try:
         return [stored_commit(store, revision.project, base)]

@@ -1,0 +1,17 @@
+"""What a store has of each project, as the rules that place a new run need it."""
+
+from kernwatch.history.runs import load_ancestry, tracked
+from kernwatch.runner.placing import KnownProject, Placer
+from kernwatch.settings import Settings
+from kernwatch.store.database import Store
+
+
+def load_placer(store: Store, settings: Settings) -> Placer:
+    runs, parents = load_ancestry(store)
+    branches = tracked(runs)["branch"].to_dict()
+    projects = {name: KnownProject(from_git={*own, *own.values()}) for name, own in parents.items()}
+    for index, project, commit, source in runs[["project", "commit", "order_source"]].itertuples():
+        projects[project].add(commit, branches.get(index))
+        if source == "git":
+            projects[project].from_git.add(commit)
+    return Placer(projects, settings.project, settings.branch)
