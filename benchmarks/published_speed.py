@@ -22,7 +22,7 @@ from kernwatch.store.ingest import ingest
 FIRST = datetime(2015, 1, 1, tzinfo=UTC)
 NAMES = [MANIFEST, RUN_FILE, *(f"other_{number}.csv" for number in range(14))]
 REVISION = Revision(
-    project="made-up", branch="main", commit="abcd", commit_date=iso(FIRST), order_source="date"
+    project="made-up", branch="main", commit="abcd123", commit_date=iso(FIRST), order_source="date"
 )
 
 

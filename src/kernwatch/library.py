@@ -64,6 +64,7 @@ def import_files(
     db: PathLike | None = None,
     dry_run: bool = False,
     replace: bool = False,
+    repo: PathLike | None = None,
     **flags: Any,
 ) -> pd.DataFrame:
     """Stores run files and other tools' results. One row for each file.
@@ -75,7 +76,7 @@ def import_files(
     sources = [path for some in paths for path in _convert("paths", some, list[str])]
     if not sources:
         raise InputError("Give at least one file, folder or URL to import.")
-    request = importing.Import(sources, hints, dry_run, replace)
+    request = importing.Import(sources, hints, dry_run, replace, Path(repo) if repo else None)
     imported = importing.import_files(request, context)
     for remark in importing.remarks(imported.files):
         context.say(remark)

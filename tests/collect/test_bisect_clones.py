@@ -6,6 +6,7 @@ import pytest
 
 from fake_github import Repository
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.runner.placing import Placer
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.workflows.bisect.revisions import GitLine
 
@@ -106,7 +107,7 @@ def test_the_checkouts_way_to_its_remote_is_used_and_not_saved(upstream, clone, 
 def test_a_remote_out_of_reach_stops_it_and_skips_no_commit(upstream, clone, built, kind, tmp_path):
     checkout = clone(f"--filter={kind}")
     away = upstream.folder.rename(tmp_path / "away")
-    revision, _ = resolve_revision(RevisionFlags(repo=checkout, commit="v2"), dict)
+    revision, _ = resolve_revision(RevisionFlags(repo=checkout, commit="v2"), Placer(), dict, [])
     assert revision.commit_date == "2025-03-01T00:03:00Z"
     line = GitLine(checkout, "v2", "main", BUILD, 60)
     assert line.label(line.names[0]).endswith("(3)")

@@ -2,17 +2,22 @@ import pytest
 
 from fake_github import Repository, pull_request_variables
 from kernwatch.errors import InputError
+from kernwatch.runner.placing import Placer
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 
 WHEEL = {"iree-compiler": "3.5.0rc20250609", "iree-compiler-commit": "ab" * 20}
 
 
+def resolved(**flags):
+    return resolve_revision(RevisionFlags(**flags), Placer(), lambda _: WHEEL, ["iree"])
+
+
 def resolve(**flags):
-    return resolve_revision(RevisionFlags(**flags), lambda: WHEEL)[0]
+    return resolved(**flags)[0]
 
 
 def source(**flags):
-    return resolve_revision(RevisionFlags(**flags), lambda: WHEEL)[1]
+    return resolved(**flags)[1]
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_a_bucket_of_nights(way, cli, write, runs, tmp_path):
             ("aaaa111", "2024-10-15T02:00:00Z", "MI300X", 1),
             ("bbbb222", "2024-10-16T02:00:00Z", "MI300X", 1),
         ]
-    refused = cli("import", source, "--device", "MI300X", "--commit", "abcd", status=2)
+    refused = cli("import", source, "--device", "MI300X", "--commit", "abcd123", status=2)
     assert "--commit" in refused.err
 
 
@@ -171,7 +171,7 @@ def test_missing_flags_are_named_and_other_files_go_in(cli, write, db, runs):
     ],
 )
 def test_nothing_readable_is_status_2(content, message, cli, write, db):
-    where = "--commit", "abcd", "--device", "MI300X"
+    where = "--commit", "abcd123", "--device", "MI300X"
     assert message in cli("import", write("iree.csv", content), *where, status=2).err
     assert not db.exists()
 
@@ -206,10 +206,10 @@ def test_flags_relabel_a_run_file_or_are_refused(cli, run_file, runs):
         assert flag[0] in cli("import", run_file, *flag, status=2).err
     cli("import", run_file, "--commit", sha("a")[:8], "--backend", "iree")
     for _ in range(2):
-        cli("import", run_file, "--commit", "abcd", "--branch", "try", "--device", "mi210")
+        cli("import", run_file, "--commit", "abcd123", "--branch", "try", "--device", "mi210")
     assert [(r["commit"], r["branch"], r["device"], r["kind"]) for r in runs()] == [
         (sha("a"), "main", read_run_file(run_file)[0].run.device, "measured"),
-        ("abcd", "try", "MI210", "measured"),
+        ("abcd123", "try", "MI210", "measured"),
     ]
 
 

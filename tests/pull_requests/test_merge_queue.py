@@ -7,6 +7,7 @@ import pytest
 
 from fake_github import TOKEN, GitHub, Repository, serving
 from kernwatch.errors import InputError
+from kernwatch.runner.placing import Placer
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.store.ingest import ingest
 from made_up import sha
@@ -17,7 +18,7 @@ GATE = ("compare", "--fail-on-regression", "--fail-on-no-baseline", "--format", 
 
 
 def resolve(**flags):
-    return resolve_revision(RevisionFlags(**flags), dict)[0]
+    return resolve_revision(RevisionFlags(**flags), Placer(), dict, [])[0]
 
 
 @pytest.fixture

@@ -65,10 +65,10 @@ def test_a_name_must_fit_one_run(history):
 def test_an_import_neither_revives_a_hidden_run_nor_vanishes_into_it(cli, tmp_path):
     def load(size):
         (tmp_path / "a.csv").write_text(f"problem,time_us\n{gemm(size)},900\n")
-        cli("import", tmp_path / "a.csv", "--commit", "abcd", "--device", "D", "--backend", "b")
+        cli("import", tmp_path / "a.csv", "--commit", "abcd123", "--device", "D", "--backend", "b")
 
     load(8)
-    cli("hide", "abcd")
+    cli("hide", "abcd123")
     load(8)
     load(16)
     assert [row["problem"] for row in cli("results", "--format", "json").json()] == [gemm(16)]

@@ -75,6 +75,10 @@ def import_(
     ],
     naming: Naming,
     describing: Describing,
+    repo: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="A checkout, for each commit's date, ancestry and branch."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be stored.")] = False,
     replace: Annotated[
         bool, Option("--replace", help="Store the files anew, and hide what they gave before.")
@@ -93,7 +97,7 @@ def import_(
     from kernwatch.formats.foreign.sheet import Hints
     from kernwatch.workflows.importing import Import, import_files
 
-    request = Import(sources, Hints(**vars(naming), **vars(describing)), dry_run, replace)
+    request = Import(sources, Hints(**vars(naming), **vars(describing)), dry_run, replace, repo)
     summarise = partial(_print_import, output_format=output_format, dry_run=dry_run)
     import_files(request, make_context(db), summarise).require_success()
 

@@ -139,9 +139,7 @@ class Placer:
         if choices := stored or in_git:
             why = f"It is on {_listed(choices)}."
         elif checkout:
-            why = (
-                f"No branch of {checkout.folder} has it among its first parents; a fetch may help."
-            )
+            why = f"No branch of {checkout.folder} has it among its first parents."
         elif tag:
             why = f"The workflow names only its tag, {tag}."
         elif known.main_branch or not known.branches:

@@ -223,9 +223,7 @@ def _of_installed_iree(
     is_iree = DEFAULT_PROJECT in map(str.lower, projects)
     if not (is_iree and (len(projects) == 1 or IREE in backends)):
         which = f"commit of {projects[0]}" if len(projects) == 1 else "project and commit"
-        other = (
-            "" if named else f" For the commit of IREE's wheel, give --project {DEFAULT_PROJECT}."
-        )
+        other = "" if named else f" For IREE's own wheel, give --project {DEFAULT_PROJECT}."
         also = "--project NAME, and " * (len(projects) > 1)
         raise InputError(f"Which {which} is this? Give {also}--commit SHA or --repo DIR.{other}")
     if _WHEEL_COMMIT not in (versions := versions_of(IREE)):

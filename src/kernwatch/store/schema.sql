@@ -176,12 +176,13 @@ CREATE TABLE alert_cover (
     runs TEXT[] NOT NULL  -- A mark for each run, in order
 );
 
--- Each decision about an alert, the oldest first. The newest applies.
+-- Each decision about an alert, the oldest first. The newest applies. One that is dated over a day
+-- ahead counts as the oldest.
 CREATE VIEW triage AS
 SELECT
     subject AS alert, time, body ->> 'state' AS state, body ->> 'note' AS note,
     body ->> 'link' AS link
-FROM events WHERE kind = 'triage' ORDER BY time, rowid;
+FROM events WHERE kind = 'triage' ORDER BY epoch(time) <= epoch(now()) + 86400, time, rowid;
 
 -- Each finding of `confirm`, in order of arrival. The newest applies, and triage overrides it.
 CREATE VIEW confirmations AS

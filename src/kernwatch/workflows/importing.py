@@ -10,10 +10,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from kernwatch import paths
+from kernwatch import git, paths
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.foreign import read_sheet
-from kernwatch.formats.foreign.labels import Defaults, Labelled, label, night_in
+from kernwatch.formats.foreign.labels import Labelled, label, night_in
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
 from kernwatch.formats.published import (
     RUN_FILE,
@@ -33,10 +33,10 @@ from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import DEFAULT_BRANCH, DEFAULT_PROJECT, FAILURES, RunData
+from kernwatch.model.run import FAILURES, RunData, is_future
 from kernwatch.store.connecting import copy_database
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.events import add_triage, adopt_decisions
+from kernwatch.store.events import add_triage, adopt_decisions, read_triage
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
 from kernwatch.store.replacing import Arriving, Replacer
@@ -44,6 +44,7 @@ from kernwatch.store.transfer import add_contents
 from kernwatch.store.upgrade import FORMAT
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import Incoming, say_if_unpublished
+from kernwatch.workflows.import_labels import Labeller
 
 # Files are stored together up to this many rows, which bounds memory and the readers' wait.
 _BATCH_ROWS = 100_000
@@ -129,6 +130,8 @@ class Import:
     dry_run: bool = False
     # Whether to hide what the files gave before.
     replace: bool = False
+    # A checkout that gives each file's commit its full SHA, date, ancestry and branch.
+    repo: Path | None = None
 
 
 @dataclass
@@ -160,8 +163,11 @@ def import_files(
     request: Import, context: Context, on_read: Callable[[list[Report]], None] = lambda _: None
 ) -> Imported:
     """`on_read` gets the reports so far when reading ends, also by an error or a signal."""
-    hints, settings = request.hints.parsed(), context.settings
-    defaults = Defaults(settings.project or DEFAULT_PROJECT, settings.branch or DEFAULT_BRANCH)
+    hints, repo = request.hints, request.repo
+    if repo:
+        git.require_checkout(repo)
+        hints = replace(hints, commit=hints.commit and git.new_commit(repo, hints.commit))
+    hints = hints.parsed()
     imported = Imported([_shown(source) for source in request.sources])
     with ExitStack() as cleanup:
         if request.dry_run:
@@ -170,8 +176,9 @@ def import_files(
             context.require_lasting_store()
             store = context.open_store()
         cleanup.callback(on_read, imported.files)
+        labeller = Labeller(store, hints, repo, context.settings)
         importer = Importer(
-            store, hints, defaults, journal=not request.dry_run, replaces=request.replace
+            store, hints, labeller, journal=not request.dry_run, replaces=request.replace
         )
         for count, report in enumerate(importer.run(request.sources), 1):
             imported.files.append(report)
@@ -292,11 +299,13 @@ class _Pending:
 class Importer:
     store: Store
     hints: Hints
-    defaults: Defaults = field(default_factory=Defaults)
+    # None for files that are only looked at.
+    labeller: Labeller | None = None
     journal: bool = True
     # Runs that other tools' results must not join.
     closed: Collection[str] = ()
     replaces: bool = False
+    any_commit: str | None = None
 
     def run(self, sources: Sequence[str | File]) -> Iterator[Report]:
         """Each file's report, once its rows are stored. One bad file stops no other."""
@@ -315,9 +324,9 @@ class Importer:
                         _require_one_night(self.hints, member, nights)
                     batch.append(self._read(member, content, _near(member, source), corrects))
                     if (rows := rows + batch[-1].report.read) >= _BATCH_ROWS:
-                        yield from self._store(batch)
+                        yield from self._store(self._labelled(batch))
                         batch, rows = [], 0
-        yield from self._store(batch)
+        yield from self._store(self._labelled(batch))
         yield from (_skipped(upload, why) for upload, why in uploads.skipped)
         if uploads.corrections:
             uploads.corrections.finish()
@@ -345,7 +354,7 @@ class Importer:
         try:
             sheet = read_sheet(file.name, content, hints)
             report.format, pending.notes = sheet.format, sheet.notes
-            pending.parts = label(sheet, file.path, near, self.defaults)
+            pending.parts = label(sheet, file.path, near, self.any_commit)
         except InputError as error:
             if isinstance(error, UnknownFormatError) and not file.named:
                 report.skipped = "no_results"
@@ -353,6 +362,8 @@ class Importer:
                 report.error = error
             return pending
         pending.is_run_file = sheet.is_run_file
+        if sheet.is_run_file and Path(file.path).parent.suffix == self.store.journal_folder.suffix:
+            pending.parts = [replace(part, copied_from="journal") for part in pending.parts]
         if not sheet.is_run_file:
             refused = 0 if hints.lenient else len(sheet.refused)
             pending.parts = _with_plans(pending.parts, refused)
@@ -385,9 +396,37 @@ class Importer:
         by_rows = stored.keys() - {run for part, run in run_of.items() if part in known}
         rows = sum(len(part.data.measurements) for part in pending.parts)
         pending.parts = [part for part in pending.parts if part.data.run.id in by_rows]
-        pending.parts += [Labelled(d) for d in whole.parts if run_of[d.run.id] not in by_rows]
+        pending.parts += [
+            Labelled(d, copied_from="journal")
+            for d in whole.parts
+            if run_of[d.run.id] not in by_rows
+        ]
         pending.report.read += sum(len(part.data.measurements) for part in pending.parts) - rows
         pending.is_run_file, pending.contents = True, whole.contents
+
+    def _labelled(self, batch: list[_Pending]) -> list[_Pending]:
+        """Without the runs and decisions that have no place in the store."""
+        if not self.labeller:
+            return batch
+        outcomes = iter(self.labeller.complete([part for one in batch for part in one.parts]))
+        for pending in batch:
+            report, parts, pending.parts = pending.report, pending.parts, []
+            errors = []
+            for part, outcome in zip(parts, outcomes, strict=False):
+                if isinstance(outcome, InputError):
+                    errors.append(outcome)
+                    rows = len({row.line for row in part.rows} or part.data.measurements)
+                    where = f"{count_of(rows, 'row')} of {part.data.run.revision.commit[:12]}"
+                    report.refused += rows
+                    report.refused_rows.append(Refusal(where, str(outcome)))
+                else:
+                    pending.parts.append(outcome.part)
+                    report.assumptions = [*dict.fromkeys(report.assumptions + outcome.assumptions)]
+            if errors and not pending.parts:
+                pending.report = Report(report.file, report.format, error=errors[0])
+            if not self.labeller.is_copying:
+                _refuse_future_notes(pending, self.store)
+        return batch
 
     def _store(self, batch: list[_Pending]) -> list[Report]:
         if any(pending.parts for pending in batch):
@@ -478,6 +517,17 @@ def _arriving(pending: _Pending, part: Labelled, hints: Hints) -> Arriving:
 def _are_as_read(parts: list[Labelled], runs: list[RunData]) -> bool:
     """Whether no flag has made other runs of them."""
     return [part.data.run.id for part in parts] == [data.run.id for data in runs]
+
+
+def _refuse_future_notes(pending: _Pending, store: Store) -> None:
+    if future := {note for note in pending.notes if is_future(note.time)}:
+        with store.read() as connection:
+            future -= set(read_triage(connection))
+    for note in filter(future.__contains__, pending.notes):
+        why = f"its time is {note.time}, which is over a day ahead. Correct it."
+        pending.report.refused += 1
+        pending.report.refused_rows.append(Refusal(f"the decision about {note.alert}", why))
+    pending.notes = [note for note in pending.notes if note not in future]
 
 
 def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:

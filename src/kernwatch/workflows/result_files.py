@@ -8,7 +8,6 @@ from pathlib import Path
 import pandas as pd
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.formats.foreign.labels import Defaults
 from kernwatch.formats.foreign.sheet import Hints, MissingFlagError
 from kernwatch.history.baselines import match_files
 from kernwatch.history.compare import compare_matches, load_matches
@@ -48,7 +47,9 @@ def open_files(
         refused: list[int] = []
         for number, source in enumerate(map(str, sources)):
             earlier = {name for own in names for name in own}
-            importer = Importer(store, hints, Defaults(commit=digest(number)), False, earlier)
+            importer = Importer(
+                store, hints, journal=False, closed=earlier, any_commit=digest(number)
+            )
             own = list(importer.run([source]))
             _require_results(source, own)
             names.append([name for report in own for name in report.runs])

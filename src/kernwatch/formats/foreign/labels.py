@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.sheet import (
@@ -31,10 +31,13 @@ from kernwatch.model.run import (
     Revision,
     Run,
     RunData,
+    is_future,
+    is_now,
     iso,
     now,
     parse_commit,
     parse_date,
+    parse_new_date,
 )
 
 UNKNOWN_DEVICE = "unknown device"
@@ -50,34 +53,34 @@ _COMMIT = re.compile(
 
 
 @dataclass(frozen=True)
-class Defaults:
-    """The labels to use where neither a flag nor the file has one."""
-
-    project: str = DEFAULT_PROJECT
-    branch: str = DEFAULT_BRANCH
-    commit: str | None = None
-
-
-@dataclass(frozen=True)
 class Labelled:
-    """A run of kernwatch's has its id. Another tool's results have none until they are stored."""
+    """A run of kernwatch's has its id. Another tool's results have none until they are stored.
+
+    A project or branch that neither a flag nor the file gives is empty.
+    """
 
     data: RunData
     rows: list[Row] = field(default_factory=list)
     dated: bool = True
+    # Where a run is from, if that is a store's own record of it.
+    copied_from: Literal["journal", "export"] | None = None
 
 
-def label(sheet: Sheet, path: str, near: str, defaults: Defaults) -> list[Labelled]:
-    """`near` is the end of `path`: the part whose names are taken to describe this file."""
+def label(sheet: Sheet, path: str, near: str, any_commit: str | None = None) -> list[Labelled]:
+    """`near` is the end of `path`: the part whose names are taken to describe this file.
+
+    `any_commit` stands in where a file that is only looked at names none.
+    """
     _account_for_flags(sheet)
     groups: dict[Stated, list[Row]] = {}
     for row in sheet.rows:
         groups.setdefault(row.stated or sheet.stated, []).append(row)
     _require_one_each(sheet.hints, [*groups, *map(_stated_by, sheet.runs)])
     named = _from_names(path, near) if groups else Stated()
+    source: Literal["export"] | None = "export" if sheet.is_export else None
     return [
-        *(Labelled(_relabelled(sheet, data)) for data in sheet.runs),
-        *(_labelled(sheet, rows, stated, named, defaults) for stated, rows in groups.items()),
+        *(Labelled(_relabelled(sheet, data), copied_from=source) for data in sheet.runs),
+        *(_labelled(sheet, rows, stated, named, any_commit) for stated, rows in groups.items()),
     ]
 
 
@@ -172,11 +175,12 @@ def _chosen(sheet: Sheet, name: str, stated: Stated, named: Stated) -> str | Non
 
 
 def _labelled(
-    sheet: Sheet, rows: list[Row], stated: Stated, named: Stated, defaults: Defaults
+    sheet: Sheet, rows: list[Row], stated: Stated, named: Stated, any_commit: str | None
 ) -> Labelled:
     project, commit, branch, date, device = (_chosen(sheet, n, stated, named) for n in _LABELS)
-    commit = commit or defaults.commit
+    commit, date = commit or any_commit, None if is_now(date) else date
     if sheet.hints.lenient:
+        project, branch = project or DEFAULT_PROJECT, branch or DEFAULT_BRANCH
         device = device or UNKNOWN_DEVICE
     if not commit or not device:
         lacking = {"--commit SHA": commit, "--device NAME, such as --device MI300X": device}
@@ -186,16 +190,14 @@ def _labelled(
             not commit
         )
         raise MissingFlagError(f"Neither the file nor its name gives {what}. Give {flags}.{nights}")
-    if not sheet.hints.lenient:
-        _note_defaults(sheet, defaults, project, branch, date)
     if device != UNKNOWN_DEVICE and not ceilings(device):
         sheet.assume(f"The peaks of {device} are not known, so no time is checked against them.")
     # A date that the tool wrote is when it measured, which says less of the commit's place.
     placed = date and (date != stated.date or rows[0].stated is not None)
     moment = date or now()
     revision = Revision(
-        project=project or defaults.project,
-        branch=branch or defaults.branch,
+        project=project or "",
+        branch=branch or "",
         commit=commit,
         commit_date=moment,
         order_source="date" if placed else "measured",
@@ -214,17 +216,6 @@ def _labelled(
     return Labelled(data, rows, dated=date is not None)
 
 
-def _note_defaults(
-    sheet: Sheet, defaults: Defaults, project: str | None, branch: str | None, date: str | None
-) -> None:
-    if not project:
-        sheet.assume(f"The project is taken to be {defaults.project}; --project sets it.")
-    if not branch:
-        sheet.assume(f"The branch is {defaults.branch}; --branch names another.")
-    if not date:
-        sheet.assume("A new commit takes its place in history as of now; --date gives another.")
-
-
 def _relabelled(sheet: Sheet, data: RunData) -> RunData:
     """Under other labels it is another run, with an id of its own."""
     hints, run = sheet.hints, data.run
@@ -238,14 +229,19 @@ def _relabelled(sheet: Sheet, data: RunData) -> RunData:
             commit_date=run.date,
             order_source="measured",
             ancestors=[],
+            git_tags={},
         )
-    if hints.date:
-        revision = replace(revision, commit_date=hints.date, order_source="date")
+    if date := hints.date and parse_new_date(hints.date):
+        source = "measured" if is_now(hints.date) else "date"
+        revision = replace(revision, commit_date=date, order_source=source)
+        if is_future(run.started):  # Its machine's clock was wrong.
+            run = replace(run, started=date)
+            data = replace(data, finished=data.finished and date)
     revision = replace(
         revision, project=hints.project or revision.project, branch=hints.branch or revision.branch
     )
     device = usual_device(hints.device) if hints.device else run.device
-    changed = replace(run, revision=revision, device=device, date=hints.date or run.date)
+    changed = replace(run, revision=revision, device=device, date=date or run.date)
     if changed == run:
         return data
     mark = digest(revision.project, revision.commit, revision.branch, device, hints.date)[:4]

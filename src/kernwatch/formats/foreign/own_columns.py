@@ -93,6 +93,7 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
         if set(_OF_A_RUN).issubset(table.columns):
             sheet.runs += _restore(sheet, table)
             _read_store_data(sheet, table, alone=len(tables) == 1)
+            sheet.is_export = "order_source" in table.columns
         else:
             known = _PLAIN | shape_columns()
             if unused := [name for name in table.columns if name and name not in known]:

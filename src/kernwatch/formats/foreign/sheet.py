@@ -18,7 +18,7 @@ from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices, listed_peaks
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.run import RunData, iso, parse_commit, parse_date
+from kernwatch.model.run import RunData, is_now, iso, parse_date, parse_new_commit, parse_new_date
 from kernwatch.ops import Problem, make_problem, op_names, parse_problem
 
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
@@ -183,8 +183,8 @@ class Hints:
             raise unknown("unit", str(self.unit), UNITS)
         return replace(
             self,
-            commit=self.commit and parse_commit(self.commit),
-            date=self.date and parse_date(self.date),
+            commit=self.commit and parse_new_commit(self.commit),
+            date="now" if is_now(self.date) else self.date and parse_new_date(self.date),
             dtype=self.dtype and parse_dtype(self.dtype),
         )
 
@@ -240,6 +240,7 @@ class Sheet:
     hints: Hints
     format: str = ""
     is_run_file: bool = False
+    is_export: bool = False
     stated: Stated = field(default_factory=Stated)
     # What the numbers of rows count: lines, or a JSON file's entries.
     counting: str = "line"
