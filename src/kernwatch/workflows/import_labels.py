@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.labels import Labelled
 from kernwatch.formats.foreign.sheet import Hints
-from kernwatch.history.export import stored_parts
+from kernwatch.history.export import run_names
 from kernwatch.history.projects import load_placer
 from kernwatch.model.run import (
     MAIN_BRANCHES,
@@ -158,7 +158,7 @@ class Labeller:
 
     @cached_property
     def _stored_ids(self) -> set[str]:
-        return {name for run, parts in stored_parts(self._store).items() for name in (run, *parts)}
+        return set(run_names(self._store))
 
     def _learn(self, revision: Revision, *, dated: bool) -> None:
         """One file's side branch must not become the only, and so the main, branch of the next."""

@@ -24,7 +24,7 @@ from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of, format_bytes
-from kernwatch.model.run import RunData
+from kernwatch.model.run import DIRTY, RunData
 from kernwatch.model.selection import Selection
 from kernwatch.ops import op_words, sort_ops
 from kernwatch.report.comparison import ComparisonReport
@@ -297,7 +297,9 @@ def _rooflines(store: Store, own: pd.DataFrame) -> dict[str, Chart]:
         return {}
     run = own.iloc[0]
     source = f"{run['project']} {run['commit'][:8]}"
-    if pd.notna(run["pull_request"]):
+    if run["branch"].endswith(DIRTY):
+        source += f", on {run['branch']}"
+    elif pd.notna(run["pull_request"]):
         source += f", pull request {int(run['pull_request'])}"
     every, taken = whole.points, {"combined", *whole.dtypes}
     subjects = [("combined", "All kernels", every)]
