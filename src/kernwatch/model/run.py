@@ -18,6 +18,8 @@ METHOD = 1
 DEFAULT_PROJECT = "iree"
 DEFAULT_BRANCH = "main"
 MAIN_BRANCHES = (DEFAULT_BRANCH, "master")
+# The `--date` of a commit that is the newest.
+NOW = "now"
 # Ends the branch of a run whose code is not its commit's, as with uncommitted changes.
 DIRTY = "+dirty"
 # Of a commit that is being stored. Reading takes fewer, and an older store may hold fewer.
@@ -217,8 +219,7 @@ def parse_commit(text: str) -> str:
 
 
 def is_now(date: str | None) -> bool:
-    """`--date now`, which says that a new commit is the newest."""
-    return (date or "").strip().lower() == "now"
+    return (date or "").strip().lower() == NOW
 
 
 def is_future(date: str) -> bool:

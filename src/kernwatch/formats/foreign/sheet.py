@@ -18,7 +18,15 @@ from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices, listed_peaks
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.run import RunData, is_now, iso, parse_date, parse_new_commit, parse_new_date
+from kernwatch.model.run import (
+    NOW,
+    RunData,
+    is_now,
+    iso,
+    parse_date,
+    parse_new_commit,
+    parse_new_date,
+)
 from kernwatch.ops import Problem, make_problem, op_names, parse_problem
 
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
@@ -184,7 +192,7 @@ class Hints:
         return replace(
             self,
             commit=self.commit and parse_new_commit(self.commit),
-            date="now" if is_now(self.date) else self.date and parse_new_date(self.date),
+            date=NOW if is_now(self.date) else self.date and parse_new_date(self.date),
             dtype=self.dtype and parse_dtype(self.dtype),
         )
 
