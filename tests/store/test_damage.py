@@ -5,11 +5,13 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import duckdb
 import pytest
 
 from kernwatch.formats.runfile import encoded, read_run_file, write_packed
+from kernwatch.model.metric import Metric
 from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_triage
@@ -112,6 +114,24 @@ def test_each_kind_of_edit_of_the_store_is_found_and_loses(db, contents):
     assert faulted(store) == {*runs, ("checksums", "runs")}
     rebuild_store(store)
     assert contents(store) == before and not faulted(store)
+
+
+def test_two_copies_that_each_prove_themselves_are_a_conflict(db):
+    store = filled(db, [1])
+    write_packed(file_of(store, 1), replace(night(1), measurements=night(2).measurements))
+    (found,) = check_store(store).errors
+    assert "101.0" in found.problem and "201.0" in found.problem and "--trust" in found.fix
+
+
+def test_check_names_a_dead_collectors_file_that_the_store_refuses(db, cli):
+    store = filled(db, [1])
+    for unit in ("B", "kB"):
+        data = run(unit, [result(gemm(1), metrics={"size": 1})], 2, metrics=[Metric("size", unit)])
+        (path := store.journal_folder / f"{data.run.id}.open").write_bytes(encoded([data]))
+    (found,) = cli("check", "--format", "json", status=3).json()
+    assert found["subject"] == str(path) and "two definitions" in found["problem"]
+    path.unlink()
+    cli("check")
 
 
 def test_a_later_write_does_not_hide_an_edit(db):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import duckdb
 
+from kernwatch.errors import InputError
 from kernwatch.model.metric import count_of
 from kernwatch.store import checksums, event_copies, journal, logbook, logbook_alerts
 from kernwatch.store.connecting import DamagedError, summary_of
@@ -88,6 +89,14 @@ def check_store(store: Store) -> Checked:
     stored = [copy for copy in copies.of(store) if not copy.is_file]
     runs, results = {copy.run for copy in stored}, sum(copy.extent.results for copy in stored)
     return Checked(findings, len(runs), results, len(copies.files[store]))
+
+
+def find_unstorable(store: Store) -> Iterator[StoreProblem]:
+    """Stores what dead collectors left, as any command does, and names what the store refuses."""
+    for path, outcome in journal.store_abandoned(store):
+        if isinstance(outcome, InputError):
+            fix = "Move the file away; `kernwatch import` takes it once that is settled."
+            yield _error("run_files", str(path), f"The store refuses it. {outcome}", fix)
 
 
 def find_unreadable(store: Store) -> str | None:

@@ -12,15 +12,12 @@ import duckdb
 from kernwatch.store.connecting import Connection
 
 # A run's checksum covers what its run files say. These tables hold what follows from them.
-_TABLES = ("runs", "commits", "ancestry", "git_parents", "metrics")
+_TABLES = ("runs", "commits", "ancestry", "git_parents", "problems", "metrics")
 _OF_TABLES = " UNION ALL ".join(
     f"SELECT '{name}', coalesce(sum(hash(*COLUMNS(*))), 0) FROM {name}" for name in _TABLES
 )
 _OF_RUNS = """
-    WITH named AS (
-        SELECT kernel_key, hash(backend, variant, problems) AS kernel
-        FROM kernels JOIN problems USING (problem)
-    )
+    WITH named AS (SELECT kernel_key, hash(problem, backend, variant) AS kernel FROM kernels)
     SELECT run, sum(own) FROM (
         SELECT run_key, hash(*COLUMNS(* EXCLUDE (run_key, kernel_key))) AS own
             FROM results JOIN named USING (kernel_key) WHERE {keys}

@@ -8,6 +8,7 @@ twice. Nothing here changes a store.
 
 import gzip
 import hashlib
+import math
 import shlex
 import zlib
 from collections import defaultdict
@@ -43,11 +44,12 @@ _PARTS = f"""
         stated.device <> runs.device
     FROM parts JOIN runs USING (run_key) JOIN stated_labels AS stated USING (part, run_key)
     ORDER BY run_key, stated.rowid"""
-_MISCOUNTED = """
-    SELECT run FROM runs
+_TOTALS = """
+    SELECT run, stated = coalesce(found, 0), coalesce(total, 0) FROM runs
     JOIN (SELECT run_key, sum(results) AS stated FROM parts GROUP BY ALL) USING (run_key)
-    LEFT JOIN (SELECT run_key, count(*) AS found FROM results GROUP BY ALL) USING (run_key)
-    WHERE stated <> coalesce(found, 0)"""
+    LEFT JOIN (
+        SELECT run_key, count(*) AS found, sum(time_us) AS total FROM results GROUP BY ALL
+    ) USING (run_key)"""
 
 
 @dataclass(eq=False)
@@ -64,6 +66,8 @@ class Copy:
     # For rows: their run, and the fields that they do not have as the run file had them.
     run: str | None = None
     inexact: Collection[str] = ()
+    # The sum of the times in the file or in the whole run, where they were read.
+    total_us: float = math.nan
 
     @property
     def is_file(self) -> bool:
@@ -118,6 +122,8 @@ class Copies:
         for store, paths in self.files.items():
             for path in paths:
                 self._add_file(store, journal.current_name(path))
+        for store, run in self._parts:
+            self._match_proved(store, self._parts[store, run])
 
     @property
     def agreements(self) -> list[Agreement]:
@@ -174,14 +180,14 @@ class Copies:
 
     def _verify_rows(self, connection: Connection, rows: list[Copy]) -> None:
         now, recorded = checksums.of_runs(connection), checksums.recorded(connection, "run")
-        miscounted = {run for (run,) in connection.execute(_MISCOUNTED).fetchall()}
+        totals = {row[0]: row[1:] for row in connection.execute(_TOTALS).fetchall()}
         for copy in rows:
             assert copy.run is not None
-            copy.checksum = f"{now[copy.run]:x}"
+            copy.checksum, (counts_fit, copy.total_us) = f"{now[copy.run]:x}", totals[copy.run]
             if any(one.rows == copy.checksum for one in self._by_part[copy.part]):
                 copy.verified = True
-            elif copy.run in recorded or copy.run in miscounted:
-                copy.verified = copy.run not in miscounted and now[copy.run] == recorded[copy.run]
+            elif copy.run in recorded or not counts_fit:
+                copy.verified = counts_fit and now[copy.run] == recorded[copy.run]
 
     def _add_file(self, store: Store, path: Path) -> None:
         try:
@@ -197,6 +203,8 @@ class Copies:
                     Copy(data.run.id, store, path, Extent.of(data), own, self._verified(data))
                     for data in runs
                 ]
+                for copy, data in zip(copies, runs, strict=True):
+                    copy.total_us = sum(result.time_us or 0 for result in data.measurements)
         except FileNotFoundError:
             if (renamed := journal.current_name(path)) != path:
                 self._add_file(store, renamed)
@@ -218,6 +226,26 @@ class Copies:
             one.extent == extent or (data.complete and one.extent.complete) for one in earlier
         )
         return False if data.verified is None and was_other else data.verified
+
+    def _match_proved(self, store: Store, parts: list[str]) -> None:
+        """Where both copies of a run prove themselves, the sum of its times stands for its rows."""
+        pairs = [
+            [c for c in self._copies[part] if c.store is store and c.verified] for part in parts
+        ]
+        if any([copy.is_file for copy in pair] != [False, True] for pair in pairs):
+            return
+        total = sum(file.total_us for _, file in pairs)
+        if all(
+            r.extent == f.extent and math.isclose(r.total_us, total, rel_tol=1e-11)
+            for r, f in pairs
+        ):
+            for rows, file in pairs:
+                self._agree(file, rows)
+
+    def _agree(self, file: Copy, rows: Copy) -> None:
+        file.verified = rows.verified = True
+        if file.checksum and rows.checksum and not journal.is_open(file.path):
+            self._add_agreement(Agreement(file.part, file.extent, file.checksum, rows.checksum))
 
     def _rows(self, store: Store, run: str) -> dict[str, RunData]:
         files = []
@@ -256,10 +284,7 @@ class Copies:
             found += [Difference("the finished run", *sizes)] * (sizes[0] != sizes[1])
         same = not found and short.extent == long.extent == Extent.of(one) == Extent.of(other)
         if same and short.is_file != long.is_file and False not in (short.verified, long.verified):
-            short.verified = long.verified = True
-            file, rows = (short, long) if short.is_file else (long, short)
-            if file.checksum and rows.checksum and not journal.is_open(file.path):
-                self._add_agreement(Agreement(file.part, file.extent, file.checksum, rows.checksum))
+            self._agree(*((short, long) if short.is_file else (long, short)))
         return found[:_MOST_DIFFERENCES]
 
     def _best(self, verdict: Verdict) -> Copy | None:

@@ -48,24 +48,30 @@ def partial_runs(store: Store, commit: str) -> Iterator[RunData]:
 
 def recover(store: Store) -> list[str]:
     """Store what dead collectors left. Returns a message for each."""
-    if not os.access(store.journal_folder, os.W_OK):
-        return []
     messages = []
+    for path, outcome in store_abandoned(store):
+        if isinstance(outcome, Ingested):
+            results = count_of(outcome.added, "result")
+            messages.append(f"Stored {results} from the journal of {outcome.run}.")
+        else:
+            messages.append(f"The journal {path} is not stored yet. {outcome}")
+    return messages
+
+
+def store_abandoned(store: Store) -> Iterator[tuple[Path, Ingested | KernwatchError | OSError]]:
+    if not os.access(store.journal_folder, os.W_OK):
+        return
     for path in sorted(store.journal_folder.glob(f"*{_OPEN}")):
         try:
             with os.fdopen(descriptor := files.open_to_lock(path), "rb") as file:
                 shared = not files.is_writable(descriptor)
                 # An empty file is new, and its collector is about to lock it.
                 if file.read(1) and files.lock(descriptor, path, shared=shared):
-                    messages += [
-                        f"Stored {count_of(run.added, 'result')} from the journal of {run.run}."
-                        for run in close_journal(store, path)
-                    ]
+                    yield from ((path, run) for run in close_journal(store, path))
         except FileNotFoundError:
             continue
         except (KernwatchError, OSError) as error:
-            messages.append(f"The journal {path} is not stored yet. {error}")
-    return messages
+            yield path, error
 
 
 class StoredPart(NamedTuple):

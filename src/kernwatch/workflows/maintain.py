@@ -12,7 +12,7 @@ from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope, find_runs, is_latest, list_runs, main_branches
 from kernwatch.model.metric import count_of
 from kernwatch.store.backup import Backup, back_up, newest_backup
-from kernwatch.store.check import Checked, check_store
+from kernwatch.store.check import Checked, check_store, find_unstorable
 from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Store
 from kernwatch.store.events import read_hidden_runs, set_hidden
@@ -38,7 +38,7 @@ def check(context: Context) -> Checked:
         raise InputError(f"There is no store at {store.path}. Give --db the store to check.")
     checked = check_store(store)
     if not checked.errors:
-        checked.findings.extend(check_labels(store, context))
+        checked.findings.extend([*find_unstorable(store), *check_labels(store, context)])
     return checked
 
 
