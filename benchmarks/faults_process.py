@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from kernwatch import cli, workflows
@@ -28,6 +28,9 @@ _STEPS = ("os.rename", "os.link", "os.remove", "shutil.copyfile")
 for _package in (cli, workflows):
     for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
         importlib.import_module(_module.name)
+importlib.import_module("pyarrow.pandas_compat")
+with suppress(ImportError):  # Some versions of typer parse flags with it.
+    importlib.import_module("pydantic").TypeAdapter(int)
 
 
 class Done(NamedTuple):

@@ -15,3 +15,4 @@ def test_a_store_of_any_name_is_migrated_and_written(released, cli, name):
     run = cli("runs", "--db", path, "--format", "json").json()[-1]["run"]
     cli("hide", run, "--db", path, "--reason", "a hot card")
     cli("backup", path.parent / "backups" / path.name, "--db", path)
+    cli("restore", path.parent / "backups", "--db", path)
