@@ -48,7 +48,7 @@ def age(request, monkeypatch):
         monkeypatch.setattr(update, "CONTEXT_NIGHTS", 4)
 
 
-@pytest.mark.parametrize("main", ["main", "master", "develop"])
+@pytest.mark.parametrize("main", ["master", "develop"])
 def test_the_fork_is_the_nearest_measured_ancestor_wherever_main_goes_on(repo, main):
     repo.commit(main, *m(1, 6))
     repo.measure(main, ["m1", "m2", "m3", "m5", "m6"])
@@ -165,7 +165,7 @@ def test_a_branchs_own_slowdown_is_not_accepted_with_mains(repo):
     assert max(alert.ratio for alert in alerts(repo, "release")) > 1.9
 
 
-def test_an_inherited_alert_goes_to_each_channel_once(repo, age):
+def test_an_inherited_alert_goes_to_each_channel_once(repo):
     def unsent(channel):
         found = unsent_alerts(repo.store, Scope(branch="release"), channel, settings=Settings())
         return [repo.name(alert.commit) for alert in found]

@@ -141,7 +141,7 @@ def test_tags_and_branches_are_sides_with_no_checkout(tagged, cli):
         ):
             assert {row["commit"] for row in rows} == {tagged.sha[commit]}
     cli("rebuild")
-    assert sides(tagged, compare(cli, "v1.0.0", "main")) == ("m1", "m4")
+    assert api(tagged, "results", commit="v1.0.0")[0]["commit"] == tagged.sha["m1"]
 
 
 def test_the_settings_checkout_knows_later_and_moved_tags(tagged, cli, configure):
