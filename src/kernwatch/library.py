@@ -24,6 +24,7 @@ from kernwatch.report import records
 from kernwatch.runner.progress import Progress
 from kernwatch.secrecy import redact
 from kernwatch.settings import checkout_proposal, load_settings
+from kernwatch.store.database import Store
 from kernwatch.workflows import alerts as alerting
 from kernwatch.workflows import amend as amending
 from kernwatch.workflows import collect as collecting
@@ -117,19 +118,25 @@ class StoreClient:
     def __repr__(self) -> str:
         return f"kernwatch.open_store({str(self._context.db)!r})"
 
+    def _whole_store(self) -> Store:
+        """A command warns of a lost history, but a call has nowhere to."""
+        store = self._context.open_store(for_reading=True)
+        store.require_history()
+        return store
+
     def runs(
         self, *, project: str | None = None, branch: str | None = None, device: str | None = None
     ) -> pd.DataFrame:
         """One row for each run, in the order of history."""
         scope, _ = _filters(self._context, project=project, branch=branch, device=device)
-        store = self._context.open_store(for_reading=True)
+        store = self._whole_store()
         runs = amending.with_amendments(store, list_runs(store, scope)[list(RUN_KEYS)])
         return _frame(records.to_records(runs), runs.columns)
 
     def results(self, commit: str | None = LATEST, **filters: Filter) -> pd.DataFrame:
         """One row for each kernel and run of a commit; with `commit=None`, of every commit."""
         scope, selection = _filters(self._context, **filters)
-        store = self._context.open_store(for_reading=True)
+        store = self._whole_store()
         if commit:
             chosen = load_references(store, self._context.settings).find(
                 scope, _text("commit", commit)
@@ -162,7 +169,7 @@ class StoreClient:
 
     def decisions(self) -> pd.DataFrame:
         """One row for each decision about any alert, the oldest first."""
-        return _decisions_frame(all_decisions(self._context.open_store(for_reading=True)))
+        return _decisions_frame(all_decisions(self._whole_store()))
 
     def amend(self, run: str, **flags: Any) -> pd.DataFrame:
         """Corrects a run's labels. One row for each label, with `before` and `after`."""

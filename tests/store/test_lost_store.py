@@ -33,8 +33,10 @@ def test_no_alerts_are_given_until_it_is_rebuilt(history, cli):
     ingest(history, [run("later", [], 20)])
     for command in (["alerts"], ["notify", "--dry-run"]):
         assert "was lost" in cli(*command, status=3).err
-    with pytest.raises(JobError, match="kernwatch rebuild"):
-        kernwatch.open_store(history.path).alerts()
+    client = kernwatch.open_store(history.path)
+    for ask in (client.alerts, client.runs):
+        with pytest.raises(JobError, match="kernwatch rebuild"):
+            ask()
     assert asyncio.run(api_status()) == 503
     assert "was lost" in overview()
 

@@ -13,9 +13,10 @@ from kernwatch.formats.runfile import packed_name, write_packed
 from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.store import events
 from kernwatch.store.backup import back_up
+from kernwatch.store.check import check_store
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from kernwatch.store.rebuild import restore_store
+from kernwatch.store.rebuild import rebuild_store, restore_store
 from kernwatch.workflows.publish import note_unsent
 from made_up import gemm, result, run
 from nights import alerts
@@ -85,6 +86,11 @@ def test_a_backup_of_format_1_is_restored_and_left_as_it_is(db, tmp_path):
     before = files(folder)
     assert restore_store(Store(db), folder / "store.duckdb").losses == []
     require_rows(Store(db), FIXTURES / "format1")
+    (Store(db).journal_folder / "run-c1-1.jsonl.gz").unlink()
+    (Store(db).logbook_folder / "checksums.jsonl").unlink()
+    rebuild_store(Store(db))  # That run's file is now of format 2, and the backup's is no damage.
+    assert check_store(Store(db)).findings == []
+    assert restore_store(Store(db), folder / "store.duckdb").corrected == {}
     assert files(folder) == before
 
 

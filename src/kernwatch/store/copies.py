@@ -40,7 +40,7 @@ _PARTS = f"""
     SELECT part, run, results, checkpoints, complete,
         stated.rowid = min(stated.rowid) OVER (PARTITION BY run_key),
         starts_with(part, run || '.') OR starts_with(run_group, '{INTO}'),
-        order_source = 'git' OR count(*) OVER (PARTITION BY stated.project, stated.commit) = 1,
+        count(*) OVER (PARTITION BY stated.project, stated.commit) = 1,
         stated.device <> runs.device
     FROM parts JOIN runs USING (run_key) JOIN stated_labels AS stated USING (part, run_key)
     ORDER BY run_key, stated.rowid"""
@@ -114,9 +114,11 @@ class Copies:
         self.unreadable: dict[Path, str] = {}
         self._by_part: dict[str, set[Agreement]] = defaultdict(set)
         self._by_file: dict[str, Agreement] = {}
+        self._recorded: dict[tuple[Store, str], list[Extent]] = defaultdict(list)
         for store in stores:
             for agreement in logbook.read_agreements(store.logbook_folder):
                 self._add_agreement(agreement)
+                self._recorded[store, agreement.part].append(agreement.extent)
             self._list(store)
         self._ids = {name: part for part in self.arrived for name in (part, digest(part))}
         for store, paths in self.files.items():
@@ -200,7 +202,9 @@ class Copies:
                 runs = self._read_file(path).values()
                 own = checksum if len(runs) == 1 else ""
                 copies = [
-                    Copy(data.run.id, store, path, Extent.of(data), own, self._verified(data))
+                    Copy(
+                        data.run.id, store, path, Extent.of(data), own, self._verified(store, data)
+                    )
                     for data in runs
                 ]
                 for copy, data in zip(copies, runs, strict=True):
@@ -219,12 +223,10 @@ class Copies:
             for copy in copies:
                 self._copies[copy.part].append(copy)
 
-    def _verified(self, data: RunData) -> bool | None:
+    def _verified(self, store: Store, data: RunData) -> bool | None:
         """For a file whose checksum is not recorded. One that is cut short may still be right."""
-        extent, earlier = Extent.of(data), self._by_part[data.run.id]
-        was_other = any(
-            one.extent == extent or (data.complete and one.extent.complete) for one in earlier
-        )
+        extent, earlier = Extent.of(data), self._recorded[store, data.run.id]
+        was_other = any(one == extent or (one.complete and extent.complete) for one in earlier)
         return False if data.verified is None and was_other else data.verified
 
     def _match_proved(self, store: Store, parts: list[str]) -> None:
@@ -274,6 +276,8 @@ class Copies:
         """A file and rows that are equal prove each other."""
         one, other = self.read(short), self.read(long)
         ignored = {*short.inexact, *long.inexact}
+        if one.verified != other.verified:  # A file of format 1, and one written from its rows.
+            ignored.update(*(copy.inexact for copy in self._copies[short.part]))
         # A collector may have added to either since it was listed.
         if Extent.of(one) > Extent.of(other):
             found = [d.swapped() for d in differences(other, one, ignored)]
@@ -320,13 +324,13 @@ def is_trusted(path: Path, trusted: Collection[Path]) -> bool:
 
 def _in_tables(store: Store, part: str, run: str, *row: bool) -> Copy:
     """Format 1 kept only the labels of a run's first part, and one date for each commit."""
-    *extent, first, joined, has_commit_date, device_amended = row
+    *extent, first, joined, is_commits_only_part, device_amended = row
     inexact = ["suspect"] * device_amended
     if not first:
         inexact += ["date", "kind", "target", "method"]
     if joined and not first:
         inexact += ["project", "branch", "commit", "device", "pull_request", "group"]
-    if not (first and has_commit_date):
+    if not is_commits_only_part:
         inexact += ["commit_date", "order_source"]
     return Copy(part, store, store.path, Extent(*extent), "", None, run, inexact)
 

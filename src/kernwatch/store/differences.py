@@ -32,6 +32,8 @@ class Difference(NamedTuple):
 def differences(short: RunData, long: RunData, ignored: Collection[str]) -> Iterator[Difference]:
     """`ignored` names the fields that one of the copies does not have exactly."""
     ours, theirs = short.run.revision, long.run.revision
+    if ours.order_source == theirs.order_source == "git":
+        ignored = set(ignored) - {"commit_date"}
     for one, other, names in ((short.run, long.run, _RUN), (ours, theirs, _REVISION)):
         for name in names:
             if name not in ignored and getattr(one, name) != getattr(other, name):
