@@ -46,6 +46,11 @@ def require_rows(store, folder, tables=None):
         for table in tables or expected:
             texts = connection.execute(f"SELECT to_json(entry) FROM {table} AS entry").fetchall()
             rows, wanted = [json.loads(text) for (text,) in texts], expected[table]
+            if table == "ancestry":  # What only a hidden run says of its commit no longer counts.
+                hidden = {run["commit"] for run in expected["all_runs"] if run["hidden_at"]}
+                rows, wanted = (
+                    [r for r in own if r["commit"] not in hidden] for own in (rows, wanted)
+                )
             columns = [column for column in wanted[0] if column not in _MAY_DIFFER.get(table, ())]
             found, wanted = (
                 sorted(([_rounded(table, row[c]) for c in columns] for row in side), key=str)

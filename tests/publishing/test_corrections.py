@@ -9,6 +9,7 @@ import pytest
 from kernwatch.formats.published import Destination, Place
 from kernwatch.model.labels import Amendment
 from kernwatch.model.run import now
+from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.logbook import Hiding, Notification, event_of
 from kernwatch.workflows.corrections import as_files
@@ -60,14 +61,10 @@ def test_a_run_of_2062_that_was_amended_arrives_right_in_any_order(cli, runner, 
     assert runs(host) == runs(runner)
 
     shutil.copytree(out, early := out.with_name("early"), ignore=shutil.ignore_patterns("*.gz"))
-    other = replace_path(host, "other.duckdb")
+    other = Store(out.with_name("other.duckdb"))
     for source in (early, out):
         cli("import", source, "--db", other.path)
     assert runs(other) == runs(runner)
-
-
-def replace_path(store, name):
-    return type(store)(store.path.with_name(name))
 
 
 def test_what_replaces_a_published_run_is_published_with_its_hiding(cli, runner, host, out, runs):

@@ -10,6 +10,7 @@ import pytest
 
 import kernwatch
 from kernwatch.formats.runfile import write_packed
+from kernwatch.model.run import now
 from kernwatch.store import logbook
 from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
@@ -145,6 +146,22 @@ def test_later_parts_join_an_amended_run_and_events_may_come_first(cli, store, t
     ingest(other, [shard(2), shard(1)])
     (row,) = cli("runs", "--db", other.path, "--format", "json").json()
     assert (row["run"], row["commit"]) == ("s2", sha("b"))
+
+
+def test_a_shard_that_starts_after_a_run_was_hidden_is_of_another_run(cli, store):
+    def arrive(name, index):
+        data = run("a", [result(gemm(8 * index))], id=name, group="g", shard=index, shards=2)
+        data = replace(data, run=replace(data.run, started=now()))
+        write_packed(store.journal_folder / f"{name}.jsonl.gz", data)
+        ingest(store, [data])
+
+    arrive("bad", 1)
+    cli("hide", "bad")
+    arrive("second", 2)
+    arrive("first", 1)
+    assert listed(cli, "run", "state") == [("second", "complete")]
+    cli("rebuild")
+    assert listed(cli, "run", "state") == [("second", "complete")]
 
 
 def test_an_imported_time_is_judged_by_the_peak_of_its_new_device(cli, tmp_path, db):

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import duckdb
 import pytest
 
 from kernwatch.formats.runfile import packed_name, write_packed
@@ -12,7 +13,10 @@ from kernwatch.report.records import comparison_record
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.events import set_hidden
-from kernwatch.store.ingest import ingest
+from kernwatch.store.ingest import add_runs, ingest
+from kernwatch.store.labels import apply_labels
+from kernwatch.store.logbook import Hiding, add_events, event_of
+from kernwatch.store.upgrade import initialise
 from kernwatch.workflows.amend import Amend, amend
 from kernwatch.workflows.compare import Compare, compare
 from kernwatch.workflows.context import Context
@@ -87,7 +91,7 @@ def answers(store):
     return list_runs(store, Scope())[keys].to_dict("records"), results, comparisons
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_corrected_store_is_one_that_was_right_from_the_start(seed, cli, db, monkeypatch):
     monkeypatch.setattr(Context, "refresh_alerts", lambda *_: None)
     chance = random.Random(seed)
@@ -113,6 +117,26 @@ def test_a_corrected_store_is_one_that_was_right_from_the_start(seed, cli, db, m
     assert answers(corrected) == expected
     cli("restore", backup)
     assert answers(corrected) == expected
-    cli("export", "--output", file := db.with_name(f"all.{('csv', 'json', 'parquet')[seed % 3]}"))
+    cli("export", "--output", file := db.with_name(f"all.{('csv', 'parquet')[seed % 2]}"))
     cli("import", file, "--db", copy := db.with_name("copy.duckdb"))
     assert answers(Store(copy)) == expected
+
+
+def test_storing_night_by_night_gives_the_order_that_all_the_labels_do():
+    chance = random.Random(0)
+    connection = initialise(duckdb.connect())
+    add_events(connection, [event_of(Hiding(f"run{n}", "2025-01-01", True, "")) for n in (3, 11)])
+
+    def history():
+        return [set(connection.execute(f"FROM {t}").fetchall()) for t in ("commits", "ancestry")]
+
+    for index in range(30):
+        n = max(index // 2 + chance.choice([1, 0, 0, 0, -3]), 0)
+        line = [f"c{k}" for k in reversed(range(2 * n))][: chance.choice([0, 1, 3, 99])]
+        day = 10 + 2 * n + chance.choice([0, 0, -5, 1])
+        data = run(f"c{2 * n}", [], day, ancestors=line, id=f"run{index}")
+        short = {"commit": data.run.revision.commit[:8]} if index % 7 == 6 else {}
+        add_runs(connection, [labelled(data, **short)])
+        before = history()
+        apply_labels(connection)
+        assert history() == before

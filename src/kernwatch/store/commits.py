@@ -1,13 +1,15 @@
 """The commits of the store and their order, worked out from what runs say of them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from kernwatch.errors import InputError
-from kernwatch.model.run import ORDER_SOURCES
-from kernwatch.store.connecting import Connection
+from kernwatch.model.run import ORDER_SOURCES, Revision
+from kernwatch.store.connecting import Connection, insert
 
 # No stored SHA has fewer digits.
 _FEWEST = 4
@@ -63,8 +65,13 @@ class GitParents:
     as its start and its length, and whole only if it contradicts an earlier one.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self.known: dict[str, str] = dict(connection.execute("FROM git_parents").fetchall())
+    def __init__(self, connection: Connection, only: Collection[str] | None = None) -> None:
+        """`only` has the commits whose parents are needed; by default all are."""
+        query = "FROM git_parents"
+        if only is not None:
+            connection.register("needed", pa.table({"commit": pa.array([*only], pa.string())}))
+            query += " SEMI JOIN needed USING (commit)"
+        self.known: dict[str, str] = dict(connection.execute(query).fetchall())
         self.stored = len(self.known)
 
     def start_of(self, line: Sequence[str]) -> list[str]:
@@ -96,6 +103,45 @@ class Ancestry:
             self._reach[step] = left
             self.parents.setdefault(step, self._known[step])
             step, left = self._known[step], left - 1
+
+
+def append_commit(connection: Connection, revision: Revision) -> bool:
+    """For a visible run that is the last to arrive. False if it may move or rename a commit.
+
+    A night's commit is nearly always the newest, or has its place already. Then there is no need
+    to work the whole order out again.
+    """
+    project, commit = revision.project, revision.commit
+    dated = Dated(timestamp(revision.commit_date), revision.order_source)
+    edges = dict(pairwise(revision.base_line)) | dict(pairwise([commit, *revision.ancestors]))
+    connection.register("line", pa.table({"name": [commit, *edges]}))
+    query = """SELECT commit, true FROM ancestry WHERE project = $1 AND commit IN (FROM line)
+               UNION ALL
+               SELECT parent, false FROM ancestry WHERE project = $1 AND parent IN (FROM line)"""
+    linked = connection.execute(query, [project]).fetchall()
+    new = edges.keys() - {name for name, has_parent in linked if has_parent}
+    query = """SELECT count(*), max(date), list((commit, date, order_source)) FILTER (
+                   commit IN (FROM line) OR starts_with(commit, $2) OR starts_with($2, commit)
+               ) FROM commits WHERE project = $1"""
+    ((count, newest, rows),) = connection.execute(query, [project, commit]).fetchall()
+    stored = {name: Dated(date, source) for name, date, source in rows or ()}
+    known = stored.keys() | {name for name, _ in linked}
+    if new & known or any(same_commit(name, commit) for name in stored.keys() - {commit}):
+        return False
+    if commit in stored:
+        query = """FROM runs SEMI JOIN stated_labels USING (run_key)
+                   ANTI JOIN hidden_runs USING (run) WHERE project = ? AND commit = ?"""
+        is_visible = connection.execute(query, [project, commit]).fetchall()
+        if dated.beats(stored[commit]) or not is_visible:
+            return False
+    elif commit in known or (count and newest >= dated.date):
+        return False
+    else:
+        row = [project, commit, *dated, count]
+        connection.execute("INSERT INTO commits VALUES (?, ?, ?, ?, ?)", row)
+    added = [{"project": project, "commit": name, "parent": edges[name]} for name in sorted(new)]
+    insert(connection, "ancestry", pa.Table.from_pylist(added))
+    return True
 
 
 def read_parents(connection: Connection, project: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -20,10 +21,10 @@ from kernwatch.formats.records import add_metrics, add_problem, describe
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
-from kernwatch.store.commits import GitParents, timestamp
+from kernwatch.store.commits import timestamp
 from kernwatch.store.connecting import insert
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.labels import Stated, add_stated, apply_labels
+from kernwatch.store.labels import add_labels
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 # Parts that start further apart are taken for different nights.
@@ -99,8 +100,7 @@ class _Batch:
             self._parts[part] = _Part(runs[key], *counts)
             runs[key].parts.append((started, shard))
 
-        self._git = GitParents(connection)
-        self._stated: list[Stated] = []
+        self._new_parts: list[tuple[int, Run]] = []
         self._grown: dict[int, _Run] = {}
         self._run_rows: dict[int, _Row] = {}
         self._part_rows: dict[str, _Row] = {}
@@ -161,7 +161,7 @@ class _Batch:
             run.shards += 1
             self._grown[run.key] = run
         run.parts.append((timestamp(part.started), part.shard))
-        self._stated.append(Stated.of(part, run.key, self._git))
+        self._new_parts.append((run.key, part))
         self._peak_rows += [
             {"run_key": run.key, "dtype": p.dtype, "tflops": p.tflops}
             | {"bandwidth_gbs": p.bandwidth_gbs}
@@ -177,9 +177,18 @@ class _Batch:
         for run in self._named.values():
             if run.group == part.group and all(shard != part.shard for _, shard in run.parts):
                 apart = min(abs(started - timestamp(part.started)) for started, _ in run.parts)
-                if apart < least:
+                if apart < least and not self._was_hidden(run, timestamp(part.started)):
                     nearest, least = run, apart
         return nearest
+
+    def _was_hidden(self, run: _Run, moment: datetime) -> bool:
+        """A shard that starts after a run was hidden is of a new try, and does not join it."""
+        marks = [(time, hidden) for name, time, hidden in self._hiding if name == run.name]
+        return max((mark for mark in marks if mark[0] < moment), default=(moment, False))[1]
+
+    @cached_property
+    def _hiding(self) -> list[tuple[str, datetime, bool]]:
+        return self._connection.execute("SELECT run, time, hidden FROM hiding").fetchall()
 
     def write(self) -> None:
         connection = self._connection
@@ -210,8 +219,8 @@ class _Batch:
         if self._results:
             _add_results(connection, self._keys, self._results, self._hash_kinds)
         if self._part_rows:
-            add_stated(connection, self._stated, self._git)
-            apply_labels(connection, set(self._keys), self._git)
+            grown = {row["run_key"] for row in self._part_rows.values()}
+            add_labels(connection, self._new_parts, grown)
 
 
 def _run_row(run: _Run, part: Run) -> _Row:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, RunData, iso
-from kernwatch.store.commits import same_commit, timestamp
+from kernwatch.store.commits import ambiguous, same_commit, timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.events import read_hidden_names
 from kernwatch.store.ingest import ONE_NIGHT
@@ -77,6 +77,7 @@ class Joiner:
         self._connection = connection
         self._hidden = read_hidden_names(connection)
         self._named: dict[str, _Known] = {}
+        self._commits: dict[tuple[str, str], set[str]] = {}
         self._imported: dict[tuple[str, str, str, str], list[_Entry]] = {}
         query = "SELECT run_key, greatest(sum(planned - results), 0) FROM parts GROUP BY run_key"
         missing = dict(connection.execute(query).fetchall())
@@ -86,6 +87,8 @@ class Joiner:
             query
         ).fetchall():
             known = self._named[name] = _Known(name, date, key, missing=missing.get(key, 0))
+            if name not in self._hidden:
+                self._commits.setdefault((project, commit[:4]), set()).add(commit)
             if kind == "imported" and name not in closed and not (anew and name in self._hidden):
                 self._entries(project, branch, device, commit).append(_Entry(known, commit, date))
                 if key in amended:
@@ -131,6 +134,9 @@ class Joiner:
     def place(self, data: RunData, *, dated: bool) -> Placed:
         """Another tool's results."""
         run, revision = data.run, data.run.revision
+        similar = self._commits.get((revision.project, revision.commit[:4]), ())
+        if len(fitting := [name for name in similar if name.startswith(revision.commit)]) > 1:
+            raise ambiguous(revision.commit, fitting)
         entries = self._entries(revision.project, revision.branch, run.device, revision.commit)
         date, best, most, repeats = timestamp(run.date), None, -1, None
         for entry in sorted(

@@ -20,6 +20,7 @@ from kernwatch.store.commits import (
     Ancestry,
     Dated,
     GitParents,
+    append_commit,
     full_forms,
     in_order,
     same_commit,
@@ -93,10 +94,30 @@ _DATES = ("date", "commit_date")
 _AMENDABLE = (*LABELS, "commit_date", "order_source", "ancestors")
 
 
-def add_stated(connection: Connection, rows: Sequence[Stated], git: GitParents) -> None:
+def add_labels(
+    connection: Connection, parts: Sequence[tuple[int, Run]], grown: Collection[int]
+) -> None:
+    """Of new parts, each with its run's key. `grown` has every run that has gained anything."""
+    is_placed = _is_plain_night(connection, parts, grown)
+    is_placed = is_placed and all(append_commit(connection, part.revision) for _, part in parts)
+    lines = (line for _, p in parts for line in (p.revision.ancestors, p.revision.base_line))
+    git = GitParents(connection, set().union(*lines))
+    stated = [Stated.of(part, key, git) for key, part in parts]
     _insert(connection, "git_parents", ("commit", "parent"), [*git.known.items()][git.stored :])
-    git.stored = len(git.known)
-    _insert(connection, "stated_labels", Stated._fields, rows)
+    _insert(connection, "stated_labels", Stated._fields, stated)
+    if not is_placed:
+        apply_labels(connection, grown)
+
+
+def _is_plain_night(
+    connection: Connection, parts: Sequence[tuple[int, Run]], grown: Collection[int]
+) -> bool:
+    """Whether only the newest run has grown, under its own labels, and no event is about it."""
+    query = """SELECT run_key, project, commit, device, run IN (SELECT run FROM run_events)
+               FROM runs ORDER BY run_key DESC LIMIT 1"""
+    ((key, *labels, has_events),) = connection.execute(query).fetchall()
+    own = ([part.revision.project, part.revision.commit, part.device] for _, part in parts)
+    return {*grown} == {key} and len(parts) < 2 and not has_events and all(o == labels for o in own)
 
 
 def read_stated(connection: Connection, run_key: int | None = None) -> list[Stated]:
@@ -114,11 +135,9 @@ def read_corrections(connection: Connection) -> dict[int, dict[str, Any]]:
     return dict(corrections)
 
 
-def apply_labels(
-    connection: Connection, grown: Collection[int] = (), git: GitParents | None = None
-) -> None:
+def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
     """Call it when runs or events were added. `grown` are the runs that have gained results."""
-    corrections, git = read_corrections(connection), git or GitParents(connection)
+    corrections, git = read_corrections(connection), GitParents(connection)
     query = "SELECT run_key FROM runs JOIN hidden_runs USING (run)"
     hidden = {key for (key,) in connection.execute(query).fetchall()}
     stated, projects = read_stated(connection), defaultdict(list)

@@ -261,6 +261,8 @@ class _Union:
     def _fill(self, new: Store, files: dict[str, Path], events: Events) -> None:
         """In the order in which the parts first arrived, which gives runs their names."""
         arrived = self.copies.arrived
+        with new.write() as connection:  # Which run a shard joins depends on what was hidden.
+            logbook.add_events(connection, [e for e in events.sound.values() if e.kind == "hiding"])
         for batch in _batches({part: files[part] for part in arrived if part in files}):
             ingest(new, batch)
         with new.write() as connection:
