@@ -19,6 +19,8 @@ class Labels:
     commit: str | None = None
     date: str | None = None
     device: str | None = None
+    # Only for a start that was as wrong as the date.
+    started: str | None = None
     commit_date: str | None = None
     order_source: str | None = None
     ancestors: list[str] | None = None
@@ -30,7 +32,7 @@ class Labels:
             raise InputError("A project, branch or device needs a name.")
         if self.order_source not in (None, *ORDER_SOURCES):
             raise InputError(f"{self.order_source!r} is no source of a commit's date.")
-        for date in (self.date, self.commit_date):
+        for date in (self.date, self.started, self.commit_date):
             if date is not None and parse_date(date) != date:
                 raise InputError(f"{date!r} is not in UTC.")
         if self.commit is not None and parse_commit(self.commit) != self.commit:

@@ -29,9 +29,11 @@ class RunLabels:
 
 def read_run_labels(connection: Connection, run: str) -> RunLabels:
     names = (*LABELS, "commit_date", "order_source")
-    query = f"""SELECT run_key, kind, target, attributes, {", ".join(names)} FROM all_runs
+    query = f"""SELECT run_key, kind, target, attributes, started, {", ".join(names)} FROM all_runs
                 WHERE run = ?"""
-    ((key, kind, target, attributes, *values),) = connection.execute(query, [run]).fetchall()
+    ((key, kind, target, attributes, started, *values),) = connection.execute(
+        query, [run]
+    ).fetchall()
     shown = dict(zip(names, values, strict=True))
     shown |= {name: iso(shown[name].replace(tzinfo=UTC)) for name in ("date", "commit_date")}
     corrections = read_corrections(connection).get(key, {})
@@ -39,6 +41,7 @@ def read_run_labels(connection: Connection, run: str) -> RunLabels:
     best = min(parts, key=lambda part: ORDER_SOURCES.index(part.order_source))
     own = best.record(GitParents(connection)) | {name: shown[name] for name in LABELS}
     own |= {"commit": parts[0].commit, "git_tags": json.loads(attributes).get("git_tags", {})}
+    own["started"] = iso(started.replace(tzinfo=UTC))
     states = [own]
     query = "SELECT was FROM amendments WHERE run = ? ORDER BY time DESC, id DESC"
     for (was,) in connection.execute(query, [run]).fetchall():
@@ -86,6 +89,11 @@ def read_commit_dates(
 def read_device_targets(connection: Connection, device: str) -> set[str]:
     query = "SELECT DISTINCT target FROM run_summary WHERE device = ? AND target IS NOT NULL"
     return {target for (target,) in connection.execute(query, [device]).fetchall()}
+
+
+def read_corrected_ids(connection: Connection) -> set[str]:
+    """Of the runs that were hidden or amended, here or in the store that they are to come from."""
+    return {run for (run,) in connection.execute("SELECT run FROM run_events").fetchall()}
 
 
 class Known(NamedTuple):

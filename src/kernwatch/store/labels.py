@@ -168,7 +168,7 @@ def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
     _set_rows(connection, "commits", commits)
     _set_rows(connection, "ancestry", ancestry)
     devices = _set_labels(connection, firsts)
-    _set_git_tags(connection, corrections)
+    _set_details(connection, corrections)
     touched = {*grown, *devices}
     for row in stated:
         if row.run_key in touched and row.device != firsts[row.run_key].device:
@@ -230,14 +230,17 @@ def _set_labels(connection: Connection, firsts: dict[int, Stated]) -> dict[int, 
     return {key: {device} for key, *_, device in changed if device != firsts[key].device}
 
 
-def _set_git_tags(connection: Connection, corrections: dict[int, dict[str, Any]]) -> None:
-    tags = {key: own["git_tags"] for key, own in corrections.items() if "git_tags" in own}
-    query = "SELECT run_key, attributes FROM runs WHERE run_key IN (SELECT unnest(?::INTEGER[]))"
-    for key, text in connection.execute(query, [[*tags]]).fetchall() if tags else ():
-        attributes = json.loads(text)
-        if attributes.pop("git_tags", {}) != tags[key]:
-            text = json.dumps(attributes | ({"git_tags": tags[key]} if tags[key] else {}))
-            connection.execute("UPDATE runs SET attributes = ? WHERE run_key = ?", [text, key])
+def _set_details(connection: Connection, corrections: dict[int, dict[str, Any]]) -> None:
+    """The git tags and the start, which only an amendment changes."""
+    query = "SELECT run_key, attributes, amended_start FROM runs SEMI JOIN amendments USING (run)"
+    for key, text, start in connection.execute(query).fetchall():
+        own, attributes = corrections[key], json.loads(text)
+        tags = own.get("git_tags", stored_tags := attributes.pop("git_tags", {}))
+        started = timestamp(own["started"]) if "started" in own else None
+        if (tags, started) != (stored_tags, start):
+            values = [json.dumps(attributes | ({"git_tags": tags} if tags else {})), started, key]
+            query = "UPDATE runs SET attributes = ?, amended_start = ? WHERE run_key = ?"
+            connection.execute(query, values)
 
 
 def _check_peaks(connection: Connection, key: int, device: str, earlier: set[str]) -> None:

@@ -53,7 +53,7 @@ def find_mislabelled(connection: Connection, project: str, branch: str) -> list[
             if len(row.commit) < COMMIT_DIGITS:
                 likely = run.commit if len(run.commit) >= COMMIT_DIGITS else None
                 found[run.key, "commit"] = Mislabelled(*own, "commit", row.commit, likely, row.part)
-            if is_future(latest := _iso(max(row.date, row.commit_date))):
+            if is_future(latest := _iso(max(row.date, row.commit_date, run.started))):
                 dates = map(_iso, (row.date, run.started, row.commit_date, run.commit_date))
                 likely = next((date for date in dates if not is_future(date)), None)
                 found[run.key, "date"] = Mislabelled(*own, "date", latest, likely, row.part)

@@ -35,7 +35,8 @@ CREATE TABLE runs (
     shards INTEGER NOT NULL,  -- How many parts make it complete
     pull_request BIGINT, merge_base TEXT,  -- A pull request's number, and the SHA it branches from
     selection TEXT,  -- JSON: the options that chose its kernels, if known
-    attributes TEXT NOT NULL DEFAULT '{}'  -- JSON: whatever else describes it
+    attributes TEXT NOT NULL DEFAULT '{}',  -- JSON: whatever else describes it
+    amended_start TIMESTAMP  -- Its start, where that was as wrong as the date that was amended
 );
 
 -- Each shard or imported file of a run.
@@ -228,7 +229,11 @@ SELECT
     run_key, run, kind, project, branch, commit, device, target, method, runs.date, shards,
     pull_request, merge_base, commits.date AS commit_date, order_source, position,
     CASE WHEN complete_shards = shards THEN 'complete' ELSE 'partial' END AS state,
-    started, finished, host, planned, kernels, ok, failed, hidden_at, hidden_reason,
+    coalesce(amended_start, started) AS started,
+    CASE WHEN amended_start IS NULL THEN finished
+        WHEN finished > started + INTERVAL 2 DAY THEN amended_start
+        ELSE amended_start + (finished - started) END AS finished,
+    host, planned, kernels, ok, failed, hidden_at, hidden_reason,
     selection, attributes
 FROM runs
 LEFT JOIN hidden_runs USING (run)

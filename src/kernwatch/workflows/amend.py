@@ -1,5 +1,6 @@
 """Correcting a run's labels, so that it stands where it would have with the right ones."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import pandas as pd
 from kernwatch import git
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.sheet import usual_device
+from kernwatch.history.projects import load_placer
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import listed_target
 from kernwatch.model.labels import LABELS
 from kernwatch.model.run import is_future, parse_new_commit, parse_new_date
+from kernwatch.runner.checkout import Checkout
+from kernwatch.runner.placing import Placer
 from kernwatch.settings import Settings
 from kernwatch.store.amendments import (
     Record,
@@ -69,14 +73,14 @@ def amend(request: Amend, context: Context) -> Amended:
     runs = list_runs(store, Scope()), list_hidden(store, Scope())
     name = one_run(request.run, *runs, context.settings.project)
     with store.read() as connection:
-        labels = read_run_labels(connection, name).own | given
+        own = read_run_labels(connection, name).own
+    given |= _spelled(given, own, load_placer(store, context.settings))
     if request.commit or request.repo:
-        project, commit = labels["project"], labels["commit"]
-        repo = request.repo or _repo_with(commit, project, context.settings)
-        given |= _from_git(repo, commit) if repo else {"commit": parse_new_commit(commit)}
+        given |= _commit(given.get("commit"), own | given, request.repo, context.settings)
     with store.write() as connection:
         before = read_run_labels(connection, name)
         wanted = before.own | given | _placed(connection, before, given)
+        wanted["started"] = _start(before, wanted["date"], is_dated="date" in given)
         if "device" in given:
             _require_same_target(connection, before, given["device"])
         if changes := _changes(before.own, wanted):
@@ -108,16 +112,31 @@ def _given(request: Amend) -> Record:
     return given
 
 
-def _repo_with(commit: str, project: str, settings: Settings) -> Path | None:
-    """The settings' checkout, if it is of that project and has the commit."""
-    if not settings.repo or (settings.project or project).lower() != project.lower():
-        return None
-    repo = Path(settings.repo).expanduser()
-    return repo if git.find_commit(repo, commit) else None
+def _spelled(given: Record, own: Record, placer: Placer) -> Record:
+    """As the store spells those names, unless their spelling is the very thing to correct."""
+    project = placer.spelled_project(given.get("project", own["project"]))
+    branch = placer.spelled_branch(project, given.get("branch", own["branch"]), by_flag=True)
+    names = {"project": project, "branch": branch}
+    return {key: name for key, name in names.items() if key in given and name != own[key]}
 
 
-def _from_git(repo: Path, name: str) -> Record:
-    line = git.first_parents(repo, git.checkout_commit(repo, name))
+def _commit(name: str | None, labels: Record, repo: Path | None, settings: Settings) -> Record:
+    """With no name, the run's own commit is looked up. The settings' checkout need not have it."""
+    if repo:
+        git.require_checkout(repo)
+        commit = git.new_commit(repo, name) if name else git.checkout_commit(repo, labels["commit"])
+        return _from_git(repo, commit)
+    is_usual = settings.project.lower() in ("", labels["project"].lower())
+    repo = settings.checkout if is_usual else None
+    if repo and not re.fullmatch("[0-9a-fA-F]+", labels["commit"]):
+        return _from_git(repo, git.checkout_commit(repo, labels["commit"]))
+    commit = parse_new_commit(labels["commit"])
+    full = repo and Checkout(repo).find(commit)
+    return _from_git(repo, full) if repo and full else {"commit": commit}
+
+
+def _from_git(repo: Path, commit: str) -> Record:
+    line = git.first_parents(repo, commit)
     return {
         "commit": line[0],
         "commit_date": git.commit_date(repo, line[0]),
@@ -174,6 +193,13 @@ def _taken_back(run: RunLabels, wanted: Record) -> Record:
         if (was["commit"], was["date"]) == place and not is_future(was["commit_date"]):
             return {name: was[name] for name in _OF_THE_COMMIT}
     return {}
+
+
+def _start(run: RunLabels, date: str, *, is_dated: bool) -> str:
+    """Another tool's results start at their date, and a wrong clock gave both."""
+    started: str = run.own["started"]
+    follows = run.kind == "imported" and started == run.own["date"]
+    return date if follows or (is_dated and is_future(started)) else started
 
 
 def _changes(own: Record, wanted: Record) -> Record:

@@ -3,12 +3,11 @@
 import shlex
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 
 from kernwatch import git
-from kernwatch.errors import KernwatchError
 from kernwatch.formats.runfile import packed_name
 from kernwatch.model.run import NOW, is_future, iso
+from kernwatch.runner.checkout import Checkout
 from kernwatch.store.check import StoreProblem
 from kernwatch.store.database import Store
 from kernwatch.store.mislabelled import Mislabelled, find_mislabelled
@@ -60,14 +59,12 @@ def _fix(one: Mislabelled, store: Store, context: Context) -> str:
 
 def _from_git(one: Mislabelled, context: Context) -> str | None:
     name = one.value if one.label == "commit" else one.commit
-    repo = Path(context.settings.repo).expanduser()
-    with suppress(KernwatchError):
-        if context.settings.repo and (commit := git.find_commit(repo, name)):
-            if one.label == "commit":
-                return commit
-            if not is_future(date := git.commit_date(repo, commit)):
-                return date
-    return None
+    repo = context.settings.checkout
+    if not (repo and (commit := Checkout(repo).find(name))):
+        return None
+    if one.label == "commit":
+        return commit
+    return None if is_future(date := git.commit_date(repo, commit)) else date
 
 
 def _written(part: str, store: Store) -> str | None:

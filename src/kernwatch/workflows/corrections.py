@@ -131,7 +131,7 @@ def _checked(found: CorrectionFile) -> Event:
     if is_future(event.time):
         raise InputError(f"It is dated {event.time}, over a day ahead. Correct the wrong clock.")
     labels = event.body["labels"] if event.kind == "amend" else {}
-    for name in ("date", "commit_date"):
+    for name in ("date", "started", "commit_date"):
         if labels.get(name):
             parse_new_date(labels[name], f"Its {name}")
     if labels.get("commit"):

@@ -25,6 +25,7 @@ from kernwatch.model.run import (
 from kernwatch.runner.checkout import Checkout
 from kernwatch.runner.placing import KnownProject
 from kernwatch.settings import Settings
+from kernwatch.store.amendments import read_corrected_ids
 from kernwatch.store.database import Store
 
 # Each commit repeats this many ancestors that an earlier one gave, in case that one is hidden.
@@ -150,7 +151,7 @@ class Labeller:
     def _require_past(self, run: Run) -> None:
         dates = {"date": run.date, "start": run.started, "commit's date": run.revision.commit_date}
         for name, date in dates.items():
-            if is_future(date) and run.id not in self._stored_ids:
+            if is_future(date) and not {run.id, run.id.rpartition(".")[0]} & self._stored_ids:
                 try:
                     parse_new_date(date, f"Its {name}")
                 except InputError as error:
@@ -158,7 +159,10 @@ class Labeller:
 
     @cached_property
     def _stored_ids(self) -> set[str]:
-        return set(run_names(self._store))
+        """A published run's corrections are stored before it."""
+        with self._store.read() as connection:
+            corrected = read_corrected_ids(connection)
+        return corrected.union(run_names(self._store))
 
     def _learn(self, revision: Revision, *, dated: bool) -> None:
         """One file's side branch must not become the only, and so the main, branch of the next."""

@@ -38,7 +38,9 @@ def check(context: Context) -> Checked:
         raise InputError(f"There is no store at {store.path}. Give --db the store to check.")
     checked = check_store(store)
     if not checked.errors:
-        checked.findings.extend([*find_unstorable(store), *check_labels(store, context)])
+        checked.findings.extend(find_unstorable(store))
+    if not any(finding.check == "readable" for finding in checked.errors):
+        checked.findings.extend(check_labels(store, context))
     return checked
 
 
