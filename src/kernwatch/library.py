@@ -29,7 +29,7 @@ from kernwatch.workflows import alerts as alerting
 from kernwatch.workflows import amend as amending
 from kernwatch.workflows import collect as collecting
 from kernwatch.workflows import compare as comparing
-from kernwatch.workflows import importing, maintain
+from kernwatch.workflows import import_reports, importing, maintain
 from kernwatch.workflows.context import Context
 
 PathLike = str | os.PathLike[str]
@@ -79,11 +79,11 @@ def import_files(
         raise InputError("Give at least one file, folder or URL to import.")
     request = importing.Import(sources, hints, dry_run, replace, Path(repo) if repo else None)
     imported = importing.import_files(request, context)
-    for remark in importing.remarks(imported.files):
+    for remark in import_reports.remarks(imported.files):
         context.say(remark)
     imported.require_success()
     read = [report.record() for report in imported.files if not report.skipped]
-    return _frame(read, importing.Report("").record())
+    return _frame(read, import_reports.Report("").record())
 
 
 def compare(

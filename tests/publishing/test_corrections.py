@@ -52,13 +52,16 @@ def test_corrections_follow_their_runs_and_are_fetched_once(cli, s3, runner, hos
 
 def test_a_run_of_2062_that_was_amended_arrives_right_in_any_order(cli, runner, host, out, runs):
     data = built("a")
-    ingest(runner, [replace(data, run=replace(data.run, date="2062-01-01T00:00:00Z"))])
+    wrong = "2062-01-01T00:00:00Z"
+    ingest(
+        runner, [replace(data, run=replace(data.run, date=wrong, started=wrong), finished=wrong)]
+    )
     cli("amend", "run-a-1", "--date", "2025-01-05")
     cli("publish", out)
     (folder,) = out.iterdir()
     assert folder.name.startswith("2025-01-05")
     cli("import", out, "--db", host.path)
-    assert runs(host) == runs(runner)
+    assert runs(host) == runs(runner) and runs(host)[0]["finished"] == "2025-01-05T00:00:00Z"
 
     shutil.copytree(out, early := out.with_name("early"), ignore=shutil.ignore_patterns("*.gz"))
     other = Store(out.with_name("other.duckdb"))
@@ -117,6 +120,9 @@ def test_a_buckets_writer_corrects_only_what_is_in_its_part_of_it(cli, runner, h
 
     put(pull, Hiding("run-a-1", now(), True, ""), Hiding("run-p-2", now(), True, ""))
     put(night, Hiding("run-local-3", now(), True, ""))
+    ingest(runner, [local])
+    cli("hide", "run-local-3")
+    cli("export", "--output", out / "all.csv")
     assert "Skipped, as the run to correct" in cli("import", out, "--db", host.path).err
     before = runs(host)
     assert [one["run"] for one in before] == ["run-a-1", "run-local-3"]
@@ -132,6 +138,6 @@ def test_a_buckets_writer_corrects_only_what_is_in_its_part_of_it(cli, runner, h
         Amendment("run-a-1", now(), {"commit": 5}),
     )
     said = cli("import", out, "--db", host.path, status=2).err
-    for why in ("checksum", "neither hides nor amends", "It is dated 2062", "Its date", "commit"):
+    for why in ("is damaged", "neither hides nor amends", "It is dated 2062", "Its date", "commit"):
         assert why in said
     assert runs(host) == before

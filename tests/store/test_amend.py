@@ -223,6 +223,18 @@ def test_check_names_the_amend_that_mends_each_wrong_label_of_an_old_store(
     assert max(date for *_, date in runs.values()) < "2036"
 
 
+def test_check_finds_a_short_sha_that_only_its_run_file_still_has(cli, store):
+    write_packed(
+        store.journal_folder / "odd.jsonl.gz",
+        relabelled(run("a", ROWS, id="odd"), commit=sha("a")[:4]),
+    )
+    write_packed(store.journal_folder / "run-a-2.jsonl.gz", other := run("a", ROWS, 2))
+    ingest(store, [run("a", ROWS, id="odd"), other])
+    assert "amend odd --commit SHA` with its full SHA" in cli("check", status=None).out
+    cli("amend", "odd", "--commit", sha("a"))
+    assert "too short" not in cli("check", status=None).out
+
+
 def test_a_branch_that_was_renamed_to_main_is_no_stray(cli, store):
     nights = [
         run(f"c{n}", ROWS, n, "master" if n < 6 else "main", [f"c{n - 1}"]) for n in range(1, 9)

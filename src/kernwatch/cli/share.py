@@ -19,7 +19,7 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.model.metric import count_of
 
 if TYPE_CHECKING:
-    from kernwatch.workflows.importing import Report
+    from kernwatch.workflows.import_reports import Report
 
 _COUNTS = ("read", "stored", "known", "summaries", "refused", "results", "suspect", "failed")
 _IMPORT_COLUMNS: Columns = {
@@ -103,7 +103,7 @@ def import_(
 
 
 def _print_import(reports: list["Report"], output_format: str, dry_run: bool) -> None:
-    from kernwatch.workflows.importing import remarks
+    from kernwatch.workflows.import_reports import remarks
 
     for line in remarks(reports):
         say(line)

@@ -25,6 +25,8 @@ class RunLabels:
     earlier: list[Record]
     # As readers see them, with the full SHA and the date that all the commit's runs give.
     shown: Record
+    # The labels that any correction has set.
+    amended: set[str]
 
 
 def read_run_labels(connection: Connection, run: str) -> RunLabels:
@@ -46,7 +48,7 @@ def read_run_labels(connection: Connection, run: str) -> RunLabels:
     query = "SELECT was FROM amendments WHERE run = ? ORDER BY time DESC, id DESC"
     for (was,) in connection.execute(query, [run]).fetchall():
         states.append(states[-1] | _given(was))
-    return RunLabels(run, kind, target, own, states[1:], shown)
+    return RunLabels(run, kind, target, own, states[1:], shown, set(corrections))
 
 
 def add_amendment(connection: Connection, run: str, labels: Record, was: Record) -> None:

@@ -1,7 +1,7 @@
 """Runs with labels that a new run would be refused for, which an older store may hold."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
@@ -41,18 +41,26 @@ class _Run(NamedTuple):
     pull_request: int | None
 
 
-def find_mislabelled(connection: Connection, project: str, branch: str) -> list[Mislabelled]:
-    """Of the visible runs. `project` and `branch` are the settings', or empty."""
+def find_mislabelled(
+    connection: Connection, project: str, branch: str, in_file: Callable[[str], str | None]
+) -> list[Mislabelled]:
+    """Of the visible runs. `project` and `branch` are the settings', or empty.
+
+    Format 1 kept only the longest of the SHAs that it merged. `in_file` gives a part's own.
+    """
     query = f"SELECT run_key, {', '.join(_Run._fields[1:])} FROM run_summary ORDER BY run_key"
     runs = {row[0]: _Run(*row) for row in connection.execute(query).fetchall()}
     corrections, found = read_corrections(connection), {}
+    sharing = Counter(run.commit for run in runs.values())
     for row in read_stated(connection):
         if run := runs.get(row.run_key):
             row = row.amended(corrections.get(run.key, {}))
             own = run.run, run.project, run.commit
-            if len(row.commit) < COMMIT_DIGITS:
-                likely = run.commit if len(run.commit) >= COMMIT_DIGITS else None
-                found[run.key, "commit"] = Mislabelled(*own, "commit", row.commit, likely, row.part)
+            commit = row.commit
+            if sharing[run.commit] > 1 and "commit" not in corrections.get(run.key, {}):
+                commit = in_file(row.part) or commit
+            if len(commit) < COMMIT_DIGITS:
+                found[run.key, "commit"] = Mislabelled(*own, "commit", commit, None, row.part)
             if is_future(latest := _iso(max(row.date, row.commit_date, run.started))):
                 dates = map(_iso, (row.date, run.started, row.commit_date, run.commit_date))
                 likely = next((date for date in dates if not is_future(date)), None)

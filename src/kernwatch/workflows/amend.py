@@ -83,7 +83,10 @@ def amend(request: Amend, context: Context) -> Amended:
         wanted["started"] = _start(before, wanted["date"], is_dated="date" in given)
         if "device" in given:
             _require_same_target(connection, before, given["device"])
-        if changes := _changes(before.own, wanted):
+        changes = _changes(before.own, wanted)
+        if request.commit and _may_be_merged(connection, before):
+            changes.setdefault("commit", wanted["commit"])
+        if changes:
             add_amendment(connection, name, changes, {key: before.own[key] for key in changes})
         after = read_run_labels(connection, name).shown
     if request.date and after["commit_date"] != given["date"]:
@@ -91,7 +94,7 @@ def amend(request: Amend, context: Context) -> Amended:
     if changes:
         say_if_unpublished(store, context)
         context.refresh_alerts(store)
-    return Amended(name, bool(changes), before.shown, after)
+    return Amended(name, wanted != before.own, before.shown, after)
 
 
 def _given(request: Amend) -> Record:
@@ -114,8 +117,8 @@ def _given(request: Amend) -> Record:
 
 def _spelled(given: Record, own: Record, placer: Placer) -> Record:
     """As the store spells those names, unless their spelling is the very thing to correct."""
-    project = placer.spelled_project(given.get("project", own["project"]))
-    branch = placer.spelled_branch(project, given.get("branch", own["branch"]), by_flag=True)
+    project = placer.spelled_project((own | given)["project"])
+    branch = placer.spelled_branch(project, (own | given)["branch"], by_flag=True)
     names = {"project": project, "branch": branch}
     return {key: name for key, name in names.items() if key in given and name != own[key]}
 
@@ -193,6 +196,13 @@ def _taken_back(run: RunLabels, wanted: Record) -> Record:
         if (was["commit"], was["date"]) == place and not is_future(was["commit_date"]):
             return {name: was[name] for name in _OF_THE_COMMIT}
     return {}
+
+
+def _may_be_merged(connection: Connection, run: RunLabels) -> bool:
+    """Format 1 may have given it another run's SHA. To name that one is then a correction too."""
+    project, commit = run.own["project"], run.own["commit"]
+    is_shared = bool(read_commit_dates(connection, project, commit, run.run))
+    return is_shared and "commit" not in run.amended
 
 
 def _start(run: RunLabels, date: str, *, is_dated: bool) -> str:

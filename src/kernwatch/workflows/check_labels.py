@@ -1,11 +1,16 @@
 """What `check` says of wrong labels: for each, the `amend` that mends it."""
 
+import gzip
+import io
 import shlex
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
 from kernwatch import git
-from kernwatch.formats.runfile import packed_name
+from kernwatch.errors import InputError
+from kernwatch.formats.runfile import packed_name, read_runs
+from kernwatch.formats.sources import DAMAGED
 from kernwatch.model.run import NOW, is_future, iso
 from kernwatch.runner.checkout import Checkout
 from kernwatch.store.check import StoreProblem
@@ -23,7 +28,9 @@ _PROBLEMS = {
 def check_labels(store: Store, context: Context) -> list[StoreProblem]:
     settings = context.settings
     with store.read() as connection:
-        found = find_mislabelled(connection, settings.project, settings.branch)
+        found = find_mislabelled(
+            connection, settings.project, settings.branch, partial(_commit_in_file, store)
+        )
     return [
         StoreProblem(
             "warning",
@@ -52,9 +59,10 @@ def _fix(one: Mislabelled, store: Store, context: Context) -> str:
     if one.label == "date":
         date = one.likely or _written(one.part, store) or NOW
         return f"Run {command(date)}, or give its true date if that is another."
-    if one.likely:
-        return f"Run {command(one.likely)}, or give its full SHA if that is another."
-    return f"Run {command('SHA')} with its full SHA, or with --repo DIR in place of --commit."
+    fix = (
+        f"Run {command('SHA')} with its full SHA, or set `repo` in kernwatch.toml and check again."
+    )
+    return fix + f" It is now taken for {one.commit}." * (one.commit != one.value)
 
 
 def _from_git(one: Mislabelled, context: Context) -> str | None:
@@ -65,6 +73,18 @@ def _from_git(one: Mislabelled, context: Context) -> str | None:
     if one.label == "commit":
         return commit
     return None if is_future(date := git.commit_date(repo, commit)) else date
+
+
+def _commit_in_file(store: Store, part: str) -> str | None:
+    """Only the first line is read."""
+    path = store.journal_folder / packed_name(part)
+    with (
+        suppress(OSError, InputError, *DAMAGED),
+        gzip.GzipFile(path) if path.exists() else path.with_suffix("").open("rb") as file,
+    ):
+        for data in read_runs(io.BytesIO(file.readline()), part):
+            return data.run.revision.commit
+    return None
 
 
 def _written(part: str, store: Store) -> str | None:

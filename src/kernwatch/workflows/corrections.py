@@ -86,6 +86,10 @@ class Incoming:
                 self.outcomes[found.file.name] = error
         self._take(lambda file, run: run is None and not _pull_requests(file.path))
 
+    def trusts(self, file: File) -> bool:
+        """Whether an export may bring its events. One that merely lies in a bucket may not."""
+        return file.named or not (self._uploaded or "://" in file.path or _pull_requests(file.path))
+
     def finish(self) -> None:
         """Call it once the runs are stored."""
         self._take(self._may_correct)

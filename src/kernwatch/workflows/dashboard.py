@@ -22,7 +22,8 @@ from kernwatch.secrecy import redact
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.importing import Import, Report, import_files
+from kernwatch.workflows.import_reports import Report
+from kernwatch.workflows.importing import Import, import_files
 
 _GZIP = b"\x1f\x8b"
 

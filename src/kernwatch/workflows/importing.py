@@ -1,30 +1,17 @@
-"""Bringing files into a store, and accounting for every row of them."""
+"""Bringing files into a store."""
 
-import io
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
 
 from kernwatch import git, paths
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.labels import Labelled, label, night_in
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
-from kernwatch.formats.published import (
-    RUN_FILE,
-    IncompleteUploadError,
-    Parts,
-    Upload,
-    covers,
-    split_corrections,
-    split_uploads,
-    state_of,
-)
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.formats.sources import File, contents, list_files, public_address
 from kernwatch.formats.store_data import Contents, StoreData
@@ -33,7 +20,7 @@ from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import FAILURES, RunData, is_future
+from kernwatch.model.run import RunData, is_future
 from kernwatch.store.connecting import copy_database
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.events import add_triage, adopt_decisions, read_triage
@@ -45,81 +32,11 @@ from kernwatch.store.upgrade import FORMAT
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import Incoming, say_if_unpublished
 from kernwatch.workflows.import_labels import Labeller
+from kernwatch.workflows.import_reports import Imported, Refusal, Report, account
+from kernwatch.workflows.import_uploads import NewUploads
 
 # Files are stored together up to this many rows, which bounds memory and the readers' wait.
 _BATCH_ROWS = 100_000
-_FAILED = {*FAILURES, "invalid"}
-_RECORD_KEYS = (
-    *("file", "format", "read", "stored", "known", "summaries", "refused", "results", "suspect"),
-    *("failed", "runs", "assumptions", "refusals", "replaced"),
-)
-_SOME_REFUSED = (
-    "The rows named above were refused, and only those. Fix them and import again; no row is "
-    "stored twice."
-)
-
-
-class Refusal(NamedTuple):
-    # Such as "line 4".
-    where: str
-    reason: str
-
-
-class SuspectResult(NamedTuple):
-    """A time that was stored, but is left out of means and alerts."""
-
-    run: str
-    problem: str
-    backend: str
-    variant: str
-    time_us: float | None
-    reason: str
-
-
-@dataclass
-class Report:
-    """What became of one file. Each row read is stored, known, a summary or refused."""
-
-    file: str
-    format: str | None = None
-    read: int = 0
-    stored: int = 0
-    known: int = 0
-    summaries: int = 0
-    refused: int = 0
-    # Repeats of a kernel make one result, and a row with two backends makes two.
-    results: int = 0
-    failed: int = 0
-    runs: list[str] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
-    refused_rows: list[Refusal] = field(default_factory=list)
-    suspects: list[SuspectResult] = field(default_factory=list)
-    error: KernwatchError | None = None
-    # Why it was not read: a file in a folder holds no results, or a published run is already in
-    # the store, or only half uploaded.
-    skipped: Literal["no_results", "known", "incomplete", "correction"] | None = None
-    why_incomplete: str = ""
-    # What became of it, if it hides or amends a published run.
-    correction: Literal["new", "known", "foreign"] | None = None
-    # The runs that --replace hid for it.
-    replaced: list[str] = field(default_factory=list)
-
-    @property
-    def suspect(self) -> int:
-        return len(self.suspects)
-
-    @property
-    def refusals(self) -> list[str]:
-        return [f"{where}: {reason}" for where, reason in self.refused_rows]
-
-    @property
-    def is_skipped_upload(self) -> bool:
-        return self.skipped in ("known", "incomplete", "correction")
-
-    def record(self) -> dict[str, Any]:
-        """As in JSON output."""
-        values = {key: getattr(self, key) for key in _RECORD_KEYS}
-        return values | {"error": self.error and str(self.error)}
 
 
 @dataclass(frozen=True)
@@ -132,31 +49,6 @@ class Import:
     replace: bool = False
     # A checkout that gives each file's commit its full SHA, date, ancestry and branch.
     repo: Path | None = None
-
-
-@dataclass
-class Imported:
-    """What could be read is stored, whatever else was refused."""
-
-    sources: list[str]
-    files: list[Report] = field(default_factory=list)
-    # Where a journal's decisions could not be read.
-    damaged_lines: list[str] = field(default_factory=list)
-    # The results are stored even so, and the next reader updates the alerts.
-    alerts_error: JobError | None = None
-
-    def require_success(self) -> None:
-        """Raises if anything was refused, or if there was nothing to read."""
-        if self.alerts_error:
-            raise self.alerts_error
-        _require_no_refusal(self.files)
-        if not any(f.runs or f.stored or f.known or f.is_skipped_upload for f in self.files):
-            raise InputError(f"There are no results in {_list_of(self.sources, 3)}.")
-        if damaged := self.damaged_lines:
-            raise InputError(
-                f"{damaged[0]} is damaged, so the store lacks {count_of(len(damaged), 'decision')}"
-                "; all else is stored. Fix or delete such lines, and import again."
-            )
 
 
 def import_files(
@@ -221,67 +113,6 @@ def _adopt_decisions(
     return adopted, damaged
 
 
-def _require_no_refusal(reports: list[Report]) -> None:
-    errors: dict[str, list[str]] = {}
-    for report in reports:
-        if report.error:
-            errors.setdefault(str(report.error), []).append(report.file)
-        elif report.refused:
-            why = _SOME_REFUSED if report.stored + report.known else "Every row was refused."
-            errors.setdefault(why, []).append(report.file)
-    if errors:
-        kinds = (type(r.error) for r in reports if r.error and not isinstance(r.error, InputError))
-        kind: type[KernwatchError] = next(kinds, InputError)
-        raise kind("\n".join(f"{_list_of(files, 3)}: {why}" for why, files in errors.items()))
-
-
-@dataclass
-class _NewUploads:
-    """Picks the published runs to fetch. The store says what is known, so no list goes stale."""
-
-    # None takes every whole upload.
-    store: Store | None
-    # None takes no corrections.
-    corrections: Incoming | None = None
-    # Each upload that was not taken, and why: None if the store has it.
-    skipped: list[tuple[Upload, KernwatchError | None]] = field(default_factory=list)
-
-    def choose(self, files: list[File]) -> Iterator[File]:
-        """The run file of each new and whole upload, and all files of other origin."""
-        uploads, others = split_uploads(files)
-        corrections, others = split_corrections(others)
-        if self.corrections:
-            self.corrections.add(corrections, uploads)
-        for upload in uploads:
-            try:
-                if file := self._run_file(upload):
-                    yield file
-                else:
-                    self.skipped.append((upload, None))
-            except KernwatchError as error:
-                self.skipped.append((upload, error))
-        yield from others
-
-    def _run_file(self, upload: Upload) -> File | None:
-        parts, states = self._known
-        if upload.state in states:
-            return None
-        manifest = upload.manifest()
-        if not manifest.parts:
-            raise IncompleteUploadError("its manifest names no run")
-        if covers(parts, manifest.parts):
-            return None
-        opener = partial(io.BytesIO, upload.run_file(manifest))
-        return replace(upload.files[RUN_FILE], open=opener, named=True, published=True)
-
-    @cached_property
-    def _known(self) -> tuple[Parts, set[str]]:
-        """A run is published whole, or shard by shard. Any other mix needs its manifest read."""
-        runs = stored_parts(self.store).values() if self.store else ()
-        parts = {name: progress for run in runs for name, progress in run.items()}
-        return parts, {*map(state_of, runs), *(state_of({name: parts[name]}) for name in parts)}
-
-
 @dataclass
 class _Pending:
     report: Report
@@ -313,28 +144,22 @@ class Importer:
         batch: list[_Pending] = []
         nights: dict[str, set[str]] = {"commit": set(), "date": set()}
         # When files are compared, each needs its runs, even those that an earlier file had.
-        uploads, rows = _NewUploads(None if self.hints.lenient else self.store), 0
+        uploads, rows = NewUploads(None if self.hints.lenient else self.store), 0
         # A file in memory is an upload to the dashboard, whose sender may only add runs.
-        if corrects := not self.hints.lenient and all(isinstance(one, str) for one in sources):
+        if not self.hints.lenient and all(isinstance(one, str) for one in sources):
             uploads.corrections = Incoming(self.store)
         for source, files in listed:
             for file in uploads.choose(files):
                 for member, content in contents(file, uploads.choose):
                     if not member.published:
                         _require_one_night(self.hints, member, nights)
+                    corrects = bool(uploads.corrections and uploads.corrections.trusts(member))
                     batch.append(self._read(member, content, _near(member, source), corrects))
                     if (rows := rows + batch[-1].report.read) >= _BATCH_ROWS:
                         yield from self._store(self._labelled(batch))
                         batch, rows = [], 0
         yield from self._store(self._labelled(batch))
-        yield from (_skipped(upload, why) for upload, why in uploads.skipped)
-        if uploads.corrections:
-            uploads.corrections.finish()
-            for name, outcome in uploads.corrections.outcomes.items():
-                if isinstance(outcome, KernwatchError):
-                    yield Report(name, error=outcome)
-                else:
-                    yield Report(name, skipped="correction", correction=outcome)
+        yield from uploads.finish()
 
     def _read(
         self, file: File, content: bytes | KernwatchError | None, near: str, corrects: bool
@@ -500,7 +325,7 @@ class Importer:
         outcomes = iter(add_runs(connection, [place.part for *_, place in placed if place.part]))
         for pending, part, place in placed:
             stored = next(outcomes) if place.part else Ingested(place.run, 0)
-            _account(pending, part, place, stored.run, stored.added)
+            account(pending.report, part, place, stored, pending.is_run_file)
             runs.append(stored.run)
             if place.part and stored.changed and self.journal and not pending.journaled:
                 write_packed(self.store.journal_folder / packed_name(place.part.run.id), place.part)
@@ -540,13 +365,6 @@ def _with_plans(parts: list[Labelled], refused: int) -> list[Labelled]:
     return [replace(part, data=planned(part.data)) for part in parts]
 
 
-def _skipped(upload: Upload, why: KernwatchError | None) -> Report:
-    name = f"{upload.folder}/*.{upload.mark}.*"
-    if isinstance(why, IncompleteUploadError):
-        return Report(name, skipped="incomplete", why_incomplete=str(why))
-    return Report(name, error=why) if why else Report(name, skipped="known")
-
-
 def _require_one_night(hints: Hints, file: File, seen: dict[str, set[str]]) -> None:
     """A flag may correct one folder's name, but it must not merge a bucket of nights."""
     for name, values in seen.items():
@@ -572,40 +390,6 @@ def _place(joiner: Joiner, part: Labelled, is_run_file: bool) -> Placed:
     return joiner.place_named(part.data)
 
 
-def _account(pending: _Pending, part: Labelled, place: Placed, run: str, added: int) -> None:
-    report, results = pending.report, part.data.measurements
-    rows, stored = len(results), added
-    if part.rows:
-        rows = stored = len({row.line for row in part.rows})
-        if added < len(results):
-            new = place.part.measurements if place.part else []
-            kernels = {result.key for result in new}
-            stored = len({row.line for row in part.rows if row.key in kernels})
-    report.stored += stored
-    report.known += rows - stored - place.differing
-    report.results += added
-    report.suspects += [
-        SuspectResult(run, one.problem, one.backend, one.variant, one.time_us, one.suspect)
-        for one in results
-        if one.suspect
-    ]
-    report.failed += len([result for result in results if result.status in _FAILED])
-    if run not in report.runs:
-        report.runs.append(run)
-    if place.differing:
-        report.refused += place.differing
-        fix = "Delete the run column to import them as a new run."
-        if pending.is_run_file:
-            fix = "One copy was edited or damaged; `kernwatch check` tests the store's."
-        where = f"{count_of(place.differing, 'row')} of the run {run}"
-        why = f"the store has other results for those kernels, and keeps them. {fix}"
-        report.refused_rows.append(Refusal(where, why))
-    if place.repeats:
-        report.assumptions.append(
-            "It has new times for kernels that its commit already has, so it is a further run."
-        )
-
-
 @contextmanager
 def scratch_store(like: Store | None = None) -> Iterator[Store]:
     """A store that is thrown away, and starts as a copy of `like`."""
@@ -615,45 +399,6 @@ def scratch_store(like: Store | None = None) -> Iterator[Store]:
             with like.read_unmigrated():
                 copy_database(like.path, path)
         yield Store(path)
-
-
-def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:
-    """What was assumed, skipped and refused. What holds for several files is said once."""
-    sentences: dict[str, list[str]] = {}
-    for report in reports:
-        for sentence in report.assumptions:
-            sentences.setdefault(sentence, []).append(report.file)
-    lines = [f"{_list_of(files)}: {sentence}" for sentence, files in sentences.items()]
-    if others := [report.file for report in reports if report.skipped == "no_results"]:
-        others.sort(key=lambda name: not name.lower().endswith(".csv"))
-        lines.append(f"Skipped, as not results: {_list_of(others, 5)}.")
-    if known := sum(report.skipped == "known" for report in reports):
-        lines.append(f"Not read again, as the store has them: {count_of(known, 'published run')}.")
-    if new := sum(report.correction == "new" for report in reports):
-        lines.append(f"Took {count_of(new, 'correction')}: runs that were hidden or amended.")
-    if foreign := [report.file for report in reports if report.correction == "foreign"]:
-        lines.append(f"Skipped, as the run to correct is not published there: {_list_of(foreign)}.")
-    if replaced := [*dict.fromkeys(run for report in reports for run in report.replaced)]:
-        rest = f" and {len(replaced) - 5:,} more" * (len(replaced) > 5)
-        lines.append(
-            f"Hidden, as replaced: {', '.join(replaced[:5])}{rest}. What other files gave them is "
-            "kept, under new ids."
-        )
-    for report in reports:
-        if why := report.why_incomplete:
-            lines.append(
-                f"Skipped {report.file}: it is half uploaded ({why}). An import takes it once "
-                "`kernwatch publish` has finished it."
-            )
-        lines += [f"Refused {report.file}, {why}" for why in report.refusals[:most_refusals]]
-        if (more := len(report.refusals) - most_refusals) > 0:
-            lines.append(f"Refused {count_of(more, 'more row')} of {report.file}.")
-    return lines
-
-
-def _list_of(files: Sequence[str], shown: int = 1) -> str:
-    more = f" and {count_of(len(files) - shown, 'more file')}" if len(files) > shown else ""
-    return ", ".join(files[:shown]) + more
 
 
 def sample_store() -> Store:

@@ -17,7 +17,8 @@ from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
-from kernwatch.workflows.importing import Importer, Report, remarks, scratch_store
+from kernwatch.workflows.import_reports import Report, remarks
+from kernwatch.workflows.importing import Importer, scratch_store
 
 
 @dataclass(frozen=True)
