@@ -9,7 +9,6 @@ from kernwatch.errors import InputError, KernwatchError
 from kernwatch.formats.published import CorrectionFile, Upload, run_mark
 from kernwatch.formats.records import from_json, to_json
 from kernwatch.formats.sources import File
-from kernwatch.model.kernel import digest
 from kernwatch.model.run import is_future, parse_new_commit, parse_new_date
 from kernwatch.store.amendments import Known, read_known_runs
 from kernwatch.store.database import Connection, Store
@@ -123,8 +122,8 @@ def _checked(found: CorrectionFile) -> Event:
     """A correction from a bucket must pass what one on this machine must."""
     try:
         event = parse_event(from_json(dict, found.read()))
-        if not found.id == event.id == digest(event.time, event.kind, event.subject, event.body):
-            raise ValueError("its checksum is wrong")
+        if found.id != event.id:
+            raise ValueError("it does not match its name")
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(
             f"The correction is damaged ({error}). Delete the file; the next `kernwatch publish` "
