@@ -50,9 +50,9 @@ def test_a_damaged_decision_in_an_imported_journal_is_2(cli, db, times, tmp_path
     cli("import", times, *WHERE)
     cli("hide", "latest")
     journal, other = db.with_suffix(".runs"), ["--db", tmp_path / "other.duckdb"]
-    with (journal / ".logbook/hiding.jsonl").open("a") as file:
+    with (journal / ".logbook/events.jsonl").open("a") as file:
         file.write("{damaged\n")
-    assert "hiding.jsonl, line 2" in cli("import", journal, *other, status=2).err
+    assert "events.jsonl, line 2" in cli("import", journal, *other, status=2).err
     assert len(cli("runs", "--hidden", "--format", "json", *other).json()) == 1
 
 
