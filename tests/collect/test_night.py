@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import psutil
 import pytest
 
-from fake_github import serving
+from fake_github import Repository, serving
 from kernwatch.errors import InputError
 from kernwatch.runner.progress import parse_duration
 
@@ -88,3 +88,20 @@ def test_lengths_of_time():
     for text in ("", "0", "h", "6 hours", "-1", "1d", "999999999h"):
         with pytest.raises(InputError, match="like 6h"):
             parse_duration(text)
+
+
+def test_a_night_on_a_dirty_checkout_says_that_it_joins_no_history(cli, tmp_path, monkeypatch):
+    hook, repo = HTTPServer(("127.0.0.1", 0), Hook), Repository(tmp_path / "repo")
+    hook.received = []
+    monkeypatch.setenv("KERNWATCH_WEBHOOK", f"http://127.0.0.1:{hook.server_port}/hook")
+    (repo.folder / "source").write_text("clean")
+    clean = repo.commit()
+    (repo.folder / "source").write_text("patched")
+    night = [*COLLECT[:3], *COLLECT[5:], "--backend", "torch", "--repo", repo.folder]
+    with serving(hook):
+        said = cli(*night, "--changed-since", "main", "--notify", status=3).err
+    assert "Confirming stopped" not in said
+    (message,) = hook.received
+    assert "uncommitted changes" in json.dumps(message)
+    (run,) = cli("runs", "--format", "json").json()
+    assert (run["branch"], run["merge_base"], run["ok"]) == ("main+dirty", clean, 1)
