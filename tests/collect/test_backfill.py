@@ -118,7 +118,7 @@ def test_the_finding_is_written_on_the_alert(cli):
     ("arguments", "cause"),
     [
         (("backfill", "latest"), "not an IREE release"),
-        (("backfill", "3.1", "3.2", "--commit", "abcdef"), "one release only"),
+        (("backfill", "3.1", "3.2", "--commit", "abcdef1"), "one release only"),
         (("backfill", "3.1", "--target", "gfx942", "--device", "cpu"), "only builds"),
         (("backfill", "3.1", "--target", "gfx942", "--backend", "torch"), "No IREE kernel"),
         (("backfill", "3.1", "--toolchain", "iree=./env"), "its own toolchain"),
