@@ -129,6 +129,12 @@ def cli(db, capsys, monkeypatch):
 
 
 @pytest.fixture
+def lazy_alerts(monkeypatch):
+    """Commands that store leave the alerts to the next reader."""
+    monkeypatch.setattr("kernwatch.workflows.context.Context.refresh_alerts", lambda *_: None)
+
+
+@pytest.fixture
 def cli_process(db):
     """The same in a fresh process."""
 

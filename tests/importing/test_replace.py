@@ -7,6 +7,8 @@ import pytest
 from kernwatch.formats.runfile import write_packed
 from made_up import gemm, result, run, sha
 
+pytestmark = pytest.mark.usefixtures("lazy_alerts")
+
 
 @pytest.fixture
 def times(write):

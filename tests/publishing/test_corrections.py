@@ -15,6 +15,8 @@ from kernwatch.store.logbook import Hiding, Notification, event_of
 from kernwatch.workflows.corrections import as_files
 from made_up import gemm, result, run, sha
 
+pytestmark = pytest.mark.usefixtures("lazy_alerts")
+
 
 def built(commit, day=1, pull_request=None, **header):
     data = run(commit, [result(gemm(8), status="built")], day, kind="built", **header)

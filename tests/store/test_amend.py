@@ -17,6 +17,8 @@ from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import gemm, result, run, sha
 
+pytestmark = pytest.mark.usefixtures("lazy_alerts")
+
 ROWS = [result(gemm(8))]
 
 

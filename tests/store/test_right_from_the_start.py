@@ -22,6 +22,8 @@ from kernwatch.workflows.compare import Compare, compare
 from kernwatch.workflows.context import Context
 from made_up import gemm, result, run, sha
 
+pytestmark = pytest.mark.usefixtures("lazy_alerts")
+
 COMMITS, DEVICES = 7, ("Card A", "Card B")
 
 
@@ -92,8 +94,7 @@ def answers(store):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_a_corrected_store_is_one_that_was_right_from_the_start(seed, cli, db, monkeypatch):
-    monkeypatch.setattr(Context, "refresh_alerts", lambda *_: None)
+def test_a_corrected_store_is_one_that_was_right_from_the_start(seed, cli, db):
     chance = random.Random(seed)
     right, corrected = Store(db.with_name("right.duckdb")), Store(db)
     ingest(right, runs := right_runs(chance))
