@@ -21,6 +21,7 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.labels import format_labels
 from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows.context import Context
@@ -56,10 +57,7 @@ _RUN_COLUMNS: Columns = {
     ">kernels": lambda row: row["kernels"],
     ">ok": lambda row: row["ok"] if row["kind"] != "built" else None,
     ">failed": lambda row: row["failed"],
-    "amended from": lambda row: ", ".join(
-        f"{name} {was[:12] if name == 'commit' else was}"
-        for name, was in (row["amended_from"] or {}).items()
-    ),
+    "amended from": lambda row: format_labels(row["amended_from"]),
     "hidden because": lambda row: row.get("hidden_reason"),
 }
 

@@ -53,3 +53,8 @@ class Amendment:
     time: str
     labels: dict[str, Any]
     was: dict[str, Any] = field(default_factory=dict)
+
+
+def format_labels(labels: dict[str, str] | None) -> str:
+    pairs = (labels or {}).items()
+    return ", ".join(f"{name} {text[:12] if name == 'commit' else text}" for name, text in pairs)

@@ -6,6 +6,7 @@ from markupsafe import Markup
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.results import RunDetail, run_detail
 from kernwatch.history.runs import find_runs, in_scope, is_latest
+from kernwatch.model.labels import format_labels
 from kernwatch.model.metric import count_of, format_bytes, format_duration
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.web import controls
@@ -27,6 +28,7 @@ from kernwatch.web.tables import (
     time_column,
 )
 from kernwatch.web.view import View
+from kernwatch.workflows.amend import with_amendments
 from kernwatch.workflows.maintain import list_hidden
 
 _MOST_REASONS = 30
@@ -144,12 +146,14 @@ def setup(view: View, run: pd.Series) -> None:
         )
         for backend, own in detail.versions.items()
     }
+    (was,) = view.query(with_amendments, run.to_frame().T)["amended_from"]
     section("Setup")
     facts(
         {
             "Commit": f"{run['project']} "
             + source_link(run["project"], run["commit"])
             + muted(f", placed in history by {_ORDERS[run['order_source']]}"),
+            "Amended from": format_labels(was),
             "Host": run["host"] if pd.notna(run["host"]) else None,
             "Hardware": joined(cards, Markup("<br>")),
             "Driver": joined(detail.drivers),
