@@ -175,6 +175,16 @@ def test_an_exports_rows_show_no_hidden_run_and_some_of_them_bring_none(db, cli,
     assert [row["kernels"] for row in cli("runs", "--format", "json", "--db", other).json()] == [2]
 
 
+def test_export_and_import_say_whether_they_are_whole(db, cli, tmp_path, monkeypatch):
+    events.set_hidden(add(Store(db), night(1), night(2)), "run-c2-2", hidden=True)
+    said = cli("export", "--output", file := tmp_path / "all.csv").err
+    assert "1 hidden run and 0 triage notes" in said and "results only" not in said
+    other = tmp_path / "other.duckdb"
+    assert "Only its rows" in cli("import", file, "--device", "x", "--db", other).err
+    monkeypatch.setattr("kernwatch.workflows.export.MAX_LINES", 2)
+    assert "results only" in cli("export").err
+
+
 def test_a_confirmation_counts_from_the_same_run_in_another_store(db, cli, tmp_path):
     store, other = add(Store(db), night(2)), add(Store(tmp_path / "other.duckdb"), night(1))
     events.add_confirmation(store, Confirmation("a", "r", "2025-01-03T00:00:00Z", "noise", [], 1))

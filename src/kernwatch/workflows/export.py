@@ -64,14 +64,12 @@ def export(request: Export, context: Context) -> Exported:
         runs = load_references(store, context.settings).find(request.scope, request.commit)
     hidden = 0 if request.commit else len(list_hidden(store, request.scope))
     cells = []
-    if chosen in _ENDINGS.values() and _is_everything(store, request, runs, hidden):
-        cells = pack_store(store, int(runs["kernels"].sum()))
-    if hidden:
+    is_unfiltered = not request.commit and request.selection == Selection()
+    if chosen in _ENDINGS.values() and is_unfiltered:
+        cells = _pack_the_rest(store, runs, hidden, context)
+    if hidden and not cells:
         context.say(
-            f"The rows leave out {count_of(hidden, 'hidden run')}, which `kernwatch import` "
-            f"restores, still hidden, from the column {COLUMN}."
-            if cells
-            else f"This leaves out {count_of(hidden, 'hidden run')}; `kernwatch backup` keeps all."
+            f"This leaves out {count_of(hidden, 'hidden run')}; `kernwatch backup` keeps all."
         )
     if chosen == _TOOL and (others := len(runs) - len(tracked := tracked_if_any(runs))):
         runs = tracked
@@ -87,11 +85,26 @@ def export(request: Export, context: Context) -> Exported:
     return exported
 
 
-def _is_everything(store: Store, request: Export, runs: pd.DataFrame, hidden: int) -> bool:
-    """Whether no filter leaves anything out, and `import` can take it in one file."""
-    if request.commit or request.selection != Selection():
-        return False
-    return 0 < runs["kernels"].sum() < MAX_LINES and len(runs) + hidden == len(stored_parts(store))
+def _pack_the_rest(store: Store, runs: pd.DataFrame, hidden: int, context: Context) -> list[str]:
+    """The cells that make the export whole. If it cannot be, it says why."""
+    rows, stored = int(runs["kernels"].sum()), len(stored_parts(store))
+    if others := stored - len(runs) - hidden:
+        why = f"the project, branch or device leaves out {count_of(others, 'run')}"
+    elif not 0 < rows < MAX_LINES:
+        why = f"`kernwatch import` takes 1 to {MAX_LINES - 1:,} rows in a file, and it has {rows:,}"
+    else:
+        notes = count_of(len(triage_records(store)), "triage note")
+        context.say(
+            f"The column {COLUMN} holds the rest of the store for `kernwatch import`, with "
+            f"{count_of(hidden, 'hidden run')} and {notes}. Delete it to share only the rows."
+        )
+        return pack_store(store, rows)
+    if stored:
+        context.say(
+            f"This export has results only, with no decisions or git ancestry: {why}. "
+            "`kernwatch backup` keeps all."
+        )
+    return []
 
 
 def _choose_format(output: Target, flag: str | None) -> str:

@@ -200,6 +200,11 @@ class Importer:
             and _are_as_read(pending.parts, sheet.runs)
         ):
             self._take_whole(pending, sheet.whole)
+        elif sheet.whole and not hints.lenient:
+            sheet.assume(
+                "Only its rows are taken. A plain `kernwatch import`, with no flag that relabels "
+                "or replaces, also takes the store's hidden runs, decisions and git ancestry."
+            )
         report.refused = len(sheet.refused)
         report.refused_rows = [Refusal(f"{sheet.counting} {n}", why) for n, why in sheet.refused]
         report.assumptions = list(sheet.assumptions)
