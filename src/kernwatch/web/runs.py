@@ -96,6 +96,7 @@ def listing(view: View) -> None:
     columns = [
         Column("Run", when, ("date", "run")),
         Column("Commit", lambda row: sha(row["commit"]), ("position", "commit", "project")),
+        *([text("Project", "project")] if runs["project"].nunique() > 1 else []),
         text("Branch", "branch"),
         text("Device", "device"),
         Column("State", _state, ("state", "kind")),
