@@ -83,7 +83,7 @@ def test_only_what_the_file_gave_is_replaced(cli, times, night, rows):
 def test_a_file_is_known_under_another_commit_or_backend_but_not_by_its_name(
     write, times, night, rows
 ):
-    night(file := times("night.csv", n8=1, n16=2), "a", 1)
+    night(file := times("night.csv", n8=1, n16=2), "a", 2)
     night(file.rename(file.with_name("renamed.csv")), "b", 2, "--replace")
     assert {row[:2] for row in rows()} == {("b", 2)}
     assert "replaces nothing" in night(times("renamed.csv", n8=3, n16=2), "c", 3, "--replace").err
@@ -131,3 +131,24 @@ def test_a_run_file_replaces_its_own_shard(cli, tmp_path, rows):
         cli("import", file, "--replace")
         assert rows() == [("a", 1, "iree", 1), ("a", 1, "iree", 7)]
         assert [one["state"] for one in cli("runs", "--format", "json").json()] == ["complete"]
+
+
+def test_other_projects_devices_and_nights_are_not_replaced(cli, times, night, stored):
+    file = times("one.csv", n1024=100)
+    for flags in ("--project", "p"), ("--project", "q"), ("--project", "p", "--device", "H100"):
+        night(file, "a", 1, *flags)
+    (report,) = night(file, "a", 1, "--project", "p", "--branch", "b", "--replace").json()
+    assert len(report["replaced"]) == 1
+    (report,) = night(times("two.csv", n1024=100), "b", 5, "--project", "q", "--replace").json()
+    assert (report["replaced"], len(stored())) == ([], 4)
+
+
+def test_a_commit_whose_rows_were_deleted_is_named(cli, write):
+    def load(names, *flags):
+        rows = (f"{gemm(64)},iree,9,{sha(n)},2025-01-0{'abc'.index(n) + 1}\n" for n in names)
+        file = write("all.csv", "problem,backend,time_us,commit,date\n" + "".join(rows))
+        return cli("import", file, "--device", "MI300X", *flags).err
+
+    load("abc")
+    assert "also gave" not in load("abc", "--replace")
+    assert "also gave 1 run of other commits, such as 20250102" in load("ac", "--replace")

@@ -217,3 +217,39 @@ def test_a_store_that_holds_such_labels_is_copied_whole(cli, db, runs, tmp_path)
 def test_an_upload_joins_master(db, nights, runs):
     store_upload(packed([made(project="IREE")]), 1 << 20, Context(Settings(), db))
     assert labels(runs, "run", "project", "branch") == [("run-made-1", "iree", "master")]
+
+
+def test_a_release_branch_that_was_stored_first_does_not_take_masters_commits(
+    cli, repo, table, runs
+):
+    repo.git("switch", "--quiet", "--create", "release/1.1", repo.nights[7])
+    released = repo.commit()
+    cli("import", table(commit=released), "--repo", repo.folder)
+    shared, later = table("old.csv", commit=repo.nights[3]), table("new.csv", commit=repo.nights[9])
+    assert "on master, release/1.1" in cli("import", shared, "--repo", repo.folder, status=2).err
+    cli("import", later, "--repo", repo.folder)
+    cli("import", shared, "--repo", repo.folder)
+    assert {run["commit"]: run["branch"] for run in runs()} == {
+        released: "release/1.1",
+        repo.nights[3]: "master",
+        repo.nights[9]: "master",
+    }
+
+    (name,) = (run["run"] for run in runs() if run["commit"] == released)
+    moved = "amend", name, "--commit", repo.nights[8], "--repo", repo.folder
+    assert "Give --branch too" in cli(*moved, status=2).err
+    cli(*moved, "--branch", "master")
+    assert {run["branch"] for run in runs()} == {"master"}
+
+
+def test_a_mistyped_year_in_the_past_is_refused(cli, table):
+    path = table(commit="a" * 40)
+    assert "before 1970" in cli("import", path, "--date", "0226-12-13", status=2).err
+
+
+def test_check_never_offers_today_as_the_date_of_an_old_import(cli, table, monkeypatch):
+    with monkeypatch.context() as release:
+        release.setattr("kernwatch.model.run.is_future", lambda _: False)
+        cli("import", table(commit="a" * 40), "--date", "2062-01-01")
+    (finding,) = cli("check", "--format", "json").json()
+    assert "--date DATE` with its true date" in finding["fix"]

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import duckdb
 import pytest
@@ -159,9 +160,23 @@ def test_a_changed_file_is_left_out_even_if_it_is_the_only_copy(db, cli):
     edit(file_of(store, 2), lambda text: DIGIT(NO_CHECKSUM(text)))
     db.unlink()
     assert "run-c2-2 was changed" in cli("rebuild", status=3).err
-    assert [row["run"] for row in cli("runs", "--format", "json").json()] == ["run-c1-1"]
+    assert times(store, "run-c2-2") == []
     cli("rebuild", "--trust", file_of(store, 2))
     assert times(store, "run-c2-2") == [901.0, 202.0]
+    assert len(cli("runs", "--format", "json").json()) == 2
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: edit(path, DIGIT)])
+def test_no_gate_passes_without_a_lost_night_until_it_is_given_up(db, cli, damage):
+    store = filled(db, [1, 2, 3])
+    damage(file_of(store, 3))
+    db.unlink()
+    assert "--give-up" in cli("rebuild", status=3).err
+    for command in ("compare", "latest~1", "latest"), ("alerts",), ("check",):
+        assert "rebuild --give-up" in cli(*command, status=3).err
+    assert "run-c3-3" in cli("rebuild", "--give-up").err
+    assert cli("check", "--format", "json").json() == []
+    assert len(cli("runs", "--format", "json").json()) == 2
 
 
 def test_import_refuses_another_runs_line_and_notes_a_deleted_one(cli, tmp_path):

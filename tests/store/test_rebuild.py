@@ -90,6 +90,9 @@ def test_what_is_lost_for_good_is_named(history, cli):
     assert "run-c1-1 is missing" in done.err and "events.jsonl has a damaged line 4" in done.err
     assert [alert.state for alert in alerts(history)] == ["acknowledged"]
     assert "run-c1-1" in [f["subject"] for f in cli("check", "--format", "json", status=3).json()]
+    cli("rebuild", "--give-up")
+    assert cli("check", "--format", "json").json() == []
+    assert '"hidden":"so"' in events.with_name("events.jsonl.damaged").read_text()
 
 
 def test_a_restored_backup_gains_the_decisions_made_since(history, cli, tmp_path):

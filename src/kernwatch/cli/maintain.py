@@ -79,7 +79,13 @@ def check(db: Db = None, output_format: Format = "table") -> None:
     )
 
 
-def rebuild(trust: Trust = None, db: Db = None) -> None:
+def rebuild(
+    trust: Trust = None,
+    give_up: Annotated[
+        bool, Option("--give-up", help="Go on without the runs and decisions that no copy has.")
+    ] = False,
+    db: Db = None,
+) -> None:
     """Make the store again from its run files, with its triage notes, alert ids and hidden runs.
 
     It works when the file is damaged, gone or older than its journal. Of two copies of a run that
@@ -88,7 +94,9 @@ def rebuild(trust: Trust = None, db: Db = None) -> None:
     """
     from kernwatch.workflows.maintain import rebuild
 
-    _require_no_loss(rebuild(make_context(db), trust or ()).losses)
+    done = rebuild(make_context(db), trust or (), give_up=give_up)
+    if not give_up:
+        _require_no_loss(done.losses)
 
 
 def restore(
@@ -118,8 +126,9 @@ def restore(
 def _require_no_loss(losses: list[str]) -> None:
     if losses:
         raise JobError(
-            f"The store works, but lacks what is in {count_of(len(losses), 'file')}. Fix or "
-            "restore what is named above, and run `kernwatch rebuild` again."
+            f"No copy has what was in {count_of(len(losses), 'file')}, named above. Fix that and "
+            "run this again, or restore a backup that has it. `kernwatch rebuild --give-up` goes "
+            "on without it."
         )
 
 

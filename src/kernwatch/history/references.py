@@ -59,9 +59,11 @@ class References:
         if side.branch and runs.empty:
             raise NotFoundError(f"The branch {side.branch} has no run on {side.scope.device}.")
         if side.tag and not matching_commits(runs, side.reference):
+            fix = "here. `kernwatch collect` or `kernwatch import` adds one"
+            if matching_commits(self.history.runs, side.reference):
+                fix = "on this branch and device. Leave out --branch or --device"
             raise NotFoundError(
-                f"The tag {side.tag} is the commit {side.reference[:12]}, which has no run here. "
-                "`kernwatch collect` or `kernwatch import` adds one."
+                f"The tag {side.tag} is the commit {side.reference[:12]}, which has no run {fix}."
             )
         if is_latest(side.reference):
             runs = self.history.reachable(main_line(runs, self._settings.branch))

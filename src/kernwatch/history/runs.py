@@ -132,7 +132,8 @@ def find_runs(runs: pd.DataFrame, reference: str) -> pd.DataFrame:
         commits, steps = line["commit"].unique(), int(reference.partition("~")[2] or 0)
         if steps >= len(commits):
             raise NotFoundError(
-                f"There is no {reference}: the branch has only {len(commits)} measured."
+                f"There is no {reference}: the branch {line['branch'].iloc[0]} has only "
+                f"{len(commits)} measured."
             )
         return line[line["commit"] == commits[-1 - steps]]
     if len(matches := matching_commits(runs, reference)) > 1:

@@ -236,6 +236,8 @@ def parse_new_date(text: str, source: str = "--date") -> str:
             f"{source} is {date}, which is over a day ahead: it is {now()[:10]} now. Correct the "
             "date, or the clock that is wrong."
         )
+    if date < "1970":
+        raise InputError(f"{source} is {date}, which is before 1970. Correct the year.")
     return date
 
 

@@ -165,9 +165,12 @@ def _by_git(
         return [usual]
     if checked_out:
         return [checked_out]
-    for name in (known.main_branch, *mains):
-        if name and checkout.is_on(name, commit):
-            return [name]
+    # The store's only branch may be its main one, or a release branch that was stored first.
+    followed = [known.main_branch] if known.main_branch not in (None, *MAIN_BRANCHES) else []
+    on_main = [name for name in mains if checkout.is_on(name, commit)][:1]
+    on_followed = [name for name in followed if name and checkout.is_on(name, commit)]
+    if fitting := list(dict.fromkeys(on_followed + on_main)):
+        return fitting
     names = checkout.branches_with(commit)
     return [name for name in names if name in known.branches] or names
 

@@ -11,7 +11,7 @@ from kernwatch.model.metric import count_of
 from kernwatch.store import checksums, event_copies, journal, logbook, logbook_alerts
 from kernwatch.store.connecting import DamagedError, summary_of
 from kernwatch.store.copies import Copies, Verdict, how_to_choose
-from kernwatch.store.database import Connection, Store
+from kernwatch.store.database import AFTER_A_LOSS, Connection, Store
 from kernwatch.store.logbook import Extent
 
 _REBUILD = "Run `kernwatch rebuild`."
@@ -184,7 +184,7 @@ def _check_run_files(
 ) -> Iterator[StoreProblem]:
     mendable = {verdict.part for verdict in verdicts if verdict.best}
     for path, why in copies.unreadable.items():
-        fix = f"{_RESTORE} Or fix it, or move it away."
+        fix = f"Fix it and run `kernwatch rebuild`. Or: {AFTER_A_LOSS}"
         yield _error(
             "run_files", str(path), why, _FROM_STORE if copies.part_in(path) in mendable else fix
         )
@@ -211,7 +211,7 @@ def _incomplete(verdict: Verdict, arrived: Extent | None, readable: bool) -> Ite
     rows = next((copy for copy in verdict.copies if not copy.is_file), None)
     stored = rows.extent if rows else Extent()
     if arrived is not None and not (verdict.best and verdict.best.extent >= arrived):
-        fix = f"{_RESTORE} To give it up, delete its lines from the logbook's arrivals.jsonl."
+        fix = AFTER_A_LOSS
         what = "A part of it" if verdict.best else "It"
         problem = f"{what} was stored once, and is gone from the store and from its run file."
         yield _error("run_files", verdict.part, problem, fix)

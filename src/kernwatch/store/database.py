@@ -48,6 +48,11 @@ _first_open = threading.Lock()
 # The state of each store's files when it was last found to have all of its journal.
 _up_to_date: dict[Path, object] = {}
 
+AFTER_A_LOSS = (
+    "Run `kernwatch restore` with a backup that has it, or `kernwatch rebuild --give-up` to go on "
+    "without it."
+)
+
 
 class Store:
     """A store's file. One that does not exist yet reads as empty; the first write makes it."""
@@ -125,7 +130,7 @@ class Store:
         ):
             return
         with self.read() as connection:
-            parts, events = logbook.count_lacking(connection, self.logbook_folder)
+            parts, events, lost = logbook.find_lacking(connection, self.logbook_folder)
             if not (self.logbook_folder / logbook.ARRIVALS).exists():
                 parts = _count_unknown_files(connection, self.journal_folder)
         if parts or events:
@@ -134,6 +139,11 @@ class Store:
             raise JobError(
                 f"{self.path} is older than its journal, and lacks {' and '.join(lacking)} of it. "
                 "`kernwatch rebuild` brings it up to date."
+            )
+        if lost:
+            raise JobError(
+                f"{self.path} has lost {count_of(len(lost), 'run file')}, such as {lost[-1]}, so "
+                f"its answers may be wrong. {AFTER_A_LOSS}"
             )
         _up_to_date[self.path] = state
 

@@ -239,15 +239,24 @@ def set_missing(connection: Connection, parts: list[str]) -> None:
     connection.execute("INSERT INTO meta VALUES (?, ?)", [_MISSING, json.dumps(parts)])
 
 
-def count_lacking(connection: Connection, folder: Path) -> tuple[int, int]:
-    """The parts and events that only the logbook has, but for those known to be lost."""
+class Lacking(NamedTuple):
+    """What only the logbook has."""
+
+    parts: int
+    events: int
+    # The parts of which a rebuild found no copy. One that is cut short shows as a partial run.
+    lost: list[str]
+
+
+def find_lacking(connection: Connection, folder: Path) -> Lacking:
     stored = _stored_extents(connection)
     rows = connection.execute("SELECT value FROM meta WHERE key = ?", [_MISSING]).fetchall()
     lost = {part for (text,) in rows for part in json.loads(text)}
-    arrivals = (row for row in read_arrivals(folder).rows if row[0] not in lost)
+    arrivals = read_arrivals(folder).rows
     parts = {part for part, extent in arrivals if part not in stored or stored[part] < extent}
     known = {name for (name,) in connection.execute("SELECT id FROM events").fetchall()}
-    return len(parts), sum(event.id not in known for event in read_events(folder).rows)
+    events = sum(event.id not in known for event in read_events(folder).rows)
+    return Lacking(len(parts - lost), events, sorted(parts & lost - stored.keys()))
 
 
 @dataclass

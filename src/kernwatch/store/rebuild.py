@@ -58,7 +58,10 @@ class Rebuilt:
     losses: list[str] = field(default_factory=list)
 
 
-def rebuild_store(store: Store, trusted: Collection[Path] = ()) -> Rebuilt:
+def rebuild_store(
+    store: Store, trusted: Collection[Path] = (), *, give_up: bool = False
+) -> Rebuilt:
+    """With `give_up`, the journal stops listing whatever no copy has."""
     if not journal.run_files(store.journal_folder):
         if not store.exists:
             raise InputError(
@@ -69,7 +72,7 @@ def rebuild_store(store: Store, trusted: Collection[Path] = ()) -> Rebuilt:
     store.require_ours()
     require_writable(store.path)
     with store.exclusive() as old:
-        return _Union([old], trusted, "kernwatch rebuild").replace("before-rebuild")
+        return _Union([old], trusted, "kernwatch rebuild").replace("before-rebuild", give_up)
 
 
 def restore_store(
@@ -131,14 +134,16 @@ class _Union:
         # The parts of which less is left than was once stored.
         self._missing: list[str] = []
 
-    def replace(self, label: str) -> Rebuilt:
+    def replace(self, label: str, give_up: bool = False) -> Rebuilt:
         store, done = self._store, self.done
         verdicts = list(self.copies.verdicts())
         events = event_copies.read_all(self._stores, self._trusted)
         self._require_no_conflict(verdicts, events)
         done.without_decisions = not (events.stored or store.logbook_folder.is_dir())
-        self._save_logbook(events)
+        self._save_logbook(events, give_up)
         files = self._save_run_files(verdicts)
+        if give_up:
+            self._give_up(verdicts, files)
         folder = store.path.with_name(f".{store.path.name}.rebuilding")
         shutil.rmtree(folder, ignore_errors=True)
         try:
@@ -173,16 +178,16 @@ class _Union:
     def _choice(self, paths: list[Path]) -> str:
         return how_to_choose(self._command, paths)
 
-    def _save_logbook(self, events: Events) -> None:
+    def _save_logbook(self, events: Events, give_up: bool) -> None:
         """First, so that whatever is stopped after it is known to lack those runs."""
         folder = self._store.logbook_folder
-        arrivals = map(logbook.arrival_line, self.copies.arrived.items())
-        write_whole(folder / logbook.ARRIVALS, logbook.text_of(arrivals))
+        self._save_arrivals()
         logbook.add_agreements(folder, self.copies.agreements)
         lost = [line for line in events.damaged if line.lost]
         self.done.losses += [
             f"{one.path} has a damaged {one.where}. Fix or delete it." for one in lost
         ]
+        lost = [] if give_up else lost
         lines = [event.line() for event in events.sound.values()]
         lines += [line.text for line in lost if line.path == folder / logbook.EVENTS]
         mended = {line.path for line in events.damaged if line.path.parent == folder}
@@ -202,6 +207,24 @@ class _Union:
                 if marker.is_file():
                     place = marker.relative_to(backup.journal_folder)
                     write_whole(self._store.journal_folder / place, b"")
+
+    def _save_arrivals(self) -> None:
+        arrivals = map(logbook.arrival_line, self.copies.arrived.items())
+        write_whole(self._store.logbook_folder / logbook.ARRIVALS, logbook.text_of(arrivals))
+
+    def _give_up(self, verdicts: list[Verdict], files: dict[str, Path]) -> None:
+        """What is left of a lost run's files is kept, under names that nothing reads."""
+        useless = set(self.copies.unreadable)
+        for verdict in (one for one in verdicts if one.part in self._missing):
+            if verdict.best:
+                self.copies.arrived[verdict.part] = verdict.best.extent
+            else:
+                self.copies.arrived.pop(verdict.part, None)
+                useless.update(copy.path for copy in verdict.copies if copy.is_file)
+        for path in filter(Path.exists, useless.difference(files.values())):
+            path.rename(_aside(path))
+        self._save_arrivals()
+        self._missing.clear()
 
     def _save_run_files(self, verdicts: list[Verdict]) -> dict[str, Path]:
         """Returns each part's file in the journal, once that has the best copy of each."""
@@ -248,15 +271,14 @@ class _Union:
 
     def _note_loss(self, verdict: Verdict) -> None:
         self._missing.append(verdict.part)
-        fix = "`kernwatch restore BACKUP` brings it back."
         if changed := [copy.path for copy in verdict.copies if copy.verified is False]:
             self.done.losses.append(
-                f"The run file of {verdict.part} was changed, and is left out. {fix} "
+                f"The run file of {verdict.part} was changed, and is left out. "
                 f"{self._choice(changed)}"
             )
         elif verdict.part not in map(self.copies.part_in, self.copies.unreadable):
             state = "cut short" if verdict.best else "missing"
-            self.done.losses.append(f"The run file of {verdict.part} is {state}. {fix}")
+            self.done.losses.append(f"The run file of {verdict.part} is {state}.")
 
     def _fill(self, new: Store, files: dict[str, Path], events: Events) -> None:
         """In the order in which the parts first arrived, which gives runs their names."""

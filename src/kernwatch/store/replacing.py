@@ -79,6 +79,8 @@ class _Match(NamedTuple):
     commit: bool
     # The same project, branch and device.
     line: bool
+    project: bool
+    device: bool
     night: bool
     # The share of its times that the file has too.
     times: float
@@ -137,6 +139,20 @@ class Replacer:
             plans.append(Replacement(data, new.dated, same[0].run if is_whole else None, runs))
         return plans
 
+    def left_behind(self, file: str) -> list[str]:
+        """After `plan`: the runs that a file of several commits gave, and has no rows for now."""
+        commits = {new.data.run.revision.commit for new in self._arriving if new.file == file}
+        parts = self._index[os.path.basename(file)] if len(commits) > 1 else []  # noqa: PTH119
+        return sorted(
+            {
+                part.run
+                for part in parts
+                if _same_file(part.origin, file)
+                and part not in self._gone.get(part.run, ())
+                and not any(same_commit(part.first.commit, commit) for commit in commits)
+            }
+        )
+
     def copies(self) -> list[tuple[str, RunData]]:
         """What other files gave to the runs that are to be hidden, with each one's old run."""
         git, copies = GitParents(self._connection), []
@@ -178,7 +194,9 @@ class Replacer:
         commit, name = new.data.run.revision.commit, os.path.basename(new.file)  # noqa: PTH119
         near = [part for part in self._index[name] if _same_night(part, new)]
         matches = self._matches(new, self._index[commit[:4]] + near)
-        whole = _preferring([m for m in matches if m.commit and m.times == 1], "name")
+        whole = _preferring(
+            [m for m in matches if m.commit and m.times == 1], "name", "project", "device"
+        )
         corrected = [m for m in matches if m.commit and m.line and m.night]
         if not any(m.name for m in (*whole, *corrected)):
             corrected = [m for m in corrected if m.times > 0.5]
@@ -193,7 +211,9 @@ class Replacer:
         if not any(m.commit for m in found):
             keys = {key for time in _sampled(new.data) for key in self._runs_with.get(time, ())}
             others = self._matches(new, [part for key in keys for part in self._index[key]])
-            found += [m for m in others if m.times == 1]
+            # A few rounded times may recur in another night's file.
+            telling = (m for m in others if m.name or m.night or m.part.count >= _SAMPLED_TIMES)
+            found += [m for m in telling if m.times == 1]
         found = _preferring(found, "commit", "name", "night")
         if len(runs := sorted({m.part.run for m in found})) > 1:
             raise InputError(
@@ -222,7 +242,9 @@ class Replacer:
             if share > 0.5 or any(_KERNEL(result) in by_kernel for result in own):
                 commit = any(same_commit(one.commit, run.revision.commit) for one in both)
                 on_line = any((one.project, one.branch, one.device) == line for one in both)
-                matches.append(_Match(part, name, commit, on_line, _same_night(part, new), share))
+                alike = part.labels.project == line[0], part.labels.device == line[2]
+                night = _same_night(part, new)
+                matches.append(_Match(part, name, commit, on_line, *alike, night, share))
         return matches
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from kernwatch.alerts.listing import (
@@ -64,10 +65,10 @@ def inbox(request: ListAlerts, context: Context) -> Inbox:
     runs, own = history.in_scope(scope), in_scope(history.runs, scope)
     places = set(zip(own["project"], own["branch"], strict=True)) if scope.branch else set()
     forks = (history.projects[project].fork(branch) for project, branch in places)
-    shown, every = (
-        {a.branch for a in list_alerts(store, scope, settings=context.settings, every_branch=wide)}
-        for wide in (False, True)
+    listed = partial(
+        list_alerts, store, scope, settings=context.settings, include_closed=request.include_closed
     )
+    shown, every = ({a.branch for a in listed(every_branch=wide)} for wide in (False, True))
     newest = None if own.empty else own["date"].max()
     return Inbox(found, len(runs), newest, sorted(every - shown), Fork(None, None) in forks)
 

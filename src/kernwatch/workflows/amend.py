@@ -13,7 +13,7 @@ from kernwatch.history.projects import load_placer
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import listed_target
 from kernwatch.model.labels import LABELS
-from kernwatch.model.run import is_future, parse_new_commit, parse_new_date
+from kernwatch.model.run import DEFAULT_BRANCH, is_future, parse_new_commit, parse_new_date
 from kernwatch.runner.checkout import Checkout
 from kernwatch.runner.placing import Placer
 from kernwatch.settings import Settings
@@ -74,9 +74,14 @@ def amend(request: Amend, context: Context) -> Amended:
     name = one_run(request.run, *runs, context.settings.project)
     with store.read() as connection:
         own = read_run_labels(connection, name).own
-    given |= _spelled(given, own, load_placer(store, context.settings))
+    placer = load_placer(store, context.settings)
+    given |= _spelled(given, own, placer)
     if request.commit or request.repo:
         given |= _commit(given.get("commit"), own | given, request.repo, context.settings)
+    if request.commit and given.get("order_source") == "git" and "branch" not in given:
+        _require_on_branch(
+            request.repo or context.settings.checkout, given["commit"], own["branch"]
+        )
     with store.write() as connection:
         before = read_run_labels(connection, name)
         wanted = before.own | given | _placed(connection, before, given)
@@ -91,6 +96,11 @@ def amend(request: Amend, context: Context) -> Amended:
         after = read_run_labels(connection, name).shown
     if request.date and after["commit_date"] != given["date"]:
         context.say(_why_commit_stays(after))
+    if (
+        given.get("branch") == DEFAULT_BRANCH
+        and "master" in placer.known(after["project"]).branches
+    ):
+        context.say("The project has runs on master too, but its main branch is now main.")
     if changes:
         say_if_unpublished(store, context)
         context.refresh_alerts(store)
@@ -136,6 +146,17 @@ def _commit(name: str | None, labels: Record, repo: Path | None, settings: Setti
     commit = parse_new_commit(labels["commit"])
     full = repo and Checkout(repo).find(commit)
     return _from_git(repo, full) if repo and full else {"commit": commit}
+
+
+def _require_on_branch(repo: Path | None, commit: str, branch: str) -> None:
+    if not repo or git.is_shallow(repo):
+        return
+    checkout = Checkout(repo)
+    if branch in checkout.branches and not checkout.is_on(branch, commit):
+        others = ", ".join(checkout.branches_with(commit)[:8]) or "no branch"
+        raise InputError(
+            f"The run is on {branch}, but git has {commit[:12]} on {others}. Give --branch too."
+        )
 
 
 def _from_git(repo: Path, commit: str) -> Record:

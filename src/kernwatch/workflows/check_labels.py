@@ -4,14 +4,13 @@ import gzip
 import io
 import shlex
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 
 from kernwatch import git
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import packed_name, read_runs
 from kernwatch.formats.sources import DAMAGED
-from kernwatch.model.run import NOW, is_future, iso
+from kernwatch.model.run import is_future
 from kernwatch.runner.checkout import Checkout
 from kernwatch.store.check import StoreProblem
 from kernwatch.store.database import Store
@@ -37,13 +36,13 @@ def check_labels(store: Store, context: Context) -> list[StoreProblem]:
             "labels",
             one.run,
             _PROBLEMS[one.label].format(**one._asdict()),
-            _fix(one, store, context),
+            _fix(one, context),
         )
         for one in found
     ]
 
 
-def _fix(one: Mislabelled, store: Store, context: Context) -> str:
+def _fix(one: Mislabelled, context: Context) -> str:
     def command(value: str) -> str:
         flags = [f"--{one.label}", value, *(("--db", str(context.db)) if context.db else ())]
         words = [*flags, "--", one.run] if one.run.startswith("-") else [one.run, *flags]
@@ -56,12 +55,12 @@ def _fix(one: Mislabelled, store: Store, context: Context) -> str:
         )
     if known := _from_git(one, context):
         return f"Run {command(known)}, as the settings' repo has it."
-    if one.label == "date":
-        date = one.likely or _written(one.part, store) or NOW
-        return f"Run {command(date)}, or give its true date if that is another."
-    fix = (
-        f"Run {command('SHA')} with its full SHA, or set `repo` in kernwatch.toml and check again."
-    )
+    ask_git = "" if context.settings.repo else ", or set `repo` in kernwatch.toml and check again"
+    if one.label == "date" and one.likely:
+        return f"Run {command(one.likely)}, or give its true date if that is another."
+    if one.label == "date":  # When it was imported says nothing of when it was measured.
+        return f"Run {command('DATE')} with its true date{ask_git}."
+    fix = f"Run {command('SHA')} with its full SHA{ask_git}."
     return fix + f" It is now taken for {one.commit}." * (one.commit != one.value)
 
 
@@ -84,13 +83,4 @@ def _commit_in_file(store: Store, part: str) -> str | None:
     ):
         for data in read_runs(io.BytesIO(file.readline()), part):
             return data.run.revision.commit
-    return None
-
-
-def _written(part: str, store: Store) -> str | None:
-    """When it was stored, by its run file."""
-    with suppress(OSError):
-        seconds = (store.journal_folder / packed_name(part)).stat().st_mtime
-        if not is_future(date := iso(datetime.fromtimestamp(int(seconds), UTC))):
-            return date
     return None

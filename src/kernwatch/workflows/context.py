@@ -37,7 +37,10 @@ class Context:
 
         store = Store(self.store_path)
         if backup := store.try_upgrade():
-            self.say(f"Upgraded the store {store.path}. Its backup from before is {backup}.")
+            self.say(
+                f"Upgraded the store {store.path}. Its backup from before is {backup}. Run "
+                "`kernwatch check` once, which finds runs with wrong labels."
+            )
         if not store.exists and store.logbook_folder.is_dir():
             gone = (
                 f"{store.path} is gone, but its journal is there; `kernwatch rebuild` brings it "

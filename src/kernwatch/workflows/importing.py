@@ -292,6 +292,12 @@ class Importer:
         parts = [(pending, part) for pending in own for part in pending.parts]
         replacer = Replacer(connection, [_arriving(*pair, self.hints) for pair in parts])
         plans, copies = replacer.plan(), replacer.copies()
+        for report in (pending.report for pending in own):
+            if left := replacer.left_behind(report.file):
+                report.assumptions.append(
+                    f"A file of this name also gave {count_of(len(left), 'run')} of other commits, "
+                    f"such as {', '.join(left[:5])}. They stay until you `kernwatch hide` them."
+                )
         copied = add_runs(connection, [data for _, data in copies])
         joiner, placed = Joiner(connection, replacer.hidden, anew=True), []
         for (pending, part), plan in zip(parts, plans, strict=True):

@@ -44,9 +44,10 @@ def check(context: Context) -> Checked:
     return checked
 
 
-def rebuild(context: Context, trusted: Sequence[Path] = ()) -> Rebuilt:
+def rebuild(context: Context, trusted: Sequence[Path] = (), *, give_up: bool = False) -> Rebuilt:
     """Where no copy of a run is proved right, one in `trusted` is taken."""
-    done = rebuild_store(Store(context.store_path, may_be_damaged=True), _existing(trusted))
+    store = Store(context.store_path, may_be_damaged=True)
+    done = rebuild_store(store, _existing(trusted), give_up=give_up)
     if done.restored:
         runs = count_of(len(done.restored), "run")
         context.say(f"Wrote the lost run files of {runs} from the old store.")
