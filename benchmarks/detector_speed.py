@@ -17,19 +17,19 @@ from numpy.typing import NDArray
 from otava.analysis import compute_change_points
 
 from kernwatch.analysis.detect import detect, to_table
-from kernwatch.analysis.detect.types import History
+from kernwatch.analysis.detect.types import Timings
 
 Series = NDArray[np.float64]
 
 
-def enlarged(history: History, series: int, nights: int) -> History:
+def enlarged(history: Timings, series: int, nights: int) -> Timings:
     """Plays the nights back and forth, and gives each copy its own families and machines."""
     times = np.asarray(history.times)
     copy, rows = np.divmod(np.arange(series), len(times))
     columns = np.pad(np.arange(times.shape[1]), (0, nights), mode="symmetric")[:nights]
     group = np.asarray(history.group)
     machine = np.zeros(times.shape, int) if history.machine is None else np.asarray(history.machine)
-    return History(
+    return Timings(
         times[np.ix_(rows, columns)],
         group[rows] + copy * (group.max() + 2),
         machine[np.ix_(rows, columns)] + copy[:, None] * (machine.max() + 2),

@@ -5,7 +5,7 @@ import pytest
 
 from kernwatch.analysis.arrays import running_median
 from kernwatch.analysis.detect import detect
-from kernwatch.analysis.detect.types import History
+from kernwatch.analysis.detect.types import Timings
 from kernwatch.errors import InputError
 
 
@@ -14,14 +14,14 @@ def quiet(series=1, nights=60, noise=0.01, seed=0):
 
 
 def found(times, **parts):
-    return [(c.series, c.position, c.confirmed) for c in detect(History(times, **parts)).changes]
+    return [(c.series, c.position, c.confirmed) for c in detect(Timings(times, **parts)).changes]
 
 
 def test_a_step_is_described_in_full():
     times = quiet()
     times[0, 30:] *= 1.2
     times[0, 28:30] = np.nan
-    result = detect(History(times))
+    result = detect(Timings(times))
     (change,) = result.changes
     assert (change.position, change.previous, change.end) == (30, 27, None)
     assert change.confirmed
@@ -73,14 +73,14 @@ def test_a_second_regression_within_days_is_found_too(gap):
 
 def test_a_drift_is_one_change_over_its_range():
     times = quiet(nights=100, noise=0.005) * np.interp(np.arange(100), [30, 70], [1, 1.2])
-    (change,) = detect(History(times)).changes
+    (change,) = detect(Timings(times)).changes
     assert (change.position, change.end) == pytest.approx((31, 70), abs=3)
     assert change.ratio == pytest.approx(1.2, rel=0.01)
 
 
 def test_slowdowns_too_small_to_tell_add_up():
     times = quiet(nights=100, noise=0.001) * 1.01 ** (np.arange(100) // 20)
-    (change,) = detect(History(times)).changes
+    (change,) = detect(Timings(times)).changes
     assert (change.position, change.end) == (20, 80)
     assert change.ratio == pytest.approx(1.04, abs=0.003)
 
@@ -90,7 +90,7 @@ def test_slowdowns_too_small_to_tell_add_up():
 def test_a_series_that_flips_alerts_only_beyond_both_levels(stay, seed):
     high = np.repeat(np.random.default_rng(seed).random(160 // stay) < 0.4, stay)
     times = quiet(nights=160, seed=seed) * np.where(high, 1.2, 1)
-    result = detect(History(times))
+    result = detect(Timings(times))
     assert result.unstable.tolist() == [True]
     assert result.changes == ()
     times[0, 140:] *= 1.7
@@ -101,7 +101,7 @@ def test_thousands_of_unchanged_series_raise_nothing():
     noise = np.linspace(0.01, 0.03, 3000)[:, None]
     times = quiet(3000, 50, noise)
     for nights in (3, 7, 15, 50):
-        result = detect(History(times[:, :nights], np.arange(3000) // 50))
+        result = detect(Timings(times[:, :nights], np.arange(3000) // 50))
         assert not [change for change in result.changes if change.confirmed]
         assert len(result.changes) <= 3
         assert result.unstable.sum() <= 3
@@ -132,8 +132,8 @@ def test_noisy_samples_keep_a_young_series_quiet():
 def test_the_smallest_change_is_a_setting():
     times = quiet(noise=0.002)
     times[0, 30:] *= 1.04
-    assert len(detect(History(times)).changes) == 1
-    assert detect(History(times), min_change=0.05).changes == ()
+    assert len(detect(Timings(times)).changes) == 1
+    assert detect(Timings(times), min_change=0.05).changes == ()
 
 
 def test_rounding_is_not_a_change_but_a_step_in_a_constant_series_is():
@@ -147,7 +147,7 @@ def test_rounding_is_not_a_change_but_a_step_in_a_constant_series_is():
 def test_invalid_times_are_gaps(bad):
     times = quiet(8)
     times[0, 20:30] = times[1] = times[:, -1] = bad
-    result = detect(History(times))
+    result = detect(Timings(times))
     assert result.changes == ()
     assert np.isnan(result.levels[0, 20:30]).all()
     assert np.isnan(result.noise[1])
@@ -163,7 +163,7 @@ def test_any_history_gives_a_consistent_answer(seed):
     times[rng.random(shape) < rng.choice([0, 0.2, 0.9])] = np.nan
     machine = (rng.random(shape) < rng.choice([0, 0.05, 0.5])).cumsum(axis=1) % 3
     given = times.copy()
-    result = detect(History(times, rng.integers(3, size=shape[0]), machine))
+    result = detect(Timings(times, rng.integers(3, size=shape[0]), machine))
     np.testing.assert_array_equal(times, given)
     np.testing.assert_array_equal(np.isfinite(result.levels), np.isfinite(times))
     for change in result.changes + sum((shift.changes for shift in result.shifts), ()):
@@ -181,6 +181,6 @@ def test_running_median_is_the_median_of_nine():
 
 def test_parts_that_do_not_fit_are_refused():
     with pytest.raises(InputError, match="one row per series"):
-        detect(History([1.0, 2.0]))
+        detect(Timings([1.0, 2.0]))
     with pytest.raises(InputError, match=r"group has shape \(1,\)"):
-        detect(History(quiet(2), group=["a"]))
+        detect(Timings(quiet(2), group=["a"]))

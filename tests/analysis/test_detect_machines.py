@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernwatch.analysis.detect import detect
-from kernwatch.analysis.detect.types import History
+from kernwatch.analysis.detect.types import Timings
 
 GROUP = np.arange(60) // 15
 
@@ -21,13 +21,13 @@ def places(result):
 @pytest.mark.parametrize("nights", [1, 2, 3, 4])
 def test_a_bad_spell_is_shared_noise(times, nights):
     times[:, 30 : 30 + nights] *= np.linspace(1.1, 1.3, 60)[:, None]
-    result = detect(History(times, GROUP, ["a"] * 60))
+    result = detect(Timings(times, GROUP, ["a"] * 60))
     assert (result.changes, result.shifts) == ((), ())
 
 
 def test_two_spells_in_a_row_are_the_machine_too(times):
     times[:, 30:37] *= np.linspace(1.05, 1.4, 60)[:, None]
-    result = detect(History(times, GROUP))
+    result = detect(Timings(times, GROUP))
     assert result.changes == ()
     assert [shift.position for shift in result.shifts] == [30, 37]
 
@@ -35,14 +35,14 @@ def test_two_spells_in_a_row_are_the_machine_too(times):
 def test_a_step_is_found_under_larger_shared_noise(times):
     times *= np.exp(np.random.default_rng(1).normal(0, 0.05, 60))
     times[7, 40:] *= 1.05
-    result = detect(History(times, GROUP))
+    result = detect(Timings(times, GROUP))
     assert [(c.series, c.position) for c in result.changes if c.confirmed] == [(7, 40)]
 
 
 @pytest.mark.parametrize("start", [30, 55, 56, 57, 58, 59])
 def test_a_lasting_shift_is_reported_apart_with_every_series(times, start):
     times[:, start:] *= 1.2
-    result = detect(History(times, GROUP, ["a"] * 60))
+    result = detect(Timings(times, GROUP, ["a"] * 60))
     assert result.changes == ()
     (shift,) = result.shifts
     assert (shift.machine, shift.position, shift.previous) == ("a", start, start - 1)
@@ -55,7 +55,7 @@ def test_a_series_that_moves_far_more_than_its_machine_is_a_change(times):
     times[:, 30:] *= 1.1
     times[3, 30:] *= 1.5
     times[4, 30:] /= 1.1
-    result = detect(History(times, GROUP))
+    result = detect(Timings(times, GROUP))
     assert places(result) == [(3, 30)]
     assert result.changes[0].ratio == pytest.approx(1.5, rel=0.01)
 
@@ -63,7 +63,7 @@ def test_a_series_that_moves_far_more_than_its_machine_is_a_change(times):
 @pytest.mark.parametrize("start", [30, 57, 59])
 def test_controls_that_hold_still_clear_the_machine(times, start):
     times[3:, start:] *= 1.2
-    result = detect(History(times, GROUP, control=np.arange(60) < 3))
+    result = detect(Timings(times, GROUP, control=np.arange(60) < 3))
     assert result.shifts == ()
     assert places(result) == [(series, start) for series in range(3, 60)]
 
@@ -71,7 +71,7 @@ def test_controls_that_hold_still_clear_the_machine(times, start):
 @pytest.mark.parametrize("start", [30, 57, 58, 59])
 def test_one_family_alone_is_never_the_machine(times, start):
     times[:, start:] *= 1.2
-    result = detect(History(times))
+    result = detect(Timings(times))
     assert result.shifts == ()
     assert places(result) == [(series, start) for series in range(60)]
 
@@ -81,7 +81,7 @@ def test_one_family_alone_is_never_the_machine(times, start):
 def test_most_series_changing_by_differing_amounts_are_changes(times, start, nights, group):
     ratios = np.where(np.arange(60) % 10, np.linspace(1.2, 3, 60), 1)
     times[:, start:] *= ratios[:, None]
-    result = detect(History(times[:, :nights], group))
+    result = detect(Timings(times[:, :nights], group))
     assert result.shifts == ()
     assert places(result) == [(series, start) for series in np.flatnonzero(ratios > 1)]
     assert [change.ratio for change in result.changes] == pytest.approx(ratios[ratios > 1], 0.05)
@@ -90,14 +90,14 @@ def test_most_series_changing_by_differing_amounts_are_changes(times, start, nig
 def test_a_family_that_regresses_for_three_nights_is_not_shared_noise(times):
     times[:15, 30:33] *= 1.2
     expected = [(series, night) for series in range(15) for night in (30, 33)]
-    assert places(detect(History(times, GROUP))) == expected
+    assert places(detect(Timings(times, GROUP))) == expected
 
 
 @pytest.mark.parametrize("swap", [1, 30, 58, 59])
 def test_another_card_is_marked_and_raises_nothing(times, swap):
     machine = np.tile(np.where(np.arange(60) < swap, "old", "new"), (60, 1))
     times[:, swap:] *= np.linspace(1.0, 1.4, 60)[:, None]
-    result = detect(History(times, GROUP, machine))
+    result = detect(Timings(times, GROUP, machine))
     assert result.changes == ()
     assert [(s.machine, s.position, s.swap) for s in result.shifts] == [("new", swap, True)]
     assert result.shifts[0].ratio == pytest.approx(1.2, rel=0.01)
@@ -109,5 +109,5 @@ def test_a_step_is_found_on_a_pool_of_unequal_machines(times, hosts):
     machine = np.tile(rng.permutation(60) % hosts, (60, 1))
     times *= rng.uniform(1, 1.3, hosts)[machine]
     times[7, 40:] *= 1.1
-    result = detect(History(times, GROUP, machine))
+    result = detect(Timings(times, GROUP, machine))
     assert places(result) == [(7, 40)]

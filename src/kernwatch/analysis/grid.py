@@ -13,7 +13,7 @@ import pandas as pd
 
 from kernwatch.analysis.arrays import Array, median
 from kernwatch.analysis.detect import detect
-from kernwatch.analysis.detect.types import Detection, History
+from kernwatch.analysis.detect.types import Detection, Timings
 from kernwatch.analysis.traits import Traits
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.run import FAILURES, STATUSES
@@ -259,7 +259,7 @@ def _count_once(cells: GridCells, cell: Array, order: Array) -> tuple[Array, pd.
 def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> Detection:
     """Runs the detector, so that alerts, charts and comparisons share one fit."""
     samples = median(grid.noise[rows, -20:]) / 2
-    history = History(
+    history = Timings(
         times=grid.time[rows],
         group=grid.families[rows],
         machine=grid.card[rows],

@@ -29,7 +29,7 @@ from kernwatch.model.run import RunData
 from kernwatch.store import checksums, journal, logbook
 from kernwatch.store.connecting import DamagedError
 from kernwatch.store.database import Connection, Store
-from kernwatch.store.differences import Difference, differences
+from kernwatch.store.differences import Mismatch, differences
 from kernwatch.store.logbook import Agreement, Extent
 from kernwatch.store.queries import INTO
 from kernwatch.store.stored_runs import read_run
@@ -82,7 +82,7 @@ class Verdict:
     # The one to take. None if the copies are in conflict, or each is proved changed.
     best: Copy | None = None
     # Each pair that differs, with its first differences.
-    disputes: dict[tuple[Copy, Copy], list[Difference]] = field(default_factory=dict)
+    disputes: dict[tuple[Copy, Copy], list[Mismatch]] = field(default_factory=dict)
 
     def is_wrong(self, copy: Copy) -> bool:
         pairs = (copy, self.best), (self.best, copy)
@@ -272,7 +272,7 @@ class Copies:
         agreed = {one.rows for one in self._by_part[copies[0].part] if one.file in files}
         return all(copy.is_file or copy.checksum in agreed for copy in copies)
 
-    def _compare(self, short: Copy, long: Copy) -> list[Difference]:
+    def _compare(self, short: Copy, long: Copy) -> list[Mismatch]:
         """A file and rows that are equal prove each other."""
         one, other = self.read(short), self.read(long)
         ignored = {*short.inexact, *long.inexact}
@@ -285,7 +285,7 @@ class Copies:
             found = [*islice(differences(one, other, ignored), _MOST_DIFFERENCES)]
         if short.extent < long.extent and one.complete and (short.verified or not short.is_file):
             sizes = [count_of(len(d.measurements + d.checkpoints), "line") for d in (one, other)]
-            found += [Difference("the finished run", *sizes)] * (sizes[0] != sizes[1])
+            found += [Mismatch("the finished run", *sizes)] * (sizes[0] != sizes[1])
         same = not found and short.extent == long.extent == Extent.of(one) == Extent.of(other)
         if same and short.is_file != long.is_file and False not in (short.verified, long.verified):
             self._agree(*((short, long) if short.is_file else (long, short)))

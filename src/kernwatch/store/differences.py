@@ -20,16 +20,16 @@ _REVISION = ("project", "branch", "pull_request", "commit_date", "order_source")
 _kernel = attrgetter("problem", "backend", "variant")
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     what: str
     one: Any
     other: Any
 
-    def swapped(self) -> "Difference":
-        return Difference(self.what, self.other, self.one)
+    def swapped(self) -> "Mismatch":
+        return Mismatch(self.what, self.other, self.one)
 
 
-def differences(short: RunData, long: RunData, ignored: Collection[str]) -> Iterator[Difference]:
+def differences(short: RunData, long: RunData, ignored: Collection[str]) -> Iterator[Mismatch]:
     """`ignored` names the fields that one of the copies does not have exactly."""
     ours, theirs = short.run.revision, long.run.revision
     if ours.order_source == theirs.order_source == "git":
@@ -37,27 +37,27 @@ def differences(short: RunData, long: RunData, ignored: Collection[str]) -> Iter
     for one, other, names in ((short.run, long.run, _RUN), (ours, theirs, _REVISION)):
         for name in names:
             if name not in ignored and getattr(one, name) != getattr(other, name):
-                yield Difference(name, getattr(one, name), getattr(other, name))
+                yield Mismatch(name, getattr(one, name), getattr(other, name))
     if "commit" not in ignored and not same_commit(ours.commit, theirs.commit):
-        yield Difference("commit", ours.commit, theirs.commit)
+        yield Mismatch("commit", ours.commit, theirs.commit)
     for name in ("ancestors", "base_line"):
         pairs = zip(getattr(ours, name), getattr(theirs, name), strict=False)
         if name not in ignored and (pair := next((p for p in pairs if not same_commit(*p)), None)):
-            yield Difference("an ancestor", *pair)
+            yield Mismatch("an ancestor", *pair)
     if short.complete and long.complete and short.finished != long.finished:
-        yield Difference("finished", short.finished, long.finished)
+        yield Mismatch("finished", short.finished, long.finished)
     yield from _of_results(short, long, [name for name in _RESULT if name not in ignored])
     for index, point in enumerate(short.checkpoints):
         if point not in long.checkpoints:
             same_place = map(astuple, long.checkpoints[index:])
-            yield Difference("a checkpoint", astuple(point), next(same_place, None))
+            yield Mismatch("a checkpoint", astuple(point), next(same_place, None))
     # The store has the peaks of all of a run's parts.
     mine, yours = ({astuple(peak)[:3] for peak in data.run.peaks} for data in (short, long))
     if mine - yours and yours - mine:
-        yield Difference("a peak", min(mine - yours), min(yours - mine))
+        yield Mismatch("a peak", min(mine - yours), min(yours - mine))
 
 
-def _of_results(short: RunData, long: RunData, names: list[str]) -> Iterator[Difference]:
+def _of_results(short: RunData, long: RunData, names: list[str]) -> Iterator[Mismatch]:
     exact = attrgetter(*names)
 
     def values(result: Measurement) -> tuple[Any, ...]:
@@ -70,8 +70,8 @@ def _of_results(short: RunData, long: RunData, names: list[str]) -> Iterator[Dif
         if (own := values(result)) not in (others := theirs[_kernel(result)]):
             kernel = f"{result.problem} on {result.backend} ({result.variant})"
             if not others:
-                yield Difference(f"the result of {kernel}", result.time_us or result.status, None)
+                yield Mismatch(f"the result of {kernel}", result.time_us or result.status, None)
                 continue
             for name, one, other in zip((*names, "samples_us"), own, others[0], strict=True):
                 if one != other:
-                    yield Difference(f"{name} of {kernel}", one, other)
+                    yield Mismatch(f"{name} of {kernel}", one, other)

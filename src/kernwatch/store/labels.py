@@ -31,7 +31,7 @@ from kernwatch.store.connecting import Connection, insert
 _Row = tuple[Any, ...]
 
 
-class Stated(NamedTuple):
+class StatedLabels(NamedTuple):
     """A row of `stated_labels`."""
 
     part: str
@@ -49,7 +49,7 @@ class Stated(NamedTuple):
     base_count: int
 
     @classmethod
-    def of(cls, part: Run, run_key: int, git: GitParents) -> "Stated":
+    def of(cls, part: Run, run_key: int, git: GitParents) -> "StatedLabels":
         own = part.revision
         return cls(
             *(part.id, run_key, own.project, own.branch, own.commit, timestamp(part.date)),
@@ -63,7 +63,7 @@ class Stated(NamedTuple):
         """In the order of `LABELS`."""
         return self[2:7]
 
-    def amended(self, labels: dict[str, Any]) -> "Stated":
+    def amended(self, labels: dict[str, Any]) -> "StatedLabels":
         changes = {name: value for name, value in labels.items() if name in _AMENDABLE}
         changes |= {name: timestamp(changes[name]) for name in _DATES if name in changes}
         if "ancestors" in changes:
@@ -102,9 +102,9 @@ def add_labels(
     is_placed = is_placed and all(append_commit(connection, part.revision) for _, part in parts)
     lines = (line for _, p in parts for line in (p.revision.ancestors, p.revision.base_line))
     git = GitParents(connection, set().union(*lines))
-    stated = [Stated.of(part, key, git) for key, part in parts]
+    stated = [StatedLabels.of(part, key, git) for key, part in parts]
     _insert(connection, "git_parents", ("commit", "parent"), [*git.known.items()][git.stored :])
-    _insert(connection, "stated_labels", Stated._fields, stated)
+    _insert(connection, "stated_labels", StatedLabels._fields, stated)
     if not is_placed:
         apply_labels(connection, grown)
 
@@ -120,10 +120,10 @@ def _is_plain_night(
     return {*grown} == {key} and len(parts) < 2 and not has_events and all(o == labels for o in own)
 
 
-def read_stated(connection: Connection, run_key: int | None = None) -> list[Stated]:
+def read_stated(connection: Connection, run_key: int | None = None) -> list[StatedLabels]:
     """By run, in order of arrival. A run has the labels of its first part."""
     query = "FROM stated_labels WHERE run_key = coalesce(?, run_key) ORDER BY run_key, rowid"
-    return [*map(Stated._make, connection.execute(query, [run_key]).fetchall())]
+    return [*map(StatedLabels._make, connection.execute(query, [run_key]).fetchall())]
 
 
 def read_corrections(connection: Connection) -> dict[int, dict[str, Any]]:
@@ -141,7 +141,7 @@ def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
     query = "SELECT run_key FROM runs JOIN hidden_runs USING (run)"
     hidden = {key for (key,) in connection.execute(query).fetchall()}
     stated, projects = read_stated(connection), defaultdict(list)
-    firsts: dict[int, Stated] = {}
+    firsts: dict[int, StatedLabels] = {}
     for row in stated:
         row = row.amended(corrections[row.run_key]) if row.run_key in corrections else row
         first = firsts.setdefault(row.run_key, row)
@@ -177,7 +177,7 @@ def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
         _check_peaks(connection, key, firsts[key].device, earlier)
 
 
-def _dates(rows: Iterable[Stated], full: dict[str, str]) -> dict[str, Dated]:
+def _dates(rows: Iterable[StatedLabels], full: dict[str, str]) -> dict[str, Dated]:
     dates: dict[str, Dated] = {}
     for row in rows:
         commit, dated = full[row.commit], Dated(row.commit_date, row.order_source)
@@ -198,7 +198,7 @@ def _order(
     return [next(rest) if commit in visible else commit for commit in places]
 
 
-def _parents(rows: Iterable[Stated], full: dict[str, str], git: GitParents) -> dict[str, str]:
+def _parents(rows: Iterable[StatedLabels], full: dict[str, str], git: GitParents) -> dict[str, str]:
     ancestry = Ancestry(git)
     for row in rows:
         if row.ancestors:
@@ -218,7 +218,7 @@ def _set_rows(connection: Connection, table: str, rows: Sequence[_Row]) -> None:
     _insert(connection, table, names, [row for row in rows if row not in stored])
 
 
-def _set_labels(connection: Connection, firsts: dict[int, Stated]) -> dict[int, set[str]]:
+def _set_labels(connection: Connection, firsts: dict[int, StatedLabels]) -> dict[int, set[str]]:
     """Returns the device that each run had, if it has another now."""
     stored = connection.execute(f"SELECT run_key, {', '.join(LABELS)} FROM runs").fetchall()
     changed = [row for row in stored if row[0] in firsts and row[1:] != firsts[row[0]].labels]

@@ -24,7 +24,7 @@ from kernwatch.store.database import Connection
 from kernwatch.store.events import read_hidden_names, replaced_event
 from kernwatch.store.ingest import ONE_NIGHT
 from kernwatch.store.joining import SAME_TIME, UNDATED
-from kernwatch.store.labels import Stated, read_corrections, read_stated
+from kernwatch.store.labels import StatedLabels, read_corrections, read_stated
 from kernwatch.store.logbook import add_events
 from kernwatch.store.queries import INTO
 from kernwatch.store.stored_runs import read_run
@@ -66,9 +66,9 @@ class _Part:
     origin: str
     count: int
     started: datetime
-    first: Stated
+    first: StatedLabels
     # As amended.
-    labels: Stated
+    labels: StatedLabels
 
 
 class _Match(NamedTuple):

@@ -36,7 +36,7 @@ from kernwatch.analysis.detect.shifts import (
     describe_swaps,
     take_out_shifts,
 )
-from kernwatch.analysis.detect.types import Change, Detection, History, Inputs, prepare
+from kernwatch.analysis.detect.types import Change, Detection, Inputs, Timings, prepare
 from kernwatch.errors import InputError
 from kernwatch.model.alert import AlertSettings
 
@@ -144,7 +144,7 @@ class Rounds:
                 yield from (rows[part::parts] for part in range(parts))
 
 
-def detect(history: History, min_change: float = AlertSettings.min_change) -> Detection:
+def detect(history: Timings, min_change: float = AlertSettings.min_change) -> Detection:
     """Finds the changes in a history. The answer depends on nothing but the arguments."""
     inputs = prepare(history)
     logs = inputs.logs
@@ -265,7 +265,7 @@ MAX_POSITIONS = 100_000
 class NamedHistory:
     """A history with the names of its rows and the positions of its columns."""
 
-    history: History
+    history: Timings
     series: Array
     positions: Array
 
@@ -319,7 +319,7 @@ def to_table(frame: pd.DataFrame) -> NamedHistory:
         machine = np.full(shape, -1, np.int32)
         machine.flat[cell[order]] = pd.factorize(frame["machine"])[0][order]
     return NamedHistory(
-        History(times, group, machine), np.asarray(series, object), np.asarray(positions)
+        Timings(times, group, machine), np.asarray(series, object), np.asarray(positions)
     )
 
 

@@ -12,7 +12,7 @@ from kernwatch.errors import InputError
 
 
 @dataclass(frozen=True)
-class History:
+class Timings:
     """Times by series and night, oldest first. Anything not positive and finite is a gap."""
 
     times: ArrayLike
@@ -103,7 +103,7 @@ class Inputs:
     control: Array
 
 
-def prepare(history: History) -> Inputs:
+def prepare(history: Timings) -> Inputs:
     """Raises `InputError` if the parts of `history` do not fit together."""
     times = np.asarray(history.times)
     if times.ndim != 2 or times.dtype.kind not in "fiu":
