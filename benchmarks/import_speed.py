@@ -26,7 +26,7 @@ from kernwatch.model.kernel import digest
 from kernwatch.ops import Problem
 
 ROWS = 1500
-FIRST_NIGHT = 1_500_000_000
+FIRST_NIGHT = 1_400_000_000
 
 
 def templates() -> dict[str, list[tuple[Problem, str]]]:

@@ -46,7 +46,7 @@ def test_a_fallback_clock_is_explained_unless_it_was_chosen():
         ("", {"shards": 2}, None),
         ("", {}, "No kernel is ok. Change the selection."),
         ("unsupported", {}, "reason: it is unsupported. Change the selection."),
-        ("unsupported unsupported wrong", {"shards": 2}, "reason: it is wrong. `kernwatch doctor`"),
+        ("unsupported unsupported wrong", {"shards": 2}, "and `kernwatch doctor` checks"),
         ("unsupported build_failed", {"kind": "built"}, "it is build_failed. The compiler's logs"),
     ],
 )
