@@ -4,6 +4,7 @@ import re
 import secrets
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from operator import attrgetter
 from typing import Any
 
 from kernwatch.errors import InputError
@@ -147,6 +148,10 @@ class Measurement:
         )
 
 
+# As `Measurement.key`, but fast enough for every row of an import.
+key_of = attrgetter("problem", "backend", "variant")
+
+
 @dataclass(frozen=True)
 class StoredResult:
     """A result with what its run says of it."""
@@ -216,6 +221,11 @@ def parse_commit(text: str) -> str:
     if not commit.strip("0"):
         raise InputError("The all-zero SHA names no commit. Give the SHA that was really built.")
     return commit
+
+
+def same_commit(one: str, other: str) -> bool:
+    """Either may be short."""
+    return one.startswith(other) or other.startswith(one)
 
 
 def is_now(date: str | None) -> bool:

@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 
 from kernwatch import git
 from kernwatch.errors import InputError
-from kernwatch.model.run import COMMIT_DIGITS, DEFAULT_BRANCH, DEFAULT_PROJECT, MAIN_BRANCHES
+from kernwatch.model.run import (
+    COMMIT_DIGITS,
+    DEFAULT_BRANCH,
+    DEFAULT_PROJECT,
+    MAIN_BRANCHES,
+    same_commit,
+)
 from kernwatch.runner.checkout import Checkout
 
 
@@ -40,7 +46,7 @@ class KnownProject:
     def places_of(self, commit: str) -> set[str | None]:
         """Its branches, and None for a pull request. Empty if it has no run."""
         alike = self._commits.get(commit[:COMMIT_DIGITS], ())
-        return {branch for own, branch in alike if own.startswith(commit) or commit.startswith(own)}
+        return {branch for own, branch in alike if same_commit(own, commit)}
 
     @property
     def main_branch(self) -> str | None:

@@ -2,12 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from datetime import UTC
 from typing import Any, NamedTuple
 
 from kernwatch.model.labels import LABELS, Amendment
-from kernwatch.model.run import ORDER_SOURCES, iso, now
-from kernwatch.store.commits import GitParents, same_commit
+from kernwatch.model.run import ORDER_SOURCES, now, same_commit
+from kernwatch.store.commits import GitParents, from_timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.labels import read_corrections, read_stated
 from kernwatch.store.logbook import add_events, after, event_of
@@ -37,13 +36,13 @@ def read_run_labels(connection: Connection, run: str) -> RunLabels:
         query, [run]
     ).fetchall()
     shown = dict(zip(names, values, strict=True))
-    shown |= {name: iso(shown[name].replace(tzinfo=UTC)) for name in ("date", "commit_date")}
+    shown |= {name: from_timestamp(shown[name]) for name in ("date", "commit_date")}
     corrections = read_corrections(connection).get(key, {})
     parts = [part.amended(corrections) for part in read_stated(connection, key)]
     best = min(parts, key=lambda part: ORDER_SOURCES.index(part.order_source))
     own = best.record(GitParents(connection)) | {name: shown[name] for name in LABELS}
     own |= {"commit": parts[0].commit, "git_tags": json.loads(attributes).get("git_tags", {})}
-    own["started"] = iso(started.replace(tzinfo=UTC))
+    own["started"] = from_timestamp(started)
     states = [own]
     query = "SELECT was FROM amendments WHERE run = ? ORDER BY time DESC, id DESC"
     for (was,) in connection.execute(query, [run]).fetchall():
@@ -54,7 +53,7 @@ def read_run_labels(connection: Connection, run: str) -> RunLabels:
 def add_amendment(connection: Connection, run: str, labels: Record, was: Record) -> None:
     query = "SELECT max(time) FROM amendments WHERE run = ?"
     ((last,),) = connection.execute(query, [run]).fetchall()
-    time = after(now(), last and iso(last.replace(tzinfo=UTC)))
+    time = after(now(), last and from_timestamp(last))
     add_events(connection, [event_of(Amendment(run, time, labels, was))])
 
 
@@ -85,7 +84,7 @@ def read_commit_dates(
     """Of the commits that a SHA fits, among the visible runs other than `but`."""
     query = "SELECT DISTINCT commit, commit_date FROM run_summary WHERE project = ? AND run <> ?"
     rows = connection.execute(query, [project, but]).fetchall()
-    return {name: iso(date.replace(tzinfo=UTC)) for name, date in rows if same_commit(name, commit)}
+    return {name: from_timestamp(date) for name, date in rows if same_commit(name, commit)}
 
 
 def read_device_targets(connection: Connection, device: str) -> set[str]:

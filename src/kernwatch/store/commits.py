@@ -1,14 +1,14 @@
 """The commits of the store and their order, worked out from what runs say of them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from kernwatch.errors import InputError
-from kernwatch.model.run import ORDER_SOURCES, Revision
+from kernwatch.model.run import ORDER_SOURCES, Revision, iso, same_commit
 from kernwatch.store.connecting import Connection, insert
 
 # No stored SHA has fewer digits.
@@ -20,14 +20,14 @@ def timestamp(iso_text: str) -> datetime:
     return datetime.fromisoformat(iso_text).replace(tzinfo=None)
 
 
+def from_timestamp(moment: datetime) -> str:
+    return iso(moment.replace(tzinfo=UTC))
+
+
 def ambiguous(prefix: str, commits: list[str]) -> InputError:
     return InputError(
         f"{prefix} fits several commits: {', '.join(sorted(commits))}. Give more digits."
     )
-
-
-def same_commit(one: str, other: str) -> bool:
-    return one.startswith(other) or other.startswith(one)
 
 
 def full_forms(commits: Iterable[str]) -> dict[str, str]:

@@ -7,8 +7,7 @@ from dataclasses import astuple, fields
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from kernwatch.model.run import Measurement, RunData
-from kernwatch.store.commits import same_commit
+from kernwatch.model.run import Measurement, RunData, key_of, same_commit
 
 # The store fills in a hash's kind, and rounds the samples.
 _RESULT = [f.name for f in fields(Measurement) if f.name not in ("code_hash_kind", "samples_us")]
@@ -17,7 +16,6 @@ _RUN = (
     *("started", "host", "planned", "origin", "cards"),
 )
 _REVISION = ("project", "branch", "pull_request", "commit_date", "order_source")
-_kernel = attrgetter("problem", "backend", "variant")
 
 
 class Mismatch(NamedTuple):
@@ -65,9 +63,9 @@ def _of_results(short: RunData, long: RunData, names: list[str]) -> Iterator[Mis
 
     theirs = defaultdict(list)
     for result in long.measurements:
-        theirs[_kernel(result)].append(values(result))
+        theirs[key_of(result)].append(values(result))
     for result in short.measurements:
-        if (own := values(result)) not in (others := theirs[_kernel(result)]):
+        if (own := values(result)) not in (others := theirs[key_of(result)]):
             kernel = f"{result.problem} on {result.backend} ({result.variant})"
             if not others:
                 yield Mismatch(f"the result of {kernel}", result.time_us or result.status, None)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from datetime import UTC
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +12,9 @@ from kernwatch.errors import JobError
 from kernwatch.files import sync
 from kernwatch.model.alert import Confirmation, Triage
 from kernwatch.model.kernel import digest
-from kernwatch.model.run import iso, now
+from kernwatch.model.run import now
 from kernwatch.store import logbook
+from kernwatch.store.commits import from_timestamp
 from kernwatch.store.database import Connection, Store, fair_lock
 from kernwatch.store.logbook import Event, Fact, Hiding, Notification, add_events, event_of
 
@@ -41,7 +41,7 @@ def adopt_decisions(store: Store, folder: Path) -> tuple[Counter[str], list[str]
 def read_triage(connection: Connection) -> list[Triage]:
     """The oldest first."""
     rows = connection.execute("FROM triage").fetchall()
-    return [Triage(alert, iso(time.replace(tzinfo=UTC)), *rest) for alert, time, *rest in rows]
+    return [Triage(alert, from_timestamp(time), *rest) for alert, time, *rest in rows]
 
 
 def add_triage(store: Store, decisions: Iterable[Triage]) -> int:
@@ -97,7 +97,7 @@ def replaced_event(connection: Connection, run: str, reason: str, by: list[str])
 def _hiding(connection: Connection, run: str, hidden: bool, reason: str) -> Hiding:
     query = "SELECT max(time) FROM hiding WHERE run = ?"
     ((last,),) = connection.execute(query, [run]).fetchall()
-    return Hiding(run, logbook.after(now(), last and iso(last.replace(tzinfo=UTC))), hidden, reason)
+    return Hiding(run, logbook.after(now(), last and from_timestamp(last)), hidden, reason)
 
 
 def lock_sending(store: Store) -> AbstractContextManager[None]:

@@ -10,13 +10,12 @@ An amended run still knows its own results under the labels that they came with.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from operator import attrgetter
+from datetime import datetime
 from typing import NamedTuple
 
 from kernwatch.model.kernel import digest
-from kernwatch.model.run import Measurement, RunData, iso
-from kernwatch.store.commits import ambiguous, same_commit, timestamp
+from kernwatch.model.run import Measurement, RunData, key_of, same_commit
+from kernwatch.store.commits import ambiguous, from_timestamp, timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.events import read_hidden_names
 from kernwatch.store.ingest import ONE_NIGHT
@@ -28,8 +27,6 @@ UNDATED = "import"
 SAME_TIME = 1e-7
 Key = tuple[str, str, str]
 Outcome = tuple[str, float | None]
-# As `Measurement.key`, but fast enough for every row of an import.
-_key = attrgetter("problem", "backend", "variant")
 
 
 @dataclass(frozen=True)
@@ -118,7 +115,7 @@ class Joiner:
         for kernel, outcome in self._stored(key):
             stored.setdefault(kernel, []).append(outcome)
         differing = sum(
-            not any(_agrees(one, r) for one in stored.get(_key(r), ()))
+            not any(_agrees(one, r) for one in stored.get(key_of(r), ()))
             for r in data.measurements[: None if complete else count]
         )
         return Placed(data.run.id, data, differing)
@@ -194,7 +191,7 @@ class Joiner:
         outcomes = self._outcomes(known)
         same = differing = 0
         for result in results if outcomes else ():
-            if stored := outcomes.get(_key(result)):
+            if stored := outcomes.get(key_of(result)):
                 if _agrees(stored, result):
                     same += 1
                 else:
@@ -205,10 +202,10 @@ class Joiner:
         """The results that the run lacks, as a part of it. `held` counts the others."""
         outcomes, new = self._outcomes(known), data.measurements
         if held:
-            new = [r for r in new if _key(r) not in outcomes]
+            new = [r for r in new if key_of(r) not in outcomes]
         if not new:
             return None
-        outcomes.update({_key(r): (r.status, r.time_us) for r in new})
+        outcomes.update({key_of(r): (r.status, r.time_us) for r in new})
         # A file that the run has in part is a corrected one, whose new rows were planned before.
         planned = max(data.run.planned - held - known.missing, 0) if held else data.run.planned
         known.missing = max(known.missing + planned - len(new), 0)
@@ -217,7 +214,7 @@ class Joiner:
             data.run,
             id=f"{known.name}.{digest(len(new), _signature(part))[:8]}",
             group=INTO + known.name,
-            date=iso(known.date.replace(tzinfo=UTC)),
+            date=from_timestamp(known.date),
             planned=planned,
             shard=1,
             shards=1,

@@ -8,22 +8,22 @@ hidden or amended leaves nothing behind.
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from kernwatch.formats.foreign.sheet import above_peak
 from kernwatch.model.labels import LABELS
-from kernwatch.model.run import Revision, Run, iso
+from kernwatch.model.run import Revision, Run, same_commit
 from kernwatch.store.commits import (
     Ancestry,
     Dated,
     GitParents,
     append_commit,
+    from_timestamp,
     full_forms,
     in_order,
-    same_commit,
     timestamp,
 )
 from kernwatch.store.connecting import Connection, insert
@@ -74,7 +74,7 @@ class StatedLabels(NamedTuple):
         """As the fields of `Labels`."""
         return (
             {name: getattr(self, name) for name in _AMENDABLE}
-            | {name: iso(getattr(self, name).replace(tzinfo=UTC)) for name in _DATES}
+            | {name: from_timestamp(getattr(self, name)) for name in _DATES}
             | {"ancestors": git.line(self.ancestors, self.ancestor_count)}
         )
 

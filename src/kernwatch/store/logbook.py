@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -24,6 +24,7 @@ from kernwatch.model.kernel import digest
 from kernwatch.model.labels import Amendment, Labels
 from kernwatch.model.run import RunData, iso, parse_date
 from kernwatch.store import logbook_alerts
+from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection, insert
 from kernwatch.store.labels import apply_labels
 
@@ -144,7 +145,7 @@ def stored_events(connection: Connection) -> list[Event]:
     return [
         Event(
             id=name,
-            time=iso(time.replace(tzinfo=UTC)),
+            time=from_timestamp(time),
             author=author,
             kind=kind,
             subject=subject,

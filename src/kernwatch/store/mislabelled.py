@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal, NamedTuple
 
-from kernwatch.model.run import COMMIT_DIGITS, DEFAULT_BRANCH, is_future, iso
+from kernwatch.model.run import COMMIT_DIGITS, DEFAULT_BRANCH, is_future
+from kernwatch.store.commits import from_timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.labels import read_corrections, read_stated
 
@@ -61,8 +62,10 @@ def find_mislabelled(
                 commit = in_file(row.part) or commit
             if len(commit) < COMMIT_DIGITS:
                 found[run.key, "commit"] = Mislabelled(*own, "commit", commit, None, row.part)
-            if is_future(latest := _iso(max(row.date, row.commit_date, run.started))):
-                dates = map(_iso, (row.date, run.started, row.commit_date, run.commit_date))
+            if is_future(latest := from_timestamp(max(row.date, row.commit_date, run.started))):
+                dates = map(
+                    from_timestamp, (row.date, run.started, row.commit_date, run.commit_date)
+                )
                 likely = next((date for date in dates if not is_future(date)), None)
                 found[run.key, "date"] = Mislabelled(*own, "date", latest, likely, row.part)
     nights = [run for run in runs.values() if run.pull_request is None]
@@ -87,7 +90,3 @@ def _strays(runs: list[_Run], named: str) -> Iterator[tuple[_Run, str]]:
     since = {run.commit for run in on_main if run.key > last and run.order_source == "git"}
     if (trunk == named or counts[trunk] >= len(on_main)) and len(since) < _RENAMED_AFTER:
         yield from ((run, trunk) for run in on_main)
-
-
-def _iso(moment: datetime) -> str:
-    return iso(moment.replace(tzinfo=UTC))

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.model.kernel import digest
-from kernwatch.model.run import Measurement, RunData, iso
-from kernwatch.store.commits import GitParents, same_commit, timestamp
+from kernwatch.model.run import Measurement, RunData, key_of, same_commit
+from kernwatch.store.commits import GitParents, from_timestamp, timestamp
 from kernwatch.store.database import Connection
 from kernwatch.store.events import read_hidden_names, replaced_event
 from kernwatch.store.ingest import ONE_NIGHT
@@ -29,7 +29,6 @@ from kernwatch.store.logbook import add_events
 from kernwatch.store.queries import INTO
 from kernwatch.store.stored_runs import read_run
 
-_KERNEL = attrgetter("problem", "backend", "variant")
 _OUTCOME = attrgetter("status", "time_us", "reason", "clock", "tags", "code_hash", "note")
 # Enough to find the runs that have a file's times under another commit.
 _SAMPLED_TIMES = 5
@@ -178,7 +177,7 @@ class Replacer:
 
     def _by_id(self, new: Arriving) -> list[_Part]:
         """The same run, under these labels or others. A folder's known runs stay as they are."""
-        data, kernels = new.data, set(map(_KERNEL, new.data.measurements))
+        data, kernels = new.data, set(map(key_of, new.data.measurements))
         if not new.named and self._is_taken(new):
             return []
         own, run = _root(data.run.id), _root(_run_of(data))
@@ -186,7 +185,7 @@ class Replacer:
             part
             for part in dict.fromkeys(self._index[own] + self._index[run])
             if _root(part.first.part) == own
-            or (_root(part.run) == run and kernels & set(map(_KERNEL, self._results(part))))
+            or (_root(part.run) == run and kernels & set(map(key_of, self._results(part))))
         ]
 
     def _by_likeness(self, new: Arriving) -> list[_Part]:
@@ -227,19 +226,19 @@ class Replacer:
         """Of those that share a kernel with the file; or, under its name, most of their times."""
         run, results = new.data.run, new.data.measurements
         line = run.revision.project, run.revision.branch, run.device
-        by_kernel, times = {_KERNEL(r): r for r in results}, {r.time_us for r in results}
+        by_kernel, times = {key_of(r): r for r in results}, {r.time_us for r in results}
         matches = []
         for part in dict.fromkeys(part for part in parts if part.kind == "imported"):
             own, name = self._results(part), _same_file(part.origin, new.file)
             timed = [result for result in own if result.time_us]
             # A flag such as --backend or --dtype may have made other kernels of the same rows.
             same = sum(
-                _same_time(result, by_kernel.get(_KERNEL(result)))
+                _same_time(result, by_kernel.get(key_of(result)))
                 or (name and result.time_us in times)
                 for result in timed
             )
             share, both = same / max(len(timed), 1), (part.first, part.labels)
-            if share > 0.5 or any(_KERNEL(result) in by_kernel for result in own):
+            if share > 0.5 or any(key_of(result) in by_kernel for result in own):
                 commit = any(same_commit(one.commit, run.revision.commit) for one in both)
                 on_line = any((one.project, one.branch, one.device) == line for one in both)
                 alike = part.labels.project == line[0], part.labels.device == line[2]
@@ -261,18 +260,23 @@ class Replacer:
         if new.dated or not (own and new.keeps_date) or run.revision.order_source == "git":
             return new
         labels = own[0].labels
-        date, source = _iso(labels.commit_date), labels.order_source
+        date, source = from_timestamp(labels.commit_date), labels.order_source
         revision = replace(run.revision, commit_date=date, order_source=source)
-        run = replace(run, revision=revision, date=_iso(labels.date), started=_iso(own[0].started))
+        run = replace(
+            run,
+            revision=revision,
+            date=from_timestamp(labels.date),
+            started=from_timestamp(own[0].started),
+        )
         dated = not own[0].run.startswith(UNDATED)
         return replace(new, data=replace(new.data, run=run), dated=dated)
 
     def _unchanged(self, new: Arriving, earlier: list[_Part]) -> list[_Part]:
         """The parts of one run that already have the file's results under its labels."""
-        given = {_KERNEL(result): _OUTCOME(result) for result in new.data.measurements}
+        given = {key_of(result): _OUTCOME(result) for result in new.data.measurements}
         for run in dict.fromkeys(part.run for part in earlier):
             parts = [part for part in earlier if part.run == run]
-            stored = {_KERNEL(r): _OUTCOME(r) for part in parts for r in self._results(part)}
+            stored = {key_of(r): _OUTCOME(r) for part in parts for r in self._results(part)}
             # Such a file may be a longer or shorter copy of the run.
             is_copy = new.has_id and not any(_same_file(part.origin, new.file) for part in parts)
             agrees = all(stored[kernel] == given[kernel] for kernel in stored.keys() & given.keys())
@@ -372,7 +376,3 @@ def _same_labels(part: _Part, data: RunData) -> bool:
 
 def _sampled(data: RunData) -> list[float]:
     return list(islice(filter(None, (r.time_us for r in data.measurements)), _SAMPLED_TIMES))
-
-
-def _iso(moment: datetime) -> str:
-    return iso(moment.replace(tzinfo=UTC))

@@ -4,15 +4,15 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import islice
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from kernwatch.formats.records import from_record
 from kernwatch.model.device import Card, Peak
-from kernwatch.model.run import Checkpoint, Measurement, Run, RunData, iso
-from kernwatch.store.commits import GitParents
+from kernwatch.model.run import Checkpoint, Measurement, Run, RunData
+from kernwatch.store.commits import GitParents, from_timestamp
 from kernwatch.store.connecting import Connection
 from kernwatch.store.labels import read_stated
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
@@ -123,4 +123,4 @@ def _rows(
 
 
 def _utc(moment: datetime) -> str:
-    return iso(moment.replace(tzinfo=UTC))
+    return from_timestamp(moment)

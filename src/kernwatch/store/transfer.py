@@ -1,14 +1,13 @@
 """A store's events and alert ids, on their way into an export and out of one."""
 
 import re
-from datetime import UTC
 
 import duckdb
 
 from kernwatch.errors import InputError
 from kernwatch.formats.store_data import COLUMN, Contents
-from kernwatch.model.run import iso
 from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection
 from kernwatch.store.events import portable, read_first_parts
 from kernwatch.store.logbook import Event
@@ -22,7 +21,7 @@ def read_contents(connection: Connection) -> Contents:
     return Contents(
         run_of=dict(connection.execute(order).fetchall()),
         labels={
-            run: [*labels, iso(date.replace(tzinfo=UTC)), device]
+            run: [*labels, from_timestamp(date), device]
             for run, *labels, date, device in connection.execute(shown).fetchall()
         },
         events=[vars(event) for event in logbook.stored_events(connection)],

@@ -13,7 +13,13 @@ from kernwatch.history.projects import load_placer
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import listed_target
 from kernwatch.model.labels import LABELS
-from kernwatch.model.run import DEFAULT_BRANCH, is_future, parse_new_commit, parse_new_date
+from kernwatch.model.run import (
+    DEFAULT_BRANCH,
+    is_future,
+    parse_new_commit,
+    parse_new_date,
+    same_commit,
+)
 from kernwatch.runner.checkout import Checkout
 from kernwatch.runner.placing import Placer
 from kernwatch.settings import Settings
@@ -26,7 +32,7 @@ from kernwatch.store.amendments import (
     read_device_targets,
     read_run_labels,
 )
-from kernwatch.store.commits import ambiguous, same_commit
+from kernwatch.store.commits import ambiguous
 from kernwatch.store.database import Connection, Store
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import say_if_unpublished

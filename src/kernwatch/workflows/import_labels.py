@@ -21,6 +21,7 @@ from kernwatch.model.run import (
     is_now,
     parse_new_commit,
     parse_new_date,
+    same_commit,
 )
 from kernwatch.runner.checkout import Checkout
 from kernwatch.runner.placing import KnownProject
@@ -181,7 +182,7 @@ class Labeller:
         if self._dated[project].places_of(commit) or self._before.known(project).places_of(commit):
             return outcome
         commits = self._placer.known(project).commits
-        if any(not (one.startswith(commit) or commit.startswith(one)) for one in commits):
+        if not all(same_commit(one, commit) for one in commits):
             return InputError(
                 f"Nothing says where {commit[:12]} stands among the other commits of {project}. "
                 "Give --date DATE, or --date now if it is the newest, or --repo DIR."
