@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-from kernwatch.alerts.grouping import drop_weak_changes
+from kernwatch.alerts.followers import drop_weak_changes
 from kernwatch.alerts.listing import alert_kernels, get_alert
 from kernwatch.analysis.detect.types import Change
 from kernwatch.settings import load_settings

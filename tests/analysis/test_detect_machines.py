@@ -63,7 +63,9 @@ def test_a_series_that_moves_far_more_than_its_machine_is_a_change(times):
 @pytest.mark.parametrize("start", [30, 57, 59])
 def test_controls_that_hold_still_clear_the_machine(times, start):
     times[3:, start:] *= 1.2
-    result = detect(Timings(times, GROUP, control=np.arange(60) < 3))
+    result = detect(
+        Timings(times, GROUP, code=np.where((np.arange(60) < 3)[:, None], np.ones(60, int), 0))
+    )
     assert result.shifts == ()
     assert places(result) == [(series, start) for series in range(3, 60)]
 

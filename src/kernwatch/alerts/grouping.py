@@ -10,66 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernwatch.analysis.arrays import MAD_TO_SIGMA, Array, median
+from kernwatch.alerts.followers import MIN_GROUP, drop_weak_changes, followers
+from kernwatch.analysis.arrays import Array, median
 from kernwatch.analysis.detect.types import Change, Detection
 from kernwatch.analysis.grid import BUILT, FAILED, OK, Grid
 from kernwatch.analysis.pairs import Pairs
 
-MIN_GROUP = 3
 SIDE_NIGHTS = 5
 RAMP_NIGHTS = 8
 """A shorter ramp looks the same as two steps."""
 MAX_KNOTS = 50
 RAMP_SLACK = 9
 """By how many variances a ramp may fit worse than each step, which was free to choose its night."""
-OWN_EVIDENCE = 12
-"""About what a step needs when no related kernel shows it."""
 
 
 class _Ramp(NamedTuple):
     first: int
     last: int
     size: float
-
-
-def with_followers(grid: Grid, changes: list[Change], noise: Array, busy: set[int]) -> list[Change]:
-    """Adds to one night's unconfirmed steps the siblings that made most of the same move.
-
-    Alone, a kernel needs five times its noise, so a family that moved by about that much would
-    show only its unlucky half. `busy` are the series that have a recent change already.
-    """
-    found = list(changes)
-    for sign in (1, -1):
-        leaders = [c for c in changes if not c.confirmed and sign * np.log(c.ratio) > 0]
-        if len(leaders) < MIN_GROUP:
-            continue
-        night = min(change.position for change in leaders)
-        old, new = grid.time[:, max(night - 2 * SIDE_NIGHTS, 0) : night], grid.time[:, night:]
-        before, after = median(old), median(new)
-        size = np.median([abs(np.log(change.ratio)) for change in leaders])
-        # A move that was not reported counts as noise, so the nights before it count too.
-        scatter = MAD_TO_SIGMA * median(np.abs(np.log(old / before[:, None])))
-        usual = np.fmax(scatter, np.median([change.noise for change in leaders]))
-        least = np.maximum(0.6 * size, 3 * np.minimum(noise, usual))
-        related = np.isin(grid.families, grid.families[[change.series for change in leaders]])
-        started = sign * np.log(new[:, 0] / before) >= least / 2
-        for row in np.flatnonzero(related & started & (sign * np.log(after / before) >= least)):
-            if row not in busy:
-                previous = night - 1 - int(np.isfinite(old[row])[::-1].argmax())
-                levels = float(before[row]), float(after[row])
-                found.append(Change(int(row), night, previous, None, *levels, noise[row], 0, False))
-    return found
-
-
-def drop_weak_changes(changes: list[Change]) -> list[Change]:
-    """Drops the steps that count only because related kernels moved, if those moved far more."""
-    sizes = np.abs(np.log([change.ratio for change in changes]))
-    small = sizes < np.median(sizes) / 3
-    return [
-        change
-        for change, is_small in zip(changes, small, strict=True)
-        if not (is_small and change.confirmed and change.evidence < OWN_EVIDENCE)
-    ]
 
 
 def steps_as_drifts(grid: Grid, detection: Detection) -> list[Change]:
@@ -210,10 +168,14 @@ def timing_events(grid: Grid, detection: Detection, smallest: float) -> list[Ran
     steps = [_at_new_code(grid, _at_onset(grid, c)) for c in changes if c.end is None]
     drifts = [change for change in changes if change.end is not None]
     events = list(_drift_events(drifts))
-    for event in _step_events(grid, steps):
-        busy = {c.series for c in changes if (c.end or c.position) > event.head - SIDE_NIGHTS}
-        kept = drop_weak_changes(event.changes)
-        events.append(replace(event, changes=with_followers(grid, kept, detection.noise, busy)))
+    events += [replace(e, changes=drop_weak_changes(e.changes)) for e in _step_events(grid, steps)]
+    changed = np.zeros(grid.time.shape, bool)
+    for change in (change for event in events for change in event.changes):
+        changed[change.series, change.position : (change.end or change.position) + 1] = True
+    for index, event in enumerate(events):
+        if not event.drift:
+            found = followers(grid, event.changes, event.head, detection.noise, changed, smallest)
+            events[index] = replace(event, changes=event.changes + found)
     events.sort(key=lambda event: event.head)
     return [replace(event, elsewhere=tuple(_steps_near(event, events))) for event in events]
 

@@ -85,6 +85,13 @@ class Packing:
         cells[self.measured] = packed[self.used]
         return cells
 
+    def next_cell(self, rows: Array, nights: Array) -> Array:
+        """The packed cell of each row's first measurement from that night on."""
+        own, index = np.unique(rows, return_inverse=True)
+        earlier = self.measured[own].cumsum(axis=1, dtype=np.int32) - self.measured[own]
+        cells: Array = earlier[index, nights]
+        return cells
+
     def nights(self) -> Array:
         """The night of each packed cell."""
         every = np.arange(self.used.shape[1], dtype=np.int32)

@@ -16,6 +16,7 @@ from kernwatch.analysis.detect import detect
 from kernwatch.analysis.detect.types import Detection, Timings
 from kernwatch.analysis.traits import Traits
 from kernwatch.model.alert import AlertSettings
+from kernwatch.model.kernel import runtime_of
 from kernwatch.model.run import FAILURES, STATUSES
 
 STATES = ("not_run", "suspect", *STATUSES)
@@ -264,15 +265,20 @@ def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> 
         group=grid.families[rows],
         machine=grid.card[rows],
         noise_hint=np.where(grid.jittery[rows], np.fmax(samples, HOST_NOISE), samples),
-        control=_one_code(grid.code[rows], np.isfinite(grid.time[rows])),
+        code=grid.code[rows],
+        runtime=_runtimes(grid.setup[rows], grid.names),
+        canaries=grid.canaries.to_numpy(float).T,
     )
     return detect(history, settings.min_change)
 
 
-def _one_code(code: Array, timed: Array) -> Array:
-    highest = code.max(axis=1, initial=0)
-    constant: Array = (highest > 0) & ((code == highest[:, None]) | ~timed).all(axis=1)
-    return constant
+def _runtimes(setup: Array, names: dict[int, Any]) -> Array:
+    """A number for each cell's runtime, or 0 if it names none."""
+    index, setups = pd.factorize(setup.ravel())
+    runtimes = [frozenset(runtime_of(names.get(code, {})).items()) for code in setups.tolist()]
+    numbers = {runtime: number for number, runtime in enumerate(runtimes, 1) if runtime}
+    known = np.array([numbers.get(runtime, 0) for runtime in runtimes], np.int32)
+    return known[index].reshape(setup.shape)
 
 
 def muted(grid: Grid, settings: AlertSettings) -> Array:

@@ -8,21 +8,12 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.analysis.arrays import Array, Packing, chunks, members
-from kernwatch.analysis.detect import evidence
 from kernwatch.analysis.detect import noise as shared
-from kernwatch.analysis.detect.evidence import (
-    Fit,
-    Move,
-    SeriesBlock,
-    Steps,
-    added_up,
-    fit_steps,
-    latest_moves,
-    leaning,
-    with_drifts,
-    with_landings,
-)
-from kernwatch.analysis.detect.levels import MIN_RUN, folds
+from kernwatch.analysis.detect.drifts import Move, added_up, leaning, with_drifts, with_landings
+from kernwatch.analysis.detect.evidence import Fit, SeriesBlock, Steps, fit_steps
+from kernwatch.analysis.detect.flips import folds
+from kernwatch.analysis.detect.large import confirm_families, latest_moves, split_at_gaps
+from kernwatch.analysis.detect.levels import MIN_RUN, NEW_CODE_RUN
 from kernwatch.analysis.detect.noise import (
     Machines,
     Noise,
@@ -30,6 +21,7 @@ from kernwatch.analysis.detect.noise import (
     local_noise_factor,
     pool_offsets,
 )
+from kernwatch.analysis.detect.priors import Priors
 from kernwatch.analysis.detect.shifts import (
     apart_from,
     describe_shift,
@@ -44,8 +36,6 @@ from kernwatch.model.alert import AlertSettings
 
 
 MAX_PANEL = 2000
-FIRST_ROUND_SHARE = 0.8
-"""The first round requires less evidence, so that weak steps which siblings share are found."""
 
 
 class Rounds:
@@ -58,13 +48,14 @@ class Rounds:
         self.levels = np.empty_like(self.clean)
         self.folds = np.zeros(self.clean.shape, np.float32)
         self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
-        self._direction = np.zeros(self.clean.shape, np.int8)
-        first = np.float16(FIRST_ROUND_SHARE * evidence.required_alone(len(self.clean)))
-        self._required = [np.broadcast_to(first, self.clean.shape)] * 2
+        self._priors = Priors(inputs)
         for rows in self._panels():
             spells = shared.spells(inputs.logs[rows], self.noise[rows])
             stint = np.cumsum(machines.swaps[rows].mean(axis=0) > 0.5)
             spells[np.bincount(stint)[stint] < MIN_RUN] = 0
+            starts = (spells != 0) & (np.roll(spells, 1) == 0)
+            spell = starts.cumsum()
+            spells[np.isin(spell, spell[starts & inputs.all_rebuilt(rows)])] = 0
             self.clean[rows] -= spells
             self._cell_noise[rows] += np.abs(spells)
 
@@ -72,9 +63,8 @@ class Rounds:
         """Fits the levels anew, a few series at a time."""
         for rows in chunks(*self.clean.shape):
             packing = Packing(self.clean[rows])
-            up, down = (
-                packing.pack(required[rows].astype(np.float32), 1e9) for required in self._required
-            )
+            up, down = self._priors.required(rows, packing)
+            quick = self._inputs.new_code[rows] & ~self._inputs.canaries_moved
             block = SeriesBlock(
                 values=packing.pack(self.clean[rows], 0),
                 weights=packing.pack(1 / self._cell_noise[rows], 0),
@@ -82,15 +72,10 @@ class Rounds:
                 required_up=up,
                 required_down=down,
                 swaps=packing.pack(self._machines.swaps[rows], False),
+                needed=np.where(packing.pack(quick, False), np.int8(NEW_CODE_RUN), MIN_RUN),
             )
             fit = fit_steps(block)
             self.levels[rows] = packing.unpack(fit.levels)
-            steps = Steps.of(fit.starts, block.count, block.swaps)
-            direction = np.zeros(fit.starts.shape, np.int8)
-            direction[steps.row, steps.at] = np.sign(
-                fit.levels[steps.row, steps.at] - fit.levels[steps.row, steps.at - 1]
-            )
-            self._direction[rows] = packing.unpack(direction, 0)
             yield rows, packing, block, fit
 
     def learn(self, *, fold: bool = False) -> None:
@@ -98,30 +83,39 @@ class Rounds:
 
         With `fold`, two-level series lose their flips. That needs the shared noise well known.
         """
-        for _ in self.fit():
-            pass
+        steps = np.empty_like(self.clean)
+        for rows, packing, block, fit in self.fit():
+            sizes = np.diff(fit.levels, axis=1, prepend=fit.levels[:, :1]) * ~block.swaps
+            steps[rows] = packing.unpack(sizes, 0)
+        self._priors.learn(steps, self.noise)
         logs, pooled = self._inputs.logs, self._machines.pooled
-        measured = ~np.isnan(logs)
-        self._required = [
-            evidence.required_evidence(self._inputs.group, measured, self._direction == sign)
-            for sign in (1, -1)
-        ]
         self.noise = self._estimator.around(self.clean, self.levels)
         if len(pooled):
             machine = self._inputs.machine[pooled]
             logs[pooled] -= pool_offsets(logs[pooled], machine, self.levels[pooled])
         self.clean[:] = logs
         for rows in self._panels():
-            residuals = logs[rows] - self.levels[rows]
+            residuals = self._settled(rows, logs[rows] - self.levels[rows])
             self.clean[rows] -= shared.shared_noise(residuals, self.noise[rows])
         if fold:
             self._fold()
         self._weigh_cells()
 
+    def _settled(self, rows: Array, residuals: Array) -> Array:
+        """Without the first nights of a rebuild, which may show its code and not the machine."""
+        for night in np.flatnonzero(self._inputs.rebuilds(rows)).tolist():
+            residuals[self._inputs.new_code[rows, night], night : night + MIN_RUN] = np.nan
+        return residuals
+
     def _fold(self) -> None:
-        required = np.minimum(self._required[0], self._required[1])
+        required = np.empty_like(self.clean)
+        for rows in chunks(*required.shape):
+            packing = Packing(self.clean[rows])
+            required[rows] = packing.unpack(np.minimum(*self._priors.required(rows, packing)))
         required[self._machines.swaps] = 0
-        self.folds = folds(self.clean, self.levels, self._estimator.floor, required)
+        self.folds = folds(
+            self.clean, self.levels, self._estimator.floor, required, self._inputs.new_code
+        )
         self.clean -= self.folds
 
     def _weigh_cells(self) -> None:
@@ -130,7 +124,7 @@ class Rounds:
         for rows in self._panels():
             clean = self.clean[rows]
             removed = self._inputs.logs[rows] - self.folds[rows] - clean
-            residuals = clean - self.levels[rows]
+            residuals = self._settled(rows, clean - self.levels[rows])
             self._cell_noise[rows] = shared.night_noise(residuals, removed, self.noise[rows])
         for part in chunks(*self.clean.shape):
             scores = (self.clean[part] - self.levels[part]) / self._cell_noise[part]
@@ -154,7 +148,7 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     machines = arrange(inputs.machine, logs)
     if len(pooled := machines.pooled):
         logs[pooled] -= pool_offsets(logs[pooled], inputs.machine[pooled], None)
-    estimator = Noise(logs, inputs.centre, inputs.hint)
+    estimator = Noise(inputs)
     broad = [
         move
         for rows in machines.cohorts
@@ -168,9 +162,14 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     noise = np.maximum(estimator.around(logs, rounds.levels), rounds.noise)
 
     changes: list[Change] = []
+    blamed = inputs.canaries_held | inputs.rebuilds(np.arange(len(logs)))
     for rows, packing, block, fit in rounds.fit():
-        moves = _moves(block, fit, smallest)
         raw = packing.pack(logs[rows])
+        rebuilt = packing.pack(inputs.new_code[rows] & blamed, False)
+        own = np.minimum(noise[rows], estimator.first_guess[rows])
+        split = split_at_gaps(raw, block, fit, rebuilt, own, smallest)
+        noise[rows][split] = own[split]
+        moves = _moves(block, fit, smallest)
         _add_latest(moves, raw, block, fit, noise[rows], smallest)
         rounds.levels[rows] = packing.unpack(fit.levels)
         changes += _changes(moves, rows.start, packing, inputs.centre, noise)
@@ -190,7 +189,7 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     with np.errstate(over="ignore"):
         np.exp(levels, out=levels)
     return Detection(
-        changes=tuple(apart_from(broad, changes, smallest)),
+        changes=tuple(apart_from(broad, confirm_families(changes, inputs), smallest)),
         shifts=tuple(sorted(shifts, key=lambda shift: shift.position)),
         noise=np.where(estimator.count > 0, noise, np.nan),
         levels=levels,
@@ -204,7 +203,9 @@ def _moves(block: SeriesBlock, fit: Fit, smallest: float) -> dict[int, list[Move
     row, at = steps.row, steps.at
     numbers = fit.levels[row, at - 1], fit.levels[row, at], fit.evidence[row, at]
     leans = leaning(steps, block, fit.levels)
-    columns = (column.tolist() for column in (steps.left, at, steps.right, *numbers, leans))
+    confirmed = block.count[row] - at >= block.needed[row, at]
+    spans = steps.left, at, steps.right
+    columns = (column.tolist() for column in (*spans, *numbers, confirmed, leans))
     every = [Move(*fields) for fields in zip(*columns, strict=True)]
     moves = {}
     for own in members(row):

@@ -1,4 +1,4 @@
-"""Fits flat levels to each series, including those that flip between two."""
+"""Fits flat levels to packed log times under a heavy-tailed cost."""
 
 from collections import deque
 
@@ -6,23 +6,18 @@ import numpy as np
 
 from kernwatch.analysis.arrays import (
     Array,
-    Packing,
-    chunks,
     filled,
-    median,
     median_of_three,
     members,
-    quantile,
 )
-
-# Fits flat levels to packed log times under a heavy-tailed cost.
-
 
 DEGREES = 4.0
 """Degrees of freedom of the Student-t cost."""
 CAP = 12.0
 """The most that one measurement can count, however far out it lies."""
 MIN_RUN = 3
+NEW_CODE_RUN = 2
+"""The nights that confirm a level, and those that do if it came with new code."""
 CANDIDATES = (8, 16, 48)
 SPACING = 2.2
 """A series gets the fewest candidate levels that lie about this far apart, in units of noise."""
@@ -43,25 +38,30 @@ def best_levels(
     weights: Array,
     penalty: Array,
     count: Array,
+    brief: Array | None = None,
     second: tuple[Array, Array] | None = None,
 ) -> Array:
     """Each cell's rough level in the split with the least cost plus a penalty for each step.
 
     `weights` is 1 / noise, and both it and `values` are 0 in the padding. Levels come from a few
     candidates per series, which makes the search exact and linear in the number of nights.
+    `brief` marks the cells in which a level may start that lasts only NEW_CODE_RUN nights.
     `second` gives each series the distance to a second level, and the price of a night there.
     """
     levels = np.zeros_like(values)
-    if values.shape[1] < MIN_RUN + 2:
+    if values.shape[1] < NEW_CODE_RUN + 2:
         return levels
     ordered, length = _range(values, weights, count)
     tier = np.searchsorted(CANDIDATES[:-1], length[:, -1] / SPACING)
     for rows in members(tier):
-        marks = np.linspace(0.02, 0.999, CANDIDATES[tier[rows[0]]])
+        marks = np.linspace(0.001, 0.999, CANDIDATES[tier[rows[0]]])
         candidates = _at_marks(ordered[rows], length[rows], marks)
         other = (second[0][rows], second[1][rows]) if second else None
         value, weight, price = (np.ascontiguousarray(a[rows].T) for a in (values, weights, penalty))
-        levels[rows] = _trace_back(_search(candidates, value, weight, price, other), candidates)
+        prices = {MIN_RUN: price}
+        if brief is not None and brief.any():
+            prices[NEW_CODE_RUN] = np.where(brief[rows].T, price, np.inf)
+        levels[rows] = _trace_back(_search(candidates, value, weight, prices, other), candidates)
     return levels
 
 
@@ -69,7 +69,7 @@ def _search(
     candidates: Array,
     values: Array,
     weights: Array,
-    penalty: Array,
+    penalties: dict[int, Array],
     second: tuple[Array, Array] | None,
 ) -> Array:
     """Per night and series, how the best split up to there ends: its last start and candidate."""
@@ -87,11 +87,11 @@ def _search(
         if second:
             np.minimum(costs, cost(scores + second[0] * weights[night]) + second[1], out=costs)
         total += costs
-        if night > MIN_RUN:
-            start = night - MIN_RUN + 1
-            offer = offers[0] + penalty[start]
-            np.maximum(origin, (offer < entry) * (own + start * kinds), out=origin)
-            np.minimum(entry, offer, out=entry)
+        for run, penalty in penalties.items():
+            if (start := night - run + 1) >= 2:
+                offer = offers[-run] + penalty[start]
+                np.maximum(origin, (offer < entry) * (own + start * kinds), out=origin)
+                np.minimum(entry, offer, out=entry)
         splits = total + entry
         best = splits.min(axis=0)
         endings[night] = ((splits == best) * origin).max(axis=0)
@@ -151,103 +151,3 @@ def fit_levels(values: Array, weights: Array, starts: Array) -> Array:
         np.add.reduceat(robust_weights, first) + 1e-20
     )
     return np.repeat(middle + pull, lengths).reshape(values.shape)
-
-
-# Recognises series that flip between two levels, and folds the rarer level onto the other.
-
-
-MIN_VISITS = 3
-"""Two regressions that were both reverted do not make a series unstable."""
-MIN_SHARE = 0.1
-LARGE = 3.0
-APART = 4.5
-"""In units of noise, the least distance between two levels."""
-LIKE = 0.6
-"""The share of its large jumps that must be of one size."""
-GAIN = 0.7
-"""What a second level must save a night, for a series that never stays there."""
-PRICE = 1.5
-"""Scales the price of a night at the rarer level, which makes too long a stay a step."""
-OUTLIER_COST = 3.0
-MAX_OUTLIERS = 0.4
-"""Nights at neither level, as a share of those at the rarer one. More is just a heavy tail."""
-
-
-def folds(logs: Array, levels: Array, floor: Array, required: Array) -> Array:
-    """What to subtract from each cell to bring it to its series' commoner level.
-
-    Both levels move together in this fit, so only a move beyond both is left as a step.
-    """
-    parts = [_flips(logs[rows], floor[rows]) for rows in chunks(*logs.shape)]
-    flips = np.hstack(parts).astype(np.float32)
-    suspects = np.flatnonzero(flips[0])
-    result = np.zeros(logs.shape, np.float32)
-    for part in chunks(len(suspects), logs.shape[1]):
-        rows = suspects[part]
-        result[rows] = _fold(logs[rows], levels[rows], required[rows], flips[:, rows])
-    return result
-
-
-def _flips(logs: Array, floor: Array) -> Array:
-    """Looks for many jumps of one size, both up and down.
-
-    Gives that size or else 0, the noise within a level, and the chance that a night at the rarer
-    level is followed by another.
-    """
-    packing = Packing(logs)
-    jumps = np.diff(packing.pack(logs), axis=1)
-    sizes = np.abs(jumps)
-    # The lower quartile of the jumps holds even when half of them are flips.
-    noise = np.fmax(quantile(sizes, 0.25) / 0.45, floor.astype(np.float32))
-    large = sizes > LARGE * noise[:, None]
-    gap = filled(median(np.where(large, sizes, np.nan)))
-    like = large & (np.abs(sizes - gap[:, None]) < np.minimum(gap / 3, 4 * noise)[:, None])
-    visits = np.minimum((like & (jumps > 0)).sum(axis=1), (like & (jumps < 0)).sum(axis=1))
-    real = (visits >= MIN_VISITS) & (like.sum(axis=1) >= LIKE * large.sum(axis=1))
-    real &= gap > (LARGE + 1) * noise
-    jumps, like = jumps[real], like[real]
-    latest = np.maximum.accumulate(like * np.arange(like.shape[1]), axis=1)
-    side = np.take_along_axis(np.sign(filled(jumps)) * like, latest, axis=1) * ~np.isnan(jumps)
-    rarer = np.ones(len(logs))
-    rarer[real] = np.minimum((side > 0).sum(axis=1), (side < 0).sum(axis=1))
-    return np.stack([gap * real, noise, np.clip(1 - visits / rarer, 0.3, 0.95)])
-
-
-def _fold(logs: Array, fitted: Array, required: Array, flips: Array) -> Array:
-    """Fits a rarer level above and below, and keeps one that clearly beats the `fitted` levels."""
-    gap, noise, stay = flips
-    packing = Packing(logs)
-    values, weights, count = packing.pack(logs, 0), packing.used / noise[:, None], packing.count
-    penalty, price = packing.pack(required.astype(np.float32), np.inf), -PRICE * np.log(stay)
-    plain = packing.pack(fitted, 0)
-    best = (
-        _total(cost((values - plain) * weights), _steps(plain, packing), penalty)
-        - GAIN * (1 - stay) * count
-    )
-    result = np.zeros_like(logs)
-    for way in (gap, -gap):
-        levels = best_levels(values, weights, penalty, count, (way, price))
-        away = (np.abs(values - levels - way[:, None]) < np.abs(values - levels)) & packing.used
-        misfit = np.abs(values - levels - way[:, None] * away)
-        costs, visited = cost(misfit * weights), away.sum(axis=1)
-        total = _total(costs + price[:, None] * away, _steps(levels, packing), penalty)
-        better = (
-            (total < best)
-            & (visited >= MIN_SHARE * count)
-            & (_steps(levels, packing).sum(axis=1) <= _steps(plain, packing).sum(axis=1))
-            & ((costs > OUTLIER_COST).sum(axis=1) <= MAX_OUTLIERS * visited)
-            & (gap > APART * quantile(np.where(packing.used, misfit, np.nan), 0.68))
-        )
-        result[better] = (way[:, None] * away)[better]
-        best = np.minimum(best, total)
-    return packing.unpack(result, 0)
-
-
-def _steps(levels: Array, packing: Packing) -> Array:
-    steps: Array = (levels[:, 1:] != levels[:, :-1]) & packing.used[:, 1:]
-    return steps
-
-
-def _total(costs: Array, steps: Array, penalty: Array) -> Array:
-    total: Array = costs.sum(axis=1) + np.where(steps, penalty[:, 1:], 0).sum(axis=1)
-    return total

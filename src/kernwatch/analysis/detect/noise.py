@@ -14,11 +14,13 @@ from kernwatch.analysis.arrays import (
     chunks,
     filled,
     median,
+    median_of_three,
     members,
     pick,
     quantile,
     running_median,
 )
+from kernwatch.analysis.detect.types import Inputs
 
 # Each series' noise: from its own nights when it has many, else from series of like size.
 
@@ -33,6 +35,8 @@ PEERS = 50
 SHORT = 12
 SHORT_MARGIN = 6.0
 """Noise from n measurements is raised by SHORT_MARGIN / n, as it may be too low by chance."""
+LARGE_MOVE = float(np.log(1.14))
+"""Noise goes both ways. A larger jump is no noise unless the series has come half as far back."""
 STRETCH = 31
 """The nights over which a series counts as quiet or noisy."""
 CALMEST = 0.8
@@ -41,11 +45,15 @@ CALMEST = 0.8
 class Noise:
     """Estimates noise as a standard deviation of log time, within levels."""
 
-    def __init__(self, logs: Array, centre: Array, hint: Array) -> None:
+    def __init__(self, inputs: Inputs) -> None:
+        logs, hint = inputs.logs, inputs.hint
         self.count: Array = np.count_nonzero(~np.isnan(logs), axis=1)
         parts = [_from_steps(logs[rows]) for rows in chunks(*logs.shape)]
-        self._own, self.floor = (np.concatenate(part) for part in zip(*parts, strict=True))
-        self._prior = np.fmax(_from_peers(self._own, centre, hint), hint)
+        own, least, self.floor = (np.concatenate(part) for part in zip(*parts, strict=True))
+        self._prior = np.fmax(_from_peers(own, inputs.centre, hint), hint)
+        # Between a few releases, most of a series' jumps may be changes of its code.
+        rebuilt = (self.count < SHORT) & (2 * inputs.new_code.sum(axis=1) >= self.count)
+        self._own = np.where(rebuilt, np.minimum(own, np.maximum(least, 2 * self._prior)), own)
         self.first_guess = self._settle(self._own)
 
     def around(self, values: Array, levels: Array) -> Array:
@@ -59,7 +67,7 @@ class Noise:
         nights = np.maximum(self.count - 2, 0)
         # The prior fades quickly: a quiet series stays quiet among noisy neighbours.
         weight = (PRIOR_NIGHTS / (nights + PRIOR_NIGHTS)) ** 2
-        noise = (1 - weight) * filled(own) + weight * self._prior
+        noise = np.where(np.isnan(own), self._prior, (1 - weight) * own + weight * self._prior)
         noise *= 1 + SHORT_MARGIN / np.maximum(self.count, SHORT)
         settled: Array = np.maximum(noise, self.floor).astype(np.float32)
         return settled
@@ -88,21 +96,25 @@ def _spread(residuals: Array) -> Array:
     return spread
 
 
-def _from_steps(logs: Array) -> tuple[Array, Array]:
-    """Noise from night-to-night steps, and its floor from rounding."""
-    packing = Packing(logs)
-    steps = np.abs(np.diff(packing.pack(logs), axis=1))
-    tied = (steps == 0).any(axis=1)
-    smallest = np.where(steps > 0, steps, ROUNDING_STEP).min(axis=1, initial=ROUNDING_STEP)
-    floor = np.maximum(np.where(tied, smallest / 2, 0), FLOOR)
-    # The latest night is the one under test, so it is left out.
-    steps[:, :-1][~packing.used[:, 2:]] = np.nan
-    steps[:, -1:] = np.nan
-    # Of two steps the lower median takes the smaller, since the other may be a change.
-    count = np.count_nonzero(~np.isnan(steps), axis=1).clip(1)
-    expected = np.sqrt(2) * ndtri(0.5 + (count + 1) // 2 / (count + 1) / 2)
-    own = quantile(steps, 0.5, lower=True) / expected
-    return own, floor
+def _from_steps(logs: Array) -> tuple[Array, Array, Array]:
+    """Noise from the median jump between nights, from the smaller jumps, and from rounding."""
+    jumps = np.diff(Packing(logs).pack(logs), axis=1, append=np.float32(np.nan))
+    sizes = np.abs(jumps)
+    tied = (sizes == 0).any(axis=1)
+    smallest = np.where(sizes > 0, sizes, ROUNDING_STEP).min(axis=1)
+    floor = np.maximum(np.where(tied, np.minimum(smallest, ROUNDING_STEP) / 2, 0), FLOOR)
+    count = np.count_nonzero(~np.isnan(sizes), axis=1)
+    both_ways = np.minimum(np.fmax.reduce(jumps, axis=1), -np.fmin.reduce(jumps, axis=1))
+    sizes.sort(axis=1)
+    plausible = np.count_nonzero(sizes <= np.maximum(2 * both_ways, LARGE_MOVE)[:, None], axis=1)
+
+    def from_rank(rank: Array) -> Array:
+        expected = np.sqrt(2) * ndtri(0.5 + rank.clip(1) / (count.clip(1) + 1) / 2)
+        size = pick(sizes, np.minimum(rank, plausible) - 1)
+        # A single jump may be a change, and so may one of two.
+        return np.where((count > 1) & (plausible > 0), size / expected, np.nan)
+
+    return from_rank((count + 1) // 2), from_rank((count + 3) // 4), floor
 
 
 def _from_peers(own: Array, size: Array, hint: Array) -> Array:
@@ -121,6 +133,7 @@ def _from_peers(own: Array, size: Array, hint: Array) -> Array:
 
 
 MIN_SERIES = 6
+LONGEST_SPELL = 4
 MAX_PATTERNS = 4
 MIN_PATTERN_NIGHTS = 4.0
 """A pattern must recur. One that shows on a night or two may be a change in a family."""
@@ -138,7 +151,10 @@ def spells(logs: Array, noise: Array) -> Array:
     nights = ~np.isnan(logs).all(axis=0)
     # A spell would drag a series' own running median along, so the common path is taken apart.
     common = np.where(nights, np.cumsum(filled(median(jumps.T))), np.nan)[None]
-    residuals = logs - running_median(logs - common) - running_median(common)
+    usual, last = running_median(common), np.flatnonzero(nights)[-LONGEST_SPELL - 1 :]
+    # Three bad nights would make a level at the end, but not if the machine has come back since.
+    usual[0, last] = median_of_three(usual[0, last], usual[0, last[:1]], common[0, last[-1:]])
+    residuals = logs - running_median(logs - common) - usual
     scores = np.ascontiguousarray((residuals / noise[:, None]).T)
     enough = np.count_nonzero(~np.isnan(scores), axis=1) >= MIN_SERIES
     agreed = enough & ((quantile(scores, 0.2) > 0.5) | (quantile(scores, 0.8) < -0.5))
@@ -249,9 +265,11 @@ def _lasting(moves: Array, count: Array) -> Array:
 def pool_offsets(logs: Array, machine: Array, levels: Array | None) -> Array:
     """How much slower each cell's machine is for its series than the pool's other machines.
 
-    A machine that a series seldom visits is taken to be as slow as it is for all series.
+    A machine that a series seldom visits is taken to be as slow as it is for all series. A short
+    series has no offsets, which would take its steps for machines.
     """
     measured = ~np.isnan(logs)
+    measured &= measured.sum(axis=1, keepdims=True) >= SHORT
     if levels is None:
         weight = uniform_filter1d(measured.astype(np.float32), 12, axis=1)
         levels = uniform_filter1d(filled(logs), 12, axis=1) / np.maximum(weight, 1e-3)

@@ -10,12 +10,11 @@ import numpy as np
 from kernwatch.analysis.arrays import Array, median, members, quantile, running_median
 from kernwatch.analysis.detect.levels import cost
 from kernwatch.analysis.detect.noise import MIN_SERIES
-from kernwatch.analysis.detect.types import Change, Inputs, MachineShift
+from kernwatch.analysis.detect.types import NEARLY_ALL, Change, Inputs, MachineShift
 
 LASTING = 5
 """Nights that a move of a whole machine must last, since bad spells last up to four."""
 WINDOW = 9
-NEARLY_ALL = 0.8
 ALIKE = 0.25
 """How far a series' move may differ from the common one, as a share of it."""
 SAMPLE = 500
@@ -34,7 +33,12 @@ class BroadMove:
     alike: bool
     """All moved by about the same factor, as they do when the machine is the cause."""
     lasted: bool
-    undone: bool = False
+    kept: Array | None = None
+    """If it began or ended a spell, how far each series moved from before that to after it."""
+
+    @property
+    def undone(self) -> bool:
+        return self.kept is not None
 
 
 def take_out_shifts(inputs: Inputs, rows: Array, swaps: Array, noise: Array) -> list[BroadMove]:
@@ -48,9 +52,9 @@ def take_out_shifts(inputs: Inputs, rows: Array, swaps: Array, noise: Array) -> 
         return []
     sample = logs[rows[:: len(rows) // SAMPLE + 1]]
     nights = np.flatnonzero(2 * np.count_nonzero(~np.isnan(sample), axis=0) > _active(sample))
-    moves = []
+    moves, rebuilt = [], inputs.all_rebuilt(rows)
     for index in _suspects(sample[:, nights]):
-        if swaps[rows, nights[index]].mean() > 0.25:
+        if rebuilt[nights[index]] or swaps[rows, nights[index]].mean() > 0.25:
             continue
         earlier = logs[np.ix_(rows, nights[max(index - WINDOW, 0) : index])]
         later = logs[np.ix_(rows, nights[index : index + WINDOW])]
@@ -75,7 +79,8 @@ def _mark_spells(moves: list[BroadMove]) -> list[BroadMove]:
     for index in range(1, len(moves)):
         start, end = moves[index - 1 : index + 1]
         if end.night - start.night < WINDOW and abs(start.size + end.size) < abs(start.size) / 2:
-            moves[index - 1 : index + 1] = replace(start, undone=True), replace(end, undone=True)
+            kept = end.after - start.before - end.size * end.alike
+            moves[index - 1 : index + 1] = replace(start, kept=kept), replace(end, kept=kept)
     return moves
 
 
@@ -147,7 +152,9 @@ def _beside(moves: list[BroadMove], change: Change, smallest: float) -> Change |
     size = math.log(change.ratio)
     for move in moves:
         if change.end is None and change.previous - 1 <= move.night <= change.position + 1:
-            if move.undone and abs(size) < 4 * abs(move.size):
+            if move.kept is not None and abs(size) < 4 * abs(move.size):
+                if move.kept[np.searchsorted(move.rows, change.series)] / size > 0.5:
+                    continue
                 return None
             if not move.alike:
                 change = replace(change, confirmed=change.confirmed and move.lasted)

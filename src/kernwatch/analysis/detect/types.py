@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from kernwatch.analysis.arrays import Array, chunks, filled, median
+from kernwatch.analysis.arrays import Array, Packing, chunks, filled, median, quantile
 from kernwatch.errors import InputError
 
 
@@ -22,8 +22,11 @@ class Timings:
     """A label per series, or per cell if series move between machines."""
     noise_hint: ArrayLike | None = None
     """Relative noise per series from its samples (0.01 is 1%), NaN where unknown."""
-    control: ArrayLike | None = None
-    """True for series whose code never changes. If they hold still, the machine did too."""
+    code: ArrayLike | None = None
+    runtime: ArrayLike | None = None
+    """Per cell, a number for the code's hash and one for what ran it; 0 where unknown."""
+    canaries: ArrayLike | None = None
+    """The times of fixed kernels, by canary and night. They move only with the machine."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,9 @@ class Detection:
 
 LARGEST = 1e30
 """No unit makes a time this large, or this small. Such values would overflow levels and ratios."""
+NEARLY_ALL = 0.8
+CANARY_MOVE = 0.02
+"""The least jump of a canary that counts. One that often jumps more shows no steady machine."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,25 @@ class Inputs:
     machine_names: list[Hashable]
     hint: Array
     control: Array
+    """The series whose code never changes. If they hold still, the machine did too."""
+    new_code: Array
+    """The cells whose code or runtime is not that of the series' last measurement."""
+    canaries_moved: Array
+    canaries_held: Array
+    """By night. With no canaries, or noisy ones, neither is true."""
+
+    def rebuilds(self, rows: Array) -> Array:
+        """The nights on which far more of `rows` had new code than usual, on a steady machine."""
+        count = self.new_code[rows].sum(axis=0)
+        nights: Array = (count > 2 * count.mean()) & ~self.canaries_moved
+        return nights
+
+    def all_rebuilt(self, rows: Array) -> Array:
+        """The nights on which a move of nearly all `rows` is their code's, not the machine's."""
+        measured = np.count_nonzero(~np.isnan(self.logs[rows]), axis=0)
+        nearly_all = self.new_code[rows].sum(axis=0) > NEARLY_ALL * measured
+        nights: Array = nearly_all & (self.rebuilds(rows) | self.canaries_held)
+        return nights
 
 
 def prepare(history: Timings) -> Inputs:
@@ -110,14 +135,22 @@ def prepare(history: Timings) -> Inputs:
         raise InputError("Times must be numbers, with one row per series and one column per night.")
     logs, centre = np.empty(times.shape, np.float32), np.empty(len(times))
     for rows in chunks(*times.shape):
-        part = times[rows].astype(float)
-        part = np.log(np.where((part > 1 / LARGEST) & (part < LARGEST), part, np.nan))
+        part = _logs(times[rows].astype(float))
         centre[rows] = filled(median(part))
         logs[rows] = part - centre[rows, None]
     series = (len(times),)
     group, _ = _codes(_shaped("group", history.group, 0, series))
     machine, names = _codes(_shaped("machine", history.machine, "", series, times.shape))
     hint = _shaped("noise_hint", history.noise_hint, np.nan, series).astype(float)
+    code, runtime = (
+        _shaped(name, given, 0, times.shape) if given is not None else None
+        for name, given in (("code", history.code), ("runtime", history.runtime))
+    )
+    new_code, hashed = _changed(code, logs)
+    new_runtime, _ = _changed(runtime, logs)
+    # A runtime that is built anew with every commit says nothing about one night.
+    rare = 2 * new_runtime.sum(axis=1) < np.count_nonzero(~np.isnan(logs), axis=1)
+    moved, held = _canary_jumps(history.canaries, times.shape[1])
     return Inputs(
         logs=logs,
         centre=centre,
@@ -125,8 +158,44 @@ def prepare(history: Timings) -> Inputs:
         machine=np.broadcast_to(machine if machine.ndim == 2 else machine[:, None], times.shape),
         machine_names=names,
         hint=np.where(np.isfinite(hint) & (hint >= 0), hint, np.nan),
-        control=_shaped("control", history.control, False, series).astype(bool),
+        control=hashed & ~new_code.any(axis=1),
+        new_code=new_code | (new_runtime & rare[:, None]),
+        canaries_moved=moved,
+        canaries_held=held,
     )
+
+
+def _changed(labels: Array | None, logs: Array) -> tuple[Array, Array]:
+    """The cells whose label differs from the last measurement's, and the series that have all."""
+    changed, complete = np.zeros(logs.shape, bool), np.zeros(len(logs), bool)
+    if labels is None or not labels.any():
+        return changed, complete
+    for rows in chunks(*logs.shape):
+        packing = Packing(logs[rows])
+        own = packing.pack(labels[rows], 0)
+        known, differs = own != 0, np.zeros(own.shape, bool)
+        differs[:, 1:] = (own[:, 1:] != own[:, :-1]) & known[:, 1:] & known[:, :-1]
+        changed[rows] = packing.unpack(differs, False)
+        complete[rows] = known[:, 0] & (known.sum(axis=1) == packing.count)
+    return changed, complete
+
+
+def _canary_jumps(canaries: ArrayLike | None, nights: int) -> tuple[Array, Array]:
+    """The nights on which a canary jumped, and those on which steady canaries all did not."""
+    times = np.empty((0, nights)) if canaries is None else np.asarray(canaries, float)
+    times = _shaped("canaries", times, np.nan, (len(times), nights))
+    logs = _logs(times)
+    packing = Packing(logs)
+    jumps = np.abs(packing.unpack(np.diff(packing.pack(logs), axis=1, prepend=np.nan)))
+    usual = quantile(jumps, 0.5, lower=True)[:, None]
+    steady = usual <= CANARY_MOVE
+    moved = (jumps > np.maximum(CANARY_MOVE, 4 * usual)).any(axis=0)
+    return moved, (steady & ~np.isnan(jumps)).any(axis=0) & ~moved
+
+
+def _logs(times: Array) -> Array:
+    logs: Array = np.log(np.where((times > 1 / LARGEST) & (times < LARGEST), times, np.nan))
+    return logs
 
 
 def _shaped(name: str, given: ArrayLike | None, default: object, *shapes: tuple[int, ...]) -> Array:
