@@ -84,9 +84,9 @@ class Rounds:
         With `fold`, two-level series lose their flips. That needs the shared noise well known.
         """
         steps = np.empty_like(self.clean)
-        for rows, packing, block, fit in self.fit():
+        for part, packing, block, fit in self.fit():
             sizes = np.diff(fit.levels, axis=1, prepend=fit.levels[:, :1]) * ~block.swaps
-            steps[rows] = packing.unpack(sizes, 0)
+            steps[part] = packing.unpack(sizes, 0)
         self._priors.learn(steps, self.noise)
         logs, pooled = self._inputs.logs, self._machines.pooled
         self.noise = self._estimator.around(self.clean, self.levels)
