@@ -14,7 +14,7 @@ from kernwatch.analysis.detect.noise import LARGE_MOVE
 from kernwatch.analysis.detect.types import Change, Inputs
 
 MAX_NIGHTS = 5
-MIN_FAMILY = 3
+MIN_SIBLINGS = 3
 BASELINE = 30
 MIN_LATEST_SCORE = 5.0
 MIN_SIZE = float(np.log(1.05))
@@ -60,7 +60,7 @@ def confirm_families(changes: list[Change], inputs: Inputs) -> list[Change]:
         if inputs.new_code[row, night] and not inputs.canaries_moved[night]:
             families[inputs.group[row], night, change.ratio > 1].append(index)
     result = list(changes)
-    for index in (i for family in families.values() if len(family) >= MIN_FAMILY for i in family):
+    for index in (i for family in families.values() if len(family) >= MIN_SIBLINGS for i in family):
         since = inputs.logs[changes[index].series, changes[index].position :]
         if np.isfinite(since).sum() >= NEW_CODE_RUN:
             result[index] = replace(changes[index], confirmed=True)
