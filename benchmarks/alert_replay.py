@@ -15,14 +15,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-
 from kernwatch.alerts.finding import Window
 from kernwatch.alerts.ledger import Ledger, revise
+from kernwatch.store.alerts import read_alerts
+
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import CODED, OK, Grid
 from kernwatch.model.alert import Alert, AlertSettings
 from kernwatch.ops import parse_problem
-from kernwatch.store.alerts import read_alerts
 from kernwatch.store.database import Store
 
 TARGET = 2

@@ -22,8 +22,8 @@ import psutil
 from dashboard_speed import every_page, page_name, peak_bytes, serve, server_seconds
 from made_up_history import History
 
+from kernwatch.alerts import update
 from kernwatch.alerts.listing import list_alerts
-from kernwatch.alerts.update import current_alerts
 from kernwatch.formats.runfile import RunWriter, read_run_file
 from kernwatch.history.runs import Scope
 from kernwatch.settings import Settings
@@ -44,7 +44,7 @@ def ingest_file(store, path):
 
 
 def update_alerts(store):
-    current_alerts(store, settings=Settings())
+    update.update_alerts(store, settings=Settings())
 
 
 def compare_last(store):

@@ -82,6 +82,13 @@ def brief_measuring():
 
 
 @pytest.fixture
+def short_blocks(monkeypatch):
+    """So that a few dozen nights have edges between the blocks in which changes are found."""
+    for name, nights in {"BLOCK_NIGHTS": 8, "BEFORE_NIGHTS": 10, "AFTER_NIGHTS": 6}.items():
+        monkeypatch.setattr(f"kernwatch.alerts.timeline.{name}", nights)
+
+
+@pytest.fixture
 def db(tmp_path, monkeypatch):
     path = tmp_path / "store.duckdb"
     monkeypatch.setenv("KERNWATCH_DB", str(path))

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernwatch.alerts.listing import list_alerts
+from kernwatch.alerts.listing import anchor_now, list_alerts
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
 from kernwatch.settings import load_settings
+from kernwatch.store.events import add_sent
 from kernwatch.workflows.compare import compare_commits
 from made_up import gemm, result, run, sha
 
@@ -70,6 +71,10 @@ def alerts(store, **options):
         for alert in list_alerts(store, Scope(), settings=load_settings(), **options)
         if alert.kind != "stale"
     ]
+
+
+def mark_sent(store, channel, *sent):
+    add_sent(store, channel, [anchor_now(store, one, settings=load_settings()) for one in sent])
 
 
 def compare(store, base, head, **selection):

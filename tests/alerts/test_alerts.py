@@ -185,7 +185,7 @@ def test_a_new_model_starts_new_series(store):
     assert alerts(store) == [] and len(history(store)) == 2
 
 
-def test_gaps_say_why_and_only_a_failure_alerts(store):
+def test_gaps_say_why_and_a_time_that_cannot_be_used_is_no_alert(store):
     gaps = {
         3: None,
         4: {"status": "unsupported"},
@@ -205,9 +205,10 @@ def test_gaps_say_why_and_only_a_failure_alerts(store):
     assert (alert.kind, alert.commit, alert.ratio) == ("failure", sha("c8"), None)
     assert alert.title.endswith("failed to build") and "no layout" in alert.evidence[0]
     ingest(store, [made(9)])
-    assert [(a.id, a.state) for a in alerts(store, include_closed=True)] == [
-        (alert.id, "recovered")
-    ]
+    closed = {a.title.split("kernel ")[1]: a for a in alerts(store, include_closed=True)}
+    assert closed.keys() == {"went missing", "became unsupported", "failed to build"}
+    assert {a.state for a in closed.values()} == {"recovered"}
+    assert closed["failed to build"].id == alert.id
 
 
 def test_settings_mute_kernels_and_set_the_smallest_change(store, configure):

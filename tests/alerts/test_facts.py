@@ -75,7 +75,7 @@ def test_code_that_confirm_found_blames_the_commits_unless_another_tool_changed(
     ingest(store, stepping(TOOLCHAINS[evidence], new_code=False))
     (alert,) = alerts(store)
     assert alert.title.startswith("Machine: ") and not alert.blames_commits
-    record_confirmation(store, alert, "code", [])
+    record_confirmation(store, alert, "code", [], settings=load_settings())
     (alert,) = alerts(store)
     assert (alert.kind, alert.blames_commits) == ("regression", evidence in OWN)
     assert not alert.title.startswith("Machine: ")
@@ -146,7 +146,7 @@ def test_rewording_every_sentence_moves_no_verdict(store, tmp_path):
     shutil.copy(store.path, fresh := tmp_path / "fresh.duckdb")
     shutil.copy(store.path, also_fresh := tmp_path / "also-fresh.duckdb")
     machine = next(alert for alert in alerts(store) if alert.kind == "machine")
-    record_confirmation(store, machine, "code", [])
+    record_confirmation(store, machine, "code", [], settings=load_settings())
 
     def ask(source, *stores):
         command = [sys.executable, "-c", _QUESTIONS, *stores]

@@ -1,11 +1,8 @@
 """Ids, states and triage, as nights are added."""
 
-import shutil
-
 import duckdb
 import pytest
 
-from kernwatch.alerts import update
 from kernwatch.alerts.listing import (
     alert_kernels,
     get_alert,
@@ -65,7 +62,8 @@ def test_one_bad_night_closes_with_no_improvement_and_no_wider_threshold(store):
     (alert,) = alerts(store)
     for day in range(22, 24):
         add(store, [day])
-        (closed,) = alerts(store, include_closed=True)
+        assert alerts(store, include_closed=True) == []
+        closed = get_alert(store, alert.id, settings=load_settings())
         assert (closed.id, closed.state, closed.cause) == (alert.id, "recovered", "noise")
     assert (
         kernel_history(store, Scope(), min(LARGE), settings=load_settings())[0].noise < 1.3 * noise
@@ -145,48 +143,10 @@ def test_an_alert_that_is_regrouped_keeps_its_link_and_triage(store):
     assert set(alert_kernels(store, alerts(store), settings=load_settings())["problem"]) == LARGE
 
 
-def test_an_old_alert_outlives_the_window_and_still_recovers(store, alert, monkeypatch):
-    monkeypatch.setattr(update, "REVISED_NIGHTS", 8)
-    monkeypatch.setattr(update, "CONTEXT_NIGHTS", 8)
-    for first in range(17, 45, 14):
-        add(store, range(first, first + 14), 1.3)
-        assert [found.id for found in alerts(store, include_closed=True)] == [alert.id]
-    for day in range(45, 50):
-        add(store, [day])
-        assert {found.id for found in alerts(store)} <= {alert.id}
-    assert [(a.id, a.state) for a in alerts(store, include_closed=True)] == [
-        (alert.id, "recovered")
-    ]
-
-
-def test_a_long_import_gives_the_same_alerts_in_stretches(store, tmp_path, monkeypatch):
-    def factor(day):
-        steps = {"f16": 1.3 if 25 <= day < 58 else 1, "bf16": 1.2 if day >= 39 else 1}
-        return lambda kernel: steps[kernel.dtype] if kernel.size >= 1024 else 1
-
-    def told(target):
-        ingest(target, [night(day, factor(day)) for day in range(1, 80)])
-        return [
-            (a.id, a.state, a.commit, a.kernel_count) for a in alerts(target, include_closed=True)
-        ]
-
-    whole = told(store)
-    assert [found[1:3] for found in whole] == [("open", sha("c39")), ("recovered", sha("c25"))]
-    for name, value in (("REVISED_NIGHTS", 20), ("CONTEXT_NIGHTS", 12), ("STRETCH_RESULTS", 1)):
-        monkeypatch.setattr(update, name, value)
-    assert told(Store(tmp_path / "stretched.duckdb")) == whole
-
-
 def test_a_store_made_again_has_the_same_ids(store, alert, tmp_path):
     again = Store(tmp_path / "again.duckdb")
     ingest(again, [night(day, large_by(1.3 if day > 12 else 1)) for day in range(16, 0, -1)])
     assert [found.id for found in alerts(again)] == [alert.id]
-
-
-def test_reading_again_writes_nothing(store, alert, tmp_path):
-    copy = Store(shutil.copy(store.path, tmp_path / "copy.duckdb"))
-    revision = copy.revision
-    assert alerts(copy) == [alert] and copy.revision == revision
 
 
 def test_a_store_that_cannot_be_written_is_still_up_to_date(store, alert, cli_process):

@@ -33,7 +33,7 @@ from kernwatch.runner.progress import Budget, Progress
 from kernwatch.runner.releases import Releases, parse_release
 from kernwatch.runner.site import Machine
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.settings import Settings
+from kernwatch.settings import Settings, load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows import confirm
@@ -163,8 +163,8 @@ def test_each_kernel_is_confirmed_on_the_clock_of_its_series(monkeypatch, flag, 
 def test_the_machine_takes_the_blame_off_the_commits(store, cli, binaries):
     alert = slowdown(store, *binaries)
     assert alert.blames_commits and not alert.confirmed
-    record_confirmation(store, alert, "machine", ["Seen."])
-    record_confirmation(store, alert, "unknown", ["Not seen."])
+    record_confirmation(store, alert, "machine", ["Seen."], settings=load_settings())
+    record_confirmation(store, alert, "unknown", ["Not seen."], settings=load_settings())
     (found,) = alerts(store)
     assert (found.kind, found.cause, found.confirmed) == ("machine", "machine", True)
     assert found.title.startswith("Machine: ") and not found.blames_commits

@@ -11,9 +11,9 @@ from kernwatch.alerts.update import update_alerts
 from kernwatch.formats.runfile import packed_name, write_packed
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
-from kernwatch.store.events import add_sent, set_hidden
+from kernwatch.store.events import set_hidden
 from kernwatch.store.ingest import ingest
-from nights import alerts, kernels, large_by, night
+from nights import alerts, kernels, large_by, mark_sent, night
 from released import HISTORY
 
 FEW = [kernel for kernel in kernels() if kernel.size % 256 == 0]
@@ -48,8 +48,8 @@ def first_history(tmp_path_factory):
         "https://example.com/1",
         settings=load_settings(),
     )
-    record_confirmation(store, alert, "code", ["Made up."])
-    add_sent(store, "channel", [alert.id])
+    record_confirmation(store, alert, "code", ["Made up."], settings=load_settings())
+    mark_sent(store, "channel", alert)
     arrive(store, [made(12), made(13), shard("z-first", 2), shard("a-second", 1)])
     write_packed(store.journal_folder / "spare.jsonl.gz", spare := made(8, id="spare"))
     ingest(store, [spare])
@@ -79,7 +79,7 @@ def contents():
     def read(store):
         queries = [
             "SELECT * EXCLUDE (kernel_key) FROM all_measurements",
-            *(f"FROM {name}" for name in ("all_runs", "parts", "alerts", "alert_kernels")),
+            *(f"FROM {name}" for name in ("all_runs", "parts", "events")),
             *(f"FROM {name}" for name in ("triage", "confirmations", "hiding", "notifications")),
         ]
         with store.read() as connection:

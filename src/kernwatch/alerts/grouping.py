@@ -13,7 +13,7 @@ import numpy as np
 from kernwatch.alerts.followers import MIN_GROUP, drop_weak_changes, followers
 from kernwatch.analysis.arrays import Array, median
 from kernwatch.analysis.detect.types import Change, Detection
-from kernwatch.analysis.grid import BUILT, FAILED, OK, Grid
+from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
 
 SIDE_NIGHTS = 5
@@ -178,33 +178,6 @@ def timing_events(grid: Grid, detection: Detection, smallest: float) -> list[Ran
             events[index] = replace(event, changes=event.changes + found)
     events.sort(key=lambda event: event.head)
     return [replace(event, elsewhere=tuple(_steps_near(event, events))) for event in events]
-
-
-def failure_events(grid: Grid) -> list[RangeChanges]:
-    """The nights on which kernels failed that had worked when they last ran."""
-    works, fails = np.isin(grid.status, (OK, BUILT)), np.isin(grid.status, FAILED)
-    by_night = defaultdict(list)
-    for row in np.flatnonzero(works.any(axis=1) & fails.any(axis=1)).tolist():
-        points = np.flatnonzero(works[row] | fails[row])
-        failing = fails[row, points]
-        for at in np.flatnonzero(failing[1:] & ~failing[:-1]).tolist():
-            before, point = points[at : at + 2].tolist()
-            again = bool(failing[at + 2 : at + 3].any())
-            levels = float(grid.time[row, before]), np.nan
-            by_night[point].append(Change(row, point, before, None, *levels, np.nan, 0, again))
-    return [_event(point, changes) for point, changes in sorted(by_night.items())]
-
-
-def new_code_events(grid: Grid) -> list[RangeChanges]:
-    """The points at which kernels that were only built got other statistics."""
-    built, by_point = (grid.status == BUILT) & (grid.stats > 0), defaultdict(list)
-    for row in np.flatnonzero(built.any(axis=1)).tolist():
-        points = np.flatnonzero(built[row])
-        for at in np.flatnonzero(np.diff(grid.stats[row, points])).tolist():
-            before, point = points[at : at + 2].tolist()
-            change = Change(row, point, before, None, np.nan, np.nan, np.nan, 0, True)
-            by_point[point].append(change)
-    return [_event(point, changes) for point, changes in sorted(by_point.items())]
 
 
 def event_pairs(grid: Grid, event: RangeChanges, noise: Array) -> Pairs:

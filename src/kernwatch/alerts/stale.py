@@ -1,12 +1,13 @@
-"""Alerts for a collector that is overdue. They depend on the clock, so they are not stored."""
+"""Alerts for a collector that is overdue. They depend on the clock, so they are not cached."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 
 from kernwatch.history.runs import main_branches
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import ACTIVE_STATES, Alert, AlertSettings, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import format_duration
 from kernwatch.model.run import iso
@@ -16,20 +17,43 @@ MIN_DAYS = 5
 _RECENT = 20
 
 
-def stale_alerts(runs: pd.DataFrame, now: datetime, settings: AlertSettings) -> Iterator[Alert]:
-    """One for each gap on a main branch. Those that a later run ended are `recovered`."""
+def stale_alerts(
+    runs: pd.DataFrame, now: datetime, settings: AlertSettings, decisions: Iterable[Triage] = ()
+) -> Iterator[Alert]:
+    """One for each gap between runs of a main branch. Those that a run ended are `recovered`."""
+    newest = {decision.alert: decision for decision in decisions}
     for _, own in _runs_with_results(runs).groupby(["project", "device"]):
-        days = own[~own["at"].dt.floor("D").duplicated(keep="last")]
-        seconds = days["at"].diff().dt.total_seconds().rolling(_RECENT, min_periods=MIN_DAYS - 1)
+        # The schedule is learnt from days, so that a burst of runs does not pass for one.
+        days = own["at"][~own["at"].dt.floor("D").duplicated(keep="last")]
+        seconds = days.diff().dt.total_seconds().rolling(_RECENT, min_periods=MIN_DAYS - 1)
         # A schedule that pauses at weekends is not overdue on Sunday.
         limits = (1.5 * seconds.quantile(0.85, interpolation="lower")).clip(lower=36 * 3600)
+        limits = limits.reindex(own.index)
         if settings.overdue_hours:
             limits[:] = settings.overdue_hours * 3600
-        ends = days["at"].shift(-1)
-        gaps = (ends.fillna(now) - days["at"]).dt.total_seconds()
-        for index in days.index[gaps > limits]:
-            gap = timedelta(seconds=gaps[index])
-            yield _alert(days.loc[index], gap, limits[index], pd.notna(ends[index]))
+        ends = own["at"].shift(-1)
+        gaps = (ends.fillna(now) - own["at"]).dt.total_seconds()
+        for index in own.index[gaps > limits]:
+            gap, limit = timedelta(seconds=gaps[index]), limits[index]
+            alert = _alert(own.loc[index], gap, limit, pd.notna(ends[index]))
+            yield _decided(alert, newest[alert.id], now, limit) if alert.id in newest else alert
+
+
+def _decided(alert: Alert, decision: Triage, now: datetime, limit: float) -> Alert:
+    """After a fix, the next run is due within the usual time."""
+    alert = replace(alert, note=decision.note, link=decision.link)
+    if alert.state == "recovered":
+        return alert if decision.state in ACTIVE_STATES else replace(alert, state=decision.state)
+    waited = now.replace(tzinfo=UTC) - datetime.fromisoformat(decision.time)
+    if decision.state == "fixed" and waited.total_seconds() > limit:
+        again = f"Open again: it was marked fixed on {decision.time[:10]}, but no run has come."
+        return replace(alert, evidence=[*alert.evidence, again])
+    return replace(alert, state=decision.state)
+
+
+def possible_ids(runs: pd.DataFrame) -> set[str]:
+    """Of the gap after each run, whether or not there was one."""
+    return set(map(_id, runs["project"], runs["device"], runs["run"]))
 
 
 def filled_gap(runs: pd.DataFrame, alert_id: str) -> Alert | None:
@@ -76,6 +100,7 @@ def _after(last: pd.Series, state: str, title: str, evidence: str) -> Alert:
         confirmed=True,
         cause="unknown",
         title=title,
+        recovered_at=last["commit"] if state == "recovered" else None,
         evidence=[evidence],
         project=last["project"],
         branch=last["branch"],

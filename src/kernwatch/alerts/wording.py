@@ -1,4 +1,4 @@
-"""Titles and evidence. Alerts are stored with their sentences, so these are below `report`.
+"""Titles and evidence. Alerts are cached with their sentences, so these are below `report`.
 
 Nothing may read them back: tests/alerts/test_facts.py rewords them all.
 """
@@ -40,6 +40,7 @@ _FAILURES = {
     "timeout": "timed out",
     "wrong": "gave wrong answers",
     "unsupported": "became unsupported",
+    "not_run": "went missing",
 }
 _FAULTS = {
     "matrix_instructions": "lost matrix instructions",
@@ -183,6 +184,8 @@ def _observations(group: ChangeGroup) -> Iterator[str]:
         yield from _cause(group)
     elif group.fault:
         yield "Nothing was timed: this is read from the compiled code."
+    elif group.status == "not_run":
+        yield "The run is complete, and earlier runs of the same selection had results for these."
     for reason, count in group.reasons.most_common(3):
         yield f"{count_of(count, 'kernel')}: {reason.rstrip('.')}."
     if group.verdict == "broken" and group.same_code_count == group.kernel_count:

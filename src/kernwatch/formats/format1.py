@@ -47,7 +47,7 @@ def code_hash_kind(result: Measurement) -> str | None:
 
 # Format 1's release pinned torch attention on NVIDIA to one kernel, and called it `default`. Its
 # results are renamed as they are read, and in a store as it is upgraded. Where nothing else marks
-# later results, as in an export's row or the logbook's alerts, they have `naming` 2.
+# later results, as in an export's row, they have `naming` 2.
 
 NAMING_KEY, NAMING = "naming", 2
 PINNED = FLASH, EFFICIENT = "sdpa=flash", "sdpa=efficient"

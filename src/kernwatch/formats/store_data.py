@@ -35,8 +35,6 @@ class Contents:
     events: list[dict[str, Any]] = field(default_factory=list)
     # The first part of the run with each key, by which format 1's confirmations count.
     first_parts: dict[int, str] = field(default_factory=dict)
-    # Each line's alerts as in the logbook, so that they keep the ids that decisions name.
-    alerts: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One problem's series, with what a chart draws on them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.differences import Difference, version_differences, with_own_tools
 from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
-from kernwatch.history.branches import Line, load_history
+from kernwatch.history.branches import History, Line
 from kernwatch.history.results import load_grid
 from kernwatch.history.runs import Scope, in_scope, main_branches
 from kernwatch.model.alert import Alert, AlertSettings
@@ -122,14 +122,16 @@ class Series:
 
 def problem_series(
     store: Store,
+    history: History,
     scope: Scope,
     problem: str,
-    alerts: list[Alert],
-    alert_kernels: pd.DataFrame,
+    alerts_on: Callable[[Line], tuple[list[Alert], pd.DataFrame]],
     settings: AlertSettings,
 ) -> list[Series]:
-    """Every series of a problem, on the main branch unless `scope` names another."""
-    history = load_history(store)
+    """Every series of a problem, on the main branch unless `scope` names another.
+
+    `alerts_on` gives a line's alerts, and their rows for this problem.
+    """
     runs = in_scope(history.runs, scope)
     places = (runs if scope.branch else main_branches(runs)).groupby(["project", "branch"])
     lines = [
@@ -138,13 +140,13 @@ def problem_series(
         for line in history.projects[project].lines(branch)
         if line.device in set(own["device"])
     ]
-    members = alert_kernels[alert_kernels["problem"] == problem]
     found = []
     for line in (line for line in lines if line.kind != "built"):
         grid = with_own_tools(load_grid(store, line.runs, problem), settings)
+        alerts, members = alerts_on(line)
         for row, kernel in grid.kernels[SERIES].iterrows():
             names = set(members.loc[(members[SERIES] == kernel).all(axis=1), "alert"])
-            own = [a for a in alerts if a.ratio and a.id in names and a.line == line.key]
+            own = [a for a in alerts if a.ratio and a.id in names]
             found.append(_series(line, grid, row, own, settings))
     return found
 

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 # In the order in which alerts are listed.
 KINDS = ("failure", "regression", "codegen", "machine", "stale", "improvement")
 TRIAGE_STATES = ("open", "acknowledged", "accepted", "false_alarm", "fixed")
 STATES = (*TRIAGE_STATES, "recovered")
 ACTIVE_STATES = ("open", "acknowledged")
+DISMISSED_STATES = ("accepted", "false_alarm")
 CAUSES = ("code", "machine", "noise", "unknown")
 # In the order in which rows are listed. `worse` is of code that was only built.
 VERDICTS = ("broken", "worse", "slower", "faster", "fixed", "unclear", "removed", "added", "same")
@@ -37,6 +39,8 @@ class Alert:
 
     id: str = ""
     kind: str
+    # That of its kernels: `slower`, `faster`, `broken`, `removed` or `worse`.
+    verdict: str = ""
     state: str = "open"
     confirmed: bool
     cause: str
@@ -46,19 +50,21 @@ class Alert:
     # What changed in the code, where that is the cause and its statistics show it.
     explanation: str | None = None
 
-    project: str
-    branch: str
-    device: str
+    project: str = ""
+    branch: str = ""
+    device: str = ""
     # The last commit and run before the change, and the first after it; `date` is that run's.
-    base_commit: str
-    commit: str
-    base_run: str
-    run: str
-    date: str
+    base_commit: str = ""
+    commit: str = ""
+    base_run: str = ""
+    run: str = ""
+    date: str = ""
     # The parts of the fingerprint that differ between the two, such as "triton 3.5 → 3.6".
     changed: list[str] = field(default_factory=list)
     # False where something else explains it: then do not show the commit range as the culprit.
     blames_commits: bool = False
+    # What that would be, were the code shown to be the cause.
+    code_blames_commits: bool = False
     # Small changes that added up over the range, and no one step.
     drift: bool = False
 
@@ -70,13 +76,37 @@ class Alert:
     # The commit at which its kernels were back.
     recovered_at: str | None = None
 
-    # The history that it was found in: see `history.runs.Line`.
+    # The history that it was found in: see `history.branches.Line`.
     line: str = ""
-    # The alert whose kernels only came back here. This one is listed if that one was accepted.
-    undoes: str | None = None
-    # Where more data regrouped the kernels: the alert that took these over, or gave them up.
-    merged_into: str | None = None
-    split_from: str | None = None
+    # Those of the newest decision about it.
+    note: str = ""
+    link: str = ""
+
+
+class AnchorKernel(NamedTuple):
+    problem: str
+    backend: str
+    variant: str
+    clock: str
+    base_us: float | None
+    head_us: float | None
+    noise: float | None
+    threshold: float | None
+    reason: str | None
+    worse_code: str | None
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """What the id `alert` stood for at `time`."""
+
+    alert: str
+    time: str
+    shown: Alert
+    # The newest run of its history then.
+    last_run: str
+    # Its `AnchorKernel`s, as `store.anchors` packs them.
+    kernels: str
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.listing import alert_kernels, all_decisions
+from kernwatch.alerts.listing import alert_kernels
 from kernwatch.model.alert import Alert
 from kernwatch.model.run import iso
 from kernwatch.report.comparison import ComparisonReport
@@ -74,17 +74,16 @@ def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
 def alert_records(store: Store, alerts: list[Alert], *, settings: Settings) -> list[dict[str, Any]]:
     rows = alert_kernels(store, alerts, settings=settings)
     by_alert = dict(list(rows.groupby("alert", sort=False)))
-    decisions = {decision.alert: decision for decision in all_decisions(store)}
     records = []
     for alert in alerts:
-        kernels, decision = by_alert.get(alert.id, rows[:0]), decisions.get(alert.id)
+        kernels = by_alert.get(alert.id, rows[:0])
         records.append(
             {key: getattr(alert, key) for key in _ALERT_KEYS}
             | {
                 "url": alert_url(alert, settings=settings),
                 "reproduce": reproduce_alert(kernels),
-                "note": decision and (decision.note or None),
-                "link": decision and (decision.link or None),
+                "note": alert.note or None,
+                "link": alert.link or None,
                 "kernels": row_records(kernels, "recovered"),
             }
         )

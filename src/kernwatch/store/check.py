@@ -8,7 +8,7 @@ import duckdb
 
 from kernwatch.errors import InputError
 from kernwatch.model.metric import count_of
-from kernwatch.store import checksums, event_copies, journal, logbook, logbook_alerts
+from kernwatch.store import checksums, event_copies, journal, logbook
 from kernwatch.store.connecting import DamagedError, summary_of
 from kernwatch.store.copies import Copies, Verdict, how_to_choose
 from kernwatch.store.database import AFTER_A_LOSS, Connection, Store
@@ -20,7 +20,7 @@ _RESTORE = "`kernwatch restore BACKUP` brings it back from a backup."
 _KEYS = (
     *(("runs", "run_key"), ("runs", "run"), ("parts", "part"), ("commits", "project, commit")),
     *(("problems", "problem"), ("kernels", "kernel_key"), ("kernels", "problem, backend, variant")),
-    *(("alerts", "id"), ("alert_cover", "line"), ("events", "id"), ("metrics", "metric")),
+    *(("events", "id"), ("metrics", "metric")),
 )
 # Each table's columns, and the table and columns that they refer to.
 _REFERENCES = (
@@ -30,8 +30,6 @@ _REFERENCES = (
     ("kernels", "problem", "problems", "problem"),
     ("runs", "project, commit", "commits", "project, commit"),
     ("runs", "run_key", "parts", "run_key"),
-    ("alert_kernels", "alert", "alerts", "id"),
-    ("alerts", "id", "alert_kernels", "alert"),
 )
 _COUNTS = """
     SELECT run, stated, coalesce(found, 0) FROM runs
@@ -159,8 +157,6 @@ def _check_logbook(store: Store) -> Iterator[StoreProblem]:
         yield _error(
             "logbook", str(folder / logbook.ARRIVALS), f"Its line {min(lines)} is damaged."
         )
-    for path in logbook_alerts.damaged(folder):
-        yield _error("logbook", str(path), "It cannot be read.")
     if (stored := events.stored.get(store)) is None:
         return
     known = stored | {conflict.old.id for conflict in events.conflicts}

@@ -48,6 +48,12 @@ def recorded(connection: Connection, kind: str) -> dict[str, int]:
     return dict(connection.execute(query, [kind, duckdb.__version__]).fetchall())
 
 
+def of_any_version(connection: Connection) -> dict[str, int]:
+    """For each run, a number that changes whenever kernwatch changes its rows."""
+    query = "SELECT subject, checksum FROM checksums WHERE kind = 'run'"
+    return dict(connection.execute(query).fetchall())
+
+
 def changed_tables(connection: Connection) -> list[str]:
     now = _of_tables(connection)
     return [name for name, was in recorded(connection, "table").items() if now.get(name) != was]

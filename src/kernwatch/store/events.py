@@ -1,7 +1,7 @@
 """All that is not a result: decisions, confirmations, notifications and hidden runs."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +10,10 @@ import pandas as pd
 
 from kernwatch.errors import JobError
 from kernwatch.files import sync
-from kernwatch.model.alert import Confirmation, Triage
+from kernwatch.model.alert import Anchor, Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import now
-from kernwatch.store import logbook
+from kernwatch.store import format1_alerts, logbook
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.database import Connection, Store, fair_lock
 from kernwatch.store.logbook import Event, Fact, Hiding, Notification, add_events, event_of
@@ -25,7 +25,7 @@ _OPEN, _SENT = ".open", ".sent"
 
 def _record(store: Store, facts: Iterable[Fact]) -> int:
     with store.write() as connection:
-        return len(add_events(connection, map(event_of, facts)))
+        return sum(event.kind != "anchor" for event in add_events(connection, map(event_of, facts)))
 
 
 def adopt_decisions(store: Store, folder: Path) -> tuple[Counter[str], list[str]]:
@@ -35,6 +35,7 @@ def adopt_decisions(store: Store, folder: Path) -> tuple[Counter[str], list[str]
     events = (e for e in found.rows if e.kind != "confirmation" or "last_part" in e.body)
     with store.write() as connection:
         gained = Counter(event.kind for event in add_events(connection, events))
+        format1_alerts.add_from_logbook(connection, folder)
     return gained, found.damaged
 
 
@@ -44,9 +45,9 @@ def read_triage(connection: Connection) -> list[Triage]:
     return [Triage(alert, from_timestamp(time), *rest) for alert, time, *rest in rows]
 
 
-def add_triage(store: Store, decisions: Iterable[Triage]) -> int:
+def add_triage(store: Store, decisions: Iterable[Triage], anchors: Iterable[Anchor] = ()) -> int:
     """Returns how many were new, so that restoring a backup twice changes nothing."""
-    return _record(store, decisions)
+    return _record(store, [*decisions, *anchors])
 
 
 def read_confirmations(connection: Connection) -> list[Confirmation]:
@@ -54,9 +55,10 @@ def read_confirmations(connection: Connection) -> list[Confirmation]:
     return [Confirmation(*row) for row in connection.execute("FROM confirmations").fetchall()]
 
 
-def add_confirmation(store: Store, confirmation: Confirmation) -> None:
+def add_confirmation(store: Store, confirmation: Confirmation, anchor: Anchor) -> None:
     with store.write() as connection:
-        add_events(connection, [portable(event_of(confirmation), read_first_parts(connection))])
+        event = portable(event_of(confirmation), read_first_parts(connection))
+        add_events(connection, [event, event_of(anchor)])
 
 
 def read_first_parts(connection: Connection) -> dict[int, str]:
@@ -134,16 +136,9 @@ def sending(store: Store, channel: str, alerts: Iterable[str]) -> Iterator[None]
             receipt.unlink()
 
 
-def store_receipts(store: Store, channel: str) -> None:
-    if receipts := _receipts(store, channel):
-        if new := receipts.keys() - _stored(store, channel):
-            add_sent(store, channel, new)
-        for receipt in receipts.values():
-            receipt.unlink()
-
-
-def read_sent(store: Store, channel: str) -> set[str]:
-    return set(_receipts(store, channel)) | _stored(store, channel)
+def read_receipts(store: Store, channel: str) -> set[str]:
+    """The alerts that were sent, though the store does not say so yet."""
+    return set(_receipts(store, channel))
 
 
 def _receipt_folder(store: Store) -> Path:
@@ -155,12 +150,14 @@ def _receipts(store: Store, channel: str) -> dict[str, Path]:
     return {file.stem.removeprefix(f"{channel}."): file for file in files}
 
 
-def _stored(store: Store, channel: str) -> set[str]:
-    with store.read() as connection:
-        query = "SELECT alert FROM notifications WHERE channel = ?"
-        return {row[0] for row in connection.execute(query, [channel]).fetchall()}
+def read_notifications(connection: Connection) -> list[Notification]:
+    rows = connection.execute("FROM notifications").fetchall()
+    return [Notification(channel, alert, from_timestamp(time)) for channel, alert, time in rows]
 
 
-def add_sent(store: Store, channel: str, alerts: Iterable[str]) -> None:
-    time = now()
-    _record(store, [Notification(channel, alert, time) for alert in sorted(alerts)])
+def add_sent(store: Store, channel: str, anchors: Sequence[Anchor]) -> None:
+    """It takes the place of their receipts."""
+    sent = (Notification(channel, anchor.alert, anchor.time) for anchor in anchors)
+    _record(store, [*sent, *anchors])
+    for receipt in _receipts(store, channel).values():
+        receipt.unlink()

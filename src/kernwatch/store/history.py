@@ -42,7 +42,7 @@ def read_cells(
     columns["stats"], codegen = _read_codegen(connection, columns, where)
     return GridCells(
         columns,
-        _read_kernels(connection, columns, where),
+        _read_kernels(connection, columns, keys, where),
         _read_names(connection, where),
         _read_canaries(connection, keys),
         codegen,
@@ -53,14 +53,19 @@ def _code(text: str) -> str:
     return f"(CASE WHEN {text} <> '' THEN hash({text}) >> 32 | 1 ELSE 0 END)::UINTEGER"
 
 
-def _read_kernels(connection: Connection, columns: dict[str, Array], where: str) -> pd.DataFrame:
-    """Tags are labels that may change, so each kernel has those of its newest run."""
-    newest = np.zeros(columns["kernel_key"].max(initial=0) + 1, columns["run_key"].dtype)
-    np.maximum.at(newest, columns["kernel_key"], columns["run_key"])
+def _read_kernels(
+    connection: Connection, columns: dict[str, Array], keys: list[int], where: str
+) -> pd.DataFrame:
+    """Tags are labels that may change, so each kernel has those of its last run among `keys`."""
+    order = np.zeros(max(keys, default=0) + 1, np.int64)
+    order[keys] = np.arange(len(keys))
+    newest = np.zeros(columns["kernel_key"].max(initial=0) + 1, np.int64)
+    np.maximum.at(newest, columns["kernel_key"], order[columns["run_key"]])
+    last = [keys[at] for at in np.unique(newest)] if keys else []
     kernels = connection.execute(
         f"""SELECT kernel_key, problem, op, dtype, backend, variant, tags
-            FROM (SELECT kernel_key, arg_max(tags, run_key) AS tags FROM results
-                  WHERE {where} AND {runs_in(np.unique(newest))} GROUP BY kernel_key)
+            FROM (SELECT kernel_key, arg_max(tags, list_position({last}, run_key)) AS tags
+                  FROM results WHERE {where} AND {runs_in(last)} GROUP BY kernel_key)
             JOIN kernels USING (kernel_key) JOIN problems USING (problem)"""
     ).df()
     return kernels.assign(tags=kernels["tags"].map(list)).set_index("kernel_key")

@@ -1,4 +1,4 @@
-"""A copy, beside the run files, of what they do not hold: events, arrival order and alerts.
+"""A copy, beside the run files, of what they do not hold: events and arrival order.
 
 Each transaction brings it up to date, after its commit. It is append-only, so that a new store in
 the place of a lost one cannot wipe it, and an old one shows by what it lacks.
@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,10 @@ import pyarrow as pa
 from kernwatch.errors import InputError
 from kernwatch.files import sync
 from kernwatch.formats.records import from_record, to_json
-from kernwatch.model.alert import Confirmation, Triage
+from kernwatch.model.alert import Anchor, Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.labels import Amendment, Labels
 from kernwatch.model.run import RunData, iso, parse_date
-from kernwatch.store import logbook_alerts
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection, insert
 from kernwatch.store.labels import apply_labels
@@ -94,7 +93,7 @@ class Notification:
     time: str
 
 
-Fact = Triage | Confirmation | Hiding | Amendment | Notification
+Fact = Triage | Confirmation | Hiding | Amendment | Notification | Anchor
 # The kinds of event that change which runs there are, or their labels.
 CORRECTIONS = ("hiding", "amend")
 # The kind of each event that kernwatch acts on, and the field that is its subject.
@@ -104,6 +103,7 @@ _KINDS: dict[type, tuple[str, str]] = {
     Hiding: ("hiding", "run"),
     Amendment: ("amend", "run"),
     Notification: ("notification", "alert"),
+    Anchor: ("anchor", "alert"),
 }
 # Format 1 had a table and a file for each.
 FORMAT1_TABLES: dict[str, type[Fact]] = {
@@ -116,7 +116,7 @@ FORMAT1_TABLES: dict[str, type[Fact]] = {
 
 def event_of(fact: Fact) -> Event:
     kind, key = _KINDS[type(fact)]
-    body = dict(vars(fact))
+    body = asdict(fact)
     subject, time = body.pop(key), parse_date(body.pop("time"))
     return Event(id="", time=time, kind=kind, subject=subject, body=body).sealed()
 
@@ -187,17 +187,11 @@ def mirroring(connection: Connection, folder: Path) -> Iterator[None]:
         for name, new in _unlogged(connection, folder).items():
             if new:
                 stage(folder / name, text_of([*_lines(folder / name), *new]))
-        superseded = []
-        for path, content, older in logbook_alerts.changed(connection, folder):
-            stage(path, content)
-            superseded += older
         yield
         for path, unfinished in staged.items():
             unfinished.replace(path)
         if staged:
             sync(folder)
-        for path in superseded:
-            path.unlink()
     finally:
         for unfinished in staged.values():
             unfinished.unlink(missing_ok=True)
@@ -256,7 +250,7 @@ def find_lacking(connection: Connection, folder: Path) -> Lacking:
     arrivals = read_arrivals(folder).rows
     parts = {part for part, extent in arrivals if part not in stored or stored[part] < extent}
     known = {name for (name,) in connection.execute("SELECT id FROM events").fetchall()}
-    events = sum(event.id not in known for event in read_events(folder).rows)
+    events = sum(e.id not in known and e.kind != "anchor" for e in read_events(folder).rows)
     return Lacking(len(parts - lost), events, sorted(parts & lost - stored.keys()))
 
 

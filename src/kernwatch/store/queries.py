@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -15,7 +16,10 @@ from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Revision, now
-from kernwatch.store.database import Connection, Store
+from kernwatch.store.connecting import Connection
+
+if TYPE_CHECKING:  # Opening a store may upgrade it, which queries it.
+    from kernwatch.store.database import Store
 
 # A run's group that starts with this names the run that its parts join, however many they become.
 INTO = "run:"
@@ -231,7 +235,7 @@ JOIN kernels USING (kernel_key)
 """
 
 
-def read_attempts(store: Store, revision: Revision, device: str) -> dict[KernelKey, float]:
+def read_attempts(store: "Store", revision: Revision, device: str) -> dict[KernelKey, float]:
     """In seconds since 1970. A failure counts, and a hidden run does not."""
     line = _line(revision, device)
     with store.read() as connection:
@@ -247,7 +251,7 @@ def read_attempts(store: Store, revision: Revision, device: str) -> dict[KernelK
 
 
 def add_attempts(
-    store: Store, revision: Revision, device: str, kernels: Collection[Kernel]
+    store: "Store", revision: Revision, device: str, kernels: Collection[Kernel]
 ) -> None:
     line, time = _line(revision, device), now()
     if kernels:
@@ -259,7 +263,7 @@ def _line(revision: Revision, device: str) -> list[object]:
     return [revision.project, revision.branch, device, revision.pull_request]
 
 
-def _file(store: Store) -> Path:
+def _file(store: "Store") -> Path:
     return Path(f"{store.path}.attempts")
 
 

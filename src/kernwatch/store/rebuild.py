@@ -18,7 +18,7 @@ from kernwatch.formats.runfile import packed, packed_name, read_run_file
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import RunData
 from kernwatch.paths import require_writable
-from kernwatch.store import event_copies, journal, logbook, logbook_alerts, upgrade
+from kernwatch.store import event_copies, format1_alerts, journal, logbook, upgrade
 from kernwatch.store.check import find_unreadable
 from kernwatch.store.connecting import (
     attach,
@@ -195,13 +195,8 @@ class _Union:
         if folder / logbook.EVENTS in mended:
             shutil.copyfile(folder / logbook.EVENTS, _aside(folder / logbook.EVENTS))
         write_whole(folder / logbook.EVENTS, logbook.text_of(lines))
-        for path in (*(mended - {folder / logbook.EVENTS}), *logbook_alerts.damaged(folder)):
+        for path in mended - {folder / logbook.EVENTS}:
             path.rename(_aside(path))
-        for store in self._stores:
-            with suppress(*UNREADABLE):
-                store.require_duckdb_file()
-                with store.read() as connection:
-                    logbook_alerts.save(connection, folder)
         for backup in self._stores[:-1]:
             for marker in (p for own in journal.marker_folders(backup) for p in own.rglob("*")):
                 if marker.is_file():
@@ -289,7 +284,8 @@ class _Union:
             ingest(new, batch)
         with new.write() as connection:
             logbook.add_events(connection, events.sound.values())
-            logbook_alerts.restore(connection, self._store.logbook_folder)
+            for store in reversed(self._stores):
+                format1_alerts.add_from_logbook(connection, store.logbook_folder)
             logbook.set_missing(connection, self._missing)
         # The next command stores an open file, if its collector is dead.
         others = {p: f for p, f in files.items() if p not in arrived and not journal.is_open(f)}

@@ -131,7 +131,7 @@ CREATE TABLE events (
     id TEXT NOT NULL,  -- A hash of its time, kind, subject and body
     time TIMESTAMP NOT NULL,
     author TEXT,  -- Who caused it, if known
-    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `hiding`, `amend`, or any other
+    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `anchor`, `hiding`, `amend`, or others
     subject TEXT NOT NULL,  -- The id of the alert or run that it is about
     body TEXT NOT NULL  -- JSON: the rest, which depends on the kind
 );
@@ -142,39 +142,6 @@ CREATE TABLE checksums (
     subject TEXT NOT NULL,  -- The run's id, or the table's name
     checksum HUGEINT NOT NULL,  -- The sum of its rows' hashes
     duckdb TEXT NOT NULL  -- The version of DuckDB that made it, in which alone it counts
-);
-
--- The computed alerts. Triage and confirmations override these rows.
-CREATE TABLE alerts (
-    id TEXT NOT NULL, kind TEXT NOT NULL,
-    state TEXT NOT NULL,  -- `open` or `recovered`
-    confirmed BOOLEAN NOT NULL, cause TEXT NOT NULL, title TEXT NOT NULL, evidence TEXT[] NOT NULL,
-    project TEXT NOT NULL, branch TEXT NOT NULL, device TEXT NOT NULL,
-    base_commit TEXT NOT NULL, commit TEXT NOT NULL, base_run TEXT NOT NULL, run TEXT NOT NULL,
-    date TEXT NOT NULL, changed TEXT[] NOT NULL, blames_commits BOOLEAN NOT NULL,
-    drift BOOLEAN NOT NULL, ratio DOUBLE, time_lost_us DOUBLE NOT NULL,
-    kernel_count INTEGER NOT NULL, recovered_count INTEGER NOT NULL,
-    line TEXT NOT NULL,  -- The key of the history that it was found in
-    undoes TEXT, merged_into TEXT, split_from TEXT,  -- The ids of related alerts
-    explanation TEXT,
-    recovered_at TEXT  -- The commit at which its kernels were back
-);
-
--- The kernels of each alert.
-CREATE TABLE alert_kernels (
-    alert TEXT NOT NULL, problem TEXT NOT NULL, op TEXT NOT NULL, dtype TEXT,
-    tags TEXT[] NOT NULL, device TEXT NOT NULL, clock TEXT, backend TEXT NOT NULL,
-    variant TEXT NOT NULL, base_us DOUBLE, head_us DOUBLE, ratio DOUBLE, verdict TEXT NOT NULL,
-    cause TEXT NOT NULL, noise DOUBLE, threshold DOUBLE, reason TEXT, on_cpu BOOLEAN NOT NULL,
-    recovered BOOLEAN NOT NULL, explanation TEXT, worse_code TEXT,
-    base_codegen TEXT  -- JSON: the statistics from before code got worse
-);
-
--- What each history's alerts were computed from.
-CREATE TABLE alert_cover (
-    line TEXT NOT NULL,
-    rules TEXT NOT NULL,  -- A hash of the settings and the method
-    runs TEXT[] NOT NULL  -- A mark for each run, in order
 );
 
 -- Each decision about an alert, the oldest first. The newest applies. One that is dated over a day

@@ -1,12 +1,10 @@
-"""A store's events and alert ids, on their way into an export and out of one."""
+"""A store's events, on their way into an export and out of one."""
 
 import re
 
-import duckdb
-
 from kernwatch.errors import InputError
 from kernwatch.formats.store_data import COLUMN, Contents
-from kernwatch.store import logbook, logbook_alerts
+from kernwatch.store import logbook
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection
 from kernwatch.store.events import portable, read_first_parts
@@ -26,16 +24,14 @@ def read_contents(connection: Connection) -> Contents:
         },
         events=[vars(event) for event in logbook.stored_events(connection)],
         first_parts=read_first_parts(connection),
-        alerts=logbook_alerts.contents(connection),
     )
 
 
 def add_contents(connection: Connection, contents: Contents) -> None:
-    """After its runs. A line that has alerts here keeps them."""
+    """After its runs."""
     try:
         events = [*filter(_has_safe_link, map(logbook.parse_event, contents.events))]
-        logbook_alerts.add_new_lines(connection, contents.alerts)
-    except (ValueError, TypeError, KeyError, duckdb.ProgrammingError, duckdb.DataError) as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise InputError(
             f"Its {COLUMN} has a damaged decision or alert ({error}). Run `kernwatch check` on the "
             "store that it is from, or delete the column."

@@ -8,19 +8,17 @@ import duckdb
 from kernwatch.formats import format1
 from kernwatch.formats.records import from_json
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.store import checksums, logbook, logbook_alerts
+from kernwatch.store import checksums, format1_alerts, logbook
 from kernwatch.store.connecting import Connection
+from kernwatch.store.format1_alerts import NVIDIA_RUNS
 from kernwatch.store.labels import apply_labels
-from kernwatch.store.logbook_alerts import NVIDIA_RUNS, TORCH_DEFAULT
 
 # Once a format is released, any change to schema.sql needs a new one, with a migration.
 FORMAT = 2
 
 _SCHEMA = Path(__file__).with_name("schema.sql")
-_COPIED = (
-    *("runs", "parts", "kernels", "checkpoints", "peaks"),
-    *("alerts", "alert_kernels", "alert_cover"),
-)
+_COPIED = ("runs", "parts", "kernels", "checkpoints", "peaks")
+_TORCH_DEFAULT = f"backend = 'torch' AND variant = '{DEFAULT_VARIANT}'"
 # Format 1 kept a commit's date, and not which run gave it. That is taken to be the run nearest to
 # it. Of the others, a later one with a `--date` of its own said that date, and the rest said none.
 _STATED_LABELS = """
@@ -72,8 +70,6 @@ def migrate(connection: Connection) -> None:
     _copy_problems(connection)
     is_renamed = connection.execute("FROM old.meta WHERE key = ?", [format1.NAMING_KEY]).fetchall()
     _copy_results(connection, {} if is_renamed else _pinned_kernels(connection))
-    if not is_renamed:
-        logbook_alerts.rename_pinned(connection, "SELECT id FROM alerts")
     for table, cls in logbook.FORMAT1_TABLES.items():
         query = f"SELECT to_json(entry)::TEXT FROM old.{table} AS entry ORDER BY rowid"
         rows = connection.execute(query).fetchall()
@@ -81,6 +77,7 @@ def migrate(connection: Connection) -> None:
         logbook.add_events(connection, logbook.format1_events(facts))
     with checksums.recording(connection):
         apply_labels(connection)
+    format1_alerts.add_from_tables(connection)
     copy_what_users_added(connection)
 
 
@@ -106,7 +103,7 @@ def _copy_problems(connection: Connection) -> None:
 def _pinned_kernels(connection: Connection) -> dict[int, int]:
     """Adds the kernels that torch's `default` was on NVIDIA. Maps old keys to new ones."""
     rows = connection.execute(
-        f"""SELECT kernel_key, problem FROM kernels WHERE {TORCH_DEFAULT} AND kernel_key IN (
+        f"""SELECT kernel_key, problem FROM kernels WHERE {_TORCH_DEFAULT} AND kernel_key IN (
                 SELECT kernel_key FROM old.results WHERE run_key IN (SELECT run_key {NVIDIA_RUNS})
             ) ORDER BY problem"""
     ).fetchall()
@@ -164,7 +161,7 @@ def copy_what_users_added(connection: Connection) -> None:
                WHERE table_catalog = current_database()
            ) ORDER BY place"""
     ).fetchall()
-    for *names, view in rows:
+    for *names, view in (row for row in rows if row[1] not in format1_alerts.TABLES):
         schema, table = ('"' + name.replace('"', '""') + '"' for name in names)
         with suppress(duckdb.ProgrammingError):
             connection.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")

@@ -81,7 +81,9 @@ def import_files(
     adopted, imported.damaged_lines = _adopt_decisions(store, request.sources, context)
     if any(report.replaced for report in imported.files):
         say_if_unpublished(store, context)
-    if adopted or any(f.results or f.replaced or f.correction == "new" for f in imported.files):
+    if adopted or any(
+        f.stored or f.results or f.replaced or f.correction == "new" for f in imported.files
+    ):
         try:
             context.refresh_alerts(store)
         except JobError as error:

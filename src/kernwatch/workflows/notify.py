@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kernwatch.alerts.pending import unsent_alerts, with_merged
+from kernwatch.alerts.pending import record_sent, unsent_alerts
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
@@ -24,7 +24,7 @@ from kernwatch.report.webhook import (
 from kernwatch.secrecy import redact
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
-from kernwatch.store.events import lock_sending, sending, store_receipts
+from kernwatch.store.events import lock_sending, sending
 from kernwatch.workflows.context import Context
 
 Style = Literal["slack", "workflow", "json"]
@@ -115,7 +115,7 @@ def _send(
         alerts = _new_alerts(request, context, store, webhook.channel)
         for batch, message in _batches(store, request.scope, alerts, style, settings):
             count = count_of(len(batch), "new alert")
-            with sending(store, webhook.channel, with_merged(store, batch, settings=settings)):
+            with sending(store, webhook.channel, [alert.id for alert in batch]):
                 try:
                     webhook.post(message)
                 except JobError as error:
@@ -124,7 +124,7 @@ def _send(
             context.say(f"Sent {count} to {'the webhook' if style == 'json' else 'Slack'}.")
             messages.append(message)
         try:
-            store_receipts(store, webhook.channel)
+            record_sent(store, webhook.channel, settings=settings)
         except JobError as error:
             raise JobError(f"{error} What was sent is recorded, and is not sent again.") from error
     if alerts and settings.base_url == Settings.url:

@@ -121,9 +121,7 @@ class BisectedAlert:
         history = listing.triage_history(store, alert, settings=settings)
         state = alert.state if alert.state in TRIAGE_STATES else "open"
         link = history[-1].link if history else ""
-        listing.set_triage(
-            store, alert.id, state, note[: listing.MAX_NOTE], link, settings=settings
-        )
+        listing.add_decision(store, alert, state, note[: listing.MAX_NOTE], link, settings=settings)
         self._context.say(f"Wrote the result on the alert: {alert_url(alert, settings=settings)}")
 
     def _results(self, side: int, column: str) -> list[str]:

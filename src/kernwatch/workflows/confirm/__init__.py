@@ -186,7 +186,7 @@ class Confirmer:
         if len(verdicts) < alert.kernel_count:
             evidence.append(f"That is {len(verdicts):,} of its {alert.kernel_count:,} kernels.")
         cause = overall([verdict.cause for verdict in verdicts])
-        record_confirmation(self.store, alert, cause, evidence)
+        record_confirmation(self.store, alert, cause, evidence, settings=self.context.settings)
         return cause, verdicts
 
     def judge(self, card: Card, series_clock: str | None) -> Judge:

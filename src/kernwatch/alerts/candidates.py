@@ -1,4 +1,4 @@
-"""Turns the events of a line into alerts, as yet without ids."""
+"""Turns the events of a block into alerts, as yet without ids."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,14 +7,10 @@ from datetime import UTC
 import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.grouping import (
-    SIDE_NIGHTS,
-    RangeChanges,
-    event_pairs,
-    failure_events,
-    new_code_events,
-    timing_events,
-)
+from kernwatch.alerts.entries import SAME_EVENT
+from kernwatch.alerts.failures import failure_events, new_code_events
+from kernwatch.alerts.grouping import SIDE_NIGHTS, RangeChanges, event_pairs, timing_events
+from kernwatch.alerts.timeline import Block
 from kernwatch.alerts.wording import describe, with_explanations
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
@@ -29,18 +25,13 @@ from kernwatch.model.run import iso
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of a line, mostly its latest."""
+    """What is read for a block. `nights` has the line's night for each point of the grid."""
 
+    block: Block
+    runs: pd.DataFrame
     grid: Grid
-    settled_runs: frozenset[str]
-    """The line's earlier runs, whose alerts are final."""
-    commit_of_run: dict[str, str]
-    line: str
-    project: str
-    branch: str
-    device: str
-    later_runs: frozenset[str] = frozenset()
-    """The runs near and past its end, if a later stretch is to judge them."""
+    nights: Array
+    detection: Detection
 
 
 @dataclass(frozen=True)
@@ -57,20 +48,20 @@ class Candidate:
     threshold: Array
 
 
-def candidates(window: Window, detection: Detection, settings: AlertSettings) -> list[Candidate]:
-    """In the order of history."""
+def candidates(window: Window, settings: AlertSettings) -> list[Candidate]:
+    """In the order of history, from just before the block on."""
     grid, smallest = window.grid, float(np.log1p(settings.min_change))
-    unmuted, found = ~muted(grid, settings), list[Candidate]()
-    settled = grid.points["run"].isin(window.settled_runs | window.later_runs).to_numpy()
-    for event in timing_events(grid, detection, smallest):
-        if not settled[event.head]:
-            found += _of_timing(event_pairs(grid, event, detection.noise), event, unmuted, smallest)
-    for event in failure_events(grid):
-        if not settled[event.head]:
-            found += _of_failure(event_pairs(grid, event, detection.noise), event, unmuted)
+    unmuted, found, noise = ~muted(grid, settings), list[Candidate](), window.detection.noise
+    first = window.nights.searchsorted(window.block.start - SAME_EVENT)
+    for event in timing_events(grid, window.detection, smallest):
+        if event.head >= first:
+            found += _of_timing(event_pairs(grid, event, noise), event, unmuted, smallest)
+    for event in failure_events(grid, window.runs):
+        if event.head >= first:
+            found += _of_failure(event_pairs(grid, event, noise), event, unmuted)
     for event in new_code_events(grid):
-        if not settled[event.head]:
-            found += _of_new_code(event_pairs(grid, event, detection.noise), event, unmuted)
+        if event.head >= first:
+            found += _of_new_code(event_pairs(grid, event, noise), event, unmuted)
     return sorted(found, key=lambda candidate: candidate.event.head)
 
 
@@ -119,57 +110,81 @@ def _of_new_code(pairs: Pairs, event: RangeChanges, unmuted: Array) -> Iterator[
         yield Candidate(event, pairs, machine, rows, "worse", "code", changed, pairs.move)
 
 
-def to_alert(window: Window, found: Candidate) -> tuple[Alert, pd.DataFrame]:
-    """With its kernels' rows, indexed by series, the most time lost first, or else the largest."""
-    grid, pairs, event = window.grid, found.pairs, found.event
-    rows = found.rows[np.argsort(-np.abs(pairs.head_us - pairs.base_us)[found.rows], kind="stable")]
-    if found.verdict == "worse":
-        flops = [record.flops or 0 for record in grid.kernels["record"].iloc[rows]]
-        rows = rows[np.argsort(-np.array(flops, float), kind="stable")]
-    ran = np.isin(grid.status[:, event.head], (OK, BUILT, *FAILED))
-    among = ran if found.verdict in ("broken", "worse") else pairs.timed
-    finding = describe(
-        cause.change_group(pairs, rows, found.verdict, found.cause, found.machine, among)
-    )
+def between_sides(
+    pairs: Pairs, rows: Array, like: Alert, smallest: float
+) -> tuple[Candidate, Array]:
+    """For series that are known to have changed between points 0 and 1, with each one's cause."""
+    moved, canaries = np.isin(np.arange(len(pairs.move)), rows), pairs.grid.canaries
+    machine = machine_move(pairs, (canaries.iloc[1] / canaries.iloc[0]).to_frame().T)
+    threshold, confirmed = np.maximum(2 * pairs.noise, smallest), moved & like.confirmed
+    event = RangeChanges(0, 1, [], drift=like.drift)
+    verdict = "broken" if like.verdict == "removed" else like.verdict
+    found = Candidate(event, pairs, machine, rows, verdict, like.cause, confirmed, threshold)
+    return found, cause.causes_of(pairs, moved, confirmed, threshold, machine)
+
+
+def to_alert(nights: Array, found: Candidate) -> tuple[Alert, int, int]:
+    """With its base and head points. It names no line, since a branch shares its parent's."""
+    pairs, event, rows, grid = found.pairs, found.event, _worst_first(found), found.pairs.grid
+    is_missing = not found.pairs.head(grid.status)[rows].any() and found.verdict == "broken"
+    among = pairs.timed
+    if found.verdict in ("broken", "worse"):
+        among = np.isin(grid.status[:, event.head], (OK, BUILT, *FAILED))
+        among[rows] = True
+    group = cause.change_group(pairs, rows, found.verdict, found.cause, found.machine, among)
+    by_code = replace(group, cause="code", suspects=cause.suspects_of(group.differences, "code"))
+    finding = describe(group)
     # The range is the narrowest that these kernels show.
-    base_at = event.base if event.drift else int(pairs.base_at[rows].max())
     head_at = event.head if event.drift else int(pairs.head_at[rows].min())
-    base, head = grid.points.iloc[min(base_at, head_at - 1)], grid.points.iloc[head_at]
-    confirmed = bool(2 * found.confirmed[rows].sum() >= len(rows))
+    base_at = min(event.base if event.drift else int(pairs.base_at[rows].max()), head_at - 1)
+    base, head = grid.points.iloc[base_at], grid.points.iloc[head_at]
+    drifting = f", drifting over {nights[head_at] - nights[base_at]} nights"
     alert = Alert(
         kind=_kind(found),
-        confirmed=confirmed,
+        verdict="removed" if is_missing else found.verdict,
+        confirmed=bool(2 * found.confirmed[rows].sum() >= len(rows)),
         cause=found.cause,
-        title=finding.title,
+        title=finding.title + drifting * event.drift,
         evidence=finding.evidence,
         explanation=finding.explanation,
-        project=window.project,
-        branch=window.branch,
-        device=window.device,
         base_commit=base["commit"],
         commit=head["commit"],
         base_run=base["run"],
         run=head["run"],
         date=iso(head["date"].to_pydatetime().replace(tzinfo=UTC, microsecond=0)),
         changed=finding.changed,
-        blames_commits=finding.blames_commits,
+        blames_commits=finding.blames_commits and not is_missing,
+        code_blames_commits=by_code.blames_commits,
+        drift=event.drift,
         ratio=finding.ratio,
         time_lost_us=finding.time_lost_us,
         kernel_count=len(rows),
-        line=window.line,
     )
-    if event.drift:
-        title = f"{alert.title}, drifting over {event.head - event.base} nights"
-        alert = replace(alert, title=title, drift=True)
-    table = cause.row_table(pairs, rows, found.verdict, found.cause, found.threshold)
-    table = with_explanations(table)
-    return alert, table.assign(device=window.device, on_cpu=grid.on_cpu, recovered=False)
+    return alert, base_at, head_at
+
+
+def to_table(found: Candidate) -> pd.DataFrame:
+    """Its kernels, indexed by the grid's series."""
+    rows = _worst_first(found)
+    return with_explanations(
+        cause.row_table(found.pairs, rows, found.verdict, found.cause, found.threshold)
+    )
+
+
+def _worst_first(found: Candidate) -> Array:
+    """By the time lost, or else by size."""
+    pairs, rows = found.pairs, np.sort(found.rows)
+    weights = np.abs(pairs.head_us - pairs.base_us)[rows]
+    if found.verdict == "worse":
+        weights = np.array(
+            [own.flops or 0 for own in pairs.grid.kernels["record"].iloc[rows]], float
+        )
+    return np.asarray(rows[np.argsort(-weights, kind="stable")])
 
 
 def _kind(found: Candidate) -> str:
     if found.verdict in ("broken", "worse"):
-        only_built = (found.pairs.base(found.pairs.grid.status)[found.rows] == BUILT).all()
-        return "codegen" if only_built else "failure"
+        return "failure" if found.pairs.grid.measured or found.pairs.grid.imported else "codegen"
     if found.cause == "machine":
         return "machine"
     return "regression" if found.verdict == "slower" else "improvement"

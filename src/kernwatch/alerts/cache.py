@@ -1,0 +1,150 @@
+"""Findings in the user's cache folder, each under a hash of all that it was made from."""
+
+import io
+import os
+import shutil
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import ipc
+
+import kernwatch
+from kernwatch import paths
+from kernwatch.alerts.candidates import Window
+from kernwatch.alerts.entries import ROW, Entry, to_rows
+from kernwatch.alerts.findings import Findings, with_block
+from kernwatch.alerts.timeline import Block, Timeline
+from kernwatch.analysis.differences import with_own_tools
+from kernwatch.analysis.grid import fit_grid
+from kernwatch.formats.records import from_json, to_json
+from kernwatch.history.results import load_grid
+from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.kernel import digest
+from kernwatch.store.database import Store
+
+KEPT_DAYS = 30
+"""What nobody has used for this long is deleted."""
+
+
+class _Header(NamedTuple):
+    key: str
+    own_tools: list[str]
+    # For each entry: its alert, base, head, undoes and count of rows.
+    alerts: list[tuple[Alert, int, int, int | None, int]]
+
+
+class FindingsCache:
+    """One store's, for one set of settings. Where it cannot be written, only time is lost."""
+
+    def __init__(self, store: Store, settings: AlertSettings) -> None:
+        self.store, self.settings = store, settings
+        self._folder = paths.cache_folder() / "alerts" / digest(str(store.path))[:16]
+        self._rules = digest(_method(), settings.min_change, settings.mute, settings.own_tools)
+
+    def of_line(self, timeline: Timeline) -> Findings:
+        """A block's key covers all before it. So a branch goes on from its parent's blocks."""
+        blocks, keys = timeline.blocks(), [self._rules]
+        for block in blocks:
+            runs = timeline.between(block.first, block.end)
+            keys.append(digest(keys[-1], block, timeline.mark(runs)))
+        # The last block changes every night, so its file is named after its line.
+        names = [*keys[:-1], digest(self._rules, timeline.line.key)]
+        for name in names[1:]:
+            with suppress(OSError):
+                os.utime(self._folder / name)
+        findings, done = Findings.empty(), 0
+        for count in range(len(blocks), 0, -1):
+            if found := self._read(names[count], keys[count]):
+                findings, done = found, count
+                break
+        for count, block in enumerate(blocks[done:], done + 1):
+            findings = with_block(findings, self._window(timeline, block), self.settings)
+            self._write(names[count], keys[count], findings)
+        if done < len(blocks):
+            self._prune()
+        return findings
+
+    def entry(self, key: str, make: Callable[[], Entry]) -> Entry:
+        key = digest(self._rules, key)
+        if found := self._read(key, key):
+            with suppress(OSError):
+                os.utime(self._folder / key)
+            return found.entries[0]
+        self._write(key, key, Findings([made := make()], pd.DataFrame(), []))
+        return made
+
+    def _window(self, timeline: Timeline, block: Block) -> Window:
+        runs = timeline.runs[timeline.between(block.first, block.end)]
+        grid = with_own_tools(load_grid(self.store, runs), self.settings)
+        nights = np.array([timeline.night_of[run] for run in grid.points["run"]])
+        return Window(block, runs, grid, nights, fit_grid(grid, self.settings))
+
+    def _read(self, name: str, key: str) -> Findings | None:
+        """The archive's checksums show a damaged file."""
+        damaged = OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile
+        with suppress(*damaged), zipfile.ZipFile(self._folder / name) as archive:
+            made_of, own_tools, alerts = from_json(_Header, archive.read("alerts"))
+            if made_of == key:
+                kernels, series = (_to_frame(archive.read(own)) for own in ("kernels", "series"))
+                rows = np.split(to_rows(kernels), np.cumsum([alert[-1] for alert in alerts]))
+                entries = [
+                    Entry(alert, base, head, own, undoes)
+                    for (alert, base, head, undoes, _), own in zip(alerts, rows, strict=False)
+                ]
+                return Findings(entries, series, own_tools)
+        return None
+
+    def _write(self, name: str, key: str, findings: Findings) -> None:
+        alerts = [(e.alert, e.base, e.head, e.undoes, len(e.rows)) for e in findings.entries]
+        rows = np.concatenate([np.zeros(0, ROW), *(e.rows for e in findings.entries)], dtype=ROW)
+        kernels = pa.table({column: rows[column] for column in ROW.names or ()})
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # Readers fill the cache too, and hold no lock.
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                with zipfile.ZipFile(unfinished := Path(scratch, name), "w") as archive:
+                    archive.writestr("alerts", to_json([key, findings.own_tools, alerts]))
+                    archive.writestr("kernels", _to_bytes(kernels))
+                    archive.writestr("series", _to_bytes(pa.Table.from_pandas(findings.series)))
+                unfinished.replace(self._folder / name)
+
+    def _prune(self) -> None:
+        oldest = time.time() - KEPT_DAYS * 86400
+        for path in (*self._folder.glob("*"), *self._folder.parent.glob("*")):
+            with suppress(OSError):
+                if path.stat().st_mtime < oldest:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@cache
+def _method() -> str:
+    """A hash of the code that finds alerts, so that another version never reads this one's."""
+    package = Path(kernwatch.__file__).parent
+    folders = "alerts", "analysis", "model", "ops"
+    files = [file for folder in folders for file in (package / folder).rglob("*.py")]
+    return digest(
+        [file.read_text("utf-8") for file in sorted([*files, package / "store/history.py"])]
+    )
+
+
+def _to_bytes(table: pa.Table) -> bytes:
+    options = ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with ipc.new_stream(content := io.BytesIO(), table.schema, options=options) as writer:
+        writer.write_table(table)
+    return content.getvalue()
+
+
+def _to_frame(content: bytes) -> pd.DataFrame:
+    """With None for missing text, as a new finding has."""
+    table = ipc.open_stream(content).read_all()
+    columns = {name: table[name].to_numpy() for name in table.column_names}
+    return pd.DataFrame({name: pd.Series(own, dtype=own.dtype) for name, own in columns.items()})

@@ -1,0 +1,79 @@
+"""An id whose change the results no longer show. Its link still says what it was, and why not."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from kernwatch.alerts import notices
+from kernwatch.alerts.current import CurrentAlerts
+from kernwatch.alerts.entries import NEVER
+from kernwatch.model.alert import ACTIVE_STATES, Alert, Anchor, AnchorKernel
+from kernwatch.store.anchors import unpack
+
+
+def closed_alert(current: CurrentAlerts, anchor: Anchor) -> Alert:
+    alert, why = replace(anchor.shown, id=anchor.alert), _why(current, anchor)
+    evidence = [notices.CLOSED[why], *_elsewhere(current, anchor), *alert.evidence]
+    alert = replace(alert, state="recovered", evidence=evidence, blames_commits=False)
+    if why == "passed":
+        is_noise = alert.ratio and alert.cause != "machine"
+        alert = replace(alert, confirmed=False, cause="noise" if is_noise else alert.cause)
+    for decision in (one for one in current.facts.decisions if one.alert == alert.id):
+        state = "recovered" if decision.state in ACTIVE_STATES else decision.state
+        alert = replace(alert, state=state, note=decision.note, link=decision.link)
+    return alert
+
+
+def _why(current: CurrentAlerts, anchor: Anchor) -> str:
+    alert, facts = anchor.shown, current.facts
+    runs = [alert.base_run, alert.run]
+    if facts.hidden["run"].isin(runs).any():
+        return "hidden"
+    known = facts.runs[facts.runs.index.isin(runs)]
+    if (known[["project", "device"]] != [alert.project, alert.device]).any(axis=None) or not (
+        alert.run in known.index
+        and known.at[alert.run, "branch"] == alert.branch
+        and known.at[alert.run, "commit"].startswith(alert.commit)
+        and f"{known.at[alert.run, 'date']:%Y-%m-%d}" == alert.date[:10]
+    ):
+        return "moved"
+    if (line := current.lines.get(alert.line)) is None or alert.run not in line.runs["run"].values:
+        return "dropped"
+    kernels = unpack(anchor)
+    is_muted = kernels and all(current.settings.mutes(k.problem, k.backend) for k in kernels)
+    return "muted" if is_muted else "passed"
+
+
+def _elsewhere(current: CurrentAlerts, anchor: Anchor) -> list[str]:
+    """Its link must not pass for an all-clear while its kernels are in another alert."""
+    if (line := current.lines.get(current.facts.home(anchor))) is None:
+        return []
+    own = current.of(line)
+    kernels = pd.DataFrame(unpack(anchor), columns=list(AnchorKernel._fields))
+    places = set(own.findings.places(kernels).tolist())
+    return [
+        notices.kernels_elsewhere(entry.alert.id)
+        for entry in own.listed
+        if entry.alert.state in ACTIVE_STATES
+        and entry.alert.kind != "improvement"
+        and not places.isdisjoint(entry.rows["series"][entry.rows["back"] == NEVER].tolist())
+    ][-1:]
+
+
+def closed_kernels(current: CurrentAlerts, alert: Alert) -> pd.DataFrame:
+    """As `LineAlerts.kernels`, but for `op` and `dtype`."""
+    anchor, runs = current.facts.by_id.get(alert.id), current.facts.runs
+    rows = pd.DataFrame(unpack(anchor) if anchor else [], None, list(AnchorKernel._fields), object)
+    rows = rows.astype(dict.fromkeys(("base_us", "head_us", "noise", "threshold"), float))
+    return rows.assign(
+        alert=alert.id,
+        verdict=alert.verdict,
+        cause=alert.cause,
+        device=alert.device,
+        clock=pd.Series([clock or None for clock in rows["clock"]], dtype=object),
+        tags=pd.Series([[] for _ in rows.index], dtype=object),
+        explanation=None,
+        ratio=rows["head_us"] / rows["base_us"],
+        recovered=False,
+        on_cpu=(runs.loc[runs.index == alert.run, "target"] == "cpu").any(),
+    )

@@ -1,0 +1,57 @@
+"""The last check: a kernel that stays well above every level that an alert has shown for it.
+
+A block sees some months, and reports no change under `min_change`. Years of smaller ones add up.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from kernwatch.alerts.entries import NEVER, Entry, to_rows
+from kernwatch.alerts.findings import Findings
+from kernwatch.alerts.timeline import Timeline
+from kernwatch.model.alert import Alert, AlertSettings
+
+CREEP, CREEP_NOISE = 0.1, 3
+"""How far above it must stay: as a share, and in times its noise."""
+
+
+def crept(
+    shown: Iterable[Entry], timeline: Timeline, findings: Findings, settings: AlertSettings
+) -> Iterator[Entry]:
+    """Drafts for `Parts.describe`: one for each backend and night from which kernels crept."""
+    series = findings.series
+    level, since = (series[name].to_numpy().copy() for name in ("first_us", "first_night"))
+    for entry in sorted((entry for entry in shown if entry.way), key=lambda entry: entry.head):
+        rows, is_open = entry.rows["series"], entry.rows["back"] == NEVER
+        since[rows] = np.maximum(since[rows], np.where(is_open, entry.head, entry.rows["back"]))
+        if entry.alert.recovered_at is None:
+            seen_us = entry.rows["head_us"] if entry.seen_us is None else entry.seen_us
+            own = seen_us if entry.way > 0 else np.minimum(level[rows], entry.rows["head_us"])
+            level[rows[is_open]] = own[is_open]
+    least = np.fmax(np.log1p(max(CREEP, settings.min_change)), CREEP_NOISE * series["noise"])
+    table = pd.DataFrame(
+        {
+            "series": series.index,
+            "base_us": level,
+            "head_us": series["now_us"],
+            "noise": series["noise"],
+            "since": since.clip(max=timeline.last - 1),
+        }
+    )
+    table = table[np.log(series["least_us"] / level) > least]
+    kernels = series.loc[table.index]
+    table = table[[not settings.mutes(*own) for own in kernels[["problem", "backend"]].to_numpy()]]
+    for (_, base), own in table.groupby([series["backend"], "since"]) if len(table) else ():
+        yield Entry(_DRAFT, int(base), timeline.last, to_rows(own))
+
+
+_DRAFT = Alert(
+    kind="regression",
+    verdict="slower",
+    confirmed=True,
+    drift=True,
+    cause="unknown",
+    title="",
+)

@@ -1,0 +1,52 @@
+"""The sentences that say what became of an alert."""
+
+from datetime import datetime
+
+from kernwatch.alerts.wording import outcome
+from kernwatch.model.alert import Confirmation, Triage
+
+SHOWN_AGAIN = "Later runs show the move again."
+CREPT = "No one night shows this: it has added up from changes too small to report."
+CLOSED = {
+    "hidden": "Closed: one of its runs is hidden.",
+    "moved": "Closed: one of its runs has moved.",
+    "dropped": "Closed: its commit is no longer on the branch.",
+    "muted": "Closed: its kernels are muted.",
+    "passed": "Closed: later runs did not reproduce it.",
+}
+
+
+def is_before(time: str, other: str) -> bool:
+    return bool(other) and datetime.fromisoformat(time) < datetime.fromisoformat(other)
+
+
+def _moment(time: str) -> str:
+    return f"{time[:16].replace('T', ' ')} UTC"
+
+
+def _marked(decision: Triage) -> str:
+    return f"marked {decision.state.replace('_', ' ')} on {decision.time[:10]}"
+
+
+def run_again(found: Confirmation) -> list[str]:
+    return [f"Run again at {_moment(found.time)}: {outcome(found.cause)}.", *found.evidence]
+
+
+def beyond_decision(decision: Triage) -> str:
+    return (
+        f"This is on top of the alert {decision.alert}, which was {_marked(decision)}, and is "
+        "measured from the level seen then."
+    )
+
+
+def overruled(decision: Triage) -> str:
+    since = "still show it" if decision.state == "fixed" else "have confirmed it"
+    return f"Open again: it was {_marked(decision)}, but later runs {since}."
+
+
+def inherited(branch: str, alert_id: str) -> str:
+    return f"Inherited from {branch}, where it is the alert {alert_id}."
+
+
+def kernels_elsewhere(alert_id: str) -> str:
+    return f"Some of its kernels are in the alert {alert_id}, which is not closed."
