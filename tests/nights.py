@@ -6,8 +6,10 @@ import numpy as np
 
 from kernwatch.alerts.listing import anchor_now, list_alerts
 from kernwatch.history.runs import Scope
+from kernwatch.model.alert import Alert, Anchor
 from kernwatch.model.selection import Selection
 from kernwatch.settings import load_settings
+from kernwatch.store.anchors import pack
 from kernwatch.store.events import add_sent
 from kernwatch.workflows.compare import compare_commits
 from made_up import gemm, result, run, sha
@@ -75,6 +77,12 @@ def alerts(store, **options):
 
 def mark_sent(store, channel, *sent):
     add_sent(store, channel, [anchor_now(store, one, settings=load_settings()) for one in sent])
+
+
+def blank_anchor(fact):
+    """For a fact about an alert that there never was."""
+    shown = Alert(kind="regression", confirmed=True, cause="code", title="", date=fact.time)
+    return Anchor(fact.alert, fact.time, shown, "", pack([]))
 
 
 def compare(store, base, head, **selection):

@@ -4,6 +4,8 @@ import gzip
 import json
 from pathlib import Path
 
+from kernwatch.store.anchors import read_anchors, unpack
+
 FIXTURES = Path(__file__).with_name("fixtures")
 HISTORY = FIXTURES / "format1/history"
 NVIDIA = "Made-up NVIDIA card"
@@ -13,12 +15,8 @@ PINNED = {
     "attention-b4-h1x1-s1024x1024-d64x64-f32": "sdpa=efficient",
     "attention-b4-h1x1-s1024x1024-d128x64-f16": "sdpa=efficient",
 }
-# Keys depend on how the runs were batched, and alerts are worded anew when their rules change.
-_MAY_DIFFER = {
-    "all_measurements": ("kernel_key",),
-    "alerts": ("title", "evidence", "explanation"),
-    "alert_kernels": ("explanation",),
-}
+# Keys depend on how the runs were batched.
+_MAY_DIFFER = {"all_measurements": ("kernel_key",)}
 
 
 def _as_called_now(record):
@@ -43,7 +41,7 @@ def require_rows(store, folder, tables=None):
     """A later format may add columns."""
     expected = _read(folder / "expected.json.gz")
     with store.read() as connection:
-        for table in tables or expected:
+        for table in tables or expected.keys() - {"alerts", "alert_kernels"}:
             texts = connection.execute(f"SELECT to_json(entry) FROM {table} AS entry").fetchall()
             rows, wanted = [json.loads(text) for (text,) in texts], expected[table]
             if table == "ancestry":  # What only a hidden run says of its commit no longer counts.
@@ -53,12 +51,24 @@ def require_rows(store, folder, tables=None):
                 )
             columns = [column for column in wanted[0] if column not in _MAY_DIFFER.get(table, ())]
             found, wanted = (
-                sorted(([_rounded(table, row[c]) for c in columns] for row in side), key=str)
+                sorted(([row[c] for c in columns] for row in side), key=str)
                 for side in (rows, wanted)
             )
             assert found == wanted, table
+        if not tables and "alerts" in expected:
+            _require_anchors(read_anchors(connection), expected)
     return expected
 
 
-def _rounded(table, value):
-    return float(f"{value:.12g}") if table.startswith("alert") and type(value) is float else value
+def _require_anchors(anchors, expected):
+    """Each of format 1's alerts, with all its kernels, is an anchor that is dated as it was."""
+    found = {(anchor.alert, anchor.time): anchor for anchor in anchors}
+    for alert in expected["alerts"]:
+        anchor = found[alert["id"], alert["date"]]
+        shown = vars(anchor.shown)
+        assert all(shown[key] == alert[key] for key in shown.keys() & alert.keys())
+        assert [kernel[:3] + kernel[4:6] for kernel in unpack(anchor)] == [
+            tuple(row[key] for key in ("problem", "backend", "variant", "base_us", "head_us"))
+            for row in expected["alert_kernels"]
+            if row["alert"] == alert["id"]
+        ]

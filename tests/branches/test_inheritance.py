@@ -4,16 +4,23 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.alerts import update
-from kernwatch.alerts.listing import get_alert, kernel_history, list_alerts, set_triage
+from kernwatch.alerts import cache
+from kernwatch.alerts.listing import (
+    alert_kernels,
+    get_alert,
+    kernel_history,
+    list_alerts,
+    set_triage,
+)
 from kernwatch.alerts.pending import unsent_alerts
+from kernwatch.alerts.update import update_alerts
 from kernwatch.history.branches import load_history
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
 from kernwatch.settings import Settings
-from kernwatch.store.events import add_sent, set_hidden
+from kernwatch.store.events import set_hidden
 from kernwatch.store.ingest import ingest
-from nights import KERNELS, LARGE, large_by, night
+from nights import KERNELS, LARGE, large_by, mark_sent, night
 
 SLOW = large_by(1.3)
 
@@ -41,11 +48,10 @@ def triage(repo, alert, state):
 
 
 @pytest.fixture(params=["recent", "old"])
-def age(request, monkeypatch):
-    """An alert from long before the fork is copied; a recent one is found again."""
+def age(request):
+    """An alert from long before the fork is in the parent's blocks; a recent one is found again."""
     if request.param == "old":
-        monkeypatch.setattr(update, "REVISED_NIGHTS", 6)
-        monkeypatch.setattr(update, "CONTEXT_NIGHTS", 4)
+        request.getfixturevalue("short_blocks")
 
 
 @pytest.mark.parametrize("main", ["master", "develop"])
@@ -125,7 +131,7 @@ def test_a_regression_that_main_fixed_after_the_fork_stays_open_until_the_branch
     (alert,) = alerts(repo, "release")
     assert alert.kernel_count == len(LARGE) and alert.ratio == pytest.approx(1.3, abs=0.02)
     assert f"Inherited from main, where it is the alert {on_main.id}." in alert.evidence
-    kernel = update.current_alerts(repo.store, settings=Settings()).only({alert.id}).kernels
+    kernel = alert_kernels(repo.store, [alert], settings=Settings())
     assert alert_change(repo.store, alert, kernel.iloc[0]).base.run == "main-m8"
 
     repo.grow("release", ["r2", "r3", "r4"])
@@ -172,7 +178,7 @@ def test_an_inherited_alert_goes_to_each_channel_once(repo):
 
     repo.grow("main", m(1, 8))
     repo.grow("main", m(9, 22), SLOW)
-    add_sent(repo.store, "team", [alerts(repo)[0].id])
+    mark_sent(repo.store, "team", alerts(repo)[0])
     repo.grow("release", ["r1"], SLOW, after="m22")
     assert unsent("team") == [] and unsent("releases") == ["m9"]
     repo.grow("release", ["r2", "r3"], large_by(2))
@@ -193,20 +199,18 @@ def test_a_branchs_first_build_that_gains_spills_raises_an_alert(repo):
     assert news(repo, "clean") == news(repo) == []
 
 
-def test_a_night_reads_no_other_branch_and_a_new_branch_only_recent_nights(repo, monkeypatch):
-    monkeypatch.setattr(update, "REVISED_NIGHTS", 6)
-    monkeypatch.setattr(update, "CONTEXT_NIGHTS", 4)
-    repo.grow("main", m(1, 30))
-    repo.grow("release", ["r1"], after="m25")
-    alerts(repo)
-    read, load = [], update.load_grid
-    monkeypatch.setattr(
-        update, "load_grid", lambda s, runs: read.append(len(runs)) or load(s, runs)
-    )
-    repo.grow("main", ["m31"])
-    repo.grow("topic", ["t1"], after="m31")
-    alerts(repo)
-    assert read == [11, 11]
+def test_a_night_reads_no_other_branch_and_a_new_branch_only_recent_nights(
+    repo, monkeypatch, short_blocks
+):
+    repo.grow("main", m(1, 50))
+    repo.grow("release", ["r1"], after="m45")
+    update_alerts(repo.store, settings=Settings())
+    read, load = [], cache.load_grid
+    monkeypatch.setattr(cache, "load_grid", lambda s, runs: read.append(len(runs)) or load(s, runs))
+    repo.grow("main", ["m51"])
+    repo.grow("topic", ["t1"], after="m51")
+    update_alerts(repo.store, settings=Settings())
+    assert read == [24, 24]
 
 
 def test_hiding_the_fix_opens_the_alert_again(repo, age):

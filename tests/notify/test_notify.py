@@ -8,18 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kernwatch.alerts.listing import set_triage
 from kernwatch.alerts.pending import unsent_alerts
 from kernwatch.cli.options import make_context
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
-from kernwatch.model.alert import Triage
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
-from kernwatch.store.events import add_sent, add_triage
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows.notify import require_webhook, send_digest, send_failure
 from made_up import sha
-from nights import alerts, hashes, large_by, night
+from nights import KERNELS, LARGE, alerts, hashes, large_by, mark_sent, night
 
 
 def test_each_alert_is_sent_once_to_each_channel(cli, store, hook):
@@ -62,33 +61,37 @@ def test_an_unconfirmed_alert_waits_until_it_is_confirmed(cli, db, hook):
     assert [alert["kind"] for alert in hook.messages[0]["alerts"]] == ["stale", "regression"]
 
 
-def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(store):
+def test_an_alert_that_was_triaged_or_only_regrouped_is_no_news(db):
+    """More runs of one commit date a kernel's step a night later, and so part it from the rest."""
+    late, seen, new = sorted(LARGE)[0], KERNELS[5].problem, KERNELS[30].problem
+    since = dict.fromkeys(LARGE, 9) | {seen: 14, new: 19}
+
+    def made(day, spared=None, **header):
+        slow = {problem for problem, first in since.items() if day >= first} - {spared}
+        return night(day, lambda kernel: 1.4 if kernel.problem in slow else 1, **header)
+
+    ingest(store := Store(db), [made(day) for day in range(1, 13)])
     (told,) = alerts(store)
-    add_sent(store, "channel", [told.id])
-    with store.write() as connection:
-        connection.execute(
-            """INSERT INTO alerts SELECT alerts.* REPLACE (name AS id, source AS split_from)
-               FROM alerts, (VALUES ('heir', NULL), ('part', 'heir'), ('seen', NULL), ('new', NULL))
-                   AS copies(name, source);
-               UPDATE alerts SET merged_into = 'heir' WHERE id = ?""",
-            [told.id],
-        )
-    add_triage(store, [Triage("seen", "2025-02-01T00:00:00Z", "acknowledged", "", "")])
+    mark_sent(store, "channel", told)
+    ingest(store, [made(9, late, id=f"again-{seed}", seed=seed) for seed in (1, 2, 3)])
+    ingest(store, [made(day) for day in range(13, 23)])
+    found = {alert.commit: alert.id for alert in alerts(store)}
+    assert found.keys() == {sha(f"c{day}") for day in (9, 10, 14, 19)}
+    set_triage(store, found[sha("c14")], "acknowledged", settings=Settings())
     stale, *others = unsent_alerts(store, Scope(), "channel", settings=Settings())
-    assert (stale.kind, [alert.id for alert in others]) == ("stale", ["new"])
+    assert (stale.kind, [alert.id for alert in others]) == ("stale", [found[sha("c19")]])
 
 
-def test_years_of_alerts_make_one_message_recent_first(cli, store, hook, monkeypatch):
-    with store.write() as connection:
-        connection.execute(
-            """INSERT INTO alerts SELECT alerts.* REPLACE (
-                   'old' || n AS id, '2020-01-01T00:00:00Z' AS date, 1e9 AS time_lost_us
-               ) FROM alerts, range(21) AS numbers(n)"""
-        )
+def test_years_of_alerts_make_one_message_recent_first(cli, db, hook, monkeypatch):
+    since = {kernel: 8 + 3 * n for n, kernel in enumerate(KERNELS[3:24])} | {KERNELS[24]: 86}
+    nights = [night(day, lambda k, day=day: 1 + (day >= since.get(k, 99))) for day in range(1, 91)]
+    ingest(Store(db), nights)
+    worst, *_, recent = alerts(Store(db))
+    assert recent.commit == sha("c86")
     cli("notify")
     (message,) = hook.messages
     texts = [block["text"]["text"] for block in message["blocks"]]
-    assert "id=old" not in texts[2] and "id=old" in texts[3]
+    assert f"id={recent.id}" in texts[2] and f"id={worst.id}" in texts[3]
     assert texts[-1].startswith("And 3 more alerts")
 
     monkeypatch.setattr("kernwatch.workflows.notify.JSON_BATCH", 20)

@@ -254,7 +254,7 @@ def _holds_records(value):
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def differences(old, new, path=""):
+def differences(old, new, path="", tolerance=lambda path: 1e-6):
     """Yields `facts` or `prose`, and a line. A key that only `new` has is no difference."""
     if _holds_records(old) and _holds_records(new):
         old, new = _by_name(old), _by_name(new)
@@ -267,12 +267,12 @@ def differences(old, new, path=""):
             if key not in new:
                 yield "facts", f"{place} is gone"
             elif (fact := _fact_in_prose(key, old)) is None:
-                yield from differences(old[key], new[key], place)
+                yield from differences(old[key], new[key], place, tolerance)
             elif old[key] != new[key]:
                 yield from differences(fact, _fact_in_prose(key, new), place)
                 yield "prose", f"{place}\n  - {old[key]}\n  + {new[key]}"
     elif isinstance(old, float) and isinstance(new, float):
-        if not math.isclose(old, new, rel_tol=1e-6):
+        if not math.isclose(old, new, rel_tol=tolerance(path)):
             yield "facts", f"{path}: {old} became {new}"
     elif old != new or type(old) is not type(new):
         yield "facts", f"{path}: {old!r} became {new!r}"

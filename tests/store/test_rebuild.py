@@ -29,7 +29,7 @@ def test_notes_outlive_a_new_store_that_took_the_lost_ones_place(history, cli):
     (alert,) = alerts(history)
     history.path.unlink()
     assert "kernwatch rebuild" in cli("import", history.journal_folder).err
-    # Run files alone give the alert another id, which is why the logbook keeps the alerts.
+    # Run files alone give the alert another id, which is why the logbook keeps its anchor.
     (other,) = alerts(history)
     assert other.id != alert.id and other.state == "open"
     assert "took a lost store's place" in cli("runs").err
@@ -87,7 +87,7 @@ def test_what_is_lost_for_good_is_named(history, cli):
     events = history.logbook_folder / "events.jsonl"
     events.write_text(events.read_text().replace('"hidden":true', '"hidden":"so"'))
     done = cli("rebuild", status=3)
-    assert "run-c1-1 is missing" in done.err and "events.jsonl has a damaged line 4" in done.err
+    assert "run-c1-1 is missing" in done.err and "events.jsonl has a damaged line 8" in done.err
     assert [alert.state for alert in alerts(history)] == ["acknowledged"]
     assert "run-c1-1" in [f["subject"] for f in cli("check", "--format", "json", status=3).json()]
     cli("rebuild", "--give-up")

@@ -19,7 +19,7 @@ from kernwatch.store.ingest import ingest
 from kernwatch.store.rebuild import rebuild_store, restore_store
 from kernwatch.workflows.publish import note_unsent
 from made_up import gemm, result, run
-from nights import alerts
+from nights import alerts, blank_anchor
 from released import FIXTURES, require_rows
 
 
@@ -73,7 +73,7 @@ def test_a_backup_is_whole(history, cli, contents, tmp_path):
     new = Store(tmp_path / "new/store.duckdb")
     cli("restore", backup, "--db", new.path)
     assert contents(new) == before
-    assert events.read_sent(new, "hook") == {"late"}
+    assert events.read_receipts(new, "hook") == {"late"}
     owed = [
         [p.relative_to(s.journal_folder) for p in s.journal_folder.glob(".unsent/*/*")]
         for s in (history, new)
@@ -187,7 +187,8 @@ def test_export_and_import_say_whether_they_are_whole(db, cli, tmp_path, monkeyp
 
 def test_a_confirmation_counts_from_the_same_run_in_another_store(db, cli, tmp_path):
     store, other = add(Store(db), night(2)), add(Store(tmp_path / "other.duckdb"), night(1))
-    events.add_confirmation(store, Confirmation("a", "r", "2025-01-03T00:00:00Z", "noise", [], 1))
+    confirmation = Confirmation("a", "r", "2025-01-03T00:00:00Z", "noise", [], 1)
+    events.add_confirmation(store, confirmation, blank_anchor(confirmation))
     cli("export", "--output", file := tmp_path / "all.json")
     cli("import", file, store.journal_folder, "--db", other.path)
     with other.read() as connection:

@@ -44,7 +44,9 @@ class Ids:
         for name, own in by_id.items():
             among = decided[name] or ([new[name]] if name in new else [])
             if claim := self._best(own, among, anchors.smallest):
-                self.leads[name], claims[name] = claim[1], (*claim[0], own[-1].anchor.time)
+                is_decided = claim[1].decided_as == name
+                self.leads[name] = claim[1]
+                claims[name] = *claim[0], is_decided, own[-1].anchor.time
         given = {self.leads[name]: name for name in sorted(claims, key=claims.__getitem__)}
         for name, entry in new.items():
             while entry not in given and (name in recorded or name in self.leads):

@@ -88,6 +88,7 @@ def amend(request: Amend, context: Context) -> Amended:
         _require_on_branch(
             request.repo or context.settings.checkout, given["commit"], own["branch"]
         )
+    context.record_alert_ids(store)
     with store.write() as connection:
         before = read_run_labels(connection, name)
         wanted = before.own | given | _placed(connection, before, given)

@@ -1,6 +1,7 @@
 """What every workflow is given: the settings, where the store is, and where progress goes."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,6 +79,11 @@ class Context:
                 f"The default store {self.store_path} is in the workflow's workspace, where the "
                 f"next checkout step deletes it. Say where the results go: {choices}."
             )
+
+    def record_alert_ids(self, store: "Store") -> None:
+        """Before a correction that may close alerts whose ids a killed job never recorded."""
+        with suppress(JobError):
+            self.refresh_alerts(store)
 
     def refresh_alerts(self, store: "Store") -> None:
         """After storing, so that the next reader need not wait."""

@@ -131,6 +131,7 @@ def list_hidden(store: Store, scope: Scope) -> pd.DataFrame:
 
 def hide(reference: str, reason: str, context: Context) -> HidingResult:
     store = context.open_store(for_reading=True)
+    context.record_alert_ids(store)
     result = hide_run(store, reference, reason, context.settings.project)
     if result.changed:
         say_if_unpublished(store, context)
