@@ -112,9 +112,12 @@ class LineAnchors:
         ranges = [(one.base, max(one.head, one.base + 1)) for one in self.placed]
         self._base, self._head = np.array(ranges, int).reshape(-1, 2).T
         self._has_facts = np.array([bool(one.said) for one in self.placed], bool)
+        self._any_facts = self._has_facts.any()
 
     def touching(self, entry: Entry) -> Iterator[tuple[Placed, Overlap]]:
         """The anchors of facts that are about some of its kernels."""
+        if not self._any_facts:
+            return
         near = (self._base < entry.head + SAME_EVENT + 1) & (self._head > entry.base - SAME_EVENT)
         for at in np.flatnonzero(near & self._has_facts).tolist():
             one = self.placed[at]
@@ -152,13 +155,16 @@ class LineAnchors:
 
 
 def anchor_of(entry: Entry, timeline: Timeline, findings: Findings, time: str) -> Anchor:
-    def known(value: object) -> object:
-        return None if isinstance(value, float) and not math.isfinite(value) else value
+    def known(value: object, digits: int) -> object:
+        if not isinstance(value, float):
+            return value
+        return float(f"{value:.{digits}g}") if math.isfinite(value) else None
 
     names = findings.series[SERIES].iloc[entry.rows["series"]].to_numpy().tolist()
     values = entry.rows[list(AnchorKernel._fields[len(SERIES) :])].tolist()
     kernels = (
-        AnchorKernel(*name, *map(known, own)) for name, own in zip(names, values, strict=True)
+        AnchorKernel(*name, *map(known, own, (6, 6, 2, 2, 0, 0)))
+        for name, own in zip(names, values, strict=True)
     )
     alert = replace(entry.alert, state="open", note="", link="")
     return Anchor(alert.id, time, alert, str(timeline.names[-1]), anchors.pack(kernels))

@@ -15,7 +15,7 @@ from kernwatch.alerts.wording import describe, with_explanations
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.types import Detection
-from kernwatch.analysis.grid import BUILT, FAILED, OK, Grid, muted
+from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, Grid, muted
 from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.thresholds import HOST_THRESHOLD
@@ -46,6 +46,19 @@ class Candidate:
     cause: str
     confirmed: Array
     threshold: Array
+
+    @property
+    def range(self) -> tuple[int, int]:
+        """The narrowest that its kernels show."""
+        if self.event.drift:
+            return self.event.base, self.event.head
+        head = int(self.pairs.head_at[self.rows].min())
+        return min(int(self.pairs.base_at[self.rows].max()), head - 1), head
+
+    @property
+    def alert_verdict(self) -> str:
+        ran = self.pairs.head(self.pairs.grid.status)[self.rows] != NOT_RUN
+        return "removed" if self.verdict == "broken" and not ran.any() else self.verdict
 
 
 def candidates(window: Window, settings: AlertSettings) -> list[Candidate]:
@@ -123,10 +136,9 @@ def between_sides(
     return found, cause.causes_of(pairs, moved, confirmed, threshold, machine)
 
 
-def to_alert(nights: Array, found: Candidate) -> tuple[Alert, int, int]:
-    """With its base and head points. It names no line, since a branch shares its parent's."""
+def to_alert(nights: Array, found: Candidate) -> Alert:
+    """It names no line, since a branch shares its parent's."""
     pairs, event, rows, grid = found.pairs, found.event, _worst_first(found), found.pairs.grid
-    is_missing = not found.pairs.head(grid.status)[rows].any() and found.verdict == "broken"
     among = pairs.timed
     if found.verdict in ("broken", "worse"):
         among = np.isin(grid.status[:, event.head], (OK, BUILT, *FAILED))
@@ -134,14 +146,12 @@ def to_alert(nights: Array, found: Candidate) -> tuple[Alert, int, int]:
     group = cause.change_group(pairs, rows, found.verdict, found.cause, found.machine, among)
     by_code = replace(group, cause="code", suspects=cause.suspects_of(group.differences, "code"))
     finding = describe(group)
-    # The range is the narrowest that these kernels show.
-    head_at = event.head if event.drift else int(pairs.head_at[rows].min())
-    base_at = min(event.base if event.drift else int(pairs.base_at[rows].max()), head_at - 1)
+    base_at, head_at = found.range
     base, head = grid.points.iloc[base_at], grid.points.iloc[head_at]
     drifting = f", drifting over {nights[head_at] - nights[base_at]} nights"
-    alert = Alert(
+    return Alert(
         kind=_kind(found),
-        verdict="removed" if is_missing else found.verdict,
+        verdict=found.alert_verdict,
         confirmed=bool(2 * found.confirmed[rows].sum() >= len(rows)),
         cause=found.cause,
         title=finding.title + drifting * event.drift,
@@ -153,14 +163,13 @@ def to_alert(nights: Array, found: Candidate) -> tuple[Alert, int, int]:
         run=head["run"],
         date=iso(head["date"].to_pydatetime().replace(tzinfo=UTC, microsecond=0)),
         changed=finding.changed,
-        blames_commits=finding.blames_commits and not is_missing,
+        blames_commits=finding.blames_commits and found.alert_verdict != "removed",
         code_blames_commits=by_code.blames_commits,
         drift=event.drift,
         ratio=finding.ratio,
         time_lost_us=finding.time_lost_us,
         kernel_count=len(rows),
     )
-    return alert, base_at, head_at
 
 
 def to_table(found: Candidate) -> pd.DataFrame:

@@ -44,14 +44,5 @@ def crept(
     kernels = series.loc[table.index]
     table = table[[not settings.mutes(*own) for own in kernels[["problem", "backend"]].to_numpy()]]
     for (_, base), own in table.groupby([series["backend"], "since"]) if len(table) else ():
-        yield Entry(_DRAFT, int(base), timeline.last, to_rows(own))
-
-
-_DRAFT = Alert(
-    kind="regression",
-    verdict="slower",
-    confirmed=True,
-    drift=True,
-    cause="unknown",
-    title="",
-)
+        draft = Alert(verdict="slower", confirmed=True, drift=True)
+        yield Entry(draft, int(base), timeline.last, to_rows(own))

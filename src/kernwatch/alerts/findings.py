@@ -16,6 +16,7 @@ from kernwatch.alerts.entries import (
     SAME_EVENT,
     Entry,
     beyond,
+    empty_rows,
     may_overlap,
     overlap,
     to_rows,
@@ -24,7 +25,7 @@ from kernwatch.alerts.grouping import SHARP
 from kernwatch.alerts.recovery import Recovery, tolerance
 from kernwatch.analysis.arrays import Array, median, pick
 from kernwatch.analysis.grid import NOT_RUN, SERIES
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert import Alert, AlertSettings
 
 STAYING_NIGHTS, UNSTABLE_NIGHTS = 5, 30
 """For how many nights a kernel must stay at a level, and one that flips between two levels."""
@@ -64,27 +65,32 @@ def with_block(before: Findings, window: Window, settings: AlertSettings) -> Fin
     recovery = Recovery(window, series, smallest)
     entries = [recovery.follow(entry) for entry in before.entries]
     at_edge = [entry for entry in entries if entry.head >= window.block.start - 3 * SAME_EVENT]
+    since = window.block.start - 2 * SAME_EVENT
+    returning = [at for at, e in enumerate(entries) if _comes_back(e, since)]
 
-    def make(found: Candidate) -> Entry:
-        alert, base, head = to_alert(window.nights, found)
-        table = to_table(found)
-        entry = Entry(alert, int(window.nights[base]), int(window.nights[head]), to_rows(table))
-        entry.rows["series"] = places[table.index]
-        return recovery.follow(entry, head_point=head)
+    def draft(found: Candidate) -> Entry:
+        """Enough to match it with others, since its words cost far more."""
+        pairs, rows = found.pairs, empty_rows(len(found.rows))
+        rows["series"], rows["noise"] = places[found.rows], pairs.noise[found.rows] / np.sqrt(2)
+        rows["base_us"], rows["head_us"] = pairs.base_us[found.rows], pairs.head_us[found.rows]
+        base, head = window.nights[list(found.range)].tolist()
+        return Entry(Alert(verdict=found.alert_verdict), base, head, rows)
 
-    for found in candidates(window, settings):
-        if not _is_judged(found, window):
+    for found in (found for found in candidates(window, settings) if _is_judged(found, window)):
+        if not (rest := _not_yet_found(found, draft(found), at_edge, smallest)):
             continue
-        entry = make(found)
-        if (rest := _not_yet_found(found, entry, at_edge, places, smallest)) is None:
-            continue
-        entry = entry if rest is found else make(rest)
-        parts = list(_apart_from_returns(entry, entries, smallest))
-        for kept, undoes in parts:
-            rows = rest.rows[np.isin(places[rest.rows], entry.rows["series"][kept])]
-            part = entry if len(parts) == 1 else make(replace(rest, rows=rows))
-            entries.append(replace(part, undoes=undoes))
+        for kept, undoes in list(_apart_from_returns(draft(rest), returning, entries, smallest)):
+            part = replace(rest, rows=rest.rows[kept])
+            table = to_table(part)
+            entry = replace(draft(part), alert=to_alert(window.nights, part), rows=to_rows(table))
+            entry.rows["series"], entry.undoes = places[table.index], undoes
+            returning.append(len(entries))
+            entries.append(recovery.follow(entry, head_point=part.range[1]))
     return Findings(entries, series, sorted(window.grid.own_tools))
+
+
+def _comes_back(entry: Entry, since: int) -> bool:
+    return bool(((entry.rows["back"] >= since) & (entry.rows["back"] < NEVER)).any())
 
 
 def _is_judged(found: Candidate, window: Window) -> bool:
@@ -96,7 +102,7 @@ def _is_judged(found: Candidate, window: Window) -> bool:
 
 
 def _not_yet_found(
-    found: Candidate, entry: Entry, earlier: list[Entry], places: Array, smallest: float
+    found: Candidate, entry: Entry, earlier: list[Entry], smallest: float
 ) -> Candidate | None:
     """Without what the block before has reported, such as the first part of a long drift."""
     others = [other for other in earlier if may_overlap(entry, other)]
@@ -108,8 +114,7 @@ def _not_yet_found(
     further, new = beyond(entry, known, high, smallest), ~known
     if entry.way and 2 * known.sum() >= len(known):
         new &= entry.size >= SHARP * entry.rows["noise"]
-    rows = pd.Index(places).get_indexer(entry.rows["series"])
-    base_us, event = found.pairs.base_us.copy(), found.event
+    rows, base_us, event = found.rows, found.pairs.base_us.copy(), found.event
     base_us[rows[further]] = entry.level(high)[further]
     if event.drift and further.any():
         since = max(other.head for other, _ in overlaps) - entry.base
@@ -119,15 +124,15 @@ def _not_yet_found(
 
 
 def _apart_from_returns(
-    entry: Entry, earlier: list[Entry], smallest: float
+    entry: Entry, returning: list[int], earlier: list[Entry], smallest: float
 ) -> Iterator[tuple[Array, int | None]]:
     """Splits off the kernels that only came back from an earlier alert, each part with its place.
 
     Losing a confirmed improvement is a regression, and no mere return.
     """
     left, opposite = np.ones(len(entry.rows), bool), _OPPOSITE.get(entry.alert.verdict)
-    for place, other in reversed(list(enumerate(earlier))):
-        alert = other.alert
+    for place in reversed(returning):
+        alert = (other := earlier[place]).alert
         if alert.verdict != opposite or (alert.kind == "improvement" and alert.confirmed):
             continue
         if not (now := np.abs(other.rows["back"] - entry.head) <= SAME_EVENT).any():

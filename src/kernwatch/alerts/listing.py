@@ -132,14 +132,11 @@ def alert_kernels(store: Store, alerts: list[Alert], *, settings: Settings) -> p
         else:
             closed.append(closed_kernels(current, alert))
     tables = [*(own.kernels(entries) for own, entries in by_line.items()), *closed]
-    rows = pd.concat(tables or [closed_kernels(current, _NO_ALERT)], ignore_index=True)
+    rows = pd.concat(tables or [closed_kernels(current, Alert())], ignore_index=True)
     with store.read() as connection:
         rows = with_records(connection, rows).dropna(subset="record")
     records = rows["record"].tolist()
     return rows.assign(op=[own.op for own in records], dtype=[own.dtype for own in records])
-
-
-_NO_ALERT = Alert(kind="", confirmed=False, cause="", title="")
 
 
 def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settings) -> list[Series]:
@@ -149,7 +146,7 @@ def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settin
     def alerts_on(line: Line) -> tuple[list[Alert], pd.DataFrame]:
         own = current.of(current.lines[line.key]) if line.key in current.lines else None
         if own is None:
-            return [], closed_kernels(current, _NO_ALERT)
+            return [], closed_kernels(current, Alert())
         return [entry.alert for entry in own.listed], own.kernels(own.listed, problem)
 
     return problem_series(store, current.history, scope, problem, alerts_on, settings.alerts)

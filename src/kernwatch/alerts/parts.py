@@ -65,7 +65,7 @@ class Parts:
             replace(pairs, noise=np.sqrt(2) * noise), rows, draft.alert, smallest
         )
         found = replace(found, cause=cause or Counter(causes[rows].tolist()).most_common(1)[0][0])
-        alert, *_ = to_alert(np.array([draft.base, draft.head]), found)
+        alert = to_alert(np.array([draft.base, draft.head]), found)
         table = to_table(found)
         made = Entry(alert, draft.base, draft.head, to_rows(table))
         made.rows["series"] = places[table.index]

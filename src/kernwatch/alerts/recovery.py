@@ -16,6 +16,7 @@ from kernwatch.analysis.grid import BUILT, KERNEL, OK
 MOST_LEFT = 0.1
 """However noisy it is, a kernel that is still slower by this share has not recovered."""
 ABSENT_NIGHTS = 7
+_NEARER = 0.005
 
 
 def tolerance(entry: Entry, smallest: float) -> Array:
@@ -30,13 +31,17 @@ class Recovery:
 
     def __init__(self, window: Window, series: pd.DataFrame, smallest: float) -> None:
         grid, block = window.grid, window.block
-        self._grid, self._smallest, self._block = grid, smallest, block
+        self._grid, self._smallest = grid, smallest
         # A step near an edge may be dated on either side of it.
         first, end = window.nights.searchsorted([block.start - SAME_EVENT, block.stop + SAME_EVENT])
         self._points, self._nights = slice(first, end), window.nights[first:end]
         # These have a last row for the series that the block lacks, whose place is -1.
-        self._levels = np.log(_padded(window.detection.levels[:, first:end], np.nan))
-        self._times = np.log(_padded(grid.time[:, first:end], np.nan))
+        fit = window.detection
+        levels, times = (np.log(_padded(m[:, first:end], np.nan)) for m in (fit.levels, grid.time))
+        # A short history's fit can miss a step that siblings showed, so the time must be back too.
+        noise = np.fmin(_padded(fit.noise[:, None], 0), MOST_LEFT / 4)
+        self._levels = {way: np.maximum(way * levels, way * times - noise) for way in (1, -1)}
+        self._least = {w: np.fmin.reduce(own, 1, initial=np.inf) for w, own in self._levels.items()}
         works = pd.DataFrame(np.isin(grid.status[:, first:end], (OK, BUILT)))
         works = works.groupby([grid.kernels[name] for name in KERNEL]).any()
         self._works = _padded(works.to_numpy(bool), False)
@@ -45,7 +50,7 @@ class Recovery:
         self._shifts = []
         for shift in window.detection.shifts:
             if block.start <= (night := window.nights[shift.position]) < block.stop:
-                common, shares = np.log(shift.ratio), np.zeros(len(self._levels))
+                common, shares = np.log(shift.ratio), np.zeros(len(levels))
                 for change in shift.changes:
                     shares[change.series] = common * (np.log(change.ratio) / (common or 1) > 0.5)
                 self._shifts.append((night, shares))
@@ -57,6 +62,12 @@ class Recovery:
         """
         if (entry.rows["back"] < NEVER).all() or not len(self._nights):
             return entry
+        if entry.way and not self._shifts:
+            # Years of open alerts must not slow each night, and most have come no nearer.
+            least = self._least[entry.way][self._row[entry.rows["series"]]]
+            least -= entry.way * np.log(entry.rows["base_us"]) + entry.rows["carried"].clip(0)
+            if not ((least < entry.rows["left"] - _NEARER) | (least <= self._near(entry))).any():
+                return entry
         rows = entry.rows.copy()
         later = self._nights > entry.head
         if head_point >= 0:
@@ -74,13 +85,13 @@ class Recovery:
         rows["back"] = np.minimum(rows["back"], first)
         return replace(entry, rows=rows)
 
+    def _near(self, entry: Entry) -> Array:
+        return np.where(entry.rows["back"] < NEVER, -np.inf, tolerance(entry, self._smallest))
+
     def _left(self, entry: Entry, rows: Array) -> Array:
         """By kernel and point, what is left of its move. It adds to `carried` in `rows`."""
         own = self._row[rows["series"]]
-        # A short history's fit can miss a step that siblings showed, so the time must be back too.
-        noise = np.fmin(rows["noise"], MOST_LEFT / 4)[:, None]
-        level = np.maximum(entry.way * self._levels[own], entry.way * self._times[own] - noise)
-        left = level - entry.way * np.log(rows["base_us"])[:, None]
+        left = self._levels[entry.way][own] - entry.way * np.log(rows["base_us"])[:, None]
         # A fix cannot take back what the machine has added since.
         carried = rows["carried"][:, None]
         for night, shares in self._shifts:

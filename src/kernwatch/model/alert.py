@@ -38,13 +38,13 @@ class Alert:
     """The changes that share a commit range and a cause."""
 
     id: str = ""
-    kind: str
+    kind: str = ""
     # That of its kernels: `slower`, `faster`, `broken`, `removed` or `worse`.
     verdict: str = ""
     state: str = "open"
-    confirmed: bool
-    cause: str
-    title: str
+    confirmed: bool = False
+    cause: str = "unknown"
+    title: str = ""
     # Sentences: what was seen, and what points to the cause.
     evidence: list[str] = field(default_factory=list)
     # What changed in the code, where that is the cause and its statistics show it.
