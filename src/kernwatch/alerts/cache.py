@@ -20,9 +20,10 @@ from pyarrow import ipc
 import kernwatch
 from kernwatch import paths
 from kernwatch.alerts.candidates import Window
-from kernwatch.alerts.entries import ROW, Entry, to_rows
+from kernwatch.alerts.entries import ROW, Entry
 from kernwatch.alerts.findings import Findings, with_block
 from kernwatch.alerts.timeline import Block, Timeline
+from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.differences import with_own_tools
 from kernwatch.analysis.grid import fit_grid
 from kernwatch.formats.records import from_json, to_json
@@ -33,13 +34,15 @@ from kernwatch.store.database import Store
 
 KEPT_DAYS = 30
 """What nobody has used for this long is deleted."""
+# Each block's file holds all before it. So only these are kept, for a backfill to go on from.
+_LATEST, _EVERY = 4, 8
 
 
 class _Header(NamedTuple):
     key: str
     own_tools: list[str]
     # For each entry: its alert, base, head, undoes and count of rows.
-    alerts: list[tuple[Alert, int, int, int | None, int]]
+    alerts: list[tuple[Alert, int, int, tuple[int, ...], int]]
 
 
 class FindingsCache:
@@ -58,9 +61,10 @@ class FindingsCache:
             keys.append(digest(keys[-1], block, timeline.mark(runs)))
         # The last block changes every night, so its file is named after its line.
         names = [*keys[:-1], digest(self._rules, timeline.line.key)]
-        for name in names[1:]:
+        kept = [n for n in range(1, len(names)) if n % _EVERY == 0 or n > len(blocks) - _LATEST]
+        for count in kept:
             with suppress(OSError):
-                os.utime(self._folder / name)
+                os.utime(self._folder / names[count])
         findings, done = Findings.empty(), 0
         for count in range(len(blocks), 0, -1):
             if found := self._read(names[count], keys[count]):
@@ -68,7 +72,8 @@ class FindingsCache:
                 break
         for count, block in enumerate(blocks[done:], done + 1):
             findings = with_block(findings, self._window(timeline, block), self.settings)
-            self._write(names[count], keys[count], findings)
+            if count in kept:
+                self._write(names[count], keys[count], findings)
         if done < len(blocks):
             self._prune()
         return findings
@@ -94,13 +99,16 @@ class FindingsCache:
         with suppress(*damaged), zipfile.ZipFile(self._folder / name) as archive:
             made_of, own_tools, alerts = from_json(_Header, archive.read("alerts"))
             if made_of == key:
-                kernels, series = (_to_frame(archive.read(own)) for own in ("kernels", "series"))
-                rows = np.split(to_rows(kernels), np.cumsum([alert[-1] for alert in alerts]))
+                kernels, series = (_columns(archive.read(own)) for own in ("kernels", "series"))
+                every = np.zeros(len(kernels["series"]), ROW)
+                for column, values in kernels.items():
+                    every[column] = values
+                rows = np.split(every, np.cumsum([alert[-1] for alert in alerts]))
                 entries = [
                     Entry(alert, base, head, own, undoes)
                     for (alert, base, head, undoes, _), own in zip(alerts, rows, strict=False)
                 ]
-                return Findings(entries, series, own_tools)
+                return Findings(entries, pd.DataFrame(series), own_tools)
         return None
 
     def _write(self, name: str, key: str, findings: Findings) -> None:
@@ -114,7 +122,10 @@ class FindingsCache:
                 with zipfile.ZipFile(unfinished := Path(scratch, name), "w") as archive:
                     archive.writestr("alerts", to_json([key, findings.own_tools, alerts]))
                     archive.writestr("kernels", _to_bytes(kernels))
-                    archive.writestr("series", _to_bytes(pa.Table.from_pandas(findings.series)))
+                    archive.writestr(
+                        "series",
+                        _to_bytes(pa.Table.from_pandas(findings.series, preserve_index=False)),
+                    )
                 unfinished.replace(self._folder / name)
 
     def _prune(self) -> None:
@@ -143,8 +154,6 @@ def _to_bytes(table: pa.Table) -> bytes:
     return content.getvalue()
 
 
-def _to_frame(content: bytes) -> pd.DataFrame:
-    """With None for missing text, as a new finding has."""
+def _columns(content: bytes) -> dict[str, Array]:
     table = ipc.open_stream(content).read_all()
-    columns = {name: table[name].to_numpy() for name in table.column_names}
-    return pd.DataFrame({name: pd.Series(own, dtype=own.dtype) for name, own in columns.items()})
+    return {name: table[name].to_numpy() for name in table.column_names}

@@ -47,7 +47,8 @@ class LineAlerts:
         self.listed = [
             entry
             for entry in self.entries
-            if entry.undoes is None or any(e.alert.state == "accepted" for e in made[entry.undoes])
+            if not entry.undoes
+            or any(e.alert.state == "accepted" for place in entry.undoes for e in made[place])
         ]
         for draft in list(crept(self.listed, timeline, self.findings, settings)):
             own = self.decisions.apply(parts.describe(draft, cause=None))

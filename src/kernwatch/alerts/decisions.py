@@ -46,9 +46,10 @@ class Decisions:
 
     def apply(self, entry: Entry) -> list[Entry]:
         """The alerts that a change makes, each in its state."""
-        claims = self._claims(entry)
-        is_confirmed = bool(claims) and self._as_found(entry).alert.confirmed
-        holding = [claim for claim in claims if self._holds(claim, entry, is_confirmed)]
+        found = self._as_found(entry)
+        if not (claims := self._claims(entry)):
+            return [found]
+        holding = [claim for claim in claims if self._holds(claim, entry, found.alert.confirmed)]
         parts = self._split(entry, holding) if holding else [(entry, None)]
         return [self._in_state(part, claim) for part, claim in parts]
 
@@ -145,8 +146,7 @@ class Decisions:
         entry, claims = self._as_found(entry), self._claims(entry)
         # A fix on the parent says nothing here.
         claims = [own for own in claims if own.placed.own or own.decision.state != "fixed"]
-        decisions = [own.decision for own in claims]
-        entry = replace(entry, decisions=decisions, has_passed=entry.alert.state == "recovered")
+        entry.decisions = [own.decision for own in claims]
         if not (newest := claim or next(reversed(claims), None)):
             return entry
         decision, alert = newest.decision, entry.alert
@@ -169,7 +169,7 @@ class Decisions:
             recovered_at=None if night is None else self._timeline.commits[night],
         )
         tries = [one for _, one in sorted(self._tries(entry), key=lambda pair: pair[0])]
-        entry = replace(entry, alert=alert, confirmations=tries)
+        entry = replace(entry, alert=alert, confirmations=tries, has_passed=night is not None)
         if not tries:
             return entry
         # The newest try that found a cause counts.
@@ -189,7 +189,7 @@ class Decisions:
             evidence=[*notices.run_again(found), *alert.evidence],
             blames_commits=found.cause == "code" and alert.code_blames_commits,
         )
-        return replace(entry, alert=alert)
+        return replace(entry, alert=alert, has_passed=alert.state == "recovered")
 
     def _tries(self, entry: Entry) -> Iterator[tuple[int, Confirmation]]:
         """Clearing two binaries says nothing of another two, of other kernels, or of growth."""

@@ -30,11 +30,14 @@ ROW = np.dtype(
 )
 
 
-_EMPTY = np.array((0, *[np.nan] * 4, NEVER, np.inf, 0, *[None] * 4), ROW)
+_EMPTY = {"series": 0, "back": NEVER, "left": np.inf, "carried": 0}
 
 
 def empty_rows(count: int) -> Array:
-    return np.full(count, _EMPTY)
+    rows = np.zeros(count, ROW)
+    for name in ROW.names or ():
+        rows[name] = _EMPTY.get(name)
+    return rows
 
 
 def to_rows(table: pd.DataFrame) -> Array:
@@ -53,8 +56,8 @@ class Entry:
     base: int
     head: int
     rows: Array
-    # Among a line's findings, the place of the one whose kernels only came back here.
-    undoes: int | None = None
+    # Among a line's findings, the places of those whose kernels only came back here.
+    undoes: tuple[int, ...] = ()
     # What has been said about it, the oldest first.
     decisions: list[Triage] = field(default_factory=list)
     confirmations: list[Confirmation] = field(default_factory=list)

@@ -125,12 +125,13 @@ def _not_yet_found(
 
 def _apart_from_returns(
     entry: Entry, returning: list[int], earlier: list[Entry], smallest: float
-) -> Iterator[tuple[Array, int | None]]:
-    """Splits off the kernels that only came back from an earlier alert, each part with its place.
+) -> Iterator[tuple[Array, tuple[int, ...]]]:
+    """Splits off the kernels that only came back from earlier alerts, with the places of those.
 
     Losing a confirmed improvement is a regression, and no mere return.
     """
     left, opposite = np.ones(len(entry.rows), bool), _OPPOSITE.get(entry.alert.verdict)
+    undone = []
     for place in reversed(returning):
         alert = (other := earlier[place]).alert
         if alert.verdict != opposite or (alert.kind == "improvement" and alert.confirmed):
@@ -146,10 +147,12 @@ def _apart_from_returns(
         near = np.maximum(tolerance(other, smallest), np.fmax(2 * other.rows["noise"], smallest))
         returned[ours] = left[ours] & (np.abs(off) <= near)
         if returned.any():
-            yield returned, place
-            left = left & ~returned
+            undone.append(place)
+            left &= ~returned
+    if undone:
+        yield ~left, tuple(undone)
     if left.any():
-        yield left, None
+        yield left, ()
 
 
 def _with_series(before: Findings, window: Window) -> tuple[pd.DataFrame, Array]:
@@ -187,7 +190,7 @@ def since_fork(findings: Findings, fork: int) -> list[bool]:
         entry.head > fork
         or (
             entry.alert.kind != "improvement"
-            and entry.undoes is None
+            and not entry.undoes
             and bool(entry.rows["back"].max(initial=-NEVER) > fork)
         )
         for entry in findings.entries
