@@ -10,20 +10,18 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-from kernwatch.alerts.finding import Window
-from kernwatch.alerts.ledger import Ledger, revise
-from kernwatch.store.alerts import read_alerts
 
+from kernwatch.alerts.candidates import Window
+from kernwatch.alerts.entries import Entry
+from kernwatch.alerts.findings import Findings, with_block
+from kernwatch.alerts.timeline import Block
 from kernwatch.analysis.arrays import Array
-from kernwatch.analysis.grid import CODED, OK, Grid
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.analysis.grid import CODED, OK, Grid, fit_grid
+from kernwatch.model.alert import AlertSettings
 from kernwatch.ops import parse_problem
-from kernwatch.store.database import Store
 
 TARGET = 2
 BACKENDS = ("iree", "wave", "triton", "hipblaslt")
@@ -51,7 +49,7 @@ def unchanged_times(series: int, nights: int, seed: int) -> Array:
 
 
 def window_of(kernels: pd.DataFrame, times: Array) -> Window:
-    """Every night stays open to revision, which gives a false alarm the most chances."""
+    """Every night is judged anew, which gives a false alarm the most chances."""
     names = [f"night-{night}" for night in range(times.shape[1])]
     dates = pd.date_range("2025-01-01", periods=len(names))
     unknown = np.full(times.shape, np.nan)
@@ -75,17 +73,17 @@ def window_of(kernels: pd.DataFrame, times: Array) -> Window:
         repeats=np.ones(times.shape, np.int32),
         **{name: np.zeros(times.shape, np.uint32) for name in CODED},
     )
-    return Window(grid, frozenset(), {}, "line", "iree", "main", "Made-up device")
+    runs = pd.DataFrame({"run": names, "selection": "", "state": "complete"})
+    block, nights = Block(0, 0, len(names), len(names)), np.arange(len(names))
+    return Window(block, runs, grid, nights, fit_grid(grid, AlertSettings()))
 
 
-def replay(times: Array) -> Iterator[list[Alert]]:
+def replay(times: Array) -> Iterator[list[Entry]]:
     """The alerts of each morning, from the second on."""
     kernels = made_up_kernels(len(times))
-    with TemporaryDirectory() as folder, Store(Path(folder, "empty.duckdb")).read() as connection:
-        ledger = Ledger(*read_alerts(connection))
     for nights in range(2, times.shape[1] + 1):
-        ledger = revise(ledger, window_of(kernels, times[:, :nights]), AlertSettings())
-        yield ledger.alerts
+        window = window_of(kernels, times[:, :nights])
+        yield with_block(Findings.empty(), window, AlertSettings()).entries
 
 
 def main() -> None:
@@ -94,13 +92,16 @@ def main() -> None:
     parser.add_argument("--nights", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    raised: set[str] = set()
-    confirmed: dict[str, str] = {}
-    for night, alerts in enumerate(replay(unchanged_times(args.series, args.nights, args.seed)), 2):
-        for alert in alerts:
-            raised.add(alert.id)
-            if alert.confirmed and alert.id not in confirmed:
-                confirmed[alert.id] = alert.kind
+    raised: set[tuple[int, str]] = set()
+    confirmed: dict[tuple[int, str], str] = {}
+    for night, entries in enumerate(
+        replay(unchanged_times(args.series, args.nights, args.seed)), 2
+    ):
+        for entry in entries:
+            alert = entry.alert
+            raised.add(name := (int(entry.rows["series"].min()), alert.verdict))
+            if alert.confirmed and name not in confirmed:
+                confirmed[name] = alert.kind
                 print(f"night {night}: {alert.kind}: {alert.title}", flush=True)
     kinds = Counter(confirmed.values())
     print(f"{args.series:,} series, {args.nights} nights, {time.process_time():.0f} s of CPU")
