@@ -19,7 +19,7 @@ def _user_folder(variable: str, default: str) -> Path:
 
 
 def cache_folder() -> Path:
-    """Builds and toolchains: everything here can be made again."""
+    """Builds, toolchains and computed alerts: everything here can be made again."""
     return _user_folder("XDG_CACHE_HOME", ".cache")
 
 

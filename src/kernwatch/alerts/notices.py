@@ -6,7 +6,7 @@ from kernwatch.alerts.wording import outcome
 from kernwatch.model.alert import Confirmation, Triage
 
 SHOWN_AGAIN = "Later runs show the move again."
-CREPT = "No one night shows this: it has added up from changes too small to report."
+CREPT = "No one step accounts for it. It is measured from the last level that was reported."
 CLOSED = {
     "hidden": "Closed: one of its runs is hidden.",
     "moved": "Closed: one of its runs has moved.",

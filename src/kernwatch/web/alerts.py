@@ -207,7 +207,7 @@ def evidence(view: View, alert: Alert) -> None:
 
 
 def step_chart(view: View, alert: Alert) -> None:
-    """The history of the kernel that lost the most time."""
+    """The history of the worst kernel that has not recovered."""
     if (rows := _kernels(view, alert)).empty:
         return
     worst = rows.iloc[0]
@@ -259,10 +259,12 @@ def triage(view: View, alert: Alert) -> None:
 
 
 def _triage_form(view: View, alert: Alert) -> None:
-    start = TRIAGE_STATES.index(alert.state) if alert.state in TRIAGE_STATES else 0
+    is_back = alert.state == "recovered" or alert.recovered_at
+    states = [state for state in TRIAGE_STATES if not (is_back and state in ACTIVE_STATES)]
+    start = states.index(alert.state if alert.state in states else "fixed")
     with st.form(f"triage-{alert.id}", border=False):
         name = STATE_NAMES.__getitem__
-        state = st.radio("State", TRIAGE_STATES, start, name, horizontal=True)
+        state = st.radio("State", states, start, name, horizontal=True)
         with st.container(horizontal=True, vertical_alignment="bottom"):
             note = st.text_input("Note")
             address = st.text_input("Link to an issue or a fix", placeholder="https://")
