@@ -17,7 +17,7 @@ import pandas as pd
 from kernwatch.alerts.candidates import Window
 from kernwatch.alerts.entries import Entry
 from kernwatch.alerts.findings import Findings, with_block
-from kernwatch.alerts.timeline import Block
+from kernwatch.alerts.timeline import NightBlock
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import CODED, OK, Grid, fit_grid
 from kernwatch.model.alert import AlertSettings
@@ -74,7 +74,7 @@ def window_of(kernels: pd.DataFrame, times: Array) -> Window:
         **{name: np.zeros(times.shape, np.uint32) for name in CODED},
     )
     runs = pd.DataFrame({"run": names, "selection": "", "state": "complete"})
-    block, nights = Block(0, 0, len(names), len(names)), np.arange(len(names))
+    block, nights = NightBlock(0, 0, len(names), len(names)), np.arange(len(names))
     return Window(block, runs, grid, nights, fit_grid(grid, AlertSettings()))
 
 

@@ -65,7 +65,7 @@ class Facts:
 
 
 @dataclass(eq=False)
-class Placed:
+class PlacedAnchor:
     """An anchor on a line. `last` is the newest night that there was then."""
 
     anchor: Anchor
@@ -114,7 +114,7 @@ class LineAnchors:
         self._has_facts = np.array([bool(one.said) for one in self.placed], bool)
         self._any_facts = self._has_facts.any()
 
-    def touching(self, entry: Entry) -> Iterator[tuple[Placed, Overlap]]:
+    def touching(self, entry: Entry) -> Iterator[tuple[PlacedAnchor, Overlap]]:
         """The anchors of facts that are about some of its kernels."""
         if not self._any_facts:
             return
@@ -125,7 +125,7 @@ class LineAnchors:
             if is_alike and (found := overlap(entry, one.entry, self.smallest)):
                 yield one, found
 
-    def _place_all(self) -> Iterator[Placed]:
+    def _place_all(self) -> Iterator[PlacedAnchor]:
         timeline, line = self._timeline, self._timeline.line
         for anchor in self._facts.anchors:
             alert, home, said = anchor.shown, self._facts.home(anchor), self._facts.said(anchor)
@@ -138,7 +138,7 @@ class LineAnchors:
                 base = head - 1 if base is None else min(base, head)
                 nights = base, head, head if last is None else max(last, head)
                 origin = home == line.key, home in line.parent_keys
-                yield Placed(anchor, *nights, *origin, said, self._series)
+                yield PlacedAnchor(anchor, *nights, *origin, said, self._series)
 
     def _night(self, run: str, commit: str, date: str, *, later: bool) -> int | None:
         """A run may be hidden or moved, or have another name in this store."""

@@ -22,7 +22,7 @@ from kernwatch import paths
 from kernwatch.alerts.candidates import Window
 from kernwatch.alerts.entries import ROW, Entry
 from kernwatch.alerts.findings import Findings, with_block
-from kernwatch.alerts.timeline import Block, Timeline
+from kernwatch.alerts.timeline import NightBlock, Timeline
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.differences import with_own_tools
 from kernwatch.analysis.grid import fit_grid
@@ -87,7 +87,7 @@ class FindingsCache:
         self._write(key, key, Findings([made := make()], pd.DataFrame(), []))
         return made
 
-    def _window(self, timeline: Timeline, block: Block) -> Window:
+    def _window(self, timeline: Timeline, block: NightBlock) -> Window:
         runs = timeline.runs[timeline.between(block.first, block.end)]
         grid = with_own_tools(load_grid(self.store, runs), self.settings)
         nights = np.array([timeline.night_of[run] for run in grid.points["run"]])

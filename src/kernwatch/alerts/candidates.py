@@ -10,7 +10,7 @@ import pandas as pd
 from kernwatch.alerts.entries import SAME_EVENT
 from kernwatch.alerts.failures import failure_events, new_code_events
 from kernwatch.alerts.grouping import SIDE_NIGHTS, RangeChanges, event_pairs, timing_events
-from kernwatch.alerts.timeline import Block
+from kernwatch.alerts.timeline import NightBlock
 from kernwatch.alerts.wording import describe, with_explanations
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
@@ -27,7 +27,7 @@ from kernwatch.model.run import iso
 class Window:
     """What is read for a block. `nights` has the line's night for each point of the grid."""
 
-    block: Block
+    block: NightBlock
     runs: pd.DataFrame
     grid: Grid
     nights: Array

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kernwatch.alerts import notices
-from kernwatch.alerts.anchors import LineAnchors, Placed
+from kernwatch.alerts.anchors import LineAnchors, PlacedAnchor
 from kernwatch.alerts.entries import NEVER, Entry, Overlap, beyond
 from kernwatch.alerts.findings import STAYING_NIGHTS, Findings
 from kernwatch.alerts.parts import Parts
@@ -31,7 +31,7 @@ class _Claim:
     """A decision, with the rows that it still holds for."""
 
     decision: Triage
-    placed: Placed
+    placed: PlacedAnchor
     found: Overlap
     rows: Array
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from kernwatch.alerts.anchors import LineAnchors, Placed
+from kernwatch.alerts.anchors import LineAnchors, PlacedAnchor
 from kernwatch.alerts.entries import SAME_EVENT, Entry, gap, overlap
 from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
@@ -61,7 +61,7 @@ class Ids:
         return digest(self._timeline.line.key, *about, date[:10])[:LENGTH]
 
     def _best(
-        self, anchors: list[Placed], among: list[Entry], smallest: float
+        self, anchors: list[PlacedAnchor], among: list[Entry], smallest: float
     ) -> tuple[tuple[bool, int], Entry] | None:
         """Whether their ranges overlap and how many kernels they share, and the entry.
 

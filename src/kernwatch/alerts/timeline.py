@@ -20,7 +20,7 @@ BEFORE_NIGHTS, AFTER_NIGHTS = 40, 24
 _MARKED = ["run", "commit", "date", "kernels", "ok", "state", "selection"]
 
 
-class Block(NamedTuple):
+class NightBlock(NamedTuple):
     """Nights from `start` to before `stop` are judged, and from `first` to before `end` read."""
 
     first: int
@@ -76,7 +76,7 @@ class Timeline:
         place = int(position) << 32 | int(np.datetime64(date, "D").astype(np.int64))
         return int(places.searchsorted(place) if later else places.searchsorted(place + 1) - 1)
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[NightBlock]:
         """The last one is always as long to read, so that every night's update costs the same."""
         count, width = self.last + 1, BEFORE_NIGHTS + BLOCK_NIGHTS + AFTER_NIGHTS
         dates = self.runs["commit_date"].to_numpy()[self._firsts].astype("datetime64[m]")
@@ -86,10 +86,10 @@ class Timeline:
         if count > width:
             edges += [edge for edge in _edges(ticks, 0, count) if edge <= count - AFTER_NIGHTS]
         blocks = [
-            Block(max(start - BEFORE_NIGHTS, 0), start, stop, stop + AFTER_NIGHTS)
+            NightBlock(max(start - BEFORE_NIGHTS, 0), start, stop, stop + AFTER_NIGHTS)
             for start, stop in pairwise(edges)
         ]
-        return [*blocks, Block(max(count - width, 0), edges[-1], count, count)]
+        return [*blocks, NightBlock(max(count - width, 0), edges[-1], count, count)]
 
 
 def _edges(ticks: Array, start: int, stop: int) -> Iterator[int]:
