@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernwatch.analysis.detect import detect_frame
+from kernwatch.analysis.detect.frames import detect_frame
 
 TOLERANCE = 2
 

@@ -13,7 +13,8 @@ import numpy as np
 import pandas as pd
 from detector_accuracy import TOLERANCE, match, read
 
-from kernwatch.analysis.detect import NamedHistory, detect, to_table
+from kernwatch.analysis.detect import detect
+from kernwatch.analysis.detect.frames import NamedHistory, to_table
 
 
 def replay(table: NamedHistory) -> tuple[pd.DataFrame, list[int]]:

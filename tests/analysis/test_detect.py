@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from kernwatch.analysis.arrays import running_median
 from kernwatch.analysis.detect import detect
 from kernwatch.analysis.detect.types import Timings
 from kernwatch.errors import InputError
@@ -171,12 +170,6 @@ def test_any_history_gives_a_consistent_answer(seed):
         assert np.isfinite(between).tolist() == [True, *[False] * (len(between) - 2), True]
         assert 0 < change.ratio < np.inf
     assert all(abs(np.log(change.ratio)) > 0.014 for change in result.changes)
-
-
-def test_running_median_is_the_median_of_nine():
-    values = np.random.default_rng(0).normal(size=(20, 40))
-    windows = np.lib.stride_tricks.sliding_window_view(values, 9, axis=1)
-    np.testing.assert_array_equal(running_median(values)[:, 4:-4], np.median(windows, axis=2))
 
 
 def test_parts_that_do_not_fit_are_refused():

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kernwatch.analysis.detect import detect_frame
+from kernwatch.analysis.detect.frames import detect_frame
 from kernwatch.errors import InputError
 
 

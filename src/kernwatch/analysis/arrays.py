@@ -1,5 +1,6 @@
 """Robust statistics along the rows of a matrix with gaps, without a loop over the rows."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,11 @@ def quantile(values: Array, share: float, *, lower: bool = False) -> Array:
     if not values.shape[1]:
         return np.full(len(values), np.nan, values.dtype)
     ordered = np.sort(values, axis=1)
-    rank = share * np.maximum(np.count_nonzero(~np.isnan(values), axis=1) - 1, 0)
+    if not np.isnan(ordered[:, -1]).any():
+        place = share * (values.shape[1] - 1)
+        below, above = ordered[:, math.floor(place)], ordered[:, math.ceil(place)]
+        return below.copy() if lower else below + (above - below) * (place % 1)
+    rank = share * np.maximum(values.shape[1] - 1 - np.isnan(values).sum(axis=1), 0)
     below = pick(ordered, rank.astype(int))
     if lower:
         return below
@@ -74,13 +79,18 @@ class Packing:
         self.measured = ~np.isnan(values)
         self.count: Array = self.measured.sum(axis=1)
         self.used: Array = np.arange(values.shape[1]) < self.count[:, None]
+        self._packed = np.array_equal(self.used, self.measured)
 
     def pack(self, cells: Array, fill: float = np.nan) -> Array:
+        if self._packed:
+            return np.where(self.used, cells, cells.dtype.type(fill))
         packed = np.full(cells.shape, fill, cells.dtype)
         packed[self.used] = cells[self.measured]
         return packed
 
     def unpack(self, packed: Array, fill: float = np.nan) -> Array:
+        if self._packed:
+            return self.pack(packed, fill)
         cells = np.full(packed.shape, fill, packed.dtype)
         cells[self.measured] = packed[self.used]
         return cells
@@ -98,24 +108,8 @@ class Packing:
         return self.pack(np.broadcast_to(every, self.used.shape), 0)
 
 
-def running_median(values: Array) -> Array:
-    """The median of nine measurements: it keeps steps and drops spells of up to four nights.
-
-    At either end three measurements make a level, as they do everywhere in the detector.
-    """
-    packing = Packing(values)
-    packed, count = packing.pack(values), packing.count
-    first = np.repeat(median(packed[:, :5])[:, None], 4, axis=1)
-    last = median(window(packed, count - 5, count, 5))[:, None]
-    padded = np.hstack([first, np.where(packing.used, packed, last), np.repeat(last, 4, axis=1)])
-    a, b, c = padded[:, :-2], padded[:, 1:-1], padded[:, 2:]
-    low, high = np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
-    middle = median_of_three(a, b, c)
-    # Of three sorted triples, the median is among the top low, the mid middle and the bottom high.
-    return packing.unpack(
-        median_of_three(
-            np.maximum(np.maximum(low[:, :-6], low[:, 3:-3]), low[:, 6:]),
-            median_of_three(middle[:, :-6], middle[:, 3:-3], middle[:, 6:]),
-            np.minimum(np.minimum(high[:, :-6], high[:, 3:-3]), high[:, 6:]),
-        )
-    )
+def running_sum(values: Array, width: int) -> Array:
+    """The sum of the `width` cells around each, of which there are fewer at the ends."""
+    sums = np.pad(values, ((0, 0), (width // 2 + 1, width // 2))).cumsum(axis=1)
+    around: Array = sums[:, width:] - sums[:, :-width]
+    return around

@@ -449,7 +449,7 @@ def detect(
     output_format: Format = "table",
 ) -> None:
     """Run the alerts' detector on a history of times, with no store."""
-    from kernwatch.analysis.detect import detect_frame
+    from kernwatch.analysis.detect.frames import detect_frame
     from kernwatch.formats.history import read_history
     from kernwatch.report.records import to_records
 

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from kernwatch.analysis.arrays import Array, Packing, chunks, members
 from kernwatch.analysis.detect import noise as shared
@@ -23,25 +21,29 @@ from kernwatch.analysis.detect.noise import (
 )
 from kernwatch.analysis.detect.priors import Priors
 from kernwatch.analysis.detect.shifts import (
+    CohortMoves,
     apart_from,
-    describe_shift,
+    describe_shifts,
     describe_swaps,
     take_out_shifts,
 )
 from kernwatch.analysis.detect.types import Change, Detection, Inputs, Timings, prepare
-from kernwatch.errors import InputError
 from kernwatch.model.alert import AlertSettings
 
 # Alternates between the levels of each series and the noise that a machine's series share.
 
 
 MAX_PANEL = 2000
+ROUGH_NIGHT = 2.0
+"""Flips are not sought on nights whose shared noise was this many times the series' own."""
 
 
 class Rounds:
     """The state of the fit. All matrices are by series and night, in log time."""
 
-    def __init__(self, inputs: Inputs, machines: Machines, noise: Noise) -> None:
+    def __init__(
+        self, inputs: Inputs, machines: Machines, noise: Noise, cohorts: list[CohortMoves]
+    ) -> None:
         self._inputs, self._machines, self._estimator = inputs, machines, noise
         self.noise = noise.first_guess
         self.clean = inputs.logs.copy()
@@ -49,15 +51,9 @@ class Rounds:
         self.folds = np.zeros(self.clean.shape, np.float32)
         self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
         self._priors = Priors(inputs)
-        for rows in self._panels():
-            spells = shared.spells(inputs.logs[rows], self.noise[rows])
-            stint = np.cumsum(machines.swaps[rows].mean(axis=0) > 0.5)
-            spells[np.bincount(stint)[stint] < MIN_RUN] = 0
-            starts = (spells != 0) & (np.roll(spells, 1) == 0)
-            spell = starts.cumsum()
-            spells[np.isin(spell, spell[starts & inputs.all_rebuilt(rows)])] = 0
-            self.clean[rows] -= spells
-            self._cell_noise[rows] += np.abs(spells)
+        for cohort in cohorts:
+            self.clean[cohort.rows] -= cohort.offsets
+            self._cell_noise[cohort.rows] += np.abs(cohort.offsets)
 
     def fit(self) -> Iterator[tuple[slice, Packing, SeriesBlock, Fit]]:
         """Fits the levels anew, a few series at a time."""
@@ -97,6 +93,8 @@ class Rounds:
         for rows in self._panels():
             residuals = self._settled(rows, logs[rows] - self.levels[rows])
             self.clean[rows] -= shared.shared_noise(residuals, self.noise[rows])
+            residuals = self._settled(rows, self.clean[rows] - self.levels[rows])
+            self.clean[rows] -= shared.twin_noise(residuals, self._cell_noise[rows])
         if fold:
             self._fold()
         self._weigh_cells()
@@ -113,8 +111,10 @@ class Rounds:
             packing = Packing(self.clean[rows])
             required[rows] = packing.unpack(np.minimum(*self._priors.required(rows, packing)))
         required[self._machines.swaps] = 0
+        rough = np.abs(self._inputs.logs - self.clean) > ROUGH_NIGHT * self.noise[:, None]
+        calm = np.where(rough, np.nan, self.clean)
         self.folds = folds(
-            self.clean, self.levels, self._estimator.floor, required, self._inputs.new_code
+            calm, self.levels, self._estimator.floor, required, self._inputs.new_code
         )
         self.clean -= self.folds
 
@@ -145,16 +145,15 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     if not logs.size:
         return Detection((), (), np.full(len(logs), np.nan), logs, np.zeros(len(logs), bool))
     smallest = float(np.log1p(min_change))
-    machines = arrange(inputs.machine, logs)
+    machines = arrange(inputs)
     if len(pooled := machines.pooled):
         logs[pooled] -= pool_offsets(logs[pooled], inputs.machine[pooled], None)
     estimator = Noise(inputs)
-    broad = [
-        move
+    cohorts = [
+        take_out_shifts(inputs, rows, machines.swaps, estimator.first_guess)
         for rows in machines.cohorts
-        for move in take_out_shifts(inputs, rows, machines.swaps, estimator.first_guess)
     ]
-    rounds = Rounds(inputs, machines, estimator)
+    rounds = Rounds(inputs, machines, estimator, cohorts)
     rounds.learn()
     rounds.learn(fold=True)
     unstable = np.ptp(rounds.folds, axis=1) > smallest
@@ -162,6 +161,8 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     noise = np.maximum(estimator.around(logs, rounds.levels), rounds.noise)
 
     changes: list[Change] = []
+    for cohort in cohorts:
+        logs[cohort.rows] -= cohort.offsets
     blamed = inputs.canaries_held | inputs.rebuilds(np.arange(len(logs)))
     for rows, packing, block, fit in rounds.fit():
         raw = packing.pack(logs[rows])
@@ -176,20 +177,17 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     levels = rounds.levels
     del rounds
 
-    alike = [move for move in broad if move.alike]
-    for move in alike:
-        levels[move.rows, move.night :] += move.size
     shifts = [
-        describe_shift(move, alike, inputs, noise)
-        for move in broad
-        if (move.alike or move.undone) and abs(move.size) >= smallest
+        shift
+        for cohort in cohorts
+        for shift in describe_shifts(cohort, levels, inputs, noise, smallest)
     ]
     shifts += describe_swaps(machines.swaps, levels, inputs, noise)
     levels += inputs.centre[:, None]
     with np.errstate(over="ignore"):
         np.exp(levels, out=levels)
     return Detection(
-        changes=tuple(apart_from(broad, confirm_families(changes, inputs), smallest)),
+        changes=tuple(apart_from(cohorts, confirm_families(changes, inputs), smallest)),
         shifts=tuple(sorted(shifts, key=lambda shift: shift.position)),
         noise=np.where(estimator.count > 0, noise, np.nan),
         levels=levels,
@@ -252,90 +250,3 @@ def _changes(
                 evidence=move.evidence,
                 confirmed=move.confirmed,
             )
-
-
-# Runs the detector on a long table of measurements.
-
-
-REQUIRED = ("series", "position", "value")
-MAX_CELLS = 50_000_000
-MAX_POSITIONS = 100_000
-
-
-@dataclass(frozen=True)
-class NamedHistory:
-    """A history with the names of its rows and the positions of its columns."""
-
-    history: Timings
-    series: Array
-    positions: Array
-
-
-def detect_frame(frame: pd.DataFrame, min_change: float = AlertSettings.min_change) -> pd.DataFrame:
-    """The confirmed changes as `series, position, ratio`, ordered by series and position.
-
-    `frame` has the columns series, position and value, and may have group and machine.
-    """
-    table = to_table(frame)
-    changes = [change for change in detect(table.history, min_change).changes if change.confirmed]
-    return pd.DataFrame(
-        {
-            "series": table.series[[change.series for change in changes]],
-            "position": table.positions[[change.position for change in changes]],
-            "ratio": np.array([change.ratio for change in changes], float),
-        }
-    )
-
-
-def to_table(frame: pd.DataFrame) -> NamedHistory:
-    """Spreads a long table into a matrix. Repeats of a position count once, by their median."""
-    if missing := [name for name in REQUIRED if name not in frame.columns]:
-        raise InputError(
-            f"The history has no column {', '.join(missing)}. It needs series, position and "
-            "value, and may have group and machine."
-        )
-    _refuse(frame, "series", frame["series"].isna(), "a name")
-    position = pd.to_numeric(frame["position"], errors="coerce").astype(float)
-    _refuse(frame, "position", ~((position % 1 == 0) & (position.abs() < 2**53)), "a whole number")
-    row, series = pd.factorize(frame["series"].astype(str), sort=True)
-    column, positions = pd.factorize(position.astype("int64"), sort=True)
-    shape = len(series), len(positions)
-    if shape[0] * shape[1] > MAX_CELLS or shape[1] > MAX_POSITIONS:
-        raise InputError(
-            f"{shape[0]:,} series by {shape[1]:,} positions is over the limit of {MAX_CELLS:,} "
-            f"cells and {MAX_POSITIONS:,} positions. Give the series of one night the same "
-            "position, or split the history."
-        )
-    value = _times(frame)
-    cell = row * shape[1] + column
-    times = np.full(shape, np.nan)
-    typical = value.groupby(cell).median()
-    times.flat[typical.index.to_numpy()] = typical.to_numpy()
-    # Labels are written in the order of the positions, so that the order of the rows is no matter.
-    order = np.lexsort((column, value.notna()))
-    group, machine = np.zeros(shape[0], np.int32), None
-    if "group" in frame.columns:
-        group[row[order]] = pd.factorize(frame["group"])[0][order]
-    if "machine" in frame.columns:
-        machine = np.full(shape, -1, np.int32)
-        machine.flat[cell[order]] = pd.factorize(frame["machine"])[0][order]
-    return NamedHistory(
-        Timings(times, group, machine), np.asarray(series, object), np.asarray(positions)
-    )
-
-
-def _times(frame: pd.DataFrame) -> pd.Series:
-    """The values, with NaN for those that are no time. A column of only text is a mistake."""
-    value = pd.to_numeric(frame["value"], errors="coerce").astype(float)
-    if value.isna().all():
-        _refuse(frame, "value", frame["value"].notna(), "a number")
-    return value.where(np.isfinite(value) & (value > 0))
-
-
-def _refuse(frame: pd.DataFrame, column: str, bad: pd.Series, wanted: str) -> None:
-    if bad.any():
-        index = int(np.argmax(bad.to_numpy()))
-        raise InputError(
-            f"Row {index + 1} of the history has {str(frame[column].iloc[index])[:40]!r} as its "
-            f"{column}, which must be {wanted}."
-        )

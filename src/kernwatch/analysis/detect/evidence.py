@@ -15,10 +15,16 @@ REACH = 0.6
 """An earlier outlier of this share of a step's size weakens the evidence for it."""
 BRIEF = 1.5
 """A level of n measurements needs 1 + BRIEF / n times the evidence."""
-NOISY = 3.0
-"""Noisy series wander more than chance has it: 10% noise needs 30% more evidence."""
-VERY_NOISY = 0.2
+VERY_NOISY = 0.12
 """Around this much noise, a series needs evidence of its own whatever its siblings did."""
+SLACK = 8
+DOUBT = 3.0
+"""A step may lie SLACK nights off. The evidence for its night is divided by DOUBT."""
+SHARP = 4.0
+FAST_OUTLIER = 1.5
+"""Bad nights are slow ones. In dating a step, a night SHARP times the noise too fast costs more."""
+ROUGH = 1.5
+"""An outlier shrinks if its night had over this many times the usual noise."""
 AUTOCORRELATION_WEIGHT = 0.5
 """How much the correlation of successive residuals discounts evidence."""
 
@@ -84,7 +90,33 @@ def fit_steps(block: SeriesBlock) -> Fit:
         weakest = _weakest(steps.row, margin)
         starts[steps.row[weakest], steps.at[weakest]] = False
         rows = np.unique(steps.row[weakest])
+    _centre_steps(block, fit)
     return fit
+
+
+def _centre_steps(block: SeriesBlock, fit: Fit) -> None:
+    """Moves each step from its likeliest night to the median of the nights that it may have."""
+    steps = Steps.of(fit.starts, block.count, block.swaps)
+    row, at, offsets = steps.row[:, None], steps.at[:, None], np.arange(-SLACK, SLACK + 1)
+    cells = row, (at + offsets).clip(0, fit.levels.shape[1] - 1)
+    before, after = fit.levels[row, at - 1], fit.levels[row, at]
+    values, weights = block.values[cells], block.weights[cells]
+    scores = (values - np.stack([before, after])) * weights
+    gain = np.subtract(*(cost(scores) * np.where(scores < -SHARP, FAST_OUTLIER, 1)))
+    costs = gain.cumsum(axis=1) - gain
+    costs += np.where(after > before, block.required_up[cells], block.required_down[cells])
+    # Neighbours may move too, and must leave a level between them.
+    earliest = at - (at - steps.left[:, None] - MIN_RUN).clip(0) // 2
+    latest = at + (steps.right[:, None] - at - MIN_RUN).clip(0) // 2
+    latest = np.where(steps.right[:, None] < block.count[row], latest, block.count[row] - 1)
+    costs[(at + offsets < earliest) | (at + offsets > latest)] = np.inf
+    chance = np.exp((costs.min(axis=1, keepdims=True) - costs) / DOUBT).cumsum(axis=1)
+    middle = steps.at - SLACK + np.count_nonzero(2 * chance < chance[:, -1:], axis=1)
+    for index in np.flatnonzero(middle != steps.at).tolist():
+        own, old, new = steps.row[index], steps.at[index], middle[index]
+        fit.starts[own, [old, new]] = False, True
+        fit.evidence[own, new] = fit.evidence[own, old]
+        fit.levels[own, min(old, new) : max(old, new)] = (before if new > old else after)[index]
 
 
 def _weakest(row: Array, margin: Array) -> Array:
@@ -125,9 +157,7 @@ def _weigh(block: SeriesBlock, levels: Array, steps: Steps) -> tuple[Array, Arra
 
     noise = length / np.add.reduceat(weights, first)
     required = np.where(size > 0, block.required_up[row, at], block.required_down[row, at])
-    margin = evidence - (required + (noise / VERY_NOISY) ** 2) * (1 + BRIEF / shorter) * (
-        1 + NOISY * noise
-    )
+    margin = evidence - (required + (noise / VERY_NOISY) ** 2) * (1 + BRIEF / shorter)
     sides = np.column_stack([first, first + lead]).ravel()
     high = np.add.reduceat(offsets(0.5) > 0, sides, dtype=np.int32)
     held_before = np.where(size > 0, lead - high[::2], high[::2])
@@ -149,8 +179,13 @@ def _outlier_discounts(
     rows, index = np.unique(row, return_inverse=True)
     weights = block.weights[rows]
     residuals = (block.values[rows] - levels[rows]) * (weights > 0)
+    calm = np.minimum(
+        weights * (ROUGH * block.count[rows] / weights.sum(axis=1)).astype(np.float32)[:, None], 1
+    )
     reach = REACH * np.square(distance)
-    outliers = np.count_nonzero(residuals[index] * distance[:, None] > reach[:, None], axis=1)
+    outliers = np.count_nonzero(
+        (residuals * calm)[index] * distance[:, None] > reach[:, None], axis=1
+    )
     # The first outlier does not count, so that one bad night never raises the bar.
     rate = np.maximum(outliers - 1, 1e-4) / block.count[row]
     return -np.log(rate), _nights_per_sample(residuals * weights)[index]

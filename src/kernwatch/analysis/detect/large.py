@@ -1,5 +1,6 @@
 """Large moves with too few nights on one side to fit a level. They are judged on raw times."""
 
+import statistics
 from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
@@ -106,12 +107,14 @@ def _split(
     """For one series. A level of a night or two must be unlike the series' spikes."""
     bounds = [*np.flatnonzero(fit.starts | (gaps > limit / 2)).tolist(), len(logs)]
     spikes = logs[1:-1] - median_of_three(logs[:-2], logs[1:-1], logs[2:])
-    old = fit.starts.copy()
+    old, times = fit.starts.copy(), logs.tolist()
     for left, at, right in zip(bounds, bounds[1:], bounds[2:], strict=False):
-        before, after = np.median(logs[left:at]), np.median(logs[at:right])
+        if old[at]:
+            continue
+        before, after = (statistics.median(own) for own in (times[left:at], times[at:right]))
         size = after - before
         least = max(limit, MIN_LATEST_SCORE * noise) if at == len(logs) - 1 else limit
-        if old[at] or not least < abs(size) < 2 * gaps[at]:
+        if not least < abs(size) < 2 * gaps[at]:
             continue
         brief_before, brief_after = at - left < MIN_RUN, right - at < MIN_RUN
         like = (spikes / size > REACH) & brief_after | (spikes / size < -REACH) & brief_before

@@ -1,11 +1,10 @@
 """Noise: each series' own, and what the series of one machine share."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import uniform_filter1d
-from scipy.special import ndtri
 
 from kernwatch.analysis.arrays import (
     MAD_TO_SIGMA,
@@ -14,11 +13,9 @@ from kernwatch.analysis.arrays import (
     chunks,
     filled,
     median,
-    median_of_three,
     members,
     pick,
-    quantile,
-    running_median,
+    running_sum,
 )
 from kernwatch.analysis.detect.types import Inputs
 
@@ -40,6 +37,7 @@ LARGE_MOVE = float(np.log(1.14))
 STRETCH = 31
 """The nights over which a series counts as quiet or noisy."""
 CALMEST = 0.8
+_JUMPS = NormalDist(0, 2**0.5)
 
 
 class Noise:
@@ -50,7 +48,7 @@ class Noise:
         self.count: Array = np.count_nonzero(~np.isnan(logs), axis=1)
         parts = [_from_steps(logs[rows]) for rows in chunks(*logs.shape)]
         own, least, self.floor = (np.concatenate(part) for part in zip(*parts, strict=True))
-        self._prior = np.fmax(_from_peers(own, inputs.centre, hint), hint)
+        self._prior = np.fmax(_from_peers(own, inputs), hint)
         # Between a few releases, most of a series' jumps may be changes of its code.
         rebuilt = (self.count < SHORT) & (2 * inputs.new_code.sum(axis=1) >= self.count)
         self._own = np.where(rebuilt, np.minimum(own, np.maximum(least, 2 * self._prior)), own)
@@ -79,7 +77,7 @@ def local_noise_factor(scores: Array) -> Array:
     known = (~np.isnan(jumps)).astype(np.float32)
     # Square roots keep a spike from counting for much. Their mean is 0.978 for normal noise.
     roots = filled(np.sqrt(np.minimum(jumps, 16))) / 0.978
-    total, weight = (uniform_filter1d(a, STRETCH, axis=1, mode="constant") for a in (roots, known))
+    total, weight = (running_sum(a, STRETCH) / STRETCH for a in (roots, known))
     # A short series has too few nights to have a quiet stretch.
     calmest = CALMEST + (1 - CALMEST) * STRETCH / np.maximum(known.sum(axis=1), STRETCH)
     factor: Array = np.maximum(np.square((total + 0.5) / (weight + 0.5)), calmest[:, None])
@@ -109,7 +107,8 @@ def _from_steps(logs: Array) -> tuple[Array, Array, Array]:
     plausible = np.count_nonzero(sizes <= np.maximum(2 * both_ways, LARGE_MOVE)[:, None], axis=1)
 
     def from_rank(rank: Array) -> Array:
-        expected = np.sqrt(2) * ndtri(0.5 + rank.clip(1) / (count.clip(1) + 1) / 2)
+        shares, index = np.unique(rank.clip(1) / (count.clip(1) + 1), return_inverse=True)
+        expected = np.array([_JUMPS.inv_cdf(0.5 + share / 2) for share in shares])[index]
         size = pick(sizes, np.minimum(rank, plausible) - 1)
         # A single jump may be a change, and so may one of two.
         return np.where((count > 1) & (plausible > 0), size / expected, np.nan)
@@ -117,12 +116,13 @@ def _from_steps(logs: Array) -> tuple[Array, Array, Array]:
     return from_rank((count + 1) // 2), from_rank((count + 3) // 4), floor
 
 
-def _from_peers(own: Array, size: Array, hint: Array) -> Array:
+def _from_peers(own: Array, inputs: Inputs) -> Array:
     """The typical noise of series that take about as long: short kernels are the noisy ones."""
-    known = np.flatnonzero(~np.isnan(own))
+    size, hint = inputs.centre, inputs.hint
+    known = inputs.order[~np.isnan(own[inputs.order])]
     if len(known) < 5:
         return np.where(np.isnan(hint), ASSUMED, ASSUMED / 2)
-    bands = np.array_split(known[np.argsort(size[known])], max(len(known) // PEERS, 1))
+    bands = np.array_split(known, max(len(known) // PEERS, 1))
     sizes = [np.median(size[band]) for band in bands]
     typical = [np.quantile(own[band], 0.6) for band in bands]
     typical_noise: Array = np.interp(size, sizes, typical)
@@ -133,7 +133,6 @@ def _from_peers(own: Array, size: Array, hint: Array) -> Array:
 
 
 MIN_SERIES = 6
-LONGEST_SPELL = 4
 MAX_PATTERNS = 4
 MIN_PATTERN_NIGHTS = 4.0
 """A pattern must recur. One that shows on a night or two may be a change in a family."""
@@ -141,24 +140,9 @@ CORRECTION_ERROR = 0.6
 """The share of a correction by which it may itself be wrong."""
 ABOVE_CHANCE = 1.5
 """How far a pattern must be above the strongest that independent noise would show."""
-RIDGE = 0.3
-
-
-def spells(logs: Array, noise: Array) -> Array:
-    """By night, how far off the machine was if nearly all series briefly were, else 0."""
-    packing = Packing(logs)
-    jumps = packing.unpack(np.diff(packing.pack(logs), axis=1, prepend=np.float32(np.nan)))
-    nights = ~np.isnan(logs).all(axis=0)
-    # A spell would drag a series' own running median along, so the common path is taken apart.
-    common = np.where(nights, np.cumsum(filled(median(jumps.T))), np.nan)[None]
-    usual, last = running_median(common), np.flatnonzero(nights)[-LONGEST_SPELL - 1 :]
-    # Three bad nights would make a level at the end, but not if the machine has come back since.
-    usual[0, last] = median_of_three(usual[0, last], usual[0, last[:1]], common[0, last[-1:]])
-    residuals = logs - running_median(logs - common) - usual
-    scores = np.ascontiguousarray((residuals / noise[:, None]).T)
-    enough = np.count_nonzero(~np.isnan(scores), axis=1) >= MIN_SERIES
-    agreed = enough & ((quantile(scores, 0.2) > 0.5) | (quantile(scores, 0.8) < -0.5))
-    return np.where(agreed, median(residuals.T), 0)
+RIDGE = 1.0
+TWIN_MARGIN = 0.8
+"""In standard errors, how far twins must correlate beyond the most that chance would give."""
 
 
 def shared_noise(residuals: Array, noise: Array) -> Array:
@@ -178,13 +162,32 @@ def shared_noise(residuals: Array, noise: Array) -> Array:
     ridge = RIDGE * np.eye(size, dtype=np.float32)
     predicted = typical / noise[:, None]
     for _ in range(3):
-        robust_weights = usable * (5 / (4 + np.square(scores - predicted)))
+        robust_weights = usable * (3 / (2 + np.square(scores - predicted)))
         inverse = np.linalg.inv((robust_weights.T @ pairs).reshape(-1, size, size) + ridge)
         strengths = np.einsum("nij,nj->ni", inverse, (robust_weights * scores).T @ loadings)
         predicted = loadings @ strengths.T
     leverage = np.minimum(robust_weights * (pairs @ inverse.reshape(len(inverse), -1).T), 0.9)
     from_others: Array = (predicted - leverage * scores) / (1 - leverage) * noise[:, None]
     return from_others
+
+
+def twin_noise(residuals: Array, noise: Array) -> Array:
+    """What each series' closest twin predicts of its residuals. `noise` is by cell.
+
+    Two kernels may share noise that the rest of the machine does not, such as that of one library.
+    """
+    scores = filled(residuals / noise).clip(-2.5, 2.5)
+    jumps = np.diff(scores, axis=1)
+    jumps /= np.linalg.norm(jumps, axis=1, keepdims=True) + 1e-6
+    correlations = jumps @ jumps.T
+    np.fill_diagonal(correlations, 0)
+    twin = correlations.argmax(axis=1)
+    best = pick(correlations, twin)
+    # The correlation of two series' jumps has a variance of 1.5 over their number.
+    by_chance = np.sqrt(1.5 * 2 * np.log(len(scores))) + TWIN_MARGIN
+    best[best * np.sqrt(scores.shape[1]) < by_chance] = 0
+    predicted: Array = best[:, None] * scores[twin] * noise
+    return predicted
 
 
 def _patterns(scores: Array, usable: Array) -> Array:
@@ -210,13 +213,13 @@ def _patterns(scores: Array, usable: Array) -> Array:
 
 def night_noise(residuals: Array, shared: Array, noise: Array) -> Array:
     """Each cell's noise: more on a night that was rough for most, or needed a large correction."""
-    sizes = np.ascontiguousarray((np.abs(residuals) / noise[:, None]).T)
+    sizes = np.ascontiguousarray(np.abs(residuals).T)
     enough = np.count_nonzero(~np.isnan(sizes), axis=1) >= MIN_SERIES
-    rough = np.where(enough, np.maximum(median(sizes) * MAD_TO_SIGMA, 1), 1)
-    corrected = np.maximum(np.abs(shared), median(np.abs(shared).T))
-    cells: Array = np.sqrt(
-        np.square(noise[:, None] * rough) + np.square(CORRECTION_ERROR * corrected)
-    )
+    rough = np.where(enough, np.maximum(median(sizes / noise) * MAD_TO_SIGMA, 1), 1)
+    error = CORRECTION_ERROR * np.maximum(np.abs(shared), median(np.abs(shared).T))
+    # A correction that left little on its night was not far wrong.
+    np.minimum(error, np.where(enough, 1.5 * MAD_TO_SIGMA * median(sizes), np.inf), out=error)
+    cells: Array = np.maximum(noise[:, None] * rough, np.sqrt(noise[:, None] ** 2 + error**2))
     return cells
 
 
@@ -239,8 +242,9 @@ class Machines:
     """The series that wander between machines."""
 
 
-def arrange(machine: Array, logs: Array) -> Machines:
+def arrange(inputs: Inputs) -> Machines:
     """Reads the machine code of every cell."""
+    machine, logs, order = inputs.machine, inputs.logs, inputs.order
     swaps = np.zeros(logs.shape, bool)
     home = np.zeros(len(logs), int)
     pooled = np.zeros(len(logs), bool)
@@ -253,7 +257,8 @@ def arrange(machine: Array, logs: Array) -> Machines:
         lasting = _lasting(moves, packing.count)
         swaps[rows] = packing.unpack(moves & lasting[:, None], False)
         pooled[rows] = ~lasting
-    return Machines(members(np.where(pooled, -2, home)), swaps, np.flatnonzero(pooled))
+    cohorts = [order[own] for own in members(np.where(pooled, -2, home)[order])]
+    return Machines(cohorts, swaps, np.flatnonzero(pooled))
 
 
 def _lasting(moves: Array, count: Array) -> Array:
@@ -271,8 +276,8 @@ def pool_offsets(logs: Array, machine: Array, levels: Array | None) -> Array:
     measured = ~np.isnan(logs)
     measured &= measured.sum(axis=1, keepdims=True) >= SHORT
     if levels is None:
-        weight = uniform_filter1d(measured.astype(np.float32), 12, axis=1)
-        levels = uniform_filter1d(filled(logs), 12, axis=1) / np.maximum(weight, 1e-3)
+        weight = running_sum(measured.astype(np.float32), 13)
+        levels = running_sum(filled(logs), 13) / np.maximum(weight, 1)
     cells = pd.DataFrame(
         {
             "series": np.nonzero(measured)[0],

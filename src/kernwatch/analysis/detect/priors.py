@@ -5,8 +5,9 @@ are looked at. A family is the series of one `Timings.group`.
 """
 
 import numpy as np
+import pandas as pd
 
-from kernwatch.analysis.arrays import Array, Packing, median, members
+from kernwatch.analysis.arrays import Array, Packing
 from kernwatch.analysis.detect.types import Inputs
 
 ALONE = 4.0
@@ -17,6 +18,8 @@ FIRST_ROUND = 0.8
 FIRST_WITH_CODE = 1.5
 """The first round asks for less, so that weak steps which a family shares are found."""
 CHANCE = 1
+OPPOSITE = 0.2
+"""What a sibling counts for that stepped the other way: one commit may do both."""
 
 
 class Priors:
@@ -37,8 +40,28 @@ class Priors:
 
     def learn(self, steps: Array, noise: Array) -> None:
         """`steps` has the size of each fitted step, and 0 in the other cells."""
-        self._alone = self._settled
-        self._families = [self._with_family(way * steps, noise) for way in (1, -1)]
+        self._alone, inputs = self._settled, self._inputs
+        row, night = np.nonzero(steps)
+        sizes = pd.Series(steps[row, night])
+        # What new code did says nothing about code that is not new.
+        kind = [inputs.group[row], night, inputs.new_code[row, night]]
+        events = pd.DataFrame({"up": sizes > 0, "down": sizes < 0}).groupby(kind).sum()
+        events["typical"] = sizes.abs().groupby(kind).median()
+        events = events.rename_axis(["group", "night", "new"]).reset_index()
+        series = pd.DataFrame({"group": inputs.group, "row": np.arange(len(steps))})
+        cells = events[events["up"] + events["down"] > CHANCE].reset_index().merge(series)
+        cells = cells[cells["new"] == inputs.new_code[cells["row"], cells["night"]]]
+        row, night, event = (cells[name].to_numpy() for name in ("row", "night", "index"))
+        measured = np.bincount(event, np.isfinite(inputs.logs[row, night]))[event]
+        # Where the family moved far, a move that the noise could hide is not likely.
+        odds = np.maximum(cells["typical"].to_numpy() / noise[row], 1) * measured
+        # A series is not its own sibling, and one other step on a night is chance.
+        up = cells["up"].to_numpy() - (steps[row, night] > 0)
+        down = cells["down"].to_numpy() - (steps[row, night] < 0)
+        self._families = []
+        for others in (up + OPPOSITE * down - CHANCE, down + OPPOSITE * up - CHANCE):
+            own = others > 1e-3
+            self._families.append(np.stack([row[own], night[own], np.log(odds[own] / others[own])]))
 
     def required(self, rows: slice, packing: Packing) -> list[Array]:
         """For the packed cells of `rows`: what a step up needs, and a step down."""
@@ -53,28 +76,3 @@ class Priors:
             np.minimum.at(required, (row, cell), needed.astype(np.float32))
             result.append(required)
         return result
-
-    def _with_family(self, sizes: Array, noise: Array) -> Array:
-        """The row, the night and the evidence required, of each cell whose family stepped.
-
-        What new code did says nothing about code that is not new.
-        """
-        found, stepped = [np.empty((3, 0))], sizes > 0
-        for rows in members(self._inputs.group):
-            nights = np.flatnonzero(stepped[rows].sum(axis=0) > CHANCE)
-            cells = np.ix_(rows, nights)
-            own, new = stepped[cells], self._inputs.new_code[cells]
-            measured = ~np.isnan(self._inputs.logs[cells])
-            steps, size = (
-                np.where(new, (part & new).sum(axis=0), (part & ~new).sum(axis=0))
-                for part in (own, measured)
-            )
-            # A series is not its own sibling, and one other step on a night is chance.
-            others = steps - own - CHANCE
-            row, night = np.nonzero(others > 0)
-            share = others[row, night] / size[row, night]
-            # Where the family moved far, a move that the noise could hide is not likely.
-            typical = median(np.where(own, sizes[cells], np.nan).T)[night] / noise[rows[row]]
-            required = np.log(np.maximum(typical, 1) / share)
-            found.append(np.stack([rows[row], nights[night], required]))
-        return np.hstack(found)

@@ -102,6 +102,8 @@ class Inputs:
 
     logs: Array
     centre: Array
+    order: Array
+    """The series from fast to slow: an order that does not depend on that of the rows."""
     group: Array
     machine: Array
     machine_names: list[Hashable]
@@ -154,6 +156,9 @@ def prepare(history: Timings) -> Inputs:
     return Inputs(
         logs=logs,
         centre=centre,
+        order=np.lexsort(
+            ((filled(logs) * np.arange(logs.shape[1], dtype=np.float32)).sum(axis=1), centre)
+        ),
         group=group,
         machine=np.broadcast_to(machine if machine.ndim == 2 else machine[:, None], times.shape),
         machine_names=names,
