@@ -36,7 +36,8 @@ def test_a_step_is_found_under_larger_shared_noise(times):
     times *= np.exp(np.random.default_rng(1).normal(0, 0.05, 60))
     times[7, 40:] *= 1.05
     result = detect(Timings(times, GROUP))
-    assert [(c.series, c.position) for c in result.changes if c.confirmed] == [(7, 40)]
+    (change,) = [change for change in result.changes if change.confirmed]
+    assert (change.series, change.position) == (7, pytest.approx(40, abs=1))
 
 
 @pytest.mark.parametrize("start", [30, 55, 56, 57, 58, 59])

@@ -277,8 +277,8 @@ def _runtimes(setup: Array, names: dict[int, Any]) -> Array:
     index, setups = pd.factorize(setup.ravel())
     runtimes = [frozenset(runtime_of(names.get(code, {})).items()) for code in setups.tolist()]
     numbers = {runtime: number for number, runtime in enumerate(runtimes, 1) if runtime}
-    known = np.array([numbers.get(runtime, 0) for runtime in runtimes], np.int32)
-    return known[index].reshape(setup.shape)
+    cells: Array = np.array([numbers.get(runtime, 0) for runtime in runtimes], np.int32)[index]
+    return cells.reshape(setup.shape)
 
 
 def muted(grid: Grid, settings: AlertSettings) -> Array:

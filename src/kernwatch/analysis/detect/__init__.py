@@ -8,9 +8,9 @@ import numpy as np
 from kernwatch.analysis.arrays import Array, Packing, chunks, members
 from kernwatch.analysis.detect import noise as shared
 from kernwatch.analysis.detect.drifts import Move, added_up, leaning, with_drifts, with_landings
-from kernwatch.analysis.detect.evidence import Fit, SeriesBlock, Steps, fit_steps
+from kernwatch.analysis.detect.evidence import Fit, SeriesBlock, Steps, fit_steps, is_confirmed
 from kernwatch.analysis.detect.flips import folds
-from kernwatch.analysis.detect.large import confirm_families, latest_moves, split_at_gaps
+from kernwatch.analysis.detect.large import by_family, latest_moves, split_at_gaps
 from kernwatch.analysis.detect.levels import MIN_RUN, NEW_CODE_RUN
 from kernwatch.analysis.detect.noise import (
     Machines,
@@ -19,7 +19,7 @@ from kernwatch.analysis.detect.noise import (
     local_noise_factor,
     pool_offsets,
 )
-from kernwatch.analysis.detect.priors import Priors
+from kernwatch.analysis.detect.priors import Priors, required_alone
 from kernwatch.analysis.detect.shifts import (
     CohortMoves,
     apart_from,
@@ -51,6 +51,7 @@ class Rounds:
         self.folds = np.zeros(self.clean.shape, np.float32)
         self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
         self._priors = Priors(inputs)
+        self._spikes = np.zeros(len(self.clean))
         for cohort in cohorts:
             self.clean[cohort.rows] -= cohort.offsets
             self._cell_noise[cohort.rows] += np.abs(cohort.offsets)
@@ -69,6 +70,7 @@ class Rounds:
                 required_down=down,
                 swaps=packing.pack(self._machines.swaps[rows], False),
                 needed=np.where(packing.pack(quick, False), np.int8(NEW_CODE_RUN), MIN_RUN),
+                spikes=self._spikes[rows],
             )
             fit = fit_steps(block)
             self.levels[rows] = packing.unpack(fit.levels)
@@ -126,6 +128,7 @@ class Rounds:
             removed = self._inputs.logs[rows] - self.folds[rows] - clean
             residuals = self._settled(rows, clean - self.levels[rows])
             self._cell_noise[rows] = shared.night_noise(residuals, removed, self.noise[rows])
+            self._spikes[rows] = shared.spike_rate(residuals / self._cell_noise[rows])
         for part in chunks(*self.clean.shape):
             scores = (self.clean[part] - self.levels[part]) / self._cell_noise[part]
             self._cell_noise[part] *= local_noise_factor(scores)
@@ -162,7 +165,8 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
 
     changes: list[Change] = []
     for cohort in cohorts:
-        logs[cohort.rows] -= cohort.offsets
+        logs[cohort.rows] -= cohort.offsets.clip(0)
+    rare = 2 * inputs.new_code.sum(axis=1) < estimator.count
     blamed = inputs.canaries_held | inputs.rebuilds(np.arange(len(logs)))
     for rows, packing, block, fit in rounds.fit():
         raw = packing.pack(logs[rows])
@@ -170,7 +174,13 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
         own = np.minimum(noise[rows], estimator.first_guess[rows])
         split = split_at_gaps(raw, block, fit, rebuilt, own, smallest)
         noise[rows][split] = own[split]
-        moves = _moves(block, fit, smallest)
+        moves = _moves(
+            block,
+            fit,
+            required_alone(len(logs)),
+            (block.needed < MIN_RUN) & rare[rows, None],
+            smallest,
+        )
         _add_latest(moves, raw, block, fit, noise[rows], smallest)
         rounds.levels[rows] = packing.unpack(fit.levels)
         changes += _changes(moves, rows.start, packing, inputs.centre, noise)
@@ -187,7 +197,7 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     with np.errstate(over="ignore"):
         np.exp(levels, out=levels)
     return Detection(
-        changes=tuple(apart_from(cohorts, confirm_families(changes, inputs), smallest)),
+        changes=tuple(apart_from(cohorts, by_family(changes, inputs), smallest)),
         shifts=tuple(sorted(shifts, key=lambda shift: shift.position)),
         noise=np.where(estimator.count > 0, noise, np.nan),
         levels=levels,
@@ -195,13 +205,15 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     )
 
 
-def _moves(block: SeriesBlock, fit: Fit, smallest: float) -> dict[int, list[Move]]:
+def _moves(
+    block: SeriesBlock, fit: Fit, alone: float, rebuilt: Array, smallest: float
+) -> dict[int, list[Move]]:
     """The steps and drifts to report, by row."""
     steps = Steps.of(fit.starts, block.count, block.swaps)
     row, at = steps.row, steps.at
     numbers = fit.levels[row, at - 1], fit.levels[row, at], fit.evidence[row, at]
     leans = leaning(steps, block, fit.levels)
-    confirmed = block.count[row] - at >= block.needed[row, at]
+    confirmed = is_confirmed(block, fit, steps, alone, rebuilt)
     spans = steps.left, at, steps.right
     columns = (column.tolist() for column in (*spans, *numbers, confirmed, leans))
     every = [Move(*fields) for fields in zip(*columns, strict=True)]

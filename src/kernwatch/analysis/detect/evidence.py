@@ -6,6 +6,7 @@ import numpy as np
 
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.levels import MIN_RUN, best_levels, cost, fit_levels
+from kernwatch.analysis.detect.noise import LARGE_MOVE
 
 MIN_SCORE = 1.0
 """A step smaller than this many times the noise is the slow wander that all timings have."""
@@ -20,11 +21,23 @@ VERY_NOISY = 0.12
 SLACK = 8
 DOUBT = 3.0
 """A step may lie SLACK nights off. The evidence for its night is divided by DOUBT."""
-SHARP = 4.0
+SHARP = 7.0
 FAST_OUTLIER = 1.5
 """Bad nights are slow ones. In dating a step, a night SHARP times the noise too fast costs more."""
 ROUGH = 1.5
 """An outlier shrinks if its night had over this many times the usual noise."""
+WANDER = 0.025
+"""The variance of a level's slow wander, as a share of the noise's. It never averages out."""
+PEER_NIGHTS = 10
+"""A series' rate of outliers starts from its machine's, which counts as this many nights."""
+ALWAYS_EXTRA = 2.0
+RECENT, RECENT_EXTRA = 30, 5.0
+YOUNG, YOUNG_EXTRA = 56, 24.0
+"""The further evidence that confirms any lone step, a brand-new one, and one in a new series.
+
+The last two fall to nothing over so many nights. All count in full if SPIKY results are outliers.
+"""
+SPIKY = 0.007
 AUTOCORRELATION_WEIGHT = 0.5
 """How much the correlation of successive residuals discounts evidence."""
 
@@ -41,6 +54,8 @@ class SeriesBlock:
     swaps: Array
     needed: Array
     """How many nights a level that starts in each cell must last."""
+    spikes: Array
+    """For each series, the share of outliers among all results of its machine."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,8 @@ class Fit:
     starts: Array
     levels: Array
     evidence: Array
+    margin: Array
+    """By how much the evidence exceeds what is required."""
 
 
 def fit_steps(block: SeriesBlock) -> Fit:
@@ -77,7 +94,7 @@ def fit_steps(block: SeriesBlock) -> Fit:
     penalty[block.swaps] = 0
     rough = best_levels(block.values, block.weights, penalty, block.count, block.needed < MIN_RUN)
     starts = (np.diff(rough, axis=1, prepend=np.float32(np.inf)) != 0) | block.swaps
-    fit = Fit(starts, np.empty_like(block.values), np.zeros_like(block.values))
+    fit = Fit(starts, np.empty_like(block.values), *np.zeros((2, *starts.shape), np.float32))
     rows = np.arange(len(starts))
     while len(rows):
         fit.levels[rows] = fit_levels(block.values[rows], block.weights[rows], starts[rows])
@@ -87,11 +104,30 @@ def fit_steps(block: SeriesBlock) -> Fit:
             break
         evidence, margin = _weigh(block, fit.levels, steps)
         fit.evidence[steps.row, steps.at] = evidence
+        fit.margin[steps.row, steps.at] = margin
         weakest = _weakest(steps.row, margin)
         starts[steps.row[weakest], steps.at[weakest]] = False
         rows = np.unique(steps.row[weakest])
     _centre_steps(block, fit)
     return fit
+
+
+def is_confirmed(block: SeriesBlock, fit: Fit, steps: Steps, alone: float, rebuilt: Array) -> Array:
+    """Whether each step has lasted, and is unlikely to be withdrawn when more nights are in.
+
+    With heavy-tailed noise, a step that only just passes often is. `rebuilt` marks the cells whose
+    new code is reason enough, and `alone` is what a step needs without its family.
+    """
+    row, at = steps.row, steps.at
+    count, size = block.count[row], fit.levels[row, at] - fit.levels[row, at - 1]
+    extra = RECENT_EXTRA * (1 - (count - at) / RECENT).clip(0)
+    extra += YOUNG_EXTRA * (1 - count / YOUNG).clip(0)
+    required = np.where(size > 0, block.required_up[row, at], block.required_down[row, at])
+    shared = np.where(np.abs(size) < LARGE_MOVE, extra / 2, 0)
+    extra = np.where(required < alone / 2, shared, extra + ALWAYS_EXTRA)
+    extra *= np.minimum(block.spikes[row] / SPIKY, 1) * ~rebuilt[row, at]
+    confirmed: Array = (count - at >= block.needed[row, at]) & (fit.margin[row, at] >= extra)
+    return confirmed
 
 
 def _centre_steps(block: SeriesBlock, fit: Fit) -> None:
@@ -104,7 +140,8 @@ def _centre_steps(block: SeriesBlock, fit: Fit) -> None:
     scores = (values - np.stack([before, after])) * weights
     gain = np.subtract(*(cost(scores) * np.where(scores < -SHARP, FAST_OUTLIER, 1)))
     costs = gain.cumsum(axis=1) - gain
-    costs += np.where(after > before, block.required_up[cells], block.required_down[cells])
+    # The family's night came from such estimates too, so it counts half.
+    costs += np.where(after > before, block.required_up[cells], block.required_down[cells]) / 2
     # Neighbours may move too, and must leave a level between them.
     earliest = at - (at - steps.left[:, None] - MIN_RUN).clip(0) // 2
     latest = at + (steps.right[:, None] - at - MIN_RUN).clip(0) // 2
@@ -115,7 +152,8 @@ def _centre_steps(block: SeriesBlock, fit: Fit) -> None:
     for index in np.flatnonzero(middle != steps.at).tolist():
         own, old, new = steps.row[index], steps.at[index], middle[index]
         fit.starts[own, [old, new]] = False, True
-        fit.evidence[own, new] = fit.evidence[own, old]
+        for cells in (fit.evidence, fit.margin):
+            cells[own, new] = cells[own, old]
         fit.levels[own, min(old, new) : max(old, new)] = (before if new > old else after)[index]
 
 
@@ -153,6 +191,7 @@ def _weigh(block: SeriesBlock, levels: Array, steps: Steps) -> tuple[Array, Arra
     most_per_night, nights_per_sample = _outlier_discounts(
         block, levels, row, np.where(trail <= lead, size, -size)
     )
+    nights_per_sample += WANDER * (lead * trail / length - MIN_RUN).clip(0)
     evidence = np.minimum(evidence, shorter * most_per_night) / nights_per_sample
 
     noise = length / np.add.reduceat(weights, first)
@@ -187,7 +226,9 @@ def _outlier_discounts(
         (residuals * calm)[index] * distance[:, None] > reach[:, None], axis=1
     )
     # The first outlier does not count, so that one bad night never raises the bar.
-    rate = np.maximum(outliers - 1, 1e-4) / block.count[row]
+    rate = (np.maximum(outliers - 1, 1e-4) + PEER_NIGHTS * block.spikes[row]) / (
+        block.count[row] + PEER_NIGHTS
+    )
     return -np.log(rate), _nights_per_sample(residuals * weights)[index]
 
 

@@ -1,5 +1,6 @@
 """Large moves with too few nights on one side to fit a level. They are judged on raw times."""
 
+import math
 import statistics
 from collections import defaultdict
 from dataclasses import replace
@@ -53,18 +54,29 @@ def latest_moves(
     return moves
 
 
-def confirm_families(changes: list[Change], inputs: Inputs) -> list[Change]:
-    """Confirms the latest moves that came with new code, have lasted, and that siblings share."""
-    families = defaultdict(list)
+def by_family(changes: list[Change], inputs: Inputs) -> list[Change]:
+    """Revises which changes are confirmed by what the other series did on their night.
+
+    A large move with new code that siblings share needs no more than to last. A step after the
+    first night, in several families and with no new code, may only show that night to be odd.
+    """
+    measured = ~np.isnan(inputs.logs)
+    first, families, openings = measured.argmax(axis=1), defaultdict(list), defaultdict(list)
     for index, change in enumerate(changes):
         row, night = change.series, change.position
-        if inputs.new_code[row, night] and not inputs.canaries_moved[night]:
+        if not inputs.new_code[row, night]:
+            if change.previous == first[row] and change.end is None:
+                openings[night].append(index)
+        elif not inputs.canaries_moved[night] and abs(math.log(change.ratio)) >= MIN_SIZE:
             families[inputs.group[row], night, change.ratio > 1].append(index)
     result = list(changes)
     for index in (i for family in families.values() if len(family) >= MIN_SIBLINGS for i in family):
-        since = inputs.logs[changes[index].series, changes[index].position :]
-        if np.isfinite(since).sum() >= NEW_CODE_RUN:
+        if measured[changes[index].series, changes[index].position :].sum() >= NEW_CODE_RUN:
             result[index] = replace(changes[index], confirmed=True)
+    for opening in openings.values():
+        if len({inputs.group[changes[index].series] for index in opening}) > 1:
+            for index in opening:
+                result[index] = replace(changes[index], confirmed=False)
     return result
 
 
@@ -81,7 +93,7 @@ def split_at_gaps(
     split = []
     for row in rows:
         own = row, slice(block.count[row])
-        series = Fit(fit.starts[own], fit.levels[own], fit.evidence[own])
+        series = Fit(fit.starts[own], fit.levels[own], fit.evidence[own], fit.margin[own])
         if _split(
             logs[own], series, gaps[own], block.swaps[own], rebuilt[own], noise[row], limit[row]
         ):
@@ -126,7 +138,7 @@ def _split(
         undone = brief_after and old[right:][:1].any() and (after - fit.levels[right]) / size > 0.5
         if (doubted and not rebuilt[at]) or undoes or undone:
             continue
-        fit.starts[at] = True
+        fit.starts[at], fit.margin[at] = True, np.inf
         fit.evidence[at] = cost(np.array([size / noise]))[0] * min(at - left, right - at)
     if (fit.starts == old).all():
         return False

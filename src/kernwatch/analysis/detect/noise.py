@@ -141,6 +141,7 @@ CORRECTION_ERROR = 0.6
 ABOVE_CHANCE = 1.5
 """How far a pattern must be above the strongest that independent noise would show."""
 RIDGE = 1.0
+SPIKE = 3.5
 TWIN_MARGIN = 0.8
 """In standard errors, how far twins must correlate beyond the most that chance would give."""
 
@@ -209,6 +210,11 @@ def _patterns(scores: Array, usable: Array) -> Array:
     real = power[-MAX_PATTERNS:] > max(by_chance, MIN_PATTERN_NIGHTS)
     found: Array = patterns[:, -MAX_PATTERNS:][:, real] * np.float32(np.sqrt(series))
     return found
+
+
+def spike_rate(scores: Array) -> float:
+    """The share of residuals, in units of noise, that normal noise would hardly give."""
+    return np.count_nonzero(np.abs(scores) > SPIKE) / max(np.count_nonzero(~np.isnan(scores)), 1)
 
 
 def night_noise(residuals: Array, shared: Array, noise: Array) -> Array:

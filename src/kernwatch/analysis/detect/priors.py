@@ -10,7 +10,7 @@ import pandas as pd
 from kernwatch.analysis.arrays import Array, Packing
 from kernwatch.analysis.detect.types import Inputs
 
-ALONE = 4.0
+ALONE = 3.5
 FEWEST = 200
 RAREST = 0.01
 """A series' code counts as changing on at least this share of nights."""
@@ -22,6 +22,11 @@ OPPOSITE = 0.2
 """What a sibling counts for that stepped the other way: one commit may do both."""
 
 
+def required_alone(series: int) -> float:
+    """What a step needs with nothing else for it. It is one of so many a night that might be."""
+    return ALONE + float(np.log(max(series, FEWEST)))
+
+
 class Priors:
     """The evidence required in each cell. It starts low, and then learns from each fit."""
 
@@ -29,8 +34,8 @@ class Priors:
         self._inputs = inputs
         count = np.count_nonzero(~np.isnan(inputs.logs), axis=1)
         rate = inputs.new_code.sum(axis=1) / np.maximum(count - 1, 1)
-        # A step is one of so many a night that might be. Code that is always new says nothing.
-        alone = ALONE + np.log(max(len(count), FEWEST))
+        alone = required_alone(len(count))
+        # Code that is always new says nothing.
         rebuilt = max(np.count_nonzero(rate), FEWEST) * np.maximum(rate, RAREST)
         with_code = np.where(2 * rate > 1, alone + np.log(rate.clip(0.5)), ALONE + np.log(rebuilt))
         self._settled = np.full(len(count), alone), with_code
