@@ -11,6 +11,7 @@ from kernwatch.alerts.update import update_alerts
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
 from kernwatch.report.markdown import alert_markdown
+from kernwatch.report.webhook import text_digest
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -124,7 +125,8 @@ def test_a_false_alarm_opens_again_with_its_note_only_if_it_was_unconfirmed(stor
     add(store, range(14, 17), 1.3)
     (again,) = alerts(store)
     assert (again.id, again.state, again.note) == (first.id, "open", "a hot card?")
-    assert "Open again" in again.evidence[-1] and unsent(store) == [again]
+    assert unsent(store) == [again] and again.evidence[0].startswith("Open again")
+    assert "Open again" in text_digest([again], "", SETTINGS)["text"]
     decide(store, again, "false_alarm")
     add(store, range(17, 25), 1.3)
     assert alerts(store) == []

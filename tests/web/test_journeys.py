@@ -3,6 +3,7 @@
 import csv
 import re
 import shutil
+from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -152,6 +153,20 @@ def test_triage_survives_a_restart(page, serve, own_store):
         open_regression(page, address)
         page.get_by_text("Acknowledged", exact=True).click()
         page.get_by_label("Note").fill(HOSTILE)
+        # A decision is about what its author saw, and these runs arrive while the page is open.
+        for day in range(STEP, NIGHTS + 1):
+            again = night(day)
+            again.run = replace(again.run, id=f"again-{day}")
+            again.measurements = [
+                replace(row, time_us=row.time_us * 1.5)
+                for row in again.measurements
+                if row.code_hash == "bad0"
+            ]
+            ingest(own_store, [again])
+        page.get_by_role("button", name="Save").click()
+        expect(page.get_by_text("so nothing was saved")).to_be_visible()
+        expect(page.locator(".kw-head")).to_contain_text("Open")
+        settled(page)
         page.get_by_role("button", name="Save").click()
         expect(page.locator(".kw-head")).to_contain_text("Acknowledged")
 

@@ -140,7 +140,7 @@ class Decisions:
         is_seen_again = entry.alert.drift or draft.head < self._timeline.last
         alert = replace(entry.alert, confirmed=entry.alert.confirmed and is_seen_again)
         part = self._parts.describe(replace(draft, alert=alert), cause=None)
-        return part.with_evidence(notices.beyond_decision(newest.decision))
+        return part.with_remark(notices.beyond_decision(newest.decision))
 
     def _in_state(self, entry: Entry, claim: _Claim | None) -> Entry:
         entry, claims = self._as_found(entry), self._claims(entry)
@@ -156,7 +156,7 @@ class Decisions:
         entry = replace(entry, alert=alert, decided_as=decision.alert if claim else "")
         if not claim and alert.state == "open" and decision.state in ("false_alarm", "fixed"):
             entry = replace(entry, overruled=decision.time)
-            return entry.with_evidence(notices.overruled(decision))
+            return entry.with_remark(notices.overruled(decision))
         return entry
 
     def _as_found(self, entry: Entry) -> Entry:

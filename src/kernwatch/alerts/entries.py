@@ -90,6 +90,10 @@ class Entry:
     def only(self, kept: Array) -> "Entry":
         return replace(self, rows=self.rows[kept])
 
+    def with_remark(self, remark: str) -> "Entry":
+        evidence = [remark, *self.alert.evidence]
+        return replace(self, alert=replace(self.alert, remark=remark, evidence=evidence))
+
     def with_evidence(self, *sentences: str) -> "Entry":
         return replace(self, alert=replace(self.alert, evidence=[*self.alert.evidence, *sentences]))
 

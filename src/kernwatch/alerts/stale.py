@@ -47,7 +47,7 @@ def _decided(alert: Alert, decision: Triage, now: datetime, limit: float) -> Ale
     waited = now.replace(tzinfo=UTC) - datetime.fromisoformat(decision.time)
     if decision.state == "fixed" and waited.total_seconds() > limit:
         again = f"Open again: it was marked fixed on {decision.time[:10]}, but no run has come."
-        return replace(alert, evidence=[*alert.evidence, again])
+        return replace(alert, remark=again, evidence=[*alert.evidence, again])
     return replace(alert, state=decision.state)
 
 

@@ -49,6 +49,8 @@ class Alert:
     evidence: list[str] = field(default_factory=list)
     # What changed in the code, where that is the cause and its statistics show it.
     explanation: str | None = None
+    # Why it is open in spite of a decision. It is among `evidence` too.
+    remark: str = ""
 
     project: str = ""
     branch: str = ""

@@ -134,6 +134,8 @@ def _entry(alert: Alert, url: str, link: _Link) -> str:
         facts += [f"since {_since(alert, link)}", f"cause: {alert.cause}"]
     if not alert.confirmed:
         facts.append("unconfirmed")
+    if alert.remark:
+        lines.append(inert(alert.remark))
     if alert.explanation:
         lines.append(f"In the code: {inert(alert.explanation)}")
     return "\n".join([*lines, " · ".join([*facts, link("open the alert", url)])])

@@ -269,7 +269,12 @@ def _triage_form(view: View, alert: Alert) -> None:
             note = st.text_input("Note")
             address = st.text_input("Link to an issue or a fix", placeholder="https://")
             saved = st.form_submit_button("Save", type="primary")
-    if saved:
+    # Saving reloads the page, and a night may have arrived since it was read.
+    seen = st.session_state.get(key := f"seen-{alert.id}", alert)
+    st.session_state[key] = alert
+    if saved and (seen.title, seen.confirmed) != (alert.title, alert.confirmed):
+        notice("New results have changed this alert, so nothing was saved. Look, and save again.")
+    elif saved:
         try:
             context = Context(view.settings, view.store.path)
             workflow.triage(alert.id, state, context, note=note, link=address)
