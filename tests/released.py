@@ -63,8 +63,10 @@ def require_rows(store, folder, tables=None):
 def _require_anchors(anchors, expected):
     """Each of format 1's alerts, with all its kernels, is an anchor that is dated as it was."""
     found = {(anchor.alert, anchor.time): anchor for anchor in anchors}
-    for alert in expected["alerts"]:
-        anchor = found[alert["id"], alert["date"]]
+    by_id = {alert["id"]: alert for alert in expected["alerts"]}
+    for name, own in by_id.items():
+        alert = by_id[own["merged_into"] or name]
+        anchor = found[name, alert["date"]]
         shown = vars(anchor.shown)
         assert all(shown[key] == alert[key] for key in shown.keys() & alert.keys())
         assert [kernel[:3] + kernel[4:6] for kernel in unpack(anchor)] == [

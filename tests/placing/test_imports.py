@@ -7,6 +7,7 @@ import pytest
 
 import kernwatch
 from fake_github import Repository
+from kernwatch.alerts.update import update_alerts
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import packed, write_packed
 from kernwatch.model.alert import Triage
@@ -176,6 +177,7 @@ def test_a_future_decision_is_refused_and_a_stored_one_yields(cli, db, nights, t
     assert "over a day ahead" in cli("import", notes, status=2).err
     assert regressions(cli) == [alert]
     add_triage(Store(db), [Triage(alert, FUTURE, "accepted", "", "")])
+    update_alerts(Store(db), settings=Settings())
     assert regressions(cli) == []
     cli("triage", alert, "open")
     assert regressions(cli) == [alert]
@@ -203,6 +205,7 @@ def test_a_store_that_holds_such_labels_is_copied_whole(cli, db, runs, tmp_path)
     for data in odd:
         write_packed(store.journal_folder / f"{data.run.id}.jsonl.gz", data)
     add_triage(store, [Triage("a1b2", FUTURE, "accepted", "", "")])
+    update_alerts(Store(db), settings=Settings())
     files = tmp_path / "notes.csv", tmp_path / "all.csv"
     cli("export", "--notes", files[0], "--output", files[1])
     keys = "run", "commit", "branch", "date"

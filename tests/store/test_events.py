@@ -43,9 +43,7 @@ def test_an_old_logbook_and_exported_notes_add_nothing_to_the_migrated_store(rel
     store, other = Store(released), Store(released.with_name("other.duckdb"))
     cli("import", store.journal_folder, "--db", other.path)
     before = stored(store)
-    tries = {(event.subject, event.time) for event in before if event.kind == "confirmation"}
-    others = {event.id for event in before if (event.subject, event.time) not in tries}
-    assert {event.id for event in stored(other)} == others
+    assert {event.id for event in stored(other)} == {event.id for event in before}
     notes = released.with_name("notes.csv")
     cli("export", "--output", released.with_name("all.csv"), "--notes", notes, "--op", "conv")
     cli("import", notes, other.journal_folder)

@@ -14,7 +14,7 @@ from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.analysis.grid import SERIES
 from kernwatch.history.branches import Line
-from kernwatch.model.alert import Anchor, AnchorKernel, Confirmation, Triage
+from kernwatch.model.alert import CAUSES, TRIAGE_STATES, Anchor, AnchorKernel, Confirmation, Triage
 from kernwatch.store import anchors, events
 from kernwatch.store.database import Connection
 from kernwatch.store.logbook import Notification
@@ -26,7 +26,9 @@ class Facts:
     """A store's decisions, confirmations and notifications, with their anchors."""
 
     def __init__(self, connection: Connection, runs: pd.DataFrame, lines: Mapping[str, Line]):
-        self.decisions, self._lines = events.read_triage(connection), lines
+        self._lines = lines
+        # An import may bring any state or cause.
+        self.decisions = [d for d in events.read_triage(connection) if d.state in TRIAGE_STATES]
         self.notifications = events.read_notifications(connection)
         self.anchors = [a for a in anchors.read_anchors(connection) if a.shown.kind != "stale"]
         # The newest of each id.
@@ -35,7 +37,7 @@ class Facts:
         self.runs = pd.concat([runs, self.hidden[runs.columns]] if len(self.hidden) else [runs])
         self.runs = self.runs.set_index("run")
         self._said = defaultdict[tuple[str, str], list[tuple[int, Said]]](list)
-        confirmations = events.read_confirmations(connection)
+        confirmations = [c for c in events.read_confirmations(connection) if c.cause in CAUSES]
         facts: list[Said] = [*self.decisions, *confirmations, *self.notifications]
         for rank, fact in enumerate(facts):
             self._said[fact.alert, fact.time].append((rank, fact))
@@ -150,7 +152,7 @@ class LineAnchors:
         alike = timeline.runs[timeline.runs["commit"].str.startswith(commit or " ")]
         if alike.empty:
             return None
-        days = (alike["date"] - pd.Timestamp(date).tz_localize(None)).abs()
+        days = np.abs(alike["date"].to_numpy("datetime64[s]") - np.datetime64(date[:19]))
         return timeline.night_of[alike["run"].iloc[days.argmin()]]
 
 

@@ -45,8 +45,9 @@ class Ids:
             among = decided[name] or ([new[name]] if name in new else [])
             if claim := self._best(own, among, anchors.smallest):
                 is_decided = claim[1].decided_as == name
+                was_shown = any(one.anchor.shown.id == name for one in own)
                 self.leads[name] = claim[1]
-                claims[name] = *claim[0], is_decided, own[-1].anchor.time
+                claims[name] = *claim[0], is_decided, was_shown, own[-1].anchor.time
         given = {self.leads[name]: name for name in sorted(claims, key=claims.__getitem__)}
         for name, entry in new.items():
             while entry not in given and (name in recorded or name in self.leads):
@@ -84,13 +85,21 @@ class Ids:
 
         Such an id names a kernel and a night, so the alerts' kernels and nights are tried.
         """
-        return {name: entry for name, entry in islice(self._all(), _MOST_GUESSES) if name in names}
+        tried = islice(self._all(), _MOST_GUESSES)
+        found = sorted((one for one in tried if one[1] in names), key=lambda one: -one[0])
+        return {name: entry for _, name, entry in found}
 
-    def _all(self) -> Iterator[tuple[str, Entry]]:
-        timeline = self._timeline
+    def _all(self) -> Iterator[tuple[int, str, Entry]]:
+        """Each with how far its night is from the entry's."""
+        timeline, runs = self._timeline, self._timeline.runs
+        nights = [*zip(timeline.nights, runs["commit"], runs["date"].astype(str), strict=True)]
+        started = runs["started"].to_numpy()
         for entry in reversed(self._entries):
-            nights = timeline.between(entry.base + 1 - SAME_EVENT, entry.head + SAME_EVENT + 1)
-            runs = timeline.runs[nights]
-            for commit, date in set(zip(runs["commit"], runs["date"].astype(str), strict=True)):
+            near = timeline.between(entry.base + 1 - SAME_EVENT, entry.head + SAME_EVENT + 1)
+            # Before a backfill, it began at the first later night that had been measured.
+            first = timeline.between(entry.head, entry.head).start
+            earliest = np.minimum.accumulate(started[first:])
+            heads = first + 1 + np.flatnonzero(earliest[1:] < earliest[:-1])[:SAME_EVENT]
+            for night, commit, date in {*nights[near], *(nights[at] for at in heads)}:
                 for series in entry.rows["series"]:
-                    yield self._id(entry, series, commit, date), entry
+                    yield abs(night - entry.head), self._id(entry, series, commit, date), entry

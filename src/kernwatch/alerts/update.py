@@ -9,6 +9,7 @@ from kernwatch.model.run import now
 from kernwatch.settings import Settings
 from kernwatch.store import anchors
 from kernwatch.store.database import Store
+from kernwatch.store.late_anchors import add_missing_anchors
 
 
 def update_alerts(store: Store, *, settings: Settings) -> None:
@@ -33,4 +34,4 @@ def update_alerts(store: Store, *, settings: Settings) -> None:
     if (new or loose & known.keys()) and access(store.path, W_OK):
         with store.write() as connection:
             anchors.add_anchors(connection, new.values())
-            anchors.add_missing_anchors(connection, [known[name] for name in loose & known.keys()])
+            add_missing_anchors(connection, [known[name] for name in loose & known.keys()])

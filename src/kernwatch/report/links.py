@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from urllib.parse import parse_qs, urlencode
+from urllib.parse import parse_qs, quote, urlencode
 
 import pandas as pd
 
@@ -90,5 +90,6 @@ def source_url(project: str, commit: str, base: str | None = None) -> str | None
     home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(project.lower(), "")
     if not home.startswith(("https://", "http://")):
         return None
+    commit, base = quote(commit, safe=""), base and quote(base, safe="")
     path = f"compare/{base}...{commit}" if base and base != commit else f"commit/{commit}"
     return f"{home.rstrip('/')}/{path}"

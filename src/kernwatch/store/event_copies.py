@@ -69,14 +69,21 @@ def read_all(stores: Sequence[Store], trusted: Collection[Path] = ()) -> Events:
             changed = (event for event in rows if not event.is_sound)
             bad += [(store, store.path, f"event {e.id}", e.line()) for e in changed]
     for store, path, where, text in bad:
-        # One damaged byte spares its id or its time. What is no event at all the store can replace.
-        marks = (mark.encode() for event in found.sound.values() for mark in (event.id, event.time))
-        is_known = any(mark in text for mark in marks)
+        is_known = any(_is_copy(event, text) for event in found.sound.values())
+        # What is no event at all the store can replace.
         is_noise = store in found.stored and b'"time":' not in text
         found.damaged.append(Damaged(path, where, text, lost=not (is_known or is_noise)))
     for path, events in unhashed.items():
         _find_conflicts(found, path, events, hashed, trusted)
     return found
+
+
+def _is_copy(event: Event, damaged: bytes) -> bool:
+    """One damaged byte spares its id or its time. But an anchor has the time of its decision."""
+    is_anchor, marks = event.kind == "anchor", [event.time]
+    marks += [f'"subject":"{event.subject}"'] * is_anchor
+    is_alike = is_anchor == (b'"kernels":' in damaged or b'"kind":"anchor"' in damaged)
+    return event.id.encode() in damaged or (is_alike and all(m.encode() in damaged for m in marks))
 
 
 def _read(store: Store) -> tuple[list[Event] | None, dict[Path, logbook.Entries[Event]]]:

@@ -31,8 +31,12 @@ def _record(store: Store, facts: Iterable[Fact]) -> int:
 def adopt_decisions(store: Store, folder: Path) -> tuple[Counter[str], list[str]]:
     """From another store's logbook. Returns how many of each kind were new, and damaged lines."""
     found = logbook.read_events(folder)
-    # Format 1's confirmations count from a run's key, which means another run in this store.
-    events = (e for e in found.rows if e.kind != "confirmation" or "last_part" in e.body)
+    # Format 1's findings of noise count from a run's key, which means another run in this store.
+    events = (
+        e
+        for e in found.rows
+        if e.kind != "confirmation" or e.body["cause"] != "noise" or "last_part" in e.body
+    )
     with store.write() as connection:
         gained = Counter(event.kind for event in add_events(connection, events))
         format1_alerts.add_from_logbook(connection, folder)

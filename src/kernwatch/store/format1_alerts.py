@@ -17,6 +17,7 @@ from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.store import anchors
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection
+from kernwatch.store.late_anchors import add_missing_anchors
 
 TABLES = ("alerts", "alert_kernels", "alert_cover")
 # The runs that `format1.true_variant` applies to.
@@ -48,26 +49,33 @@ def _add(connection: Connection, alerts: list[Row], kernels: Iterable[Row]) -> N
     known, rows_of = {one.alert for one in anchors.read_anchors(connection)}, defaultdict(list)
     for row in kernels:
         rows_of[row["alert"]].append(row)
-    new = {
-        row["id"]: _anchor(row, rows_of[row["id"]], row["run"] in on_nvidia)
-        for row in alerts
-        if row["id"] not in known and rows_of[row["id"]]
-    }
-    # A decision about an alert that had merged into another did not hold for that one.
-    merged = {row["id"] for row in alerts if row["merged_into"] and row["id"] in new}
+    rows = {row["id"]: row for row in alerts if rows_of[row["id"]]}
+    if not (names := [name for name in rows if name not in known]):
+        return
+    own = {name: _anchor(row, rows_of[name], row["run"] in on_nvidia) for name, row in rows.items()}
+    # The id of an alert that had merged into another led to that one, but its decisions did not.
+    heirs = {name: own[_heir(name, rows)] for name in names}
     void = (
-        replace(new[name], time=from_timestamp(time), kernels=anchors.pack([]))
+        replace(heirs[name], alert=name, time=from_timestamp(time), kernels=anchors.pack([]))
         for name, time in connection.execute("SELECT alert, time FROM triage").fetchall()
-        if name in merged
+        if name in heirs and heirs[name].alert != name
     )
-    anchors.add_anchors(connection, [*new.values(), *void])
+    anchors.add_anchors(connection, [*(replace(heirs[name], alert=name) for name in names), *void])
+    seen = [replace(own[n], shown=replace(own[n].shown, id=heirs[n].alert)) for n in names]
     # What was decided or sent did hold for the alerts that had split off.
     parts = (
-        replace(new[row["id"]], alert=row["split_from"])
-        for row in alerts
-        if row["split_from"] and row["id"] in new and not row["merged_into"]
+        replace(own[name], alert=rows[name]["split_from"])
+        for name in names
+        if rows[name]["split_from"] and not rows[name]["merged_into"]
     )
-    anchors.add_missing_anchors(connection, [*new.values(), *parts])
+    add_missing_anchors(connection, [*seen, *parts])
+
+
+def _heir(name: str, rows: dict[str, Row]) -> str:
+    chain = [name]
+    while (heir := rows[chain[-1]]["merged_into"]) in rows and heir not in chain:
+        chain.append(heir)
+    return chain[-1]
 
 
 def _anchor(row: Row, kernels: list[Row], on_nvidia: bool) -> Anchor:
