@@ -50,6 +50,18 @@ def test_they_are_an_alert_until_they_return(store, short_blocks, header, values
     ]
 
 
+def test_times_that_stay_suspect_are_an_alert(store):
+    add(store, [1, 2])
+    add(store, range(3, 7), suspect := large_are({"suspect": "lost events", "clock": "events"}))
+    assert alerts(store) == []
+    add(store, [7], suspect)
+    (alert,) = alerts(store)
+    assert alert.title.endswith("9 of 9 kernels gave only suspect times")
+    assert alert.commit == sha("c3") and "lost events" in alert.evidence[0]
+    add(store, [8])
+    assert alerts(store) == []
+
+
 def test_accepting_that_they_are_unsupported_does_not_accept_wrong_answers(store):
     add(store, [1, 2])
     add(store, [3], large_are({"status": "unsupported"}))

@@ -117,6 +117,21 @@ def test_alerts_depend_on_the_results_alone_and_no_id_is_lost(tmp_path, seed):
         assert not heirs or led_to.id in heirs
 
 
+def test_a_cache_that_is_damaged_or_cannot_be_written_changes_nothing(store, tmp_path, monkeypatch):
+    ingest(store, made_up_history(np.random.default_rng(0))[0][:30])
+    wanted = alerts(store, include_closed=True)
+    files = [file for file in paths.cache_folder().rglob("*") if file.is_file()]
+    for file in files:
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+    current._kept.clear()
+    assert files and alerts(store, include_closed=True) == wanted
+    monkeypatch.setenv("XDG_CACHE_HOME", str(files[0]))
+    current._kept.clear()
+    assert wanted and alerts(store, include_closed=True) == wanted
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_decision_hides_kernels_that_stay_slow(store, seed):
     random = np.random.default_rng([2, seed])

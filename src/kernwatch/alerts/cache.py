@@ -52,6 +52,8 @@ class FindingsCache:
         self.store, self.settings = store, settings
         self._folder = paths.cache_folder() / "alerts" / digest(str(store.path))[:16]
         self._rules = digest(_method(), settings.min_change, settings.mute, settings.own_tools)
+        # Each line's last two blocks by key, for a dashboard whose cache folder is read-only.
+        self._held: dict[str, dict[str, Findings]] = {}
 
     def of_line(self, timeline: Timeline) -> Findings:
         """A block's key covers all before it. So a branch goes on from its parent's blocks."""
@@ -66,14 +68,17 @@ class FindingsCache:
             with suppress(OSError):
                 os.utime(self._folder / names[count])
         findings, done = Findings.empty(), 0
+        held = self._held.setdefault(timeline.line.key, {})
         for count in range(len(blocks), 0, -1):
-            if found := self._read(names[count], keys[count]):
+            if found := held.get(keys[count]) or self._read(names[count], keys[count]):
                 findings, done = found, count
                 break
         for count, block in enumerate(blocks[done:], done + 1):
+            self._held[timeline.line.key] = held = {keys[count - 1]: findings}
             findings = with_block(findings, self._window(timeline, block), self.settings)
             if count in kept:
                 self._write(names[count], keys[count], findings)
+        held[keys[-1]] = findings
         if done < len(blocks):
             self._prune()
         return findings

@@ -21,13 +21,13 @@ from kernwatch.alerts.ids import Ids
 from kernwatch.alerts.parts import Parts
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.history.branches import Line, read_history
-from kernwatch.model.alert import AlertSettings, Anchor, Triage
+from kernwatch.model.alert import Anchor, Triage
 from kernwatch.settings import Settings
 from kernwatch.store import checksums
 from kernwatch.store.database import Store
 
 _KEPT_STORES = 4
-_kept: dict[Path, tuple[object, "CurrentAlerts"]] = {}
+_kept: dict[Path, "CurrentAlerts"] = {}
 _one_at_a_time = threading.RLock()
 
 
@@ -118,9 +118,9 @@ class LineAlerts:
 class CurrentAlerts:
     """Each line is worked out when it is first asked for. Shared between callers."""
 
-    def __init__(self, store: Store, settings: AlertSettings) -> None:
-        self.settings, self._cache = settings, FindingsCache(store, settings)
-        with store.read() as connection:
+    def __init__(self, cache: FindingsCache) -> None:
+        self.settings, self.cache, self.revision = cache.settings, cache, cache.store.revision
+        with cache.store.read() as connection:
             self.history = read_history(connection)
             self.lines = {line.key: line for line in self.history.lines()}
             self.facts = Facts(connection, self.history.runs, self.lines)
@@ -131,7 +131,7 @@ class CurrentAlerts:
         with _one_at_a_time:
             if line.key not in self._done:
                 parents = [self.of(self.lines[k]) for k in line.parent_keys if k in self.lines]
-                own = LineAlerts(Timeline(line, self._checksums), self.facts, self._cache)
+                own = LineAlerts(Timeline(line, self._checksums), self.facts, self.cache)
                 for parent in parents:
                     own.inherit(parent)
                 self._done[line.key] = own
@@ -165,10 +165,12 @@ class CurrentAlerts:
 
 def current_alerts(store: Store, *, settings: Settings) -> CurrentAlerts:
     with _one_at_a_time:
-        key = store.revision, settings.alerts
-        if store.path not in _kept or _kept[store.path][0] != key:
-            _kept.pop(store.path, None)
-            _kept[store.path] = key, CurrentAlerts(store, settings.alerts)
-            for path in list(_kept)[:-_KEPT_STORES]:
-                del _kept[path]
-        return _kept[store.path][1]
+        kept = _kept.pop(store.path, None)
+        if kept is None or kept.settings != settings.alerts:
+            kept = CurrentAlerts(FindingsCache(store, settings.alerts))
+        elif kept.revision != store.revision:
+            kept = CurrentAlerts(kept.cache)
+        _kept[store.path] = kept
+        for path in list(_kept)[:-_KEPT_STORES]:
+            del _kept[path]
+        return kept

@@ -8,8 +8,20 @@ import pandas as pd
 from kernwatch.alerts.grouping import RangeChanges
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.types import Change
-from kernwatch.analysis.grid import BUILT, FAILED, KERNEL, NOT_RUN, OK, UNSUPPORTED, WRONG, Grid
+from kernwatch.analysis.grid import (
+    BUILT,
+    FAILED,
+    INVALID,
+    KERNEL,
+    NOT_RUN,
+    OK,
+    SUSPECT,
+    UNSUPPORTED,
+    WRONG,
+    Grid,
+)
 
+UNUSABLE_NIGHTS = 5
 # A kernel that does not work raises another alert each time that it gets further down this list.
 _WORKS, _MISSING, _UNSUPPORTED, _FAILS, _WRONG = range(1, 6)
 
@@ -22,7 +34,7 @@ def failure_events(grid: Grid, runs: pd.DataFrame) -> list[RangeChanges]:
             grid.status == WRONG,
             np.isin(grid.status, FAILED),
             grid.status == UNSUPPORTED,
-            _missing(grid, runs),
+            _missing(grid, runs) | _lastingly_unusable(grid),
         ],
         np.array([_WORKS, _WRONG, _FAILS, _UNSUPPORTED, _MISSING], np.int8),
     )
@@ -39,6 +51,15 @@ def failure_events(grid: Grid, runs: pd.DataFrame) -> list[RangeChanges]:
                 levels = float(grid.time[row, before]), np.nan
                 by_point[point].append(Change(row, point, before, None, *levels, np.nan, 0, again))
     return _events(by_point)
+
+
+def _lastingly_unusable(grid: Grid) -> Array:
+    """A suspect or invalid time is a gap. A series of nothing else is no longer watched."""
+    unusable = np.isin(grid.status, (SUSPECT, INVALID))
+    for row in np.flatnonzero(unusable.any(axis=1)):
+        stretch = np.cumsum(grid.status[row] == OK)
+        unusable[row] &= np.bincount(stretch, unusable[row])[stretch] >= UNUSABLE_NIGHTS
+    return unusable
 
 
 def _missing(grid: Grid, runs: pd.DataFrame) -> Array:

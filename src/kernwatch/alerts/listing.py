@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -16,7 +17,7 @@ from kernwatch.alerts.entries import Entry
 from kernwatch.alerts.stale import filled_gap, stale_alerts
 from kernwatch.alerts.update import update_alerts
 from kernwatch.alerts.wording import UNCONFIRMED, title_with_cause
-from kernwatch.errors import InputError, NotFoundError, unknown
+from kernwatch.errors import InputError, JobError, NotFoundError, unknown
 from kernwatch.history.branches import Line
 from kernwatch.history.results import require_known_names, select_rows, with_records
 from kernwatch.history.runs import Scope, in_scope, main_branches
@@ -206,7 +207,8 @@ def add_decision(
     anchor = anchor_now(store, alert, settings=settings)
     decision = Triage(alert.id, anchor.time, state, note.encode(errors="replace").decode(), link)
     events.add_triage(store, [decision], [anchor])
-    update_alerts(store, settings=settings)
+    with suppress(JobError):  # The decision is stored, and the next writer records new ids.
+        update_alerts(store, settings=settings)
     return get_alert(store, alert.id, settings=settings)
 
 

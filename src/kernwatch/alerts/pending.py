@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 from kernwatch.alerts.current import current_alerts
 from kernwatch.alerts.listing import anchor_now, get_alert, list_alerts
+from kernwatch.alerts.notices import is_before
 from kernwatch.errors import NotFoundError
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert, Confirmation
@@ -51,12 +52,16 @@ def new_suspects(
 def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Settings) -> list[Alert]:
     """The open ones, the most pressing first. Whoever triaged an alert has seen it."""
     current, receipts = current_alerts(store, settings=settings), read_receipts(store, channel)
-    sent = {one.alert for one in current.facts.notifications if one.channel == channel}
+    decided = {decision.alert: decision.time for decision in current.facts.decisions}
 
     def was_sent(alert: Alert) -> bool:
-        if alert.kind == "stale" or not (found := current.find(alert.id, alert.line)):
-            return alert.id in sent
-        return found[0].decisions.was_sent(found[1], channel)
+        if alert.kind != "stale" and (found := current.find(alert.id, alert.line)):
+            return found[0].decisions.was_sent(found[1], channel)
+        overruled = decided[alert.id] if alert.remark else ""
+        return any(
+            (one.alert, one.channel) == (alert.id, channel) and not is_before(one.time, overruled)
+            for one in current.facts.notifications
+        )
 
     alerts = [
         alert

@@ -41,6 +41,8 @@ _FAILURES = {
     "wrong": "gave wrong answers",
     "unsupported": "became unsupported",
     "not_run": "went missing",
+    "suspect": "gave only suspect times",
+    "invalid": "gave only invalid times",
 }
 _FAULTS = {
     "matrix_instructions": "lost matrix instructions",

@@ -9,7 +9,7 @@ import pandas as pd
 
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.differences import Difference, Stats
-from kernwatch.analysis.grid import FAILED, NOT_RUN, STATES, UNSUPPORTED
+from kernwatch.analysis.grid import BUILT, NOT_RUN, OK, STATES
 from kernwatch.analysis.machine import MachineEvidence, MachineMove
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.traits import Subject
@@ -134,7 +134,7 @@ def change_group(
     if verdict == "worse":
         return replace(group, fault=pairs.faults[rows[0]])
     side = pairs.head if verdict == "broken" else pairs.base
-    status = next((s for s in side(grid.status)[rows] if s in (*FAILED, UNSUPPORTED)), NOT_RUN)
+    status = next((s for s in side(grid.status)[rows] if s not in (OK, BUILT, NOT_RUN)), NOT_RUN)
     reasons = Counter(grid.names[code] for code in side(grid.reason)[rows].tolist() if code)
     return replace(group, status=STATES[status], reasons=reasons)
 

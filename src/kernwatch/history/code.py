@@ -24,7 +24,7 @@ from kernwatch.history.runs import (
 )
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import KernelKey
-from kernwatch.model.run import FAILURES, Measurement, Run, StoredResult
+from kernwatch.model.run import Measurement, Run, StoredResult
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Store
 
@@ -51,7 +51,7 @@ def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
     works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
     if pd.notna(row.ratio):
         works &= results["clock"] == row.clock
-    shows = results["status"].isin((*FAILURES, "unsupported")) if row.verdict == "broken" else works
+    shows = ~works if row.verdict == "broken" else works
     earlier = (results["order"] < last.name) & (results["position"] <= first["position"])
     before, after = results[works & earlier], results[shows & (results["order"] >= last.name)]
     if before.empty or after.empty:

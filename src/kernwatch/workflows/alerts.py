@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from kernwatch.alerts.current import current_alerts
 from kernwatch.alerts.listing import (
     alert_kernels,
     get_alert,
@@ -13,7 +14,7 @@ from kernwatch.alerts.listing import (
     triage_history,
 )
 from kernwatch.errors import InputError
-from kernwatch.history.branches import Fork, load_history
+from kernwatch.history.branches import Fork
 from kernwatch.history.runs import Scope, in_scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES, Alert, Triage
 from kernwatch.model.selection import Selection
@@ -61,7 +62,7 @@ def alerts(request: ListAlerts, context: Context) -> list[dict[str, Any]]:
 
 def inbox(request: ListAlerts, context: Context) -> Inbox:
     store, scope, found = _list(request, context)
-    history = load_history(store)
+    history = current_alerts(store, settings=context.settings).history
     runs, own = history.in_scope(scope), in_scope(history.runs, scope)
     places = set(zip(own["project"], own["branch"], strict=True)) if scope.branch else set()
     forks = (history.projects[project].fork(branch) for project, branch in places)
