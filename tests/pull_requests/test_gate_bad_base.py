@@ -108,6 +108,8 @@ def test_refused_rows_are_unchecked_until_they_are_mended(cli, db, tmp_path):
     gate("head", 3)
     gate("head", 3, "--db", tmp_path / "rebuilt.duckdb")
     imported("head", IREE[-50:])
+    assert "refused" not in gate("head", 3).err
+    imported("head", IREE)
     assert gate("head", 0).out.startswith("No regression")
 
     imported("lacks nothing", IREE, IREE[:1])

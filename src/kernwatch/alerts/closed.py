@@ -75,5 +75,6 @@ def closed_kernels(current: CurrentAlerts, alert: Alert) -> pd.DataFrame:
         explanation=None,
         ratio=rows["head_us"] / rows["base_us"],
         recovered=False,
+        short_history=False,
         on_cpu=(runs.loc[runs.index == alert.run, "target"] == "cpu").any(),
     )

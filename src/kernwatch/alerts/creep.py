@@ -36,7 +36,7 @@ def crept(
             "series": series.index,
             "base_us": level,
             "head_us": series["now_us"],
-            "noise": series["noise"],
+            "noise": np.sqrt(2) * series["noise"],
             "since": since.clip(max=timeline.last - 1),
         }
     )

@@ -107,6 +107,7 @@ class LineAlerts:
         return table.assign(
             **{name: pd.Series(own, dtype=object) for name, own in texts.items()},
             **{name: rows[name] for name in ("base_us", "head_us", "noise", "threshold")},
+            short_history=rows["short_history"],
             tags=table["tags"].map(list),
             ratio=rows["head_us"] / rows["base_us"],
             recovered=rows["back"] < NEVER,

@@ -22,6 +22,7 @@ ROW = np.dtype(
     [
         ("series", "i4"),  # Its place in `Findings.series`.
         *((name, "f8") for name in ("base_us", "head_us", "noise", "threshold")),
+        ("short_history", "?"),
         ("back", "i4"),  # The first night on which it had recovered, or NEVER.
         ("left", "f8"),  # The least that has been left of its move, as a log ratio.
         ("carried", "f8"),  # What shifts of the machine have added to the move since.
@@ -30,7 +31,7 @@ ROW = np.dtype(
 )
 
 
-_EMPTY = {"series": 0, "back": NEVER, "left": np.inf, "carried": 0}
+_EMPTY = {"series": 0, "back": NEVER, "left": np.inf, "carried": 0, "short_history": False}
 
 
 def empty_rows(count: int) -> Array:

@@ -12,11 +12,12 @@ from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import BLOCK_NIGHTS, Timeline
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.pairs import Pairs
+from kernwatch.analysis.run_noise import MIN_NIGHTS
 from kernwatch.history.results import load_grid, load_sides
 from kernwatch.model.kernel import digest
 
 # What a part keeps of its rows. Two nights' results give the rest.
-_KEPT = ["noise", "back", "left", "carried", "reason", "worse_code", "base_codegen"]
+_KEPT = ["short_history", "back", "left", "carried", "reason", "worse_code", "base_codegen"]
 
 
 class Parts:
@@ -30,7 +31,7 @@ class Parts:
         key = digest(
             [self._timeline.mark(side) for side in sides],
             self._findings.series.iloc[rows["series"]][["problem", "backend", "variant"]].to_json(),
-            rows[["series", "base_us", "head_us", "noise"]].tolist(),
+            rows[["series", "base_us", "head_us", "noise", "short_history"]].tolist(),
             [draft.base, draft.head, alert.verdict, alert.confirmed, alert.drift, cause],
             self._findings.own_tools,
         )
@@ -59,10 +60,12 @@ class Parts:
         base_us[rows], head_us[rows] = known["base_us"], known["head_us"]
         noise = np.full(len(base_us), np.median(np.nan_to_num(known["noise"])))
         noise[rows] = known["noise"]
+        nights = np.full(len(noise), MIN_NIGHTS)
+        nights[rows[known["short_history"]]] = 0
         pairs = replace(Pairs.between(grid, 0, 1), base_us=base_us, head_us=head_us)
         smallest = float(np.log1p(self._cache.settings.min_change))
         found, causes = between_sides(
-            replace(pairs, noise=np.sqrt(2) * noise), rows, draft.alert, smallest
+            replace(pairs, noise=noise, nights=nights), rows, draft.alert, smallest
         )
         found = replace(found, cause=cause or Counter(causes[rows].tolist()).most_common(1)[0][0])
         alert = to_alert(np.array([draft.base, draft.head]), found)

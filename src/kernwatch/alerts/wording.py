@@ -18,7 +18,14 @@ from kernwatch.analysis.traits import Condition, Subject
 from kernwatch.history.code import CodeChange
 from kernwatch.model.device import comparable
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.metric import count_of, format_bytes, format_ratio, format_time, three_digits
+from kernwatch.model.metric import (
+    count_of,
+    format_bytes,
+    format_noise,
+    format_ratio,
+    format_time,
+    three_digits,
+)
 from kernwatch.ops import op_words
 
 UNCONFIRMED = "Unconfirmed: waiting for more runs."
@@ -195,7 +202,8 @@ def _observations(group: ChangeGroup) -> Iterator[str]:
 
 
 def _size(group: ChangeGroup, ratio: float) -> str:
-    size, lost = f"{format_ratio(ratio)}, usual noise ±{group.noise:.1%}", group.time_lost_us
+    noise = format_noise(group.noise, group.short_history)
+    size, lost = f"{format_ratio(ratio)}, usual noise {noise}", group.time_lost_us
     if group.kernel_count == 1:
         return f"{format_time(group.base_us)} → {format_time(group.base_us + lost)}: {size}."
     return (

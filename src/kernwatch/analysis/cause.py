@@ -12,6 +12,7 @@ from kernwatch.analysis.differences import Difference, Stats
 from kernwatch.analysis.grid import BUILT, NOT_RUN, OK, STATES
 from kernwatch.analysis.machine import MachineEvidence, MachineMove
 from kernwatch.analysis.pairs import Pairs
+from kernwatch.analysis.run_noise import has_short_history, stated_noise
 from kernwatch.analysis.traits import Subject
 from kernwatch.model.alert import VERDICTS
 
@@ -41,6 +42,7 @@ class ChangeGroup:
     ratio: float | None = None
     furthest_ratio: float = 1.0
     noise: float = 0.0
+    short_history: bool = False
     base_us: float = 0.0
     time_lost_us: float = 0.0
     machine_moved: list[MachineEvidence] = field(default_factory=list)
@@ -159,7 +161,8 @@ def _with_times(group: ChangeGroup, pairs: Pairs, rows: Array, machine: MachineM
         group,
         ratio=float(np.exp(np.median(moves))),
         furthest_ratio=float(np.exp(moves[np.abs(moves).argmax()])),
-        noise=float(np.median(pairs.noise[rows]) / np.sqrt(2)),
+        noise=float(np.median(stated_noise(pairs)[rows])),
+        short_history=bool(has_short_history(pairs)[rows].mean() > 0.5),
         base_us=float(pairs.base_us[rows].sum()),
         time_lost_us=float((pairs.head_us - pairs.base_us)[rows].sum()),
         machine_moved=[machine.evidence[name] for name in backends if name in machine.evidence],
@@ -185,7 +188,8 @@ def row_table(
         "ratio": pairs.head_us[rows] / pairs.base_us[rows],
         "verdict": verdicts,
         "cause": causes,
-        "noise": np.where(timed, pairs.noise[rows] / np.sqrt(2), np.nan),
+        "noise": np.where(timed, stated_noise(pairs)[rows], np.nan),
+        "short_history": timed & has_short_history(pairs)[rows],
         "threshold": np.where(timed, np.expm1(np.minimum(threshold[rows], 10)), np.nan),
         "reason": _objects([grid.names.get(code) for code in reasons.tolist()], rows),
         # Where the code changed, its statistics on both sides.

@@ -26,16 +26,17 @@ from kernwatch.analysis.grid import (
 )
 from kernwatch.analysis.machine import MachineEvidence, MachineMove, canary_ratios, machine_move
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.thresholds import (
+from kernwatch.analysis.run_noise import (
     TOO_LARGE_FOR_NOISE,
     Past,
     fit_past,
-    ratio_noise,
-    thresholds,
+    stated_noise,
+    with_noise,
 )
+from kernwatch.analysis.thresholds import thresholds
 from kernwatch.model.alert import AlertSettings
 
-UNCLEAR_SCORE = 3
+UNCLEAR_SCORE = 3.5
 """A move of this many times the noise is `unclear`, not `same`; so is any move of 10%."""
 _UNCLEAR_MOVE = float(np.log(1.1))
 _ABSENT = [NOT_RUN, UNSUPPORTED]
@@ -107,10 +108,11 @@ def change_groups(
 def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) -> Judged:
     """Between devices or variants the cause is given, and a common move is the answer itself."""
     grid, smallest = pairs.grid, float(np.log1p(settings.min_change))
-    pairs = replace(pairs, noise=ratio_noise(pairs, past))
+    pairs = with_noise(pairs, past)
     threshold = thresholds(pairs, past, smallest)
     moved = np.abs(pairs.move) >= threshold
-    too_noisy, other_clock, spare = np.zeros((3, len(moved)), bool)
+    other_clock, spare = np.zeros((2, len(moved)), bool)
+    doubts = {}
     if given_cause:
         machine = MachineMove(np.zeros(len(moved)))
         excused = pairs.same_code & (given_cause == "code")
@@ -120,11 +122,24 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
         repeated = ~grid.jittery & (
             np.minimum(pairs.base(grid.repeats), pairs.head(grid.repeats)) > 1
         )
-        causes = cause.causes_of(pairs, moved, repeated, threshold, machine)
-        unexcused = gate.unexcused(pairs, machine, threshold)
+        # Kernels that the machine moved together are no evidence that their code did.
+        beyond = threshold
+        if machine.evidence:
+            beyond = thresholds(with_noise(machine.taken_out_of(pairs), past), past, smallest)
+            threshold = np.where(machine.expected * pairs.move > 0, threshold, beyond)
+            moved = np.abs(pairs.move) >= threshold
+        causes = cause.causes_of(pairs, moved, repeated, beyond, machine)
+        unexcused = gate.unexcused(pairs, machine, beyond)
         causes = np.where(moved & unexcused, np.where(pairs.new_code, "code", "unknown"), causes)
         too_noisy = unexcused & ~moved & (pairs.move >= max(TOO_LARGE_FOR_NOISE, smallest))
+        # With nothing known to have changed, a history of such jumps is evidence.
+        by_history = grid.imported & (pairs.noise < 2 * past.noise)
+        too_noisy &= pairs.new_code | pairs.new_runtime | ~by_history
         other_clock, spare = gate.clock_rows(pairs)
+        doubts = {
+            gate.Unchecked.TOO_NOISY: too_noisy,
+            gate.Unchecked.NO_RUNTIME: moved & gate.lacks_runtime(pairs, machine, beyond),
+        }
     # On a host's clock the same code is often this far apart, so that proves nothing.
     verdicts = _verdicts(pairs, moved & ~(grid.jittery & (causes == "noise")), smallest)
     if given_cause:
@@ -136,7 +151,7 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
         [cause.failure_causes(pairs), "code", "unknown"],
         causes,
     )
-    outcomes = gate.outcomes(pairs, verdicts, causes, too_noisy, other_clock)
+    outcomes = gate.outcomes(pairs, verdicts, causes, doubts, other_clock)
     is_muted = muted(grid, settings)
     head_status = np.array(STATES)[pairs.head(grid.status)]
     skipped = grid.measured & (head_status == "built") & pairs.unchanged
@@ -157,7 +172,7 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
     base, head = pairs.base(pairs.grid.status), pairs.head(pairs.grid.status)
     worked, works = np.isin(base, (OK, BUILT, SUSPECT)), np.isin(head, (OK, BUILT))
     failed, fails = np.isin(base, FAILED), np.isin(head, FAILED)
-    unclear = np.clip(UNCLEAR_SCORE * pairs.noise, smallest, max(_UNCLEAR_MOVE, smallest))
+    unclear = np.clip(UNCLEAR_SCORE * stated_noise(pairs), smallest, max(_UNCLEAR_MOVE, smallest))
     cases = {
         "slower": moved & (pairs.move > 0),
         "faster": moved & (pairs.move < 0),

@@ -50,6 +50,8 @@ class Unchecked(Enum):
     NOT_TIMED = auto()
     TOO_NOISY = auto()
     MAYBE_OVERHEAD = auto()
+    NO_RUNTIME = auto()
+    OMITTED = auto()
     NO_BASE_TIME = auto()
 
 
@@ -85,11 +87,22 @@ def unexcused(pairs: Pairs, machine: MachineMove, threshold: Array) -> Array:
     allowed = np.where(expected > 0, expected + leeway, 0)
     new_card = pairs.differs(grid.card) & ~pairs.new_code & ~pairs.new_runtime
     allowed = np.maximum(allowed, new_card * (expected + CARDS_DIFFER))
-    shown = np.where(overhead, machine.launch_canary, machine.canary)
-    limit = np.maximum(INFERRED_LIMIT, shown + threshold.clip(_LEEWAY, _MOST_LEEWAY))
+    limit = _most_excused(pairs, machine, threshold)
     # Other tools time no canaries, and their clocks take in microseconds of launching.
     limit[overhead & grid.imported] = np.inf
     return np.asarray(~pairs.unchanged & (pairs.move > np.minimum(allowed, limit)))
+
+
+def lacks_runtime(pairs: Pairs, machine: MachineMove, threshold: Array) -> Array:
+    """The same binaries that are much slower, where a new runtime would not have been recorded."""
+    much_slower = pairs.move > _most_excused(pairs, machine, threshold)
+    return np.asarray(much_slower & pairs.unchanged & ~pairs.known_runtime)
+
+
+def _most_excused(pairs: Pairs, machine: MachineMove, threshold: Array) -> Array:
+    overhead = np.isin(pairs.grid.backends, list(machine.overheads))
+    shown = np.where(overhead, machine.launch_canary, machine.canary)
+    return np.asarray(np.maximum(INFERRED_LIMIT, shown + threshold.clip(_LEEWAY, _MOST_LEEWAY)))
 
 
 def clock_rows(pairs: Pairs) -> tuple[Array, Array]:
@@ -110,9 +123,11 @@ def clock_rows(pairs: Pairs) -> tuple[Array, Array]:
 
 
 def outcomes(
-    pairs: Pairs, verdicts: Array, causes: Array, too_noisy: Array, other_clock: Array
+    pairs: Pairs, verdicts: Array, causes: Array, doubts: dict[Unchecked, Array], other_clock: Array
 ) -> pd.DataFrame:
-    """Each series' `gate`, which is None if the head did not run it, and why it is `unchecked`."""
+    """Each series' `gate`, which is None if the head did not set out to run it, and why it is
+    `unchecked`. `doubts` marks the times that prove nothing.
+    """
     grid = pairs.grid
     base, head = pairs.base(grid.status), pairs.head(grid.status)
     regressed = np.isin(verdicts, ("broken", "worse"))
@@ -124,8 +139,11 @@ def outcomes(
     seeming_overhead &= pairs.move > INFERRED_LIMIT
     flaky = pairs.head(grid.flaky) & ~pairs.base(grid.flaky) & ~pairs.unchanged
     flaky &= np.isin(base, (OK, BUILT, SUSPECT))
+    doubts = doubts | {Unchecked.MAYBE_OVERHEAD: seeming_overhead}
+    # Other tools leave out a kernel that fails, and their files do not say what was planned.
+    omitted = grid.imported & (base == OK) & (head == NOT_RUN) & (head != NOT_RUN).any()
     evidence = (
-        pairs.timed & ~too_noisy & ~seeming_overhead,
+        pairs.timed & ~np.any(list(doubts.values()), axis=0),
         only_built & ~lost_statistics,
         # One side skipped it, and the other has the same binary and runtime.
         pairs.unchanged & ((head == BUILT) | ((base == BUILT) & (head == OK))),
@@ -136,7 +154,7 @@ def outcomes(
     )
     passed = np.any(evidence, axis=0) & ~other_clock & ~flaky
     gate = np.select([regressed, passed], [REGRESSION, PASSED], UNCHECKED).astype(object)
-    gate[head == NOT_RUN] = None
+    gate[(head == NOT_RUN) & ~omitted] = None
     whys = {
         Unchecked.OTHER_CLOCK: other_clock,
         Unchecked.FLAKY: flaky,
@@ -144,8 +162,8 @@ def outcomes(
         Unchecked.SUSPECT: head == SUSPECT,
         Unchecked.NO_STATISTICS: only_built,
         Unchecked.NOT_TIMED: head == BUILT,
-        Unchecked.TOO_NOISY: too_noisy,
-        Unchecked.MAYBE_OVERHEAD: seeming_overhead,
+        **doubts,
+        Unchecked.OMITTED: omitted,
         Unchecked.NO_BASE_TIME: np.ones(len(head), bool),
     }
     why = np.array(list(whys), object)[np.argmax(list(whys.values()), axis=0)]
@@ -241,7 +259,7 @@ def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
         "unclear": unclear & ~only_built & ~new,
         "identical": head == IDENTICAL,
         "new": new & ~failing & has_base,
-        "not_run": head == "not_run",
+        "not_run": gate.isna(),
     }
     return GateCounts(
         regressions=Counter(verdict[rows["regression"]]),

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from kernwatch.analysis import overhead
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
@@ -14,8 +15,6 @@ MIN_CONTROLS = 3
 AGREE = 0.75
 """The share of kernels that must have moved the same way."""
 SMALLEST = 0.01
-MAX_OVERHEAD_US = 50
-MIN_SMALL_KERNELS = 6
 CANARY_NOISE, HOST_CANARY_NOISE, LAUNCH_CANARY_NOISE = 0.02, 0.15, 0.1
 LONE_CANARY = float(np.log(1.25))
 """The most that one canary excuses when gating, if the other does not follow."""
@@ -50,8 +49,13 @@ class MachineMove:
 
     @property
     def overheads(self) -> dict[str, float]:
-        """For each backend whose small kernels all gained the same microseconds, how many."""
+        """For each backend whose small kernels gained the same microseconds, how many."""
         return {name: own.overhead_us for name, own in self.evidence.items() if own.overhead_us}
+
+    def taken_out_of(self, pairs: Pairs) -> Pairs:
+        """As if the machine had held still. A kernel that did not follow it stays as it is."""
+        followed = np.abs(pairs.move - self.expected) < np.abs(pairs.move)
+        return replace(pairs, head_us=pairs.head_us / np.exp(self.expected * followed))
 
 
 def canary_ratios(grid: Grid) -> pd.DataFrame:
@@ -79,20 +83,21 @@ def machine_move(pairs: Pairs, canaries: pd.DataFrame, *, gating: bool = False) 
     canary = _proven_move(working, on_cpu) if gating else largest
     launch = _shared_move(canaries.filter(["launch"]), 0)
     launch = np.nan if launch is None else launch
-    launches_held = abs(launch) < LAUNCH_CANARY_NOISE
     names = np.unique(backends[pairs.timed]).tolist()
     moves = {name: _common_move(pairs, backends == name) for name in names}
+    may_guess = {
+        name: not gating
+        or (canary is None and not pairs.new_runtime[pairs.timed & (backends == name)].any())
+        for name in names
+    }
+    overheads = _overheads(pairs, controls, launch, may_guess)
     expected, evidence = np.zeros(len(backends)), {}
     for name in names:
         own = pairs.timed & (backends == name)
-        unchanged = controls & own if (controls & own).sum() >= MIN_CONTROLS else controls
-        # With only changed kernels timed, the canary alone can say that launches cost the same.
-        ruled_out = launches_held and not unchanged.any() and pairs.new_code[own].all()
-        may_guess = not gating or (canary is None and not pairs.new_runtime[own].any())
-        overhead = 0.0 if ruled_out else _overhead(pairs, own, unchanged)
-        if overhead and (may_guess or _is_confirmed(pairs, overhead, own, unchanged, launch)):
-            expected[own] = _added(overhead, pairs.base_us[own])
-            evidence[name] = MachineEvidence("launch_overhead", overhead_us=overhead)
+        unchanged = _controls_of(controls, own)
+        if added_us := overheads.get(name):
+            expected[own] = overhead.added(added_us, pairs.base_us[own])
+            evidence[name] = MachineEvidence("launch_overhead", overhead_us=added_us)
             continue
         if unchanged.sum() >= MIN_CONTROLS:
             move = _common_move(pairs, unchanged)
@@ -101,7 +106,7 @@ def machine_move(pairs: Pairs, canaries: pd.DataFrame, *, gating: bool = False) 
             further = abs(largest or 0) - abs(canary) > CANARY_NOISE
             move, why = canary, MachineEvidence("canaries", at_least=further)
         else:
-            move = _with_others(pairs, name, moves) if may_guess else 0.0
+            move = _with_others(pairs, name, moves) if may_guess[name] else 0.0
             together = tuple(other for other in names if moves[other] * move > 0)
             why = MachineEvidence("other_backends", backends=together)
         if move:
@@ -171,44 +176,58 @@ def _with_others(pairs: Pairs, backend: str, moves: dict[str, float]) -> float:
     return float(np.median([moves[name] for name in along]))
 
 
-def _added(overhead_us: float, base_us: Array) -> Array:
-    move: Array = np.log(np.maximum(1 + overhead_us / base_us, 0.05))
-    return move
+def _overheads(
+    pairs: Pairs, controls: Array, launch: float, may_guess: dict[str, bool]
+) -> dict[str, float]:
+    """The microseconds that launches gained, for each backend that has evidence of it."""
+    owns = {name: pairs.timed & (pairs.grid.backends == name) for name in may_guess}
+    found = {name: overhead.overhead_of(pairs, own) for name, own in owns.items()}
+    # It may have ended during one backend's kernels, and left too few of them to show it alone.
+    shared = max(found.values(), key=abs, default=0.0)
+    if not shared and len(owns) > 1:
+        shared = overhead.overhead_of(pairs, pairs.timed)
+    overheads = {}
+    for name, own in owns.items():
+        added_us = found[name] or (shared if overhead.fits(pairs, own, shared) else 0.0)
+        unchanged = _controls_of(controls, own)
+        if not added_us or _may_be_code(pairs, added_us, own, unchanged, launch):
+            continue
+        if may_guess[name] or _is_confirmed(pairs, added_us, own, unchanged, launch):
+            overheads[name] = added_us
+    return overheads
+
+
+def _controls_of(controls: Array, own: Array) -> Array:
+    """A backend's own unchanged kernels, if it has enough."""
+    return controls & own if (controls & own).sum() >= MIN_CONTROLS else controls
+
+
+def _may_be_code(
+    pairs: Pairs, added_us: float, own: Array, unchanged: Array, launch: float
+) -> bool:
+    """A compiler that adds a dispatch looks the same, but spares the kernels that it left alone."""
+    gained = overhead.gained(pairs, added_us)
+    if 2 * pairs.new_code[own & gained].sum() <= (own & gained).sum():
+        return False
+    shows = unchanged & overhead.shown_by(pairs, added_us)
+    if (shows & ~gained).sum() >= max(MIN_CONTROLS, shows.sum() / 2):
+        return True
+    if (shows & gained).sum() >= MIN_CONTROLS or abs(launch) >= LAUNCH_CANARY_NOISE:
+        return False
+    # With only changed kernels timed, the canary alone can say that launches cost the same.
+    launches_held = np.isfinite(launch) and not unchanged.any() and pairs.new_code[own].all()
+    return bool(launches_held) or overhead.is_partial(pairs, own, added_us)
 
 
 def _is_confirmed(
-    pairs: Pairs, overhead_us: float, own: Array, unchanged: Array, launch: float
+    pairs: Pairs, added_us: float, own: Array, unchanged: Array, launch: float
 ) -> bool:
     """Whether the launch canary gained as much, or the unchanged kernels that could show it did."""
-    way = np.sign(overhead_us)
-    expected = np.abs(_added(overhead_us, pairs.base_us))
-    if way * launch >= expected[own].max() * 2 / 3:
-        return True
-    shows = unchanged & (expected > np.maximum(1.5 * pairs.noise, SMALLEST))
-    followed = shows & (way * pairs.move > expected / 2)
-    return bool(followed.sum() >= max(MIN_CONTROLS, shows.sum() / 2))
-
-
-def _overhead(pairs: Pairs, own: Array, unchanged: Array) -> float:
-    """The microseconds added to each kernel that is small enough to show them, else 0."""
-    rows = np.flatnonzero(own)
-    if len(rows) < MIN_SMALL_KERNELS:
-        return 0.0
-    smallest = rows[np.argsort(pairs.base_us[rows])[: max(MIN_SMALL_KERNELS, len(rows) // 10)]]
-    overhead = float(np.median((pairs.head_us - pairs.base_us)[smallest]))
-    expected = _added(overhead, pairs.base_us)
-    shows = pairs.timed & (np.abs(expected) > np.maximum(1.5 * pairs.noise, SMALLEST))
-    misfit = np.abs(pairs.move - expected)
-    fits = misfit <= 0.25 * np.abs(expected) + 2 * pairs.noise
-    rows = np.flatnonzero(own & shows)
-    if abs(overhead) > MAX_OVERHEAD_US or len(rows) < MIN_SMALL_KERNELS or fits[rows].mean() < 0.8:
-        return 0.0
-    # A compiler that adds a dispatch does the same, but spares the kernels that it left alone.
-    spared = unchanged & shows & (np.abs(pairs.move) < misfit)
-    if pairs.new_code[rows].mean() > 0.5 and spared.sum() >= max(
-        MIN_CONTROLS, (unchanged & shows).sum() / 2
+    if (
+        np.sign(added_us) * launch
+        >= np.abs(overhead.added(added_us, pairs.base_us[own])).max() * 2 / 3
     ):
-        return 0.0
-    moves = pairs.move[rows]
-    one_factor = np.abs(moves - np.median(moves))
-    return overhead if misfit[rows].mean() < 0.85 * one_factor.mean() else 0.0
+        return True
+    shows = unchanged & overhead.shown_by(pairs, added_us)
+    gained = shows & overhead.gained(pairs, added_us)
+    return bool(gained.sum() >= max(MIN_CONTROLS, overhead.MIN_SHARE * shows.sum()))

@@ -25,6 +25,10 @@ class Pairs:
     """The standard deviation that the log ratio would have with no change."""
     base_rows: Array | None = None
     """Each series' partner, where the base is another series."""
+    nights: Array | None = None
+    """How many points of history the noise rests on, where they are not those of `grid`."""
+    usual_range: Array | float = 0.0
+    """How far the series has often been from its level, where that is known."""
 
     @classmethod
     def between(cls, grid: Grid, base: int, head: int) -> "Pairs":
@@ -94,6 +98,13 @@ class Pairs:
     def unchanged(self) -> Array:
         """The same binary on the same runtime, so that only the machine can move its time."""
         return np.asarray(self.same_code & ~self.new_runtime)
+
+    @cached_property
+    def known_runtime(self) -> Array:
+        """Whether the head records a version of what runs the kernel."""
+        setups, places = np.unique(self.head(self.grid.setup), return_inverse=True)
+        known = [bool(runtime_of(self.grid.names.get(setup, {}))) for setup in setups.tolist()]
+        return np.array(known, bool)[places]
 
     def code_stats(self, rows: Array) -> list[tuple[Stats, Stats]]:
         """The statistics of the base and of the head; empty where there are none."""

@@ -1,247 +1,217 @@
 """How far a kernel must move between two runs to count as slower or faster.
 
-docs/reference/thresholds.md states the rule. Noise and thresholds are of the log of the ratio.
+docs/reference/thresholds.md states the rule. Thresholds are of the log of the ratio, and a score is
+a move over its noise.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import bdtrc, stdtrit
+from scipy.special import bdtrc, betaincinv, stdtr, stdtrit
 
-from kernwatch.analysis.arrays import Array, members, pick, quantile
-from kernwatch.analysis.grid import Grid, fit_grid
+from kernwatch.analysis.arrays import Array, filled, median, members
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.model.alert import AlertSettings
+from kernwatch.analysis.run_noise import BAND, Past, reach
 
-FALSE_ALARMS = 0.01
-"""The chance that noise takes any kernel of a comparison past its threshold."""
-TAIL, HEAVY_TAIL = 25, 4
-"""The degrees of freedom of that noise, and of noise that is seen to have heavy tails."""
-MIN_NIGHTS = 6
-MIN_PEERS, BAND = 8, 40
-FLOOR, ASSUMED, MOVED_CAP = 0.008, 0.03, 0.04
-HOST_FLOOR = 0.12
+FALSE_ALARMS = 0.004
+"""The chance that noise takes any one kernel past its threshold; and again, any group."""
+IMPORTED_FALSE_ALARMS, FALSE_ALARMS_WITHOUT_HISTORY = 0.01, 0.02
+"""The first of those under heavy tails: in other tools' files, and in any runs with no history."""
 HOST_THRESHOLD, HOST_THRESHOLD_WITH_HISTORY, HOST_CAP = np.log([1.5, 1.15, 1.8])
-SPIKE_CAP, SPIKE_RATE = np.log(1.5), 0.02
-TOO_LARGE_FOR_NOISE = float(np.log(1.8))
-"""A changed kernel that slows this much passes only with an excuse, whatever its past."""
-_SLOW_NIGHT = 1.25
-MIN_FAMILY, FAMILY_MOVE = 5, 0.03
-MAX_REPEATS = 3
-"""Repeats share a night and a machine, so more of them add little."""
+SPIKE_CAP, SPIKE_CAP_WITH_HISTORY = np.log([1.5, 2.5])
+OTHER_LEVEL = float(np.log(1.06))
+"""One kernel in a few hundred settles up to this much slower in a fresh process."""
+GROUP_MARGIN = 2
+MIN_GROUP_SCORE, MIN_GROUP_MOVE = 1.5, 0.03
+_COUNTS = np.array([3, 5, 8, 12, 18, 30, 50, 80, 130, 200, 400, 800, 1600, 3200])
+_SPIKE_SCORE, _CAP_SCORE, _HEAVY = 3, 11, 8
+_RULES_TRIED = 100
+_MISSES_PER_FALSE_MEMBER, _GAP, _CLEAR_SCORE = 3, 1.5, 4
+_PLAUSIBLE = 1
+_UNMIRRORED = np.array([1, 2, 2, 1, 0])
+_SCORE_BINS = np.array([0, 2, 3, 4.5, 7, np.inf])
 
 
 @dataclass(frozen=True)
-class Past:
-    """Each series' fit over the nights up to the base: NaN where they are too few."""
+class Tail:
+    """The scores that noise gives: Student's t, with about the middle of a standard bell curve."""
 
-    noise: Array
-    residuals: Array
-    """Series by nights: the log of time over level."""
-    level: Array
-    """The fitted time at the base."""
+    degrees: float
+    seen: Array = field(default_factory=lambda: np.empty(0))
+    """The sizes of earlier nights' scores, in order. Spikes are commoner than any t allows."""
 
+    @property
+    def _scale(self) -> float:
+        return 1 - 0.5 / self.degrees
 
-def fit_past(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
-    grid = pairs.grid
-    unknown = np.full(len(grid.kernels), np.nan)
-    if past is None or past.time.shape[1] < MIN_NIGHTS or not len(past.kernels):
-        return Past(unknown, np.empty((len(unknown), 0)), unknown)
-    rows = past.rows_of(grid.kernels)
-    past = _without_unrelated_spikes(pairs, past, rows)
-    fit = fit_grid(past, settings)
-    known = (rows >= 0) & (np.isfinite(past.time).sum(axis=1)[rows] >= MIN_NIGHTS)
-    ends_with_base = past.points["commit"].iloc[-1] == grid.points["commit"].iloc[0]
-    return Past(
-        np.where(known, fit.noise[rows], np.nan),
-        np.where(known[:, None], np.log(past.time / fit.levels)[rows], np.nan),
-        np.where(known & ends_with_base, fit.levels[rows, -1], np.nan),
-    )
+    def chance(self, score: Array) -> Array:
+        """Of a score at least this high."""
+        as_high = len(self.seen) - np.searchsorted(self.seen, score)
+        seen = as_high / max(len(self.seen), 1) * (score > _SPIKE_SCORE)
+        return np.asarray(np.maximum(stdtr(self.degrees, -score / self._scale), seen))
+
+    def score(self, chance: Array) -> Array:
+        return np.asarray(-stdtrit(self.degrees, chance) * self._scale)
 
 
-def _without_unrelated_spikes(pairs: Pairs, past: Grid, rows: Array) -> Grid:
-    """The slow nights of other code, or of a slow machine, do not excuse a much slower kernel."""
-    seen = rows >= 0
-    if not (~pairs.unchanged & (pairs.move >= TOO_LARGE_FOR_NOISE))[seen].any():
-        return past
-    # Its peers lose theirs too, since a short history uses their noise.
-    rows, time = rows[seen], past.time.copy()
-    code, own_code = past.code[rows], pairs.base(pairs.grid.code)[seen, None]
-    unrelated = (code != own_code) & (code > 0) & (own_code > 0)
-    unrelated |= (past.canaries > _SLOW_NIGHT * past.canaries.min()).to_numpy(bool).any(axis=1)
-    slow = time[rows] > _SLOW_NIGHT * pairs.base_us[seen, None]
-    time[rows] = np.where(unrelated & slow, np.nan, time[rows])
-    return replace(past, time=time)
-
-
-def ratio_noise(pairs: Pairs, past: Past) -> Array:
-    """From a kernel's history, else from kernels of like size; never less than its samples show."""
-    grid = pairs.grid
-    floor = np.where(grid.jittery, HOST_FLOOR, FLOOR)
-    single = np.where(
-        np.isnan(past.noise), np.fmax(_of_peers(pairs), floor) / np.sqrt(2), past.noise
-    )
-    variance = np.zeros(len(single))
-    for side, time_us in ((pairs.base, pairs.base_us), (pairs.head, pairs.head_us)):
-        repeats = side(grid.repeats)
-        # Some tools round to whole microseconds.
-        rounding = np.where(grid.imported & (time_us % 1 == 0), 0.3 / time_us, 0)
-        between = np.where(repeats >= MAX_REPEATS, side(grid.spread), np.nan)
-        own = np.fmax.reduce([single, side(grid.noise) / 2, between, rounding])
-        variance += own**2 / np.sqrt(repeats.clip(1, MAX_REPEATS))
-    return np.sqrt(variance)
+_TAILS = [Tail(degrees) for degrees in (30, 12, 8, 6, 5, 4, 3.5, 3)]
 
 
 def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
     """Each kernel's threshold, on the side to which it moved."""
     jittery, way = pairs.grid.jittery, np.where(pairs.move < 0, -1, 1)
+    # A series that often visits another level answers for that itself.
+    steady = (np.abs(past.scores) > 3).sum(axis=1) < max(3, past.scores.shape[1] / 8)
+    tail, heaviest = _tails_of(pairs, past, steady)
+    least = np.where(np.isnan(past.noise), HOST_THRESHOLD, HOST_THRESHOLD_WITH_HISTORY)
+    threshold = _alone(pairs, past, heaviest, steady)
+    threshold = np.where(
+        jittery, np.minimum(threshold, np.maximum(HOST_CAP, 3 * pairs.noise)), threshold
+    )
+    # Where times often jump, undoing the base's own jump is no slowdown.
+    dip = filled(past.dip) * (tail.degrees <= _HEAVY) * (way > 0) * (past.dip > 2 * pairs.noise)
+    rest = pairs.move - np.minimum(dip, np.abs(pairs.move))
+    for rows, score in _moved_groups(pairs, rest, past, tail, steady, smallest):
+        threshold[rows] = np.minimum(threshold[rows], score * pairs.noise[rows])
+    threshold = np.maximum(threshold, np.maximum(least * jittery, smallest))
+    return np.asarray(np.fmax(threshold + dip, _beyond_usual_range(pairs, past, way)))
+
+
+def _tails_of(pairs: Pairs, past: Past, steady: Array) -> tuple[Tail, Tail]:
+    """The tail that fits best, and the heaviest that may be: rare scores are an extrapolation.
+
+    They are fitted to the earlier nights, or else to the moves that have a mirror image.
+    """
+    has_history = np.isfinite(past.noise[pairs.timed]).sum() > pairs.timed.sum() / 2
+    scores = past.scores[steady]
+    outlying = (np.abs(scores) > _SPIKE_SCORE).sum(axis=0)
+    # One bad night widens no threshold.
+    scores = scores[:, outlying <= 2 * reach(outlying[None])[0] + 2]
+    if has_history:
+        counts = np.histogram(np.abs(np.diff(scores)), _SCORE_BINS)[0]
+    else:
+        moves = pairs.move / pairs.noise
+        moves -= median(moves[None])
+        # A new compiler can move kernels far, both ways.
+        moves[(pairs.new_code | pairs.new_runtime) & (np.abs(moves) > _SCORE_BINS[-2])] = np.nan
+        up, down = (np.histogram(way * moves, _SCORE_BINS)[0] for way in (1, -1))
+        counts = np.minimum(up + down, 2 * np.minimum(up, down) + _UNMIRRORED)
+    fits = np.log([-2 * np.diff(tail.chance(_SCORE_BINS)) for tail in _TAILS]) @ counts
+    best = int(fits.argmax())
+    heaviest = np.flatnonzero(fits >= fits.max() - _PLAUSIBLE)[-1] if counts.sum() >= BAND else best
+    seen = np.sort(np.abs(scores[np.isfinite(scores)]))
+    return replace(_TAILS[best], seen=seen), _TAILS[heaviest]
+
+
+def _alone(pairs: Pairs, past: Past, tail: Tail, steady: Array) -> Array:
+    """The threshold of a kernel that moves by itself."""
     # An unchanged kernel cannot fail the gate, so it does not raise the bar for the others.
     tested = pairs.timed & ~pairs.unchanged
     count = np.where(tested, tested.sum(), pairs.timed.sum()).clip(1)
-    groups = list(_families(pairs))
-    families = list(_moved_families(pairs, past, groups, smallest))
-    alone = -stdtrit(TAIL, FALSE_ALARMS / 2 / count) * pairs.noise
-    spike = _usual_spike(past, tested) * past.noise
-    if _has_heavy_tails(pairs, past, [rows for rows, _ in families]):
-        heavy = -stdtrit(HEAVY_TAIL, FALSE_ALARMS / 2 / count) * pairs.noise
-        spike = np.where(np.isnan(past.noise), heavy, spike)
-    lone = ~_moved_with_siblings(pairs, past, groups, np.abs(pairs.move) >= alone)
-    alone = np.fmax(alone, np.minimum(spike, SPIKE_CAP) * lone)
-    host_least = np.where(np.isnan(past.noise), HOST_THRESHOLD, HOST_THRESHOLD_WITH_HISTORY)
-    on_host = np.clip(alone, host_least, np.maximum(HOST_CAP, 3 * pairs.noise))
-    threshold = np.where(jittery, on_host, alone)
-    for rows, move in families:
-        rows = rows[way[rows] * move > 0]
-        with_family = np.clip(abs(move) / 3, 1.5 * pairs.noise[rows], 3 * pairs.noise[rows])
-        with_family = np.maximum(with_family, np.where(jittery, host_least, 0)[rows])
-        threshold[rows] = np.minimum(threshold[rows], with_family)
-    return np.asarray(
-        np.fmax(np.maximum(threshold, smallest), _beyond_usual_range(pairs, past, way))
+    with_history = IMPORTED_FALSE_ALARMS if pairs.grid.imported else FALSE_ALARMS
+    rate = np.where(np.isnan(past.noise), FALSE_ALARMS_WITHOUT_HISTORY, with_history)
+    bell, heavy = _TAILS[0].score(FALSE_ALARMS / count), tail.score(rate / count)
+    # Spikes may scale with a kernel's noise, or be of one size for all.
+    spike = np.minimum(
+        _beyond_spikes(past.scores[tested & steady]) * pairs.noise,
+        _beyond_spikes(past.residuals[tested & steady]),
     )
+    cap = np.maximum(SPIKE_CAP_WITH_HISTORY, _CAP_SCORE * pairs.noise)
+    cap = np.where(np.isnan(past.noise), SPIKE_CAP, cap)
+    once = np.minimum(pairs.base(pairs.grid.repeats), pairs.head(pairs.grid.repeats)) < 2
+    least = OTHER_LEVEL * (np.isnan(past.noise) & once & (not pairs.grid.imported))
+    rare = np.minimum(np.fmax(heavy * pairs.noise, spike), cap)
+    return np.asarray(np.maximum(np.maximum(bell * pairs.noise, least), rare))
 
 
-def _of_peers(pairs: Pairs) -> Array:
-    """The scatter of the ratios of kernels that take about as long."""
-    noise = np.full(len(pairs.move), ASSUMED)
-    of_controls = np.zeros(len(noise))
-    grid = pairs.grid
-    # A backend with enough kernels is judged by its own.
-    kinds = [grid.jittery, ~grid.jittery]
-    kinds += [clock & (grid.backends == name) for clock in kinds for name in set(grid.backends)]
-    for index, kind in enumerate(kinds):
-        own = pairs.timed & kind
-        controls = own & pairs.unchanged
-        by_controls = controls.sum() >= max(BAND, own.sum() / 4)
-        rows = np.flatnonzero(controls if by_controls else own)
-        if len(rows) < (MIN_PEERS if index < 2 else BAND // 2):
-            continue
-        sizes = np.log(pairs.base_us)
-        bands = np.array_split(rows[np.argsort(sizes[rows])], max(len(rows) // BAND, 1))
-        scatter = np.array([_scatter(pairs, band, by_controls) for band in bands])
-        # A band's scatter is itself noisy, and an underestimate is a false alarm.
-        padded = np.pad(scatter, 1, mode="edge")
-        scatter = np.maximum(scatter, np.median([padded[:-2], scatter, padded[2:]], axis=0))
-        noise[own] = np.interp(sizes[own], [np.median(sizes[band]) for band in bands], scatter)
-        if by_controls:
-            of_controls[own] = noise[own]
-    # A new compiler can move most kernels, both ways. On a device's clock that is no noise.
-    changed = (pairs.new_code | pairs.new_runtime) & ~grid.jittery & ~np.asarray(grid.imported)
-    return np.where(changed, np.minimum(noise, np.maximum(of_controls, MOVED_CAP)), noise)
-
-
-def _scatter(pairs: Pairs, rows: Array, by_controls: bool) -> float:
-    """From the closest pairs, which a family that moved does not pull apart (the Qn estimator)."""
-    moves, families = pairs.move[rows], pairs.grid.families[rows]
-    first, second = np.triu_indices(len(moves), 1)
-    if (siblings := families[first] == families[second]).sum() >= 2 * BAND:
-        first, second = first[siblings], second[siblings]
-    scatter = 2.22 * float(np.quantile(np.abs(moves[first] - moves[second]), 0.25))
-    # Noise goes both ways. Where most kernels went one way, the scatter is that of a real change.
-    lopsided = abs(np.sign(moves).sum()) > max(2.5 * np.sqrt(len(moves)), 0.4 * len(moves))
-    return min(scatter, MOVED_CAP) if lopsided and not by_controls else scatter
-
-
-def _has_heavy_tails(pairs: Pairs, past: Past, families: list[Array]) -> bool:
-    """Whether more kernels lie just outside the noise than a bell curve would put there."""
-    lone = pairs.timed & np.isnan(past.noise)
-    for rows in families:
-        lone[rows] = False
-    scores = np.abs(pairs.move / pairs.noise)[lone]
-    expected = 0.02 * len(scores)
-    return bool(((scores > 2.5) & (scores < 6)).sum() > expected + 2 * np.sqrt(expected) + 0.5)
-
-
-def _usual_spike(past: Past, tested: Array) -> float:
-    """How many times its noise the furthest kernel is off, on a bad night in ten."""
-    scores = np.abs(past.residuals[tested]) / past.noise[tested, None]
-    furthest = np.fmax.reduce(scores, axis=0, initial=0)
-    return float(np.quantile(furthest, 0.9, method="lower")) if len(furthest) else 0.0
-
-
-def _reach(residuals: Array) -> Array:
-    """How far each row has often been above its level. One bad night does not count."""
-    if residuals.shape[1] < 2:
-        return np.full(len(residuals), np.nan)
-    rank = np.maximum(np.isfinite(residuals).sum(axis=1) // 15, 1)
-    reach: Array = -pick(np.sort(-residuals, axis=1), rank)
-    return reach
+def _beyond_spikes(cells: Array) -> float:
+    """Past the furthest kernel of a bad night: the more so, the more such nights differ."""
+    furthest = np.fmax.reduce(np.abs(cells), axis=0, initial=0)
+    if not len(furthest):
+        return 0.0
+    bad = min(furthest.max(), 1.25 * reach(furthest[None])[0])
+    return float(1.4 * bad + (bad - np.median(furthest)))
 
 
 def _beyond_usual_range(pairs: Pairs, past: Past, way: Array) -> Array:
     """The move that takes a kernel past where it has often been, such as its other level."""
     base_off = np.nan_to_num(np.log(pairs.base_us / past.level))
-    needed: Array = _reach(past.residuals * way[:, None]) + past.noise - way * base_off
-    return needed
+    usual = reach(past.residuals * way[:, None])
+    other = np.fmax(usual, reach(-past.residuals * way[:, None])) > 3 * past.noise
+    return np.where(other, usual + 3 * pairs.noise - way * base_off, 0)
 
 
-def _moved_with_siblings(pairs: Pairs, past: Past, families: list[Array], far: Array) -> Array:
-    """Of the kernels that moved `far`, those with more such siblings than spikes would give."""
-    together = np.zeros(len(far), bool)
-    for way in (1, -1):
-        hits = far & (way * pairs.move > 0)
-        outlying = way * past.residuals > 4 * past.noise[:, None]
-        # A bad night of the whole machine says nothing about one family.
-        outlying &= outlying.sum(axis=0) < len(far) / 4
-        for rows in (rows for rows in families if hits[rows].sum() >= 3):
-            count, others = int(hits[rows].sum()), pairs.timed.sum() - len(rows)
-            rate = max((hits.sum() - count) / max(others, BAND), SPIKE_RATE)
-            nightly = outlying[rows].sum(axis=0)
-            usual = np.nan_to_num(_reach(nightly[None].astype(float))[0])
-            if count > 2 * usual and bdtrc(count - 1, len(rows), rate) < FALSE_ALARMS / len(
-                families
-            ):
-                together[rows] |= hits[rows]
-    return together
-
-
-def _moved_families(
-    pairs: Pairs, past: Past, families: list[Array], smallest: float
+def _moved_groups(
+    pairs: Pairs, moves: Array, past: Past, tail: Tail, steady: Array, smallest: float
 ) -> Iterator[tuple[Array, float]]:
-    """The families that moved as one, though each member's move may be within its noise."""
-    scores = pairs.move / pairs.noise
-    for rows in families:
-        if len(rows) < MIN_FAMILY:
-            continue
-        move = float(np.median(pairs.move[rows]))
-        own = scores[rows] * np.sign(move)
-        score = float(np.median(own))
-        if score < 1.5 or score * np.sqrt(len(rows)) < 6 or np.mean(own > 0.5) < 0.8:
-            continue
-        # A family shares its bad nights, so its members are not independent samples.
-        nightly = quantile(past.residuals[rows].T, 0.5) * np.sign(move)
-        reach = float(_reach(np.abs(nightly)[None])[0])
-        if abs(move) >= max(smallest, FAMILY_MOVE if np.isnan(reach) else 2.5 * reach):
-            yield rows, move
+    """Kernels that moved one way in greater numbers than noise gives, and the score they need."""
+    scores = moves / pairs.noise
+    least_move = np.where(np.isnan(past.noise), max(MIN_GROUP_MOVE, smallest), smallest)
+    large = np.where(np.abs(moves) >= least_move, scores, 0)
+    apart = np.where(np.isnan(past.noise) & (large != 0), moves - median(moves[None]), 0)
+    groups = sorted(_groups(pairs), key=lambda group: len(group[0]))
+    for way in (1, -1):
+        # The kernels of a smaller group that moved are no evidence about the rest.
+        unexplained = steady.copy()
+        for group, tries in groups:
+            rows, chance = group[unexplained[group]], FALSE_ALARMS / tries
+            if (
+                _too_many(way * large[rows], past.scores[rows], tail, chance)
+                or _lopsided(way * apart[rows] / pairs.noise[rows]) < chance
+            ) and (own := way * scores[rows] > 0).any():
+                unexplained[rows] = False
+                yield rows[own], _member_score(way * scores[rows], tail)
 
 
-def _families(pairs: Pairs) -> Iterator[Array]:
-    """Each backend's ops and types, and whatever rule fits the kernels that seem to have moved."""
+def _too_many(scores: Array, past_scores: Array, tail: Tail, chance: float) -> bool:
+    """Whether for some count, that many reach a score that neither chance nor a bad night gives."""
+    counts = _COUNTS[len(scores) >= _COUNTS]
+    reached = -np.sort(-scores)[counts - 1]
+    rare = betaincinv(counts, len(scores) - counts + 1, chance / np.clip(len(counts), 1, 3))
+    # Kernels share their bad nights, so they are not independent samples.
+    nightly = np.fmax(*(-np.sort(way * past_scores, axis=0)[counts - 1] for way in (1, -1)))
+    needed = np.fmax(MIN_GROUP_SCORE, GROUP_MARGIN * reach(nightly))
+    return bool(((reached >= needed) & (tail.chance(reached) <= rare)).any())
+
+
+def _lopsided(scores: Array) -> float:
+    """The chance that so many of the furthest are above 0: noise of any shape goes both ways."""
+    furthest = scores[np.abs(scores) >= MIN_GROUP_SCORE]
+    above = np.cumsum(furthest[np.argsort(-np.abs(furthest))] > 0)
+    return float(bdtrc(above - 1, np.arange(len(above)) + 1, 0.5).min(initial=1))
+
+
+def _member_score(scores: Array, tail: Tail) -> float:
+    """In a group that moved, the score from which a member has more likely moved than not.
+
+    Those that did not move are counted by their mirror image, so where all moved, little is needed.
+    """
+    unmoved = min(2 * (scores <= 0).sum() + 1, len(scores))
+    ordered = -np.sort(-scores[scores > 0])
+    mirrored = np.searchsorted(np.sort(scores), -ordered)
+    false = np.minimum(unmoved * tail.chance(ordered), mirrored + 1)
+    gain = np.arange(len(ordered)) - (1 + _MISSES_PER_FALSE_MEMBER) * false
+    last = int(gain.argmax())
+    # One or two that moved far less than the rest, and no further than noise does, are noise.
+    apart = (-np.diff(ordered) > _GAP) & (ordered[1:] < _CLEAR_SCORE)
+    last = min([last, *np.flatnonzero(apart & (gain[:-1] > gain[last] - 2.5)).tolist()])
+    return float(ordered[last] + np.append(ordered, 0)[last + 1]) / 2
+
+
+def _groups(pairs: Pairs) -> Iterator[tuple[Array, int]]:
+    """Each with the number of groups like it: all that may have changed; each backend's ops and
+    types; and whatever rule fits the kernels that seem to have moved.
+    """
     grid, timed, scores = pairs.grid, np.flatnonzero(pairs.timed), pairs.move / pairs.noise
-    yield from (timed[rows] for rows in members(grid.families[timed]))
-    for rows in members(grid.kernels.groupby(["backend", "op"]).ngroup().to_numpy()[timed]):
-        yield timed[rows]
+    yield timed[~pairs.unchanged[timed]], 2
+    families = members(grid.families[timed])
+    ops = members(grid.kernels.groupby(["backend", "op"]).ngroup().to_numpy()[timed])
+    tries = 2 * (len(families) + len(ops))
+    yield from ((timed[rows], tries) for rows in (*families, *ops))
+    for rows in ops:
         among = np.zeros(len(scores), bool)
         among[timed[rows]] = True
         for way in (1, -1):
-            yield np.flatnonzero(grid.traits.rule(among & (way * scores > 2), among).kernels)
+            if (rule := grid.traits.rule(among & (way * scores > 2), among)).conditions:
+                yield np.flatnonzero(rule.kernels), tries * _RULES_TRIED

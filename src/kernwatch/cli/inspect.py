@@ -22,7 +22,7 @@ from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.labels import format_labels
-from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
+from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time, three_digits
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows.context import Context
 
@@ -194,7 +194,7 @@ _KERNEL_COLUMNS: Columns = {
     ">base": lambda row: row["base_us"] and format_time(row["base_us"]),
     ">head": lambda row: row["head_us"] and format_time(row["head_us"]),
     ">change": lambda row: row["ratio"] and format_ratio(row["ratio"]),
-    ">noise": lambda row: row["noise"] and f"±{row['noise']:.1%}",
+    ">noise": lambda row: row["noise"] and format_noise(row["noise"], row["short_history"]),
     "verdict": _verdict,
     "cause": lambda row: row["cause"] if row["verdict"] in ("slower", "faster", "broken") else None,
     "reason": itemgetter("reason"),
@@ -267,10 +267,7 @@ def _require_checked(comparison: "ComparisonReport") -> None:
         return
     reasons = list(comparison.unfinished)
     if count := sum(comparison.unchecked.values()):
-        reasons.append(
-            f"{count_of(count, 'kernel')} could not be checked. Collect the head again, on the "
-            "base's clock and without --changed-since; if the base lacks the time, collect that."
-        )
+        reasons += [f"{count_of(count, 'kernel')} could not be checked.", *comparison.fixes]
     raise JobError(" ".join(reasons) or "The head ran none of the selected kernels.")
 
 

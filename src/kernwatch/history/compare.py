@@ -50,7 +50,8 @@ class Comparison:
     problem, record, op, dtype, tags, device, clock, backend, variant
     base_us, head_us, ratio   NaN where a side has no time that may be used
     verdict, cause            one of `model.alert.VERDICTS`, and one of `CAUSES`
-    noise                     the usual run-to-run noise of its time: 0.011 is ±1.1%
+    noise                     the usual noise of its move between two runs: 0.011 is ±1.1%
+    short_history             whether that rests on too few nights
     threshold                 the change that it takes to be slower: 0.05 is 5%
     reason                    why a side has no time, else None
     code_stats                where its code changed, the statistics of both sides; else None
@@ -140,7 +141,9 @@ def compare_matches(
         if count:
             caveats.append(BaseCaveat("earlier_results", data.match.device, count=count))
     unfinished = [job for data in loaded for job in _unfinished_jobs(data)]
-    if head_refused_rows and any(judged.rows["gate"].isna().any() for _, judged in parts):
+    if head_refused_rows and any(
+        judged.rows["head_status"].eq("not_run").any() for _, judged in parts
+    ):
         unfinished.append(UnfinishedJob("refused_file", sides.head))
     no_baseline = sorted({match.device for match in matched.matches if match.base.empty})
     coverage = Coverage(unfinished, no_baseline, matched.only_base)

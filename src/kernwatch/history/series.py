@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from kernwatch.analysis import run_noise
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.differences import Difference, version_differences, with_own_tools
@@ -113,6 +114,7 @@ class Series:
     kind: str
     # The usual night-to-night noise: 0.011 is ±1.1%. None with too few nights.
     noise: float | None
+    short_history: bool
     # Whether it flips between two levels.
     unstable: bool
     points: pd.DataFrame = field(repr=False)
@@ -157,7 +159,9 @@ def _series(
     kernel = grid.kernels.iloc[row]
     fit = fit_grid(grid, settings, slice(row, row + 1))
     levels, steps = _steps(grid, row, fit, alerts)
-    noise = float(fit.noise[0]) if np.isfinite(grid.time[row]).sum() >= MIN_NIGHTS else None
+    noise = None
+    if len(times := grid.time[row, np.isfinite(grid.time[row])]) >= MIN_NIGHTS:
+        noise = float(run_noise.noise_of_fit(grid, times[-1:], fit.noise)[0])
     band = np.exp(2 * noise) if noise else np.nan
     points = grid.points[["commit", "date", "run"]].assign(
         runs=grid.repeats[row],
@@ -178,6 +182,7 @@ def _series(
         clock=kernel["clock"] or None,
         kind=line.kind,
         noise=noise,
+        short_history=len(times) < run_noise.MIN_NIGHTS,
         unstable=bool(fit.unstable[0]),
         points=points,
         changes=pd.DataFrame(steps, columns=list(ChartStep._fields)),

@@ -43,6 +43,10 @@ def format_ratio(ratio: float) -> str:
     return f"{factor - 1:.1%} {word}" if factor < 1.25 else f"{three_digits(factor)}× {word}"
 
 
+def format_noise(noise: float, short_history: bool) -> str:
+    return f"±{noise:.1%}" + " (short history)" * bool(short_history)
+
+
 def three_digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 

@@ -32,7 +32,24 @@ _UNCHECKED = {
     Unchecked.NOT_TIMED: "never timed",
     Unchecked.TOO_NOISY: "much slower but too noisy to tell",
     Unchecked.MAYBE_OVERHEAD: "much slower by what may be launch overhead",
+    Unchecked.NO_RUNTIME: "much slower with the same code and no runtime version",
+    Unchecked.OMITTED: "missing from the head's files",
     Unchecked.NO_BASE_TIME: "with no usable time on the base",
+}
+_AGAIN = (
+    "Collect the head again, on the base's clock and without --changed-since; if the base lacks "
+    "the time, collect that."
+)
+_FIXES = {
+    Unchecked.NO_RUNTIME: (
+        "These runs record no runtime version, so equal code hashes do not rule out a slower "
+        "runtime. Run the head again, or record the versions in a `toolchain` column."
+    ),
+    Unchecked.OMITTED: (
+        "Other tools leave out a kernel that fails, so one that the head's files lack is "
+        "unchecked. If that was meant, select what ran with --op, --backend, --tag or --problem, "
+        "or add the rest to the `mute` setting."
+    ),
 }
 _LEFT_OUT = {
     gate.IDENTICAL: "skipped as identical",
@@ -84,6 +101,8 @@ class ComparisonReport:
     unchecked: dict[str, int]
     # A sentence for each of the head's runs that did not finish.
     unfinished: list[str]
+    # What to do about the unchecked kernels.
+    fixes: list[str]
     url: str
     # What picks these two sides for good, as a link's parameters.
     pins: dict[str, str]
@@ -110,6 +129,7 @@ def describe_comparison(
         verdict = f"{headline}; {overall}." if overall else f"{headline}."
         unfinished = [_unfinished(job, base) for job in coverage.unfinished]
         caveats = [*unfinished, *(_caveat(own, sides) for own in comparison.caveats), *remarks]
+        caveats += [_FIXES[why] for why in gate.unchecked_counts(rows) if why in _FIXES]
         if coverage.only_base:
             caveats.append(f"Only the base ran on {', '.join(coverage.only_base)}.")
     else:
@@ -135,6 +155,7 @@ def describe_comparison(
         gate=gate.gate_of(rows, coverage) if coverage else None,
         unchecked={_UNCHECKED[why]: count for why, count in gate.unchecked_counts(rows).items()},
         unfinished=unfinished,
+        fixes=list(dict.fromkeys(_FIXES.get(why, _AGAIN) for why in gate.unchecked_counts(rows))),
         url=_url(comparison, settings),
         pins=_pins(sides),
         rows=_rows_in_words(rows),

@@ -10,7 +10,7 @@ import pandas as pd
 
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.metric import count_of, format_ratio, format_time
+from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url, narrowed, reproduce_alert
 from kernwatch.settings import Settings
@@ -173,7 +173,7 @@ def _cells(row: Any, with_device: bool) -> dict[str, str]:
         "Base": base,
         "Head": head,
         "Change": format_ratio(row.ratio) if timed else reason,
-        "Noise": f"±{row.noise:.1%}" if timed else "",
+        "Noise": format_noise(row.noise, row.short_history) if timed else "",
         "Verdict": _SIGNS.get(row.verdict, "") + words.get(row.verdict, row.verdict),
         "Cause": row.cause if row.verdict in _SIGNS else "",
         "In the code": code,

@@ -23,7 +23,7 @@ RESULT_KEYS = (
 )
 ROW_KEYS = (
     *("device", "clock", "backend", "variant", "base_us", "head_us", "ratio", "verdict", "cause"),
-    *("noise", "threshold", "reason", "explanation", "worse_code"),
+    *("noise", "threshold", "reason", "explanation", "worse_code", "short_history"),
 )
 _COMPARISON_KEYS = (
     *("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url"),

@@ -17,7 +17,7 @@ from kernwatch.alerts.listing import list_alerts
 from kernwatch.history.results import reason_patterns
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
-from kernwatch.model.metric import count_of, format_ratio, format_time
+from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
 from kernwatch.model.run import FAILURES, now
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url
@@ -91,6 +91,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"count_of": count_of, "time": format_time, "ratio": format_ratio}
+    environment.filters["noise"] = format_noise
     return environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
 
 

@@ -210,6 +210,7 @@ def _noise(series: Series) -> Tile:
     if series.noise is None:
         return Tile("Usual noise", "Not known", "too few nights")
     remark = "unstable: it flips between two levels" if series.unstable else "from night to night"
+    remark += ", on a short history" * series.short_history
     return Tile("Usual noise", plus_minus(series.noise), remark)
 
 

@@ -187,6 +187,12 @@ def _verdict(row: Row) -> object:
     return verdict_label(verdict) + muted(size)
 
 
+def _noise(row: Row) -> object:
+    if row["noise"] and row["short_history"]:
+        return plus_minus(row["noise"]) + muted(" (short history)")
+    return row["noise"] and plus_minus(row["noise"])
+
+
 def _cause(row: Row) -> str | None:
     return CAUSE_NAMES.get(row["cause"]) if row["verdict"] in ("slower", "faster") else None
 
@@ -202,7 +208,7 @@ CHANGE_COLUMNS = (
     time_column("Base", "base_us"),
     time_column("Head", "head_us"),
     Column("Change", _verdict, ("ratio", "verdict")),
-    number("Usual noise", "noise", plus_minus),
+    Column("Usual noise", _noise, ("noise", "short_history"), "kw-number"),
     Column("Cause", _cause, ("cause",)),
     Column("Details", _details, ("reason", "explanation"), "kw-prose"),
 )
