@@ -5,6 +5,7 @@ the place of a lost one cannot wipe it, and an old one shows by what it lacks.
 """
 
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,7 @@ T = TypeVar("T")
 EVENTS, ARRIVALS, AGREEMENTS = "events.jsonl", "arrivals.jsonl", "checksums.jsonl"
 # In `meta`: the parts that a rebuild could not bring back whole.
 _MISSING = "missing_parts"
+_ANCHOR_LINE = re.compile(rb'\{[^{]*"kind": ?"anchor"')
 # A run has the name of the part that came first.
 _ARRIVALS = """SELECT part, results, checkpoints, complete FROM parts JOIN runs USING (run_key)
                ORDER BY run_key, part <> run, parts.rowid"""
@@ -250,7 +252,7 @@ def find_lacking(connection: Connection, folder: Path) -> Lacking:
     arrivals = read_arrivals(folder).rows
     parts = {part for part, extent in arrivals if part not in stored or stored[part] < extent}
     known = {name for (name,) in connection.execute("SELECT id FROM events").fetchall()}
-    events = sum(e.id not in known and e.kind != "anchor" for e in read_events(folder).rows)
+    events = sum(event.id not in known for event in read_events(folder, anchors=False).rows)
     return Lacking(len(parts - lost), events, sorted(parts & lost - stored.keys()))
 
 
@@ -261,13 +263,13 @@ class Entries(Generic[T]):
     damaged: dict[int, bytes] = field(default_factory=dict)
 
 
-def read_event_files(folder: Path) -> dict[Path, Entries[Event]]:
+def read_event_files(folder: Path, *, anchors: bool = True) -> dict[Path, Entries[Event]]:
     """Format 1's, and then the present one."""
     found = {}
     for table, cls in FORMAT1_TABLES.items():
         facts = _read(path := folder / f"{table}.jsonl", partial(_fact, cls))
         found[path] = Entries([*format1_events(facts.rows)], facts.damaged)
-    return found | {folder / EVENTS: _read(folder / EVENTS, parse_event)}
+    return found | {folder / EVENTS: _read(folder / EVENTS, parse_event, anchors=anchors)}
 
 
 class Logged(NamedTuple):
@@ -276,8 +278,9 @@ class Logged(NamedTuple):
     damaged: list[str]
 
 
-def read_events(folder: Path) -> Logged:
-    files = read_event_files(folder)
+def read_events(folder: Path, *, anchors: bool = True) -> Logged:
+    """Anchors are most of the file, and take long to check."""
+    files = read_event_files(folder, anchors=anchors)
     events = {event.id: event for own in files.values() for event in own.rows}
     damaged = [f"{path}, line {number}" for path, own in files.items() for number in own.damaged]
     return Logged([*events.values()], damaged)
@@ -334,9 +337,11 @@ def parse_event(record: Any) -> Event:
     return event
 
 
-def _read(path: Path, parse: Callable[[Any], T]) -> Entries[T]:
+def _read(path: Path, parse: Callable[[Any], T], *, anchors: bool = True) -> Entries[T]:
     found: Entries[T] = Entries()
     for number, line in enumerate(_lines(path), 1):
+        if not anchors and _ANCHOR_LINE.match(line):
+            continue
         try:
             found.rows += [parse(json.loads(line))] if line.strip() else []
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, InputError):
