@@ -82,6 +82,17 @@ def test_a_merged_id_leads_to_its_heir_however_far_apart_they_were(released):
     assert (shown(store, "heir").id, shown(store, "heir").state) == (IDS["heir"], "open")
 
 
+def test_an_id_stays_with_its_alert_though_a_larger_one_has_split_off(released):
+    store = altered(
+        released,
+        "UPDATE alerts SET split_from = if(id = '{divided}', '{split}', NULL)",
+        "UPDATE triage SET alert = '{split}' WHERE alert = '{divided}'",
+    )
+    for name, count in (("split", 1), ("divided", 3)):
+        alert = shown(store, name)
+        assert (alert.id, alert.kernel_count, alert.state) == (IDS[name], count, "accepted")
+
+
 def note_from_a_table(db, nights, seen):
     """The alert that a store with the nights `seen` shows is accepted, and only the note kept."""
     ingest(first := Store(db.with_name("first.duckdb")), seen)

@@ -43,11 +43,12 @@ class Ids:
         claims = {}
         for name, own in by_id.items():
             among = decided[name] or ([new[name]] if name in new else [])
-            if claim := self._best(own, among, anchors.smallest):
+            # Its other anchors are of format 1's alerts that split off it, or that it merged into.
+            shown = [one for one in own if one.anchor.shown.id == name]
+            if claim := self._best(shown or own, among, anchors.smallest):
                 is_decided = claim[1].decided_as == name
-                was_shown = any(one.anchor.shown.id == name for one in own)
                 self.leads[name] = claim[1]
-                claims[name] = *claim[0], is_decided, was_shown, own[-1].anchor.time
+                claims[name] = *claim[0], is_decided, bool(shown), own[-1].anchor.time
         given = {self.leads[name]: name for name in sorted(claims, key=claims.__getitem__)}
         for name, entry in new.items():
             while entry not in given and (name in recorded or name in self.leads):
@@ -71,10 +72,11 @@ class Ids:
         if len(among) == 1 and len(among[0].rows) == anchors[-1].anchor.shown.kernel_count:
             return (True, len(among[0].rows)), among[0]
         scores, (base, head) = [], self._ranges
+        is_decided = any(own.decided_as == anchors[0].anchor.alert for own in among)
         for placed in reversed(anchors):
             near = (base <= placed.head + SAME_EVENT) & (head >= placed.base - SAME_EVENT)
             entries = [self._entries[at] for at in np.flatnonzero(near)]
-            for entry in among if any(own.decided_as for own in among) else entries:
+            for entry in among if is_decided else entries:
                 if found := overlap(entry, placed.entry, smallest):
                     scores.append(((gap(entry, placed.entry) <= 0, int(found.shared.sum())), entry))
         scores += [((False, 0), entry) for entry in among]
