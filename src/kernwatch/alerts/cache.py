@@ -145,7 +145,7 @@ class FindingsCache:
 def _method() -> str:
     """A hash of the code that finds alerts, so that another version never reads this one's."""
     package = Path(kernwatch.__file__).parent
-    folders = "alerts", "analysis", "model", "ops"
+    folders = "alerts", "analysis", "history", "model", "ops"
     files = [file for folder in folders for file in (package / folder).rglob("*.py")]
     return digest(
         [file.read_text("utf-8") for file in sorted([*files, package / "store/history.py"])]
