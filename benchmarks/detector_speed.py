@@ -1,61 +1,76 @@
-"""Compares CPU time with Apache Otava and ruptures in one run: detector_speed.py HISTORY
+"""Compares the CPU time of `kernwatch detect` with ruptures and Apache Otava, on one file.
 
-The history is repeated to fill the size asked for. The peers are not dependencies of kernwatch:
-pip install apache-otava ruptures. Run with OMP_NUM_THREADS=1, as idle threads count as CPU time.
+Each runs as a whole process, with its start-up, its imports and its reading of the file. HISTORY is
+repeated to fill the size asked for. The peers are not dependencies of kernwatch:
+pip install apache-otava ruptures. The exit status is 1 if ruptures takes less.
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from functools import partial
+import resource
+import subprocess
+import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
-import ruptures
+import pandas as pd
 from detector_accuracy import read
-from numpy.typing import NDArray
-from otava.analysis import compute_change_points
 
-from kernwatch.analysis.detect import detect, to_table
-from kernwatch.analysis.detect.types import Timings
+from kernwatch.analysis.detect.frames import to_table
 
-Series = NDArray[np.float64]
-
-
-def enlarged(history: Timings, series: int, nights: int) -> Timings:
-    """Plays the nights back and forth, and gives each copy its own families and machines."""
-    times = np.asarray(history.times)
-    copy, rows = np.divmod(np.arange(series), len(times))
-    columns = np.pad(np.arange(times.shape[1]), (0, nights), mode="symmetric")[:nights]
-    group = np.asarray(history.group)
-    machine = np.zeros(times.shape, int) if history.machine is None else np.asarray(history.machine)
-    return Timings(
-        times[np.ix_(rows, columns)],
-        group[rows] + copy * (group.max() + 2),
-        machine[np.ix_(rows, columns)] + copy[:, None] * (machine.max() + 2),
-    )
-
-
-def run_ruptures(values: Series) -> object:
-    """PELT with the settings that suit these histories best: an RBF kernel, in units of noise."""
+PEER = """
+import json, sys
+import numpy as np, pandas as pd
+{setup}
+history = pd.read_csv(sys.argv[1], usecols=["series", "position", "value"])
+found = {{}}
+for name, own in history.sort_values("position").groupby("series")["value"]:
+    values = np.log(own.to_numpy())
+    found[name] = changes(values)
+json.dump(found, sys.stdout, default=int)
+"""
+# The settings that suit these histories best. For PELT, an RBF kernel in units of noise.
+RUPTURES = """
+import ruptures
+def changes(values):
     noise = 1.05 * np.median(np.abs(np.diff(values))) or 1.0
     search = ruptures.KernelCPD("rbf", min_size=3, params={"gamma": 0.1})
     return search.fit(values / noise).predict(pen=1.1 * np.log(len(values)))
+"""
+OTAVA = """
+from otava.analysis import compute_change_points
+def changes(values):
+    found, _ = compute_change_points(values.tolist(), window_len=30, max_pvalue=1e-5)
+    return [change.index for change in found]
+"""
 
 
-def run_otava(values: Series) -> object:
-    return compute_change_points(values.tolist(), window_len=30, max_pvalue=1e-5)
+def enlarged(frame: pd.DataFrame, series: int, nights: int) -> pd.DataFrame:
+    """Plays the nights back and forth, and gives each copy its own families and machines."""
+    history = to_table(frame).history
+    times, group = np.asarray(history.times), np.asarray(history.group)
+    machine = np.zeros(times.shape, int) if history.machine is None else np.asarray(history.machine)
+    copy, rows = np.divmod(np.arange(series), len(times))
+    columns = np.pad(np.arange(times.shape[1]), (0, nights), mode="symmetric")[:nights]
+    row, position = np.nonzero(~np.isnan(times[np.ix_(rows, columns)]))
+    cells = rows[row], columns[position]
+    return pd.DataFrame(
+        {
+            "series": pd.Series(row).map("kernel{:05}".format),
+            "position": position,
+            "value": times[cells],
+            "group": group[rows[row]] + copy[row] * (group.max() + 2),
+            "machine": machine[cells] + copy[row] * (machine.max() + 2),
+        }
+    )
 
 
-def cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
-def each(peer: Callable[[Series], object], rows: list[Series]) -> None:
-    for row in rows:
-        peer(row)
+def cpu_seconds(*arguments: str | Path) -> float:
+    """User and system time, of all threads."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def main() -> None:
@@ -63,18 +78,18 @@ def main() -> None:
     parser.add_argument("history", type=Path)
     parser.add_argument("--series", type=int, default=6000)
     parser.add_argument("--nights", type=int, default=365)
-    parser.add_argument("--otava-sample", type=int, help="time Otava on this many series only")
+    parser.add_argument("--otava", action="store_true", help="time Otava too, which takes minutes")
     args = parser.parse_args()
-    history = enlarged(to_table(read(args.history)).history, args.series, args.nights)
-    rows = [row[~np.isnan(row)] for row in np.log(np.asarray(history.times))]
-    ours = cpu_seconds(lambda: detect(history))
-    print(f"{args.series} series by {args.nights} nights, in CPU time\nkernwatch: {ours:.2f} s")
-    peers = ("ruptures KernelCPD", run_ruptures, None), ("Otava", run_otava, args.otava_sample)
-    for name, peer, size in peers:
-        sample = rows[:: max(len(rows) // size, 1)] if size else rows
-        theirs = cpu_seconds(partial(each, peer, sample)) * len(rows) / len(sample)
-        note = f" (scaled up from {len(sample)} series)" if len(sample) < len(rows) else ""
-        print(f"{name}: {theirs:.2f} s{note}, {theirs / ours:.2f} times as long")
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "history.csv")
+        enlarged(read(args.history), args.series, args.nights).to_csv(file, index=False)
+        ours = cpu_seconds("-m", "kernwatch", "detect", file, "--format", "json")
+        print(f"{args.series} series by {args.nights} nights, in CPU time\nkernwatch: {ours:.2f} s")
+        peers = {"ruptures KernelCPD": RUPTURES} | ({"Otava": OTAVA} if args.otava else {})
+        theirs = {name: cpu_seconds("-c", PEER.format(setup=peers[name]), file) for name in peers}
+    for name, seconds in theirs.items():
+        print(f"{name}: {seconds:.2f} s, {seconds / ours:.2f} times as long")
+    sys.exit(ours > theirs["ruptures KernelCPD"])
 
 
 if __name__ == "__main__":

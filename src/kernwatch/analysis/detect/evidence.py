@@ -37,6 +37,7 @@ YOUNG, YOUNG_EXTRA = 56, 24.0
 
 The last two fall to nothing over so many nights. All count in full if SPIKY results are outliers.
 """
+SH=.5
 SPIKY = 0.007
 AUTOCORRELATION_WEIGHT = 0.5
 """How much the correlation of successive residuals discounts evidence."""
@@ -123,7 +124,7 @@ def is_confirmed(block: SeriesBlock, fit: Fit, steps: Steps, alone: float, rebui
     extra = RECENT_EXTRA * (1 - (count - at) / RECENT).clip(0)
     extra += YOUNG_EXTRA * (1 - count / YOUNG).clip(0)
     required = np.where(size > 0, block.required_up[row, at], block.required_down[row, at])
-    shared = np.where(np.abs(size) < LARGE_MOVE, extra / 2, 0)
+    shared = np.where(np.abs(size) < LARGE_MOVE, extra * SH, 0)
     extra = np.where(required < alone / 2, shared, extra + ALWAYS_EXTRA)
     extra *= np.minimum(block.spikes[row] / SPIKY, 1) * ~rebuilt[row, at]
     confirmed: Array = (count - at >= block.needed[row, at]) & (fit.margin[row, at] >= extra)

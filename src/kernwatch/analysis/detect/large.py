@@ -17,6 +17,7 @@ from kernwatch.analysis.detect.types import Change, Inputs
 
 MAX_NIGHTS = 5
 MIN_SIBLINGS = 3
+NIGHTLY_MARGIN = 4.0
 BASELINE = 30
 MIN_LATEST_SCORE = 5.0
 MIN_SIZE = float(np.log(1.05))
@@ -138,7 +139,8 @@ def _split(
         undone = brief_after and old[right:][:1].any() and (after - fit.levels[right]) / size > 0.5
         if (doubted and not rebuilt[at]) or undoes or undone:
             continue
-        fit.starts[at], fit.margin[at] = True, np.inf
+        # The fit turned it down, so only time can confirm it where outliers are common.
+        fit.starts[at], fit.margin[at] = True, NIGHTLY_MARGIN * max(len(logs) - at - MIN_RUN, 0) * (at > 1)
         fit.evidence[at] = cost(np.array([size / noise]))[0] * min(at - left, right - at)
     if (fit.starts == old).all():
         return False
