@@ -114,3 +114,49 @@ def test_a_step_is_found_on_a_pool_of_unequal_machines(times, hosts):
     times[7, 40:] *= 1.1
     result = detect(Timings(times, GROUP, machine))
     assert places(result) == [(7, 40)]
+
+
+@pytest.mark.parametrize("start", [1, 30, 51])
+def test_spells_that_overlap_leave_no_step_behind(times, start):
+    felt = np.random.default_rng(1).uniform(0.7, 1.3, (2, 60, 1))
+    times[:, start : start + 4] *= 1.06 ** felt[0]
+    times[:, start + 3 : start + 7] *= 1.25 ** felt[1]
+    result = detect(Timings(times, GROUP))
+    assert not [change for change in result.changes if change.confirmed]
+    assert result.levels[:, -1] == pytest.approx(100, rel=0.02)
+
+
+def test_an_odd_first_night_of_several_families_is_not_confirmed(times):
+    times[::2, 0] /= 1.5
+    result = detect(Timings(times, GROUP))
+    assert places(result) == [(series, 1) for series in range(0, 60, 2)]
+    assert not any(change.confirmed for change in result.changes)
+
+
+def test_a_step_is_found_under_noise_that_only_a_twin_shares(times):
+    times[[7, 8]] *= np.exp(np.random.default_rng(1).normal(0, 0.04, 60))
+    times[7, 45:] *= 1.07
+    assert (7, pytest.approx(45, abs=1)) in places(detect(Timings(times, GROUP)))
+
+
+def test_a_brief_level_needs_more_nights_where_outliers_are_common(times):
+    def confirmed(own):
+        own[7, 27:] *= 1.12
+        return [c.confirmed for c in detect(Timings(own, GROUP)).changes if c.series == 7]
+
+    spiky = times * np.where(np.random.default_rng(1).random(times.shape) < 0.05, 1.1, 1)
+    spiky[7] = times[7]
+    assert confirmed(times[:, :30].copy()) == [True]
+    assert confirmed(spiky[:, :30].copy()) == [False]
+    assert confirmed(spiky[:, :36].copy()) == [True]
+
+
+def test_the_order_of_the_series_is_no_matter():
+    rng = np.random.default_rng(0)
+    logs = rng.standard_t(4, (2100, 24)) * rng.uniform(0.005, 0.03, (2100, 1))
+    logs += rng.normal(0, 0.02, 24) + 0.1 * (rng.random(logs.shape) < 0.01).cumsum(axis=1)
+    logs[:, 12:] += 0.1
+    times, group, order = np.exp(logs).round(2), np.arange(2100) // 30, rng.permutation(2100)
+    plain, shuffled = detect(Timings(times, group)), detect(Timings(times[order], group[order]))
+    assert sorted((order[row], night) for row, night in places(shuffled)) == places(plain)
+    assert shuffled.levels == pytest.approx(plain.levels[order], rel=1e-4)

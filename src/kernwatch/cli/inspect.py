@@ -1,5 +1,7 @@
 """The commands that read: runs, results, compare, alerts, triage, roofline and detect."""
 
+import os
+import sys
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -446,9 +448,11 @@ def detect(
     output_format: Format = "table",
 ) -> None:
     """Run the alerts' detector on a history of times, with no store."""
+    if "numpy" not in sys.modules:
+        # The matrices are small, so more threads would only spin.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from kernwatch.analysis.detect.frames import detect_frame
     from kernwatch.formats.history import read_history
-    from kernwatch.report.records import to_records
 
     history, min_change = read_history(file), load_settings().alerts.min_change
     try:
@@ -457,5 +461,5 @@ def detect(
         raise InputError(f"{file}: {error}") from error
     if output_format == "csv" and changes.empty:
         print(",".join(changes.columns))
-    print_records(to_records(changes), output_format, _CHANGE_COLUMNS)
+    print_records(changes.to_dict("records"), output_format, _CHANGE_COLUMNS)
     say(f"{count_of(len(changes), 'change')} in {history['series'].nunique():,} series.")

@@ -5,140 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernwatch.analysis.arrays import Array, Packing, chunks, members
-from kernwatch.analysis.detect import noise as shared
+from kernwatch.analysis.arrays import Array, Packing, members
 from kernwatch.analysis.detect.drifts import Move, added_up, leaning, with_drifts, with_landings
-from kernwatch.analysis.detect.evidence import Fit, SeriesBlock, Steps, fit_steps, is_confirmed
-from kernwatch.analysis.detect.flips import folds
+from kernwatch.analysis.detect.evidence import Fit, SeriesBlock, Steps, is_confirmed
 from kernwatch.analysis.detect.large import by_family, latest_moves, split_at_gaps
-from kernwatch.analysis.detect.levels import MIN_RUN, NEW_CODE_RUN
-from kernwatch.analysis.detect.noise import (
-    Machines,
-    Noise,
-    arrange,
-    local_noise_factor,
-    pool_offsets,
-)
-from kernwatch.analysis.detect.priors import Priors, required_alone
+from kernwatch.analysis.detect.noise import Noise, arrange, pool_offsets
+from kernwatch.analysis.detect.priors import required_alone
+from kernwatch.analysis.detect.rounds import Rounds
 from kernwatch.analysis.detect.shifts import (
-    CohortMoves,
     apart_from,
     describe_shifts,
     describe_swaps,
     take_out_shifts,
 )
-from kernwatch.analysis.detect.types import Change, Detection, Inputs, Timings, prepare
+from kernwatch.analysis.detect.types import Change, Detection, Timings, prepare
 from kernwatch.model.alert import AlertSettings
-
-# Alternates between the levels of each series and the noise that a machine's series share.
-
-
-MAX_PANEL = 2000
-ROUGH_NIGHT = 2.0
-"""Flips are not sought on nights whose shared noise was this many times the series' own."""
-
-
-class Rounds:
-    """The state of the fit. All matrices are by series and night, in log time."""
-
-    def __init__(
-        self, inputs: Inputs, machines: Machines, noise: Noise, cohorts: list[CohortMoves]
-    ) -> None:
-        self._inputs, self._machines, self._estimator = inputs, machines, noise
-        self.noise = noise.first_guess
-        self.clean = inputs.logs.copy()
-        self.levels = np.empty_like(self.clean)
-        self.folds = np.zeros(self.clean.shape, np.float32)
-        self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
-        self._priors = Priors(inputs)
-        self._spikes = np.zeros(len(self.clean))
-        for cohort in cohorts:
-            self.clean[cohort.rows] -= cohort.offsets
-            self._cell_noise[cohort.rows] += np.abs(cohort.offsets)
-
-    def fit(self) -> Iterator[tuple[slice, Packing, SeriesBlock, Fit]]:
-        """Fits the levels anew, a few series at a time."""
-        for rows in chunks(*self.clean.shape):
-            packing = Packing(self.clean[rows])
-            up, down = self._priors.required(rows, packing)
-            quick = self._inputs.new_code[rows] & ~self._inputs.canaries_moved
-            block = SeriesBlock(
-                values=packing.pack(self.clean[rows], 0),
-                weights=packing.pack(1 / self._cell_noise[rows], 0),
-                count=packing.count,
-                required_up=up,
-                required_down=down,
-                swaps=packing.pack(self._machines.swaps[rows], False),
-                needed=np.where(packing.pack(quick, False), np.int8(NEW_CODE_RUN), MIN_RUN),
-                spikes=self._spikes[rows],
-            )
-            fit = fit_steps(block)
-            self.levels[rows] = packing.unpack(fit.levels)
-            yield rows, packing, block, fit
-
-    def learn(self, *, fold: bool = False) -> None:
-        """Fits the levels, then updates the noise and the evidence that a step needs from them.
-
-        With `fold`, two-level series lose their flips. That needs the shared noise well known.
-        """
-        steps = np.empty_like(self.clean)
-        for part, packing, block, fit in self.fit():
-            sizes = np.diff(fit.levels, axis=1, prepend=fit.levels[:, :1]) * ~block.swaps
-            steps[part] = packing.unpack(sizes, 0)
-        self._priors.learn(steps, self.noise)
-        logs, pooled = self._inputs.logs, self._machines.pooled
-        self.noise = self._estimator.around(self.clean, self.levels)
-        if len(pooled):
-            machine = self._inputs.machine[pooled]
-            logs[pooled] -= pool_offsets(logs[pooled], machine, self.levels[pooled])
-        self.clean[:] = logs
-        for rows in self._panels():
-            residuals = self._settled(rows, logs[rows] - self.levels[rows])
-            self.clean[rows] -= shared.shared_noise(residuals, self.noise[rows])
-            residuals = self._settled(rows, self.clean[rows] - self.levels[rows])
-            self.clean[rows] -= shared.twin_noise(residuals, self._cell_noise[rows])
-        if fold:
-            self._fold()
-        self._weigh_cells()
-
-    def _settled(self, rows: Array, residuals: Array) -> Array:
-        """Without the first nights of a rebuild, which may show its code and not the machine."""
-        for night in np.flatnonzero(self._inputs.rebuilds(rows)).tolist():
-            residuals[self._inputs.new_code[rows, night], night : night + MIN_RUN] = np.nan
-        return residuals
-
-    def _fold(self) -> None:
-        required = np.empty_like(self.clean)
-        for rows in chunks(*required.shape):
-            packing = Packing(self.clean[rows])
-            required[rows] = packing.unpack(np.minimum(*self._priors.required(rows, packing)))
-        required[self._machines.swaps] = 0
-        rough = np.abs(self._inputs.logs - self.clean) > ROUGH_NIGHT * self.noise[:, None]
-        calm = np.where(rough, np.nan, self.clean)
-        self.folds = folds(
-            calm, self.levels, self._estimator.floor, required, self._inputs.new_code
-        )
-        self.clean -= self.folds
-
-    def _weigh_cells(self) -> None:
-        self.noise = self._estimator.around(self.clean, self.levels)
-        self._cell_noise[:] = self.noise[:, None]
-        for rows in self._panels():
-            clean = self.clean[rows]
-            removed = self._inputs.logs[rows] - self.folds[rows] - clean
-            residuals = self._settled(rows, clean - self.levels[rows])
-            self._cell_noise[rows] = shared.night_noise(residuals, removed, self.noise[rows])
-            self._spikes[rows] = shared.spike_rate(residuals / self._cell_noise[rows])
-        for part in chunks(*self.clean.shape):
-            scores = (self.clean[part] - self.levels[part]) / self._cell_noise[part]
-            self._cell_noise[part] *= local_noise_factor(scores)
-
-    def _panels(self) -> Iterator[Array]:
-        """The cohorts that are large enough to share noise, the largest dealt into parts."""
-        for rows in self._machines.cohorts:
-            if len(rows) >= shared.MIN_SERIES:
-                parts = len(rows) // MAX_PANEL + 1
-                yield from (rows[part::parts] for part in range(parts))
 
 
 def detect(history: Timings, min_change: float = AlertSettings.min_change) -> Detection:
@@ -164,9 +45,10 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
     noise = np.maximum(estimator.around(logs, rounds.levels), rounds.noise)
 
     changes: list[Change] = []
+    # Large moves are judged without the bad spells. Fast nights stay, to show how low times go.
     for cohort in cohorts:
         logs[cohort.rows] -= cohort.offsets.clip(0)
-    rare = 2 * inputs.new_code.sum(axis=1) < estimator.count
+    rare_code = 2 * inputs.new_code.sum(axis=1) < estimator.count
     blamed = inputs.canaries_held | inputs.rebuilds(np.arange(len(logs)))
     for rows, packing, block, fit in rounds.fit():
         raw = packing.pack(logs[rows])
@@ -174,13 +56,7 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
         own = np.minimum(noise[rows], estimator.first_guess[rows])
         split = split_at_gaps(raw, block, fit, rebuilt, own, smallest)
         noise[rows][split] = own[split]
-        moves = _moves(
-            block,
-            fit,
-            required_alone(len(logs)),
-            (block.needed < MIN_RUN) & rare[rows, None],
-            smallest,
-        )
+        moves = _moves(block, fit, required_alone(len(logs)), rare_code[rows], smallest)
         _add_latest(moves, raw, block, fit, noise[rows], smallest)
         rounds.levels[rows] = packing.unpack(fit.levels)
         changes += _changes(moves, rows.start, packing, inputs.centre, noise)
@@ -206,14 +82,14 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
 
 
 def _moves(
-    block: SeriesBlock, fit: Fit, alone: float, rebuilt: Array, smallest: float
+    block: SeriesBlock, fit: Fit, alone: float, rare_code: Array, smallest: float
 ) -> dict[int, list[Move]]:
     """The steps and drifts to report, by row."""
     steps = Steps.of(fit.starts, block.count, block.swaps)
     row, at = steps.row, steps.at
     numbers = fit.levels[row, at - 1], fit.levels[row, at], fit.evidence[row, at]
     leans = leaning(steps, block, fit.levels)
-    confirmed = is_confirmed(block, fit, steps, alone, rebuilt)
+    confirmed = is_confirmed(block, fit, steps, alone, rare_code)
     spans = steps.left, at, steps.right
     columns = (column.tolist() for column in (*spans, *numbers, confirmed, leans))
     every = [Move(*fields) for fields in zip(*columns, strict=True)]

@@ -28,17 +28,16 @@ ROUGH = 1.5
 """An outlier shrinks if its night had over this many times the usual noise."""
 WANDER = 0.025
 """The variance of a level's slow wander, as a share of the noise's. It never averages out."""
-PEER_NIGHTS = 10
-"""A series' rate of outliers starts from its machine's, which counts as this many nights."""
-ALWAYS_EXTRA = 2.0
-RECENT, RECENT_EXTRA = 30, 5.0
-YOUNG, YOUNG_EXTRA = 56, 24.0
-"""The further evidence that confirms any lone step, a brand-new one, and one in a new series.
+RECENT, RECENT_EXTRA = 20, 5.0
+YOUNG = 450.0
+"""A series of n nights needs YOUNG / n more evidence to confirm a step: its noise is in doubt.
 
-The last two fall to nothing over so many nights. All count in full if SPIKY results are outliers.
+A new step needs RECENT_EXTRA more, and nothing once it is RECENT nights old. Both count in full if
+SPIKY of the machine's results are outliers.
 """
-SH=.5
-SPIKY = 0.007
+SPIKY = 0.025
+LONG_RUN = 7
+"""More nights than a run of outliers has."""
 AUTOCORRELATION_WEIGHT = 0.5
 """How much the correlation of successive residuals discounts evidence."""
 
@@ -113,21 +112,33 @@ def fit_steps(block: SeriesBlock) -> Fit:
     return fit
 
 
-def is_confirmed(block: SeriesBlock, fit: Fit, steps: Steps, alone: float, rebuilt: Array) -> Array:
+def is_confirmed(
+    block: SeriesBlock, fit: Fit, steps: Steps, alone: float, rare_code: Array
+) -> Array:
     """Whether each step has lasted, and is unlikely to be withdrawn when more nights are in.
 
-    With heavy-tailed noise, a step that only just passes often is. `rebuilt` marks the cells whose
-    new code is reason enough, and `alone` is what a step needs without its family.
+    With heavy-tailed noise, a step that only just passes often is. `alone` is what a step needs
+    without its family, and `rare_code` marks the series whose code seldom changes.
     """
     row, at = steps.row, steps.at
     count, size = block.count[row], fit.levels[row, at] - fit.levels[row, at - 1]
-    extra = RECENT_EXTRA * (1 - (count - at) / RECENT).clip(0)
-    extra += YOUNG_EXTRA * (1 - count / YOUNG).clip(0)
+    large = np.abs(size) >= LARGE_MOVE
     required = np.where(size > 0, block.required_up[row, at], block.required_down[row, at])
-    shared = np.where(np.abs(size) < LARGE_MOVE, extra * SH, 0)
-    extra = np.where(required < alone / 2, shared, extra + ALWAYS_EXTRA)
-    extra *= np.minimum(block.spikes[row] / SPIKY, 1) * ~rebuilt[row, at]
-    confirmed: Array = (count - at >= block.needed[row, at]) & (fit.margin[row, at] >= extra)
+    shared = required < alone / 2
+    new_code = block.needed[row, at] < MIN_RUN
+    share = np.select(
+        [
+            (new_code & rare_code[row]) | (large & (new_code | shared)),
+            shared,
+            large & (steps.right - at >= LONG_RUN),
+        ],
+        [0, 0.2, 0.7],
+        1,
+    )
+    spiky = np.minimum(block.spikes[row] / SPIKY, 1)
+    extra = YOUNG / count + RECENT_EXTRA * (1 - (count - at) / RECENT).clip(0)
+    sure = fit.margin[row, at] >= extra * share * np.where(spiky > 0.25, spiky**2, 0)
+    confirmed: Array = sure & (count - at >= block.needed[row, at])
     return confirmed
 
 
@@ -227,9 +238,7 @@ def _outlier_discounts(
         (residuals * calm)[index] * distance[:, None] > reach[:, None], axis=1
     )
     # The first outlier does not count, so that one bad night never raises the bar.
-    rate = (np.maximum(outliers - 1, 1e-4) + PEER_NIGHTS * block.spikes[row]) / (
-        block.count[row] + PEER_NIGHTS
-    )
+    rate = np.maximum(outliers - 1, 1e-4) / block.count[row]
     return -np.log(rate), _nights_per_sample(residuals * weights)[index]
 
 

@@ -10,14 +10,13 @@ import numpy as np
 
 from kernwatch.analysis.arrays import Array, filled, median, median_of_three, quantile, window
 from kernwatch.analysis.detect.drifts import Move
-from kernwatch.analysis.detect.evidence import REACH, Fit, SeriesBlock
+from kernwatch.analysis.detect.evidence import LONG_RUN, REACH, Fit, SeriesBlock
 from kernwatch.analysis.detect.levels import MIN_RUN, NEW_CODE_RUN, cost
 from kernwatch.analysis.detect.noise import LARGE_MOVE
 from kernwatch.analysis.detect.types import Change, Inputs
 
 MAX_NIGHTS = 5
 MIN_SIBLINGS = 3
-NIGHTLY_MARGIN = 4.0
 BASELINE = 30
 MIN_LATEST_SCORE = 5.0
 MIN_SIZE = float(np.log(1.05))
@@ -140,7 +139,8 @@ def _split(
         if (doubted and not rebuilt[at]) or undoes or undone:
             continue
         # The fit turned it down, so only time can confirm it where outliers are common.
-        fit.starts[at], fit.margin[at] = True, NIGHTLY_MARGIN * max(len(logs) - at - MIN_RUN, 0) * (at > 1)
+        fit.starts[at] = True
+        fit.margin[at] = np.inf if at > 1 and len(logs) - at >= LONG_RUN else 0
         fit.evidence[at] = cost(np.array([size / noise]))[0] * min(at - left, right - at)
     if (fit.starts == old).all():
         return False

@@ -212,9 +212,11 @@ def _patterns(scores: Array, usable: Array) -> Array:
     return found
 
 
-def spike_rate(scores: Array) -> float:
-    """The share of residuals, in units of noise, that normal noise would hardly give."""
-    return np.count_nonzero(np.abs(scores) > SPIKE) / max(np.count_nonzero(~np.isnan(scores)), 1)
+def spike_rate(residuals: Array, noise: Array) -> float:
+    """The share of residuals that normal noise would hardly give. No one series counts for much."""
+    spikes = np.count_nonzero(np.abs(residuals) > SPIKE * noise[:, None], axis=1)
+    count = np.count_nonzero(~np.isnan(residuals), axis=1)
+    return float(np.minimum(spikes, 1 + count / 30).sum() / max(count.sum(), 1))
 
 
 def night_noise(residuals: Array, shared: Array, noise: Array) -> Array:
