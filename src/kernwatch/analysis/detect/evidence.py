@@ -164,8 +164,8 @@ def _centre_steps(block: SeriesBlock, fit: Fit) -> None:
     for index in np.flatnonzero(middle != steps.at).tolist():
         own, old, new = steps.row[index], steps.at[index], middle[index]
         fit.starts[own, [old, new]] = False, True
-        for cells in (fit.evidence, fit.margin):
-            cells[own, new] = cells[own, old]
+        for matrix in (fit.evidence, fit.margin):
+            matrix[own, new] = matrix[own, old]
         fit.levels[own, min(old, new) : max(old, new)] = (before if new > old else after)[index]
 
 

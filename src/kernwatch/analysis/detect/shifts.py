@@ -219,7 +219,7 @@ def _is_broad(moves: Array, size: float, error: Array, kinds: Array | None) -> b
 def apart_from(cohorts: list[CohortMoves], changes: list[Change], smallest: float) -> list[Change]:
     """The changes that broad moves do not explain, with the shifts put back in their levels."""
     cohort_of = {row: cohort for cohort in cohorts for row in cohort.rows.tolist()}
-    kept = []
+    kept: list[Change] = []
     for series, own in groupby(changes, key=lambda change: change.series):
         cohort = cohort_of[series]
         for change in _beyond_spells(cohort.spells, list(own)):

@@ -153,12 +153,11 @@ def prepare(history: Timings) -> Inputs:
     # A runtime that is built anew with every commit says nothing about one night.
     rare = 2 * new_runtime.sum(axis=1) < np.count_nonzero(~np.isnan(logs), axis=1)
     moved, held = _canary_jumps(history.canaries, times.shape[1])
+    course = (filled(logs) * np.arange(times.shape[1], dtype=np.float32)).sum(axis=1)
     return Inputs(
         logs=logs,
         centre=centre,
-        order=np.lexsort(
-            ((filled(logs) * np.arange(logs.shape[1], dtype=np.float32)).sum(axis=1), centre)
-        ),
+        order=np.lexsort((course, centre)),
         group=group,
         machine=np.broadcast_to(machine if machine.ndim == 2 else machine[:, None], times.shape),
         machine_names=names,
