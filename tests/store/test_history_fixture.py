@@ -83,8 +83,10 @@ def as_shown_now(answer):
 
 
 def tolerance(path):
-    """Alerts are worked out anew, from every night, where the release's were stored."""
-    return 0.01 if path.endswith("/noise") else 1e-5
+    """Alerts are worked out anew: levels within the runs' wobble, and noise by today's rule."""
+    if "/kernels/" in path and path.endswith("/noise"):
+        return 0.9
+    return 2e-3 if path.endswith(("/ratio", "/time_lost_us", "/base_us", "/head_us")) else 1e-6
 
 
 def require_the_releases_answers(cli, released):

@@ -46,9 +46,9 @@ class Ids:
             # Its other anchors are of format 1's alerts that split off it, or that it merged into.
             shown = [one for one in own if one.anchor.shown.id == name]
             if claim := self._best(shown or own, among, anchors.smallest):
-                is_decided = claim[1].decided_as == name
-                self.leads[name] = claim[1]
-                claims[name] = *claim[0], is_decided, bool(shown), own[-1].anchor.time
+                (overlaps, shared), self.leads[name] = claim
+                is_decided = self.leads[name].decided_as == name
+                claims[name] = overlaps, is_decided, bool(shown), shared, own[-1].anchor.time
         given = {self.leads[name]: name for name in sorted(claims, key=claims.__getitem__)}
         for name, entry in new.items():
             while entry not in given and (name in recorded or name in self.leads):

@@ -165,10 +165,10 @@ def _check_logbook(store: Store) -> Iterator[StoreProblem]:
     with store.read() as connection:
         parts = {part.part for part in journal.read_stored_parts(connection)}
         parts -= {part for part, _ in logbook.read_arrivals(folder).rows}
-    for name, behind in (
-        (logbook.EVENTS, stored - events.logged[store]),
-        (logbook.ARRIVALS, parts),
-    ):
+    unlogged = stored - events.logged[store]
+    if store.is_outdated():  # Its anchors are made of format 1's files as it is read.
+        unlogged -= {event.id for event in events.sound.values() if event.kind == "anchor"}
+    for name, behind in ((logbook.EVENTS, unlogged), (logbook.ARRIVALS, parts)):
         if behind:
             problem = f"It lacks {count_of(len(behind), 'row')} of the store."
             fix = "None is needed: the next command that stores anything copies them."
