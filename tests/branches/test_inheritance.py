@@ -110,9 +110,9 @@ def test_latest_the_chart_and_the_noise_go_back_past_the_fork(repo, cli):
     shown = cli("results", "--branch", "release", "--commit", "latest~2", "--format", "json")
     assert {(row["commit"], row["branch"]) for row in shown.json()} == {(repo.sha["m10"], "main")}
     scope = Scope(branch="release")
-    (series,) = kernel_history(repo.store, scope, KERNELS[0].problem, settings=Settings())
+    (series,) = kernel_history(repo.store, scope, KERNELS[20].problem, settings=Settings())
     assert [*map(repo.name, series.points["commit"])] == [*m(1, 10), "r1", "r2"]
-    assert series.noise == pytest.approx(0.01, abs=0.006)
+    assert series.noise == pytest.approx(0.01 * 2**0.5, abs=0.006)
     found = cli("compare", "latest~1", "latest", "--branch", "release", "--format", "json").json()
     assert found["base"] == repo.sha["r1"] and "too little history" not in str(found["notes"])
     assert len(cli("runs", "--branch", "release", "--format", "json").json()) == 2

@@ -119,7 +119,7 @@ def _read_ranges(connection: Connection, seen: list[_Seen]) -> dict[int, _Ranges
         return ranges
     kernels = [(fact, *kernel[:3]) for fact, one in timed for kernel in one.kernels]
     runs = [(fact, run) for fact, one in timed for run in one.runs]
-    tables = {
+    tables: dict[str, tuple[Sequence[tuple[object, ...]], list[str]]] = {
         "seen_kernels": (kernels, ["fact", "problem", "backend", "variant"]),
         "seen_runs": (runs, ["fact", "run_key"]),
     }
