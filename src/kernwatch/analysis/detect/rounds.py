@@ -40,9 +40,10 @@ class Rounds:
         self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
         self._priors = Priors(inputs)
         self._spikes = np.zeros(len(self.clean))
-        self._in_spell = np.zeros(self.clean.shape, bool)
+        # The cells that say nothing of outliers: bad spells, and a few releases' new code.
+        self._explained = inputs.new_code & (noise.count < shared.SHORT)[:, None]
         for cohort in cohorts:
-            self._in_spell[cohort.rows] = cohort.offsets != 0
+            self._explained[cohort.rows] |= cohort.offsets != 0
             self.clean[cohort.rows] -= cohort.offsets
             self._cell_noise[cohort.rows] += np.abs(cohort.offsets)
 
@@ -118,7 +119,7 @@ class Rounds:
             removed = self._inputs.logs[rows] - self.folds[rows] - clean
             residuals = self._settled(rows, clean - self.levels[rows])
             self._cell_noise[rows] = shared.night_noise(residuals, removed, self.noise[rows])
-            calm = ~self._in_spell[rows]
+            calm = ~self._explained[rows]
             self._spikes[rows] = shared.spike_rate(
                 np.where(calm, residuals + removed, np.nan), self._estimator.first_guess[rows]
             )
