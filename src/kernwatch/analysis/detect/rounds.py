@@ -40,8 +40,9 @@ class Rounds:
         self._cell_noise = np.repeat(self.noise[:, None], self.clean.shape[1], axis=1)
         self._priors = Priors(inputs)
         self._spikes = np.zeros(len(self.clean))
-        # The cells that say nothing of outliers: bad spells, and a few releases' new code.
-        self._explained = inputs.new_code & (noise.count < shared.SHORT)[:, None]
+        # The cells that say nothing of outliers: bad spells, and young series of changing code.
+        changing = inputs.new_code.any(axis=1) & (noise.count < shared.SHORT)
+        self._explained = np.repeat(changing[:, None], self.clean.shape[1], axis=1)
         for cohort in cohorts:
             self._explained[cohort.rows] |= cohort.offsets != 0
             self.clean[cohort.rows] -= cohort.offsets
