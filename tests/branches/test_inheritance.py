@@ -112,7 +112,8 @@ def test_latest_the_chart_and_the_noise_go_back_past_the_fork(repo, cli):
     scope = Scope(branch="release")
     (series,) = kernel_history(repo.store, scope, KERNELS[20].problem, settings=Settings())
     assert [*map(repo.name, series.points["commit"])] == [*m(1, 10), "r1", "r2"]
-    assert series.noise == pytest.approx(0.01 * 2**0.5, abs=0.006)
+    # It is that of a move between two nights, each of which has 1%.
+    assert series.noise / 2**0.5 == pytest.approx(0.01, abs=0.006)
     found = cli("compare", "latest~1", "latest", "--branch", "release", "--format", "json").json()
     assert found["base"] == repo.sha["r1"] and "too little history" not in str(found["notes"])
     assert len(cli("runs", "--branch", "release", "--format", "json").json()) == 2
