@@ -12,7 +12,7 @@ from scipy.special import bdtrc, betaincinv, stdtr, stdtrit
 
 from kernwatch.analysis.arrays import Array, filled, median, members
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.run_noise import BAND, Past, reach
+from kernwatch.analysis.run_noise import BAND, JUMP_US, SHORT_US, Past, reach
 
 FALSE_ALARMS = 0.004
 """The chance that noise takes any one kernel past its threshold; and again, any group."""
@@ -148,6 +148,9 @@ def _moved_groups(
     """Kernels that moved one way in greater numbers than noise gives, and the score they need."""
     scores = moves / pairs.noise
     least_move = np.where(np.isnan(past.noise), max(MIN_GROUP_MOVE, smallest), smallest)
+    # Very short kernels tend to settle at their other level together.
+    short = (pairs.base_us < SHORT_US) & (not pairs.grid.imported)
+    least_move = np.maximum(least_move, short * np.log1p(1.5 * JUMP_US / pairs.base_us))
     large = np.where(np.abs(moves) >= least_move, scores, 0)
     apart = np.where(np.isnan(past.noise) & (large != 0), moves - median(moves[None]), 0)
     groups = sorted(_groups(pairs), key=lambda group: len(group[0]))
