@@ -77,6 +77,22 @@ def test_a_drift_is_one_change_over_its_range():
     assert change.ratio == pytest.approx(1.2, rel=0.01)
 
 
+@pytest.mark.parametrize("rate", [1.02, 1.05])
+def test_the_stairs_that_siblings_fit_to_a_steep_drift_are_no_shared_noise(rate):
+    times = quiet(series=48, nights=34)
+    times[:9] *= rate ** np.maximum(np.arange(34) - 13, 0)
+    changes = detect(Timings(times, np.arange(48) // 24)).changes
+    assert [(change.series, change.end is None) for change in changes] == [
+        (row, False) for row in range(9)
+    ]
+
+
+def test_a_long_stay_at_the_usual_one_of_two_levels_is_no_step():
+    times = quiet(nights=70)
+    times[0, [5, 6, 12, 13, 20, 21, 27, 28, 35, 36]] /= 2
+    assert found(times) == []
+
+
 def test_slowdowns_too_small_to_tell_add_up():
     times = quiet(nights=100, noise=0.001) * 1.01 ** (np.arange(100) // 20)
     (change,) = detect(Timings(times)).changes

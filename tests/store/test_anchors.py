@@ -112,7 +112,7 @@ def note_from_a_table(db, nights, seen):
     ids=["step", "drift"],
 )
 def test_a_note_from_a_table_leaves_open_what_came_after_it(db, ratio, day):
-    nights = [night(own, large_by(ratio(own)), of=FEW, noise=0.003) for own in range(1, 29)]
+    nights = [night(own, large_by(ratio(own)), of=FEW) for own in range(1, 29)]
     accepted, (excess,) = note_from_a_table(db, nights, nights[:day])
     assert (accepted.state, excess.state) == ("accepted", "open")
     assert accepted.ratio == pytest.approx(ratio(day), rel=0.05)

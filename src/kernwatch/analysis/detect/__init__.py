@@ -21,6 +21,9 @@ from kernwatch.analysis.detect.shifts import (
 from kernwatch.analysis.detect.types import Change, Detection, Timings, prepare
 from kernwatch.model.alert import AlertSettings
 
+STAIRS_NOISE = 1.3
+"""Noise around the levels of over this many times that between nights may be a drift's stairs."""
+
 
 def detect(history: Timings, min_change: float = AlertSettings.min_change) -> Detection:
     """Finds the changes in a history. The answer depends on nothing but the arguments."""
@@ -56,7 +59,8 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
         own = np.minimum(noise[rows], estimator.first_guess[rows])
         split = split_at_gaps(raw, block, fit, rebuilt, own, smallest)
         noise[rows][split] = own[split]
-        moves = _moves(block, fit, required_alone(len(logs)), rare_code[rows], smallest)
+        block.weights[:] *= np.maximum(noise[rows] / own / STAIRS_NOISE, 1)[:, None]
+        moves = _moves(raw, block, fit, required_alone(len(logs)), rare_code[rows], smallest)
         _add_latest(moves, raw, block, fit, noise[rows], smallest)
         rounds.levels[rows] = packing.unpack(fit.levels)
         changes += _changes(moves, rows.start, packing, inputs.centre, noise)
@@ -82,7 +86,7 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
 
 
 def _moves(
-    block: SeriesBlock, fit: Fit, alone: float, rare_code: Array, smallest: float
+    raw: Array, block: SeriesBlock, fit: Fit, alone: float, rare_code: Array, smallest: float
 ) -> dict[int, list[Move]]:
     """The steps and drifts to report, by row."""
     steps = Steps.of(fit.starts, block.count, block.swaps)
@@ -97,8 +101,9 @@ def _moves(
     for own in members(row):
         index = int(row[own[0]])
         kept = [every[step] for step in own]
-        for refine in (with_drifts, with_landings):
-            kept = refine(kept, block.values[index], block.weights[index], fit.levels[index])
+        values, weights, levels = block.values[index], block.weights[index], fit.levels[index]
+        kept = with_drifts(kept, np.stack([values, raw[index]]), weights, levels)
+        kept = with_landings(kept, values, weights, levels)
         moves[index] = added_up(kept, smallest)
     return moves
 

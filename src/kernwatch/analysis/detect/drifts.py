@@ -38,7 +38,11 @@ class Move:
 
 
 def with_drifts(moves: list[Move], values: Array, weights: Array, levels: Array) -> list[Move]:
-    """Replaces runs of steps by drifts where a ramp fits better, in `levels` too."""
+    """Replaces runs of steps by drifts where a ramp fits better, in `levels` too.
+
+    `values` has two rows: the times without the shared noise, and the raw ones. Siblings on one
+    ramp are all off their stairs alike, so taking out what they share makes the stairs look real.
+    """
     result = []
     for run in _runs(moves):
         result += _explain(run, values, weights, levels)
@@ -102,9 +106,11 @@ def _explain(run: list[Move], values: Array, weights: Array, levels: Array) -> l
         return run
     if len(run) < 3 and not any(move.leans for move in run):
         return run
-    first, last, ramp = _best_ramp(values[span], weights[span])
-    as_steps, as_ramp = cost((values[span] - np.stack([levels[span], ramp])) * weights[span]).sum(1)
-    if as_ramp + RAMP_PRICE < as_steps + STEP_PRICE * (len(run) - 1):
+    for own in values[:, span]:
+        first, last, ramp = _best_ramp(own, weights[span])
+        as_steps, as_ramp = cost((own - np.stack([levels[span], ramp])) * weights[span]).sum(1)
+        if as_ramp + RAMP_PRICE >= as_steps + STEP_PRICE * (len(run) - 1):
+            continue
         levels[span] = ramp
         evidence = sum(move.evidence for move in run) + float(as_steps - as_ramp)
         # The foot of a ramp is lost in the noise, so the drift dates from when it begins to show.

@@ -50,7 +50,9 @@ def _without_steps(fold: Array, new_code: Array) -> Array:
     if rare and 2 * new_code[flips].sum() > len(flips):
         return np.zeros_like(fold)
     stays = np.diff(flips, prepend=0, append=len(fold))
-    long = stays[-1] > 2 * stays[-3::-2].max(initial=0) + 1 or (rare and new_code[flips[-1]])
+    seldom = 2 * stays[-3::-2].sum() < flips[-1]
+    long = seldom and stays[-1] > 2 * stays[-3::-2].max(initial=0) + 1
+    long = long or (rare and new_code[flips[-1]])
     if long and fold[-1] - fold.min() >= LARGE_MOVE:
         fold = fold - fold.min()
         fold[flips[-1] :] = 0
