@@ -107,6 +107,7 @@ def grid_of(times: Array, families: Array, first: int, measured: bool) -> Grid:
         status=np.where(np.isfinite(times), OK, 0),
         time=times,
         noise=np.full(shape, np.nan),
+        scatter=np.full(shape, np.nan),
         spread=np.full(shape, np.nan),
         repeats=np.isfinite(times).astype(int),
         flaky=np.zeros(shape, bool),

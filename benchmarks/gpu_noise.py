@@ -34,7 +34,7 @@ def load(paths: list[Path]) -> tuple[GridCells, pd.DataFrame]:
         ingest(store := Store(Path(folder) / "runs.duckdb"), runs)
         with store.read() as connection:
             table = connection.sql("SELECT run_key, run, kind, target FROM runs ORDER BY 1").df()
-            return load_cells(connection, table), table
+            return load_cells(connection, table, scatter=True), table
 
 
 def trials(cells: GridCells, runs: pd.DataFrame, nights: int) -> Iterator[tuple[Grid, Grid]]:

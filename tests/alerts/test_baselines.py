@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernwatch.alerts.listing import kernel_history
+from kernwatch.alerts.listing import get_alert, kernel_history
+from kernwatch.alerts.update import update_alerts
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
@@ -41,7 +42,8 @@ def test_a_commit_measured_again_counts_once_by_its_median(store):
 def test_only_equal_fingerprints_are_repeats(store):
     old, new = hashes(driver="6.1"), hashes(driver="6.2")
     runs = [night(1, None, old), night(2, None, old), night(2, None, old, id="again")]
-    ingest(store, [*runs, night(2, lambda kernel: 1.5, new, id="new-driver")])
+    later = {"id": "new-driver", "started": "2025-01-03T23:00:00Z"}
+    ingest(store, [*runs, night(2, lambda kernel: 1.5, new, **later)])
     assert compare(store, "c1", "c2").geomean_ratio == pytest.approx(1.5, abs=0.01)
     assert trend(store)["runs"].tolist() == [1, 2, 1]
     (alert,) = alerts(store)
@@ -94,12 +96,13 @@ def test_imported_and_measured_times_never_join(store):
 def test_a_force_push_takes_its_orphans_out_of_the_trend(store):
     lost = [night(6, large_by(1.5), commit="lost", ancestors=chain(5))]
     ingest(store, on_main(range(1, 6)) + lost)
+    update_alerts(store, settings=load_settings())
     (alert,) = alerts(store)
     ingest(store, [night(7, commit="new", ancestors=chain(5))])
     assert sha("lost") not in set(trend(store)["commit"]) and len(trend(store)) == 6
     assert alerts(store) == []
-    (closed,) = alerts(store, include_closed=True)
-    assert closed.id == alert.id and "no longer on the branch" in closed.evidence[0]
+    closed = get_alert(store, alert.id, settings=load_settings())
+    assert closed.state == "recovered" and "no longer on the branch" in closed.evidence[0]
     assert compare_commits(
         store, Scope(), Selection(), "latest~1", "latest", settings=load_settings()
     ).base == sha("c5")

@@ -110,6 +110,46 @@ def test_the_stated_noise_allows_for_what_a_fresh_process_does(store, cli, night
     assert ("(short history)" in cli(*sides).out) == (nights < 6)
 
 
+@pytest.mark.parametrize(
+    ("samples", "ratio", "gate"),
+    [
+        (np.linspace(0.95, 1.05, 20), 1.08, "passed"),
+        (np.linspace(0.5, 1.5, 20), 1.25, "regression"),
+        ([*np.ones(19), 3], 1.08, "regression"),
+    ],
+    ids=["wandering", "wild", "one outlier"],
+)
+def test_a_long_kernel_may_move_as_far_as_its_samples_wander(store, samples, ratio, gate):
+    one = KERNELS[-1]
+
+    def made(day, factor=1, new=False):
+        def fields(kernel):
+            own = {"samples_us": [one.usual_us * factor * share for share in samples]}
+            return hashes(lambda _: new)(kernel) | (own if kernel == one else {})
+
+        return night(day, lambda k: factor if k == one else 1, fields, noise=0.002)
+
+    ingest(store, [*map(made, range(1, 11)), made(11, ratio, new=True)])
+    assert compare(store, "c10", "c11").gate == gate
+
+
+@pytest.mark.parametrize("nights", [1, 10])
+@pytest.mark.parametrize(
+    ("added_us", "repeats", "gate"),
+    [(0.9, 1, "passed"), (1.3, 1, "regression"), (0.3, 3, "passed"), (0.6, 3, "regression")],
+)
+def test_a_short_kernel_may_jump_in_one_process_but_no_further(
+    store, nights, added_us, repeats, gate
+):
+    def slower(kernel):
+        return 1 + added_us / kernel.usual_us * (kernel == KERNELS[0])
+
+    ingest(store, [night(day + 1, None, hashes(), noise=0.002) for day in range(nights)])
+    new = hashes(lambda _: True)
+    ingest(store, [night(20, slower, new, noise=0.002, seed=n, id=f"r{n}") for n in range(repeats)])
+    assert compare(store, f"c{nights}", "c20").gate == gate
+
+
 def test_the_stated_noise_covers_what_the_same_code_did_on_a_few_nights(store):
     one = KERNELS[10]
     nights = enumerate([1, 1.08, 1, 1], 1)

@@ -84,7 +84,7 @@ def test_a_slow_night_is_no_baseline_unless_the_machine_stayed_slow(
 
 
 def test_the_first_line_names_new_kernels_that_fail_and_a_missing_device(gate):
-    head = pull_request({}, each(TWENTY, WRONG | {"variant": "stages=3"}))
+    head = pull_request({}, each(TWENTY, WRONG | {"variant": "stages=3"}), noise=0.005)
     line = gate(made(12, device="Another", id="another"), head, status=0)["verdict"]
     assert line.startswith("No regression; 20 new kernels failing; not run on Another; 20 not run")
 

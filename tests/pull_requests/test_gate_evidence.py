@@ -169,7 +169,7 @@ PASSING = {
         "No regression; 110 skipped as identical",
     ),
     "new kernels": (
-        [pull_request(TWICE, twenty(variant="stages=3"))],
+        [pull_request(TWICE, twenty(variant="stages=3"), noise=0.005)],
         "No regression; 20 with no baseline",
     ),
     "mended": (after(made(13, {}, twenty(status="timeout"))), "No regression; 20 fixed"),

@@ -87,7 +87,8 @@ def test_a_migrated_store_agrees_with_its_run_files_and_its_old_logbook(released
     assert (migrated := rows(store, query)) == rows(other, query)
     assert {row[-1] for row in migrated} == {None, "library"}
     with store.read() as connection:
-        assert logbook.stored_events(connection) == old_events
+        events = logbook.stored_events(connection)
+        assert [event for event in events if event.kind != "anchor"] == old_events
         for name, problem in read_problem_records(connection).items():
             assert json.dumps(vars(problem)) == json.dumps(vars(parse_problem(name).record()))
 

@@ -37,7 +37,7 @@ HOST_NOISE = 0.07
 class GridCells:
     """Stored results, as one array for each column."""
 
-    # run_key, kernel_key, status (an index into STATES), time, noise, clock, and CODED.
+    # run_key, kernel_key, status (an index into STATES), time, noise, scatter, clock, and CODED.
     columns: dict[str, Array]
     # problem, op, dtype, backend, variant, the newest tags and `record`, by kernel_key.
     kernels: pd.DataFrame
@@ -74,8 +74,10 @@ class Grid:
     status: Array
     # NaN unless the time may be used.
     time: Array
-    # Half the width of the samples' interval, and the spread of the log times of repeats.
+    # Half the width of the samples' interval, their own relative scatter if that was read, and
+    # the spread of the log times of repeats.
     noise: Array
+    scatter: Array
     spread: Array
     repeats: Array
     # Whether it worked in some runs, and failed in more.
@@ -185,6 +187,7 @@ def _make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width:
         status=spread_out(columns["status"], NOT_RUN),
         time=time,
         noise=spread_out(columns["noise"], np.nan),
+        scatter=spread_out(columns["scatter"], np.nan),
         spread=spread,
         repeats=repeats,
         flaky=flaky,

@@ -24,6 +24,7 @@ _SLOW_NIGHT = 1.25
 PROCESS_FLOOR, PROCESS_FLOOR_WITH_HISTORY = 0.0095, 0.008
 LONG_FLOOR, LONG_US = 0.0125, 500
 JUMP_US, JUMP_CAP, SHORT_US = 0.27, 0.06, 8
+WANDER_US, WANDER_CAP = 50, 0.035
 _UNSETTLED = 0.01
 MAX_REPEATS = 3
 """Repeats share a night and a machine, so more of them add little."""
@@ -54,7 +55,7 @@ def stated_noise(pairs: Pairs) -> Array:
 
 def noise_of_fit(grid: Grid, time_us: Array, noise: Array) -> Array:
     """The same for a fit of a history, whose `noise` is of one time."""
-    return np.asarray(np.fmax(np.sqrt(2) * noise, _between_processes(grid, time_us)))
+    return np.asarray(np.fmax(np.sqrt(2) * noise, between_processes(grid, time_us)))
 
 
 def has_short_history(pairs: Pairs) -> Array:
@@ -69,11 +70,21 @@ def _least_noise(pairs: Pairs) -> Array:
     # Samples that never settle mostly have two levels, and the median may land on either.
     unsettled = np.where(samples > _UNSETTLED, 1.5 * samples, 0)
     least = np.maximum(unsettled, PROCESS_FLOOR * has_short_history(pairs))
+    least = np.fmax(least, _clock_wander(pairs))
     time_us = np.fmin(pairs.base_us, pairs.head_us)
-    return np.asarray(np.fmax(_between_processes(grid, time_us), least * (not grid.imported)))
+    return np.asarray(np.fmax(between_processes(grid, time_us), least * (not grid.imported)))
 
 
-def _between_processes(grid: Grid, time_us: Array) -> Array:
+def _clock_wander(pairs: Pairs) -> Array:
+    """At the power limit the clock wanders, and a run's median lands anywhere among its samples.
+
+    A short kernel's samples scatter for other reasons, which average out.
+    """
+    scatter = np.fmax(pairs.base(pairs.grid.scatter), pairs.head(pairs.grid.scatter))
+    return np.where(pairs.base_us > WANDER_US, np.minimum(scatter, WANDER_CAP), 0)
+
+
+def between_processes(grid: Grid, time_us: Array) -> Array:
     """The least noise of a time from `collect`, however quiet its samples and its nights so far.
 
     In some processes a very short kernel takes 0.3 to 1 µs more throughout. A long one may run
@@ -147,7 +158,7 @@ def _of_history(grid: Grid, residuals: Array) -> tuple[Array, Array]:
     total = own + PRIOR_NIGHTS * _of_like_size(grid, own / nights)
     noise = np.sqrt(total / (nights + PRIOR_NIGHTS))
     by_others = np.sqrt((total[:, None] - squares) / (nights[:, None] + PRIOR_NIGHTS - 1))
-    floor = np.maximum(_between_processes(grid, median(grid.time)) / np.sqrt(2), HISTORY_FLOOR)
+    floor = np.maximum(between_processes(grid, median(grid.time)) / np.sqrt(2), HISTORY_FLOOR)
     return np.maximum(noise, floor), np.maximum(by_others, floor[:, None])
 
 

@@ -12,7 +12,15 @@ from scipy.special import bdtrc, betaincinv, stdtr, stdtrit
 
 from kernwatch.analysis.arrays import Array, filled, median, members
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.analysis.run_noise import BAND, JUMP_US, SHORT_US, Past, reach
+from kernwatch.analysis.run_noise import (
+    BAND,
+    JUMP_US,
+    MAX_REPEATS,
+    SHORT_US,
+    Past,
+    between_processes,
+    reach,
+)
 
 FALSE_ALARMS = 0.004
 """The chance that noise takes any one kernel past its threshold; and again, any group."""
@@ -22,6 +30,7 @@ HOST_THRESHOLD, HOST_THRESHOLD_WITH_HISTORY, HOST_CAP = np.log([1.5, 1.15, 1.8])
 SPIKE_CAP, SPIKE_CAP_WITH_HISTORY = np.log([1.5, 2.5])
 OTHER_LEVEL = float(np.log(1.06))
 """One kernel in a few hundred settles up to this much slower in a fresh process."""
+LARGEST_JUMP_US = 1.1
 GROUP_MARGIN = 2
 MIN_GROUP_SCORE, MIN_GROUP_MOVE = 1.5, 0.03
 _COUNTS = np.array([3, 5, 8, 12, 18, 30, 50, 80, 130, 200, 400, 800, 1600, 3200])
@@ -122,7 +131,24 @@ def _alone(pairs: Pairs, past: Past, tail: Tail, steady: Array) -> Array:
     once = np.minimum(pairs.base(pairs.grid.repeats), pairs.head(pairs.grid.repeats)) < 2
     least = OTHER_LEVEL * (np.isnan(past.noise) & once & (not pairs.grid.imported))
     rare = np.minimum(np.fmax(heavy * pairs.noise, spike), cap)
-    return np.asarray(np.maximum(np.maximum(bell * pairs.noise, least), rare))
+    threshold = np.maximum(np.maximum(bell * pairs.noise, least), rare)
+    return np.asarray(np.minimum(threshold, np.maximum(_beyond_jumps(pairs), least)))
+
+
+def _beyond_jumps(pairs: Pairs) -> Array:
+    """Where the noise is only an allowance for a short kernel's jump, which has a largest size.
+
+    The median of repeats in fresh processes hardly ever jumps.
+    """
+    grid, slower = pairs.grid, pairs.move > 0
+    repeats, spread = (
+        np.where(slower, pairs.head(own), pairs.base(own)) for own in (grid.repeats, grid.spread)
+    )
+    jump_us = np.where(repeats >= MAX_REPEATS, 1.5 * JUMP_US, LARGEST_JUMP_US)
+    time_us = np.fmin(pairs.base_us, pairs.head_us)
+    shown = np.fmax(_CLEAR_SCORE * spread, 2 * pairs.usual_range)
+    is_allowance = (time_us < SHORT_US) & (pairs.noise <= 1.01 * between_processes(grid, time_us))
+    return np.where(is_allowance, np.fmax(np.log1p(jump_us / time_us), shown), np.inf)
 
 
 def _beyond_spikes(cells: Array) -> float:

@@ -98,11 +98,11 @@ def load_matches(connection: Connection, matched: Matched, selection: Selection)
 
 def _load_match(connection: Connection, match: Match) -> MatchData:
     both, earlier = pd.concat([match.base, match.head]), match.earlier
-    sides = load_cells(connection, both)
+    sides = load_cells(connection, both, scatter=True)
     absent, untimed = (own.tolist() for own in missing_on_base(sides, match.base, match.head))
     if run_of_kernel := read_last_runs(connection, earlier["run_key"].tolist(), absent, untimed):
         used = earlier[earlier["run_key"].isin(run_of_kernel.values())]
-        sides = load_cells(connection, pd.concat([used, both]))
+        sides = load_cells(connection, pd.concat([used, both]), scatter=True)
     recent = last_nights(earlier, _RECENT_NIGHTS_READ)
     before = pd.concat([match.past, recent])
     history = load_cells(connection, before) if len(before) else None

@@ -61,8 +61,10 @@ def with_records(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(record=rows["problem"].map(records))
 
 
-def load_cells(connection: Connection, runs: pd.DataFrame, problem: str | None = None) -> GridCells:
-    cells = read_cells(connection, runs["run_key"], problem)
+def load_cells(
+    connection: Connection, runs: pd.DataFrame, problem: str | None = None, *, scatter: bool = False
+) -> GridCells:
+    cells = read_cells(connection, runs["run_key"], problem, scatter=scatter)
     return replace(cells, kernels=with_records(connection, cells.kernels))
 
 

@@ -18,11 +18,19 @@ _STATE_INDEX = " ".join(f"WHEN '{state}' THEN {index}" for index, state in enume
 _NAMED = {"clock": "clock", "card": "card", "reason": "coalesce(reason, suspect)"}
 _HASHED = {"source": "source_hash", "flags": "flags_hash"}
 _SETUP = "(hash(toolchain, driver) >> 32 | 1)::UINTEGER"
+# The standard deviation that the middle four fifths of the samples suggest, over their median.
+_SCATTER = """(list_aggregate(samples_us, 'quantile_cont', 0.9)
+    - list_aggregate(samples_us, 'quantile_cont', 0.1)) / 2.56 / time_us"""
 
 
 def read_cells(
-    connection: Connection, run_keys: Iterable[int], problem: str | None = None
+    connection: Connection,
+    run_keys: Iterable[int],
+    problem: str | None = None,
+    *,
+    scatter: bool = False,
 ) -> GridCells:
+    """`scatter` reads the samples too, which is too slow for many runs."""
     keys = list(run_keys)
     where = runs_in(keys)
     if problem is not None:
@@ -35,7 +43,8 @@ def read_cells(
         f"""SELECT run_key, kernel_key,
                 (CASE {_STATE} {_STATE_INDEX} ELSE 0 END)::TINYINT AS status,
                 CASE WHEN {USABLE} THEN time_us ELSE 'NaN' END AS time,
-                coalesce(noise, 'NaN')::FLOAT AS noise, {_SETUP} AS setup, {coded}
+                coalesce(noise, 'NaN')::FLOAT AS noise, {_SETUP} AS setup, {coded},
+                coalesce({_SCATTER if scatter else "NULL"}, 'NaN')::FLOAT AS scatter
             FROM results WHERE {where}"""
     ).fetchnumpy()
     columns = {name: np.asarray(values) for name, values in fetched.items()}

@@ -266,15 +266,14 @@ def _time_again(job: Job, machine: Machine, recorder: Recorder, budget: Budget) 
     rows = compare_commits(
         recorder.store, scope, Selection(), base, head, settings=context.settings
     ).rows
-    failing = rows["regression"] | (rows["unchecked"].notna() & ~rows["muted"])
+    unclear = (rows["verdict"] == "unclear") & (rows["ratio"] > 1) & (rows["code"] != "same")
+    failing = rows["regression"] | ((rows["unchecked"].notna() | unclear) & ~rows["muted"])
     keys = rows.loc[failing, ["problem", "backend", "variant"]]
     worse = set(keys.itertuples(index=False, name=None))
     entries = [e for e in job.build.entries if e.status == "built" and e.key in worse]
     if not entries:
         return
-    context.say(
-        f"{count_of(len(entries), 'kernel')} would fail the gate; timing again, to be sure."
-    )
+    context.say(f"{count_of(len(entries), 'kernel')} may fail the gate; timing again, to be sure.")
     again = replace(
         job,
         build=replace(job.build, entries=entries),
