@@ -150,6 +150,20 @@ def test_a_short_kernel_may_jump_in_one_process_but_no_further(
     assert compare(store, f"c{nights}", "c20").gate == gate
 
 
+def test_steady_unchanged_kernels_show_that_a_new_compilers_scatter_is_no_noise(store):
+    of = kernels(40, ("iree", "torch"))
+    moves = dict(
+        zip(of[:80], np.exp(np.linspace(-0.12, 0.12, 80))[np.arange(80) * 37 % 80], strict=True)
+    )
+    new = hashes(lambda kernel: kernel in moves)
+    ingest(store, [night(1, None, hashes(), of=of, noise=0.003)])
+    ingest(store, [night(2, lambda k: moves.get(k, 1), new, of=of, noise=0.003)])
+    rows = compare(store, "c1", "c2").rows
+    far = (rows["ratio"] > 1.09) & (rows["base_us"] > 20)
+    assert far.sum() >= 5 and rows.loc[far, "regression"].all()
+    assert not rows.loc[rows["ratio"] < 1.02, "regression"].any()
+
+
 def test_the_stated_noise_covers_what_the_same_code_did_on_a_few_nights(store):
     one = KERNELS[10]
     nights = enumerate([1, 1.08, 1, 1], 1)

@@ -28,6 +28,14 @@ def test_answers(subject, cli, sample):
     require_same_facts(recorded(subject), SUBJECTS[subject](cli, sample))
 
 
+def test_the_samples_worst_regression_is_confirmed_and_has_not_recovered(cli, sample):
+    found = cli("alerts", "--db", sample, "--format", "json").json()
+    (alert,) = (a for a in found if a["kind"] == "regression" and a["commit"].startswith("89ece8"))
+    kernels = {row["problem"]: row for row in alert["kernels"]}
+    assert alert["confirmed"] and max(row["ratio"] for row in kernels.values()) > 13
+    assert kernels["gemm-128x128x128-nt-i8-i32-i8"]["recovered"] is False
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("subject", BUILDS)
 def test_cache_keys_and_hashes(subject, cli):

@@ -16,7 +16,7 @@ MIN_NIGHTS = 6
 PRIOR_NIGHTS = 6
 """The noise of kernels of like size counts for as much as this many of a kernel's own nights."""
 MIN_PEERS, BAND = 8, 40
-FLOOR, ASSUMED, MOVED_CAP = 0.008, 0.03, 0.04
+FLOOR, ASSUMED, LEAST_MOVED_CAP, MOVED_CAP = 0.008, 0.03, 0.015, 0.04
 HISTORY_FLOOR, HOST_FLOOR = 0.002, 0.12
 TOO_LARGE_FOR_NOISE = float(np.log(1.8))
 """A changed kernel that slows this much passes only with an excuse, whatever its past."""
@@ -245,7 +245,8 @@ def _of_peers(pairs: Pairs) -> Array:
             of_controls[own] = noise[own]
     # A new compiler can move most kernels, both ways. On a device's clock that is no noise.
     changed = (pairs.new_code | pairs.new_runtime) & ~grid.jittery & ~np.asarray(grid.imported)
-    return np.where(changed, np.minimum(noise, np.maximum(of_controls, MOVED_CAP)), noise)
+    most = np.where(of_controls > 0, (2 * of_controls).clip(LEAST_MOVED_CAP, MOVED_CAP), MOVED_CAP)
+    return np.where(changed, np.minimum(noise, np.maximum(of_controls, most)), noise)
 
 
 def _scatter(pairs: Pairs, rows: Array, by_controls: bool) -> float:
