@@ -163,4 +163,4 @@ def test_no_decision_hides_kernels_that_stay_slow(store, seed):
                         fixed_on[problem] = stop
                     if is_final and alert.date >= decided[problem][0]:
                         decided[problem] = alert.date, head_us
-    assert checked or seed not in SEEDS
+    assert checked

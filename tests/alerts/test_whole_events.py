@@ -56,6 +56,21 @@ def test_a_step_amid_a_drift_keeps_its_commit_and_recovers(store):
     assert (step.commit, step.kernel_count, step.state) == (sha("c22"), 10, "recovered")
 
 
+def test_the_same_code_that_stays_slow_is_no_noise_though_spikes_leave_it_unconfirmed(store):
+    random = np.random.default_rng(0)
+
+    def made(day):
+        def factor(kernel):
+            spike = 1.1 if random.random() < 0.04 else 1
+            return spike * (1.08 if kernel == KERNELS[20] and day > 12 else 1)
+
+        return night(day, factor, hashes())
+
+    ingest(store, map(made, range(1, 17)))
+    (alert,) = (alert for alert in alerts(store) if alert.commit == sha("c13"))
+    assert (alert.cause, alert.confirmed) == ("machine", False)
+
+
 def test_a_machine_shift_two_nights_later_does_not_excuse_a_regression(store):
     def made(day):
         def factor(kernel):

@@ -14,6 +14,7 @@ from kernwatch.alerts.timeline import NightBlock
 from kernwatch.alerts.wording import describe, with_explanations
 from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.detect.levels import MIN_RUN
 from kernwatch.analysis.detect.types import Detection
 from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, Grid, muted
 from kernwatch.analysis.machine import MachineMove, machine_move
@@ -93,7 +94,8 @@ def _of_timing(
     after = grid.canaries[event.head : event.head + SIDE_NIGHTS]
     machine = machine_move(pairs, (after.median() / before.median()).to_frame().T)
     threshold = np.maximum(2 * pairs.noise, smallest)
-    causes = cause.causes_of(pairs, moved, confirmed, threshold, machine)
+    lasting = confirmed | (np.isfinite(grid.time[:, event.head :]).sum(axis=1) >= MIN_RUN)
+    causes = cause.causes_of(pairs, moved, lasting, threshold, machine)
     # One night on a host's clock proves little, and nothing of code that did not change.
     weak = (np.abs(pairs.move) < HOST_THRESHOLD) | np.isin(causes, ("noise", "machine"))
     reported = np.flatnonzero(moved & unmuted & ~(grid.jittery & ~confirmed & weak))
