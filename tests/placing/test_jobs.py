@@ -1,6 +1,8 @@
 """Where `collect`, `build` and `backfill` put a run, and when they ask."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -186,6 +188,28 @@ def test_a_compiler_of_another_commit(resolve, repo):
             resolve(versions, repo=repo.folder)
         assert resolve(versions, repo=repo.folder, commit=old).commit == old
     assert resolve(wheel(old, **{"iree-compiler-files": "1"}), repo=repo.folder).is_dirty
+
+
+def test_a_local_compiler_states_its_own_version_and_joins_no_history_unasked(
+    cli, tmp_path, monkeypatch
+):
+    real = Path(find_spec("iree.compiler").origin).parent / "_mlir_libs/iree-compile"
+    tool, own = tmp_path / "iree-compile", "cd" * 20
+    monkeypatch.setenv("IREE_TOOL_PATH", str(tmp_path))
+
+    def build(version, *flags, status=0):
+        says = f'[ "$1" = --version ] && echo "IREE compiler version {version}" && exit'
+        tool.write_text(f'#!/bin/sh\n{says}\nexec {real} "$@"\n')
+        tool.chmod(0o755)
+        return cli(*BUILD, *flags, status=status)
+
+    assert "names no commit" in build("(unknown)", status=2).err
+    assert "a local build of the compiler" in build(f"9.9.0 @ {own}").err
+    build(f"9.9.0 @ {own}", "--branch", "main")
+    found = {one["branch"]: one["commit"] for one in cli("runs", "--format", "json").json()}
+    assert found.keys() == {"main", "main+dirty"} and found["main"] == own != found["main+dirty"]
+    (row,) = cli("results", "--format", "json").json()
+    assert row["toolchain"]["iree-compiler"] == "9.9.0"
 
 
 def test_a_nights_wheel_is_not_filed_under_the_head_of_the_settings_repo(resolve, repo):

@@ -32,7 +32,7 @@ IREE = "iree"
 VersionsOf = Callable[[str], dict[str, str]]
 
 _UNCOMMITTED = "uncommitted changes"
-_WHEEL_COMMIT = "iree-compiler-commit"
+_WHEEL_COMMIT, _LOCAL_BUILD = "iree-compiler-commit", "iree-compiler-files"
 # As in 3.6.0+git1234abcd and 3.9.0.dev5+g1234abc.
 _COMMIT_IN_VERSION = re.compile(r"\+.*?g(?:it)?([0-9a-f]{7,40})")
 
@@ -209,7 +209,7 @@ def _tracks_iree(flags: RevisionFlags, placer: Placer, commit: str) -> bool:
 
 def _is_wheel_under_test(versions: dict[str, str], checkout: Checkout, project: str) -> bool:
     """The settings' checkout then gives only the history, wherever its HEAD was left."""
-    if _WHEEL_COMMIT not in versions or "iree-compiler-files" in versions:
+    if _WHEEL_COMMIT not in versions or _LOCAL_BUILD in versions:
         return False
     is_nightly = "iree-compiler-channel" in versions and project.lower() == DEFAULT_PROJECT
     return is_nightly or bool(checkout.find(versions[_WHEEL_COMMIT]))
@@ -228,7 +228,11 @@ def _of_installed_iree(
         raise InputError(f"Which {which} is this? Give {also}--commit SHA or --repo DIR.{other}")
     if _WHEEL_COMMIT not in (versions := versions_of(IREE)):
         raise InputError("The IREE compiler names no commit. Give --commit SHA or --repo DIR.")
-    return of_wheel(flags, placer, versions)
+    revision, source = of_wheel(flags, placer, versions)
+    # It may hold any patch, whatever commit it names.
+    if (files := versions.get(_LOCAL_BUILD)) and not flags.branch:
+        return _kept_out(revision, files, "a local build of the compiler")
+    return revision, source
 
 
 def of_wheel(

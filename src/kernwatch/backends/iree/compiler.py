@@ -121,13 +121,22 @@ def compiler_versions() -> dict[str, str]:
     wheel = next(iter(metadata.distributions(name="iree-base-compiler")), None)
     if wheel and re.search(r"rc\d{8}", wheel.version):
         versions["iree-compiler-channel"] = "nightly"
-    from_a_tree = wheel and _is_from_a_tree(wheel)
-    if "iree-compiler-commit" not in versions or from_a_tree or os.environ.get("IREE_TOOL_PATH"):
+    if is_outside := bool(os.environ.get("IREE_TOOL_PATH")):
+        versions = _stated_versions()
+    if "iree-compiler-commit" not in versions or is_outside or (wheel and _is_from_a_tree(wheel)):
         # Without this, a rebuilt compiler would be served its predecessor's builds.
         tool = Path(_tool()).resolve()
         files = [tool, *tool.parent.glob("libIREECompiler*"), *tool.parents[1].glob("lib/libIREE*")]
         versions["iree-compiler-files"] = digest([file.stat().st_mtime_ns for file in files])
     return versions
+
+
+def _stated_versions() -> dict[str, str]:
+    """Of an `iree-compile` that is not the wheel's. A build from source may state nothing."""
+    said = subprocess.run([_tool(), "--version"], capture_output=True, text=True, errors="replace")
+    stated = re.search(r"IREE compiler version (\d\S*)(?: @ ([0-9a-f]{40}))?", said.stdout)
+    version, commit = stated.groups() if stated else ("unversioned", None)
+    return {"iree-compiler": version} | ({"iree-compiler-commit": commit} if commit else {})
 
 
 def runtime_versions() -> dict[str, str]:
