@@ -14,7 +14,7 @@ from kernwatch.report.markdown import MAX_COMMENT, alert_markdown
 from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
 from made_up import sha
-from nights import LARGE, alerts, kernels, large_by, night
+from nights import KERNELS, LARGE, alerts, kernels, large_by, night
 
 ROW_KEYS = {
     *("problem", "op", "m", "n", "k", "dtype", "device", "clock", "backend", "variant"),
@@ -50,6 +50,35 @@ def test_compare_prints_the_promised_json_and_csv(cli, slowed):
 def test_an_unknown_commit_is_bad_input(cli, slowed):
     assert "Unknown commit" in cli("compare", "deadbeef", "latest", status=2).err
     assert "Unknown commit" in cli("compare", "latest", "deadbeef", status=2).err
+
+
+def test_two_files_that_differ_in_their_flags_are_compared(cli, tmp_path):
+    def write(name, factor, *variants):
+        rows = (f"{k.problem},iree,{v},{k.usual_us * factor}" for k in KERNELS for v in variants)
+        (tmp_path / name).write_text("\n".join(["problem,backend,variant,time_us", *rows]))
+        return tmp_path / name
+
+    base, gate = write("a.csv", 1, "default", "stages=3"), "--fail-on-regression"
+    head = write("b.csv", 2, "flags=--x", "stages=3+flags=--x")
+    found = cli("compare", base, head, gate, "--format", "json", status=1).json()
+    assert [row["ratio"] for row in found["rows"]] == pytest.approx([2] * 2 * len(KERNELS))
+    assert f"{head}'s flags=--x is held against {base}'s default." in found["notes"]
+    cli("compare", base, write("same.csv", 1.001, "flags=--x", "stages=3+flags=--x"), gate)
+    either = write("either.csv", 1, "flags=--x", "flags=--y")
+    assert "96 with no baseline" in cli("compare", base, either, gate, status=3).out
+
+
+def test_the_best_variant_may_be_of_another_run_and_is_not_a_lucky_repeat(cli, store):
+    ingest(store, [night(1)])
+    assert "No problem has times of two variants" in cli("results", "--best").err
+    for name, factors in {"stages=3": [0.8], "stages=4": [0.5, 0.9, 0.9]}.items():
+        for at, factor in enumerate(factors):
+            made = night(
+                1, lambda _, f=factor: f, lambda _, n=name: {"variant": n}, id=f"{name[-1]}-{at}"
+            )
+            ingest(store, [made])
+    rows = cli("results", "--best", "--format", "json").json()
+    assert [row["variant"] for row in rows] == ["stages=3"] * len(KERNELS)
 
 
 def test_two_files_are_compared_with_no_store(cli, db, tmp_path):

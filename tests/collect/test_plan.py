@@ -76,6 +76,18 @@ def test_variants_come_from_sweeps_and_from_flags():
     assert variants(tag="matmul", flags=["--iree-opt-level=O3"]) == {"flags=--iree-opt-level=O3"}
 
 
+@pytest.mark.parametrize(
+    "variants",
+    [
+        ("default", "flags=--a"),
+        ("flags=--a=x,y --b=p=1,q=2", "default", "stages=3"),
+        ("flags=--a", "stages=3+flags=--b=default,x", "flags=--c"),
+    ],
+)
+def test_a_list_of_variants_may_hold_flags_that_hold_commas(variants):
+    assert Selection.parse(variant=[",".join(variants)]).variant == variants
+
+
 def test_a_plan_names_its_options_and_the_suite_that_stood_in_but_not_its_shard():
     options = {"suite": ["quick"], "backend": ["iree"], "sweep": True, "compiler_flag": ["--x"]}
     assert plan("cpu", True, ["--x"], (2, 3), backend="iree").selection == options

@@ -145,6 +145,10 @@ def results(
     if output_format == "table" and not runs.empty:
         devices = ", ".join(runs["device"].unique())
         say(f"{count_of(len(rows), 'result')} of {runs['commit'].iloc[0][:12]} on {devices}.")
+        if best and rows.empty:
+            say(
+                "No problem has times of two variants. Collect with --sweep on a GPU, or --variant."
+            )
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from kernwatch.history.references import read_references
 from kernwatch.history.results import load_cells, load_sides, require_stored_names, select_rows
 from kernwatch.history.runs import ALIKE, Scope
 from kernwatch.model.alert import VERDICTS, AlertSettings
+from kernwatch.model.kernel import without_flags
 from kernwatch.model.selection import Selection
 from kernwatch.settings import Settings
 from kernwatch.store.database import Connection, Store
@@ -108,6 +109,23 @@ def _load_match(connection: Connection, match: Match) -> MatchData:
     history = load_cells(connection, before) if len(before) else None
     parts = read_job_parts(connection, both["run_key"])
     return MatchData(match, sides, run_of_kernel, history, recent, parts)
+
+
+def across_flags(data: MatchData) -> tuple[MatchData, set[tuple[str, str]]]:
+    """Pairs the kernels that differ only in their compiler flags, and names their variants."""
+    cells, keys = data.sides, data.sides.columns["kernel_key"]
+    in_head = np.isin(cells.columns["run_key"], data.match.head["run_key"])
+    kernels = cells.kernels.assign(settings=cells.kernels["variant"].map(without_flags))
+    alike, base, head = ["problem", "backend", "settings"], keys[~in_head], keys[in_head]
+    old, new = (
+        kernels.loc[np.setdiff1d(own, other)].drop_duplicates(alike, keep=False).reset_index()
+        for own, other in ((base, head), (head, base))
+    )
+    pairs = old.merge(new, on=alike)
+    partner = np.arange(keys.max(initial=0) + 1, dtype=keys.dtype)
+    partner[pairs["kernel_key_x"]] = pairs["kernel_key_y"]
+    sides = replace(cells, columns=cells.columns | {"kernel_key": partner[keys]})
+    return replace(data, sides=sides), set(zip(pairs["variant_x"], pairs["variant_y"], strict=True))
 
 
 def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, int]:

@@ -137,9 +137,14 @@ def usable(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def best_variants(results: pd.DataFrame) -> pd.DataFrame:
-    """The fastest variant of each sweep in each run, with `default_us` beside it."""
-    sweep = ["run_key", "problem", "backend", "clock"]
+    """The fastest variant of each problem at each commit, with `default_us` beside it.
+
+    The variants may be of several runs. Of repeats, the middle one counts.
+    """
+    sweep = ["project", "commit", "device", "problem", "backend", "clock"]
     timed = usable(results)
+    times = timed.groupby([*sweep, "variant"])["time_us"]
+    timed = timed[times.rank(method="first") == times.transform("size") // 2 + 1]
     timed = timed[timed.groupby(sweep)["variant"].transform("size") > 1]
     default = timed.loc[timed["variant"] == DEFAULT_VARIANT, [*sweep, "time_us"]]
     best = timed.loc[timed.groupby(sweep)["time_us"].idxmin()]

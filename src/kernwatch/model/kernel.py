@@ -81,6 +81,10 @@ def flags_of(variant: str) -> list[str]:
     return shlex.split(parse_variant(variant).get("flags", ""))
 
 
+def without_flags(variant: str) -> str:
+    return f"+{variant}".partition("+flags=")[0][1:] or DEFAULT_VARIANT
+
+
 def variant_name(params: Mapping[str, object]) -> str:
     """The one name of a set of settings, whatever their order."""
     keys = sorted(params, key=lambda key: (key == "flags", key))

@@ -1,11 +1,14 @@
 """Selections: which problems and kernels a command or a page is about."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from kernwatch.model.dtypes import FP8, parse_dtype
 from kernwatch.model.problem import ProblemRecord
+
+_ENDS_FLAGS = re.compile(r"\s*(default\s*$|([a-z_]+=[\w.]+\+)*flags=)")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,14 @@ SELECTION_KEYS = tuple(item.name for item in fields(Selection) if item.name != "
 
 
 def _split(texts: Iterable[str]) -> tuple[str, ...]:
-    # Compiler flags may hold commas of their own.
-    parts = (part for text in texts for part in ([text] if "flags=" in text else text.split(",")))
+    parts: list[str] = []
+    for text in texts:
+        in_flags = False
+        for part in text.split(","):
+            # Compiler flags may hold commas of their own.
+            if in_flags and not _ENDS_FLAGS.match(part):
+                parts[-1] += f",{part}"
+            else:
+                parts.append(part)
+                in_flags = "flags=" in part
     return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))

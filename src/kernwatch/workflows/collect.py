@@ -55,8 +55,9 @@ from kernwatch.workflows.unchanged import skip_unchanged
 _RETIMINGS = 2
 # A night that joins no history raises no alerts, so its silence would pass for good news.
 _KEPT_OUT = (
-    "The checkout has uncommitted changes, or the compiler was built from another commit, so "
-    "tonight's run joins no history and raises no alerts. Clean the checkout, and rebuild."
+    "The checkout has uncommitted changes, or the compiler is not known to be of its commit, so "
+    "tonight's run joins no history and raises no alerts. Clean the checkout, rebuild, and give "
+    "--repo."
 )
 _NO_TIME = (
     "--time-budget ran out before anything was measured. The builds so far are cached; give it "
@@ -136,7 +137,7 @@ def collect(request: Collect, context: Context) -> Collected:
                 f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it."
             )
             if request.building.sweep:
-                context.say("`kernwatch results --best` shows the winner of each sweep.")
+                context.say(_about_the_sweep(job))
             with night.step("alerts"):
                 context.refresh_alerts(store)
                 if request.confirm_seconds and night.budget.left > 0:
@@ -257,6 +258,13 @@ def confirm_slowdowns(job: Job, machine: Machine, recorder: Recorder, budget: Bu
     except Exception as error:
         raise_if_interrupted()
         raise JobError(f"Confirming stopped: {error}.") from error
+
+
+def _about_the_sweep(job: Job) -> str:
+    keys = [entry.key for entry in job.build.entries]
+    if len({(key.problem, key.backend) for key in keys}) < len(keys) or job.shard[1] > 1:
+        return "`kernwatch results --best` shows the winner of each sweep."
+    return "--sweep lists no variants of these kernels for this device; --variant names your own."
 
 
 def _time_again(job: Job, machine: Machine, recorder: Recorder, budget: Budget) -> None:

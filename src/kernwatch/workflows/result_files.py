@@ -10,7 +10,7 @@ import pandas as pd
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.foreign.sheet import Hints, MissingFlagError
 from kernwatch.history.baselines import match_files
-from kernwatch.history.compare import compare_matches, load_matches
+from kernwatch.history.compare import across_flags, compare_matches, load_matches
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.kernel import digest
 from kernwatch.model.selection import Selection
@@ -91,8 +91,10 @@ def compare_files(
             raise InputError(f"{base} and {head} hold the same run. Give two different ones.")
         matched = match_files(old, new, (base, head))
         with files.store.read() as connection:
-            loaded = load_matches(connection, matched, selection)
+            paired = [across_flags(data) for data in load_matches(connection, matched, selection)]
+    loaded, variants = [data for data, _ in paired], {pair for _, own in paired for pair in own}
+    flags = [f"{head}'s {new} is held against {base}'s {old}." for old, new in sorted(variants)]
     comparison = compare_matches(
         matched, loaded, selection, settings.alerts, head_refused_rows=files.refused[1] > 0
     )
-    return describe_comparison(comparison, settings, [*files.notes, *settings.notes])
+    return describe_comparison(comparison, settings, [*flags, *files.notes, *settings.notes])
