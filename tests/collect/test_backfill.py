@@ -90,8 +90,9 @@ def test_a_bundle_says_how_to_install_each_compiler(cli, tmp_path):
     cli("diff", "latest~1", "latest", "--bundle", tmp_path / "bug.zip")
     with zipfile.ZipFile(tmp_path / "bug.zip") as bundle:
         old, new = bundle.read("README.md").decode().split("## new")
-    assert f"pip install iree-base-compiler=={OLD}\n" in old
-    assert f"pip install iree-base-compiler=={NEW}\n" in new
+    for text, release in ((old, OLD), (new, NEW)):
+        assert f"pip install iree-base-compiler=={release} iree-base-runtime=={release}\n" in text
+        assert "iree-benchmark-module --device=hip " in text
 
 
 def test_an_alert_that_goes_back_a_release_is_bisected_on_its_own_statistic(cli):

@@ -1,5 +1,9 @@
 import json
 import os
+import re
+import shutil
+import subprocess
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from kernwatch.runner.build.cache import prune
+from made_up import sha
 
 PROBLEMS = [
     "gemm-256x256x256-nt-f8E4M3FNUZ-f32-f16",
@@ -64,6 +69,34 @@ def test_a_compiler_without_the_target_names_its_switch_once(
     assert done.err.count(switch) == 1 and "CMakeCache.txt" in done.err
     assert not list(tmp_path.glob("cache/kernwatch/builds/*/"))
     assert cli("runs", "--format", "json").json() == []
+
+
+SPEC = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @main(%op: !transform.any_op {transform.readonly})
+      -> !transform.any_op attributes {iree_codegen.tuning_spec_entrypoint} {
+    transform.yield %op : !transform.any_op  // NOTE
+  }
+}
+"""
+
+
+def test_a_relative_tuning_spec_builds_and_a_bundle_has_each_sides_own(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (spec := Path("specs/my.mlir")).parent.mkdir()
+    flag = f"--compiler-flag=--iree-codegen-tuning-spec-path={spec}"
+    for side in ("old", "new"):
+        spec.write_text(SPEC.replace("NOTE", side))
+        _, rows = build(cli, "gfx942", flag, "--commit", sha(side), problems=PROBLEMS[1:2])
+        assert rows[PROBLEMS[1]]["status"] == "built"
+    spec.unlink()
+    cli("diff", sha("old"), sha("new"), "--bundle", "bug.zip")
+    shutil.unpack_archive("bug.zip", "bug")
+    commands = re.findall(r"^    (iree-compile .*)", Path("bug/README.md").read_text(), re.M)
+    for side, command in zip(("old", "new"), commands, strict=True):
+        assert f"// {side}" in next(Path("bug", side).glob("flag-*.mlir")).read_text()
+        tools = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+        subprocess.run(command, shell=True, cwd=f"bug/{side}", env=tools, check=True)
 
 
 def test_a_type_that_the_target_lacks_is_unsupported(cli):

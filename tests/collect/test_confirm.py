@@ -4,15 +4,14 @@ The slow binary takes some thirty times as long as the fast one, and the made-up
 both, so a loaded machine changes no verdict.
 """
 
+import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from shlex import split
 
 import pytest
 
@@ -210,7 +209,8 @@ def test_the_budget_and_a_failure_leave_the_run_alone(store, binaries, capsys, m
     assert alerts(store) == [alert]
 
 
-def test_a_bundle_builds_its_own_assembly_again(store, cli, binaries, tmp_path):
+@pytest.mark.slow
+def test_a_bundles_commands_run_in_a_clean_environment(store, cli, binaries, tmp_path):
     alert = slowdown(store, *binaries)
     diff = cli("diff", alert.id).out
     assert diff.startswith("--- old/assembly.s\n+++ new/assembly.s\n@@")
@@ -222,13 +222,24 @@ def test_a_bundle_builds_its_own_assembly_again(store, cli, binaries, tmp_path):
     readme = (tmp_path / "README.md").read_text()
     assert (tmp_path / "assembly.diff").read_text() == diff and sha("c9") in readme
     assert binaries[1].toolchain["iree-compiler"] in readme
-    _, *arguments = split([line for line in readme.splitlines() if "iree-compile " in line][1])
-    compiler = shutil.which("iree-compile", path=Path(sys.executable).parent)
-    subprocess.run([compiler, *arguments], cwd=tmp_path / "new", check=True, capture_output=True)
+    assert "1.00 s → 10.0 s on the `host` clock: 10.0× slower." in readme
+    steps = re.findall(r"^    (cd new\n.*?)^    cd \.\.", readme, re.M | re.S)[0]
+    clean = os.environ | {"PATH": f"{Path(sys.base_prefix, 'bin')}:{os.defpath}", "PYTHONPATH": ""}
+    done = subprocess.run(
+        steps, shell=True, cwd=tmp_path, env=clean, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "BM_main" in done.stdout, done.stderr
     (again,) = (tmp_path / "new/dump").glob("*.s")
     listings = again, tmp_path / "new/assembly.s", tmp_path / "old/assembly.s"
     rebuilt, new, old = (re.findall(r"^\t\w.*", path.read_text(), re.M) for path in listings)
     assert rebuilt == new != old
+
+
+def test_a_bundle_names_no_wheel_for_a_local_build(store, cli, binaries, tmp_path):
+    local = replace(binaries[1], toolchain=binaries[1].toolchain | {"iree-compiler-files": "1"})
+    cli("diff", slowdown(store, binaries[0], local).id, "--bundle", tmp_path / "bug.zip")
+    old, new = zipfile.ZipFile(tmp_path / "bug.zip").read("README.md").decode().split("## new")
+    assert "pip install" in old and "pip install" not in new and "tools on PATH" in new
 
 
 def test_a_diff_of_evicted_builds_says_how_to_get_them(store, cli, binaries):

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernwatch.errors import InputError
@@ -79,6 +80,16 @@ def parse_variant(name: str) -> dict[str, str]:
 
 def flags_of(variant: str) -> list[str]:
     return shlex.split(parse_variant(variant).get("flags", ""))
+
+
+def mlir_file_of(flag: str) -> Path | None:
+    """The file that a compiler flag names, if that is MLIR, as a tuning spec is."""
+    path = Path(flag.partition("=")[2])
+    return path if path.suffix in (".mlir", ".mlirbc") else None
+
+
+def naming_file(flag: str, path: Path) -> str:
+    return f"{flag.partition('=')[0]}={path}"
 
 
 def without_flags(variant: str) -> str:

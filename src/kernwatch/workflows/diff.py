@@ -1,12 +1,9 @@
 """Two builds of a kernel side by side: their assembly's diff, and a zip for a compiler bug."""
 
 import difflib
-import io
-import json
 import shutil
 import subprocess
 import tempfile
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,12 +15,10 @@ from kernwatch.history.code import CodeChange, alert_change, run_change
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import KernelKey
-from kernwatch.model.run import StoredResult
 from kernwatch.model.selection import Selection
+from kernwatch.report.bundle import DiffSide, make_bundle
 from kernwatch.runner.build.artifacts import (
-    Artifacts,
     find_artifacts,
-    install_command,
     rebuild_caveats,
 )
 from kernwatch.store.database import Store
@@ -31,21 +26,6 @@ from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
 
 _SIDES = ("old", "new")
-_FACTS = (
-    *("problem", "backend", "variant", "status", "reason", "toolchain", "driver"),
-    *("code_hash", "codegen", "clock", "time_us"),
-)
-
-
-@dataclass(frozen=True)
-class DiffSide:
-    name: str
-    stored: StoredResult
-    files: Artifacts
-
-    @property
-    def assembly_path(self) -> str:
-        return f"{self.name}/assembly.{'ptx' if str(self.stored.target)[:3] == 'sm_' else 's'}"
 
 
 @dataclass(frozen=True)
@@ -98,34 +78,7 @@ class Builds:
         )
 
     def bundle(self) -> bytes:
-        files = {"README.md": self._readme(), "assembly.diff": self.diff()}
-        for side in (self.old, self.new):
-            source = "source.mlir" if side.files.compile_command else "source.txt"
-            files[f"{side.name}/{source}"] = side.files.source
-            files[side.assembly_path] = side.files.assembly
-            files[f"{side.name}/error.log"] = side.stored.result.log
-            files[f"{side.name}/build.json"] = json.dumps(_facts(side.stored), indent=2)
-        packed = io.BytesIO()
-        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-            for path, text in files.items():
-                if text:
-                    archive.writestr(path, text)
-        return packed.getvalue()
-
-    def _readme(self) -> str:
-        head = self.new.stored
-        lines = [f"# {head.result.key}, built for {head.target}", ""]
-        lines += [f"From old to new: {self.explanation}.", ""] if self.explanation else []
-        for side in (self.old, self.new):
-            result = side.stored.result
-            lines += [f"## {side.name}: {side.stored.commit}", ""]
-            lines += [f"- {name} {version}" for name, version in result.toolchain.items()]
-            lines += [f"- {result.status}: {result.reason}"] if result.reason else []
-            if command := side.files.compile_command:
-                lines += ["", f"With that compiler, in `{side.name}/`:", ""]
-                lines += [f"    {step}" for step in (install_command(result), command) if step]
-            lines += ["", "With kernwatch:", "", f"    {side.files.rebuild}", ""]
-        return "\n".join(lines)
+        return make_bundle(self.old, self.new, self.explanation, self.diff())
 
 
 @dataclass(frozen=True)
@@ -188,11 +141,6 @@ def _commits_change(store: Store, request: Diff, head: str, context: Context) ->
 def has_code(change: CodeChange) -> bool:
     """Whether kernwatch compiled both sides, or tried to."""
     return all(side.target and side.result.source_hash for side in (change.base, change.head))
-
-
-def _facts(stored: StoredResult) -> dict[str, object]:
-    where = {"commit": stored.commit, "run": stored.run, "target": stored.target}
-    return where | {key: getattr(stored.result, key) for key in _FACTS}
 
 
 def _unified(texts: dict[str, str]) -> str:

@@ -16,7 +16,7 @@ from kernwatch.backends import BuildError, Code, assembly
 from kernwatch.backends.assembly import Stats
 from kernwatch.errors import JobError
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import digest
+from kernwatch.model.kernel import digest, mlir_file_of, naming_file
 
 _COMMAND = r"hal\.(?:command_buffer|device\.queue)\.(dispatch|fill|copy)(.*)"
 _SUMS = re.compile(r'"reduction"|linalg\.(?:conv|\w*mat(?:mul|vec)|vecmat)|_ext\.\w*attention')
@@ -203,7 +203,8 @@ def compile_mlir(mlir: str, flags: Sequence[str], target: str, folder: Path) -> 
         command = [
             _tool(),
             SOURCE_FILE,
-            *flags,
+            # The compiler runs in `folder`, where a relative path would lead nowhere.
+            *(naming_file(f, file.absolute()) if (file := mlir_file_of(f)) else f for f in flags),
             f"--iree-hal-dump-executable-intermediates-to={dumped}",
             f"--iree-hal-dump-executable-binaries-to={dumped}",
             f"--dump-compilation-phases-to={dumped}",

@@ -4,15 +4,27 @@ import gzip
 import json
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
-from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.backends.iree.mlir import signature
+from kernwatch.model.device import vendor_of
+from kernwatch.model.kernel import DEFAULT_VARIANT, mlir_file_of, naming_file
 from kernwatch.model.run import Measurement
+from kernwatch.ops import parse_problem
 from kernwatch.runner.build import cache
-from kernwatch.runner.releases import BACKEND, NIGHTLY_LINKS, Release, release_of
+from kernwatch.runner.releases import (
+    BACKEND,
+    NIGHTLY_LINKS,
+    PACKAGES,
+    Release,
+    read_release,
+    release_of,
+)
+
+_DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Artifacts:
     source: str | None = None
     # For MLIR: the compiler's own command, which expects the source in source.mlir.
     compile_command: str | None = None
+    # The other files that it expects beside that, such as a tuning spec.
+    named_files: dict[str, bytes] = field(default_factory=dict)
 
 
 def find_artifacts(result: Measurement, target: str, root: Path | None = None) -> Artifacts:
@@ -39,14 +53,16 @@ def find_artifacts(result: Measurement, target: str, root: Path | None = None) -
     if recipe is None:
         return Artifacts(rebuild)
     given, command = json.loads(recipe), None
-    source = given["source"]
+    source, flags, files = given["source"], given["flags"], {}
+    for place, file in enumerate(map(mlir_file_of, flags)):
+        if file and (copy := folder / cache.copy_name(place, file)).exists():
+            files[copy.name] = copy.read_bytes()
+            flags[place] = naming_file(flags[place], Path(copy.name))
     if (folder / SOURCE_FILE).exists():
         source = (folder / SOURCE_FILE).read_text(encoding="utf-8")
         dump = "--iree-hal-dump-executable-files-to=dump"
-        command = shlex.join(
-            ["iree-compile", SOURCE_FILE, *given["flags"], dump, "-o", MODULE_FILE]
-        )
-    return Artifacts(rebuild, folder, _unpack(folder / ASSEMBLY_FILE), source, command)
+        command = shlex.join(["iree-compile", SOURCE_FILE, *flags, dump, "-o", MODULE_FILE])
+    return Artifacts(rebuild, folder, _unpack(folder / ASSEMBLY_FILE), source, command, files)
 
 
 def rebuild_command(result: Measurement, target: str) -> str:
@@ -67,7 +83,25 @@ def install_command(result: Measurement) -> str | None:
     if (release := _release(result)) is None:
         return None
     links = ["--find-links", NIGHTLY_LINKS] * (not release.final)
-    return shlex.join(["pip", "install", f"iree-base-compiler=={release}", *links])
+    runtime = result.toolchain.get("iree-runtime", "")
+    if runtime == result.toolchain["iree-compiler"] or not (other := read_release(runtime)):
+        other = release
+    elif release.final:
+        other = other._replace(final=True, day="")
+    wheels = (f"{name}=={own}" for name, own in zip(PACKAGES, (release, other), strict=True))
+    return shlex.join(["pip", "install", *wheels, *links])
+
+
+def benchmark_command(result: Measurement, target: str) -> str | None:
+    """IREE's own tool, on the module that `compile_command` makes."""
+    if result.backend != BACKEND or result.status == "build_failed":
+        return None
+    problem = parse_problem(result.problem)
+    inputs = signature(problem)[: len(problem.inputs)]
+    words = [f"--device={_DRIVERS[vendor_of(target)]}", "--device_allocator=caching"]
+    words += [f"--module={MODULE_FILE}", "--function=main"]
+    words += [f"--input={'x'.join(map(str, shape))}x{dtype}" for shape, dtype in inputs]
+    return shlex.join(["iree-benchmark-module", *words, "--benchmark_repetitions=5"])
 
 
 def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
@@ -83,7 +117,9 @@ def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
 
 
 def _release(result: Measurement) -> Release | None:
-    return release_of(result.toolchain) if result.backend == BACKEND else None
+    """A local build is none, whatever version it states."""
+    is_wheel = result.backend == BACKEND and "iree-compiler-files" not in result.toolchain
+    return release_of(result.toolchain) if is_wheel else None
 
 
 def _unpack(path: Path) -> str | None:

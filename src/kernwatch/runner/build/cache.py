@@ -21,7 +21,7 @@ from kernwatch.backends import Backend, BuildError, Source, Unsupported
 from kernwatch.backends.assembly import write_compressed
 from kernwatch.backends.base import checked_metrics
 from kernwatch.backends.registry import instantiate
-from kernwatch.model.kernel import Kernel, digest, flags_of
+from kernwatch.model.kernel import Kernel, digest, flags_of, mlir_file_of
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure import host
 from kernwatch.runner.worker import added_to_this_worker, describe, shorten, shorten_reason
@@ -131,6 +131,11 @@ def with_outcome(result: Measurement, outcome: dict[str, Any], folder: Path) -> 
     return replace(result, artifact=folder.name, code_hash_kind=kind)
 
 
+def copy_name(place: int, file: Path) -> str:
+    """Of an entry's copy of the file that one of its flags names, which may since have changed."""
+    return f"flag-{place}{file.suffix}"
+
+
 def _file_stamp(path: str) -> str | None:
     """A flag may name a file, such as a tuning spec, whose content decides the build."""
     return digest(Path(path).read_bytes().hex()) if os.path.isfile(path) else None  # noqa: PTH113
@@ -196,6 +201,9 @@ class Builder:
                 outcome = self._verdict(kernel, source, scratch)
                 recipe = {"source": source.text, "flags": list(source.flags)}
                 write_compressed(scratch / RECIPE_FILE, json.dumps(recipe).encode())
+                for place, file in enumerate(map(mlir_file_of, source.flags)):
+                    if file and file.is_file():
+                        shutil.copyfile(file, scratch / copy_name(place, file))
                 if declared := _metrics_text(self._backend):
                     (scratch / _METRICS_FILE).write_text(declared, "utf-8")
                 (scratch / OUTCOME_FILE).write_text(json.dumps(outcome))
