@@ -69,6 +69,7 @@ def window_of(kernels: pd.DataFrame, times: Array) -> Window:
         status=np.full(times.shape, OK),
         time=times,
         noise=unknown,
+        scatter=unknown,
         spread=unknown,
         repeats=np.ones(times.shape, np.int32),
         **{name: np.zeros(times.shape, np.uint32) for name in CODED},

@@ -210,6 +210,35 @@ def test_a_kernel_that_is_half_way_back_has_not_recovered(store, alert):
     assert (now(store, alert).state, now(store, alert).recovered_count) == ("open", 0)
 
 
+@pytest.mark.parametrize("state", ["accepted", "false_alarm"])
+def test_living_with_a_slow_machine_accepts_no_regression(store, state):
+    add(store, range(13, 17), 1, hashes())
+    add(store, [17], lambda kernel: 1.7, hashes())
+    (machine,) = alerts(store)
+    assert decide(store, machine, state).kind == "machine" and alerts(store) == []
+    add(store, range(18, 26), 1.5, hashes(lambda kernel: kernel.large))
+    (found,) = alerts(store)
+    assert (found.kind, found.state, found.commit) == ("regression", "open", sha("c18"))
+
+
+def test_growth_that_reruns_show_belongs_to_their_commit(store):
+    add(store, [13], 1.2)
+    decide(store, *alerts(store), "accepted")
+    for name in ("again", "once-more"):
+        add(store, [13], 2, id=name)
+    add(store, range(14, 19), 2)
+    (more,) = alerts(store)
+    assert (more.base_commit, more.commit) == (sha("c12"), sha("c13"))
+
+
+def test_an_id_and_its_decision_stay_when_the_first_slow_run_is_dated_earlier(store, alert, cli):
+    add(store, range(17, 21), 1.3)
+    decide(store, alert, "accepted")
+    cli("amend", alert.run, "--date", "2025-01-04")
+    assert (now(store, alert).state, now(store, alert).commit) == ("accepted", sha("c14"))
+    assert alerts(store) == []
+
+
 def test_a_sent_machine_alert_is_sent_again_as_a_regression_and_then_no_more(store):
     add(store, range(13, 25), 1, hashes())
     add(store, range(25, 29), 1.3, hashes())

@@ -60,6 +60,34 @@ def test_one_bad_night_hides_no_later_slowdown():
     assert np.flatnonzero(gate_errors.judge(times, families)["regression"]).tolist() == [0]
 
 
+@pytest.mark.parametrize("slow_then", [20, 165])
+def test_two_nights_on_which_many_were_slow_do_not_let_the_same_slowdown_pass(slow_then):
+    ((times, families),) = gate_errors.made_up("normal 2%", 14, 1)
+    times[:slow_then, [3, 8]] *= 2
+    assert not gate_errors.judge(times, families)["regression"].any()
+    times[:20, -1] *= 1.5
+    rows = gate_errors.judge(times, families)
+    assert rows["regression"][:20].all() and rows["noise"].max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("is_spared", "gate"),
+    [
+        (lambda kernel: False, "passed"),
+        (lambda kernel: kernel.backend == "plugin", "regression"),
+        (lambda kernel: kernel.size % 320 == 0, "regression"),
+    ],
+    ids=["none", "one backend", "one in five"],
+)
+def test_kernels_that_held_still_leave_the_machine_no_guess(store, is_spared, gate):
+    options = {"of": THREE_BACKENDS, "kind": "imported"}
+    ingest(store, [night(1, **options), night(2, lambda k: 1 if is_spared(k) else 1.4, **options)])
+    found = compare(store, "c1", "c2")
+    assert found.gate == gate
+    together = [line for one in found.findings for line in one.evidence if "together" in line]
+    assert len(together) == (gate == "passed")
+
+
 def launching_slower(of, spared=lambda place, kernel: False):
     return {k: 1 + 20 / k.usual_us * (not spared(place, k)) for place, k in enumerate(of)}.get
 

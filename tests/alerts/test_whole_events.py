@@ -71,6 +71,38 @@ def test_the_same_code_that_stays_slow_is_no_noise_though_spikes_leave_it_unconf
     assert (alert.cause, alert.confirmed) == ("machine", False)
 
 
+@pytest.mark.parametrize("has_hashes", [False, True])
+@pytest.mark.parametrize("overshot", [1, 2])
+def test_a_partial_fix_is_not_blamed(store, overshot, has_hashes):
+    def made(day):
+        stage = (day >= 13) + (day >= 13 + overshot)
+        code = hashes(lambda kernel: kernel.large * stage) if has_hashes else None
+        return night(day, large_by((1, 2, 1.3)[stage]), code)
+
+    ingest(store, map(made, range(1, 25)))
+    (alert,) = (alert for alert in alerts(store) if alert.kind == "regression")
+    assert (alert.base_commit, alert.commit) == (sha("c12"), sha("c13"))
+
+
+@pytest.mark.parametrize(("has_hashes", "base"), [(False, "c12"), (True, "c15")])
+def test_a_step_as_a_bad_spell_ends_is_dated_by_its_code_or_else_spans_the_spell(
+    store, has_hashes, base
+):
+    def made(day):
+        code = hashes(lambda kernel: kernel.large and day >= 16) if has_hashes else None
+        return night(day, lambda k: 1.4 if 13 <= day < 16 or (k.large and day >= 16) else 1, code)
+
+    ingest(store, map(made, range(1, 28)))
+    (alert,) = alerts(store)
+    assert (alert.base_commit, alert.commit) == (sha(base), sha("c16"))
+
+
+def test_a_family_that_is_slow_from_the_second_night_is_confirmed(store):
+    ingest(store, [night(day, large_by(1.3 if day > 1 else 1)) for day in range(1, 8)])
+    (alert,) = alerts(store)
+    assert alert.confirmed and alert.commit == sha("c2")
+
+
 def test_a_machine_shift_two_nights_later_does_not_excuse_a_regression(store):
     def made(day):
         def factor(kernel):

@@ -14,7 +14,7 @@ ALL_TWICE, ALL_RECOMPILED = each(KERNELS, 2), each(KERNELS, NEW_CODE)
 SLOW_NIGHTS = {
     "a slow machine": ({"slower": ALL_TWICE, "canaries": 2}, "regression"),
     "code that was reverted": ({"slower": TWICE, "changes": RECOMPILED}, "regression"),
-    "its own code": ({"slower": TWICE}, "unchecked"),
+    "its own code, in a crowd": ({"slower": TWICE}, "regression"),
 }
 
 
@@ -30,6 +30,13 @@ def test_no_precedent_passes_new_code_that_is_twice_as_slow(db, case):
     ingest(store := Store(db), [*main, *heads])
     gates = [compare(store, "c12", name).gate for name in ("slow", "harmless", "unchanged")]
     assert gates == [outcome, "passed", "passed"]
+
+
+def test_new_code_that_is_twice_as_slow_is_unchecked_where_its_own_code_often_was(db):
+    few = TWENTY[:2]
+    main = [made(day, each(few, 2 if day in (3, 6, 9) else 1)) for day in range(1, 13)]
+    ingest(store := Store(db), [*main, pull_request(each(few, 2), each(few, NEW_CODE))])
+    assert compare(store, "c12", "head").gate == "unchecked"
 
 
 def slow_head(canaries, factor=2, **options):

@@ -14,7 +14,15 @@ from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.analysis.grid import SERIES
 from kernwatch.history.branches import Line
-from kernwatch.model.alert import CAUSES, TRIAGE_STATES, Anchor, AnchorKernel, Confirmation, Triage
+from kernwatch.model.alert import (
+    CAUSES,
+    TRIAGE_STATES,
+    Alert,
+    Anchor,
+    AnchorKernel,
+    Confirmation,
+    Triage,
+)
 from kernwatch.store import anchors, events
 from kernwatch.store.database import Connection
 from kernwatch.store.logbook import Notification
@@ -136,11 +144,17 @@ class LineAnchors:
             base = self._night(alert.base_run, alert.base_commit, alert.date, later=False)
             head = self._night(alert.run, alert.commit, alert.date, later=True)
             last = self._night(anchor.last_run, "", anchor.time, later=False)
+            if base is not None and head is not None and head < base and self._is_redated(alert):
+                head = base + 1
             if head is not None:
                 base = head - 1 if base is None else min(base, head)
                 nights = base, head, head if last is None else max(last, head)
                 origin = home == line.key, home in line.parent_keys
                 yield PlacedAnchor(anchor, *nights, *origin, said, self._series)
+
+    def _is_redated(self, alert: Alert) -> bool:
+        runs = self._facts.runs
+        return alert.run in runs.index and str(runs.at[alert.run, "date"])[:10] != alert.date[:10]
 
     def _night(self, run: str, commit: str, date: str, *, later: bool) -> int | None:
         """A run may be hidden or moved, or have another name in this store."""

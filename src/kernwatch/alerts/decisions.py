@@ -17,7 +17,7 @@ from kernwatch.alerts.parts import Parts
 from kernwatch.alerts.recovery import closed_on, tolerance
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.analysis.arrays import Array
-from kernwatch.model.alert import ACTIVE_STATES, Confirmation, Triage
+from kernwatch.model.alert import ACTIVE_STATES, Alert, Confirmation, Triage
 
 LATE_MOVE, LATE_SHARE = 0.1, 0.25
 """Further runs show a family's weaker members. Up to this move and share, they are no news."""
@@ -49,7 +49,7 @@ class Decisions:
         found = self._as_found(entry)
         if not (claims := self._claims(entry)):
             return [found]
-        holding = [claim for claim in claims if self._holds(claim, entry, found.alert.confirmed)]
+        holding = [claim for claim in claims if self._holds(claim, entry, found.alert)]
         parts = self._split(entry, holding) if holding else [(entry, None)]
         return [self._in_state(part, claim) for part, claim in parts]
 
@@ -69,12 +69,15 @@ class Decisions:
                 older.rows = older.rows & ~(newer.shared & (common > smaller / 2))
         return claims
 
-    def _holds(self, claim: _Claim, entry: Entry, is_confirmed: bool) -> bool:
+    def _holds(self, claim: _Claim, entry: Entry, now: Alert) -> bool:
         state, placed = claim.decision.state, claim.placed
         if state == "open" or not claim.rows.any():
             return False
+        # To live with a slow machine is not to accept a regression.
+        if (placed.anchor.shown.kind, now.kind) == ("machine", "regression"):
+            return state in ACTIVE_STATES
         if state == "false_alarm":
-            return placed.anchor.shown.confirmed or not is_confirmed
+            return placed.anchor.shown.confirmed or not now.confirmed
         if state == "fixed":
             # A fix on the parent is none on the branch.
             return placed.own and not self._outlasts(entry.only(claim.rows), placed.last)
@@ -154,6 +157,9 @@ class Decisions:
         if claim and (alert.state == "open" or decision.state not in ACTIVE_STATES):
             alert = replace(alert, state=decision.state)
         entry = replace(entry, alert=alert, decided_as=decision.alert if claim else "")
+        was_machine = (newest.placed.anchor.shown.kind, alert.kind) == ("machine", "regression")
+        if not claim and was_machine and alert.state == "open" and decision.state != "open":
+            return entry.with_remark(notices.no_longer_machine(decision))
         if not claim and alert.state == "open" and decision.state in ("false_alarm", "fixed"):
             entry = replace(entry, overruled=decision.time)
             return entry.with_remark(notices.overruled(decision))

@@ -12,6 +12,7 @@ import numpy as np
 
 from kernwatch.alerts.followers import MIN_GROUP, drop_weak_changes, followers
 from kernwatch.analysis.arrays import Array, median
+from kernwatch.analysis.detect.shifts import LONGEST_SPELL
 from kernwatch.analysis.detect.types import Change, Detection
 from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.pairs import Pairs
@@ -148,6 +149,7 @@ NEAR = 2
 SHARP = 5
 """The night of a step of this many times the noise is certain."""
 SWAP_SCORE = 4
+AS_SLOW = 0.8
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,11 @@ class RangeChanges:
 def timing_events(grid: Grid, detection: Detection, smallest: float) -> list[RangeChanges]:
     """In the order of history."""
     changes = _with_shifts(steps_as_drifts(grid, detection), detection, smallest)
+    common = np.nan_to_num(median(np.log(grid.time / detection.levels).T))
+    for shift in detection.shifts:
+        common[shift.position :] += np.log(shift.ratio) * (2 * len(shift.changes) > len(grid.time))
     steps = [_at_new_code(grid, _at_onset(grid, c)) for c in changes if c.end is None]
+    steps = [_since_first_slow(grid, step, common) for step in steps]
     drifts = [change for change in changes if change.end is not None]
     events = list(_drift_events(drifts))
     events += [replace(e, changes=drop_weak_changes(e.changes)) for e in _step_events(grid, steps)]
@@ -259,6 +265,27 @@ def _at_onset(grid: Grid, change: Change) -> Change:
             break
         change = earlier
     return change
+
+
+def _since_first_slow(grid: Grid, change: Change, common: Array) -> Change:
+    """A commit after which the kernel was no slower than the night before is not the one to blame.
+
+    The fit passes over a night or two that overshot, as before a partial fix, and over a bad spell.
+    The step then came with the overshoot, or on any night of the spell. `common` has the log of how
+    slow most series were on each night.
+    """
+    size, first = np.log(change.ratio), change
+    if size <= 0 or not _is_sharp(change):
+        return change
+    for _ in range(LONGEST_SPELL):
+        is_slow = np.log(grid.time[change.series, first.previous] / change.before) > AS_SLOW * size
+        if not (is_slow and (earlier := _moved_to(grid, first, first.previous))):
+            break
+        first = earlier
+    if first is change or (_new_code(grid, change) and not _new_code(grid, first)):
+        return change
+    by_machine = common[first.position] - common[first.previous] > size / 2
+    return replace(change, previous=first.previous) if by_machine else first
 
 
 def _at_new_code(grid: Grid, change: Change) -> Change:

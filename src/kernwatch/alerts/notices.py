@@ -6,7 +6,10 @@ from kernwatch.alerts.wording import outcome
 from kernwatch.model.alert import Confirmation, Triage
 
 SHOWN_AGAIN = "Later runs show the move again."
-CREPT = "No one step accounts for it. It is measured from the last level that was reported."
+CREPT = (
+    "No step was seen: it crept up, or changed during a long absence. It is measured from the last "
+    "level that was reported."
+)
 CLOSED = {
     "hidden": "Closed: one of its runs is hidden.",
     "moved": "Closed: one of its runs has moved.",
@@ -42,6 +45,10 @@ def beyond_decision(decision: Triage) -> str:
 def overruled(decision: Triage) -> str:
     since = "still show it" if decision.state == "fixed" else "have confirmed it"
     return f"Open again: it was {_marked(decision)}, but later runs {since}."
+
+
+def no_longer_machine(decision: Triage) -> str:
+    return f"Open again: it was {_marked(decision)}, when it seemed to be the machine."
 
 
 def inherited(branch: str, alert_id: str) -> str:

@@ -83,7 +83,8 @@ class Parts:
             return None
         nights = np.array([timeline.night_of[run] for run in grid.points["run"]])
         progress = entry.only(np.array([0])).progress(grid.time[row])
-        past = nights[(progress > entry.size[0] / 2) & (nights > night)]
-        if not len(past):
+        past = nights[progress > entry.size[0] / 2]
+        # If it was already there on that night, the runs that showed less are hidden or outvoted.
+        if not len(past) or past[0] == night:
             return None
         return int(nights[np.isfinite(progress) & (nights < past[0])].max(initial=night)), past[0]

@@ -14,6 +14,8 @@ from kernwatch.analysis.pairs import Pairs
 MIN_CONTROLS = 3
 AGREE = 0.75
 """The share of kernels that must have moved the same way."""
+MOST_STILL = 0.1
+"""If more of them held still, the times alone do not excuse a slowdown at the gate."""
 SMALLEST = 0.01
 CANARY_NOISE, HOST_CANARY_NOISE, LAUNCH_CANARY_NOISE = 0.02, 0.15, 0.1
 LONE_CANARY = float(np.log(1.25))
@@ -107,10 +109,12 @@ def machine_move(pairs: Pairs, canaries: pd.DataFrame, *, gating: bool = False) 
             move, why = canary, MachineEvidence("canaries", at_least=further)
         else:
             move = _with_others(pairs, name, moves) if may_guess[name] else 0.0
+            move *= not (gating and _held_still(pairs, move) > MOST_STILL)
             together = tuple(other for other in names if moves[other] * move > 0)
             why = MachineEvidence("other_backends", backends=together)
         if move:
-            expected[own], evidence[name] = move, replace(why, ratio=float(np.exp(move)))
+            shown = np.median([moves[other] for other in why.backends] or [move])
+            expected[own], evidence[name] = move, replace(why, ratio=float(np.exp(shown)))
     held = None
     if controls.sum() >= MIN_CONTROLS and not _common_move(pairs, controls):
         held = MachineEvidence("unchanged_kernels", kernel_count=int(controls.sum()))
@@ -126,11 +130,14 @@ def _common_move(pairs: Pairs, rows: Array) -> float:
         return 0.0
     middle = float(np.median(moves))
     chance = 3 * np.median(noise) / np.sqrt(len(moves))
-    return (
-        middle
-        if abs(middle) >= max(SMALLEST, chance) and np.mean(moves * middle > 0) >= AGREE
-        else 0.0
-    )
+    took_part = moves * np.sign(middle) > np.maximum(abs(middle) / 3 - 2 * noise, 0)
+    return middle if abs(middle) >= max(SMALLEST, chance) and took_part.mean() >= AGREE else 0.0
+
+
+def _held_still(pairs: Pairs, move: float) -> float:
+    """The share of kernels that clearly took no part in a move."""
+    still = pairs.move * np.sign(move) < abs(move) / 3 - 2 * pairs.noise
+    return float(still[pairs.timed].mean())
 
 
 def _proven_move(ratios: pd.DataFrame, on_cpu: bool) -> float | None:
@@ -166,12 +173,13 @@ def _canary_move(ratios: pd.Series, on_cpu: bool) -> float | None:
 
 
 def _with_others(pairs: Pairs, backend: str, moves: dict[str, float]) -> float:
-    """The move of the unrelated backends, if most went this one's way."""
+    """The move of the unrelated backends, if all went this one's way that have enough kernels."""
     compiler = _COMPILER_OF.get(backend, backend)
     others = [name for name in moves if _COMPILER_OF.get(name, name) != compiler]
     along = [name for name in others if moves[name] * moves[backend] > 0]
     rebuilt = (pairs.new_code[pairs.grid.backends == name].mean() for name in (backend, *along))
-    if not along or 2 * len(along) < len(others) or min(rebuilt) > 0.5:
+    counts = (np.sum(pairs.timed & (pairs.grid.backends == name)) for name in {*others} - {*along})
+    if not along or max(counts, default=0) >= MIN_CONTROLS or min(rebuilt) > 0.5:
         return 0.0
     return float(np.median([moves[name] for name in along]))
 

@@ -21,6 +21,7 @@ HISTORY_FLOOR, HOST_FLOOR = 0.002, 0.12
 TOO_LARGE_FOR_NOISE = float(np.log(1.8))
 """A changed kernel that slows this much passes only with an excuse, whatever its past."""
 _SLOW_NIGHT = 1.25
+CROWD, CROWD_SHARE = 5, 0.08
 PROCESS_FLOOR, PROCESS_FLOOR_WITH_HISTORY = 0.0095, 0.008
 LONG_FLOOR, LONG_US = 0.0125, 500
 JUMP_US, JUMP_CAP, SHORT_US = 0.27, 0.06, 8
@@ -113,7 +114,7 @@ def fit_past(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
         return replace(nothing, usual_range=np.where(rows >= 0, _largest_step(past)[rows], np.nan))
     past = _without_unrelated_spikes(pairs, past, rows)
     levels = fit_grid(past, settings).levels
-    residuals = np.log(past.time / levels)
+    residuals = _without_crowded_spikes(np.log(past.time / levels))
     residuals[np.isfinite(residuals).sum(axis=1) < MIN_NIGHTS] = np.nan
     noise, by_others = _of_history(past, residuals)
     known = (rows >= 0) & np.isfinite(noise[rows])
@@ -127,6 +128,18 @@ def fit_past(pairs: Pairs, past: Grid | None, settings: AlertSettings) -> Past:
         np.where(known & ends_with_base, _dip(past)[rows], np.nan),
         reach(np.abs(residuals)),
     )
+
+
+def _without_crowded_spikes(residuals: Array) -> Array:
+    """Many kernels that were far slower on one night show a sick machine or a reverted commit.
+
+    Neither is their noise, and a head that does the same is no less slow for it.
+    """
+    slow = residuals > np.log(_SLOW_NIGHT)
+    crowded = slow.sum(axis=0) >= np.maximum(
+        CROWD, CROWD_SHARE * np.isfinite(residuals).sum(axis=0)
+    )
+    return np.where(slow & crowded, np.nan, residuals)
 
 
 def _largest_step(past: Grid) -> Array:

@@ -59,6 +59,7 @@ def by_family(changes: list[Change], inputs: Inputs) -> list[Change]:
 
     A large move with new code that siblings share needs no more than to last. A step after the
     first night, in several families and with no new code, may only show that night to be odd.
+    A large slowdown of one family then is real, though its first night counts among the outliers.
     """
     measured = ~np.isnan(inputs.logs)
     first, families, openings = measured.argmax(axis=1), defaultdict(list), defaultdict(list)
@@ -77,7 +78,17 @@ def by_family(changes: list[Change], inputs: Inputs) -> list[Change]:
         if len({inputs.group[changes[index].series] for index in opening}) > 1:
             for index in opening:
                 result[index] = replace(changes[index], confirmed=False)
+        elif len(opening) >= MIN_SIBLINGS and _others_held(inputs, changes[opening[0]]):
+            for index in (i for i in opening if math.log(changes[i].ratio) >= LARGE_MOVE):
+                if measured[changes[index].series, changes[index].position :].sum() >= MIN_RUN:
+                    result[index] = replace(changes[index], confirmed=True)
     return result
+
+
+def _others_held(inputs: Inputs, change: Change) -> bool:
+    jumps = np.abs(inputs.logs[:, change.position] - inputs.logs[:, change.previous])
+    others = inputs.group != inputs.group[change.series]
+    return bool(np.count_nonzero(jumps[others] >= LARGE_MOVE) < MIN_SIBLINGS)
 
 
 def split_at_gaps(

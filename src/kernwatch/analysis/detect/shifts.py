@@ -16,9 +16,9 @@ from kernwatch.analysis.detect.types import NEARLY_ALL, Change, Inputs, MachineS
 LASTING = 5
 """Nights that a move of a whole machine must last, since bad spells last up to four."""
 LONGEST_SPELL = 14
+"""A move of several families that is undone within this many nights is a long bad spell."""
 UNUSUAL = 4
 """How many times its usual jump the median series must make, to start or end a spell."""
-"""A move of several families that is undone within this many nights is a long bad spell."""
 WINDOW = 9
 ALIKE = 0.25
 """How far a series' move may differ from the common one, as a share of it."""
