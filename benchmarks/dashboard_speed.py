@@ -94,7 +94,7 @@ def every_page(store):
     """Each one's path, and what shows that it is drawn."""
     worst = next(
         alert
-        for alert in list_alerts(store, Scope(), settings=load_settings())
+        for alert in list_alerts(store, Scope(), settings=load_settings(), include_closed=True)
         if alert.kind == "regression"
     )
     charts = ("", f"alerts?id={worst.id}", "compare", f"kernel?problem={problem(0).id}")

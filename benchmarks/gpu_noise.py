@@ -1,6 +1,6 @@
 """Whether the noise that `compare` states is true, on runs of unchanged kernels in fresh processes.
 
-    kernwatch collect --suite nightly --shard 7/64 --repeat 12 --output RUN_FILE
+    kernwatch collect --suite nightly --shard 41/64 --repeat 7 --output RUN_FILE
     python benchmarks/gpu_noise.py RUN_FILE... [--nights 1 3 10]
 
 Each ordered pair of runs is a base and a head, with others as the nights before. Only kernels with
