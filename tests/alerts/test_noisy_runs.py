@@ -8,6 +8,7 @@ import pytest
 
 from kernwatch import paths
 from kernwatch.store.ingest import ingest
+from kernwatch.workflows.collect import may_fail_the_gate
 from made_up import sha
 from nights import KERNELS, alerts, compare, hashes, kernels, night, with_verdict
 from quiet_main import KERNELS as THREE_BACKENDS
@@ -176,6 +177,19 @@ def test_a_short_kernel_may_jump_in_one_process_but_no_further(
     new = hashes(lambda _: True)
     ingest(store, [night(20, slower, new, noise=0.002, seed=n, id=f"r{n}") for n in range(repeats)])
     assert compare(store, f"c{nights}", "c20").gate == gate
+
+
+@pytest.mark.parametrize(
+    ("added_us", "is_new", "again"), [(0.9, True, True), (0.9, False, False), (-0.7, True, False)]
+)
+def test_a_changed_kernel_that_is_slower_but_unclear_is_timed_again(store, added_us, is_new, again):
+    one = KERNELS[0]
+    factors, code = {one: 1 + added_us / one.usual_us}, hashes(lambda _: is_new)
+    ingest(store, [night(1, None, hashes(), noise=0.002)])
+    ingest(store, [night(2, lambda k: factors.get(k, 1), code, noise=0.002)])
+    rows = compare(store, "c1", "c2").rows
+    assert with_verdict(compare(store, "c1", "c2"), "unclear") == {one.problem}
+    assert may_fail_the_gate(rows) == ({(one.problem, "iree", "default")} if again else set())
 
 
 def test_steady_unchanged_kernels_show_that_a_new_compilers_scatter_is_no_noise(store):

@@ -5,6 +5,8 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+import pandas as pd
+
 from kernwatch.alerts.pending import new_suspects
 from kernwatch.errors import JobError
 from kernwatch.formats.table import write_csv
@@ -267,6 +269,14 @@ def _about_the_sweep(job: Job) -> str:
     return "--sweep lists no variants of these kernels for this device; --variant names your own."
 
 
+def may_fail_the_gate(rows: pd.DataFrame) -> set[tuple[str, ...]]:
+    """The kernels of a comparison that fail it, or that repeats might show to be slower."""
+    unclear = (rows["verdict"] == "unclear") & (rows["ratio"] > 1) & (rows["code"] != "same")
+    failing = rows["regression"] | ((rows["unchecked"].notna() | unclear) & ~rows["muted"])
+    keys = rows.loc[failing, ["problem", "backend", "variant"]]
+    return set(keys.itertuples(index=False, name=None))
+
+
 def _time_again(job: Job, machine: Machine, recorder: Recorder, budget: Budget) -> None:
     """A pull request has no next night to separate a spike from a slowdown, so it gets repeats."""
     context, scope = recorder.context, _scope(job, machine)
@@ -274,10 +284,7 @@ def _time_again(job: Job, machine: Machine, recorder: Recorder, budget: Budget) 
     rows = compare_commits(
         recorder.store, scope, Selection(), base, head, settings=context.settings
     ).rows
-    unclear = (rows["verdict"] == "unclear") & (rows["ratio"] > 1) & (rows["code"] != "same")
-    failing = rows["regression"] | ((rows["unchecked"].notna() | unclear) & ~rows["muted"])
-    keys = rows.loc[failing, ["problem", "backend", "variant"]]
-    worse = set(keys.itertuples(index=False, name=None))
+    worse = may_fail_the_gate(rows)
     entries = [e for e in job.build.entries if e.status == "built" and e.key in worse]
     if not entries:
         return
