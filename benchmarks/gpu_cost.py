@@ -20,28 +20,17 @@ from pathlib import Path
 import iree._runtime_libs
 
 from kernwatch.backends.iree.compiler import MODULE_FILE
-from kernwatch.backends.iree.mlir import signature
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.model.device import vendor_of
 from kernwatch.model.run import Measurement
-from kernwatch.ops import kernel_of
+from kernwatch.runner.build.artifacts import benchmark_arguments
 from kernwatch.runner.job import read_folder, write_folder
 
 PEER = Path(iree._runtime_libs.__file__).with_name("iree-benchmark-module")
-DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}
 
 
 def run_peer(entry: Measurement, root: Path, target: str, cache: str) -> bool:
-    inputs = signature(kernel_of(entry).problem)[:-1]
-    command = [
-        PEER,
-        f"--device={DRIVERS[vendor_of(target)]}",
-        "--device_allocator=caching",
-        f"--module={root / str(entry.artifact) / MODULE_FILE}",
-        "--function=main",
-        *(f"--input={'x'.join(map(str, shape))}x{dtype}" for shape, dtype in inputs),
-        "--benchmark_repetitions=3",
-    ]
+    module = root / str(entry.artifact) / MODULE_FILE
+    command = [PEER, *benchmark_arguments(entry, target, module), "--benchmark_repetitions=3"]
     environment = os.environ | {"CUDA_CACHE_PATH": cache}
     return subprocess.run(command, env=environment, capture_output=True).returncode == 0
 

@@ -35,6 +35,10 @@ class _Claim:
     found: Overlap
     rows: Array
 
+    def was_the_machine(self, now: Alert) -> bool:
+        """To live with a slow machine is not to accept a regression."""
+        return (self.placed.anchor.shown.kind, now.kind) == ("machine", "regression")
+
 
 class Decisions:
     def __init__(
@@ -73,8 +77,7 @@ class Decisions:
         state, placed = claim.decision.state, claim.placed
         if state == "open" or not claim.rows.any():
             return False
-        # To live with a slow machine is not to accept a regression.
-        if (placed.anchor.shown.kind, now.kind) == ("machine", "regression"):
+        if claim.was_the_machine(now):
             return state in ACTIVE_STATES
         if state == "false_alarm":
             return placed.anchor.shown.confirmed or not now.confirmed
@@ -157,10 +160,11 @@ class Decisions:
         if claim and (alert.state == "open" or decision.state not in ACTIVE_STATES):
             alert = replace(alert, state=decision.state)
         entry = replace(entry, alert=alert, decided_as=decision.alert if claim else "")
-        was_machine = (newest.placed.anchor.shown.kind, alert.kind) == ("machine", "regression")
-        if not claim and was_machine and alert.state == "open" and decision.state != "open":
+        if claim or alert.state != "open":
+            return entry
+        if newest.was_the_machine(alert) and decision.state != "open":
             return entry.with_remark(notices.no_longer_machine(decision))
-        if not claim and alert.state == "open" and decision.state in ("false_alarm", "fixed"):
+        if decision.state in ("false_alarm", "fixed"):
             entry = replace(entry, overruled=decision.time)
             return entry.with_remark(notices.overruled(decision))
         return entry

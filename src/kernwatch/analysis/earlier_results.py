@@ -36,7 +36,8 @@ FAR_SLOWER = 1.25
 _BASE, _HEAD, _BEFORE = range(3)
 _FAILING = [*FAILED, UNSUPPORTED]
 _CRASHES = [STATES.index(status) for status in ("run_failed", "timeout")]
-_MATRICES = ("status", "time", "noise", "scatter", "spread", "repeats", *CODED)
+_MEASURED = ("status", "time", "noise", "scatter", "spread", "repeats")
+_MATRICES = (*_MEASURED, *CODED)
 
 
 def missing_on_base(
@@ -92,17 +93,7 @@ def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
     found = (rows >= 0) & usable.any(axis=1)
     last = usable.shape[1] - 1 - usable[:, ::-1].argmax(axis=1)
     filled = {}
-    for name in (
-        "status",
-        "time",
-        "noise",
-        "scatter",
-        "spread",
-        "repeats",
-        "setup",
-        "card",
-        "reason",
-    ):
+    for name in (*_MEASURED, "setup", "card", "reason"):
         filled[name] = getattr(grid, name).copy()
         filled[name][wanted[found], 0] = getattr(past, name)[rows[found], last[found]]
     return replace(grid, **filled)

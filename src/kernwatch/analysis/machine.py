@@ -130,13 +130,18 @@ def _common_move(pairs: Pairs, rows: Array) -> float:
         return 0.0
     middle = float(np.median(moves))
     chance = 3 * np.median(noise) / np.sqrt(len(moves))
-    took_part = moves * np.sign(middle) > np.maximum(abs(middle) / 3 - 2 * noise, 0)
+    took_part = moves * np.sign(middle) > np.maximum(_least_part(middle, noise), 0)
     return middle if abs(middle) >= max(SMALLEST, chance) and took_part.mean() >= AGREE else 0.0
+
+
+def _least_part(move: float, noise: Array) -> Array:
+    """How far a kernel of this noise goes, at least, if it takes part in a common move."""
+    return np.asarray(abs(move) / 3 - 2 * noise)
 
 
 def _held_still(pairs: Pairs, move: float) -> float:
     """The share of kernels that clearly took no part in a move."""
-    still = pairs.move * np.sign(move) < abs(move) / 3 - 2 * pairs.noise
+    still = pairs.move * np.sign(move) < _least_part(move, pairs.noise)
     return float(still[pairs.timed].mean())
 
 

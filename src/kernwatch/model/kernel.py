@@ -114,6 +114,8 @@ def digest(*parts: object) -> str:
 
 _COMPILER = "iree-compiler"
 _DRIVER = "driver"
+LOCAL_BUILD = "iree-compiler-files"
+"""The version of a compiler that may not be what its others say: a hash of its files' times."""
 
 
 def runtime_of(versions: Mapping[str, str]) -> dict[str, str]:

@@ -79,7 +79,7 @@ def _section(side: DiffSide) -> Iterator[str]:
     yield "\n".join(facts + [f"- {result.status}: {result.reason}"] * bool(result.reason))
     if compiling := side.files.compile_command:
         install = install_command(result)
-        yield ("From this folder" + (":" if install else ", with that build's tools on PATH:"))
+        yield "From this folder" + (":" if install else ", with that build's tools on PATH:")
         setting_up = ["python3 -m venv env", ". env/bin/activate", install] if install else []
         timing = benchmark_command(result, str(side.stored.target))
         steps = [f"cd {side.name}", *setting_up, compiling, timing, "cd .."]

@@ -12,6 +12,7 @@ from pathlib import Path
 from kernwatch import git
 from kernwatch.errors import InputError
 from kernwatch.github import PullRequest, WorkflowEvent, current_event
+from kernwatch.model.kernel import LOCAL_BUILD
 from kernwatch.model.run import (
     DEFAULT_BRANCH,
     DEFAULT_PROJECT,
@@ -32,7 +33,7 @@ IREE = "iree"
 VersionsOf = Callable[[str], dict[str, str]]
 
 _UNCOMMITTED = "uncommitted changes"
-_WHEEL_COMMIT, _LOCAL_BUILD = "iree-compiler-commit", "iree-compiler-files"
+_WHEEL_COMMIT = "iree-compiler-commit"
 # As in 3.6.0+git1234abcd and 3.9.0.dev5+g1234abc.
 _COMMIT_IN_VERSION = re.compile(r"\+.*?g(?:it)?([0-9a-f]{7,40})")
 
@@ -209,7 +210,7 @@ def _tracks_iree(flags: RevisionFlags, placer: Placer, commit: str) -> bool:
 
 def _is_wheel_under_test(versions: dict[str, str], checkout: Checkout, project: str) -> bool:
     """The settings' checkout then gives only the history, wherever its HEAD was left."""
-    if _WHEEL_COMMIT not in versions or _LOCAL_BUILD in versions:
+    if _WHEEL_COMMIT not in versions or LOCAL_BUILD in versions:
         return False
     is_nightly = "iree-compiler-channel" in versions and project.lower() == DEFAULT_PROJECT
     return is_nightly or bool(checkout.find(versions[_WHEEL_COMMIT]))
@@ -230,7 +231,7 @@ def _of_installed_iree(
         raise InputError("The IREE compiler names no commit. Give --commit SHA or --repo DIR.")
     revision, source = of_wheel(flags, placer, versions)
     # It may hold any patch, whatever commit it names.
-    if (files := versions.get(_LOCAL_BUILD)) and not flags.branch:
+    if (files := versions.get(LOCAL_BUILD)) and not flags.branch:
         return _kept_out(revision, files, "a local build of the compiler")
     return revision, source
 

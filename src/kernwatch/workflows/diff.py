@@ -17,10 +17,7 @@ from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.selection import Selection
 from kernwatch.report.bundle import DiffSide, make_bundle
-from kernwatch.runner.build.artifacts import (
-    find_artifacts,
-    rebuild_caveats,
-)
+from kernwatch.runner.build.artifacts import find_artifacts, rebuild_caveats
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context

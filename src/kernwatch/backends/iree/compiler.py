@@ -16,7 +16,7 @@ from kernwatch.backends import BuildError, Code, assembly
 from kernwatch.backends.assembly import Stats
 from kernwatch.errors import JobError
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import digest, mlir_file_of, naming_file
+from kernwatch.model.kernel import LOCAL_BUILD, digest, mlir_file_of, naming_file
 
 _COMMAND = r"hal\.(?:command_buffer|device\.queue)\.(dispatch|fill|copy)(.*)"
 _SUMS = re.compile(r'"reduction"|linalg\.(?:conv|\w*mat(?:mul|vec)|vecmat)|_ext\.\w*attention')
@@ -127,7 +127,7 @@ def compiler_versions() -> dict[str, str]:
         # Without this, a rebuilt compiler would be served its predecessor's builds.
         tool = Path(_tool()).resolve()
         files = [tool, *tool.parent.glob("libIREECompiler*"), *tool.parents[1].glob("lib/libIREE*")]
-        versions["iree-compiler-files"] = digest([file.stat().st_mtime_ns for file in files])
+        versions[LOCAL_BUILD] = digest([file.stat().st_mtime_ns for file in files])
     return versions
 
 

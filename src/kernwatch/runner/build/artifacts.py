@@ -11,7 +11,7 @@ from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
 from kernwatch.backends.iree.mlir import signature
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import DEFAULT_VARIANT, mlir_file_of, naming_file
+from kernwatch.model.kernel import DEFAULT_VARIANT, LOCAL_BUILD, mlir_file_of, naming_file
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
 from kernwatch.runner.build import cache
@@ -96,12 +96,16 @@ def benchmark_command(result: Measurement, target: str) -> str | None:
     """IREE's own tool, on the module that `compile_command` makes."""
     if result.backend != BACKEND or result.status == "build_failed":
         return None
+    words = benchmark_arguments(result, target, Path(MODULE_FILE))
+    return shlex.join(["iree-benchmark-module", *words, "--benchmark_repetitions=5"])
+
+
+def benchmark_arguments(result: Measurement, target: str, module: Path) -> list[str]:
     problem = parse_problem(result.problem)
     inputs = signature(problem)[: len(problem.inputs)]
     words = [f"--device={_DRIVERS[vendor_of(target)]}", "--device_allocator=caching"]
-    words += [f"--module={MODULE_FILE}", "--function=main"]
-    words += [f"--input={'x'.join(map(str, shape))}x{dtype}" for shape, dtype in inputs]
-    return shlex.join(["iree-benchmark-module", *words, "--benchmark_repetitions=5"])
+    words += [f"--module={module}", "--function=main"]
+    return words + [f"--input={'x'.join(map(str, shape))}x{dtype}" for shape, dtype in inputs]
 
 
 def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
@@ -118,7 +122,7 @@ def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
 
 def _release(result: Measurement) -> Release | None:
     """A local build is none, whatever version it states."""
-    is_wheel = result.backend == BACKEND and "iree-compiler-files" not in result.toolchain
+    is_wheel = result.backend == BACKEND and LOCAL_BUILD not in result.toolchain
     return release_of(result.toolchain) if is_wheel else None
 
 
