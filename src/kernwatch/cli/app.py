@@ -27,8 +27,8 @@ COMMANDS: dict[str, dict[str, Command]] = {
     "Inspect": {
         "runs": Command("inspect:runs", "List the stored runs."),
         "results": Command("inspect:results", "Show the results of a commit."),
-        "compare": Command("inspect:compare", "Compare two commits, or two result files."),
-        "alerts": Command("inspect:alerts", "List the alerts, or show one."),
+        "compare": Command("compare:compare", "Compare two commits, or two result files."),
+        "alerts": Command("alerts:alerts", "List the alerts, or show one."),
         "roofline": Command("inspect:roofline", "Draw a roofline."),
         "detect": Command("inspect:detect", "Find the changes in a history of times."),
         "dashboard": Command("share:dashboard", "Serve the pages and their JSON."),
@@ -39,7 +39,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "bisect": Command(
             "investigate:bisect", "Find the release or commit that changed a kernel."
         ),
-        "triage": Command("inspect:triage", "Record a decision about an alert."),
+        "triage": Command("alerts:triage", "Record a decision about an alert."),
     },
     "Share": {
         "import": Command("share:import_", "Store run files and other tools' results."),

@@ -1,40 +1,30 @@
-"""The commands that read: runs, results, compare, alerts, triage, roofline and detect."""
+"""The commands that show what is stored: `runs`, `results`, `roofline` and `detect`."""
 
 import os
 import sys
-from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from kernwatch.cli.options import Db, Format, Reading, Selecting, make_context
+from kernwatch.cli.options import Format, Reading, Selecting, make_context
 from kernwatch.cli.output import (
     Columns,
     Record,
-    print_json,
+    as_they_are,
     print_records,
-    print_table,
-    printable,
     say,
+    variant_cell,
 )
-from kernwatch.errors import InputError, JobError
-from kernwatch.model.alert import TRIAGE_STATES
+from kernwatch.errors import InputError
 from kernwatch.model.device import listed_devices
-from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.labels import format_labels
-from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time, three_digits
-from kernwatch.settings import checkout_proposal, load_settings
-from kernwatch.workflows.context import Context
+from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
+from kernwatch.settings import load_settings
 
 if TYPE_CHECKING:
-    from kernwatch.report.comparison import ComparisonReport
-    from kernwatch.workflows.alerts import AlertDetail, Inbox
-    from kernwatch.workflows.compare import Compare
-
-REGRESSION_STATUS = 1
-SHOWN_ROWS = 20
+    pass
 
 Commit = Annotated[
     str | None,
@@ -42,20 +32,12 @@ Commit = Annotated[
 ]
 
 
-def _as_they_are(*keys: str) -> Columns:
-    return {key: itemgetter(key) for key in keys}
-
-
-def _variant(row: Record) -> str | None:
-    return row["variant"] if row["variant"] != DEFAULT_VARIANT else None
-
-
 _RUN_COLUMNS: Columns = {
     "run": lambda row: row["run"],
     "date (UTC)": lambda row: row["date"][:16].replace("T", " "),
-    **_as_they_are("project", "branch"),
+    **as_they_are("project", "branch"),
     "commit": lambda row: row["commit"][:12],
-    **_as_they_are("device", "kind", "state"),
+    **as_they_are("device", "kind", "state"),
     ">kernels": lambda row: row["kernels"],
     ">ok": lambda row: row["ok"] if row["kind"] != "built" else None,
     ">failed": lambda row: row["failed"],
@@ -103,8 +85,8 @@ def _remark(row: Record) -> object:
 
 
 _RESULT_COLUMNS: Columns = {
-    **_as_they_are("problem", "backend"),
-    "variant": _variant,
+    **as_they_are("problem", "backend"),
+    "variant": variant_cell,
     "status": lambda row: "suspect" if row["suspect"] else row["status"],
     ">time": lambda row: row["time_us"] and format_time(row["time_us"]),
     ">noise": lambda row: None if row["noise"] is None else f"±{row['noise']:.1%}",
@@ -131,7 +113,7 @@ def results(
     runs, rows = commit_results(
         store, scope, selecting.parse(), commit, settings=context.settings, best=best
     )
-    varying = _as_they_are(
+    varying = as_they_are(
         *(name for name in ("project", "device", "run") if rows[name].nunique() > 1)
     )
     units = metric_units(store)
@@ -149,264 +131,6 @@ def results(
             say(
                 "No problem has times of two variants. Collect with --sweep on a GPU, or --variant."
             )
-
-
-@dataclass(frozen=True)
-class SideOptions:
-    base: Annotated[
-        str | None,
-        Argument(
-            metavar="[BASE]", help="A commit, tag, branch, run's id, latest~N, or result file."
-        ),
-    ] = None
-    head: Annotated[
-        str | None, Argument(metavar="[HEAD]", help="The same, for the side under test.")
-    ] = None
-    pr: Annotated[
-        int | None,
-        Option(metavar="N", min=1, help="The pull request. [default: that of the workflow]"),
-    ] = None
-
-    def context(self, db: Path | None) -> Context:
-        """The checked-out branch cannot change these settings, which also name the store."""
-        from kernwatch.cli.progress import ConsoleProgress
-
-        settings = load_settings(checkout_proposal(self.base or "", self.head or ""))
-        return Context(settings, db, ConsoleProgress())
-
-    def request(self, selecting: Selecting, reading: Reading) -> "Compare":
-        from kernwatch.history.runs import Scope
-        from kernwatch.workflows.compare import Compare
-
-        scope = Scope(reading.project, reading.branch, reading.device)
-        return Compare(self.base, self.head, self.pr, scope, selecting.parse())
-
-
-def _verdict(row: Record) -> str:
-    if row.get("recovered"):
-        return "recovered"
-    if row["verdict"] == "worse":
-        return "worse code"
-    if row.get("gate") == "unchecked":
-        return "unchecked"
-    if row["verdict"] == "unclear" and row["explanation"] and not row["clock"]:
-        return "new code"
-    return str(row["verdict"])
-
-
-_KERNEL_COLUMNS: Columns = {
-    **_as_they_are("problem", "backend"),
-    "variant": _variant,
-    ">base": lambda row: row["base_us"] and format_time(row["base_us"]),
-    ">head": lambda row: row["head_us"] and format_time(row["head_us"]),
-    ">change": lambda row: row["ratio"] and format_ratio(row["ratio"]),
-    ">noise": lambda row: row["noise"] and format_noise(row["noise"], row["short_history"]),
-    "verdict": _verdict,
-    "cause": lambda row: row["cause"] if row["verdict"] in ("slower", "faster", "broken") else None,
-    "reason": itemgetter("reason"),
-    "in the code": itemgetter("explanation"),
-}
-
-
-def compare(
-    sides: SideOptions,
-    selecting: Selecting,
-    reading: Reading,
-    fail_on_regression: Annotated[
-        bool,
-        Option(
-            "--fail-on-regression",
-            help="Exit with 1 on a regression, and with 3 unless every kernel was checked.",
-        ),
-    ] = False,
-    fail_on_no_baseline: Annotated[
-        bool | None,
-        Option(
-            "--fail-on-no-baseline/--allow-no-baseline",
-            help="Exit with 3 if there is nothing to compare. [default: on when gating]",
-            show_default=False,
-        ),
-    ] = None,
-    every: Annotated[bool, Option("--all", help="List every kernel in the table.")] = False,
-    output_format: Annotated[
-        Literal["table", "json", "csv", "markdown"],
-        Option("--format", help="How to print it. Markdown fits a pull request's comment."),
-    ] = "table",
-) -> None:
-    """Compare two commits, or two result files with no store.
-
-    With neither side, it compares a pull request's head with its merge base.
-    """
-    from kernwatch.report.markdown import comparison_markdown
-    from kernwatch.report.records import comparison_record
-    from kernwatch.workflows.compare import compare
-
-    comparison = compare(sides.request(selecting, reading), sides.context(reading.db))
-    if output_format == "markdown":
-        print(comparison_markdown(comparison), end="")
-    elif output_format == "table":
-        _print_summary(comparison, every)
-    else:
-        record = comparison_record(comparison)
-        if output_format == "json":
-            print_json(record)
-        else:
-            print_records(record["rows"], output_format, _KERNEL_COLUMNS)
-        for line in (comparison.verdict, *comparison.notes):
-            say(line)
-    if fail_on_regression:
-        _require_checked(comparison)
-    needs_baseline = fail_on_regression if fail_on_no_baseline is None else fail_on_no_baseline
-    if needs_baseline and not comparison.has_baseline:
-        raise JobError(
-            f"There is no baseline. Measure the base on the same device as {comparison.head_label},"
-            " or give --allow-no-baseline."
-        )
-
-
-def _require_checked(comparison: "ComparisonReport") -> None:
-    from kernwatch.analysis.gate import UNCHECKED
-
-    if comparison.has_regression:
-        raise Exit(REGRESSION_STATUS)
-    if comparison.gate != UNCHECKED:
-        return
-    reasons = list(comparison.unfinished)
-    if count := sum(comparison.unchecked.values()):
-        reasons += [f"{count_of(count, 'kernel')} could not be checked.", *comparison.fixes]
-    raise JobError(" ".join(reasons) or "The head ran none of the selected kernels.")
-
-
-def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
-    from kernwatch.report.markdown import left_out_sentence
-    from kernwatch.report.records import row_records
-
-    rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
-    lines = [comparison.verdict, f"{comparison.head_label} against {comparison.base_label}."]
-    for finding in comparison.findings:
-        where = f" on {finding.device}" if several else ""
-        lines += ["", f"{finding.title}{where} (cause: {finding.cause})"]
-        lines += [f"  {sentence}" for sentence in finding.evidence]
-    print(printable("\n".join(lines)))
-    shown = rows if every else rows[rows["verdict"] != "same"].head(SHOWN_ROWS)
-    if len(shown):
-        print()
-        columns = {**(_as_they_are("device") if several else {}), **_KERNEL_COLUMNS}
-        print_table(row_records(shown, "gate"), columns)
-    hidden = rows.drop(shown.index)["verdict"].value_counts()
-    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in hidden.items())
-    more = (
-        counts
-        and f"{count_of(len(rows) - len(shown), 'kernel')} not shown ({counts}); --all lists them."
-    )
-    closing = (more, left_out_sentence(comparison), *comparison.notes, comparison.url)
-    print(printable("\n".join(["", *filter(None, closing)])))
-
-
-def _commits(alert: Record) -> str:
-    base, head = alert["base_commit"][:8], alert["commit"][:8]
-    return str(head if base == head else f"{base}..{head}")
-
-
-_ALERT_COLUMNS: Columns = {
-    **_as_they_are("id", "kind"),
-    "state": lambda alert: alert["state"] + ", unconfirmed" * (not alert["confirmed"]),
-    "since": lambda alert: alert["date"][:10],
-    "commits": _commits,
-    "cause": itemgetter("cause"),
-    ">lost": lambda alert: format_time(lost) if (lost := alert["time_lost_us"]) > 0 else None,
-    "title": itemgetter("title"),
-    "in the code": itemgetter("explanation"),
-}
-
-
-def alerts(
-    selecting: Selecting,
-    reading: Reading,
-    alert_id: Annotated[
-        str | None, Argument(metavar="[ID]", help="Show this alert, with its evidence and kernels.")
-    ] = None,
-    every: Annotated[bool, Option("--all", help="Add the closed alerts.")] = False,
-    output_format: Format = "table",
-) -> None:
-    """List the open and acknowledged alerts, up to date with everything stored."""
-    from kernwatch.workflows import alerts as workflow
-
-    context = make_context(reading.db)
-    if alert_id:
-        detail = workflow.alert_detail(alert_id, context)
-        if output_format == "table":
-            _print_alert(detail)
-        else:
-            print_records([detail.record], output_format, _ALERT_COLUMNS)
-        return
-    request = workflow.ListAlerts(reading.scope(context.settings), selecting.parse(), every)
-    if output_format == "table":
-        _print_inbox(workflow.inbox(request, context), "alert" if every else "open alert")
-    else:
-        print_records(workflow.alerts(request, context), output_format, _ALERT_COLUMNS)
-
-
-def _print_inbox(inbox: "Inbox", noun: str) -> None:
-    rows = [vars(alert) for alert in inbox.alerts]
-    varying = (
-        name for name in ("project", "branch", "device") if len({row[name] for row in rows}) > 1
-    )
-    print_records(rows, "table", {**_as_they_are("id", *varying), **_ALERT_COLUMNS})
-    if not inbox.run_count:
-        say("There are no runs, and so no alerts.")
-        return
-    text = f"{count_of(len(rows), noun)}; `kernwatch alerts ID` shows one."
-    if not rows:
-        text = f"No {noun}s." + " One run has nothing to be compared with." * (inbox.run_count == 1)
-    if inbox.unknown_fork:
-        text += (
-            " The branch's fork is unknown, so it inherits no history; --repo on a run shows it."
-        )
-    if inbox.other_branches:
-        text += f" --branch shows those of {', '.join(inbox.other_branches[:5])}."
-    say(f"{text} The newest run is of {inbox.newest_run:%Y-%m-%d %H:%M} UTC.")
-
-
-def _print_alert(detail: "AlertDetail") -> None:
-    alert, record = detail.alert, detail.record
-    place = f"{alert.project} {alert.branch} {_commits(record)} on {alert.device}"
-    facts = f"{alert.kind}, {_ALERT_COLUMNS['state'](record)}; cause: {alert.cause}"
-    lines = [alert.title, f"{facts}; {place}", "", *alert.evidence]
-    if alert.recovered_count:
-        lines.append(f"{alert.recovered_count:,} of {alert.kernel_count:,} kernels have recovered.")
-    for decision in detail.decisions:
-        remark = " ".join(filter(None, (decision.note, decision.link)))
-        lines.append(f"{decision.time[:16]} UTC, {decision.state}" + (remark and f": {remark}"))
-    if record["reproduce"]:
-        lines += ["", f"To run the first kernel again: {record['reproduce']}"]
-    lines += [f"{purpose}: {command}" for purpose, command in detail.follow_ups.items()]
-    print(printable("\n".join([*lines, record["url"], ""])))
-    print_table(record["kernels"], _KERNEL_COLUMNS)
-
-
-_DECISION_COLUMNS: Columns = {
-    "time (UTC)": lambda row: row["time"][:19].replace("T", " "),
-    **_as_they_are("state", "note", "link"),
-}
-
-
-def triage(
-    alert_id: Annotated[str, Argument(metavar="ID", help="An alert's id, or the start of it.")],
-    state: Annotated[
-        str | None, Argument(metavar="[STATE]", help=f"One of {', '.join(TRIAGE_STATES)}.")
-    ] = None,
-    note: Annotated[str, Option(metavar="TEXT", help="Why.")] = "",
-    link: Annotated[str, Option(metavar="URL", help="The issue or the pull request.")] = "",
-    db: Db = None,
-    output_format: Format = "table",
-) -> None:
-    """Record a decision about an alert, and show all that were made about it."""
-    from kernwatch.workflows.alerts import triage
-
-    alert, decisions = triage(alert_id, state, make_context(db), note=note, link=link)
-    print_records([vars(decision) for decision in decisions], output_format, _DECISION_COLUMNS)
-    say(f"{alert.id} is {alert.state}: {alert.title}")
 
 
 def roofline(

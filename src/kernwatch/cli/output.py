@@ -12,9 +12,11 @@ import re
 import select
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TextIO
 
 from kernwatch.formats.table import write_csv
+from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.secrecy import redact
 
 Record = Mapping[str, Any]
@@ -99,3 +101,11 @@ def _replacement(stream: TextIO | None, errors: str) -> TextIO:
     by_line = any(getattr(stream, name, False) for name in ("line_buffering", "write_through"))
     buffer = io.BufferedWriter(_Sink(descriptor, "w", closefd=False))
     return io.TextIOWrapper(buffer, "utf-8", errors, line_buffering=by_line)
+
+
+def as_they_are(*keys: str) -> Columns:
+    return {key: itemgetter(key) for key in keys}
+
+
+def variant_cell(row: Record) -> str | None:
+    return row["variant"] if row["variant"] != DEFAULT_VARIANT else None

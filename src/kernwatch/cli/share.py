@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from kernwatch import paths
-from kernwatch.cli.inspect import SideOptions
+from kernwatch.cli.compare import SideOptions
 from kernwatch.cli.options import Db, Format, Names, Naming, Reading, Selecting, make_context
 from kernwatch.cli.output import Columns, print_json, print_records, say
 from kernwatch.errors import InputError, JobError

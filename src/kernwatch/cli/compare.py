@@ -1,0 +1,189 @@
+"""`kernwatch compare`, and printing and gating a comparison."""
+
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from kernwatch.cli.options import Reading, Selecting
+from kernwatch.cli.output import (
+    Columns,
+    Record,
+    as_they_are,
+    print_json,
+    print_records,
+    print_table,
+    printable,
+    say,
+    variant_cell,
+)
+from kernwatch.errors import JobError
+from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
+from kernwatch.settings import checkout_proposal, load_settings
+from kernwatch.workflows.context import Context
+
+if TYPE_CHECKING:
+    from kernwatch.report.comparison import ComparisonReport
+    from kernwatch.workflows.compare import Compare
+
+REGRESSION_STATUS = 1
+SHOWN_ROWS = 20
+
+
+@dataclass(frozen=True)
+class SideOptions:
+    base: Annotated[
+        str | None,
+        Argument(
+            metavar="[BASE]", help="A commit, tag, branch, run's id, latest~N, or result file."
+        ),
+    ] = None
+    head: Annotated[
+        str | None, Argument(metavar="[HEAD]", help="The same, for the side under test.")
+    ] = None
+    pr: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="The pull request. [default: that of the workflow]"),
+    ] = None
+
+    def context(self, db: Path | None) -> Context:
+        """The checked-out branch cannot change these settings, which also name the store."""
+        from kernwatch.cli.progress import ConsoleProgress
+
+        settings = load_settings(checkout_proposal(self.base or "", self.head or ""))
+        return Context(settings, db, ConsoleProgress())
+
+    def request(self, selecting: Selecting, reading: Reading) -> "Compare":
+        from kernwatch.history.runs import Scope
+        from kernwatch.workflows.compare import Compare
+
+        scope = Scope(reading.project, reading.branch, reading.device)
+        return Compare(self.base, self.head, self.pr, scope, selecting.parse())
+
+
+def _verdict(row: Record) -> str:
+    if row.get("recovered"):
+        return "recovered"
+    if row["verdict"] == "worse":
+        return "worse code"
+    if row.get("gate") == "unchecked":
+        return "unchecked"
+    if row["verdict"] == "unclear" and row["explanation"] and not row["clock"]:
+        return "new code"
+    return str(row["verdict"])
+
+
+KERNEL_COLUMNS: Columns = {
+    **as_they_are("problem", "backend"),
+    "variant": variant_cell,
+    ">base": lambda row: row["base_us"] and format_time(row["base_us"]),
+    ">head": lambda row: row["head_us"] and format_time(row["head_us"]),
+    ">change": lambda row: row["ratio"] and format_ratio(row["ratio"]),
+    ">noise": lambda row: row["noise"] and format_noise(row["noise"], row["short_history"]),
+    "verdict": _verdict,
+    "cause": lambda row: row["cause"] if row["verdict"] in ("slower", "faster", "broken") else None,
+    "reason": itemgetter("reason"),
+    "in the code": itemgetter("explanation"),
+}
+
+
+def compare(
+    sides: SideOptions,
+    selecting: Selecting,
+    reading: Reading,
+    fail_on_regression: Annotated[
+        bool,
+        Option(
+            "--fail-on-regression",
+            help="Exit with 1 on a regression, and with 3 unless every kernel was checked.",
+        ),
+    ] = False,
+    fail_on_no_baseline: Annotated[
+        bool | None,
+        Option(
+            "--fail-on-no-baseline/--allow-no-baseline",
+            help="Exit with 3 if there is nothing to compare. [default: on when gating]",
+            show_default=False,
+        ),
+    ] = None,
+    every: Annotated[bool, Option("--all", help="List every kernel in the table.")] = False,
+    output_format: Annotated[
+        Literal["table", "json", "csv", "markdown"],
+        Option("--format", help="How to print it. Markdown fits a pull request's comment."),
+    ] = "table",
+) -> None:
+    """Compare two commits, or two result files with no store.
+
+    With neither side, it compares a pull request's head with its merge base.
+    """
+    from kernwatch.workflows.compare import compare
+
+    comparison = compare(sides.request(selecting, reading), sides.context(reading.db))
+    print_comparison(comparison, output_format, every)
+    needs_baseline = fail_on_regression if fail_on_no_baseline is None else fail_on_no_baseline
+    if fail_on_regression:
+        require_checked(comparison)
+    if needs_baseline and not comparison.has_baseline:
+        raise JobError(
+            f"There is no baseline. Measure the base on the same device as {comparison.head_label},"
+            " or give --allow-no-baseline."
+        )
+
+
+def print_comparison(comparison: "ComparisonReport", output_format: str, every: bool) -> None:
+    from kernwatch.report.markdown import comparison_markdown
+    from kernwatch.report.records import comparison_record
+
+    if output_format == "markdown":
+        print(comparison_markdown(comparison), end="")
+    elif output_format == "table":
+        _print_summary(comparison, every)
+    else:
+        record = comparison_record(comparison)
+        if output_format == "json":
+            print_json(record)
+        else:
+            print_records(record["rows"], output_format, KERNEL_COLUMNS)
+        for line in (comparison.verdict, *comparison.notes):
+            say(line)
+
+
+def require_checked(comparison: "ComparisonReport") -> None:
+    from kernwatch.analysis.gate import UNCHECKED
+
+    if comparison.has_regression:
+        raise Exit(REGRESSION_STATUS)
+    if comparison.gate != UNCHECKED:
+        return
+    reasons = list(comparison.unfinished)
+    if count := sum(comparison.unchecked.values()):
+        reasons += [f"{count_of(count, 'kernel')} could not be checked.", *comparison.fixes]
+    raise JobError(" ".join(reasons) or "The head ran none of the selected kernels.")
+
+
+def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
+    from kernwatch.report.markdown import left_out_sentence
+    from kernwatch.report.records import row_records
+
+    rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
+    lines = [comparison.verdict, f"{comparison.head_label} against {comparison.base_label}."]
+    for finding in comparison.findings:
+        where = f" on {finding.device}" if several else ""
+        lines += ["", f"{finding.title}{where} (cause: {finding.cause})"]
+        lines += [f"  {sentence}" for sentence in finding.evidence]
+    print(printable("\n".join(lines)))
+    shown = rows if every else rows[rows["verdict"] != "same"].head(SHOWN_ROWS)
+    if len(shown):
+        print()
+        columns = {**(as_they_are("device") if several else {}), **KERNEL_COLUMNS}
+        print_table(row_records(shown, "gate"), columns)
+    hidden = rows.drop(shown.index)["verdict"].value_counts()
+    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in hidden.items())
+    more = (
+        counts
+        and f"{count_of(len(rows) - len(shown), 'kernel')} not shown ({counts}); --all lists them."
+    )
+    closing = (more, left_out_sentence(comparison), *comparison.notes, comparison.url)
+    print(printable("\n".join(["", *filter(None, closing)])))
