@@ -1,6 +1,7 @@
 """What a backend is. The harness owns inputs, checking, the clock and the cache."""
 
 import math
+import resource
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,16 @@ class Code:
     stats: dict[str, Any] | None = None
     # Values for the backend's `metrics`. They are cached with the build.
     metrics: Mapping[str, float] = field(default_factory=dict)
+    # The size of what is shipped to run the kernel.
+    binary_bytes: int | None = None
+    # The compiler's share of the CPU time, where `compile` also does other work.
+    compile_s: float | None = None
+
+
+def cpu_seconds() -> float:
+    """Of this process and of its children that have ended."""
+    used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in used)
 
 
 class BadMetric(Exception):

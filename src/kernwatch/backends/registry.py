@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 
 from kernwatch.backends import Backend
 from kernwatch.errors import JobError, unknown
-from kernwatch.model.metric import Metric
+from kernwatch.model.metric import BUILT_IN_METRICS, Metric
 from kernwatch.ops.registry import NAME_PATTERN
 
 _BUILT_IN = {
@@ -48,7 +48,7 @@ def instantiate(spec: str) -> Backend:
 
 
 def _require_valid_metrics(backend: Backend) -> None:
-    taken = {"time", "time_us"}
+    taken = {"time", "time_us", *(metric.name for metric in BUILT_IN_METRICS)}
     for metric in backend.metrics:
         if not isinstance(metric, Metric) or not re.fullmatch(NAME_PATTERN, metric.name):
             raise ValueError(f"{metric!r} is no Metric named with lower-case letters, digits and _")
@@ -68,4 +68,4 @@ def declared_metrics(backends: Iterable[str]) -> list[Metric]:
                     f"The backends {other} and {name} declare the metric {metric.name} "
                     "differently. Rename one, or choose one of them with --backend."
                 )
-    return [metric for metric, _ in found.values()]
+    return [*BUILT_IN_METRICS, *(metric for metric, _ in found.values())]

@@ -14,6 +14,14 @@ class Metric:
     exact: bool = False
 
 
+# The CPU time of a build, which builds that run beside it do not move.
+COMPILE_TIME = Metric("compile_s", "s")
+BINARY_SIZE = Metric("binary_bytes", "bytes", exact=True)
+# From a call's first device event to its last, the time in which none ran.
+IDLE_TIME = Metric("idle_us", "µs")
+BUILT_IN_METRICS = (COMPILE_TIME, BINARY_SIZE, IDLE_TIME)
+
+
 def format_time(time_us: float) -> str:
     for limit, unit in ((1e6, "s"), (1e3, "ms")):
         if time_us >= limit * 0.9995:

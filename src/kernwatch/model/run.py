@@ -114,6 +114,8 @@ class Measurement:
     suspect: str | None = None
     # The largest error in the checked output, as a share of what is allowed.
     check_error: float | None = None
+    # False if it ran with no reference. None if it did not run, or its file does not say.
+    checked: bool | None = None
     events: int | None = None
     span_us: float | None = None
     device_kernels: list[str] = field(default_factory=list)
@@ -131,6 +133,8 @@ class Measurement:
     codegen: dict[str, Any] | None = None
     # The name of the built kernel's folder, in the build cache and in a built folder.
     artifact: str | None = None
+    # True if an earlier job built it, so that its compile time is that build's.
+    cached: bool | None = None
 
     @property
     def key(self) -> KernelKey:

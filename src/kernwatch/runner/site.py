@@ -28,12 +28,13 @@ ToolchainUpdates = Mapping[str, tuple[Sequence[str], Sequence[str]]]
 
 
 def runtime_versions(backend: str, target: str, toolchains: Toolchains) -> dict[str, str] | None:
+    toolchain = toolchains.ensure(backend)
     try:
         with Worker(
             "kernwatch.backends.registry:instantiate",
             backend_classes()[backend],
-            python=toolchains.ensure(backend).python,
-            environment=get_backend(backend).environment(target),
+            python=toolchain.python,
+            environment=get_backend(backend).environment(target) | dict(toolchain.variables),
             pass_env=toolchains.pass_env,
         ) as worker:
             return dict(worker.call("runtime_versions", timeout=120))

@@ -46,6 +46,8 @@ class Toolchain:
     name: str
     python: Path
     requirements: tuple[str, ...] = ()
+    # Set for each of its workers.
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 OWN = Toolchain("default", Path(sys.executable))
@@ -160,13 +162,16 @@ class Toolchains:
     """
 
     def __init__(
-        self, chosen: Mapping[str, str], say: Callable[[str], None], pass_env: Collection[str] = ()
+        self,
+        chosen: Mapping[str, str | Toolchain],
+        say: Callable[[str], None],
+        pass_env: Collection[str] = (),
     ) -> None:
         self._say, self.pass_env = say, pass_env
         self._known = {}
         for backend, reference in chosen.items():
             get_backend(backend)
-            self._known[backend] = resolve(reference)
+            self._known[backend] = resolve(reference) if isinstance(reference, str) else reference
 
     def installed(self, backend: str) -> Toolchain | None:
         if backend not in self._known:

@@ -101,7 +101,9 @@ CREATE TABLE results (
     codegen TEXT,  -- JSON: the device code's statistics
     artifact TEXT,  -- The build's folder in the cache
     code_hash_kind TEXT,  -- `binary` or `library`; with neither, an equal hash proves nothing
-    metrics MAP(TEXT, DOUBLE) NOT NULL DEFAULT MAP {}  -- Numbers besides the time, by name
+    metrics MAP(TEXT, DOUBLE) NOT NULL DEFAULT MAP {},  -- Numbers besides the time, by name
+    checked BOOLEAN,  -- False if it ran with no reference
+    cached BOOLEAN  -- True if its build, and so its compile time, is from an earlier job
 );
 
 -- The definition of each name in the results' `metrics`.

@@ -6,6 +6,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from hashlib import sha256
 from importlib import metadata
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from kernwatch.backends import BuildError, Code, assembly
 from kernwatch.backends.assembly import Stats
+from kernwatch.backends.base import cpu_seconds
 from kernwatch.errors import JobError
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import LOCAL_BUILD, digest, mlir_file_of, naming_file
@@ -212,12 +214,15 @@ def compile_mlir(mlir: str, flags: Sequence[str], target: str, folder: Path) -> 
             "--mlir-disable-threading",
             f"-o={dumped / MODULE_FILE}",
         ]
+        started = cpu_seconds()
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        seconds = cpu_seconds() - started
         if done.returncode:
             raise _failure(done.returncode, done.stderr)
         code = _describe(dumped, target, folder)
-        assembly.write_compressed(folder / PACKED_MODULE_FILE, (dumped / MODULE_FILE).read_bytes())
-    return code
+        module = (dumped / MODULE_FILE).read_bytes()
+        assembly.write_compressed(folder / PACKED_MODULE_FILE, module)
+    return replace(code, binary_bytes=len(module), compile_s=seconds)
 
 
 def _describe(dumped: Path, target: str, folder: Path) -> Code:

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -19,6 +20,7 @@ from packaging.version import Version
 from kernwatch import paths
 from kernwatch.backends import BuildError, Code, Unsupported, assembly
 from kernwatch.backends.assembly import Stats
+from kernwatch.backends.base import cpu_seconds
 from kernwatch.backends.triton import tuning
 from kernwatch.backends.triton.plan import TYPES, TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of
@@ -116,10 +118,14 @@ def compile_plan(op: str, plan: TritonPlan, folder: Path) -> Code:
 
     if Version(triton.__version__) < Version(OLDEST_RELEASE):
         raise Unsupported(f"needs Triton {OLDEST_RELEASE} or later, not {triton.__version__}")
-    listings, launches, lds = [], [], {}
+    warm_up(plan.target)
+    listings, launches, lds, seconds, size = [], [], {}, 0.0, 0
     for step in plan.steps:
-        with _cold_cache():
+        with cold_cache():
+            started = cpu_seconds()
             built = _compile_step(op, plan, step)
+            seconds += cpu_seconds() - started
+        size += len(built.kernel)
         shared, limit = built.metadata.shared, tuning.shared_memory_limit(plan.target)
         if shared > limit:
             raise Unsupported(
@@ -135,11 +141,30 @@ def compile_plan(op: str, plan: TritonPlan, folder: Path) -> Code:
     (folder / PLAN_FILE).write_text(plan.to_json())
     (folder / VERSION_FILE).write_text(triton.__version__)
     code = assembly.save("\n".join(listings), launches, plan.target, folder, lds)
+    code = replace(code, binary_bytes=size, compile_s=seconds)
     return assembly.with_stats(code, plan_stats(plan) | cubin_stats(sorted(folder.glob("*.cubin"))))
 
 
+def gpu_target(target: str) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    if vendor_of(target) == "amd":
+        return GPUTarget("hip", target, tuning.warp_size(target))
+    return GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
+
+
+@cache
+def warm_up(target: str) -> None:
+    """A process's first build also hashes Triton and sets up LLVM, which is no kernel's time."""
+    import triton
+
+    source = triton.compiler.ASTSource(kernel_module("empty").empty, {}, {})
+    with cold_cache(), suppress(triton.TritonError, RuntimeError):  # The real build says why.
+        triton.compile(source, gpu_target(target))
+
+
 @contextmanager
-def _cold_cache() -> Iterator[None]:
+def cold_cache() -> Iterator[None]:
     """An empty cache that is thrown away, and no file names in the code."""
     with tempfile.TemporaryDirectory() as scratch:
         wanted = {
@@ -159,7 +184,6 @@ def _cold_cache() -> Iterator[None]:
 
 def _compile_step(op: str, plan: TritonPlan, step: TritonLaunch) -> Any:
     import triton
-    from triton.backends.compiler import GPUTarget
 
     function = getattr(kernel_module(op), step.function)
     types = [*pointer_types(plan, step), *["constexpr"] * len(step.constants)]
@@ -167,10 +191,7 @@ def _compile_step(op: str, plan: TritonPlan, step: TritonLaunch) -> Any:
     source = triton.compiler.ASTSource(
         function, signature, step.constants, _pointer_hints(plan, step)
     )
-    if vendor_of(plan.target) == "amd":
-        target = GPUTarget("hip", plan.target, tuning.warp_size(plan.target))
-    else:
-        target = GPUTarget("cuda", int(plan.target.removeprefix("sm_")), 32)
+    target = gpu_target(plan.target)
     try:
         # Fused multiply-adds stop being the default in Triton 3.10.
         return triton.compile(source, target, {**step.options, "enable_fp_fusion": True})

@@ -7,6 +7,7 @@ import runpy
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kernwatch import paths
 from kernwatch.backends import BuildError, Code, Launch, Source, Unsupported
 from kernwatch.backends.assembly import with_stats
+from kernwatch.backends.base import cpu_seconds
 from kernwatch.backends.iree import IreeBackend, compiler
 from kernwatch.backends.wave.plan import (
     FUNCTION,
@@ -76,12 +78,16 @@ class WaveBackend(IreeBackend):
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
         description = json.loads(source.text)
-        module = _trace(description, target)
+        # The first trace of a worker also imports Wave, so the one that counts comes second.
         unscheduled = description | {"schedule": "NONE"}
-        if description != unscheduled and module == _trace(unscheduled, target):
+        plain, started = _trace(unscheduled, target), cpu_seconds()
+        module = _trace(description, target)
+        seconds = cpu_seconds() - started
+        if description != unscheduled and module == plain:
             raise Unsupported("Wave leaves this kernel unscheduled; its loop may be too short")
         text = join(module, description["entry"])
         code = compiler.compile_mlir(text, source.flags, target, folder)
+        code = replace(code, compile_s=seconds + (code.compile_s or 0))
         # Wave has tiled the kernel before IREE sees it.
         m, n, k = description["arguments"]["tile"]
         return with_stats(code, {"tile": f"{m}x{n}", "reduction_tile": str(k)})

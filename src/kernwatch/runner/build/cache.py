@@ -19,9 +19,10 @@ from typing import Any
 from kernwatch import paths
 from kernwatch.backends import Backend, BuildError, Source, Unsupported
 from kernwatch.backends.assembly import write_compressed
-from kernwatch.backends.base import checked_metrics
+from kernwatch.backends.base import checked_metrics, cpu_seconds
 from kernwatch.backends.registry import instantiate
 from kernwatch.model.kernel import Kernel, digest, flags_of, mlir_file_of
+from kernwatch.model.metric import BINARY_SIZE, BUILT_IN_METRICS, COMPILE_TIME
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure import host
 from kernwatch.runner.worker import added_to_this_worker, describe, shorten, shorten_reason
@@ -33,7 +34,7 @@ _LAYOUT = 3
 OUTCOME_FILE = "outcome.json"
 # The source and the flags, as the backend gave them.
 RECIPE_FILE = "recipe.json.gz"
-# The metrics that the backend declared when it was built, if any.
+# The metrics that the backend declared when it was built, and the built-in ones.
 _METRICS_FILE = "declared-metrics.txt"
 _DAY = 86400
 
@@ -77,11 +78,12 @@ def look_up(
         os.utime(folder)
     except (OSError, ValueError):
         return None
-    return with_outcome(result, outcome, folder)
+    return replace(with_outcome(result, outcome, folder), cached=True)
 
 
 def _metrics_text(backend: Backend) -> str:
-    return "".join(f"{metric.name} {metric.unit}\n" for metric in backend.metrics)
+    metrics = (*BUILT_IN_METRICS, *backend.metrics)
+    return "".join(f"{metric.name} {metric.unit}\n" for metric in metrics)
 
 
 def exists(folder: Path) -> bool:
@@ -204,8 +206,7 @@ class Builder:
                 for place, file in enumerate(map(mlir_file_of, source.flags)):
                     if file and file.is_file():
                         shutil.copyfile(file, scratch / copy_name(place, file))
-                if declared := _metrics_text(self._backend):
-                    (scratch / _METRICS_FILE).write_text(declared, "utf-8")
+                (scratch / _METRICS_FILE).write_text(_metrics_text(self._backend), "utf-8")
                 (scratch / OUTCOME_FILE).write_text(json.dumps(outcome))
                 put_in_place(scratch, folder)
             except Exception as error:
@@ -215,6 +216,7 @@ class Builder:
         return outcome
 
     def _verdict(self, kernel: Kernel, source: Source, scratch: Path) -> dict[str, Any]:
+        started = cpu_seconds()
         try:
             code = self._backend.compile(kernel, source, self._target, scratch)
         except Unsupported as error:
@@ -224,7 +226,8 @@ class Builder:
                 raise OSError(f"no space left in {scratch.parent}") from error
             reason, log = shorten_reason(str(error)), shorten(error.log)
             return {"status": "build_failed", "reason": reason, "log": log}
-        outcome: dict[str, Any] = {"code_hash": code.hash, "codegen": code.stats}
-        if code.metrics:
-            outcome["metrics"] = checked_metrics(self._backend, code.metrics)
-        return outcome
+        seconds = cpu_seconds() - started if code.compile_s is None else code.compile_s
+        own = {COMPILE_TIME.name: round(seconds, 3), BINARY_SIZE.name: code.binary_bytes}
+        metrics = {name: float(value) for name, value in own.items() if value}
+        metrics |= checked_metrics(self._backend, code.metrics)
+        return {"code_hash": code.hash, "codegen": code.stats, "metrics": metrics}

@@ -134,7 +134,7 @@ def start_builder(
             backend_classes()[backend],
             target,
             python=toolchain.python,
-            environment=get_backend(backend).environment(target),
+            environment=get_backend(backend).environment(target) | dict(toolchain.variables),
             pass_env=toolchains.pass_env,
             stop=stop,
         )

@@ -20,7 +20,7 @@ from kernwatch.backends.torch import torch_launch
 from kernwatch.errors import KernwatchError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel, digest
-from kernwatch.model.metric import format_bytes
+from kernwatch.model.metric import IDLE_TIME, format_bytes
 from kernwatch.model.run import Checkpoint, Measurement, now
 from kernwatch.ops import Gemm, Problem, kernel_of
 from kernwatch.ops.checking import Check, as_tensors
@@ -101,7 +101,7 @@ class Bench:
             verdict, note = self._first_calls(kernel, Path(folder) if folder else None)
         except _Failed as failure:
             return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
-        return replace(_with_verdict(result, verdict), note=note)
+        return replace(_with_verdict(result, verdict), note=note, checked=True)
 
     def time(self, checked: Measurement, clock: str | None = None) -> Measurement:
         """Checks each call too. `clock` is this backend's, if another worker has settled that."""
@@ -128,6 +128,9 @@ class Bench:
         except BadMetric as error:
             return _untimed(replace(checked, reason=str(error)), "run_failed")
         samples = timing.samples
+        metrics.pop(IDLE_TIME.name, None)  # An earlier round of an interleaved comparison's.
+        if samples.spans_us:
+            metrics[IDLE_TIME.name] = round(samples.idle_us, 3)
         # A library's code cannot be hashed; its version and any kernel names stand in.
         known = self._versions and self._backend.versions_prove_code(kernel_of(checked).problem)
         if known and not checked.code_hash:

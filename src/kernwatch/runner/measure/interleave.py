@@ -183,7 +183,7 @@ class Interleaver:
         if key not in self._workers:
             try:
                 self._workers[key] = start_bench(
-                    entry.backend, self.card, binary.toolchain.python, self._pass_env, self._clock
+                    entry.backend, self.card, binary.toolchain, self._pass_env, self._clock
                 )
             except WorkerError as error:
                 self._crashed |= isinstance(error, WorkerCrash)

@@ -17,7 +17,7 @@ from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner.measure.host import mask_for
 from kernwatch.runner.progress import Progress
-from kernwatch.runner.toolchains import OWN, Toolchains
+from kernwatch.runner.toolchains import OWN, Toolchain, Toolchains
 from kernwatch.runner.worker import (
     Stopped,
     Worker,
@@ -170,7 +170,7 @@ class Lane:
     def _require_card(self) -> None:
         pass_env, stop = self._shared.toolchains.pass_env, self._shared.stop
         try:
-            start_bench("torch", self.card, OWN.python, pass_env, "host", stop).close()
+            start_bench("torch", self.card, OWN, pass_env, "host", stop).close()
         except WorkerError as error:
             raise CardLost(str(error), error.log) from error
 
@@ -182,9 +182,9 @@ class Lane:
 
     def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
         toolchains, stop = self._shared.toolchains, self._shared.stop
-        python, clock = toolchains.ensure(backend).python, self._clock(backend)
+        toolchain, clock = toolchains.ensure(backend), self._clock(backend)
         return start_bench(
-            backend, self.card, python, toolchains.pass_env, clock, stop, profiler_fault
+            backend, self.card, toolchain, toolchains.pass_env, clock, stop, profiler_fault
         )
 
 
@@ -196,21 +196,22 @@ def profiles(card: Card, clock: str | None) -> bool:
 def start_bench(
     backend: str,
     card: Card,
-    python: Path,
+    toolchain: Toolchain,
     pass_env: Collection[str],
     clock: str | None = None,
     stop: threading.Event | None = None,
     profiler_fault: str | None = None,
 ) -> Worker:
+    environment = card_environment(card) | get_backend(backend).environment(card.target)
     return Worker(
         "kernwatch.runner.measure.bench:Bench",
         backend_classes()[backend],
         replace(card, index=0),
         clock,
         profiler_fault,
-        python=python,
+        python=toolchain.python,
         pass_env=pass_env,
-        environment=card_environment(card) | get_backend(backend).environment(card.target),
+        environment=environment | dict(toolchain.variables),
         stop=stop,
     )
 

@@ -32,6 +32,12 @@ class Samples:
     spans_us: list[float] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
 
+    @property
+    def idle_us(self) -> float:
+        """The median over the calls of the gaps between a call's events."""
+        calls = zip(self.spans_us, self.times_us, strict=True)
+        return statistics.median(span - busy for span, busy in calls)
+
 
 class LostEvents(Exception):
     pass
