@@ -31,7 +31,7 @@ def confirm(
     alert_id: Annotated[str, Argument(metavar="ALERT", help="Its id, or the start of it.")],
     selecting: Selecting,
     workers: WorkerFlags,
-    kernels: Annotated[
+    worst: Annotated[
         int, Option(metavar="N", min=1, help="How many of its worst kernels to run.")
     ] = 3,
     gpus: Annotated[
@@ -55,7 +55,7 @@ def confirm(
     from kernwatch.workflows import confirm as workflow
 
     request = workflow.Confirm(
-        alert_id, selecting.parse(), kernels, gpus, clock, workers, old_toolchain, find_links or ()
+        alert_id, selecting.parse(), worst, gpus, clock, workers, old_toolchain, find_links or ()
     )
     context = make_context(db)
     result = workflow.confirm(request, context)

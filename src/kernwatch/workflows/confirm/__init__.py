@@ -50,7 +50,7 @@ class Confirm:
     alert: str
     selection: Selection = field(default_factory=Selection)
     # How many of the selected kernels are timed, the worst first.
-    kernels: int = 3
+    worst: int = 3
     # The GPUs to choose among, such as `3-7`; None is all.
     gpus: str | None = None
     # None is the clock that measured each kernel.
@@ -152,7 +152,7 @@ class Confirmer:
         """The worst kernels whose binaries are under `roots`: at least one, or an error."""
         store, request, suspects, errors = self.store, self.request, [], []
         rows = selected_kernels(store, alert, request.selection, settings=self.context.settings)
-        for row in rows.head(request.kernels + _SPARE_KERNELS).itertuples():
+        for row in rows.head(request.worst + _SPARE_KERNELS).itertuples():
             change = alert_change(store, alert, row)
             toolchain = self.toolchains.ensure(row.backend)
             base = Binary(change.base.result, roots[0], old_toolchain or toolchain)
@@ -162,7 +162,7 @@ class Confirmer:
                 suspects.append(_located(suspect, str(change.head.target), roots))
             except JobError as error:
                 errors.append(error)
-            if len(suspects) == request.kernels:
+            if len(suspects) == request.worst:
                 break
         if not suspects:
             raise errors[0]
