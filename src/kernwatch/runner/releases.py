@@ -1,5 +1,6 @@
-"""IREE's releases and nightlies, each in a toolchain of its own."""
+"""The releases of IREE, Triton and torch, each in a toolchain of its own."""
 
+import os
 import re
 import sys
 import tempfile
@@ -10,19 +11,42 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from kernwatch.errors import InputError, JobError
+from kernwatch.backends.content import is_from_a_tree
+from kernwatch.backends.registry import backend_classes, get_backend
+from kernwatch.backends.torch import ThroughTorch
+from kernwatch.backends.triton.compiler import OLDEST_RELEASE
+from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.model.run import Measurement, Revision, parse_date
-from kernwatch.runner import toolchains
+from kernwatch.runner import toolchains, torch_builds
 from kernwatch.runner.placing import Placer
-from kernwatch.runner.revision import RevisionFlags, of_wheel
+from kernwatch.runner.revision import IREE, RevisionFlags, of_wheel
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.secrecy import redact
 
-BACKEND, NIGHTLY_TOOLCHAIN = "iree", "iree-nightly"
+TRITON, TORCH = "triton", "torch"
+NIGHTLY_TOOLCHAIN = "iree-nightly"
 PACKAGES = _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
 NIGHTLY_LINKS = "https://iree.dev/pip-release-links.html"
 # Wheels that are built to be reproducible carry a made-up day before this year.
 _FIRST_YEAR = 2022
+
+
+class Tool(NamedTuple):
+    title: str
+    package: str
+    # The key of its version in a result's `toolchain`.
+    key: str
+    example: str
+    # kernwatch's workers do not run on an older release.
+    oldest: str = "0.0"
+
+
+# By the name of their backend, which is also that of their project.
+TOOLS = {
+    IREE: Tool("IREE", _COMPILER, "iree-compiler", "3.9.0, or 3.10.0rc20251201 for a nightly"),
+    TRITON: Tool("Triton", "triton", "triton", "3.5.1", OLDEST_RELEASE),
+    TORCH: Tool("torch", "torch", "torch", "2.10.0", "2.9"),
+}
 
 
 class Release(NamedTuple):
@@ -33,51 +57,117 @@ class Release(NamedTuple):
     patch: int
     final: bool
     day: str
+    tool: str
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}.{self.patch}" + ("" if self.final else f"rc{self.day}")
 
     @property
+    def title(self) -> str:
+        return f"{TOOLS[self.tool].title} {self}"
+
+    @property
     def toolchain_name(self) -> str:
-        return f"iree-{self}"
+        return f"{self.tool}-{self}"
 
 
-def read_release(text: str) -> Release | None:
-    """`3.9`, `v3.9.0` and `iree-3.9.0` are all 3.9.0."""
-    form = r"(?:iree-|v)?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?:rc(\d{8}))?"
-    if not (parts := re.fullmatch(form, text.strip(), re.ASCII)):
+def tool_of(backend: str) -> str | None:
+    """Whose releases decide a backend's kernels. The BLAS libraries come with torch."""
+    if backend in TOOLS:
+        return backend
+    is_known = backend in backend_classes()  # An imported result may name any.
+    return TORCH if is_known and isinstance(get_backend(backend), ThroughTorch) else None
+
+
+def named_tool(text: str) -> str | None:
+    """As in `triton=3.4.0` and `triton-3.4.0`."""
+    return next((tool for tool in TOOLS if re.match(rf"{tool}(-|==?)", text.strip())), None)
+
+
+def read_release(text: str, tool: str = IREE) -> Release | None:
+    """`3.9`, `v3.9.0`, `iree-3.9.0` and `iree=3.9` are all 3.9.0. Only IREE has nightlies."""
+    form = rf"(?:{tool}(?:-|==?))?v?(\d{{1,4}})\.(\d{{1,4}})(?:\.(\d{{1,4}}))?(?:rc(\d{{8}}))?"
+    parts = re.fullmatch(form, text.strip(), re.ASCII)
+    if not parts or (parts[4] and tool != IREE):
         return None
-    return Release(int(parts[1]), int(parts[2]), int(parts[3] or 0), not parts[4], parts[4] or "")
+    major, minor, patch = (int(part or 0) for part in parts.groups()[:3])
+    return Release(major, minor, patch, not parts[4], parts[4] or "", tool)
 
 
-def release_of(versions: Mapping[str, str]) -> Release | None:
-    """The release or nightly that built a result, from its `toolchain`."""
-    release = read_release(versions.get("iree-compiler", ""))
+def parse_release(text: str, tool: str = IREE) -> Release:
+    if release := read_release(text, tool):
+        return release
+    about = TOOLS[tool]
+    article = "an" if tool == IREE else "a"
+    raise InputError(
+        f"{text!r} is not {article} {about.title} release. Write it like {about.example}."
+    )
+
+
+def parse_releases(texts: Sequence[str], backends: Sequence[str]) -> list[Release]:
+    """Of the tool that they name, else of the selected backends' one tool, else IREE's."""
+    tools = set(filter(None, map(named_tool, texts)))
+    if len(tools) > 1:
+        raise InputError(f"These are releases of {' and '.join(sorted(tools))}. Give one tool's.")
+    tools = tools or set(filter(None, map(tool_of, backends))) or {IREE}
+    if len(tools) > 1 and IREE not in tools:
+        raise InputError(
+            f"Whose release is {texts[0]}? Write triton={texts[0]} or torch={texts[0]}."
+        )
+    return [parse_release(text, IREE if IREE in tools else min(tools)) for text in texts]
+
+
+def _of_version(version: str, tool: str) -> Release | None:
+    """torch's label, as in 2.10.0+cpu, names a kind of build. Any other names a commit."""
+    is_kind = tool == TORCH and re.search(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", version)
+    return read_release(version.partition("+")[0] if is_kind else version, tool)
+
+
+def release_of(versions: Mapping[str, str], backend: str = IREE) -> Release | None:
+    """The release or nightly behind a result. A local build is none, whatever version it states."""
+    if (tool := tool_of(backend)) is None or f"{TOOLS[tool].key}-files" in versions:
+        return None
+    release = _of_version(versions.get(TOOLS[tool].key, ""), tool)
     if release and versions.get("iree-compiler-channel") != "nightly":
         return release._replace(final=True, day="")
     return release
 
 
 def possible_releases(result: Measurement) -> tuple[Release, Release] | None:
-    """A nightly and its release, since a release's compiler has the version of its last nightly."""
-    nightly = read_release(result.toolchain.get("iree-compiler", ""))
-    if nightly is None or result.backend != BACKEND:
-        return None
-    return nightly, nightly._replace(final=True, day="")
+    """A nightly and its release, since IREE's releases have the version of their last nightly.
+
+    For another tool, both are the release.
+    """
+    tool = tool_of(result.backend)
+    stated = tool and _of_version(result.toolchain.get(TOOLS[tool].key, ""), tool)
+    return (stated, stated._replace(final=True, day="")) if stated else None
 
 
 def installed_toolchain(releases: Sequence[Release]) -> Toolchain | None:
     """That of the first of them that has one."""
-    names = (release.toolchain_name for release in releases)
-    return next((toolchains.resolve(name) for name in names if toolchains.find(name)), None)
+    return next(filter(None, map(_existing_toolchain, releases)), None)
 
 
-def parse_release(text: str) -> Release:
-    if release := read_release(text):
-        return release
-    raise InputError(
-        f"{text!r} is not an IREE release. Write it like 3.9.0, or 3.10.0rc20251201 for a nightly."
-    )
+def tool_toolchain(
+    tool: str, text: str, find_links: Sequence[str], say: Callable[[str], None]
+) -> Toolchain:
+    """`text` is a release, which is installed on first use, or a path, as `resolve` takes it."""
+    if tool not in TOOLS:
+        raise unknown("tool", tool, TOOLS)
+    if toolchains.is_path(text):
+        toolchain = toolchains.resolve(text, tool, say, find_links)
+        return toolchain if toolchain.variables else _without_tool_path(toolchain)
+    if not (release := read_release(text, tool)):
+        raise InputError(
+            f"{tool}={text} names no release and no path. Write a release like "
+            f"{TOOLS[tool].example}; write a path with a slash, like ./{text or 'build'}."
+        )
+    releases = Releases(find_links, say)
+    try:
+        return releases.toolchain(release)
+    except JobError:
+        releases.require_listed([release])
+        raise
 
 
 @dataclass(frozen=True)
@@ -89,36 +179,61 @@ class Releases:
 
     def toolchain(self, release: Release) -> Toolchain:
         """Installed on first use."""
+        require_supported(release)
         if _has_release(sys.path, release):
-            return OWN
-        name = release.toolchain_name
-        found = toolchains.find(name)
-        # Only its own packages count: what it shares with kernwatch may be upgraded.
-        if not (found and _has_release([toolchains.packages_of(found.python.parents[1])], release)):
-            self.say(f"Installing IREE {release} into the toolchain {name}, once.")
-            # A patch release of the compiler may come without a runtime of its number.
-            runtime = f"{_RUNTIME}=={release.major}.{release.minor}.*,<={release}"
-            toolchains.create(name, [f"{_COMPILER}=={release}", runtime], self.find_links)
-        return toolchains.resolve(name)
+            return _without_tool_path(OWN)
+        if found := _existing_toolchain(release):
+            return found
+        name, requirements = release.toolchain_name, self._requirements(release)
+        self.say(f"Installing {release.title} into the toolchain {name}, once.")
+        made = toolchains.create(name, requirements, self.find_links)
+        if release.tool == TORCH and not _existing_toolchain(release):
+            kind = torch_builds.kind_in([toolchains.packages_of(made.python.parents[1])])
+            toolchains.remove(name)
+            raise torch_builds.no_build(str(release), f"pip installed a {kind} build")
+        return _without_tool_path(made)
+
+    def _requirements(self, release: Release) -> list[str]:
+        if release.tool == IREE:
+            return [f"{_COMPILER}=={release}", toolchains.runtime_requirement(str(release))]
+        # `==` would also take the version with any label, such as another GPU's or a commit's.
+        if release.tool == TRITON:
+            return [f"triton==={release}"]
+        listed = toolchains.index_versions(TORCH, self.find_links, pre=False)
+        if release not in (known := _in_order(listed, TORCH)):
+            raise _not_listed(release, known)
+        return [f"torch==={torch_builds.choose_build(str(release), listed)}"]
 
     def install_nightly(self) -> Release:
         """The newest, into `NIGHTLY_TOOLCHAIN`."""
         toolchains.create(NIGHTLY_TOOLCHAIN, PACKAGES, self.find_links)
         return self.newest_linked()
 
-    def listed(self, *, nightlies: bool) -> list[Release]:
-        self.require_links()
-        return _in_order(toolchains.index_versions(_COMPILER, self.find_links, pre=nightlies))
+    def listed(self, tool: str = IREE, *, nightlies: bool) -> list[Release]:
+        self.require_links(tool)
+        package = TOOLS[tool].package
+        return _in_order(toolchains.index_versions(package, self.find_links, pre=nightlies), tool)
 
-    def require_links(self) -> None:
+    def require_links(self, tool: str = IREE) -> None:
         if self.find_links:
-            self.newest_linked()
+            self.newest_linked(tool)
 
-    def newest_linked(self) -> Release:
-        if linked := _in_order(toolchains.linked_versions(_COMPILER, self.find_links)):
+    def newest_linked(self, tool: str = IREE) -> Release:
+        package = TOOLS[tool].package
+        if linked := _in_order(toolchains.linked_versions(package, self.find_links), tool):
             return linked[-1]
         links = redact(", ".join(self.find_links))
-        raise JobError(f"pip finds no {_COMPILER} at {links}. Check --find-links.")
+        raise JobError(f"pip finds no {package} at {links}. Check --find-links.")
+
+    def require_listed(self, wanted: Sequence[Release]) -> list[Release]:
+        """Returns all that pip lists of their tool. One that is installed need not be there."""
+        known = self.listed(wanted[0].tool, nightlies=bool(self.find_links))
+        for release in wanted:
+            if release not in known and not (
+                _has_release(sys.path, release) or toolchains.find(release.toolchain_name)
+            ):
+                raise _not_listed(release, known)
+        return known
 
     def between(self, first: Release, last: Release) -> list[Release]:
         """Both ends and what lies between them, with any nightlies at `find_links`."""
@@ -127,13 +242,7 @@ class Releases:
                 f"IREE {nightlies[0]} is a nightly, and the nightlies beside it are suspects too. "
                 f"Give --find-links {NIGHTLY_LINKS}."
             )
-        known = self.listed(nightlies=bool(self.find_links))
-        for end in (first, last):
-            if end not in known and not (
-                _has_release(sys.path, end) or toolchains.find(end.toolchain_name)
-            ):
-                finals = ", ".join(str(release) for release in known if release.final)
-                raise InputError(f"pip finds no IREE {end}. It lists: {finals}.")
+        known = self.require_listed([first, last])
         return sorted({first, last, *(release for release in known if first < release < last)})
 
     def revision(
@@ -162,16 +271,46 @@ class Releases:
         return parse_date(f"{year}-{month:02}-{day:02}")
 
 
-def _in_order(versions: list[str]) -> list[Release]:
-    return sorted(release for text in versions if (release := read_release(text)))
+def require_supported(release: Release) -> None:
+    tool = TOOLS[release.tool]
+    if release < parse_release(tool.oldest, release.tool):
+        raise InputError(f"kernwatch cannot use {release.title}. Give {tool.oldest} or later.")
+
+
+def _not_listed(release: Release, known: Sequence[Release]) -> InputError:
+    finals = ", ".join(str(one) for one in known if one.final)
+    links = "" if release.final else f" For a nightly, give --find-links {NIGHTLY_LINKS}."
+    return InputError(f"pip finds no {release.title}. It lists: {finals}.{links}")
+
+
+def _in_order(versions: list[str], tool: str) -> list[Release]:
+    return sorted({release for text in versions if (release := _of_version(text, tool))})
+
+
+def _existing_toolchain(release: Release) -> Toolchain | None:
+    found = toolchains.find(release.toolchain_name)
+    # Only its own packages count: what it shares with kernwatch may be upgraded.
+    if found and _has_release([toolchains.packages_of(found.python.parents[1])], release):
+        return _without_tool_path(toolchains.resolve(found.name))
+    return None
+
+
+def _without_tool_path(toolchain: Toolchain) -> Toolchain:
+    """IREE_TOOL_PATH would put another compiler in the place of the one that was asked for."""
+    is_set = os.environ.get("IREE_TOOL_PATH")
+    return replace(toolchain, variables=(("IREE_TOOL_PATH", ""),)) if is_set else toolchain
 
 
 def _has_release(path: list[str], release: Release) -> bool:
-    """Whether these folders have the release's compiler, and a runtime that goes with it."""
-    compiler, runtime = _installed(_COMPILER, path), _installed(_RUNTIME, path)
-    return compiler == release and runtime is not None and runtime[:2] == release[:2]
+    """For IREE with a runtime that goes with it, and for torch as the installed kind of build."""
+    if _installed(TOOLS[release.tool].package, release.tool, path) != release:
+        return False
+    if release.tool == IREE:
+        runtime = _installed(_RUNTIME, IREE, path)
+        return runtime is not None and runtime[:2] == release[:2]
+    return release.tool != TORCH or torch_builds.kind_in(path) == torch_builds.kind_in(sys.path)
 
 
-def _installed(name: str, path: list[str]) -> Release | None:
-    found = next(iter(metadata.distributions(name=name, path=path)), None)
-    return read_release(found.version) if found else None
+def _installed(package: str, tool: str, path: list[str]) -> Release | None:
+    found = next(iter(metadata.distributions(name=package, path=path)), None)
+    return _of_version(found.version, tool) if found and not is_from_a_tree(found) else None

@@ -2,6 +2,7 @@
 
 A toolchain that kernwatch makes holds only its own requirements. It sees the packages of
 kernwatch's environment behind them, so the user's ROCm or CUDA torch is shared, never replaced.
+A local build of IREE is such an environment with the right runtime, and the path of its compiler.
 """
 
 import importlib.util
@@ -17,7 +18,7 @@ import tempfile
 import venv
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote
@@ -27,8 +28,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kernwatch import files, paths
+from kernwatch.backends.iree import local
 from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError, JobError
+from kernwatch.model.kernel import digest
 from kernwatch.runner.worker import redact_output
 from kernwatch.secrecy import redact
 
@@ -79,9 +82,7 @@ def create(name: str, requirements: Sequence[str], find_links: Sequence[str] = (
     folder = _folder(name)
     if bad := [text for text in requirements if text.startswith("-")]:
         raise InputError(f"{bad[0]!r} is not a pip requirement. Write it like triton==3.6.0.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with (lock := folder.with_name(f".{name}.lock")).open("w") as file:
-        files.lock(file.fileno(), lock, wait=True)
+    with _locked(folder):
         existed = find(name) is not None and not _has_unwanted_torch(folder, requirements)
         if not existed:
             venv.create(folder, clear=True, symlinks=True)
@@ -96,6 +97,14 @@ def create(name: str, requirements: Sequence[str], find_links: Sequence[str] = (
         receipt = json.dumps({"requirements": list(requirements)})
         files.write_whole(folder / _RECEIPT, receipt.encode())
     return toolchain
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (lock := folder.with_name(f".{folder.name}.lock")).open("w") as file:
+        files.lock(file.fileno(), lock, wait=True)
+        yield
 
 
 def create_empty(folder: Path) -> None:
@@ -136,23 +145,107 @@ def _share_packages(folder: Path) -> None:
         link.write_text(line)
 
 
-def resolve(reference: str) -> Toolchain:
-    """A toolchain by name, or the user's own: an environment's folder or its Python."""
+def is_path(reference: str) -> bool:
+    return "/" in reference or reference.startswith((".", "~"))
+
+
+def resolve(
+    reference: str,
+    backend: str = "iree",
+    say: Callable[[str], None] = lambda _: None,
+    find_links: Sequence[str] = (),
+) -> Toolchain:
+    """A toolchain by name, or the user's own: an environment's folder or its Python.
+
+    For the backend `iree` also a build folder or an `iree-compile`, whose runtime may have to be
+    installed.
+    """
     if reference == OWN.name:
         return OWN
-    if "/" not in reference and not reference.startswith("."):
+    if not is_path(reference):
         if toolchain := find(reference):
             _share_packages(_folder(reference))
             return toolchain
         raise InputError(
             f"There is no toolchain {reference!r}. Make it with `kernwatch toolchain create "
-            f"{reference} REQUIREMENT...`, or give an environment's path, as in ./{reference}."
+            f"{reference} REQUIREMENT...`, or give a path, as in ./{reference}."
         )
-    path = Path(reference).expanduser().absolute()
+    path = Path(os.path.expanduser(reference)).absolute()  # noqa: PTH111
     python = path / "bin/python" if path.is_dir() else path
-    if shutil.which(python) is None:
-        raise InputError(f"{reference} is no toolchain: {python} is not a Python interpreter.")
-    return Toolchain(reference, python)
+    if python.name.startswith("python") and shutil.which(python):
+        return Toolchain(reference, python)
+    is_iree = backend == "iree"
+    program = (local.find_compiler(path) if is_iree else None) if path.is_dir() else path
+    said, fault = _version_of(program) if program else ("", "")
+    if program and is_iree and "IREE" in said:
+        runtime = _runtime_for(program, said, say, find_links)
+        return replace(
+            runtime, name=reference, variables=((local.COMPILER_VARIABLE, str(program)),)
+        )
+    if said.startswith("Python"):
+        return Toolchain(reference, python)
+    wanted = "a Python environment's folder or its interpreter"
+    if is_iree:
+        wanted += f", a build folder with {local.COMPILER_PLACES[0]}, or an iree-compile binary"
+    fault = fault or f"{python} is not a Python interpreter"
+    raise InputError(f"{reference} is no toolchain: {fault}. Give {wanted}.")
+
+
+def _version_of(program: Path) -> tuple[str, str]:
+    """What it says to `--version`, or else why it says nothing."""
+    try:
+        done = local.ask_version(program)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return "", f"cannot run {program} ({getattr(error, 'strerror', 'it does not answer')})"
+    if done.returncode:
+        last_line = redact_output(done.stderr).strip().rpartition("\n")[2]
+        return "", f"`{program} --version` fails ({last_line or f'status {done.returncode}'})"
+    return done.stdout, ""
+
+
+# A local build of IREE.
+
+
+def runtime_requirement(version: str) -> str:
+    """A patch release of IREE's compiler may come without a runtime of its number."""
+    major, minor, *_ = version.split(".")
+    return f"iree-base-runtime=={major}.{minor}.*,<={version}"
+
+
+def _runtime_for(
+    compiler: Path, said: str, say: Callable[[str], None], find_links: Sequence[str]
+) -> Toolchain:
+    """The build's own, else that of the release that the compiler states, else the installed."""
+    if runtime := local.find_runtime(compiler):
+        if local.fits_this_python(runtime):
+            return _with_bindings(runtime)
+        say(f"The bindings in {runtime} are for another Python than {OWN.python}, so are not used.")
+    version = local.stated_versions(said)["iree-compiler"]
+    stated = re.fullmatch(r"((\d+\.\d+\.)\d+)(rc\d{8})?", version)
+    installed = next(iter(metadata.distributions(name="iree-base-runtime")), None)
+    if not stated or (installed and installed.version.startswith(stated[2])):
+        return OWN
+    name = f"iree-runtime-{stated[1]}"
+    try:
+        if not find(name):
+            say(f"Installing IREE's runtime {stated[1]} into the toolchain {name}, once.")
+            create(name, [runtime_requirement(stated[1])], find_links)
+    except JobError as error:
+        say(f"{error}\nSo the installed runtime is used, which may refuse {compiler}'s modules.")
+        return OWN
+    return resolve(name)
+
+
+def _with_bindings(runtime: Path) -> Toolchain:
+    """It only links to them, so it follows every rebuild."""
+    folder = _folder(f"iree-build-{digest(str(runtime))[:16]}")
+    with _locked(folder):
+        if not (made := folder / "made").exists():
+            venv.create(folder, clear=True, symlinks=True)
+            local.link_runtime(runtime, Path(packages_of(folder)))
+            made.touch()
+        _share_packages(folder)
+    return Toolchain(folder.name, folder / "bin/python")
 
 
 class Toolchains:
@@ -171,7 +264,9 @@ class Toolchains:
         self._known = {}
         for backend, reference in chosen.items():
             get_backend(backend)
-            self._known[backend] = resolve(reference) if isinstance(reference, str) else reference
+            self._known[backend] = (
+                resolve(reference, backend, say) if isinstance(reference, str) else reference
+            )
 
     def installed(self, backend: str) -> Toolchain | None:
         if backend not in self._known:

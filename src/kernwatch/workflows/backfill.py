@@ -16,7 +16,8 @@ from kernwatch.model.selection import Selection
 from kernwatch.report.run_summary import RunSummary, failure_text, summarise
 from kernwatch.runner.build.pool import compiler_versions, has_source
 from kernwatch.runner.job import Job, built_run, prepare_folder, start_run, write_folder
-from kernwatch.runner.releases import BACKEND, Release, Releases, parse_release
+from kernwatch.runner.releases import Release, Releases, parse_release
+from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
@@ -61,13 +62,11 @@ def backfill(request: Backfill, context: Context) -> Backfilled:
     request.revision_flags(context.settings)
     if len(wanted) > 1 and (request.commit or request.date):
         raise InputError("--commit and --date fit one release only: each names its own.")
-    if request.workers.names_toolchain(BACKEND):
-        raise InputError(
-            f"Each release has its own toolchain, so leave out --toolchain {BACKEND}=."
-        )
+    if request.workers.names_toolchain(IREE):
+        raise InputError(f"Each release has its own toolchain, so leave out --toolchain {IREE}=.")
     if not (request.output or (request.out and request.target)):
         context.require_lasting_store("--output FILE")
-    selection = replace(request.selection, backend=request.selection.backend or (BACKEND,))
+    selection = replace(request.selection, backend=request.selection.backend or (IREE,))
     request = replace(request, selection=selection)
     machine = choose_machine(
         request.workers,
@@ -82,8 +81,8 @@ def backfill(request: Backfill, context: Context) -> Backfilled:
     if request.out:
         prepare_folder(request.out)
     kernels = plan_kernels(selection, request.building, machine).kernels
-    if not any(kernel.backend == BACKEND for kernel in kernels):
-        raise InputError(f"No IREE kernel is selected. Add {BACKEND} to --backend.")
+    if not any(kernel.backend == IREE for kernel in kernels):
+        raise InputError(f"No IREE kernel is selected. Add {IREE} to --backend.")
     failed = {}
     for release in wanted:
         context.say(f"IREE {release}:")
@@ -104,10 +103,10 @@ def _collect_release(
     if machine.cards and (reason := why_not_timed(str(release), machine.cards[0])):
         raise JobError(f"{reason}. `--target {machine.target}` builds it without timing.")
     chosen = chosen_toolchains(request.workers, context.settings)
-    chosen[BACKEND] = releases.toolchain(release).name
+    chosen[IREE] = releases.toolchain(release).name
     toolchains = Toolchains(chosen, context.say, machine.toolchains.pass_env)
     machine = replace(machine, toolchains=toolchains)
-    versions = compiler_versions(BACKEND, machine.target, toolchains)
+    versions = compiler_versions(IREE, machine.target, toolchains)
     placer = load_placer(recorder.store, context.settings)
     flags = request.revision_flags(context.settings)
     revision, source = releases.revision(release, versions, flags, placer)
@@ -143,7 +142,7 @@ def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine:
     ]
     results = load_results(store, runs, Selection())
     # A run in which none of the release's kernels worked may be the machine's fault.
-    working = results[results["status"].isin(["ok", "built"]) & (results["backend"] == BACKEND)]
+    working = results[results["status"].isin(["ok", "built"]) & (results["backend"] == IREE)]
     if machine.clock:  # A backend that is not on torch's stream gets `host` for `events`.
         working = working[(working["clock"] == "profiler") == (machine.clock == "profiler")]
     results = results[results["run_key"].isin(working["run_key"])]
@@ -159,6 +158,6 @@ def _record(job: Job, machine: Machine, recorder: Recorder) -> None:
     else:
         recorder.store_built(data := built_run(job, machine))
     # Another backend that works must not hide a release that ran nothing.
-    own = summarise(RunData(data.run, [r for r in data.measurements if r.backend == BACKEND]))
+    own = summarise(RunData(data.run, [r for r in data.measurements if r.backend == IREE]))
     if own.failed:
         raise JobError(f"{failure_text(own)} The run is stored all the same.")

@@ -18,7 +18,8 @@ from kernwatch.runner import toolchains
 from kernwatch.runner.job import Job
 from kernwatch.runner.measure.lane import card_for
 from kernwatch.runner.progress import NO_LIMIT, Budget, raise_if_interrupted
-from kernwatch.runner.releases import BACKEND, NIGHTLY_LINKS, NIGHTLY_TOOLCHAIN, Releases
+from kernwatch.runner.releases import NIGHTLY_LINKS, NIGHTLY_TOOLCHAIN, Releases
+from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine, ToolchainUpdates
 from kernwatch.store.database import Store
 from kernwatch.store.queries import add_attempts, read_attempts
@@ -81,7 +82,7 @@ class Night:
         """If the update fails, the night goes on with the compiler that is there."""
         if not self._options.update_iree:
             return workers
-        if workers.names_toolchain(BACKEND):
+        if workers.names_toolchain(IREE):
             raise InputError("--update-iree has its own toolchain; leave out --toolchain iree=….")
         say, links = self._context.say, self._options.find_links or [NIGHTLY_LINKS]
         say(f"Updating the toolchain {NIGHTLY_TOOLCHAIN}.")
@@ -89,8 +90,8 @@ class Night:
             say(f"The newest nightly is {Releases(links, say).install_nightly()}.")
         if not (nightly := toolchains.find(NIGHTLY_TOOLCHAIN)):
             return workers
-        self.updates = {BACKEND: (nightly.requirements, links)}
-        return replace(workers, toolchain=[*(workers.toolchain or ()), f"{BACKEND}={nightly.name}"])
+        self.updates = {IREE: (nightly.requirements, links)}
+        return replace(workers, toolchain=[*(workers.toolchain or ()), f"{IREE}={nightly.name}"])
 
     def order_kernels(self, job: Job, machine: Machine, store: Store) -> None:
         """A night that may be cut short starts with the least recently measured kernels."""

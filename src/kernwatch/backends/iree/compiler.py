@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from hashlib import sha256
 from importlib import metadata
 from math import prod
 from pathlib import Path
@@ -16,9 +15,11 @@ from pathlib import Path
 from kernwatch.backends import BuildError, Code, assembly
 from kernwatch.backends.assembly import Stats
 from kernwatch.backends.base import cpu_seconds
+from kernwatch.backends.content import content_hash, is_from_a_tree
+from kernwatch.backends.iree import local
 from kernwatch.errors import JobError
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import LOCAL_BUILD, digest, mlir_file_of, naming_file
+from kernwatch.model.kernel import LOCAL_BUILD, mlir_file_of, naming_file
 
 _COMMAND = r"hal\.(?:command_buffer|device\.queue)\.(dispatch|fill|copy)(.*)"
 _SUMS = re.compile(r'"reduction"|linalg\.(?:conv|\w*mat(?:mul|vec)|vecmat)|_ext\.\w*attention')
@@ -118,49 +119,38 @@ def package_versions(package: str, label: str) -> dict[str, str]:
 
 
 def compiler_versions() -> dict[str, str]:
-    versions = package_versions("iree.compiler", "iree-compiler")
-    # A release carries the version of its last nightly, so only its package distinguishes them.
-    wheel = next(iter(metadata.distributions(name="iree-base-compiler")), None)
-    if wheel and re.search(r"rc\d{8}", wheel.version):
-        versions["iree-compiler-channel"] = "nightly"
-    if is_outside := bool(os.environ.get("IREE_TOOL_PATH")):
-        versions = _stated_versions()
-    if "iree-compiler-commit" not in versions or is_outside or (wheel and _is_from_a_tree(wheel)):
-        # Without this, a rebuilt compiler would be served its predecessor's builds.
-        tool = Path(_tool()).resolve()
-        files = [tool, *tool.parent.glob("libIREECompiler*"), *tool.parents[1].glob("lib/libIREE*")]
-        versions[LOCAL_BUILD] = digest([file.stat().st_mtime_ns for file in files])
-    return versions
-
-
-def _stated_versions() -> dict[str, str]:
-    """Of an `iree-compile` that is not the wheel's. A build from source may state nothing."""
-    said = subprocess.run([_tool(), "--version"], capture_output=True, text=True, errors="replace")
-    stated = re.search(r"IREE compiler version (\d\S*)(?: @ ([0-9a-f]{40}))?", said.stdout)
-    version, commit = stated.groups() if stated else ("unversioned", None)
-    return {"iree-compiler": version} | ({"iree-compiler-commit": commit} if commit else {})
+    if os.environ.get(local.COMPILER_VARIABLE) or os.environ.get("IREE_TOOL_PATH"):
+        versions = local.stated_versions(local.ask_version(Path(_tool())).stdout)
+    else:
+        versions = package_versions("iree.compiler", "iree-compiler")
+        # A release carries the version of its last nightly, so only its package distinguishes them.
+        wheel = next(iter(metadata.distributions(name="iree-base-compiler")), None)
+        if wheel and re.search(r"rc\d{8}", wheel.version):
+            versions["iree-compiler-channel"] = "nightly"
+        if "iree-compiler-commit" in versions and not (wheel and is_from_a_tree(wheel)):
+            return versions
+    # Without this, a rebuilt compiler would be served its predecessor's builds.
+    return versions | {LOCAL_BUILD: local.compiler_hash(Path(_tool()))}
 
 
 def runtime_versions() -> dict[str, str]:
     versions = package_versions("iree._runtime_libs", "iree-runtime")
     wheel = next(iter(metadata.distributions(name="iree-base-runtime")), None)
-    if "iree-runtime-commit" not in versions or not wheel or _is_from_a_tree(wheel):
+    if "iree-runtime-commit" not in versions or not wheel or is_from_a_tree(wheel):
         # Without this, a rebuilt runtime would pass for its predecessor.
         folders = importlib.import_module("iree._runtime_libs").__path__
-        files = sorted(file for folder in folders for file in Path(folder).glob("_runtime*"))
-        versions["iree-runtime-files"] = digest([sha256(f.read_bytes()).hexdigest() for f in files])
+        files = (file for folder in folders for file in Path(folder).glob("_runtime*"))
+        versions["iree-runtime-files"] = content_hash(files)
     return versions
-
-
-def _is_from_a_tree(wheel: metadata.Distribution) -> bool:
-    return "dir_info" in (wheel.read_text("direct_url.json") or "")
 
 
 @cache
 def _tool() -> str:
+    if chosen := os.environ.get(local.COMPILER_VARIABLE):
+        return chosen
     from iree.compiler.tools.binaries import find_tool
 
-    return str(find_tool("iree-compile"))
+    return str(Path(find_tool("iree-compile")).absolute())
 
 
 @cache

@@ -21,10 +21,10 @@ from kernwatch import paths
 from kernwatch.backends import BuildError, Code, Unsupported, assembly
 from kernwatch.backends.assembly import Stats
 from kernwatch.backends.base import cpu_seconds
+from kernwatch.backends.content import content_hash, is_from_a_tree
 from kernwatch.backends.triton import tuning
 from kernwatch.backends.triton.plan import TYPES, TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import digest
 
 
 def plan_stats(plan: TritonPlan) -> Stats:
@@ -70,15 +70,26 @@ def compiler_versions() -> dict[str, str]:
     from triton._C import libtriton
 
     versions = {"triton": str(triton.__version__)}
+    package = Path(triton.__file__).parent
+    is_local = "site-packages" not in package.parts
     for name in _DISTRIBUTIONS:
         with suppress(metadata.PackageNotFoundError):
+            wheel = metadata.distribution(name)
+            if wheel.locate_file("triton") == package:
+                is_local |= is_from_a_tree(wheel)
+            elif not is_local:
+                continue  # kernwatch's own, behind the toolchain's.
             # Only the package's version names the commit, as in 3.6.0+git1234abcd.
-            if (full := metadata.version(name)).startswith(f"{triton.__version__}+"):
-                versions["triton"] = full
-    if "site-packages" not in Path(triton.__file__).parts:
-        # Without this, a rebuilt checkout would be served its predecessor's builds.
-        files = [Path(libtriton.__file__), *sorted(Path(triton.__file__).parent.rglob("*.py"))]
-        versions["triton-files"] = digest([file.stat().st_mtime_ns for file in files])
+            if wheel.version.startswith(f"{triton.__version__}+"):
+                versions["triton"] = wheel.version
+    if is_local:
+        # Without this, a rebuilt checkout would be served its predecessor's builds. Its backends
+        # are links, which `rglob` does not follow.
+        walk = os.walk(package, followlinks=True)
+        sources = (
+            Path(top, name) for top, _, names in walk for name in names if name.endswith(".py")
+        )
+        versions["triton-files"] = content_hash([Path(libtriton.__file__), *sources])
     if switches := libtriton.get_cache_invalidating_env_vars():
         versions["triton-environment"] = " ".join(f"{k}={v}" for k, v in sorted(switches.items()))
     return versions

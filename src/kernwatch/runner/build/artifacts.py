@@ -16,13 +16,13 @@ from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
 from kernwatch.runner.build import cache
 from kernwatch.runner.releases import (
-    BACKEND,
     NIGHTLY_LINKS,
     PACKAGES,
     Release,
     read_release,
     release_of,
 )
+from kernwatch.runner.revision import IREE
 
 _DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}
 
@@ -94,7 +94,7 @@ def install_command(result: Measurement) -> str | None:
 
 def benchmark_command(result: Measurement, target: str) -> str | None:
     """IREE's own tool, on the module that `compile_command` makes."""
-    if result.backend != BACKEND or result.status == "build_failed":
+    if result.backend != IREE or result.status == "build_failed":
         return None
     words = benchmark_arguments(result, target, Path(MODULE_FILE))
     return shlex.join(["iree-benchmark-module", *words, "--benchmark_repetitions=5"])
@@ -122,7 +122,7 @@ def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
 
 def _release(result: Measurement) -> Release | None:
     """A local build is none, whatever version it states."""
-    is_wheel = result.backend == BACKEND and LOCAL_BUILD not in result.toolchain
+    is_wheel = result.backend == IREE and LOCAL_BUILD not in result.toolchain
     return release_of(result.toolchain) if is_wheel else None
 
 
