@@ -73,6 +73,14 @@ class Settings:
         default_factory=dict,
         metadata=_about("Each backend's toolchain, by name or path.", '{ iree = "iree-3.9" }'),
     )
+    kernels: list[str] = field(
+        default_factory=list,
+        metadata=_about("Kernel files and folders that join every suite.", '["bench/"]'),
+    )
+    specs: dict[str, str] = field(
+        default_factory=dict,
+        metadata=_about("Tuning specs to track, by name.", '{ llama = "specs/llama.mlir" }'),
+    )
     alerts: AlertSettings = field(
         default_factory=AlertSettings,
         metadata=_about("What counts as a change.", "{ min_change = 0.02 }"),
@@ -171,6 +179,8 @@ def _read(path: Path, content: bytes | None) -> Settings:
         return str(path.parent / Path(name).expanduser())
 
     values |= {key: beside(values[key]) for key in ("db", "repo") if key in values}
+    values["kernels"] = list(map(beside, values.get("kernels", ())))
+    values["specs"] = {name: beside(file) for name, file in values.get("specs", {}).items()}
     named = values.get("toolchains", {})
     named |= {backend: beside(name) for backend, name in named.items() if "/" in name}
     return Settings(**values)

@@ -32,13 +32,17 @@ class Source:
 
     text: str
     flags: Sequence[str] = ()
+    # The content of other files, by their names.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    # Of packages that only this source uses.
+    versions: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Code:
     """What a build made: a hash of the device code and its launch, and statistics if any."""
 
-    hash: str
+    hash: str | None
     stats: dict[str, Any] | None = None
     # Values for the backend's `metrics`. They are cached with the build.
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -46,6 +50,8 @@ class Code:
     binary_bytes: int | None = None
     # The compiler's share of the CPU time, where `compile` also does other work.
     compile_s: float | None = None
+    # Why it has no hash.
+    remark: str | None = None
 
 
 def cpu_seconds() -> float:

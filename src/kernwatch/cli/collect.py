@@ -38,12 +38,12 @@ _PROBLEM_COLUMNS: Columns = {
 def problems(selecting: Selecting, output_format: Format = "table") -> None:
     """List problems; with no selection, those of the nightly suite."""
     from kernwatch.formats.suites import suite_names
-    from kernwatch.runner.plan import list_problems
+    from kernwatch.workflows.jobs import selected_problems
 
     records = [
         problem.record().columns()
         | {"tags": list(tags), "flops": problem.flops, "bytes": problem.bytes}
-        for problem, tags in list_problems(selecting.parse()).items()
+        for problem, tags in selected_problems(selecting.parse(), make_context()).items()
     ]
     print_records(records, output_format, _PROBLEM_COLUMNS)
     if output_format == "table":

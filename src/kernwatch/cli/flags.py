@@ -57,6 +57,7 @@ class WorkerFlags(options.WorkerOptions): ...
     repo=Option(metavar="DIR", help="A checkout of the project, for its HEAD and its ancestry."),
     sweep=Option("--sweep", help="Add the listed tuning variants."),
     compiler_flag=Option(metavar="FLAG", help="An extra compiler flag; the flags make a variant."),
+    spec=Option(metavar="[NAME=]FILE", help="Add each IREE kernel with this tuning spec."),
     shard=Option(metavar="I/N", help="Do part I of N; the parts join."),
     cold=Option("--cold", help="Compile everything, with no cache."),
     jobs=Option(metavar="N", help="Builds at once. [default: one a core]"),

@@ -6,7 +6,7 @@ A group is a dataclass whose fields are options. A command takes the group as on
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -55,9 +55,14 @@ class Selecting:
         Path | None,
         Option(metavar="FILE", help="Your own shapes in place of a suite: CSV or test_param.json."),
     ] = None
+    kernels: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="Your own kernels: a Python or MLIR file, or a folder."),
+    ] = None
 
     def parse(self) -> Selection:
-        return Selection.parse(**vars(self))
+        filters = {name: value for name, value in vars(self).items() if name != "kernels"}
+        return replace(Selection.parse(**filters), kernels=tuple(self.kernels or ()))
 
 
 @dataclass(frozen=True)

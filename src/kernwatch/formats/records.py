@@ -55,6 +55,10 @@ def _record_of(problem: Problem) -> ProblemRecord:
     return problem.record()
 
 
+def problem_json(problem: ProblemRecord) -> dict[str, Any]:
+    return {key: value for key, value in vars(problem).items() if value or key != "file"}
+
+
 def read_problem(record: Any) -> ProblemRecord:
     """From a JSON object. Raises ValueError."""
     problem = from_record(ProblemRecord, record)
@@ -66,14 +70,17 @@ def read_problem(record: Any) -> ProblemRecord:
 
 
 def add_problem(known: dict[str, ProblemRecord], problem: ProblemRecord) -> None:
-    """Parameters are its identity. An op may gain one, and correct its family, FLOPs and bytes."""
+    """Parameters are its identity. An op may gain one, and correct its family, FLOPs and bytes.
+
+    An edit of a kernel file may also change its type.
+    """
     first = known.setdefault(problem.id, problem)
     if first is problem or first == problem:
         return
     fewer, more = sorted((first.params, problem.params), key=len)
     counts = {name: getattr(problem, name) or getattr(first, name) for name in ("flops", "bytes")}
     newer = replace(problem, params=more, **counts)
-    alike = replace(newer, op=first.op, dtype=first.dtype)
+    alike = replace(newer, op=first.op, dtype=newer.dtype if problem.file else first.dtype)
     if not fewer.items() <= more.items() or alike != newer:
         stored = replace(alike, params=first.params)
         raise InputError(

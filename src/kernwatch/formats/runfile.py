@@ -29,6 +29,7 @@ from kernwatch.formats.records import (
     describe,
     from_json,
     from_record,
+    problem_json,
     read_problem,
     to_json,
     to_record,
@@ -102,7 +103,7 @@ def _end_line(run: bytes, time: str, complete: bool) -> bytes:
 def _problem_line(problem: ProblemRecord) -> bytes:
     kept = _problem_lines.get(problem.id)
     if kept is None or kept[0] is not problem:
-        kept = _problem_lines[problem.id] = problem, _line("problem", vars(problem))
+        kept = _problem_lines[problem.id] = problem, _line("problem", problem_json(problem))
     return kept[1]
 
 
@@ -119,8 +120,9 @@ def _encoded(item: Item) -> bytes:
 class RunWriter:
     """Appends to a run file, and holds a lock on it that marks it as still being written."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, problems: Mapping[str, ProblemRecord] | None = None) -> None:
+        """`problems` are those that no installed op describes."""
+        self.path, self._problems = path, problems or {}
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as on_failure:
             self._file = on_failure.enter_context(path.open("a+b", buffering=0))
@@ -140,7 +142,7 @@ class RunWriter:
             elif isinstance(item, ProblemRecord):
                 self._described.add(item.id)
             elif isinstance(item, Measurement) and item.problem not in self._described:
-                lines.append(_encoded(describe(item.problem, {})))
+                lines.append(_encoded(describe(item.problem, self._problems)))
                 self._described.add(item.problem)
             lines.append(_encoded(item))
         self._append(b"".join(lines))

@@ -27,6 +27,30 @@ DTYPES = {
 }
 FP8 = tuple(name for name in DTYPES if name.startswith("f8"))
 
+
+@dataclass(frozen=True)
+class Element:
+    bytes: int
+    torch_name: str
+    # Its name in IREE's runtime.
+    iree_name: str
+
+
+# The types that a user's MLIR function may take, which are more than an op may compute in.
+ELEMENTS = {
+    "f64": Element(8, "float64", "FLOAT_64"),
+    "f32": Element(4, "float32", "FLOAT_32"),
+    "f16": Element(2, "float16", "FLOAT_16"),
+    "bf16": Element(2, "bfloat16", "BFLOAT_16"),
+    **{
+        name: Element(1, DTYPES[name].torch_name, f"FLOAT_8_{name[2:6]}_{name[6:]}".rstrip("_"))
+        for name in FP8
+    },
+    "i1": Element(1, "bool", "BOOL_8"),
+    "ui8": Element(1, "uint8", "UINT_8"),
+    **{f"i{bits}": Element(bits // 8, f"int{bits}", f"INT_{bits}") for bits in (8, 16, 32, 64)},
+}
+
 _SPELLINGS = {
     **{name.lower(): name for name in DTYPES},
     **{dtype.torch_name: name for name, dtype in DTYPES.items()},

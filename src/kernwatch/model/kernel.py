@@ -30,6 +30,25 @@ class KernelKey(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TuningSpec:
+    """Its kernels are the variant `spec=NAME`, so an edit is a change within one series."""
+
+    name: str
+    path: Path
+    content: bytes = field(repr=False)
+
+    @property
+    def file_name(self) -> str:
+        """Of a build's copy."""
+        return f"tuning-spec{'.mlirbc' if self.path.suffix == '.mlirbc' else '.mlir'}"
+
+
+def not_applied(spec: str) -> str:
+    """The reason of a kernel that a spec leaves as it is."""
+    return f"the tuning spec {spec} does not apply to it"
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A problem on one backend and variant."""
 
@@ -37,6 +56,8 @@ class Kernel:
     backend: str
     variant: str = DEFAULT_VARIANT
     tags: tuple[str, ...] = field(default=(), compare=False)
+    # The one that its variant names, where it is to be built.
+    spec: TuningSpec | None = field(default=None, compare=False)
 
     @property
     def params(self) -> dict[str, str]:
@@ -79,7 +100,8 @@ def parse_variant(name: str) -> dict[str, str]:
 
 
 def flags_of(variant: str) -> list[str]:
-    return shlex.split(parse_variant(variant).get("flags", ""))
+    """A Python file's variant is a plain name."""
+    return shlex.split(parse_variant(variant).get("flags", "")) if "=" in variant else []
 
 
 def mlir_file_of(flag: str) -> Path | None:

@@ -20,6 +20,8 @@ class ProblemRecord:
     dtype: str | None = None
     flops: int | None = None
     bytes: int | None = None
+    # The path of the user's kernel file that it is from, as that was last given.
+    file: str | None = None
 
     def columns(self) -> dict[str, Any]:
         """The id, op, sizes and types, as in JSON output."""

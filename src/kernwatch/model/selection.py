@@ -23,9 +23,14 @@ class Selection:
     variant: tuple[str, ...] = ()
     problem: tuple[str, ...] = ()
     problems: Path | None = None
+    kernels: tuple[Path, ...] = ()
 
     @classmethod
-    def parse(cls, problems: Path | None = None, **given: Iterable[str] | None) -> "Selection":
+    def parse(
+        cls,
+        problems: Path | None = None,
+        **given: Iterable[str] | None,
+    ) -> "Selection":
         """From flags or URL parameters, each repeated or comma-separated.
 
         Ops and ids are taken as given, since a store may hold an op that is not installed.
@@ -52,7 +57,10 @@ class Selection:
         return {name: getattr(self, name) for name in SELECTION_KEYS if getattr(self, name)}
 
 
-SELECTION_KEYS = tuple(item.name for item in fields(Selection) if item.name != "problems")
+# Those that name no file.
+SELECTION_KEYS = tuple(
+    item.name for item in fields(Selection) if item.name not in ("problems", "kernels")
+)
 
 
 def _split(texts: Iterable[str]) -> tuple[str, ...]:

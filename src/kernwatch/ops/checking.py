@@ -142,9 +142,9 @@ def compare(problem: Problem, blocks: Iterable[Block], outputs: Sequence[Tensor]
         if largest > 1:
             off += int((errors.amax(dim=0) > 1).sum())
         if largest > max(worst, 1):
-            at = _unravel(int(errors.argmax()), errors.shape)
+            at = unravel(int(errors.argmax()), errors.shape)
             got = block.got[at]
-            place = list(_unravel(int(got.storage_offset() - stacked.storage_offset()), spec.shape))
+            place = list(unravel(int(got.storage_offset() - stacked.storage_offset()), spec.shape))
             where = f"{place} of {output_name(problem, block.output)}" if specs[1:] else place
             example = f"{got.item():.6g} at {where} where {expected[at[1:]].item():.6g} is right"
         worst = max(worst, largest)
@@ -160,5 +160,5 @@ def output_name(problem: Problem, index: int) -> str:
     return "the output" if len(problem.outputs) == 1 else f"output {index + 1}"
 
 
-def _unravel(offset: int, shape: Sequence[int]) -> tuple[int, ...]:
+def unravel(offset: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(offset // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

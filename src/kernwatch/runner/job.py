@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 from kernwatch import files
 from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError
-from kernwatch.formats.records import from_record, to_record
+from kernwatch.formats.records import describe, from_record, to_record
 from kernwatch.formats.runfile import RunWriter
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import Kernel, digest
 from kernwatch.model.metric import Metric, count_of
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
-from kernwatch.ops import kernel_of
-from kernwatch.runner.build.pool import Backlog, Build
+from kernwatch.runner.build.pool import Backlog, Build, has_source
 from kernwatch.runner.measure.lane import LaneContext
 from kernwatch.runner.progress import NO_LIMIT, Budget, Progress
 from kernwatch.runner.site import Machine
@@ -43,6 +43,8 @@ class Job:
     date: str | None = None
     selection: dict[str, Any] | None = None
     metrics: list[Metric] = field(default_factory=list)
+    # Those of users' kernel files, by id.
+    problems: dict[str, ProblemRecord] = field(default_factory=dict)
     origin: str | None = None
     budget: Budget = NO_LIMIT
     backlog: Backlog | None = None
@@ -53,6 +55,10 @@ class Job:
     @property
     def unbuilt(self) -> list[Kernel]:
         return self.backlog.kernels if self.backlog else []
+
+    def problem_records(self) -> list[ProblemRecord]:
+        keys = (kernel.key for kernels in (self.build.entries, self.unbuilt) for kernel in kernels)
+        return [describe(name, self.problems) for name in {key.problem for key in keys}]
 
     def build_next(self) -> Build:
         """As many kernels as the budget allows: with none, all. They also join `build`."""
@@ -112,8 +118,13 @@ def repeat_of(run: Run) -> int:
 
 def built_run(job: Job, machine: Machine) -> RunData:
     """Kernels that had nothing to compile say nothing of the commit, and are left out."""
-    entries = [entry for entry in job.build.entries if entry.status != "built" or entry.artifact]
-    return RunData(replace(job.new_run(machine), planned=len(entries)), entries, complete=True)
+    entries = [
+        entry
+        for entry in job.build.entries
+        if entry.status != "built" or (entry.artifact and has_source(entry.backend))
+    ]
+    run = replace(job.new_run(machine), planned=len(entries))
+    return RunData(run, entries, complete=True, problems=job.problems)
 
 
 def start_run(job: Job, machine: Machine, repeat: int = 0) -> RunData:
@@ -123,7 +134,7 @@ def start_run(job: Job, machine: Machine, repeat: int = 0) -> RunData:
             f"These kernels were built for {job.build.target}, and {machine.device} is "
             f"{machine.target}. Build with --target {machine.target}."
         )
-    dtypes = {kernel.problem.dtype for kernel in [*map(kernel_of, job.build.entries), *job.unbuilt]}
+    dtypes = {problem.dtype for problem in job.problem_records() if problem.dtype}
     run = job.new_run(machine, repeat)
     peaks = machine.site.peaks(machine.cards[0], dtypes, machine.toolchains)
     return RunData(replace(run, peaks=peaks))
@@ -183,6 +194,7 @@ class _Manifest:
     date: str | None
     kernels: list[Measurement]
     selection: dict[str, Any] | None = None
+    problems: list[ProblemRecord] = field(default_factory=list)
 
 
 def prepare_folder(folder: Path) -> None:
@@ -205,6 +217,7 @@ def write_folder(folder: Path, job: Job) -> None:
         "shard": job.shard,
         "date": job.date,
         "selection": job.selection,
+        "problems": [vars(problem) for problem in job.problems.values()],
         "kernels": [to_record(entry) for entry in build.entries],
     }
     files.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
@@ -239,4 +252,5 @@ def read_folder(folder: Path) -> Job:
         manifest.shard,
         manifest.date,
         manifest.selection,
+        problems={problem.id: problem for problem in manifest.problems},
     )

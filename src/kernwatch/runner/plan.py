@@ -3,20 +3,38 @@
 import re
 import shlex
 import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from kernwatch import paths
 from kernwatch.backends.registry import backend_classes, get_backend
-from kernwatch.errors import InputError
-from kernwatch.formats.suites import NIGHTLY, select_problems, suite_problems
+from kernwatch.errors import InputError, unknown
+from kernwatch.formats.kernel_files import find_kernel_files, read_kernel_file
+from kernwatch.formats.suites import NIGHTLY, Problems, select_problems, suite_problems
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel, digest, parse_variant, variant_name
+from kernwatch.model.kernel import (
+    DEFAULT_VARIANT,
+    Kernel,
+    KernelKey,
+    TuningSpec,
+    digest,
+    parse_variant,
+    variant_name,
+)
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.selection import Selection
-from kernwatch.ops import Problem
+from kernwatch.ops import Problem, op_names
+from kernwatch.ops.files import FileProblem
+from kernwatch.runner.kernel_files import Listing, list_files
 from kernwatch.runner.toolchains import Toolchains
+
+_MLIR_KEYS = ("spec", "flags")
+# For listing a Triton file's problems with no card in mind.
+_ANY_GPU = "gfx942"
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,27 @@ class Plan:
     default_suite: str | None
     # The options that chose the kernels, as a run records them.
     selection: dict[str, Any]
+
+    @property
+    def file_problems(self) -> dict[str, ProblemRecord]:
+        problems = (kernel.problem for kernel in self.kernels)
+        return {own.id: own.record() for own in problems if isinstance(own, FileProblem)}
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a plan takes from the settings and the store, and what listing kernel files needs."""
+
+    # Kernel files and folders that join a selection which names no file of its own.
+    kernels: Sequence[Path] = ()
+    # Each is tried on every IREE kernel, beside its default.
+    specs: Sequence[TuningSpec] = ()
+    # Tracked beside their problems' defaults.
+    pinned: Collection[KernelKey] = ()
+    # An op's kernels as they were last stored. They fail if its file no longer lists any.
+    earlier: Callable[[str], Sequence[tuple[ProblemRecord, KernelKey]]] = lambda _: ()
+    timeout: float = 300
+    say: Callable[[str], None] = lambda _: None
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -46,30 +85,37 @@ def make_plan(
     sweep: bool = False,
     compiler_flags: Sequence[str] = (),
     shard: tuple[int, int] = (1, 1),
+    additions: Additions | None = None,
 ) -> Plan:
+    additions = additions or Additions()
+    listings = _listings(selection, target, toolchains, additions)
     default = _default_suite(target, selection.tag)
-    problems = select_problems(selection, default)
-    backends = selection.backend or _default_backends(target, toolchains)
-    variants = [parse_variant(name) for name in selection.variant]
+    problems = _built_in_problems(selection, default, listings)
     flags = {"flags": shlex.join(compiler_flags)} if compiler_flags else {}
-    for wanted in [params | flags for params in variants or [{}]]:
-        if not any(_takes(backend, wanted) for backend in backends):
-            keys = "; ".join(
-                f"{b} takes {', '.join(get_backend(b).variant_keys) or 'none'}" for b in backends
-            )
-            raise InputError(f"No chosen backend has the variant {variant_name(wanted)!r}: {keys}.")
+    variants = _Variants(selection, flags, listings, additions)
+    backends = selection.backend or _default_backends(target, toolchains)
+    variants.require_takers([*backends] * bool(problems), listings)
     kernels = [
-        Kernel(problem, backend, variant_name(params | flags), tags)
+        kernel
         for backend in backends
         for problem, tags in problems.items()
         # A backend that was asked for by name answers for every problem, if only `unsupported`.
         if selection.backend or get_backend(backend).has_op(problem.op)
-        for params in variants or _listed_variants(backend, problem, tags, target, sweep)
-        if _takes(backend, params | flags)
+        for kernel in variants.of(
+            Kernel(problem, backend, tags=tags),
+            _listed_variants(backend, problem, tags, target, sweep),
+        )
     ]
-    kernels = list(dict.fromkeys(kernels))
+    for listing in listings:
+        kernels += _file_kernels(listing, selection, variants, additions)
+    if listings and not kernels:
+        raise _nothing_selected(listings)
+    # A change of backend costs a new worker.
+    order = list(dict.fromkeys(kernel.backend for kernel in kernels))
+    kernels = sorted(dict.fromkeys(kernels), key=lambda kernel: order.index(kernel.backend))
     index, count = shard
-    default_suite = None if selection.suite or selection.problems or selection.problem else default
+    named = selection.suite or selection.problems or selection.problem
+    default_suite = default if problems and not named else None
     return Plan(
         [kernel for kernel in kernels if int(digest(kernel.problem.id), 16) % count == index - 1],
         digest(sorted(map(str, kernels))),
@@ -78,14 +124,152 @@ def make_plan(
     )
 
 
-def list_problems(selection: Selection) -> dict[Problem, tuple[str, ...]]:
+def list_problems(
+    selection: Selection, toolchains: Toolchains, additions: Additions
+) -> dict[Problem, tuple[str, ...]]:
     """With their tags. The selection's backends leave only the ops that one of them has."""
     backends = [get_backend(name) for name in selection.backend]
-    return {
+    listings = _listings(selection, _ANY_GPU, toolchains, additions)
+    listed = {
         problem: tags
-        for problem, tags in select_problems(selection, NIGHTLY).items()
+        for problem, tags in _built_in_problems(selection, NIGHTLY, listings).items()
         if not backends or any(backend.has_op(problem.op) for backend in backends)
     }
+    own = [problem for listing in listings if not listing.fault for problem in listing.problems]
+    listed |= {problem: () for problem in own if selection.admits(problem.record(), ())}
+    if listings and not listed:
+        raise _nothing_selected(listings)
+    return listed
+
+
+def _listings(
+    selection: Selection, target: str, toolchains: Toolchains, additions: Additions
+) -> list[Listing]:
+    """Of the kernel files that the selection may admit, and that run on the target."""
+    given = selection.kernels or (() if selection.problems else additions.kernels)
+    read, left_out = [], []
+    for one in map(read_kernel_file, find_kernel_files(given)):
+        file = one.file
+        named = [name for name in selection.problem if f"{name}-".startswith(f"{file.op}-")]
+        if (selection.op and file.op not in selection.op) or (selection.problem and not named):
+            left_out.append(f"{file.path} is the op {file.op}")
+        elif selection.backend and file.backend not in selection.backend:
+            left_out.append(f"{file.path} is on the backend {file.backend}")
+        elif vendor_of(target) not in get_backend(file.backend).vendors:
+            left_out.append(why := f"{file.path} imports Triton, which needs a GPU or --target")
+            additions.say(f"Left out: {why}.")
+        else:
+            read.append(one)
+    if selection.kernels and not (read or selection.suite or selection.problems):
+        raise InputError(f"No kernel is left: {'; '.join(left_out[:8])}.")
+    listings = list_files(read, target, toolchains, additions.timeout) if read else []
+    for fault in filter(None, (listing.fault for listing in listings)):
+        additions.say(f"Cannot use {fault}")
+    return listings
+
+
+def _built_in_problems(selection: Selection, default: str, listings: Sequence[Listing]) -> Problems:
+    """--kernels replaces the default suite. A name that only a file has selects nothing here."""
+    if selection.kernels and not (selection.suite or selection.problems):
+        return {}
+    files = {listing.file.op for listing in listings}
+    ids = {problem.id for listing in listings for problem in listing.problems}
+    strays = tuple(f"{op}-" for op in files - set(op_names()))
+    rest = replace(
+        selection,
+        op=tuple(op for op in selection.op if op not in files or op in op_names()),
+        problem=tuple(
+            name for name in selection.problem if not (name in ids or name.startswith(strays))
+        ),
+    )
+    if (selection.op and not rest.op) or (selection.problem and not rest.problem):
+        return {}
+    return select_problems(rest, default)
+
+
+def _nothing_selected(listings: Sequence[Listing]) -> InputError:
+    if all(listing.fault for listing in listings):
+        return InputError(" ".join(str(listing.fault) for listing in listings))
+    some = (f"{one.problems[0].id} ({', '.join(one.variants)})" for one in listings[:5])
+    return InputError(
+        f"No kernel fits every filter. The files have {'; '.join(some)}, and the like."
+    )
+
+
+class _Variants:
+    """Those that were asked for, or else a kernel's default with what is tracked beside it."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        flags: dict[str, str],
+        listings: Sequence[Listing],
+        additions: Additions,
+    ) -> None:
+        self.flags, self.names = flags, selection.variant
+        self._specs = {spec.name: spec for spec in additions.specs}
+        functions = {name for listing in listings for name in listing.variants} - {DEFAULT_VARIANT}
+        if listings and (plain := [n for n in self.names if "=" not in n and n not in functions]):
+            for name in set(plain) - {DEFAULT_VARIANT}:
+                if not any(listing.fault for listing in listings):
+                    raise unknown("variant", name, [DEFAULT_VARIANT, *functions])
+                functions.add(name)
+        self._asked = [parse_variant(name) for name in self.names if name not in functions]
+        self._pinned = defaultdict(list)
+        for key in additions.pinned:
+            self._pinned[key.problem, key.backend].append(key.variant)
+        for name in (params["spec"] for params in self._asked if "spec" in params):
+            if name not in self._specs:
+                raise InputError(
+                    f"{unknown('tuning spec', name, self._specs)} --spec FILE adds one."
+                )
+
+    def require_takers(self, backends: list[str], listings: Sequence[Listing]) -> None:
+        keys = {backend: get_backend(backend).variant_keys for backend in backends}
+        keys |= {one.file.name: _MLIR_KEYS * one.file.is_mlir for one in listings}
+        for wanted in [params | self.flags for params in self._asked or [{}]]:
+            if not any(set(wanted) <= set(taken) for taken in keys.values()):
+                takes = "; ".join(
+                    f"{b} takes {', '.join(own) or 'none'}" for b, own in keys.items()
+                )
+                name = variant_name(wanted)
+                raise InputError(f"No chosen backend has the variant {name!r}: {takes}.")
+
+    def of(self, kernel: Kernel, listed: list[dict[str, str]]) -> list[Kernel]:
+        """`listed` has the settings of its default, and those of any sweep."""
+        pinned = (name for name in self._pinned.get(kernel.key[:2], ()) if "=" in name)
+        usual = [*listed, *({"spec": name} for name in self._specs), *map(parse_variant, pinned)]
+        is_file = isinstance(kernel.problem, FileProblem)
+        keys = set(_MLIR_KEYS if is_file else get_backend(kernel.backend).variant_keys)
+        chosen = [params | self.flags for params in (self._asked if self.names else usual)]
+        return [
+            replace(
+                kernel, variant=variant_name(params), spec=self._specs.get(params.get("spec", ""))
+            )
+            for params in chosen
+            # A pin may outlive its spec.
+            if keys.issuperset(params) and params.get("spec") in (None, *self._specs)
+        ]
+
+
+def _file_kernels(
+    listing: Listing, selection: Selection, variants: _Variants, additions: Additions
+) -> list[Kernel]:
+    file, wanted = listing.file, variants.names
+    if listing.fault:
+        known = [
+            Kernel(FileProblem(facts, file, fault=listing.fault), key.backend, key.variant)
+            for facts, key in additions.earlier(file.op)
+            if selection.admits(facts, ()) and (not wanted or key.variant in wanted)
+        ]
+        return known or [Kernel(listing.problems[0], file.backend)]
+    problems = [problem for problem in listing.problems if selection.admits(problem.record(), ())]
+    if file.is_mlir:
+        return [own for one in problems for own in variants.of(Kernel(one, file.backend), [{}])]
+    names = [name for name in listing.variants if not wanted or name in wanted]
+    return [
+        Kernel(one, file.backend, name) for one in problems for name in names if not variants.flags
+    ]
 
 
 def _options_in_use(
@@ -96,6 +280,7 @@ def _options_in_use(
     more = {
         "suite": default_suite and [default_suite],
         "problems": selection.problems and str(selection.problems),
+        "kernels": list(map(str, selection.kernels)),
         "sweep": sweep,
         "compiler_flag": list(compiler_flags),
     }
@@ -117,10 +302,6 @@ def _default_backends(target: str, toolchains: Toolchains) -> tuple[str, ...]:
         for name in backend_classes()
         if vendor_of(target) in get_backend(name).vendors and toolchains.installed(name)
     )
-
-
-def _takes(backend: str, params: dict[str, str]) -> bool:
-    return set(params) <= set(get_backend(backend).variant_keys)
 
 
 def _listed_variants(

@@ -11,6 +11,8 @@ from pathlib import Path
 from kernwatch import git
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.errors import InputError, unknown
+from kernwatch.formats.kernel_files import read_spec
+from kernwatch.formats.suites import Problems
 from kernwatch.github import current_event
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
@@ -29,7 +31,7 @@ from kernwatch.runner.build.pool import (
 from kernwatch.runner.job import Job, repeat_of
 from kernwatch.runner.measure.cards import choose_cards, lock_cards
 from kernwatch.runner.placing import Placer
-from kernwatch.runner.plan import Plan, make_plan, parse_shard
+from kernwatch.runner.plan import Additions, Plan, list_problems, make_plan, parse_shard
 from kernwatch.runner.progress import NO_LIMIT, Budget
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.runner.site import HERE, Machine
@@ -38,6 +40,8 @@ from kernwatch.runner.worker import withheld_tool_names
 from kernwatch.settings import CLOCKS, Settings
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.options import BuildOptions, WorkerOptions
+
+_NAMED_KERNELS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +152,32 @@ def lock_gpus(machine: Machine, context: Context) -> AbstractContextManager[None
     return lock_cards(machine.cards if local else (), context.say)
 
 
-def plan_kernels(selection: Selection, building: BuildOptions, machine: Machine) -> Plan:
+def additions_of(context: Context, building: BuildOptions, timeout: float) -> Additions:
+    """Those that need no store."""
+    settings = context.settings
+    specs = {
+        own.name: own for name, path in settings.specs.items() if (own := read_spec(path, name))
+    }
+    given = [read_spec(text) for text in building.spec or ()]
+    if len({spec.name for spec in given}) < len(given):
+        raise InputError("Two tuning specs have one name. Write each as --spec NAME=FILE.")
+    specs |= {spec.name: spec for spec in given}
+    kernels = list(map(Path, settings.kernels))
+    return Additions(kernels, list(specs.values()), timeout=timeout, say=context.say)
+
+
+def selected_problems(selection: Selection, context: Context) -> Problems:
+    toolchains = Toolchains(context.settings.toolchains, context.say, context.settings.passed_names)
+    additions = Additions(list(map(Path, context.settings.kernels)), say=context.say)
+    return list_problems(selection, toolchains, additions)
+
+
+def plan_kernels(
+    selection: Selection,
+    building: BuildOptions,
+    machine: Machine,
+    additions: Additions | None = None,
+) -> Plan:
     flags = [flag for text in building.compiler_flag or () for flag in text.split()]
     sweep, shard = building.sweep, parse_shard(building.shard)
     return make_plan(
@@ -158,6 +187,7 @@ def plan_kernels(selection: Selection, building: BuildOptions, machine: Machine)
         sweep=sweep,
         compiler_flags=flags,
         shard=shard,
+        additions=additions,
     )
 
 
@@ -169,13 +199,18 @@ def plan_job(
     placer: Placer,
     budget: Budget = NO_LIMIT,
     named: tuple[Revision, str] | None = None,
+    stored: Callable[[Additions], Additions] | None = None,
 ) -> Iterator[Job]:
     """A job whose kernels are all still to be built. A cold build lasts as long as the block.
 
-    `named` is its revision and where that came from, if the caller knows them.
+    `named` is its revision and where that came from, if the caller knows them. `stored` adds
+    what a store knows of the kernels.
     """
     building = request.building
-    plan = plan_kernels(request.selection, building, machine)
+    additions = additions_of(context, building, machine.timeout)
+    if stored:
+        additions = stored(additions)
+    plan = plan_kernels(request.selection, building, machine, additions)
     revision, source = named or resolve_revision(
         request.revision_flags(context.settings),
         placer,
@@ -197,7 +232,7 @@ def plan_job(
     with cold_root() if building.cold else nullcontext(cache_root()) as root:
 
         def build_until(kernels: Sequence[Kernel], deadline: float) -> Build:
-            return build_kernels(
+            build = build_kernels(
                 kernels,
                 machine.target,
                 machine.toolchains,
@@ -208,6 +243,9 @@ def plan_job(
                 make_pool=machine.site.pool,
                 deadline=deadline,
             )
+            for spec in additions.specs:
+                context.say(about_spec(spec.name, kernels, build))
+            return build
 
         yield Job(
             Build(machine.target, [], Path(root)),
@@ -217,10 +255,21 @@ def plan_job(
             date=date,
             selection=plan.selection,
             metrics=declared_metrics(kernel.backend for kernel in plan.kernels),
+            problems=plan.file_problems,
             origin=request.origin,
             budget=budget,
             backlog=Backlog(plan.kernels, build_until, budget),
         )
+
+
+def about_spec(name: str, kernels: Sequence[Kernel], build: Build) -> str:
+    """Which of the kernels the tuning spec applied to."""
+    tried = {kernel.key for kernel in kernels if kernel.spec and kernel.spec.name == name}
+    applied = [e.problem for e in build.entries if e.key in tried and e.status == "built"]
+    more = f" and {len(applied) - _NAMED_KERNELS:,} more" * (len(applied) > _NAMED_KERNELS)
+    which = f": {', '.join(applied[:_NAMED_KERNELS])}{more}" if applied else ""
+    among = count_of(len(tried), "IREE kernel")
+    return f"The tuning spec {name} applied to {len(applied) or 'none'} of {among}{which}."
 
 
 def runs_to_measure(

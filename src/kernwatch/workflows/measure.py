@@ -46,7 +46,7 @@ def measure(request: MeasureRequest, context: Context) -> list[RunSummary]:
     start, runs = partial(start_run, job, machine), []
     with lock_cards(cards, context.say):
         for data, resumed in runs_to_measure(start, measuring.repeat, last, context):
-            with RunWriter(output) as writer:
+            with RunWriter(output, job.problems) as writer:
                 write_header(data, job, writer, resumed=resumed)
                 try:
                     measure_run(data, job, machine, writer, context.progress)

@@ -42,6 +42,8 @@ class BuildOptions:
     repo: Path | None = None
     sweep: bool = False
     compiler_flag: list[str] | None = None
+    # Each is FILE or NAME=FILE, and joins the settings' tuning specs.
+    spec: list[str] | None = None
     shard: str = "1/1"
     cold: bool = False
     jobs: int | None = None

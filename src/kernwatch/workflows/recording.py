@@ -10,6 +10,7 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.formats.records import describe
 from kernwatch.formats.runfile import RunWriter, existing_runs, read_runs
 from kernwatch.model.metric import Metric
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import RunData
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
 from kernwatch.runner.job import Job, measure_run, write_header
@@ -44,8 +45,9 @@ class Recorder:
         return [run.id for run in self.runs]
 
     def store_built(self, data: RunData) -> None:
-        self._require_definitions(data.run.metrics, (one.problem for one in data.measurements))
-        with RunWriter(open_journal(self.store, data.run.id)) as writer:
+        names = {result.problem for result in data.measurements}
+        self._require_definitions(data.run.metrics, (describe(n, data.problems) for n in names))
+        with RunWriter(open_journal(self.store, data.run.id), data.problems) as writer:
             writer.write(data.run, *data.measurements)
             writer.end(complete=True)
             self._store(data, writer.path, None)
@@ -60,9 +62,8 @@ class Recorder:
         resumed: bool = False,
     ) -> None:
         """Stores the run however it ends, unless its time ran out before its first kernel."""
-        built = (entry.problem for entry in job.build.entries)
-        self._require_definitions(job.metrics, [*built, *(one.problem.id for one in job.unbuilt)])
-        with RunWriter(open_journal(self.store, data.run.id)) as writer:
+        self._require_definitions(job.metrics, job.problem_records())
+        with RunWriter(open_journal(self.store, data.run.id), job.problems) as writer:
             write_header(data, job, writer, resumed=resumed)
             empty = False
             try:
@@ -90,10 +91,12 @@ class Recorder:
         )
         return None
 
-    def _require_definitions(self, metrics: Iterable[Metric], problems: Iterable[str]) -> None:
+    def _require_definitions(
+        self, metrics: Iterable[Metric], problems: Iterable[ProblemRecord]
+    ) -> None:
         """A busy store passes, since the run can wait in its journal."""
         with contextlib.suppress(JobError):
-            require_definitions(self.store, (describe(name, {}) for name in {*problems}), metrics)
+            require_definitions(self.store, problems, metrics)
 
     def _last_finished(self, job: Job, machine: Machine) -> RunData | None:
         """Without its results: only the first line of each journal is read."""

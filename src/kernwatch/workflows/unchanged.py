@@ -111,5 +111,7 @@ def _may_match(entry: Measurement, old: Measurement) -> bool:
     """A library's code cannot be hashed, so its versions stand for it, if it has any."""
     if entry.code_hash:
         return entry.code_hash == old.code_hash
+    if entry.artifact:  # A user's Python, whose code is known only once it runs.
+        return False
     backend, problem = get_backend(entry.backend), kernel_of(entry).problem
     return bool(old.code_hash and old.toolchain) and backend.versions_prove_code(problem)

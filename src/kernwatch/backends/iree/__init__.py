@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.backends import Backend, Code, Launch, Source
-from kernwatch.backends.iree import compiler, mlir, tuning
+from kernwatch.backends.iree import compiler, mlir, specs, tuning
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 
@@ -28,7 +28,7 @@ def why_not_timed(runtime_version: str, card: Card) -> str | None:
 class IreeBackend(Backend):
     ops: ClassVar[Sequence[str]] = tuple(mlir.LOWERINGS)
     op_params: ClassVar[Mapping[str, Sequence[str]]] = mlir.OP_PARAMS
-    variant_keys: ClassVar[Sequence[str]] = (*tuning.KEYS, "flags")
+    variant_keys: ClassVar[Sequence[str]] = (*tuning.KEYS, "spec", "flags")
     module = "iree.runtime"
     on_torch_stream = False
     preloader = "kernwatch.backends.iree.device:Preloader"
@@ -41,12 +41,15 @@ class IreeBackend(Backend):
 
     def source(self, kernel: Kernel, target: str) -> Source:
         if tuning.is_tuned(kernel):
-            return tuning.source(kernel, target)
+            return specs.with_spec(tuning.source(kernel, target), kernel)
         text = mlir.LOWERINGS[kernel.problem.op](kernel.problem)
-        return Source(text, [*compiler.target_flags(target), *kernel.flags])
+        source = Source(text, [*compiler.target_flags(target), *kernel.flags])
+        return specs.with_spec(source, kernel)
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
-        return tuning.compile_checked(kernel, source, target, folder)
+        return tuning.compile_checked(
+            kernel, specs.prepared(source, kernel, folder), target, folder
+        )
 
     def load(
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None

@@ -226,13 +226,13 @@ def _describe(dumped: Path, target: str, folder: Path) -> Code:
     return assembly.with_stats(code, launch_stats(hal) | chosen)
 
 
-def chosen_configuration(mlir: str, flags: Sequence[str]) -> str:
-    """The program as it stands once the compiler has picked tiles and pipelines for it."""
+def configure(mlir: str, flags: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Its output is the program once the compiler has picked tiles and pipelines for it."""
     stop = ["--compile-to=executable-configurations", "--mlir-print-local-scope"]
     done = subprocess.run([_tool(), "-", *flags, *stop], input=mlir, capture_output=True, text=True)
     if done.returncode:
         raise _failure(done.returncode, done.stderr)
-    return done.stdout
+    return done
 
 
 def _read(folder: Path, *patterns: str) -> str:

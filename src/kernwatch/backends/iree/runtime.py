@@ -1,5 +1,6 @@
 """Running an IREE module on torch's tensors, without copying them. Imported in workers only."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,8 @@ from kernwatch.backends import Launch, Unsupported
 from kernwatch.backends.iree import IreeBackend, why_not_timed
 from kernwatch.backends.iree.device import open_device, open_module
 from kernwatch.model.device import Card
+from kernwatch.model.dtypes import ELEMENTS
 from kernwatch.model.problem import TensorSpec
-from kernwatch.ops.checking import torch_dtype
-
-_ELEMENT_TYPES = {
-    "f32": "FLOAT_32",
-    "f16": "FLOAT_16",
-    "bf16": "BFLOAT_16",
-    "f8E4M3FNUZ": "FLOAT_8_E4M3_FNUZ",
-    "f8E4M3FN": "FLOAT_8_E4M3_FN",
-    "f8E5M2FNUZ": "FLOAT_8_E5M2_FNUZ",
-    "f8E5M2": "FLOAT_8_E5M2",
-    "i8": "INT_8",
-    "i32": "INT_32",
-}
 
 
 def load_module(
@@ -43,7 +32,7 @@ def load_module(
     entry = module.lookup_function(function)
     inputs = rt.VmVariantList(len(arguments))
     for tensor, (shape, dtype) in zip(arguments, signature[: len(arguments)], strict=True):
-        element_type = getattr(rt.HalElementType, _ELEMENT_TYPES.get(dtype, ""), None)
+        element_type = getattr(rt.HalElementType, ELEMENTS[dtype].iree_name, None)
         if element_type is None:
             raise Unsupported(f"this release of IREE's Python runtime has no {dtype}")
         inputs.push_ref(rt.HalBufferView(_share(device, tensor), list(shape), element_type))
@@ -59,7 +48,9 @@ def load_module(
         tensors = []
         for at, result in enumerate(results):
             raw = _copy_out(device, outputs.get_as_object(at, rt.HalBufferView).get_buffer(), card)
-            tensors.append(raw[: result.bytes].view(torch_dtype(result.dtype)))
+            element = ELEMENTS[result.dtype]
+            values = raw[: math.prod(result.shape) * element.bytes]
+            tensors.append(values.view(getattr(torch, element.torch_name)))
         return tensors if len(tensors) > 1 else tensors[0]
 
     return Launch(call, output)

@@ -162,7 +162,7 @@ def _stages_option(stages: int) -> str:
 def _choices(target: str, dtype: str, acc: str) -> _Choices:
     large = Gemm(m=2048, n=2048, k=2048, trans_b=1, dtype=dtype, acc_dtype=acc, out_dtype=acc)
     try:
-        chosen = compiler.chosen_configuration(mlir.gemm(large), compiler.target_flags(target))
+        chosen = compiler.configure(mlir.gemm(large), compiler.target_flags(target)).stdout
     except BuildError as error:
         raise Unsupported(f"IREE configures no {dtype} GEMM for {target}: {error}") from error
 

@@ -20,6 +20,7 @@ from kernwatch import paths
 from kernwatch.backends import Backend, BuildError, Source, Unsupported
 from kernwatch.backends.assembly import write_compressed
 from kernwatch.backends.base import checked_metrics, cpu_seconds
+from kernwatch.backends.files import backend_of
 from kernwatch.backends.registry import instantiate
 from kernwatch.model.kernel import Kernel, digest, flags_of, mlir_file_of
 from kernwatch.model.metric import BINARY_SIZE, BUILT_IN_METRICS, COMPILE_TIME
@@ -188,13 +189,18 @@ class Builder:
     def _prepare(self, kernel: Kernel) -> tuple[Measurement, Source | None]:
         result = Measurement.of(kernel, "built", toolchain=self._versions)
         try:
-            source = self._backend.source(kernel, self._target)
+            source = backend_of(kernel, self._backend).source(kernel, self._target)
         except Unsupported as error:
             return replace(result, status="unsupported", reason=str(error)), None
         if source is None:
             return result, None
-        flags = list(source.flags)
-        return replace(result, source_hash=digest(source.text), flags_hash=digest(flags)), source
+        others = sorted((name, content.hex()) for name, content in source.files.items())
+        return replace(
+            result,
+            toolchain=self._versions | dict(source.versions),
+            source_hash=digest(source.text, *others),
+            flags_hash=digest(list(source.flags)),
+        ), source
 
     def _compile(self, kernel: Kernel, source: Source, folder: Path) -> dict[str, Any]:
         outcome: dict[str, Any]
@@ -204,7 +210,9 @@ class Builder:
                 recipe = {"source": source.text, "flags": list(source.flags)}
                 write_compressed(scratch / RECIPE_FILE, json.dumps(recipe).encode())
                 for place, file in enumerate(map(mlir_file_of, source.flags)):
-                    if file and file.is_file():
+                    if file and str(file) in source.files:
+                        (scratch / copy_name(place, file)).write_bytes(source.files[str(file)])
+                    elif file and file.is_file():
                         shutil.copyfile(file, scratch / copy_name(place, file))
                 (scratch / _METRICS_FILE).write_text(_metrics_text(self._backend), "utf-8")
                 (scratch / OUTCOME_FILE).write_text(json.dumps(outcome))
@@ -218,7 +226,7 @@ class Builder:
     def _verdict(self, kernel: Kernel, source: Source, scratch: Path) -> dict[str, Any]:
         started = cpu_seconds()
         try:
-            code = self._backend.compile(kernel, source, self._target, scratch)
+            code = backend_of(kernel, self._backend).compile(kernel, source, self._target, scratch)
         except Unsupported as error:
             return {"status": "unsupported", "reason": redact(str(error))}
         except BuildError as error:
@@ -230,4 +238,9 @@ class Builder:
         own = {COMPILE_TIME.name: round(seconds, 3), BINARY_SIZE.name: code.binary_bytes}
         metrics = {name: float(value) for name, value in own.items() if value}
         metrics |= checked_metrics(self._backend, code.metrics)
-        return {"code_hash": code.hash, "codegen": code.stats, "metrics": metrics}
+        return {
+            "code_hash": code.hash,
+            "codegen": code.stats,
+            "metrics": metrics,
+            "reason": code.remark and shorten_reason(code.remark),
+        }

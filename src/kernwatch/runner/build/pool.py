@@ -23,6 +23,7 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import count_of, format_duration
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
+from kernwatch.ops.files import FileProblem
 from kernwatch.runner.build import cache
 from kernwatch.runner.measure import host
 from kernwatch.runner.progress import Budget, Progress
@@ -54,6 +55,9 @@ def why_unsupported(kernel: Kernel, target: str) -> str | None:
     backend, problem = get_backend(kernel.backend), kernel.problem
     if vendor_of(target) not in backend.vendors:
         return f"{kernel.backend} does not run on {target}"
+    if isinstance(problem, FileProblem):
+        tensors = (*problem.inputs, *problem.outputs)
+        return next(filter(None, (missing_type(spec.dtype, target) for spec in tensors)), None)
     if not backend.has_op(problem.op):
         return f"{kernel.backend} has no {problem.op}"
     if unhandled := backend.unhandled_params(problem):
@@ -66,6 +70,18 @@ def why_unsupported(kernel: Kernel, target: str) -> str | None:
 def has_source(backend: str) -> bool:
     """False for a library, which has nothing to build ahead of time."""
     return type(get_backend(backend)).source is not Backend.source
+
+
+def is_built(kernel: Kernel) -> bool:
+    """A kernel file's build is at least a copy of it."""
+    return has_source(kernel.backend) or isinstance(kernel.problem, FileProblem)
+
+
+def builder_of(kernel: Kernel) -> tuple[str, str]:
+    """Kernels that differ in this never share a builder. Only Triton's runs a user's Python."""
+    problem = kernel.problem
+    runs_it = kernel.backend == "triton" and isinstance(problem, FileProblem)
+    return kernel.backend, problem.file.isolation if runs_it else ""  # type: ignore[attr-defined]
 
 
 def build_kernels(
@@ -91,9 +107,11 @@ def build_kernels(
     )
     waiting = []
     for kernel in kernels:
-        if reason := why_unsupported(kernel, target):
+        if isinstance(kernel.problem, FileProblem) and kernel.problem.fault:
+            pool.done[kernel] = Measurement.of(kernel, "build_failed", reason=kernel.problem.fault)
+        elif reason := why_unsupported(kernel, target):
             pool.done[kernel] = Measurement.of(kernel, "unsupported", reason=reason)
-        elif not has_source(kernel.backend):
+        elif not is_built(kernel):
             pool.done[kernel] = Measurement.of(kernel, "built")
         else:
             toolchains.ensure(kernel.backend)
@@ -187,7 +205,7 @@ class Pool:
         )
 
     def _build(self, kernels: Sequence[Kernel]) -> None:
-        self._queues = [(name, deque(run)) for name, run in groupby(kernels, lambda k: k.backend)]
+        self._queues = [(name, deque(run)) for (name, _), run in groupby(kernels, builder_of)]
         jobs = self._config.jobs or affordable_jobs()
         run_parallel([self._work] * min(jobs, len(kernels)), self._stop)
 
@@ -243,7 +261,7 @@ class Backlog:
         entries, waiting = [], list[Kernel]()
         for kernel in self.kernels:
             # A library's kernels are always ready, and must not overtake those still unbuilt.
-            if kernel.key in built and (has_source(kernel.backend) or not waiting):
+            if kernel.key in built and (is_built(kernel) or not waiting):
                 entries.append(built[kernel.key])
             else:
                 waiting.append(kernel)

@@ -30,7 +30,12 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner import toolchains
 from kernwatch.runner.build import cache
-from kernwatch.runner.build.pool import affordable_jobs, compiler_versions, start_builder
+from kernwatch.runner.build.pool import (
+    affordable_jobs,
+    builder_of,
+    compiler_versions,
+    start_builder,
+)
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import lock_cards, measured_peaks, visible_gpus
 from kernwatch.runner.measure.lane import Lane, LaneContext
@@ -110,7 +115,7 @@ class Service:
         self._settings = settings
         self._toolchains = _LazyToolchains(settings)
         self._cleanup, self._card_lock = ExitStack(), ExitStack()
-        self._builder: tuple[str, Worker] | None = None
+        self._builder: tuple[tuple[str, str], Worker] | None = None
         self._lane: Lane | None = None
 
     @cached_property
@@ -199,9 +204,10 @@ class Service:
         return self._lane
 
     def _ask_builder(self, method: str, target: str, kernel: Kernel, *more: str) -> Any:
-        if self._builder is None or self._builder[0] != kernel.backend:
+        if self._builder is None or self._builder[0] != builder_of(kernel):
             self._close_builder()
-            self._builder = kernel.backend, start_builder(kernel.backend, target, self._toolchains)
+            worker = start_builder(kernel.backend, target, self._toolchains)
+            self._builder = builder_of(kernel), worker
         try:
             return self._builder[1].call(method, kernel, *more, timeout=self._settings.timeout)
         except WorkerError:

@@ -4,7 +4,7 @@ import gc
 import statistics
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,23 +12,27 @@ from typing import Any
 
 import torch
 
-from kernwatch.backends import Launch, Unsupported
+from kernwatch.backends import Code, Launch, Unsupported
 from kernwatch.backends.base import BadMetric, checked_metrics
+from kernwatch.backends.files import PythonKernel, backend_of
 from kernwatch.backends.hip_library import mapped_hip_libraries
 from kernwatch.backends.registry import instantiate
 from kernwatch.backends.torch import torch_launch
-from kernwatch.errors import KernwatchError
+from kernwatch.errors import JobError, KernwatchError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel, digest
-from kernwatch.model.metric import IDLE_TIME, format_bytes
+from kernwatch.model.metric import BINARY_SIZE, IDLE_TIME, format_bytes
 from kernwatch.model.run import Checkpoint, Measurement, now
 from kernwatch.ops import Gemm, Problem, kernel_of
 from kernwatch.ops.checking import Check, as_tensors
+from kernwatch.ops.files import FileFault, FileProblem, saved_problem
+from kernwatch.ops.files.script import blaming
 from kernwatch.runner.measure import gpus, host, sampling
 from kernwatch.runner.measure.check import Checker, bytes_needed, is_poisoned, poison
 from kernwatch.runner.measure.clocks import After, Call, open_card
+from kernwatch.runner.measure.file_check import FileChecker, load_file
 from kernwatch.runner.measure.sampling import LostEvents, NoEvents
-from kernwatch.runner.worker import describe, shorten
+from kernwatch.runner.worker import describe, shorten, shorten_reason
 
 # Fixed torch kernels that are bound by arithmetic, by memory and by launching. Changing them
 # needs a new model.run.METHOD.
@@ -76,7 +80,10 @@ class Bench:
         if self._clock not in (None, "profiler"):
             self._profiler_fault = f"the {self._clock} clock is in use"
         self._profiler_fault = self._profiler_fault or self._clocks.start_profiler()
-        self._loaded: tuple[Launch, Checker] | None = None
+        self._loaded: tuple[Launch, Checker | FileChecker] | None = None
+        # The loaded kernel, and its Python if it is a user's.
+        self._kernel: Kernel | None = None
+        self._python: PythonKernel | None = None
         # Why the calls of the loaded kernel cannot all be checked.
         self._uncheckable: str | None = None
 
@@ -90,30 +97,51 @@ class Bench:
         )
         if planned.code_hash and planned.artifact:  # An old built folder does not say so.
             result = replace(result, code_hash_kind="binary")
+        build = Path(folder) if folder else None
         try:
-            kernel = kernel_of(planned)
+            self._kernel = kernel = _kernel_in(build, planned)
         except KernwatchError as error:
             reason = f"in the backend's toolchain: {error}"
             return replace(result, status="run_failed", reason=reason)
         if shortage := self._memory_shortage(kernel.problem):
             return replace(result, status="run_failed", reason=shortage)
         try:
-            verdict, note = self._first_calls(kernel, Path(folder) if folder else None)
+            if build and isinstance(kernel.problem, FileProblem):
+                return self._check_file(result, kernel, build)
+            verdict, note = self._first_calls(kernel, build)
         except _Failed as failure:
             return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
         return replace(_with_verdict(result, verdict), note=note, checked=True)
 
-    def time(self, checked: Measurement, clock: str | None = None) -> Measurement:
-        """Checks each call too. `clock` is this backend's, if another worker has settled that."""
-        assert self._loaded is not None
-        launch, checker = self._loaded
+    def time(
+        self, checked: Measurement, clock: str | None = None, seconds: float | None = None
+    ) -> Measurement:
+        """Checks each call too. `clock` is this backend's, if another worker has settled that.
+
+        `seconds` is for one round of many, and shortens the sampling.
+        """
+        if self._python is None:
+            return self._timed(checked, clock, seconds)
+        try:
+            with self._recoverable(FileFault):
+                return self._timed(checked, clock, seconds)
+        except _Failed as failure:
+            return _untimed(
+                replace(checked, reason=failure.reason, log=failure.log), failure.status
+            )
+
+    def _timed(self, checked: Measurement, clock: str | None, seconds: float | None) -> Measurement:
+        assert self._loaded is not None and self._kernel is not None
+        (launch, checker), python = self._loaded, self._python
         fallback = "events" if self._backend.on_torch_stream else "host"
         clock, suspect = clock or self._clock, self._uncheckable
         clock = fallback if clock == "events" else clock
         try:
-            timing = self._time(launch.call, clock or "profiler", self._record)
+            timing = self._time(launch.call, clock or "profiler", self._record, seconds)
         except LostEvents as error:
-            timing = self._time(launch.call, fallback, self._record)
+            if python and isinstance(error, NoEvents) and not self._profiler_fault:
+                raise python.fault("runs nothing on the GPU. Are its tensors there?") from None
+            timing = self._time(launch.call, fallback, self._record, seconds)
             if clock is None and isinstance(error, NoEvents):
                 clock = fallback
             else:
@@ -132,9 +160,11 @@ class Bench:
         if samples.spans_us:
             metrics[IDLE_TIME.name] = round(samples.idle_us, 3)
         # A library's code cannot be hashed; its version and any kernel names stand in.
-        known = self._versions and self._backend.versions_prove_code(kernel_of(checked).problem)
+        problem = self._kernel.problem
+        known = python or (self._versions and self._backend.versions_prove_code(problem))
         if known and not checked.code_hash:
-            stand_in = digest(samples.names, self._versions)
+            names = samples.names
+            stand_in = python.stand_in(names) if python else digest(names, self._versions)
             checked = replace(checked, code_hash=stand_in, code_hash_kind="library")
         return replace(
             checked,
@@ -182,6 +212,29 @@ class Bench:
     def hip_libraries(self) -> list[str]:
         return mapped_hip_libraries()
 
+    def _check_file(self, result: Measurement, kernel: Kernel, folder: Path) -> Measurement:
+        """A Python file's code is what it launches here, whatever its build expected."""
+        with self._recoverable(Exception):
+            loaded = load_file(kernel, backend_of(kernel, self._backend), self._card, folder)
+        self._loaded, self._python = (loaded.launch, loaded.checker), loaded.python
+        self._uncheckable, built = None, Code(result.code_hash, result.codegen)
+        result = replace(result, note=loaded.launch.note, checked=loaded.checker.checks)
+        if python := loaded.python:
+            result = replace(result, toolchain=python.versions, code_hash=None, code_hash_kind=None)
+        verdict = self._check_call()
+        if python and not verdict.reason and self._card.vendor != "cpu":
+            call = partial(self._clocks.wall_us, after=self._record)
+            with self._recoverable(FileFault):
+                code = python.device_code(call, self._card.target, built)
+            result = replace(result, codegen=code.stats if code else None)
+            if code:
+                size = {BINARY_SIZE.name: float(code.binary_bytes)} if code.binary_bytes else {}
+                metrics = result.metrics | size
+                result = replace(
+                    result, code_hash=code.hash, code_hash_kind="binary", metrics=metrics
+                )
+        return _with_verdict(result, verdict if verdict.reason else self._check_call())
+
     def _first_calls(self, kernel: Kernel, folder: Path | None) -> tuple[Check, str | None]:
         """Load the kernel and check two calls. Gives the verdict and the result's note."""
         # Each kernel has its own inputs, so that one which writes nothing cannot pass with the
@@ -199,6 +252,7 @@ class Bench:
         self._load(kernel, folder, seed + 1)
         assert self._loaded is not None
         checker = self._loaded[1]
+        assert isinstance(checker, Checker)
         checker.negate()
         if not self._check_call().reason:
             return second, note
@@ -222,7 +276,7 @@ class Bench:
         assert self._loaded is not None
         launch, checker = self._loaded
         self._clocks.synchronize()
-        with self._recoverable(torch.OutOfMemoryError):
+        with self._recoverable(torch.OutOfMemoryError, FileFault):
             self._clocks.wall_us(launch.call, after or self._record)
             return checker.verdict()
 
@@ -231,7 +285,11 @@ class Bench:
         launch, checker = self._loaded
         checker.record(launch.output(result))
         # With inputs that never change, only this shows a call that wrote nothing.
-        if not checker.alternates and isinstance(result, torch.Tensor):
+        if (
+            isinstance(checker, Checker)
+            and not checker.alternates
+            and isinstance(result, torch.Tensor)
+        ):
             with torch.inference_mode():
                 poison(result)
 
@@ -244,10 +302,11 @@ class Bench:
         self._uncheckable = None if reached else reason
 
     @contextmanager
-    def _recoverable(self, harmless: type[Exception]) -> Iterator[None]:
-        """Turns a refusal, or an error of the kind `harmless`, into `_Failed`."""
+    def _recoverable(self, *harmless: type[Exception]) -> Iterator[None]:
+        """Turns a refusal, or an error of a `harmless` kind, into `_Failed`."""
         try:
-            yield
+            with blaming(self._python.script.file) if self._python else nullcontext():
+                yield
         except Unsupported as error:
             raise _Failed("unsupported", str(error)) from None
         except Exception as error:
@@ -255,23 +314,30 @@ class Bench:
                 raise _Failed("unsupported", describe(error)) from None
             if not isinstance(error, harmless):
                 raise
-            self._clocks.synchronize()  # Raises if the device did not survive.
-            raise _Failed("run_failed", describe(error), shorten(traceback.format_exc())) from None
+            log = shorten(traceback.format_exc())
+            reason = shorten_reason(str(error)) if isinstance(error, FileFault) else describe(error)
+            try:
+                self._clocks.synchronize()
+            except RuntimeError as lost:  # The device did not survive, so the worker must end.
+                raise (JobError(reason) if isinstance(error, FileFault) else lost) from error
+            raise _Failed("run_failed", reason, log) from None
 
-    def _time(self, call: Call, clock: str, after: After) -> sampling.Timing:
+    def _time(
+        self, call: Call, clock: str, after: After, seconds: float | None = None
+    ) -> sampling.Timing:
         if clock == "profiler" and self._profiler_fault:
             raise NoEvents(self._profiler_fault)
         gc.disable()
         try:
             expected_us = sampling.warm_up(partial(self._clocks.wall_us, call, after))
             batch = partial(getattr(self._clocks, clock), call, after=after)
-            return sampling.sample(batch, expected_us)
+            return sampling.sample(batch, expected_us, seconds)
         finally:
             gc.enable()
 
     def _release(self) -> None:
         if self._loaded is not None:
-            self._loaded = None
+            self._loaded = self._python = None
             self._backend.release(self._card)
         # IREE allocates beside torch, and cannot use what torch keeps in reserve.
         if self._card.vendor != "cpu" and torch.cuda.memory_reserved() > 4 << 30:
@@ -279,7 +345,8 @@ class Bench:
 
     def _memory_shortage(self, problem: Problem) -> str | None:
         """Refused ahead, because Linux grants any allocation and kills the process later."""
-        needed = bytes_needed(problem)
+        # A kernel file has its inputs twice, and its outputs with their bounds and reference.
+        needed = 4 * problem.bytes if isinstance(problem, FileProblem) else bytes_needed(problem)
         if self._card.vendor == "cpu":
             free = host.free_memory()
         else:
@@ -292,6 +359,12 @@ class Bench:
         return (
             f"too big for memory: needs {format_bytes(needed)}, and {format_bytes(free)} are free"
         )
+
+
+def _kernel_in(folder: Path | None, planned: Measurement) -> Kernel:
+    if problem := saved_problem(folder):
+        return Kernel(problem, planned.backend, planned.variant)
+    return kernel_of(planned)
 
 
 def _with_verdict(result: Measurement, verdict: Check) -> Measurement:

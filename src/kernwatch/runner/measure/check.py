@@ -22,7 +22,8 @@ _INTEGER_POISON = 0x5A
 
 
 def poison(output: Tensor) -> None:
-    output.fill_(math.nan if output.is_floating_point() else _INTEGER_POISON)
+    is_float = output.is_floating_point() or output.is_complex()
+    output.fill_(math.nan if is_float else _INTEGER_POISON)
 
 
 def is_poisoned(output: Tensor) -> bool:

@@ -15,6 +15,7 @@ from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
+from kernwatch.ops.files import saved_problem
 from kernwatch.runner.measure.host import mask_for
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import OWN, Toolchain, Toolchains
@@ -60,6 +61,8 @@ class Lane:
         self.label = card.label
         self._worker: Worker | None = None
         self._backend = ""
+        # The user's files that the worker has run, which may have changed anything in it.
+        self._isolation = ""
         self._fresh = True
         self._broken: dict[str, WorkerError] = {}
         # By backend: why its workers open no profile, and its latest run of profiler crashes.
@@ -70,8 +73,9 @@ class Lane:
         """Whatever the kernel does, gives its result. Raises only `CardLost` and `Stopped`."""
         backend = entry.backend
         entry = replace(entry, card=self.card.uuid, driver=self.card.driver or None)
+        isolation = isolation_of(entry, self._shared.artifacts)
         while True:
-            worker = self._worker_for(backend)
+            worker = self._worker_for(backend, isolation)
             if worker is None:
                 error = self._broken[backend]
                 return failed(entry, error, f"the {backend} worker did not start: {error}")
@@ -136,11 +140,13 @@ class Lane:
             return done
         return None
 
-    def _worker_for(self, backend: str) -> Worker | None:
+    def _worker_for(self, backend: str, isolation: str = "") -> Worker | None:
         """None if this backend cannot start although the card works."""
         if backend in self._broken:
             return None
-        if self._worker is None or self._backend != backend:
+        fits = self._backend == backend and self._isolation in ("", isolation)
+        self._isolation = isolation
+        if self._worker is None or not fits:
             self.close()
             try:
                 self._worker = self._start_with_fallback(backend)
@@ -186,6 +192,12 @@ class Lane:
         return start_bench(
             backend, self.card, toolchain, toolchains.pass_env, clock, stop, profiler_fault
         )
+
+
+def isolation_of(entry: Measurement, root: Path) -> str:
+    """Empty unless running it runs a user's Python. `root` holds its build."""
+    problem = saved_problem(root / entry.artifact if entry.artifact else None)
+    return problem.file.isolation if problem else ""
 
 
 def profiles(card: Card, clock: str | None) -> bool:

@@ -122,10 +122,12 @@ def warm_up(timed_call: Callable[[], float]) -> float:
     return times[-1]
 
 
-def sample(clock: Callable[[int], Samples], expected_us: float) -> Timing:
+def sample(
+    clock: Callable[[int], Samples], expected_us: float, seconds: float | None = None
+) -> Timing:
     """Take batches until the median's interval is tight, or a cap is reached."""
-    started = time.monotonic()
-    affordable = int(SAMPLING_SECONDS / 4 * 1e6 / max(expected_us, 1))
+    started, seconds = time.monotonic(), seconds or SAMPLING_SECONDS
+    affordable = int(seconds / 4 * 1e6 / max(expected_us, 1))
     samples = clock(max(MIN_SAMPLES, min(_FIRST_BATCH, affordable)))
     while True:
         times = samples.times_us
@@ -133,7 +135,7 @@ def sample(clock: Callable[[int], Samples], expected_us: float) -> Timing:
         median, half_width = statistics.median(times), (high - low) / 2
         settled = half_width <= max(TARGET_NOISE * median, _RESOLUTION_US)
         elapsed = time.monotonic() - started
-        affordable = int((SAMPLING_SECONDS - elapsed) / elapsed * len(times))
+        affordable = int((seconds - elapsed) / elapsed * len(times))
         count = min(len(times), affordable, MAX_SAMPLES - len(times))
         if settled or count < MIN_SAMPLES:
             return Timing(samples, median, half_width / median, settled)
