@@ -51,9 +51,10 @@ class Describing:
     backend: Annotated[
         str | None, Option(metavar="NAME", help="The backend. [default: by the file's name]")
     ] = None
-    problem: Annotated[str | None, Option(metavar="ID", help="What iree-benchmark-module ran.")] = (
-        None
-    )
+    problem: Annotated[
+        str | None,
+        Option(metavar="ID", help="What iree-benchmark-module ran: an id, or model-NAME."),
+    ] = None
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="The input type, for a file that names none.")
     ] = None
@@ -90,7 +91,10 @@ def import_(
 
     It reads iree-kernel-benchmark, rocm-gemm-benchmark, dispatch_profiler, Triton's perf_report
     and tune_gemm, iree-benchmark-module, rocblas-bench, hipblaslt-bench, and tables in the columns
-    of `kernwatch export`. A folder named DATE.sha_SHA.timestamp_EPOCH gives its commit and date.
+    of `kernwatch export`. Times with no shape, such as a whole model's, may be Google Benchmark's
+    or pytest-benchmark's JSON, or a CSV with name and one of time_us, time_ms and time_s.
+
+    A folder named DATE.sha_SHA.timestamp_EPOCH gives its commit and date.
     Of what `kernwatch publish` wrote, it fetches only the runs that are new and whole. If it
     refuses a row or a file, it stores the rest and exits with 2.
     """

@@ -103,8 +103,8 @@ MAX_LINES = 2_000_000
 Columns = tuple[str, ...]
 IsHeader = Callable[[Columns], object]
 
-_ALIGNED = " "
-_DELIMITERS = (",", ";", "\t", "|", _ALIGNED)
+ALIGNED = " "
+_DELIMITERS = (",", ";", "\t", "|", ALIGNED)
 _TEXT_ABOVE = 1 << 19
 _LONGEST_HEADER = 4096
 _STRAY_QUOTES = 20
@@ -194,7 +194,7 @@ def read_tables(text: str, is_header: IsHeader) -> list[Table]:
     if (found := _first_header(lines, is_header)) is None:
         return []
     start, delimiter = found
-    if delimiter == _ALIGNED:
+    if delimiter == ALIGNED:
         return _completed(_aligned_tables(lines, start, is_header), lines)
     first = Table(_header(lines[start], delimiter), start + 1, delimiter)
     return _completed(_tables(lines, first, is_header), lines)
@@ -238,7 +238,7 @@ def _values(tables: list[Table]) -> Iterator[str]:
 
 
 def _header(line: str, delimiter: str) -> Columns:
-    if delimiter == _ALIGNED:
+    if delimiter == ALIGNED:
         # Such a table is printed by pandas, whose first column is a row number with no heading.
         return "", *_names(re.findall(r"\S+(?: \(\S+\))*", line))
     return _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
@@ -313,8 +313,8 @@ def _aligned_tables(lines: list[str], start: int, is_header: IsHeader) -> list[T
         cells = line.split()
         if tables and cells and cells[0].isdecimal():
             tables[-1].rows.append((number, cells))
-        elif len(line) < _LONGEST_HEADER and is_header(columns := _header(line, _ALIGNED)):
-            tables.append(Table(columns, number, _ALIGNED))
+        elif len(line) < _LONGEST_HEADER and is_header(columns := _header(line, ALIGNED)):
+            tables.append(Table(columns, number, ALIGNED))
     return tables
 
 

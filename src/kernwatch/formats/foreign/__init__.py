@@ -7,7 +7,16 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import blas_bench, iree, kernel_benchmark, own_columns, triton
+from kernwatch.formats.foreign import (
+    blas_bench,
+    google_benchmark,
+    iree,
+    kernel_benchmark,
+    named,
+    own_columns,
+    pytest_benchmark,
+    triton,
+)
 from kernwatch.formats.foreign.sheet import Hints, Sheet, UnknownFormatError
 from kernwatch.formats.runfile import is_run_file, read_runs
 from kernwatch.formats.sources import MAX_FILE_BYTES
@@ -29,14 +38,20 @@ _TOOLS = (
 _READERS = [
     *(_Reader(tool.fits, tool.read) for tool in _TOOLS),
     _Reader(triton.fits_report, triton.read_report),
+    _Reader(named.fits, named.read),
     _Reader(own_columns.fits, own_columns.read),
     _Reader(own_columns.fits_notes, own_columns.read_notes),
 ]
 # The other tools whose files are read, for the reference.
-TOOL_NAMES = (*(tool.name for tool in _TOOLS), triton.PERF_REPORT, iree.BENCHMARK_MODULE)
+TOOL_NAMES = (
+    *(tool.name for tool in _TOOLS),
+    *(triton.PERF_REPORT, iree.BENCHMARK_MODULE, google_benchmark.TOOL, pytest_benchmark.TOOL),
+)
+_JSON_KEYS = ('"context"', '"benchmarks"', '"machine_info"', '"time_us"', '"BM_')
 _UNKNOWN = (
     "It is in no format that kernwatch reads. A table of your own needs the columns time_us and "
-    "problem, or time_us and the sizes; `kernwatch import --help` lists the other tools."
+    "problem, or time_us and the sizes. One with no sizes needs name, and time_us, time_ms or "
+    "time_s. `kernwatch import --help` lists the other tools."
 )
 
 
@@ -109,15 +124,23 @@ def _json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        if any(key in text[:8192] for key in ('"context"', '"benchmarks"', '"time_us"', '"BM_')):
+        if any(key in text[:8192] for key in _JSON_KEYS):
             raise InputError(f"Its JSON is damaged or cut short: {error}.") from None
         return None
 
 
 def _read_json(sheet: Sheet, value: Any) -> None:
-    if iree.fits_json(value):
+    if pytest_benchmark.fits(value):
+        pytest_benchmark.read(sheet, value)
+    elif iree.fits_json(sheet, value):
         iree.read_json(sheet, value)
-        return
+    elif google_benchmark.fits(value):
+        google_benchmark.read(sheet, value)
+    else:
+        _read_records(sheet, value)
+
+
+def _read_records(sheet: Sheet, value: Any) -> None:
     first = value[0] if isinstance(value, list) and value else None
     if not isinstance(first, dict) or not (reader := _reader_of(tuple(first))):
         raise UnknownFormatError(_UNKNOWN if value else "It is empty.")

@@ -4,29 +4,33 @@ The first writes Google Benchmark's JSON or console rows, which Wave's tests kee
 None of those names its problem.
 """
 
-import contextlib
 import re
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
+from kernwatch.formats.foreign import google_benchmark
+from kernwatch.formats.foreign.named import named_problem
 from kernwatch.formats.foreign.sheet import (
+    MODEL,
     MissingFlagError,
     Row,
     Sheet,
     ToolFormat,
     is_absent,
+    is_model,
+    microseconds,
     optional_number,
     problem_in,
     rounding_of,
 )
-from kernwatch.formats.table import Cells, Table, read_headless, read_number, split_lines
+from kernwatch.formats.table import Cells, Table, read_headless, split_lines
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.run import parse_date
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.ops import Problem, make_problem, parse_problem
 
 BENCHMARK_MODULE = "iree-benchmark-module"
-_MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
+_OWN_NAME = re.compile(r"BM_[^/]+/process_time/real_time\w*")
 _CONSOLE_ROW = re.compile(r"^BM_\S{1,500}/real_time\S{0,20} ", re.M)
 _AGGREGATE = re.compile(r"_(mean|median|stddev|cv)$")
 
@@ -39,11 +43,22 @@ class _Entry(NamedTuple):
     error: str | None = None
 
 
-def fits_json(value: Any) -> bool:
+def fits_json(sheet: Sheet, value: Any) -> bool:
+    """Another program's Google Benchmark JSON fits too, if the user says which kernel it ran."""
     if isinstance(value, dict):
-        return isinstance(value.get("benchmarks"), list)
+        given = sheet.hints.problem
+        kernel = not is_model(given) if given else problem_in(sheet.name.rpartition("/")[2])
+        return isinstance(value.get("benchmarks"), list) and bool(kernel or _is_own(value))
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, list) and bool(first) and str(first[0]).startswith("BM_")
+
+
+def _is_own(value: dict[str, Any]) -> bool:
+    """Its names are only functions', such as `main`, which many modules share."""
+    if executable := google_benchmark.context_of(value).get("executable"):
+        return BENCHMARK_MODULE in str(executable)
+    names = [entry.get("name") for entry in value["benchmarks"] if isinstance(entry, dict)]
+    return all(_OWN_NAME.fullmatch(str(name)) for name in names)
 
 
 def fits_console(text: str) -> bool:
@@ -53,8 +68,7 @@ def fits_console(text: str) -> bool:
 def read_json(sheet: Sheet, value: Any) -> None:
     sheet.counting = "entry"
     if isinstance(value, dict):
-        with contextlib.suppress(KeyError, TypeError, InputError):
-            sheet.stated = sheet.stated._replace(date=parse_date(str(value["context"]["date"])))
+        google_benchmark.take_date(sheet, value)
         value = value["benchmarks"]
     _read_benchmarks(sheet, list(enumerate(value, 1)))
 
@@ -90,23 +104,23 @@ def _read_benchmarks(sheet: Sheet, records: list[tuple[int, Any]]) -> None:
 
 
 def _samples(entries: list[_Entry]) -> list[_Entry]:
-    """The repetitions; an aggregate only where the tool was set to report nothing else."""
-    for aggregate in (None, "median", "mean"):
+    for aggregate in google_benchmark.PREFERRED:
         if chosen := [entry for entry in entries if entry.aggregate == aggregate]:
             return chosen
     return []
 
 
-def _benchmarked_problem(sheet: Sheet) -> Problem:
+def _benchmarked_problem(sheet: Sheet) -> Problem | ProblemRecord:
     sheet.used.add("problem")
-    if sheet.hints.problem:
-        return parse_problem(sheet.hints.problem)
+    if given := sheet.hints.problem:
+        return named_problem(given.partition("-")[2]) if is_model(given) else parse_problem(given)
     if named := problem_in(sheet.name.rpartition("/")[2]):
         sheet.assume("The problem is the one in the file's name.")
         return named
     raise MissingFlagError(
         f"{BENCHMARK_MODULE} does not record what it ran. Give --problem ID, such as --problem "
-        "gemm-4096x4096x4096-nt-f16-f32-f16, or name the file after that id."
+        "gemm-4096x4096x4096-nt-f16-f32-f16, or name the file after that id. For a whole model, "
+        f"give --problem {MODEL}-NAME."
     )
 
 
@@ -124,7 +138,7 @@ def _from_json(line: int, record: Any) -> _Entry:
     aggregate = str(record.get("aggregate_name")) if record.get("run_type") == "aggregate" else None
     if aggregate not in (None, "mean", "median"):
         return _Entry(line, function, aggregate, None)
-    time_us = _time(str(record.get("real_time", "")), str(record.get("time_unit", "ms")))
+    time_us = microseconds(str(record.get("real_time", "")), str(record.get("time_unit", "ms")))
     return _Entry(line, function, aggregate, time_us)
 
 
@@ -138,13 +152,7 @@ def _from_console(line: int, record: list[Any]) -> _Entry:
     if aggregate in ("stddev", "cv"):
         return _Entry(line, _function(name), aggregate, None)
     value, unit = [*rest.split(), "", ""][:2]
-    return _Entry(line, _function(name), aggregate, _time(value, unit))
-
-
-def _time(value: str, unit: str) -> float:
-    if unit not in _MICROSECONDS:
-        raise InputError(f"The time's unit must be ns, us, ms or s, not {unit[:20]!r}.")
-    return read_number(value, "real_time") * _MICROSECONDS[unit]
+    return _Entry(line, _function(name), aggregate, microseconds(value, unit))
 
 
 _PROFILE_COLUMNS = (

@@ -22,8 +22,10 @@ from kernwatch.formats.foreign.sheet import (
     checked,
     usual_device,
 )
+from kernwatch.formats.records import add_problem
 from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import (
     DEFAULT_BRANCH,
     DEFAULT_PROJECT,
@@ -190,7 +192,7 @@ def _labelled(
             not commit
         )
         raise MissingFlagError(f"Neither the file nor its name gives {what}. Give {flags}.{nights}")
-    if device != UNKNOWN_DEVICE and not ceilings(device):
+    if device != UNKNOWN_DEVICE and not ceilings(device) and any(row.problem.flops for row in rows):
         sheet.assume(f"The peaks of {device} are not known, so no time is checked against them.")
     # A date that the tool wrote is when it measured, which says less of the commit's place.
     placed = date and (date != stated.date or rows[0].stated is not None)
@@ -213,6 +215,9 @@ def _labelled(
     )
     rows = [checked(row, device) for row in rows]
     data = RunData(run, to_results(rows, stated.clock), finished=moment, complete=True)
+    for row in rows:
+        if isinstance(row.problem, ProblemRecord):
+            add_problem(data.problems, row.problem)
     return Labelled(data, rows, dated=date is not None)
 
 

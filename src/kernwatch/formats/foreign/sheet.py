@@ -13,11 +13,12 @@ import dateutil.parser
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.store_data import StoreData
-from kernwatch.formats.table import Cells, Columns, Table
+from kernwatch.formats.table import Cells, Columns, Table, read_number
 from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices, listed_peaks
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import (
     NOW,
     RunData,
@@ -29,6 +30,9 @@ from kernwatch.model.run import (
 )
 from kernwatch.ops import Problem, make_problem, op_names, parse_problem
 
+# The op of every time that has a name and no shape. It has no code.
+MODEL = "model"
+MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
 _BACKENDS = {
     "wave": "wave|wavegqa|tk|tkw",
@@ -59,6 +63,10 @@ def backend_in(name: str) -> str | None:
     words = words_in(name)
     fits = (name for name, spellings in _BACKENDS.items() if words & set(spellings.split("|")))
     return next(fits, None)
+
+
+def is_model(problem: str) -> bool:
+    return problem.startswith(f"{MODEL}-")
 
 
 def problem_in(name: str) -> Problem | None:
@@ -136,6 +144,12 @@ def optional_number(cells: Cells, name: str) -> float | None:
     return None if is_absent(cells.get(name, "")) else cells.number(name)
 
 
+def microseconds(real_time: str, unit: str) -> float:
+    if unit not in MICROSECONDS:
+        raise InputError(f"The time's unit must be ns, us, ms or s, not {unit[:20]!r}.")
+    return read_number(real_time, "real_time") * MICROSECONDS[unit]
+
+
 def is_transposed(text: str, name: str) -> int:
     """BLAS's letters. C, the conjugate, is T for real numbers."""
     if text.upper() not in ("N", "T", "C"):
@@ -185,7 +199,7 @@ class Hints:
         for name, value in vars(self).items():
             if isinstance(value, str) and not value.strip():
                 raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
-        if self.problem:
+        if self.problem and not is_model(self.problem):
             parse_problem(self.problem)
         if self.unit not in (None, *UNITS):
             raise unknown("unit", str(self.unit), UNITS)
@@ -213,7 +227,7 @@ class Row(NamedTuple):
     """One timing as a file states it, before it is checked."""
 
     line: int
-    problem: Problem
+    problem: Problem | ProblemRecord
     backend: str
     time_us: float | None
     tflops: float | None = None
@@ -382,5 +396,7 @@ def checked(row: Row, device: str) -> Row:
         return row
     if (why := why_no_time(row.time_us)) or row.time_us is None:
         return row._replace(status="invalid", reason=why, time_us=None)
+    if isinstance(row.problem, ProblemRecord):
+        return row
     why = why_suspect(row.problem, row.time_us, row.tflops, device, row.rounding)
     return row._replace(suspect=why) if why and not row.suspect else row
