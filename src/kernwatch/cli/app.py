@@ -21,6 +21,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "build": Command("collect:build", "Build kernels without a GPU."),
         "measure": Command("collect:measure", "Check and time a built folder into a run file."),
         "backfill": Command("collect:backfill", "Collect with other IREE releases."),
+        "pin": Command("pins:pin", "Track a sweep's winners beside the default."),
         "toolchain": Command("doctor:toolchain", "Manage the environments that backends run in."),
         "doctor": Command("doctor:doctor", "Say what this machine can build and measure."),
     },

@@ -95,7 +95,23 @@ class Notification:
     time: str
 
 
-Fact = Triage | Confirmation | Hiding | Amendment | Notification | Anchor
+@dataclass(frozen=True, kw_only=True)
+class Pin:
+    """A variant that is tracked beside the default. Pinning the default ends a pin."""
+
+    project: str
+    device: str
+    target: str | None
+    problem: str
+    backend: str
+    variant: str
+    # Where it won, and its time there over the default's.
+    commit: str
+    ratio: float
+    time: str
+
+
+Fact = Triage | Confirmation | Hiding | Amendment | Notification | Anchor | Pin
 # The kinds of event that change which runs there are, or their labels.
 CORRECTIONS = ("hiding", "amend")
 # The kind of each event that kernwatch acts on, and the field that is its subject.
@@ -106,6 +122,7 @@ _KINDS: dict[type, tuple[str, str]] = {
     Amendment: ("amend", "run"),
     Notification: ("notification", "alert"),
     Anchor: ("anchor", "alert"),
+    Pin: ("pin", "problem"),
 }
 # Format 1 had a table and a file for each.
 FORMAT1_TABLES: dict[str, type[Fact]] = {

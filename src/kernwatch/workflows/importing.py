@@ -106,6 +106,8 @@ def _adopt_decisions(
         if os.path.isdir(folder) and folder.resolve() != store.logbook_folder:  # noqa: PTH112
             gained, lines = adopt_decisions(store, folder)
             damaged += lines
+            if gained["pin"]:
+                context.say(f"Took {count_of(gained['pin'], 'change')} to the pins from {folder}.")
             if gained["triage"] or gained["hiding"] or gained["amend"]:
                 adopted, notes = True, count_of(gained["triage"], "triage note")
                 marks = count_of(gained["hiding"], "hiding mark")
