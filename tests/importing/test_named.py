@@ -39,6 +39,10 @@ def table(times, unit="ms"):
     return text.getvalue()
 
 
+def by_name(rows):
+    return {row["problem_definition"]["params"]["name"]: row for row in rows}
+
+
 def with_commit_info(**values):
     whole = json.loads(PYTEST)
     return json.dumps(whole | {"commit_info": whole["commit_info"] | values})
@@ -48,7 +52,7 @@ def with_commit_info(**values):
     ("name", "problem"),
     [
         ("BM_decode/8/threads:4", "model-BM_decode/8/threads:4"),
-        ("Llama 3, decode", "model-Llama_3_decode-050bf7dd"),
+        ("Llama 3,\N{NO-BREAK SPACE}decode", "model-Llama_3_decode-050bf7dd"),
         ("cafe\N{COMBINING ACUTE ACCENT} ", "model-café"),
         ("🙂", "model-eaf1ba94"),
     ],
@@ -82,13 +86,16 @@ def test_a_table_may_label_its_rows_and_loses_none():
     sheet = sheet_of(
         "times.csv",
         "name,time_s,backend,tags,status,commit,owner",
-        *("a,2,vllm,llm,,abc1234,me", "b,,,,timeout,,", ",1,,,,,", "c,fast,,,,,"),
+        *("a,2,vllm,llm,,abc1234,me", "b,,,,timeout,,", ",1,,,,,", "c,fast,,,,,", "Total,2,,,,,"),
     )
-    a, b = sheet.rows
+    a, b, _ = sheet.rows
     assert (a.backend, a.tags, a.stated.commit, a.time_us) == ("vllm", ("llm",), "abc1234", 2e6)
     assert (b.status, b.time_us) == ("timeout", None)
     assert sheet.refused == [(4, "name is empty."), (5, "time_s must be a number, not 'fast'.")]
-    assert "These columns are not read: owner." in sheet.assumptions
+    assert list(sheet.assumptions) == [
+        "The row Total is stored as a benchmark, like the others.",
+        "These columns are not read: owner.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +135,7 @@ def test_google_benchmark(load, stored):
     counts = [report[key] for key in ("format", "read", "stored", "summaries", "refused")]
     assert counts == ["google-benchmark", 33, 18, 14, 1]
     assert "also called 'BM_twice'" in report["refusals"][0]
-    rows = {row["params"]["name"]: row for row in stored()}
+    rows = by_name(stored())
     assert {name: round(row["time_us"]) for name, row in rows.items() if row["time_us"]} == {
         "BM_sleep/repeats:3": 2095,
         "BM_threads/real_time/threads:1": 2107,
@@ -160,15 +167,15 @@ def test_google_benchmark_before_it_marked_aggregates():
 def test_pytest_benchmark(cli, stored):
     cli("import", DATA / "pytest_benchmark.json", "--device", "MI300X")
     rows = stored()
-    assert {row["params"]["name"]: (round(row["time_us"]), row["tags"]) for row in rows} == {
+    assert {name: (round(row["time_us"]), row["tags"]) for name, row in by_name(rows).items()} == {
         "test_llama.py::test_decode[1]": (1081, ["llama"]),
         "test_llama.py::test_decode[8]": (8152, ["llama"]),
         "test_llama.py::test_load": (2107, []),
         "test_llama.py::test_wrong": (1098, []),
         "test_sdxl.py::test_load": (4123, []),
     }
-    labels = [rows[0][key] for key in ("project", "commit", "commit_date", "family", "clock")]
-    assert labels == ["iree", COMMIT, "2025-03-13T10:00:00Z", "other", "pytest-benchmark"]
+    labels = [rows[0][key] for key in ("project", "commit", "commit_date", "op", "clock")]
+    assert labels == ["iree", COMMIT, "2025-03-13T10:00:00Z", "model", "pytest-benchmark"]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +208,7 @@ def test_any_name_survives_an_export(cli, load, write, stored, tmp_path, lazy_al
     times = {name: number + 1 for number, name in enumerate(NAMES)}
     load(write("times.csv", table(times)))
     rows, other = stored(), tmp_path / "other.duckdb"
-    assert {row["params"]["name"]: row["time_us"] / 1000 for row in rows} == times
+    assert {name: row["time_us"] / 1000 for name, row in by_name(rows).items()} == times
     cli("import", write("export", cli("export", "--format", form).out), "--db", other)
     assert stored("--db", other) == rows
 
@@ -221,6 +228,10 @@ def test_models_sit_beside_measured_kernels(cli, db, write):
     assert [(r["name"], r["verdict"]) for r in rows if r["op"] == "model"] == [
         ("Llama decode", "slower")
     ]
+    (latest,) = cli(
+        "results", "--problem", named_problem("Llama decode").id, "--format", "json"
+    ).json()
+    assert (latest["family"], latest["tflops"], latest["time_us"]) == ("other", None, 30090)
     assert cli("results", "--op", "gemm", "--format", "json").json() == order
     cli(*compare, "--op", "model", "--fail-on-regression", status=1)
     alerts = cli("alerts", "--op", "model", "--format", "json").json()

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.named import backend_of, named_problem, storable
+from kernwatch.formats.foreign.named import backend_of, clean_text, named_problem
 from kernwatch.formats.foreign.sheet import Row, Sheet, microseconds
 from kernwatch.model.run import parse_date
 
@@ -75,10 +75,10 @@ def _row(row: Row, entry: dict[str, Any]) -> Row:
     """A user's counter, which is a number, may also be called `skipped`."""
     if entry.get("error_occurred") is True:
         reason = entry.get("error_message") or "the benchmark failed"
-        return row._replace(status="run_failed", reason=storable(reason))
+        return row._replace(status="run_failed", reason=clean_text(reason))
     if entry.get("skipped") is True:
         reason = entry.get("skip_message") or "the benchmark was skipped"
-        return row._replace(status="unsupported", reason=storable(reason))
+        return row._replace(status="unsupported", reason=clean_text(reason))
     # With manual timing, `real_time` is the manual time.
     time, unit = (str(entry.get(key, "")) for key in ("real_time", "time_unit"))
     return row._replace(time_us=microseconds(time, unit))

@@ -42,8 +42,7 @@ def named_problem(text: str) -> ProblemRecord:
 
     Changing how an id is made would end every stored series.
     """
-    name = unicodedata.normalize("NFC", storable(text)).strip()
-    if not name:
+    if not (name := clean_text(text)):
         raise InputError("name is empty.")
     words = re.findall(r"[\w.:/-]+", name)
     stem = "_".join(words)[:LONGEST_IN_ID]
@@ -52,9 +51,10 @@ def named_problem(text: str) -> ProblemRecord:
     return ProblemRecord(id=f"{MODEL}-{stem}", op=MODEL, family="other", params={"name": name})
 
 
-def storable(value: object) -> str:
-    """JSON can spell half a surrogate pair, which no store can hold."""
-    return str(value).encode(errors="backslashreplace").decode()
+def clean_text(value: object) -> str:
+    """As a user would type it. JSON can spell half a surrogate pair, which no store can hold."""
+    text = str(value).encode(errors="backslashreplace").decode()
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def backend_of(sheet: Sheet) -> str:
@@ -97,6 +97,8 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
 def _row(sheet: Sheet, line: int, cells: Cells) -> Row:
     if (status := cells.get("status", "ok").lower()) not in STATUSES:
         raise unknown("status", status[:40], STATUSES)
+    if cells["name"].lower() in ("total", "sum"):
+        sheet.assume(f"The row {cells['name']} is stored as a benchmark, like the others.")
     column = next((name for name in _TIMES if name in cells), "time_us")
     time = optional_number(cells, column) if status == "ok" else None
     return Row(

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.named import backend_of, named_problem, storable
+from kernwatch.formats.foreign.named import backend_of, clean_text, named_problem
 from kernwatch.formats.foreign.sheet import MICROSECONDS, MissingFlagError, Row, Sheet, Stated
 from kernwatch.formats.table import read_number
 from kernwatch.model.run import parse_commit, parse_date, same_commit
@@ -36,7 +36,7 @@ def _row(line: int, entry: Any, backend: str) -> Row:
     match entry:
         case {"fullname": str(name), "stats": {"median": median}}:
             time_us = read_number(str(median), "median") * MICROSECONDS["s"]
-            tags = (storable(entry["group"]),) if entry.get("group") else ()
+            tags = (clean_text(entry["group"]),) if entry.get("group") else ()
             return Row(line, named_problem(name), backend, time_us, tags=tags)
     raise InputError("It is not a benchmark with a fullname and a median among its stats.")
 
@@ -57,7 +57,7 @@ def _stated_commit(sheet: Sheet, info: dict[str, Any]) -> Stated | None:
         # The tests are of another repository, whose branch and date say nothing of this commit.
         sheet.stated = sheet.stated._replace(commit=commit)
         return None
-    branch = storable(info.get("branch") or "")
+    branch = clean_text(info.get("branch") or "")
     is_named = branch not in ("", "(unknown)", "(detached head)")
     date = _date(info.get("time")) or sheet.stated.date
     return Stated(TOOL, commit=commit, branch=branch if is_named else None, date=date)
