@@ -159,7 +159,8 @@ def measure(
 
 def backfill(
     releases: Annotated[
-        list[str], Argument(metavar="RELEASE...", help="Such as 3.9.0 or 3.10.0rc20251201.")
+        list[str],
+        Argument(metavar="RELEASE...", help="Such as 3.9.0, 3.10.0rc20251201 or triton=3.5.1."),
     ],
     selecting: Selecting,
     naming: Naming,
@@ -180,7 +181,10 @@ def backfill(
     ] = None,
     db: Db = None,
 ) -> None:
-    """Collect with other IREE releases, each under its own commit and date."""
+    """Collect with other releases of IREE, Triton or torch, each as a commit of its own.
+
+    They are IREE's, unless their names or --backend say otherwise.
+    """
     from kernwatch.workflows import backfill as workflow
 
     context = make_context(db)

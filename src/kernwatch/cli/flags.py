@@ -27,7 +27,9 @@ Device = Annotated[
 Target = Annotated[
     str | None, Option(metavar="ARCH", help="Only build, for this target, such as gfx942.")
 ]
-FindLinks = Annotated[Names, Option(metavar="URL", help="Where pip finds nightlies.")]
+FindLinks = Annotated[
+    Names, Option(metavar="URL", help="Where pip finds nightlies and other wheels.")
+]
 
 
 def flags(**described: Any) -> Callable[[_Group], _Group]:
@@ -46,7 +48,8 @@ def flags(**described: Any) -> Callable[[_Group], _Group]:
 
 @flags(
     toolchain=Option(
-        metavar="BACKEND=NAME", help="Run a backend in a toolchain: its name or its path."
+        metavar="BACKEND=NAME",
+        help="Run a backend in a toolchain: its name, an environment, or an IREE build or binary.",
     ),
     timeout=Option(metavar="SECONDS", help="For each build, first call and timing."),
 )

@@ -110,7 +110,10 @@ class BisectFlags:
     ] = 4 * 3600
     revisions: Annotated[
         list[str] | None,
-        Argument(metavar="[OLD NEW]", help="Two releases or commits, or a list of releases."),
+        Argument(
+            metavar="[OLD NEW]",
+            help="Two releases or commits, or a list of releases; --backend says whose.",
+        ),
     ] = None
     alert: Annotated[
         str | None,

@@ -16,14 +16,13 @@ from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.backends.torch import ThroughTorch
 from kernwatch.backends.triton.compiler import OLDEST_RELEASE
 from kernwatch.errors import InputError, JobError, unknown
-from kernwatch.model.run import Measurement, Revision, parse_date
+from kernwatch.model.run import Measurement, parse_date
 from kernwatch.runner import toolchains, torch_builds
-from kernwatch.runner.placing import Placer
-from kernwatch.runner.revision import IREE, RevisionFlags, of_wheel
+from kernwatch.runner.revision import IREE, TRITON
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.secrecy import redact
 
-TRITON, TORCH = "triton", "torch"
+TORCH = "torch"
 NIGHTLY_TOOLCHAIN = "iree-nightly"
 PACKAGES = _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
 NIGHTLY_LINKS = "https://iree.dev/pip-release-links.html"
@@ -245,30 +244,15 @@ class Releases:
         known = self.require_listed([first, last])
         return sorted({first, last, *(release for release in known if first < release < last)})
 
-    def revision(
-        self, release: Release, versions: dict[str, str], flags: RevisionFlags, placer: Placer
-    ) -> tuple[Revision, str]:
-        """The commit that the compiler was built from, and its place in history."""
-        if not (flags.commit or "iree-compiler-commit" in versions):
-            raise JobError(f"IREE {release} names no commit. Give it alone, with --commit SHA.")
-        revision, _ = of_wheel(flags, placer, versions)
-        if revision.order_source == "measured" and not flags.date:
-            revision = replace(revision, commit_date=self._packed_on(release), order_source="wheel")
-        return revision, "from --commit" if flags.commit else f"from the IREE compiler {release}"
-
-    def _packed_on(self, release: Release) -> str:
-        """For a release with no date in its version: the day on which its wheel was made."""
+    def packed_on(self, release: Release) -> str | None:
+        """The day on which its wheel was made, if the wheel says so."""
         with tempfile.TemporaryDirectory() as folder:
-            arguments = "download", "--no-deps", f"--dest={folder}", f"{_COMPILER}=={release}"
+            arguments = "download", "--no-deps", f"--dest={folder}", self._requirements(release)[0]
             done = toolchains.run_pip(*arguments, links=self.find_links)
-            toolchains.pip_output(done, f"pip could not download IREE {release}")
+            toolchains.pip_output(done, f"pip could not download {release.title}")
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
                 year, month, day = max(entry.date_time[:3] for entry in wheel.infolist())
-        if year < _FIRST_YEAR:
-            raise JobError(
-                f"IREE {release} names no date. Give --repo DIR, or --date with it alone."
-            )
-        return parse_date(f"{year}-{month:02}-{day:02}")
+        return parse_date(f"{year}-{month:02}-{day:02}") if year >= _FIRST_YEAR else None
 
 
 def require_supported(release: Release) -> None:

@@ -28,7 +28,7 @@ from kernwatch.model.run import (
 from kernwatch.runner.checkout import Checkout
 from kernwatch.runner.placing import Placer, UnknownBranchError
 
-IREE = "iree"
+IREE, TRITON = "iree", "triton"
 # A backend's compiler versions, by the backend's name.
 VersionsOf = Callable[[str], dict[str, str]]
 
@@ -72,7 +72,7 @@ def resolve_revision(
         if _is_wheel_under_test(
             versions, Checkout(usual_repo), placer.named_project(flags.project)
         ):
-            return of_wheel(flags, placer, versions)
+            return _of_own_wheel(flags, placer, versions_of, backends)
     if flags.commit or repo:
         name = flags.commit or "HEAD"
         source = "from --commit" if flags.commit else f"the HEAD of {repo}"
@@ -110,6 +110,13 @@ def checkout_with(commit: str, repo: Path | None, event: WorkflowEvent | None) -
     # A job need not check anything out.
     folders = (repo, workspace if workspace and (workspace / ".git").exists() else None)
     return next((f for f in folders if f and git.find_commit(f, commit)), None)
+
+
+def of_commit(flags: RevisionFlags, placer: Placer, project: str, name: str) -> Revision:
+    """For what was installed from a wheel, so that no checkout's files were built."""
+    checkout = Checkout(flags.repo) if flags.repo else None
+    revision = replace(_dated(flags, name, checkout), project=project)
+    return replace(revision, branch=_branch(flags, placer, revision, checkout, None))
 
 
 def _dated(flags: RevisionFlags, name: str, checkout: Checkout | None) -> Revision:
@@ -227,12 +234,26 @@ def _of_installed_iree(
         other = "" if named else f" For IREE's own wheel, give --project {DEFAULT_PROJECT}."
         also = "--project NAME, and " * (len(projects) > 1)
         raise InputError(f"Which {which} is this? Give {also}--commit SHA or --repo DIR.{other}")
-    if _WHEEL_COMMIT not in (versions := versions_of(IREE)):
+    if _WHEEL_COMMIT not in versions_of(IREE):
         raise InputError("The IREE compiler names no commit. Give --commit SHA or --repo DIR.")
-    revision, source = of_wheel(flags, placer, versions)
-    # It may hold any patch, whatever commit it names.
-    if (files := versions.get(LOCAL_BUILD)) and not flags.branch:
-        return _kept_out(revision, files, "a local build of the compiler")
+    return _of_own_wheel(flags, placer, versions_of, backends)
+
+
+def _of_own_wheel(
+    flags: RevisionFlags, placer: Placer, versions_of: VersionsOf, backends: Collection[str]
+) -> tuple[Revision, str]:
+    """A local build may hold any patch, whatever commit it names, so it joins only a --branch."""
+    revision, source = of_wheel(flags, placer, versions_of(IREE))
+    if flags.branch:
+        return revision, source
+    builds = {"the compiler": versions_of(IREE).get(LOCAL_BUILD)}
+    if TRITON in backends:
+        builds["Triton"] = versions_of(TRITON).get("triton-files")
+    if local := {name: files for name, files in builds.items() if files}:
+        kept_out, why = _kept_out(
+            revision, "".join(local.values()), f"a local build of {' and '.join(local)}"
+        )
+        return kept_out, f"{why} unless --branch names one"
     return revision, source
 
 

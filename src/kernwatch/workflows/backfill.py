@@ -1,4 +1,4 @@
-"""Collecting with a compiler's other releases, each under its own commit and date."""
+"""Collecting with other releases of IREE, Triton or torch, each under its own commit and date."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,17 +6,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernwatch.backends.iree import why_not_timed
+from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.history.projects import load_placer
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Revision, RunData
 from kernwatch.model.selection import Selection
 from kernwatch.report.run_summary import RunSummary, failure_text, summarise
 from kernwatch.runner.build.pool import compiler_versions, has_source
 from kernwatch.runner.job import Job, built_run, prepare_folder, start_run, write_folder
-from kernwatch.runner.releases import Release, Releases, parse_release
+from kernwatch.runner.release_revision import release_revision
+from kernwatch.runner.releases import (
+    TOOLS,
+    TORCH,
+    Release,
+    Releases,
+    parse_releases,
+    require_supported,
+    tool_of,
+)
 from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine
 from kernwatch.runner.toolchains import Toolchains
@@ -58,15 +69,25 @@ class Backfilled:
 
 
 def backfill(request: Backfill, context: Context) -> Backfilled:
-    wanted = list(dict.fromkeys(map(parse_release, request.releases)))
+    wanted = list(dict.fromkeys(parse_releases(request.releases, request.selection.backend)))
+    tool = wanted[0].tool
     request.revision_flags(context.settings)
     if len(wanted) > 1 and (request.commit or request.date):
         raise InputError("--commit and --date fit one release only: each names its own.")
-    if request.workers.names_toolchain(IREE):
-        raise InputError(f"Each release has its own toolchain, so leave out --toolchain {IREE}=.")
+    for release in wanted:
+        require_supported(release)
+    for backend in (tool, *request.selection.backend):
+        if tool_of(backend) == tool and request.workers.names_toolchain(backend):
+            raise InputError(
+                f"Each release has its own toolchain, so leave out --toolchain {backend}=."
+            )
+    if tool == TORCH and request.target:
+        raise InputError(
+            "torch has nothing to build, so its releases are timed. Leave out --target."
+        )
     if not (request.output or (request.out and request.target)):
         context.require_lasting_store("--output FILE")
-    selection = replace(request.selection, backend=request.selection.backend or (IREE,))
+    selection = replace(request.selection, backend=request.selection.backend or (tool,))
     request = replace(request, selection=selection)
     machine = choose_machine(
         request.workers,
@@ -81,18 +102,28 @@ def backfill(request: Backfill, context: Context) -> Backfilled:
     if request.out:
         prepare_folder(request.out)
     kernels = plan_kernels(selection, request.building, machine).kernels
-    if not any(kernel.backend == IREE for kernel in kernels):
-        raise InputError(f"No IREE kernel is selected. Add {IREE} to --backend.")
+    if not _own_backends(tool, kernels):
+        raise InputError(f"No {TOOLS[tool].title} kernel is selected. Add {tool} to --backend.")
+    if vendor_of(machine.target) not in get_backend(tool).vendors:
+        raise InputError(
+            f"{tool} does not run on {machine.target}. With no GPU, `--target gfx942` only builds."
+        )
     failed = {}
     for release in wanted:
-        context.say(f"IREE {release}:")
+        context.say(f"{release.title}:")
         try:
             _collect_release(release, request, kernels, machine, recorder)
         except KernwatchError as error:
-            context.say(f"IREE {release} failed: {error}")
+            context.say(f"{release.title} failed: {error}")
             failed[str(release)] = str(error)
     done = [name for name in map(str, wanted) if name not in failed]
     return Backfilled(recorder.runs, done, failed)
+
+
+def _own_backends(tool: str, kernels: list[Kernel]) -> set[str]:
+    return {
+        backend for backend in {kernel.backend for kernel in kernels} if tool_of(backend) == tool
+    }
 
 
 def _collect_release(
@@ -100,17 +131,19 @@ def _collect_release(
 ) -> None:
     context = recorder.context
     releases = Releases(request.find_links, context.say)
-    if machine.cards and (reason := why_not_timed(str(release), machine.cards[0])):
+    own, is_iree = _own_backends(release.tool, kernels), release.tool == IREE
+    if is_iree and machine.cards and (reason := why_not_timed(str(release), machine.cards[0])):
         raise JobError(f"{reason}. `--target {machine.target}` builds it without timing.")
-    chosen = chosen_toolchains(request.workers, context.settings)
-    chosen[IREE] = releases.toolchain(release).name
+    chosen = chosen_toolchains(request.workers, context.settings) | dict.fromkeys(
+        own, releases.toolchain(release)
+    )
     toolchains = Toolchains(chosen, context.say, machine.toolchains.pass_env)
     machine = replace(machine, toolchains=toolchains)
-    versions = compiler_versions(IREE, machine.target, toolchains)
+    versions = compiler_versions(IREE, machine.target, toolchains) if is_iree else {}
     placer = load_placer(recorder.store, context.settings)
     flags = request.revision_flags(context.settings)
-    revision, source = releases.revision(release, versions, flags, placer)
-    if stored := not request.again and _is_stored(recorder.store, revision, kernels, machine):
+    revision, source = release_revision(release, versions, flags, placer, releases)
+    if stored := not request.again and _is_stored(recorder.store, revision, kernels, own, machine):
         commit = revision.commit[:12]
         context.say(f"Commit {commit} has these kernels already; --again repeats them.")
         if not request.out:
@@ -127,10 +160,12 @@ def _collect_release(
             write_folder(request.out / str(release), job)
         if not stored:
             held.enter_context(lock_gpus(machine, context))
-            _record(job, machine, recorder)
+            _record(job, own, machine, recorder)
 
 
-def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine: Machine) -> bool:
+def _is_stored(
+    store: Store, revision: Revision, kernels: list[Kernel], own: set[str], machine: Machine
+) -> bool:
     """Whether the store has every one of the kernels for this commit, branch and device."""
     runs = list_runs(store, Scope())
     runs = runs[
@@ -142,7 +177,7 @@ def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine:
     ]
     results = load_results(store, runs, Selection())
     # A run in which none of the release's kernels worked may be the machine's fault.
-    working = results[results["status"].isin(["ok", "built"]) & (results["backend"] == IREE)]
+    working = results[results["status"].isin(["ok", "built"]) & results["backend"].isin(own)]
     if machine.clock:  # A backend that is not on torch's stream gets `host` for `events`.
         working = working[(working["clock"] == "profiler") == (machine.clock == "profiler")]
     results = results[results["run_key"].isin(working["run_key"])]
@@ -152,12 +187,12 @@ def _is_stored(store: Store, revision: Revision, kernels: list[Kernel], machine:
     return bool(needed) and all(kernel.key in have for kernel in needed)
 
 
-def _record(job: Job, machine: Machine, recorder: Recorder) -> None:
+def _record(job: Job, own: set[str], machine: Machine, recorder: Recorder) -> None:
     if machine.cards:
         recorder.measure(data := start_run(job, machine), job, machine)
     else:
         recorder.store_built(data := built_run(job, machine))
     # Another backend that works must not hide a release that ran nothing.
-    own = summarise(RunData(data.run, [r for r in data.measurements if r.backend == IREE]))
-    if own.failed:
-        raise JobError(f"{failure_text(own)} The run is stored all the same.")
+    summary = summarise(RunData(data.run, [r for r in data.measurements if r.backend in own]))
+    if summary.failed:
+        raise JobError(f"{failure_text(summary)} The run is stored all the same.")

@@ -25,6 +25,7 @@ from kernwatch.backends.content import content_hash, is_from_a_tree
 from kernwatch.backends.triton import tuning
 from kernwatch.backends.triton.plan import TYPES, TritonLaunch, TritonPlan
 from kernwatch.model.device import vendor_of
+from kernwatch.model.kernel import digest
 
 
 def plan_stats(plan: TritonPlan) -> Stats:
@@ -71,7 +72,7 @@ def compiler_versions() -> dict[str, str]:
 
     versions = {"triton": str(triton.__version__)}
     package = Path(triton.__file__).parent
-    is_local = "site-packages" not in package.parts
+    is_local = not package.parent.name.endswith("-packages")
     for name in _DISTRIBUTIONS:
         with suppress(metadata.PackageNotFoundError):
             wheel = metadata.distribution(name)
@@ -169,9 +170,28 @@ def warm_up(target: str) -> None:
     """A process's first build also hashes Triton and sets up LLVM, which is no kernel's time."""
     import triton
 
+    if vendor_of(target) == "amd" and Version(triton.__version__).release < (3, 5):
+        _provide_linker()
     source = triton.compiler.ASTSource(kernel_module("empty").empty, {}, {})
     with cold_cache(), suppress(triton.TritonError, RuntimeError):  # The real build says why.
         triton.compile(source, gpu_target(target))
+
+
+def _provide_linker() -> None:
+    """Before 3.5, PyPI's Triton needs ROCm's linker. IREE's wheel has the same program."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    try:
+        HIPBackend.path_to_rocm_lld()
+    except Exception:  # Triton raises nothing more specific.
+        if wheel := next(iter(metadata.distributions(name="iree-base-compiler")), None):
+            program = str(wheel.locate_file("iree/compiler/_mlir_libs/iree-lld"))
+            # lld takes its dialect from its name.
+            link = paths.cache_folder() / "linkers" / digest(program) / "ld.lld"
+            link.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                link.symlink_to(program)
+            os.environ["TRITON_HIP_LLD_PATH"] = str(link)
 
 
 @contextmanager

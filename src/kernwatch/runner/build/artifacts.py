@@ -11,13 +11,14 @@ from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
 from kernwatch.backends.iree.mlir import signature
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import DEFAULT_VARIANT, LOCAL_BUILD, mlir_file_of, naming_file
+from kernwatch.model.kernel import DEFAULT_VARIANT, mlir_file_of, naming_file
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
 from kernwatch.runner.build import cache
 from kernwatch.runner.releases import (
     NIGHTLY_LINKS,
     PACKAGES,
+    TORCH,
     Release,
     read_release,
     release_of,
@@ -66,7 +67,7 @@ def find_artifacts(result: Measurement, target: str, root: Path | None = None) -
 
 
 def rebuild_command(result: Measurement, target: str) -> str:
-    """With the result's own IREE release, where it names one. It stores into a scratch file."""
+    """With the result's own release, where it names one. It stores into a scratch file."""
     if release := _release(result):
         words = ["backfill", str(release), "--again"]
         words += ["--find-links", NIGHTLY_LINKS] * (not release.final)
@@ -80,7 +81,7 @@ def rebuild_command(result: Measurement, target: str) -> str:
 
 def install_command(result: Measurement) -> str | None:
     """A release's compiler has the version of its last nightly, which pip's index lacks."""
-    if (release := _release(result)) is None:
+    if result.backend != IREE or (release := _release(result)) is None:
         return None
     links = ["--find-links", NIGHTLY_LINKS] * (not release.final)
     runtime = result.toolchain.get("iree-runtime", "")
@@ -121,9 +122,9 @@ def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
 
 
 def _release(result: Measurement) -> Release | None:
-    """A local build is none, whatever version it states."""
-    is_wheel = result.backend == IREE and LOCAL_BUILD not in result.toolchain
-    return release_of(result.toolchain) if is_wheel else None
+    """Of the compiler, which torch is not."""
+    release = release_of(result.toolchain, result.backend)
+    return release if release and release.tool != TORCH else None
 
 
 def _unpack(path: Path) -> str | None:

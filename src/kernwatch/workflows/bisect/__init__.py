@@ -18,7 +18,16 @@ from kernwatch.report.links import alert_url
 from kernwatch.runner.build.pool import has_source, why_unsupported
 from kernwatch.runner.measure.cards import visible_gpus
 from kernwatch.runner.measure.interleave import Interleaver, smallest_change
-from kernwatch.runner.releases import Release, Releases, parse_release, release_of
+from kernwatch.runner.releases import (
+    TOOLS,
+    TORCH,
+    Release,
+    Releases,
+    parse_releases,
+    release_of,
+    tool_of,
+)
+from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine
 from kernwatch.workflows.bisect.revisions import GitLine, ReleaseLine, Revisions
 from kernwatch.workflows.bisect.search import STATISTICS, TimeBisection, bisect_statistic
@@ -90,21 +99,24 @@ class BisectedAlert:
 
     def releases(self) -> list[Release]:
         """Those that built the alert's two sides."""
+        backend = self.kernel.backend
         texts = (text for side in (0, 1) for text in self._results(side, "toolchain")[:1])
-        found = [release for text in texts if (release := release_of(json.loads(text)))]
+        found = [release for text in texts if (release := release_of(json.loads(text), backend))]
         if len(set(found)) != 2:
             raise InputError(
-                f"The alert {self.alert.id} does not lie between two IREE releases. Give --repo "
-                "DIR and --build-command, or name the releases."
+                f"The alert {self.alert.id} does not lie between two "
+                f"{TOOLS[tool_of(backend) or IREE].title} releases. Give --repo DIR and "
+                "--build-command, or name the releases."
             )
         if found[0] > found[1]:
             raise InputError(
-                f"The alert {self.alert.id} goes back from IREE {found[0]} to {found[1]}. Name "
+                f"The alert {self.alert.id} goes back from {found[0].title} to {found[1]}. Name "
                 f"the releases, the oldest first: --alert {self.alert.id} {found[1]} {found[0]}."
             )
         return found
 
     def require_same_ends(self, session: Bisection) -> None:
+        """Only IREE's releases name their commits."""
         for place, wanted in ((0, self.alert.base_commit), (session.last, self.alert.commit)):
             name = session.line.names[place]
             commit = session.line.commit(name, session.build(place).entry)
@@ -143,7 +155,12 @@ def bisect(request: Bisect, context: Context) -> BisectResult:
     if request.codegen and not request.names_machine:
         raise InputError("--codegen needs to know what to build for. Add --target gfx942, say.")
     line = _revisions(request, from_alert, context)
-    kernel, machine = _kernel_and_machine(request, from_alert, context)
+    if line.tool == TORCH and (request.codegen or request.target):
+        raise InputError(
+            "torch has nothing to build, so its releases are bisected by time. Leave out --target "
+            "and --codegen."
+        )
+    kernel, machine = _kernel_and_machine(request, from_alert, line.tool or IREE, context)
     _require_bisectable(kernel, machine.target, line)
     card = machine.cards[0] if machine.cards and not request.codegen else None
     if from_alert and card and card.device != from_alert.alert.device:
@@ -156,7 +173,7 @@ def bisect(request: Bisect, context: Context) -> BisectResult:
         if request.restart:
             session.finish()
         session.resume()
-        if from_alert and not request.revisions:
+        if from_alert and not request.revisions and line.tool in (None, IREE):
             from_alert.require_same_ends(session)
         if card:
             result = _bisect_time(session, card, machine.clock, request, context)
@@ -185,7 +202,8 @@ def _bisect_time(
 
 def _completed(request: Bisect, from_alert: BisectedAlert) -> Bisect:
     """With the alert's statistic and machine, where the request names none."""
-    _require_code(from_alert.kernel)
+    if request.build_command or tool_of(from_alert.kernel.backend) != TORCH:
+        _require_code(from_alert.kernel)
     if not (request.codegen or request.device or request.gpus or request.clock):
         request = replace(request, codegen=from_alert.statistic)
     if request.names_machine:
@@ -211,14 +229,15 @@ def _revisions(request: Bisect, from_alert: BisectedAlert | None, context: Conte
         return ReleaseLine(releases, from_alert.releases())
     if len(given) < 2:
         raise InputError("Give two releases, as in `kernwatch bisect 3.1 3.9`, or --alert ID.")
-    return ReleaseLine(releases, [parse_release(text) for text in given])
+    backends = [from_alert.kernel.backend] if from_alert else request.selection.backend
+    return ReleaseLine(releases, parse_releases(given, backends))
 
 
 def _kernel_and_machine(
-    request: Bisect, from_alert: BisectedAlert | None, context: Context
+    request: Bisect, from_alert: BisectedAlert | None, tool: str, context: Context
 ) -> tuple[Kernel, Machine]:
     selection = request.selection
-    backends = (from_alert.kernel.backend,) if from_alert else selection.backend or ("iree",)
+    backends = (from_alert.kernel.backend,) if from_alert else selection.backend or (tool,)
     machine = choose_machine(
         WorkerOptions(timeout=request.timeout),
         context,
@@ -250,8 +269,10 @@ def _require_code(kernel: Kernel) -> None:
 def _require_bisectable(kernel: Kernel, target: str, line: Revisions) -> None:
     if reason := why_unsupported(kernel, target):
         raise InputError(f"Cannot bisect {kernel}: {reason}. Choose another kernel or target.")
-    _require_code(kernel)
-    if isinstance(line, ReleaseLine) and kernel.backend != "iree":
+    if line.tool != TORCH:
+        _require_code(kernel)
+    if line.tool and line.tool != tool_of(kernel.backend):
         raise InputError(
-            f"Releases are IREE's. For {kernel.backend}, give --repo DIR and --build-command."
+            f"These releases are {TOOLS[line.tool].title}'s. Give --backend {line.tool}, or for "
+            f"{kernel.backend} give --repo DIR and --build-command."
         )

@@ -1,4 +1,4 @@
-"""What is bisected: IREE's releases, or the commits of a checkout.
+"""What is bisected: a tool's releases, or the commits of a checkout.
 
 Commits are built in a private clone that borrows the checkout's objects. `git clone --shared` would
 not do: it loses a partial clone's remote, and does not share with a shallow one. Another build
@@ -21,7 +21,9 @@ from kernwatch.git import run_git
 from kernwatch.model.run import Measurement
 from kernwatch.runner import toolchains
 from kernwatch.runner.build import cache
-from kernwatch.runner.releases import Release, Releases, parse_release
+from kernwatch.runner.release_revision import release_key
+from kernwatch.runner.releases import Release, Releases, parse_release, require_supported
+from kernwatch.runner.revision import IREE
 from kernwatch.runner.toolchains import Toolchain
 from kernwatch.runner.worker import redact_output
 
@@ -36,7 +38,7 @@ class CloneError(KernwatchError):
 
 
 class ReleaseLine:
-    """IREE's releases, each installed with pip."""
+    """The releases of IREE, Triton or torch, each installed with pip."""
 
     noun = "release"
     # What else decides the outcome, so that only the same bisection is resumed.
@@ -46,20 +48,23 @@ class ReleaseLine:
         """Two releases stand for all between them, and more for just themselves."""
         if list(given) != sorted(set(given)):
             raise InputError("Give different releases, the oldest first.")
-        self._releases = releases
+        require_supported(given[0])
+        self._releases, self.tool = releases, given[0].tool
         if len(given) == 2:
             given = releases.between(*given)
         else:
-            releases.require_links()
+            releases.require_links(self.tool)
         self.names = [str(release) for release in given]
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
-        return self._releases.toolchain(parse_release(name))
+        return self._releases.toolchain(parse_release(name, self.tool))
 
     def builds(self, name: str, folder: Path) -> Path:
         return cache.cache_root()
 
     def commit(self, name: str, entry: Measurement | None) -> str | None:
+        if self.tool != IREE:
+            return release_key(parse_release(name, self.tool))
         return entry.toolchain.get("iree-compiler-commit") if entry else None
 
     def label(self, name: str) -> str:
@@ -70,6 +75,7 @@ class GitLine:
     """Commits are built in a clone, so that the user's checkout is never touched."""
 
     noun = "commit"
+    tool = None
 
     def __init__(self, repo: Path, old: str, new: str, command: str, timeout: float) -> None:
         self._repo, self._command, self._timeout = repo.absolute(), command, timeout

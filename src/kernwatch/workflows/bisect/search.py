@@ -175,7 +175,8 @@ class TimeBisection:
 
     def _search_by_code(self, fewest_builds: bool) -> tuple[int, int]:
         first, last = self._first, self._last
-        if fewest_builds:
+        # Every release of a library has other code, so installing them all would show nothing.
+        if fewest_builds or self._session.is_library:
             return narrow(range(first, last + 1), self._side_of_code)
         changes = code_changes(first, last, lambda place: self._session.build(place).code)
         self._session.say(f"The code changes at {len(changes):,} of {last - first:,} steps.")

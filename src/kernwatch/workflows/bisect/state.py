@@ -17,6 +17,7 @@ from kernwatch.model.run import Measurement
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure.interleave import Binary, Ratio
 from kernwatch.runner.progress import Progress
+from kernwatch.runner.releases import TORCH
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.workflows.bisect.revisions import Revisions
 
@@ -43,9 +44,15 @@ class BisectStep:
     # The status of its run; None if it was not run.
     status: str | None = None
     time_us: float | None = None
+    # A library's release, which stands in for the hash of its code.
+    library: str | None = None
 
     @property
     def code(self) -> str | None:
+        return self.library or self.code_hash
+
+    @property
+    def code_hash(self) -> str | None:
         return self.entry.code_hash if self.entry else None
 
     def value(self, statistic: str) -> Any:
@@ -84,6 +91,7 @@ class Bisection:
         key = digest(line.names, line.identity, str(kernel), target, setup, timeout)
         self._folder = paths.cache_folder() / "bisections" / key[:16]
         self.steps: dict[int, BisectStep] = {}
+        self.is_library = line.tool == TORCH
 
     def __enter__(self) -> Self:
         self._folder.parent.mkdir(parents=True, exist_ok=True)
@@ -125,14 +133,18 @@ class Bisection:
     def build(self, place: int) -> BisectStep:
         """Make the revision's toolchain and compile the kernel with it, once."""
         if place not in self.steps:
-            self.say(f"Building with {self.label(place)}.")
+            self.say(f"{'Preparing' if self.is_library else 'Building with'} {self.label(place)}.")
             try:
                 entry = self.binary(place).entry
                 step = BisectStep(entry, remark=entry.reason)
+                if self.is_library and entry.status == "built":
+                    step.library = self.line.names[place]
             except JobError as error:
                 step = BisectStep(remark=str(error))
             if step.code is None:
-                self.say(f"  It does not build: {step.remark}")
+                self.say(
+                    f"  It does not {'install' if self.is_library else 'build'}: {step.remark}"
+                )
             self.steps[place] = step
             self.save()
         return self.steps[place]
@@ -143,6 +155,8 @@ class Bisection:
                 # Not saved, since the fault may be the machine's and be fixed before the next try.
                 del self.steps[place]
                 self.save()
+                if self.is_library:
+                    raise JobError(f"Both ends must install, and {self.label(place)} does not.")
                 raise JobError(
                     f"Both ends must build, and {self.label(place)} does not: "
                     f"{step.remark or 'its backend gives no hash of the code'}\n"
@@ -156,7 +170,7 @@ class Bisection:
         root = self.line.builds(name, self._folder)
         entry = self.steps[place].entry if place in self.steps else None
         if not (entry and entry.artifact and (root / entry.artifact).is_dir()):
-            chosen = Toolchains({self.kernel.backend: toolchain.name}, self.say, self.pass_env)
+            chosen = Toolchains({self.kernel.backend: toolchain}, self.say, self.pass_env)
             (entry,) = build_kernels(
                 [self.kernel], self.target, chosen, Progress(), timeout=self.timeout, root=root
             ).entries
@@ -253,7 +267,7 @@ def bisect_record(result: BisectResult) -> dict[str, Any]:
         place: {
             "revision": line.names[place],
             "commit": line.commit(line.names[place], step.entry),
-            "code_hash": step.code,
+            "code_hash": step.code_hash,
             "side": step.side,
             "value": step.value(result.statistic) if result.statistic and result.blames else None,
             "status": step.status or (step.entry.status if step.entry else "build_failed"),

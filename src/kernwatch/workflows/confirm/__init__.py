@@ -24,7 +24,13 @@ from kernwatch.runner.build.artifacts import rebuild_command
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.measure.cards import choose_cards, parse_gpus, pick_gpus, visible_gpus
 from kernwatch.runner.measure.interleave import Binary, Interleaver
-from kernwatch.runner.releases import Releases, installed_toolchain, possible_releases
+from kernwatch.runner.releases import (
+    TORCH,
+    Releases,
+    installed_toolchain,
+    possible_releases,
+    release_of,
+)
 from kernwatch.runner.toolchains import Toolchain, Toolchains, resolve
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
@@ -89,7 +95,8 @@ def confirm(request: Confirm, context: Context) -> Confirmed:
     store.require_writable()
     alert = get_alert(store, request.alert, settings=settings)
     toolchains = open_toolchains(request.workers, context)
-    old_toolchain = resolve(request.old_toolchain) if request.old_toolchain else None
+    old = request.old_toolchain
+    old_toolchain = resolve(old, say=context.say, find_links=request.find_links) if old else None
     cards = _cards_for(store, alert, request.gpus, context)
     choose_clock(request.clock, cards[0], settings)  # Refuses a clock that the card lacks.
     with closing(Confirmer(request, store, cards, toolchains, context)) as confirmer:
@@ -157,6 +164,9 @@ class Confirmer:
             toolchain = self.toolchains.ensure(row.backend)
             base = Binary(change.base.result, roots[0], old_toolchain or toolchain)
             head = Binary(change.head.result, roots[0], toolchain)
+            if _across_torch_releases(base.entry, head.entry):
+                base = base if old_toolchain else self._in_own_toolchain(base)
+                head = self._in_own_toolchain(head)
             try:
                 suspect = Suspect(base, head, row.base_us, row.head_us)
                 suspects.append(_located(suspect, str(change.head.target), roots))
@@ -209,6 +219,9 @@ class Confirmer:
         if self._timer:
             self._timer[2].close()
 
+    def _in_own_toolchain(self, binary: Binary) -> Binary:
+        return replace(binary, toolchain=self._own_toolchain(binary.entry) or binary.toolchain)
+
     def _own_toolchain(self, entry: Measurement) -> Toolchain | None:
         if not (candidates := possible_releases(entry)):
             return None
@@ -216,11 +229,18 @@ class Confirmer:
             return installed
         releases, (nightly, final) = Releases(self.request.find_links, self.context.say), candidates
         try:
-            listed = releases.find_links and nightly in releases.listed(nightlies=True)
+            linked = releases.find_links and nightly != final
+            listed = linked and nightly in releases.listed(nightlies=True)
             return releases.toolchain(nightly if listed else final)
-        except JobError as error:
+        except KernwatchError as error:
             self.context.say(f"{error}\n--find-links or --old-toolchain says where its runtime is.")
             return None
+
+
+def _across_torch_releases(*sides: Measurement) -> bool:
+    """A binary fails on the wrong runtime, but any torch would run, with its own code."""
+    old, new = (release_of(side.toolchain, side.backend) for side in sides)
+    return bool(old and new and old.tool == TORCH and old != new)
 
 
 def _cards_for(store: Store, alert: Alert, gpus: str | None, context: Context) -> list[Card]:
