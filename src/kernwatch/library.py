@@ -19,6 +19,7 @@ from kernwatch.history.references import load_references
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, list_runs
 from kernwatch.model.alert import Triage
+from kernwatch.model.metric import TIME
 from kernwatch.model.selection import Selection
 from kernwatch.report import records
 from kernwatch.runner.progress import Progress
@@ -41,10 +42,13 @@ _NOT_FLAGS = ("origin", "lenient", "likely_backend")
 _SPELT_WITH_NUMBERS = ("gpus", "time_budget")
 _ALERT_COLUMNS = (
     *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
-    *("url", "kernels"),
+    *("url", "kernels", "metric"),
 )
 _DATES = ("date", "commit_date", "started", "finished", "time")
-_NUMBERS = ("time_us", "tflops", "base_us", "head_us", "ratio", "noise", "threshold")
+_NUMBERS = (
+    *("time_us", "tflops", "base_us", "head_us", "ratio", "noise", "threshold"),
+    *("base_value", "head_value", "threshold_value"),
+)
 
 
 def collect(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
@@ -87,14 +91,20 @@ def import_files(
 
 
 def compare(
-    base: PathLike, head: PathLike = LATEST, *, db: PathLike | None = None, **filters: Filter
+    base: PathLike,
+    head: PathLike = LATEST,
+    *,
+    db: PathLike | None = None,
+    metric: str = TIME.name,
+    **filters: Filter,
 ) -> pd.DataFrame:
     """Compares two commits, or two result files with no store. One row for each kernel.
 
     `.attrs` holds the other JSON keys, such as `verdict`, `gate`, `geomean_ratio` and `url`.
+    `metric` compares another number than the time, such as `binary_bytes`.
     """
     base, head = _text("base", base), _text("head", head)
-    return _compare(base, head, filters, _context(db, base, head))
+    return _compare(base, head, metric, filters, _context(db, base, head))
 
 
 def open_store(path: PathLike | None = None) -> "StoreClient":
@@ -145,9 +155,11 @@ class StoreClient:
             chosen = list_runs(store, scope)
         return _results_frame(load_results(store, chosen, selection, detail=True))
 
-    def compare(self, base: str, head: str = LATEST, **filters: Filter) -> pd.DataFrame:
+    def compare(
+        self, base: str, head: str = LATEST, *, metric: str = TIME.name, **filters: Filter
+    ) -> pd.DataFrame:
         """As `kernwatch.compare`, on this store."""
-        return _compare(_text("base", base), _text("head", head), filters, self._context)
+        return _compare(_text("base", base), _text("head", head), metric, filters, self._context)
 
     def alerts(self, *, all: bool = False, **filters: Filter) -> pd.DataFrame:
         """One row for each open or acknowledged alert; `all=True` adds the rest."""
@@ -196,8 +208,11 @@ def _context(db: PathLike | None, *sides: str) -> Context:
     return Context(settings, Path(db) if db else None, _LoggedProgress())
 
 
-def _compare(base: str, head: str, filters: dict[str, Filter], context: Context) -> pd.DataFrame:
-    request = comparing.Compare(base, head, None, *_parse("filter", filters, Scope, Selection))
+def _compare(
+    base: str, head: str, metric: str, filters: dict[str, Filter], context: Context
+) -> pd.DataFrame:
+    scope, selection = _parse("filter", filters, Scope, Selection)
+    request = comparing.Compare(base, head, None, scope, selection, _text("metric", metric))
     record = records.comparison_record(comparing.compare(request, context))
     frame = _frame(record.pop("rows"), ("problem", "op", *records.ROW_KEYS))
     frame.attrs.update(record)

@@ -135,6 +135,9 @@ ALERT_KEYS = {
         "How long a device may go without a run.", "36", ge=0, le=sys.float_info.max
     ),
     "own_tools": _about("Patterns for tools that the project's commits change.", '["iree-*"]'),
+    "gate_metrics": _about(
+        "Metrics that fail the gate, besides time and idle time.", '["binary_bytes"]'
+    ),
 }
 
 

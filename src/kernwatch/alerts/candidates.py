@@ -146,17 +146,31 @@ def to_alert(nights: Array, found: Candidate) -> Alert:
         among = np.isin(grid.status[:, event.head], (OK, BUILT, *FAILED))
         among[rows] = True
     group = cause.change_group(pairs, rows, found.verdict, found.cause, found.machine, among)
+    confirmed = bool(2 * found.confirmed[rows].sum() >= len(rows))
+    alert = alert_of(group, grid, nights, found.range, confirmed, event.drift)
+    blames_commits = alert.blames_commits and found.alert_verdict != "removed"
+    return replace(alert, verdict=found.alert_verdict, blames_commits=blames_commits)
+
+
+def alert_of(
+    group: cause.ChangeGroup,
+    grid: Grid,
+    nights: Array,
+    points: tuple[int, int],
+    confirmed: bool,
+    drift: bool,
+) -> Alert:
     by_code = replace(group, cause="code", suspects=cause.suspects_of(group.differences, "code"))
-    finding = describe(group)
-    base_at, head_at = found.range
+    finding, (base_at, head_at) = describe(group), points
     base, head = grid.points.iloc[base_at], grid.points.iloc[head_at]
     drifting = f", drifting over {nights[head_at] - nights[base_at]} nights"
     return Alert(
-        kind=_kind(found),
-        verdict=found.alert_verdict,
-        confirmed=bool(2 * found.confirmed[rows].sum() >= len(rows)),
-        cause=found.cause,
-        title=finding.title + drifting * event.drift,
+        kind=_kind(group, grid),
+        verdict=group.verdict,
+        metric=group.metric_name,
+        confirmed=confirmed,
+        cause=group.cause,
+        title=finding.title + drifting * drift,
         evidence=finding.evidence,
         explanation=finding.explanation,
         base_commit=base["commit"],
@@ -165,12 +179,12 @@ def to_alert(nights: Array, found: Candidate) -> Alert:
         run=head["run"],
         date=iso(head["date"].to_pydatetime().replace(tzinfo=UTC, microsecond=0)),
         changed=finding.changed,
-        blames_commits=finding.blames_commits and found.alert_verdict != "removed",
+        blames_commits=finding.blames_commits,
         code_blames_commits=by_code.blames_commits,
-        drift=event.drift,
+        drift=drift,
         ratio=finding.ratio,
         time_lost_us=finding.time_lost_us,
-        kernel_count=len(rows),
+        kernel_count=group.kernel_count,
     )
 
 
@@ -193,9 +207,9 @@ def _worst_first(found: Candidate) -> Array:
     return np.asarray(rows[np.argsort(-weights, kind="stable")])
 
 
-def _kind(found: Candidate) -> str:
-    if found.verdict in ("broken", "worse"):
-        return "failure" if found.pairs.grid.measured or found.pairs.grid.imported else "codegen"
-    if found.cause == "machine":
+def _kind(group: cause.ChangeGroup, grid: Grid) -> str:
+    if group.verdict in ("broken", "worse"):
+        return "failure" if grid.measured or grid.imported else "codegen"
+    if group.cause == "machine":
         return "machine"
-    return "regression" if found.verdict == "slower" else "improvement"
+    return "regression" if group.verdict == "slower" else "improvement"

@@ -16,7 +16,7 @@ def closed_alert(current: CurrentAlerts, anchor: Anchor) -> Alert:
     evidence = [notices.CLOSED[why], *_elsewhere(current, anchor), *alert.evidence]
     alert = replace(alert, state="recovered", evidence=evidence, blames_commits=False)
     if why == "passed":
-        is_noise = alert.ratio and alert.cause != "machine"
+        is_noise = alert.verdict in ("slower", "faster") and alert.cause != "machine"
         alert = replace(alert, confirmed=False, cause="noise" if is_noise else alert.cause)
     for decision in (one for one in current.facts.decisions if one.alert == alert.id):
         state = "recovered" if decision.state in ACTIVE_STATES else decision.state
@@ -56,6 +56,7 @@ def _elsewhere(current: CurrentAlerts, anchor: Anchor) -> list[str]:
         for entry in own.listed
         if entry.alert.state in ACTIVE_STATES
         and entry.alert.kind != "improvement"
+        and entry.alert.metric == anchor.shown.metric
         and not places.isdisjoint(entry.rows["series"][entry.rows["back"] == NEVER].tolist())
     ][-1:]
 
@@ -69,6 +70,8 @@ def closed_kernels(current: CurrentAlerts, alert: Alert) -> pd.DataFrame:
         alert=alert.id,
         verdict=alert.verdict,
         cause=alert.cause,
+        metric=alert.metric,
+        checked=None,
         device=alert.device,
         clock=pd.Series([clock or None for clock in rows["clock"]], dtype=object),
         tags=pd.Series([[] for _ in rows.index], dtype=object),

@@ -23,7 +23,8 @@ def crept(
     """Drafts for `Parts.describe`: one for each backend and night from which kernels crept."""
     series = findings.series
     level, since = (series[name].to_numpy().copy() for name in ("first_us", "first_night"))
-    for entry in sorted((entry for entry in shown if entry.way), key=lambda entry: entry.head):
+    of_times = (entry for entry in shown if entry.way and not entry.is_of_metric)
+    for entry in sorted(of_times, key=lambda entry: entry.head):
         rows, is_open = entry.rows["series"], entry.rows["back"] == NEVER
         since[rows] = np.maximum(since[rows], np.where(is_open, entry.head, entry.rows["back"]))
         if entry.alert.recovered_at is None:

@@ -100,9 +100,10 @@ class LineAlerts:
             order = order[(series["problem"] == problem).to_numpy()[rows["series"][order]]]
         rows, alerts = rows[order], [entry.alert for entry in entries]
         table = series[DESCRIBED].iloc[rows["series"]].reset_index(drop=True)
-        texts = {name: rows[name] for name in ("reason", "explanation", "worse_code")}
+        texts = {name: rows[name] for name in ("reason", "explanation", "worse_code", "checked")}
         texts["clock"] = np.array([clock or None for clock in table["clock"]], object)
-        for name, key in {"alert": "id", "verdict": "verdict", "cause": "cause"}.items():
+        for name in ("alert", "verdict", "cause", "metric"):
+            key = "id" if name == "alert" else name
             texts[name] = np.array([getattr(alert, key) for alert in alerts], object)[of[order]]
         return table.assign(
             **{name: pd.Series(own, dtype=object) for name, own in texts.items()},

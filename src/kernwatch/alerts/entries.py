@@ -9,6 +9,7 @@ import pandas as pd
 from kernwatch.alerts.grouping import SHARP
 from kernwatch.analysis.arrays import Array
 from kernwatch.model.alert import Alert, Confirmation, Triage
+from kernwatch.model.metric import TIME
 
 NEVER = 1 << 30
 SAME_EVENT = 3
@@ -18,6 +19,7 @@ BEYOND_KERNEL, BEYOND_GROUP = 5, 3
 _WAYS = {"slower": 1, "faster": -1}
 
 # One kernel of an alert. Years of them are read for each list, which data frames would slow.
+# Of another metric than the time, the times are `metric_changes.to_levels`.
 ROW = np.dtype(
     [
         ("series", "i4"),  # Its place in `Findings.series`.
@@ -27,6 +29,7 @@ ROW = np.dtype(
         ("left", "f8"),  # The least that has been left of its move, as a log ratio.
         ("carried", "f8"),  # What shifts of the machine have added to the move since.
         *((name, "O") for name in ("reason", "explanation", "worse_code", "base_codegen")),
+        ("checked", "O"),
     ]
 )
 
@@ -72,6 +75,11 @@ class Entry:
     seen_us: Array | None = None
 
     @property
+    def is_of_metric(self) -> bool:
+        """Whether it is about another metric than the time."""
+        return self.alert.metric != TIME.name
+
+    @property
     def way(self) -> int:
         """1 for slower, -1 for faster, and 0 for a change that has no times."""
         return _WAYS.get(self.alert.verdict, 0)
@@ -114,7 +122,8 @@ def gap(one: Entry, other: Entry) -> int:
 
 
 def may_overlap(one: Entry, other: Entry) -> bool:
-    return one.alert.verdict == other.alert.verdict and gap(one, other) <= SAME_EVENT * abs(one.way)
+    is_alike = (one.alert.verdict, one.alert.metric) == (other.alert.verdict, other.alert.metric)
+    return is_alike and gap(one, other) <= SAME_EVENT * abs(one.way)
 
 
 def overlap(entry: Entry, other: Entry, smallest: float) -> Overlap | None:

@@ -22,6 +22,7 @@ from kernwatch.alerts.entries import (
     to_rows,
 )
 from kernwatch.alerts.grouping import SHARP
+from kernwatch.alerts.metric_changes import MetricTracker
 from kernwatch.alerts.recovery import Recovery, tolerance
 from kernwatch.analysis.arrays import Array, median, pick
 from kernwatch.analysis.grid import NOT_RUN, SERIES
@@ -40,7 +41,7 @@ class Findings:
 
     Beside DESCRIBED, its columns are `first_night` and `first_us`, where it began; `last_night`, on
     which it last ran; `now_us` and `least_us`, the median and the least of its last times; and its
-    `noise`.
+    `noise`. `level:NAME` is its level of each other metric.
     """
 
     entries: list[Entry]
@@ -63,10 +64,10 @@ def with_block(before: Findings, window: Window, settings: AlertSettings) -> Fin
     smallest = float(np.log1p(settings.min_change))
     series, places = _with_series(before, window)
     recovery = Recovery(window, series, smallest)
-    entries = [recovery.follow(entry) for entry in before.entries]
+    entries = [entry if entry.is_of_metric else recovery.follow(entry) for entry in before.entries]
     at_edge = [entry for entry in entries if entry.head >= window.block.start - 3 * SAME_EVENT]
     since = window.block.start - 2 * SAME_EVENT
-    returning = [at for at, e in enumerate(entries) if _comes_back(e, since)]
+    returning = [at for at, e in enumerate(entries) if not e.is_of_metric and _comes_back(e, since)]
 
     def draft(found: Candidate) -> Entry:
         """Enough to match it with others, since its words cost far more."""
@@ -86,6 +87,13 @@ def with_block(before: Findings, window: Window, settings: AlertSettings) -> Fin
             entry.rows["series"], entry.undoes = places[table.index], undoes
             returning.append(len(entries))
             entries.append(recovery.follow(entry, head_point=part.range[1]))
+    for metric in window.grid.metrics:
+        column = f"level:{metric.name}"
+        levels = np.array(before.series.reindex(series.index, columns=[column])[column], float)
+        if np.isfinite(window.grid.values_of(metric)).any():
+            tracker = MetricTracker(metric, window, places, levels[places], settings)
+            entries, levels[places] = tracker.follow(entries), tracker.levels
+        series[column] = levels
     return Findings(entries, series, sorted(window.grid.own_tools))
 
 

@@ -60,7 +60,8 @@ class Ids:
         """From what it is about, so that a store made again from the same files has the same."""
         backend, problem, variant, _ = self._kernels[series]
         about = commit, entry.alert.verdict, problem, backend, variant_in_alert_id(variant)
-        return digest(self._timeline.line.key, *about, date[:10])[:LENGTH]
+        metric = [entry.alert.metric] * entry.is_of_metric
+        return digest(self._timeline.line.key, *about, date[:10], *metric)[:LENGTH]
 
     def _best(
         self, anchors: list[PlacedAnchor], among: list[Entry], smallest: float

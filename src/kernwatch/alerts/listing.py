@@ -14,6 +14,7 @@ from kernwatch.alerts import ids, notices
 from kernwatch.alerts.closed import closed_alert, closed_kernels
 from kernwatch.alerts.current import CurrentAlerts, LineAlerts, current_alerts
 from kernwatch.alerts.entries import Entry
+from kernwatch.alerts.metric_changes import with_values
 from kernwatch.alerts.stale import filled_gap, stale_alerts
 from kernwatch.alerts.update import update_alerts
 from kernwatch.alerts.wording import UNCONFIRMED, title_with_cause
@@ -28,6 +29,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.settings import Settings
 from kernwatch.store import anchors, events
 from kernwatch.store.database import Store
+from kernwatch.store.queries import known_metrics
 
 MAX_NOTE = 10_000
 MAX_LINK = 2_000
@@ -124,7 +126,8 @@ def alert_kernels(store: Store, alerts: list[Alert], *, settings: Settings) -> p
 
     The columns are `alert` (its id), `recovered`, problem, record, op, dtype, tags, and the keys of
     a comparison's rows in JSON.
-    `base_us` and `head_us` are the levels on the two sides.
+    `base_us` and `head_us` are the levels on the two sides; of another `metric`, `base_value` and
+    `head_value` are.
     """
     current, by_line, closed = current_alerts(store, settings=settings), defaultdict(list), []
     for alert in (alert for alert in alerts if alert.kind != "stale"):
@@ -136,6 +139,7 @@ def alert_kernels(store: Store, alerts: list[Alert], *, settings: Settings) -> p
     rows = pd.concat(tables or [closed_kernels(current, Alert())], ignore_index=True)
     with store.read() as connection:
         rows = with_records(connection, rows).dropna(subset="record")
+        rows = with_values(rows, known_metrics(connection))
     records = rows["record"].tolist()
     return rows.assign(op=[own.op for own in records], dtype=[own.dtype for own in records])
 
@@ -148,7 +152,8 @@ def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settin
         own = current.of(current.lines[line.key]) if line.key in current.lines else None
         if own is None:
             return [], closed_kernels(current, Alert())
-        return [entry.alert for entry in own.listed], own.kernels(own.listed, problem)
+        of_times = [entry for entry in own.listed if not entry.is_of_metric]
+        return [entry.alert for entry in of_times], own.kernels(of_times, problem)
 
     return problem_series(store, current.history, scope, problem, alerts_on, settings.alerts)
 

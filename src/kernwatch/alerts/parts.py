@@ -9,6 +9,7 @@ from kernwatch.alerts.cache import FindingsCache
 from kernwatch.alerts.candidates import between_sides, to_alert, to_table
 from kernwatch.alerts.entries import Entry, to_rows
 from kernwatch.alerts.findings import Findings
+from kernwatch.alerts.metric_changes import part_of
 from kernwatch.alerts.timeline import BLOCK_NIGHTS, Timeline
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.pairs import Pairs
@@ -34,6 +35,7 @@ class Parts:
             rows[["series", "base_us", "head_us", "noise", "short_history"]].tolist(),
             [draft.base, draft.head, alert.verdict, alert.confirmed, alert.drift, cause],
             self._findings.own_tools,
+            alert.metric,
         )
         made = self._cache.entry(key, lambda: self._make(draft, sides, cause))
         own = made.rows.copy()
@@ -56,6 +58,10 @@ class Parts:
         places = self._findings.places(grid.kernels)
         rows = grid.rows_of(self._findings.series.iloc[draft.rows["series"]])
         known, rows = draft.rows[rows >= 0], rows[rows >= 0]
+        if draft.is_of_metric:
+            made = part_of(grid, rows, known, draft, cause)
+            made.rows["series"] = places[made.rows["series"]]
+            return made
         base_us, head_us = grid.time[:, 0].copy(), grid.time[:, 1].copy()
         base_us[rows], head_us[rows] = known["base_us"], known["head_us"]
         noise = np.full(len(base_us), np.median(np.nan_to_num(known["noise"])))
@@ -76,6 +82,8 @@ class Parts:
 
     def step_after(self, entry: Entry, night: int) -> tuple[int, int] | None:
         """The nights between which, after `night`, the first kernel made half of its move."""
+        if entry.is_of_metric:
+            return None
         timeline, kernel = self._timeline, self._findings.series.iloc[entry.rows["series"][:1]]
         runs = timeline.runs[timeline.between(night, max(entry.head, night + BLOCK_NIGHTS) + 1)]
         grid = load_grid(self._cache.store, runs, kernel["problem"].iloc[0])

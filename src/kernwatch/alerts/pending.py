@@ -10,6 +10,7 @@ from kernwatch.alerts.notices import is_before
 from kernwatch.errors import NotFoundError
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert, Confirmation
+from kernwatch.model.metric import TIME
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.events import add_confirmation, add_sent, read_receipts
@@ -43,6 +44,7 @@ def new_suspects(
         alert
         for alert in list_alerts(store, scope, settings=settings)
         if alert.state == "open"
+        and alert.metric == TIME.name
         and (alert.ratio or 0) > 1
         and (alert.run in runs or not alert.confirmed)
         and is_untried(alert)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.cause import ChangeGroup, is_excused
+from kernwatch.analysis.cause import ChangeGroup, MetricMove, is_excused
 from kernwatch.analysis.differences import Difference, Stats, number
 from kernwatch.analysis.machine import MachineEvidence
 from kernwatch.analysis.traits import Condition, Subject
@@ -19,11 +19,16 @@ from kernwatch.history.code import CodeChange
 from kernwatch.model.device import comparable
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import (
+    COMPILE_TIME,
+    IDLE_TIME,
     count_of,
     format_bytes,
+    format_change,
+    format_move,
     format_noise,
     format_ratio,
     format_time,
+    format_value,
     three_digits,
 )
 from kernwatch.ops import op_words
@@ -81,7 +86,7 @@ def describe(group: ChangeGroup) -> DescribedGroup:
     changed = [_difference(part) for part in group.differences[:_MAX_DIFFERENCES]]
     evidence = list(_observations(group))
     if explanation:
-        evidence.insert(0 if group.ratio is None else 1, f"In the code: {explanation}.")
+        evidence.insert(1 if group.ratio or group.metric else 0, f"In the code: {explanation}.")
     if changed:
         evidence.append(f"What changed between the two sides: {'; '.join(changed)}.")
     if not group.new_commit:
@@ -142,6 +147,8 @@ def _title(group: ChangeGroup) -> str:
             f"{format_time(abs(added))} {'slower' if added > 0 else 'faster'}"
         )
     subject = _subject(group.subject, group.kernel_count)
+    if move := group.metric:
+        return f"{subject}, {_metric_move(move)}"
     if group.ratio is None:
         failure = _FAILURES[group.status] if group.verdict == "broken" else "fixed"
         return f"{subject} {_FAULTS.get(group.fault, failure)}"
@@ -188,7 +195,9 @@ def _listing(words: Iterable[str]) -> str:
 
 
 def _observations(group: ChangeGroup) -> Iterator[str]:
-    if group.ratio:
+    if group.metric:
+        yield from _metric_observations(group, group.metric)
+    elif group.ratio:
         yield _size(group, group.ratio)
         yield from _cause(group)
     elif group.fault:
@@ -199,6 +208,32 @@ def _observations(group: ChangeGroup) -> Iterator[str]:
         yield f"{count_of(count, 'kernel')}: {reason.rstrip('.')}."
     if group.verdict == "broken" and group.same_code_count == group.kernel_count:
         yield "The compiled code is the same as when it last worked."
+
+
+def _metric_move(move: MetricMove) -> str:
+    values = move.base, move.head, move.metric.unit
+    has_ratio = move.metric != IDLE_TIME and min(move.base, move.head) > 0
+    return format_move(move.metric.name, *values) + f" ({format_change(*values)})" * has_ratio
+
+
+def _metric_observations(group: ChangeGroup, move: MetricMove) -> Iterator[str]:
+    count, same = group.kernel_count, group.same_code_count
+    whose = "Its" if count == 1 else "The median kernel's"
+    threshold = format_value(move.threshold, move.metric.unit)
+    yield f"{whose} threshold is a move of {threshold}."
+    if move.metric == IDLE_TIME and move.time_us:
+        yield (
+            f"{whose} call takes {format_time(move.time_us + move.head)}, of which the device is "
+            f"busy for {format_time(move.time_us)}. The rest is gaps between its launches."
+        )
+    if move.on_other_host:
+        yield "The host changed, and no kernel with the same code and tools shows how fast it is."
+    elif group.cause == "machine":
+        yield "Kernels whose code and tools did not change moved alike."
+    elif same == count and move.metric == IDLE_TIME:
+        yield "The compiled code is the same, so look at the host code and the runtime."
+    elif group.cause == "code" and move.metric != COMPILE_TIME:
+        yield "The compiled code changed."
 
 
 def _size(group: ChangeGroup, ratio: float) -> str:

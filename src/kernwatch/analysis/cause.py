@@ -15,10 +15,25 @@ from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.run_noise import has_short_history, stated_noise
 from kernwatch.analysis.traits import Subject
 from kernwatch.model.alert import VERDICTS
+from kernwatch.model.metric import TIME, Metric
 
 CARDS_DIFFER = float(np.log(1.25))
 """How far one kernel's time may differ between two cards of a model, beyond the common move."""
 EXCUSES = ("machine", "noise")
+
+
+@dataclass(frozen=True)
+class MetricMove:
+    """What the median kernel of a group did, in the metric's unit."""
+
+    metric: Metric
+    base: float
+    head: float
+    threshold: float
+    # Its time at the head, or 0.
+    time_us: float
+    # Whether the cause `machine` rests only on a change of host.
+    on_other_host: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +52,8 @@ class ChangeGroup:
     suspects: list[Difference]
     new_commit: bool
     device: str = ""
+    # Where another metric than the time moved. Of the rest, it has only `ratio` and the time lost.
+    metric: MetricMove | None = None
 
     # Of `slower` and `faster`: the median ratio and the furthest, the usual noise, and the sums.
     ratio: float | None = None
@@ -54,6 +71,10 @@ class ChangeGroup:
     # Of `broken` and `fixed`: the failure's status, and how many kernels gave each reason.
     status: str = ""
     reasons: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def metric_name(self) -> str:
+        return (self.metric.metric if self.metric else TIME).name
 
     @property
     def blames_commits(self) -> bool:
@@ -111,14 +132,12 @@ def groups_of(pairs: Pairs, rows: Array, verdicts: Array, causes: Array) -> Iter
     return (np.array(group) for group in groups.values())
 
 
-def change_group(
-    pairs: Pairs, rows: Array, verdict: str, cause: str, machine: MachineMove, among: Array
-) -> ChangeGroup:
+def bare_group(pairs: Pairs, rows: Array, verdict: str, cause: str, among: Array) -> ChangeGroup:
     """`among` marks the kernels that could have done the same."""
     grid, moved = pairs.grid, np.zeros(len(among), bool)
     moved[rows] = True
     commits, differences = grid.points["commit"].to_numpy(), pairs.differences(rows)
-    group = ChangeGroup(
+    return ChangeGroup(
         verdict=verdict,
         cause=cause,
         subject=grid.traits.subject(moved, among),
@@ -131,6 +150,12 @@ def change_group(
             np.mean(commits[pairs.base_at[rows]] != commits[pairs.head_at[rows]]) > 0.5
         ),
     )
+
+
+def change_group(
+    pairs: Pairs, rows: Array, verdict: str, cause: str, machine: MachineMove, among: Array
+) -> ChangeGroup:
+    grid, group = pairs.grid, bare_group(pairs, rows, verdict, cause, among)
     if verdict in ("slower", "faster"):
         return _with_times(group, pairs, rows, machine)
     if verdict == "worse":
@@ -183,6 +208,7 @@ def row_table(
     base_stats = pairs.base(grid.stats)
     columns = {
         "clock": _objects([clock or None for clock in kernels["clock"].tolist()], rows),
+        "checked": _objects(pairs.checked[rows].tolist(), rows),
         "base_us": pairs.base_us[rows],
         "head_us": pairs.head_us[rows],
         "ratio": pairs.head_us[rows] / pairs.base_us[rows],

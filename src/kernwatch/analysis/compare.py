@@ -1,6 +1,6 @@
 """A verdict and a cause for each kernel of two sides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,7 +11,7 @@ from kernwatch.analysis import cause, gate
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.analysis.differences import with_own_tools
-from kernwatch.analysis.earlier_results import with_skipped_times
+from kernwatch.analysis.earlier_results import with_skipped_times, with_unreadable_files
 from kernwatch.analysis.grid import (
     BUILT,
     FAILED,
@@ -25,6 +25,7 @@ from kernwatch.analysis.grid import (
     muted,
 )
 from kernwatch.analysis.machine import MachineEvidence, MachineMove, canary_ratios, machine_move
+from kernwatch.analysis.metrics import MetricMoves
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.run_noise import (
     TOO_LARGE_FOR_NOISE,
@@ -62,6 +63,7 @@ class Judged:
     machine: MachineMove
     rows: pd.DataFrame
     notes: list[JudgingNote]
+    metrics: Sequence[MetricMoves] = ()
 
 
 def judge_sides(
@@ -69,7 +71,7 @@ def judge_sides(
 ) -> Judged:
     """`grid` has two points, the base and the head; `past` has the nights up to the base."""
     grid = with_own_tools(with_skipped_times(grid, past), settings, past)
-    pairs = Pairs.between(grid, 0, 1)
+    pairs = Pairs.between(grid if across_devices else with_unreadable_files(grid), 0, 1)
     return _judge(pairs, fit_past(pairs, past, settings), settings, "machine" * across_devices)
 
 
@@ -97,7 +99,9 @@ def change_groups(
     among = np.zeros(len(verdicts), bool)
     among[selected] = True
     among &= ~np.isin(verdicts, ("added", "removed"))
-    grouped = np.flatnonzero(among & np.isin(verdicts, _GROUPED))
+    grouped = np.flatnonzero(
+        among & np.isin(verdicts, ["broken"] if "metric" in every else _GROUPED)
+    )
     for rows in cause.groups_of(pairs, grouped, verdicts, causes):
         verdict = verdicts[rows[0]]
         peers = among & pairs.timed if verdict in ("slower", "faster") else among

@@ -37,7 +37,7 @@ _BASE, _HEAD, _BEFORE = range(3)
 _FAILING = [*FAILED, UNSUPPORTED]
 _CRASHES = [STATES.index(status) for status in ("run_failed", "timeout")]
 _MEASURED = ("status", "time", "noise", "scatter", "spread", "repeats")
-_MATRICES = (*_MEASURED, *CODED)
+_MATRICES = (*_MEASURED, *CODED, "values", "cached")
 
 
 def missing_on_base(
@@ -96,7 +96,25 @@ def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
     for name in (*_MEASURED, "setup", "card", "reason"):
         filled[name] = getattr(grid, name).copy()
         filled[name][wanted[found], 0] = getattr(past, name)[rows[found], last[found]]
-    return replace(grid, **filled)
+    values, own = grid.values.copy(), grid.values[wanted[found], 0]
+    values[wanted[found], 0] = np.where(np.isnan(own), past.values[rows[found], last[found]], own)
+    return replace(grid, values=values, **filled)
+
+
+def with_unreadable_files(grid: Grid) -> Grid:
+    """A kernel file that the head cannot read is one failed result, named after its op.
+
+    The base's kernels of that op fail with it, since they would otherwise pass as not run.
+    """
+    status, reason, ops = grid.status.copy(), grid.reason.copy(), grid.kernels["op"].to_numpy()
+    head = grid.status[:, _HEAD]
+    for row in np.flatnonzero(np.isin(head, FAILED)):
+        problem, own = grid.kernels["record"].iloc[row], ops == ops[row]
+        is_file = problem.id == problem.op and not problem.params and problem.family == "other"
+        if is_file and not np.isin(head[own], (OK, BUILT, SUSPECT)).any():
+            lost = own & (head == NOT_RUN) & np.isin(status[:, _BASE], (OK, BUILT, SUSPECT))
+            status[lost, _HEAD], reason[lost, _HEAD] = head[row], reason[row, _HEAD]
+    return replace(grid, status=status, reason=reason)
 
 
 def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
@@ -117,7 +135,7 @@ def without_bad_night(sides: Grid, nights: Grid) -> tuple[Grid, Array]:
     codegen = pd.concat([sides.codegen, nights.codegen], ignore_index=True)
     sides = replace(sides, names=nights.names | sides.names, codegen=codegen)
     columns: dict[str, Any] = {
-        name: np.column_stack([getattr(sides, name), before[name]]) for name in _MATRICES
+        name: np.hstack([getattr(sides, name), before[name][:, None]]) for name in _MATRICES
     }
     grid = replace(sides, **columns)
 

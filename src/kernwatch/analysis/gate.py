@@ -53,6 +53,8 @@ class Unchecked(Enum):
     NO_RUNTIME = auto()
     OMITTED = auto()
     NO_BASE_TIME = auto()
+    NO_VALUE = auto()
+    OTHER_HOST = auto()
 
 
 @dataclass(frozen=True)
@@ -172,8 +174,8 @@ def outcomes(
 
 
 def geomean(rows: pd.DataFrame) -> float | None:
-    """Over the kernels that have a time on both sides."""
-    ratios = rows["ratio"].dropna().to_numpy(float)
+    """Over the kernels that have a time on both sides, or a metric above 0."""
+    ratios = rows.loc[rows["ratio"] > 0, "ratio"].to_numpy(float)
     return float(np.exp(np.log(ratios).mean())) if len(ratios) else None
 
 
@@ -192,6 +194,24 @@ def left_out(rows: pd.DataFrame) -> Iterator[str]:
             other = "other_clock" if head == "ok" or unchecked == Unchecked.OTHER_CLOCK else None
             other = "built" if "built" in (base, head) else other
             yield next(unusable, other or "unsupported")
+
+
+def left_out_of_metric(rows: pd.DataFrame) -> Iterator[str]:
+    """The same, for the rows of a metric: a verdict, `identical`, `zero` or `no_value`."""
+    for row in rows[~(rows["ratio"] > 0)].itertuples():
+        if pd.notna(row.threshold_value):
+            yield "zero"
+        elif row.verdict in ("added", "removed", "broken"):
+            yield row.verdict
+        else:
+            yield IDENTICAL if row.head_status == IDENTICAL else "no_value"
+
+
+def failed_metrics(rows: pd.DataFrame) -> pd.Series:
+    """For each row, the names of the metrics besides its time that fail the gate."""
+    changes = rows.get("metric_changes", [()] * len(rows))
+    names = [[one["metric"] for one in own if one["regression"]] for own in changes]
+    return pd.Series(names, rows.index, object)
 
 
 def unchecked_counts(rows: pd.DataFrame) -> dict[Unchecked, int]:
@@ -221,6 +241,8 @@ class GateCounts:
 
     # By verdict.
     regressions: Counter[str]
+    # By metric.
+    metric_regressions: Counter[str]
     muted_regressions: int
     muted_unchecked: int
     none_ran: bool
@@ -238,11 +260,12 @@ class GateCounts:
     identical: int
     new: int
     not_run: int
+    no_reference: int
 
 
 def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
     verdict, gate, base, head = (rows[n] for n in ("verdict", "gate", "base_status", "head_status"))
-    only_built = (base == "built") & (head == "built") & (gate == PASSED)
+    only_built = (base == "built") & (head == "built") & (gate == PASSED) & ("metric" not in rows)
     unclear = (verdict == "unclear") & (gate == PASSED)
     new = (verdict == "added") | (unclear & base.isin(_UNUSABLE))
     failing, has_base = (verdict == "added") & head.isin(FAILURES), not coverage.no_baseline
@@ -260,11 +283,17 @@ def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
         "identical": head == IDENTICAL,
         "new": new & ~failing & has_base,
         "not_run": gate.isna(),
+        "no_reference": pd.Series(rows.get("checked"), rows.index, object).isin([False]),
     }
+    by_verdict = verdict.isin(("broken", "worse"))
+    by_verdict |= (verdict == "slower") & ~rows["cause"].isin(EXCUSES)
     return GateCounts(
-        regressions=Counter(verdict[rows["regression"]]),
+        regressions=Counter(verdict[rows["regression"] & by_verdict]),
+        metric_regressions=Counter(name for own in failed_metrics(rows) for name in own),
         none_ran=bool(gate.isna().all()),
-        slower_overall=not gate.eq(REGRESSION).any() and _is_slower_overall(rows),
+        slower_overall="metric" not in rows
+        and not gate.eq(REGRESSION).any()
+        and _is_slower_overall(rows),
         **{name: int(own.sum()) for name, own in marks.items()},
     )
 

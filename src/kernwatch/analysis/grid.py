@@ -4,27 +4,28 @@ A point is a night of one commit: its runs of one day that have equal fingerprin
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernwatch.analysis.arrays import Array, median
+from kernwatch.analysis.arrays import Array, median, members
 from kernwatch.analysis.detect import detect
 from kernwatch.analysis.detect.types import Detection, Timings
 from kernwatch.analysis.traits import Traits
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.kernel import runtime_of
+from kernwatch.model.metric import Metric
 from kernwatch.model.run import FAILURES, STATUSES
 
 STATES = ("not_run", "suspect", *STATUSES)
 NOT_RUN, OK, BUILT, WRONG = map(STATES.index, ("not_run", "ok", "built", "wrong"))
 SUSPECT, INVALID, UNSUPPORTED = map(STATES.index, ("suspect", "invalid", "unsupported"))
 FAILED = [STATES.index(status) for status in FAILURES]
-# Texts are in the matrices as 32-bit codes, with 0 for none.
-CODED = ("code", "source", "flags", "setup", "card", "reason", "stats")
+# Texts are in the matrices as 32-bit codes, with 0 for none. `checked` is 1 if false, 2 if true.
+CODED = ("code", "source", "flags", "setup", "card", "reason", "stats", "checked")
 _FINGERPRINT = ("setup", "source", "flags", "code")
 # The columns that name a kernel, and one of its series.
 KERNEL = ["problem", "backend", "variant"]
@@ -37,7 +38,8 @@ HOST_NOISE = 0.07
 class GridCells:
     """Stored results, as one array for each column."""
 
-    # run_key, kernel_key, status (an index into STATES), time, noise, scatter, clock, and CODED.
+    # run_key, kernel_key, status (an index into STATES), time, noise, scatter, clock, cached,
+    # CODED, and `values` with a column for each of `metrics`.
     columns: dict[str, Array]
     # problem, op, dtype, backend, variant, the newest tags and `record`, by kernel_key.
     kernels: pd.DataFrame
@@ -47,6 +49,7 @@ class GridCells:
     canaries: pd.DataFrame
     # The JSON of the code's statistics. The column `stats` counts its rows from 1.
     codegen: pd.Series
+    metrics: tuple[Metric, ...]
 
     def take(self, rows: Array) -> "GridCells":
         return replace(self, columns={name: own[rows] for name, own in self.columns.items()})
@@ -59,7 +62,7 @@ class GridCells:
 class Grid:
     # One row a series: problem, op, dtype, backend, variant, tags, record, clock.
     kernels: pd.DataFrame
-    # One row a point: commit, date and run, of its first run.
+    # One row a point: commit, date, run and host, of its first run.
     points: pd.DataFrame
     point_of_run: dict[str, int]
     imported: bool
@@ -89,16 +92,26 @@ class Grid:
     card: Array
     reason: Array
     stats: Array
+    checked: Array
 
     # Of sides: `canaries` for each run, shard and card that timed kernels, by point and setup.
     card_canaries: pd.DataFrame
     # See `differences.with_own_tools`.
     own_tools: frozenset[str]
 
+    metrics: tuple[Metric, ...] = ()
+    # By series, point and each of `metrics`; NaN where a result lacks it.
+    values: Array = field(default_factory=lambda: np.empty((0, 0, 0)))
+    # Whether the build, and so its metrics, came from the cache.
+    cached: Array = field(default_factory=lambda: np.empty((0, 0), bool))
+
     def rows_of(self, kernels: pd.DataFrame) -> Array:
         """For each of another table's series, its row here, or -1."""
         known = pd.MultiIndex.from_frame(self.kernels[SERIES])
         return np.asarray(known.get_indexer(pd.MultiIndex.from_frame(kernels[SERIES])))
+
+    def values_of(self, metric: Metric) -> Array:
+        return self.values[:, :, self.metrics.index(metric)]
 
     def stats_text(self, code: int) -> str:
         """For an entry of `stats`."""
@@ -119,6 +132,11 @@ class Grid:
     def families(self) -> Array:
         """A number for each backend, op and type."""
         return np.asarray(self.kernels.groupby(["backend", "op", "dtype"], dropna=False).ngroup())
+
+    @cached_property
+    def op_groups(self) -> list[Array]:
+        """The series of each backend and op."""
+        return members(self.kernels.groupby(["backend", "op"]).ngroup().to_numpy())
 
     @cached_property
     def jittery(self) -> Array:
@@ -157,7 +175,7 @@ def _make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width:
     order = _run_index(cells, runs)
     series, kernels = _series(cells, order)
     cell = series * width + point_of_run[order]
-    rows, repeated, mostly_failed = _count_once(cells, cell, order)
+    rows, repeated, mostly_failed, agreeing = _count_once(cells, cell, order)
 
     def spread_out(values: Array, empty: float) -> Array:
         matrix = np.full((len(kernels), width), empty, values.dtype)
@@ -169,7 +187,12 @@ def _make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width:
     repeats, spread = np.isfinite(time).astype(np.int32), np.full(time.shape, np.nan, np.float32)
     for matrix, name in ((time, "median"), (repeats, "size"), (spread, "spread")):
         matrix.flat[repeated.index.to_numpy()] = repeated[name].to_numpy()
-    points = runs.groupby(point_of_run)[["commit", "date", "run"]].first()
+    values = np.full((time.size, len(cells.metrics)), np.nan)
+    values[cell[rows]] = columns["values"][rows]
+    if len(agreeing):
+        medians = pd.DataFrame(columns["values"][agreeing]).groupby(cell[agreeing]).median()
+        values[medians.index] = medians.to_numpy()
+    points = runs.groupby(point_of_run)[["commit", "date", "run", "host"]].first()
     flaky = np.zeros(time.shape, bool)
     flaky.flat[cell[mostly_failed]] = True
     canaries = cells.canaries.groupby("run_key").median().reindex(runs["run_key"])
@@ -191,6 +214,9 @@ def _make_grid(cells: GridCells, runs: pd.DataFrame, point_of_run: Array, width:
         spread=spread,
         repeats=repeats,
         flaky=flaky,
+        cached=spread_out(columns["cached"], False),
+        values=values.reshape(*time.shape, len(cells.metrics)),
+        metrics=cells.metrics,
         own_tools=frozenset(),
         **{name: spread_out(columns[name], 0) for name in CODED},
     )
@@ -235,9 +261,11 @@ def _series(cells: GridCells, order: Array) -> tuple[Array, pd.DataFrame]:
     return np.argsort(kernels.index.to_numpy())[series], kernels.reset_index(drop=True)
 
 
-def _count_once(cells: GridCells, cell: Array, order: Array) -> tuple[Array, pd.DataFrame, Array]:
-    """The row chosen for each cell; the median, size and spread of repeated cells; and the chosen
-    rows of kernels that worked, though more of their runs failed.
+def _count_once(
+    cells: GridCells, cell: Array, order: Array
+) -> tuple[Array, pd.DataFrame, Array, Array]:
+    """The row chosen for each cell; the median, size and spread of repeated cells; the chosen rows
+    of kernels that worked, though more of their runs failed; and the repeats like the chosen ones.
 
     A wrong answer is chosen first; else the newest time, with the times that share its fingerprint.
     """
@@ -250,14 +278,15 @@ def _count_once(cells: GridCells, cell: Array, order: Array) -> tuple[Array, pd.
     alike = ~_differ(cells, rows, chosen[group])
     wrong = alike & (status[rows] == WRONG)
     chosen[group[wrong]] = rows[wrong]
-    counted = rows[alike & (status[rows] == OK) & (status[chosen[group]] == OK)]
+    agreeing = rows[alike & (status[rows] == status[chosen[group]])]
+    counted = agreeing[status[agreeing] == OK]
     times = pd.Series(cells.columns["time"][counted])
     repeated = times.groupby(cell[counted]).agg(["median", "size"])
     repeated["spread"] = np.log(times).groupby(cell[counted]).std()
     failed = np.bincount(group, np.isin(status[rows], (*FAILED, UNSUPPORTED)))
     agreed = np.bincount(group, status[rows] == status[chosen[group]])
     mostly_failed = chosen[np.isin(status[chosen], (OK, BUILT)) & (failed > agreed)]
-    return np.concatenate([np.flatnonzero(~shared), chosen]), repeated, mostly_failed
+    return np.concatenate([np.flatnonzero(~shared), chosen]), repeated, mostly_failed, agreeing
 
 
 def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> Detection:

@@ -106,6 +106,11 @@ class Pairs:
         known = [bool(runtime_of(self.grid.names.get(setup, {}))) for setup in setups.tolist()]
         return np.array(known, bool)[places]
 
+    @cached_property
+    def checked(self) -> Array:
+        """The head's `checked`: True, False or None."""
+        return np.asarray(np.array([None, False, True])[self.head(self.grid.checked)])
+
     def code_stats(self, rows: Array) -> list[tuple[Stats, Stats]]:
         """The statistics of the base and of the head; empty where there are none."""
         sides = (side(self.grid.stats)[rows].tolist() for side in (self.base, self.head))

@@ -1,6 +1,6 @@
 """`kernwatch compare`, and printing and gating a comparison."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -20,7 +20,8 @@ from kernwatch.cli.output import (
     variant_cell,
 )
 from kernwatch.errors import JobError
-from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
+from kernwatch.model.metric import TIME, count_of
+from kernwatch.report import cells
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows.context import Context
 
@@ -70,7 +71,10 @@ def _verdict(row: Record) -> str:
         return "worse code"
     if row.get("gate") == "unchecked":
         return "unchecked"
-    if row["verdict"] == "unclear" and row["explanation"] and not row["clock"]:
+    if words := cells.metric_verdict(row):
+        return words
+    only_built = not (row["clock"] or cells.is_of_metric(row))
+    if row["verdict"] == "unclear" and row["explanation"] and only_built:
         return "new code"
     return str(row["verdict"])
 
@@ -78,14 +82,17 @@ def _verdict(row: Record) -> str:
 KERNEL_COLUMNS: Columns = {
     **as_they_are("problem", "backend"),
     "variant": variant_cell,
-    ">base": lambda row: row["base_us"] and format_time(row["base_us"]),
-    ">head": lambda row: row["head_us"] and format_time(row["head_us"]),
-    ">change": lambda row: row["ratio"] and format_ratio(row["ratio"]),
-    ">noise": lambda row: row["noise"] and format_noise(row["noise"], row["short_history"]),
+    ">base": lambda row: cells.side_text(row, "base"),
+    ">head": lambda row: cells.side_text(row, "head"),
+    ">change": cells.change_text,
+    ">noise": cells.noise_text,
+    ">95% interval": cells.interval_text,
+    ">threshold": cells.threshold_text,
     "verdict": _verdict,
     "cause": lambda row: row["cause"] if row["verdict"] in ("slower", "faster", "broken") else None,
     "reason": itemgetter("reason"),
     "in the code": itemgetter("explanation"),
+    "remark": cells.remark_text,
 }
 
 
@@ -93,6 +100,14 @@ def compare(
     sides: SideOptions,
     selecting: Selecting,
     reading: Reading,
+    metric: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="In place of the time: compile_s, binary_bytes, idle_us, or a backend's own.",
+            show_default=False,
+        ),
+    ] = TIME.name,
     fail_on_regression: Annotated[
         bool,
         Option(
@@ -120,7 +135,8 @@ def compare(
     """
     from kernwatch.workflows.compare import compare
 
-    comparison = compare(sides.request(selecting, reading), sides.context(reading.db))
+    request = replace(sides.request(selecting, reading), metric=metric)
+    comparison = compare(request, sides.context(reading.db))
     print_comparison(comparison, output_format, every)
     needs_baseline = fail_on_regression if fail_on_no_baseline is None else fail_on_no_baseline
     if fail_on_regression:
@@ -173,8 +189,13 @@ def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
         where = f" on {finding.device}" if several else ""
         lines += ["", f"{finding.title}{where} (cause: {finding.cause})"]
         lines += [f"  {sentence}" for sentence in finding.evidence]
+    lines += ["", "Other metrics:"] * bool(comparison.metric_findings)
+    for finding, fails in comparison.metric_findings:
+        where = f" on {finding.device}" if several else ""
+        lines.append(f"  {finding.title}{where} ({cells.gate_words(fails)})")
+        lines += [f"    {sentence}" for sentence in finding.evidence if fails]
     print(printable("\n".join(lines)))
-    shown = rows if every else rows[rows["verdict"] != "same"].head(SHOWN_ROWS)
+    shown = rows if every else rows[comparison.notable].head(SHOWN_ROWS)
     if len(shown):
         print()
         columns = {**(as_they_are("device") if several else {}), **KERNEL_COLUMNS}

@@ -2,9 +2,10 @@
 
 import os
 import sys
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -20,11 +21,16 @@ from kernwatch.cli.output import (
 from kernwatch.errors import InputError
 from kernwatch.model.device import listed_devices
 from kernwatch.model.labels import format_labels
-from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
+from kernwatch.model.metric import (
+    NO_REFERENCE,
+    count_of,
+    format_ratio,
+    format_time,
+    format_value,
+    metric_label,
+    three_digits,
+)
 from kernwatch.settings import load_settings
-
-if TYPE_CHECKING:
-    pass
 
 Commit = Annotated[
     str | None,
@@ -81,7 +87,12 @@ def _code(row: Record) -> str:
 
 
 def _remark(row: Record) -> object:
-    return row["reason"] or row["suspect"] or row["note"]
+    remark = row["reason"] or row["suspect"] or row["note"]
+    return "; ".join(filter(None, [NO_REFERENCE * (row["checked"] is False), remark]))
+
+
+def _metric_cell(name: str, unit: str, row: Record) -> str | None:
+    return format_value(row["metrics"][name], unit) if name in row["metrics"] else None
 
 
 _RESULT_COLUMNS: Columns = {
@@ -92,7 +103,6 @@ _RESULT_COLUMNS: Columns = {
     ">noise": lambda row: None if row["noise"] is None else f"±{row['noise']:.1%}",
     ">TFLOP/s": lambda row: row["tflops"] and three_digits(row["tflops"]),
     "against default": _against_default,
-    "code": _code,
 }
 
 
@@ -106,7 +116,6 @@ def results(
     """Show the results of a commit: one row for each kernel and run."""
     from kernwatch.history.results import commit_results, metric_units
     from kernwatch.report.records import result_records
-    from kernwatch.report.style import metric_value
 
     context = make_context(reading.db)
     store, scope = context.open_store(for_reading=True), reading.scope(context.settings)
@@ -116,13 +125,11 @@ def results(
     varying = as_they_are(
         *(name for name in ("project", "device", "run") if rows[name].nunique() > 1)
     )
-    units = metric_units(store)
-
-    def metrics(row: Record) -> str:
-        values = row["metrics"].items()
-        return ", ".join(f"{name} {metric_value(own, units.get(name, ''))}" for name, own in values)
-
-    columns = {**varying, **_RESULT_COLUMNS, "metrics": metrics, "remark": _remark}
+    metrics: Columns = {
+        f">{metric_label(name)}": partial(_metric_cell, name, unit)
+        for name, unit in metric_units(store).items()
+    }
+    columns = {**varying, **_RESULT_COLUMNS, **metrics, "code": _code, "remark": _remark}
     print_records(result_records(rows), output_format, columns)
     if output_format == "table" and not runs.empty:
         devices = ", ".join(runs["device"].unique())

@@ -31,6 +31,7 @@ _NAMES = (
     *("kind", "method", "state", "target", "host", "commit_date", "order_source"),
     *("pull_request", "merge_base", format1.NAMING_KEY),
     *("code_hash_kind", "metrics", "metric_definitions", "problem_definition"),
+    *("checked", "cached"),
     store_data.COLUMN,
 )
 # As JSON text. A problem has a definition only where the other columns cannot say all of it.
@@ -43,7 +44,7 @@ _TYPES = {
     **dict.fromkeys(("tags", "device_kernels"), pa.list_(pa.string())),
     **dict.fromkeys(_DATES, pa.timestamp("us", "UTC")),
     "samples_us": pa.list_(pa.float32()),
-    "settled": pa.bool_(),
+    **dict.fromkeys(("settled", "checked", "cached"), pa.bool_()),
 }
 SCHEMA = pa.schema([(name, _TYPES.get(name, pa.string())) for name in _NAMES])
 

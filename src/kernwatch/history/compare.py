@@ -20,8 +20,9 @@ from kernwatch.analysis.earlier_results import (
     without_bad_night,
     without_base_times,
 )
-from kernwatch.analysis.gate import Coverage, UnfinishedJob
+from kernwatch.analysis.gate import Coverage, UnfinishedJob, failed_metrics
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
+from kernwatch.analysis.metric_compare import by_metric, metric_groups, with_metrics
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.history.baselines import (
     BaseCaveat,
@@ -35,6 +36,7 @@ from kernwatch.history.results import load_cells, load_sides, require_stored_nam
 from kernwatch.history.runs import ALIKE, Scope
 from kernwatch.model.alert import VERDICTS, AlertSettings
 from kernwatch.model.kernel import without_flags
+from kernwatch.model.metric import TIME, Metric
 from kernwatch.model.selection import Selection
 from kernwatch.settings import Settings
 from kernwatch.store.database import Connection, Store
@@ -64,6 +66,11 @@ class Comparison:
     muted                     whether the settings keep it from failing the gate
     regression                whether it regressed and is not muted
     finding                   its index in `groups`, else -1
+    checked                   False if the head ran it with no reference
+    metric_changes            the other metrics that clearly moved, as in the JSON
+
+    Of another `metric` than the time, `ratio`, `verdict` and `gate` are that metric's, and the
+    rows have `metric`, `unit`, `base_value`, `head_value` and `threshold_value`.
     """
 
     sides: ComparedSides
@@ -75,6 +82,9 @@ class Comparison:
     # None between devices or variants, which have no gate.
     coverage: Coverage | None = None
     caveats: Sequence[BaseCaveat] = ()
+    metric: Metric = TIME
+    # The kernels whose other metrics moved, each group with whether it fails the gate.
+    metric_groups: Sequence[tuple[ChangeGroup, bool]] = ()
 
 
 @dataclass(frozen=True)
@@ -128,8 +138,8 @@ def across_flags(data: MatchData) -> tuple[MatchData, set[tuple[str, str]]]:
     return replace(data, sides=sides), set(zip(pairs["variant_x"], pairs["variant_y"], strict=True))
 
 
-def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, int]:
-    """The two sides, their past, and how many kernels took their base from an earlier night."""
+def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, Grid | None, int]:
+    """The sides, their past, the last nights, and how many kernels took their base from those."""
     match, history, recent = data.match, data.history, data.recent
     grid, count = filled_sides(
         data.sides, match.base, match.head, match.earlier, data.run_of_kernel
@@ -138,9 +148,18 @@ def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, int]:
     if history and len(match.past):
         past = grid_of_nights(history.of_runs(match.past), match.past)
     if not (history and len(recent)):
-        return grid, past, count
-    grid, replaced = without_bad_night(grid, grid_of_nights(history.of_runs(recent), recent))
-    return grid, past and without_base_times(past, grid, replaced), count + int(replaced.sum())
+        return grid, past, None, count
+    nights = grid_of_nights(history.of_runs(recent), recent)
+    grid, replaced = without_bad_night(grid, nights)
+    past = past and without_base_times(past, grid, replaced)
+    return grid, past, nights, count + int(replaced.sum())
+
+
+def _metric_named(name: str, loaded: list[MatchData]) -> Metric:
+    known = {own.name: own for own in (TIME, *loaded[0].sides.metrics)}
+    if name not in known:
+        raise unknown("metric", name, known)
+    return known[name]
 
 
 def compare_matches(
@@ -150,12 +169,21 @@ def compare_matches(
     settings: AlertSettings,
     *,
     head_refused_rows: bool = False,
+    metric: str = TIME.name,
 ) -> Comparison:
     """Of commits or files."""
     sides, parts, caveats = matched.sides, [], list(matched.caveats)
+    # A misspelt name in the settings must not turn its gate off.
+    chosen, *_ = [_metric_named(name, loaded) for name in (metric, *settings.gate_metrics)]
     for data in loaded:
-        grid, past, count = _grids_of(data)
-        parts.append((data.match.device, judge_sides(grid, past, settings)))
+        grid, past, nights, count = _grids_of(data)
+        judged = judge_sides(grid, past, settings)
+        # Runs that only build have no `past`.
+        if chosen == TIME:
+            judged = with_metrics(judged, past or nights, settings)
+        else:
+            judged = by_metric(judged, past or nights, chosen, settings)
+        parts.append((data.match.device, judged))
         if count:
             caveats.append(BaseCaveat("earlier_results", data.match.device, count=count))
     unfinished = [job for data in loaded for job in _unfinished_jobs(data)]
@@ -165,7 +193,8 @@ def compare_matches(
         unfinished.append(UnfinishedJob("refused_file", sides.head))
     no_baseline = sorted({match.device for match in matched.matches if match.base.empty})
     coverage = Coverage(unfinished, no_baseline, matched.only_base)
-    return replace(_selected(sides, selection, parts), coverage=coverage, caveats=caveats)
+    comparison = _selected(sides, selection, parts)
+    return replace(comparison, coverage=coverage, caveats=caveats, metric=chosen)
 
 
 def compare_devices(
@@ -247,9 +276,17 @@ def _selected(
 ) -> Comparison:
     """Kernels are judged before they are selected, so that a filter changes no verdict."""
     frames, groups, notes = [], list[ChangeGroup](), list[JudgingNote]()
+    beside = []
     for device, judged in parts:
         rows = select_rows(judged.rows, selection).assign(device=device, finding=-1)
-        for group, members in change_groups(judged, rows.index.to_numpy(), device):
+        own = list(change_groups(judged, rows.index.to_numpy(), device))
+        if "metric" in rows:
+            own += metric_groups(judged, rows, device)
+        else:
+            failed = failed_metrics(rows)
+            for group, members in metric_groups(judged, rows, device):
+                beside.append((group, any(group.metric_name in names for names in failed[members])))
+        for group, members in own:
             rows.loc[members, "finding"] = len(groups)
             groups.append(group)
         frames.append(rows)
@@ -257,11 +294,14 @@ def _selected(
     rows = pd.concat(frames, ignore_index=True).drop(columns="base_codegen")
     order = sorted(range(len(groups)), key=lambda index: groups[index].rank)
     rows["finding"] = np.append(np.argsort(order), -1).astype(int)[rows["finding"].to_numpy(int)]
-    return Comparison(sides, selection, _worst_first(rows), [groups[at] for at in order], notes)
+    groups = [groups[at] for at in order]
+    beside.sort(key=lambda pair: (not pair[1], pair[0].rank))
+    return Comparison(sides, selection, _worst_first(rows), groups, notes, metric_groups=beside)
 
 
 def _worst_first(rows: pd.DataFrame) -> pd.DataFrame:
-    lost = (rows["head_us"] - rows["base_us"]).abs().fillna(0).to_numpy(float)
+    unit = "value" if "metric" in rows else "us"
+    lost = (rows[f"head_{unit}"] - rows[f"base_{unit}"]).abs().fillna(0).to_numpy(float)
     verdict = rows["verdict"].map(VERDICTS.index).to_numpy(int)
     checked = (rows["unchecked"].isna() | rows["muted"]).to_numpy(bool)
     order = np.lexsort((-lost, verdict, checked, ~rows["regression"].to_numpy(bool)))

@@ -15,7 +15,7 @@ from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.formats.suites import named_problems
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import LATEST, Scope, in_scope
-from kernwatch.model.kernel import DEFAULT_VARIANT, usual_name
+from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, usual_name
 from kernwatch.model.selection import Selection
 from kernwatch.ops import op_names, parse_problem
 from kernwatch.settings import Settings
@@ -240,7 +240,16 @@ def stored_problems(store: Store) -> pd.DataFrame:
 
 def metric_units(store: Store) -> dict[str, str]:
     with store.read() as connection:
-        return {name: metric.unit for name, metric in queries.read_metrics(connection).items()}
+        return {name: metric.unit for name, metric in queries.known_metrics(connection).items()}
+
+
+def metric_history(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> pd.DataFrame:
+    """A row for each night of one line's `runs`: commit, date, run, and `metric:NAME`."""
+    grid = load_grid(store, runs, kernel.problem)
+    own = (grid.backends == kernel.backend) & (grid.kernels["variant"] == kernel.variant)
+    values = np.fmax.reduce(grid.values[own.to_numpy()], axis=0, initial=np.nan)
+    table = pd.DataFrame(values, columns=[f"metric:{metric.name}" for metric in grid.metrics])
+    return grid.points[["commit", "date", "run"]].join(table)
 
 
 def filter_names(problems: pd.DataFrame) -> dict[str, list[str]]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from kernwatch.model.metric import TIME
+
 # In the order in which alerts are listed.
 KINDS = ("failure", "regression", "codegen", "machine", "stale", "improvement")
 TRIAGE_STATES = ("open", "acknowledged", "accepted", "false_alarm", "fixed")
@@ -27,6 +29,8 @@ class AlertSettings:
     overdue_hours: float = 0
     # Shell patterns for tools whose versions the project's commits set, where no run shows that.
     own_tools: tuple[str, ...] = ()
+    # The metrics that fail the gate, besides the time and the idle time.
+    gate_metrics: tuple[str, ...] = ()
 
     def mutes(self, problem: str, backend: str) -> bool:
         names = problem, f"{backend}:{problem}"
@@ -41,6 +45,8 @@ class Alert:
     kind: str = ""
     # That of its kernels: `slower`, `faster`, `broken`, `removed` or `worse`.
     verdict: str = ""
+    # Of another metric than the time, `slower` means worse and `faster` better.
+    metric: str = TIME.name
     state: str = "open"
     confirmed: bool = False
     cause: str = "unknown"

@@ -14,11 +14,20 @@ from kernwatch.alerts.wording import (
     with_explanations,
 )
 from kernwatch.analysis import gate
+from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.analysis.compare import JudgingNote
 from kernwatch.analysis.gate import Coverage, GateCounts, Unchecked, UnfinishedJob
 from kernwatch.history.baselines import BaseCaveat, ComparedSides
 from kernwatch.history.compare import Comparison
-from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.model.metric import (
+    NO_REFERENCE,
+    TIME,
+    Metric,
+    count_of,
+    format_growth,
+    format_ratio,
+    metric_label,
+)
 from kernwatch.report.links import page_url
 from kernwatch.settings import Settings
 
@@ -35,12 +44,19 @@ _UNCHECKED = {
     Unchecked.NO_RUNTIME: "much slower with the same code and no runtime version",
     Unchecked.OMITTED: "missing from the head's files",
     Unchecked.NO_BASE_TIME: "with no usable time on the base",
+    Unchecked.NO_VALUE: "with no value on the head",
+    Unchecked.OTHER_HOST: "with a metric that is worse on another host",
 }
 _AGAIN = (
     "Collect the head again, on the base's clock and without --changed-since; if the base lacks "
     "the time, collect that."
 )
 _FIXES = {
+    Unchecked.NO_VALUE: "The head lacks a metric that the base has. Collect it as the base was.",
+    Unchecked.OTHER_HOST: (
+        "The sides ran on different hosts, and no unchanged kernel shows how their speeds differ. "
+        "Run both on one host; a build needs --cold for that."
+    ),
     Unchecked.NO_RUNTIME: (
         "These runs record no runtime version, so equal code hashes do not rule out a slower "
         "runtime. Run the head again, or record the versions in a `toolchain` column."
@@ -56,6 +72,8 @@ _LEFT_OUT = {
     "failing": "failing on both sides",
     "other_clock": "on different clocks",
     "built": "only built",
+    "zero": "with a value of 0 or less",
+    "no_value": "with no value",
 }
 _NOTES = {
     "only_built": "Kernels that were only built have no times.",
@@ -109,6 +127,15 @@ class ComparisonReport:
     rows: pd.DataFrame = field(repr=False)
     # The kernels that moved or broke, grouped and titled as alerts are, the worst first.
     findings: list[DescribedGroup] = field(repr=False)
+    # What `rows`, `findings` and the gate are about.
+    metric: Metric = TIME
+    # The kernels whose other metrics moved, each group with whether it fails the gate.
+    metric_findings: Sequence[tuple[DescribedGroup, bool]] = field(default=(), repr=False)
+
+    @property
+    def notable(self) -> pd.Series:
+        """Which rows a report lists unasked."""
+        return (self.rows["verdict"] != "same") | self.rows["regression"]
 
     @property
     def has_regression(self) -> bool:
@@ -122,10 +149,10 @@ def describe_comparison(
     """`remarks` are further caveats, about the files or the settings that were read."""
     sides, rows, coverage = comparison.sides, comparison.rows, comparison.coverage
     base, head = (_short(name) if sides.kind == "commits" else name for name in sides.names)
-    mean, compared = gate.geomean(rows), int(rows["ratio"].notna().sum())
-    overall = mean and f"geomean {_change(mean)} over {count_of(compared, 'kernel')}"
+    mean, compared, metric = gate.geomean(rows), int((rows["ratio"] > 0).sum()), comparison.metric
+    overall = mean and f"geomean {_change(mean, metric)} over {count_of(compared, 'kernel')}"
     if coverage:
-        headline = _headline(rows, coverage)
+        headline = _headline(rows, coverage, metric)
         verdict = f"{headline}; {overall}." if overall else f"{headline}."
         unfinished = [_unfinished(job, base) for job in coverage.unfinished]
         caveats = [*unfinished, *(_caveat(own, sides) for own in comparison.caveats), *remarks]
@@ -136,8 +163,7 @@ def describe_comparison(
         headline = f"{head} against {base}: {overall or 'no kernel has a time on both'}"
         verdict, unfinished = f"{headline}.", []
         caveats = [f"This compares two {sides.kind} at {sides.head[:12]}, not two commits."]
-    left_out = Counter(gate.left_out(rows)).most_common()
-    findings = map(describe, comparison.groups)
+    left_out = Counter((gate.left_out if metric == TIME else gate.left_out_of_metric)(rows))
     return ComparisonReport(
         kind=sides.kind,
         base=sides.base,
@@ -146,7 +172,7 @@ def describe_comparison(
         head_label=head,
         geomean_ratio=mean,
         compared=compared,
-        left_out={_LEFT_OUT.get(why, why): count for why, count in left_out},
+        left_out={_LEFT_OUT.get(why, why): count for why, count in left_out.most_common()},
         verdict=verdict,
         notes=list(dict.fromkeys([*caveats, *map(_note, comparison.notes)])),
         headline=headline,
@@ -159,8 +185,15 @@ def describe_comparison(
         url=_url(comparison, settings),
         pins=_pins(sides),
         rows=_rows_in_words(rows),
-        findings=[replace(own, title=title_with_cause(own.title, own.cause)) for own in findings],
+        findings=list(map(_finding, comparison.groups)),
+        metric=metric,
+        metric_findings=[(_finding(group), fails) for group, fails in comparison.metric_groups],
     )
+
+
+def _finding(group: ChangeGroup) -> DescribedGroup:
+    own = describe(group)
+    return replace(own, title=title_with_cause(own.title, own.cause))
 
 
 def _short(reference: str) -> str:
@@ -168,8 +201,9 @@ def _short(reference: str) -> str:
     return reference[:12] if reference.isalnum() else reference
 
 
-def _change(ratio: float) -> str:
-    return "unchanged" if (words := format_ratio(ratio)) == format_ratio(1) else words
+def _change(ratio: float, metric: Metric = TIME) -> str:
+    spell = format_ratio if metric == TIME else format_growth
+    return "unchanged" if (words := spell(ratio)) == spell(1) else words
 
 
 def _url(comparison: Comparison, settings: Settings) -> str:
@@ -177,6 +211,8 @@ def _url(comparison: Comparison, settings: Settings) -> str:
     if sides.kind == "files":
         return ""
     parameters = {**_pins(sides), **comparison.selection.parameters()}
+    if comparison.metric != TIME:
+        parameters["metric"] = comparison.metric.name
     return page_url("compare", parameters, settings=settings)
 
 
@@ -194,20 +230,23 @@ def _rows_in_words(rows: pd.DataFrame) -> pd.DataFrame:
     return with_explanations(rows)
 
 
-def _headline(rows: pd.DataFrame, coverage: Coverage) -> str:
+def _headline(rows: pd.DataFrame, coverage: Coverage, metric: Metric = TIME) -> str:
     """It says "No regression" only where there is nothing else to say."""
     counts = gate.gate_counts(rows, coverage)
-    obstacles = list(_obstacles(rows, coverage, counts))
+    obstacles = list(_obstacles(rows, coverage, counts, metric))
     gaps = [f"{count_of(counts.new_failing, 'new kernel')} failing"] * bool(counts.new_failing)
+    if counts.no_reference:
+        gaps.append(f"{count_of(counts.no_reference, 'kernel')} with {NO_REFERENCE}")
     if coverage.only_base:
         gaps.append(f"not run on {', '.join(coverage.only_base)}")
-    if not obstacles and counts.only_built and rows["ratio"].isna().all():
+    if metric == TIME and not obstacles and counts.only_built and rows["ratio"].isna().all():
         built = f"{counts.only_built:,} built on both sides, and none was timed"
         return "; ".join(["No kernel stopped building or got worse code", *gaps, built])
+    slower, faster = ("slower", "faster") if metric == TIME else ("worse", "better")
     rest = {
-        "slower by the machine": counts.slower_by_machine,
-        "slower by noise": counts.slower_by_noise,
-        "faster": counts.faster,
+        f"{slower} by the machine": counts.slower_by_machine,
+        f"{slower} by noise": counts.slower_by_noise,
+        faster: counts.faster,
         "fixed": counts.fixed,
         "unclear": counts.unclear,
         "with other new code": counts.other_new_code,
@@ -216,34 +255,45 @@ def _headline(rows: pd.DataFrame, coverage: Coverage) -> str:
         "not run": counts.not_run,
     }
     others = ", ".join(f"{count:,} {words}" for words, count in rest.items() if count)
-    line = "; ".join(filter(None, [*(obstacles or ["no regression"]), *gaps, others]))
+    all_clear = "no regression" + f" in {metric_label(metric.name)}" * (metric != TIME)
+    line = "; ".join(filter(None, [*(obstacles or [all_clear]), *gaps, others]))
     return line[0].upper() + line[1:]
 
 
-def _obstacles(rows: pd.DataFrame, coverage: Coverage, counts: GateCounts) -> Iterator[str]:
+def _obstacles(
+    rows: pd.DataFrame, coverage: Coverage, counts: GateCounts, metric: Metric
+) -> Iterator[str]:
     """All that rules out "No regression", the most serious first."""
-    if failing := counts.regressions:
-        words = {"slower": "slower", "worse": "with worse code", "broken": "broken"}
-        counted = (f"{count_of(failing[v], 'kernel')} {words[v]}" for v in words if v in failing)
+    slower = "slower" if metric == TIME else _with_worse(metric.name)
+    words = {"slower": slower, "worse": "with worse code", "broken": "broken"}
+    failing = [(counts.regressions[verdict], words[verdict]) for verdict in words]
+    failing += [(count, _with_worse(name)) for name, count in counts.metric_regressions.items()]
+    if counted := [f"{count_of(count, 'kernel')} {what}" for count, what in failing if count]:
         yield f"regression: {' and '.join(counted)}"
     unchecked = gate.unchecked_counts(rows).items()
     gaps = [f"{count_of(count, 'kernel')} {_UNCHECKED[why]}" for why, count in unchecked]
     if coverage.unfinished:
         gaps.insert(0, "the head's run did not finish")
     elif counts.none_ran:
-        gaps.append("the head ran none of these kernels")
+        with_metric = f" with a value of {metric.name}" * (metric != TIME)
+        gaps.append(f"the head ran none of these kernels{with_metric}")
     if gaps:
         yield f"not fully checked: {', '.join(gaps)}"
     if coverage.no_baseline:
         yield f"no baseline on {', '.join(coverage.no_baseline)}"
     elif not gaps and not gate.has_baseline(rows, coverage):
-        yield "no baseline: no kernel that the head ran has worked on the base"
+        had = "worked" if metric == TIME else f"a value of {metric.name}"
+        yield f"no baseline: no kernel that the head ran has {had} on the base"
     if counts.muted_regressions:
         yield count_of(counts.muted_regressions, "muted regression")
     if counts.muted_unchecked:
         yield f"{count_of(counts.muted_unchecked, 'muted kernel')} unchecked"
     if counts.slower_overall:
         yield "slower overall, with no kernel to blame"
+
+
+def _with_worse(name: str) -> str:
+    return f"with worse {metric_label(name)}"
 
 
 def _unfinished(job: UnfinishedJob, base: str) -> str:

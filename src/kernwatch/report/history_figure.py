@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from kernwatch.alerts.wording import event
 from kernwatch.history.series import Series
-from kernwatch.model.metric import format_ratio, format_time
+from kernwatch.model.metric import format_ratio, format_time, format_value
 from kernwatch.report.figures import commit_axis, new_figure, point_names, time_axis
 from kernwatch.report.style import (
     FASTER,
@@ -23,6 +23,7 @@ from kernwatch.report.style import (
 # Times that differ by more than this factor get a log axis.
 _LINEAR_RANGE = 5
 _MOST_LABELS = 6
+_UNIT_SIZES = {"ms": 1e3, "s": 1e6, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
 def history_figure(
@@ -181,6 +182,35 @@ def _shade(figure: go.Figure, commits: np.ndarray, first: str, last: str) -> Non
             fillcolor="rgba(138,143,152,0.12)",
             line={"color": NEUTRAL, "width": 1, "dash": "dot"},
         )
+
+
+def metric_figure(
+    points: pd.DataFrame, unit: str, backend: str, marked: tuple[str, str]
+) -> go.Figure:
+    """`points` has a row a night: commit, commit_date, date, value, and the `href` of a click."""
+    figure, mark, values = new_figure(height=240), backend_mark(backend), points["value"]
+    # In the unit in which its largest value is written.
+    shown = format_value(float(values.abs().max()), unit).partition(" ")[2]
+    size = _UNIT_SIZES.get(shown, 1) / _UNIT_SIZES.get(unit, 1)
+    figure.add_scatter(
+        x=np.arange(len(points)),
+        y=values.to_numpy() / size,
+        mode="lines+markers",
+        line={"color": mark.colour, "width": 1.4},
+        marker={"symbol": mark.symbol, "size": 8 if len(points) < 50 else 4},
+        text=[
+            f"{point}<br>{plain(format_value(value, unit))}"
+            for point, value in zip(point_names(points), values.fillna(0), strict=True)
+        ],
+        hoverinfo="text",
+        customdata=points["href"].tolist(),
+        cliponaxis=False,
+    )
+    _shade(figure, points["commit"].to_numpy(), *marked)
+    figure.update_layout(showlegend=False, margin_t=12)
+    figure.update_yaxes(ticksuffix=f" {plain(shown)}", rangemode="tozero")
+    figure.update_xaxes(commit_axis(points, 3))
+    return figure
 
 
 def samples_figure(results: pd.DataFrame) -> go.Figure:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.metric import TIME
 from kernwatch.settings import Settings
 
 _NO_DASHBOARD = "none"
@@ -58,10 +59,13 @@ def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[
     """The commands that take an alert further, each under its purpose. `runs` include its own."""
     if alert.kind == "stale" or (runs.loc[runs["run"] == alert.run, "kind"] == "imported").any():
         return {}
-    commands = {}
-    if alert.ratio:
+    commands, of_time = {}, alert.metric == TIME.name
+    if not of_time:
+        sides = f"{alert.base_run} {alert.run}"
+        commands["To see every kernel"] = f"kernwatch compare {sides} --metric {alert.metric}"
+    if alert.ratio and of_time:
         commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
-    if alert.blames_commits:
+    if alert.blames_commits and of_time:
         worse = kernels["worse_code"].dropna()
         statistic = f" --codegen {worse.iloc[0]}" if len(worse) else ""
         commands["To find its commit"] = f"kernwatch bisect --alert {alert.id}{statistic}"

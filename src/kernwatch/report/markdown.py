@@ -10,9 +10,11 @@ import pandas as pd
 
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
+from kernwatch.model.metric import count_of
+from kernwatch.report import cells
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url, narrowed, reproduce_alert
+from kernwatch.report.records import to_records
 from kernwatch.settings import Settings
 
 MAX_COMMENT = 65_536
@@ -20,8 +22,10 @@ MAX_COMMENT = 65_536
 _BUDGET = MAX_COMMENT - 2_000
 _MAX_FINDINGS, _MAX_NOTES, _MAX_TEXT, _MAX_URL = 10, 10, 300, 2_000
 _MAX_NOT_RUN = 20
+# More than fit.
+_MAX_ROWS = 3_000
 _SIGNS = {"worse": "◆ ", "slower": "▲ ", "faster": "▼ ", "broken": "✖ "}
-_TIME_HEADINGS = ("Base", "Head", "Change", "Noise")
+_TIME_HEADINGS = ("Base", "Head", "Change", "Noise", "95% interval", "Threshold")
 _MARKUP = re.compile(r"([\\`*_\[\]|~$!])")
 # GitHub finds mentions, references, emoji and addresses after it has read the escapes.
 _TRIGGERS = re.compile(r"(@|#|:(?=\S)|www(?=\.)|GH(?=-))", re.IGNORECASE)
@@ -46,13 +50,14 @@ def comparison_markdown(comparison: ComparisonReport) -> str:
     failing = set(rows.loc[rows["regression"], "finding"])
     numbers = range(len(comparison.findings))
     lines += _findings(comparison, [number for number in numbers if number in failing], several)
+    lines += _metric_findings(comparison, several)
     lines += _notes(comparison.caveats, "> ")
     rest = _findings(comparison, [number for number in numbers if number not in failing], several)
     notes = [note for note in comparison.notes if note not in comparison.caveats]
     rest += _notes([left_out_sentence(comparison), *notes], "")
     # A pull request may run a small part of the nightly suite. The verdict counts the rest.
     not_run = rows["head_status"] == "not_run"
-    rows = rows[(rows["verdict"] != "same") & ~(not_run & (not_run.sum() > _MAX_NOT_RUN))]
+    rows = rows[comparison.notable & ~(not_run & (not_run.sum() > _MAX_NOT_RUN))]
     return _with_fold(lines, rest, rows, several, comparison.url)
 
 
@@ -110,6 +115,22 @@ def _finding(comparison: ComparisonReport, number: int, with_device: bool) -> st
     return f"{line}<br>{' '.join(map(inert, finding.evidence))}".removesuffix("<br>")
 
 
+def _metric_findings(comparison: ComparisonReport, with_device: bool) -> list[str]:
+    lines = []
+    for finding, fails in comparison.metric_findings[:_MAX_FINDINGS]:
+        title = f"**{inert(finding.title)}**" if fails else inert(finding.title)
+        where = f" on {inert(finding.device)}" if with_device else ""
+        line = f"- {_SIGNS[finding.verdict]}{title}{where} ({cells.gate_words(fails)})"
+        if comparison.url:
+            url = narrowed(comparison.url, {"metric": finding.metric_name})
+            line += f" · {_link(url, 'see them')}"
+        lines.append(line + f"<br>{' '.join(map(inert, finding.evidence))}" * fails)
+    lines = list(_fitting(lines, _BUDGET // 10))
+    if more := len(comparison.metric_findings) - len(lines):
+        lines.append(f"- And {count_of(more, 'more group')}.")
+    return ["**Other metrics**", "", *lines, ""] if lines else []
+
+
 def _notes(notes: list[str], lead: str) -> list[str]:
     lines = (f"{lead}{inert(note)}\n" for note in list(filter(None, notes))[:_MAX_NOTES])
     return list(_fitting(lines, _BUDGET // 10))
@@ -128,12 +149,13 @@ def _with_fold(
     lines: list[str], folded: list[str], rows: pd.DataFrame, with_device: bool, url: str
 ) -> str:
     if len(rows):
-        headings = _headings(rows)
+        records = to_records(rows.head(_MAX_ROWS))
+        headings = _headings(records)
         aligned = "|".join("--:" if heading in _TIME_HEADINGS else "---" for heading in headings)
         folded = [*folded, _line(headings), f"|{aligned}|"]
         room = _BUDGET - len("\n".join([*lines, *folded]).encode()) - 3 * _MAX_URL
-        cells = (_cells(row, with_device) for row in rows.itertuples())
-        table = list(_fitting((_line(own[name] for name in headings) for own in cells), room))
+        texts = (_cells(row, with_device) for row in records)
+        table = list(_fitting((_line(own[name] for name in headings) for own in texts), room))
         folded += [*table, ""]
         if cut := len(rows) - len(table):
             folded += [f"{count_of(cut, 'milder row')} cut to fit a comment: {_link(url)}.", ""]
@@ -143,12 +165,17 @@ def _with_fold(
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _headings(rows: pd.DataFrame) -> list[str]:
+def _headings(rows: list[dict[str, Any]]) -> list[str]:
     """Runs that only built get no columns for times."""
-    if rows["clock"].isna().all():
-        return ["Kernel", "Verdict", "What changed"]
-    code = ["In the code"] * bool(rows["explanation"].notna().any())
-    return ["Kernel", *_TIME_HEADINGS, "Verdict", "Cause", *code]
+    remarks = ["Remark"] * any(map(cells.remark_text, rows))
+    if any(map(cells.is_of_metric, rows)):
+        spread = "Threshold"
+    elif all(row["clock"] is None for row in rows):
+        return ["Kernel", "Verdict", "What changed", *remarks]
+    else:
+        spread = "95% interval" if any(map(cells.interval_text, rows)) else "Noise"
+    code = ["In the code"] * any(row["explanation"] for row in rows)
+    return ["Kernel", "Base", "Head", "Change", spread, "Verdict", "Cause", *code, *remarks]
 
 
 def _code(text: str) -> str:
@@ -160,22 +187,29 @@ def _line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _cells(row: Any, with_device: bool) -> dict[str, str]:
-    names = [row.backend, *[row.variant] * (row.variant != DEFAULT_VARIANT)]
-    timed = pd.notna(row.ratio)
-    base, head = (format_time(t) if pd.notna(t) else "" for t in (row.base_us, row.head_us))
-    reason, code = (inert(text) if pd.notna(text) else "" for text in (row.reason, row.explanation))
-    words = {"worse": "worse code", "unclear": "new code"} if pd.isna(row.clock) else {}
-    if getattr(row, "gate", None) == "unchecked":
-        words = {row.verdict: "unchecked"}
+def _cells(row: cells.Row, with_device: bool) -> dict[str, str]:
+    names = [row["backend"], *[row["variant"]] * (row["variant"] != DEFAULT_VARIANT)]
+    names += [row["device"]] * with_device
+    reason, code = (inert(row[name] or "") for name in ("reason", "explanation"))
+    verdict: str = row["verdict"]
+    sign = _SIGNS.get(verdict, "")
+    only_built = row["clock"] is None and not cells.is_of_metric(row)
+    words = {"worse": "worse code", "unclear": "new code"} if only_built else {}
+    if row.get("gate") == "unchecked":
+        words = {verdict: "unchecked"}
+    elif own := cells.metric_verdict(row):
+        words, sign = {verdict: inert(own)}, sign if cells.is_of_metric(row) else _SIGNS["slower"]
     return {
-        "Kernel": " ".join([_code(row.problem), *map(inert, names + [row.device] * with_device)]),
-        "Base": base,
-        "Head": head,
-        "Change": format_ratio(row.ratio) if timed else reason,
-        "Noise": format_noise(row.noise, row.short_history) if timed else "",
-        "Verdict": _SIGNS.get(row.verdict, "") + words.get(row.verdict, row.verdict),
-        "Cause": row.cause if row.verdict in _SIGNS else "",
+        "Kernel": " ".join([_code(row["problem"]), *map(inert, names)]),
+        "Base": inert(cells.side_text(row, "base")),
+        "Head": inert(cells.side_text(row, "head")),
+        "Change": inert(cells.change_text(row)) or reason,
+        "Noise": cells.noise_text(row),
+        "95% interval": cells.interval_text(row),
+        "Threshold": inert(cells.threshold_text(row)),
+        "Verdict": sign + words.get(verdict, verdict),
+        "Cause": row["cause"] if verdict in _SIGNS else "",
         "In the code": code,
         "What changed": reason or code,
+        "Remark": inert(cells.remark_text(row)),
     }

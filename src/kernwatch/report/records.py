@@ -19,12 +19,15 @@ RESULT_KEYS = (
     *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
     *("variant", "tags", "status", "reason", "time_us", "tflops", "suspect", "code_hash"),
     *("codegen", "note", "noise", "settled", "samples_us", "device_kernels", "card"),
-    *("family", "params", "flops", "metrics", "code_hash_kind"),
+    *("family", "params", "flops", "metrics", "code_hash_kind", "checked", "cached"),
 )
 ROW_KEYS = (
     *("device", "clock", "backend", "variant", "base_us", "head_us", "ratio", "verdict", "cause"),
     *("noise", "threshold", "reason", "explanation", "worse_code", "short_history"),
 )
+# Only some rows have these.
+_METRIC_KEYS = ("metric", "unit", "base_value", "head_value", "threshold_value")
+_OPTIONAL_KEYS = ("checked", "ratio_low", "ratio_high", "metric_changes")
 _COMPARISON_KEYS = (
     *("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url"),
     *("has_baseline", "gate", "unchecked", "unfinished"),
@@ -33,6 +36,7 @@ _FINDING_KEYS = ("title", "device", "cause", "ratio", "kernel_count", "explanati
 _ALERT_KEYS = (
     *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
     *("project", "branch", "device", "date", "time_lost_us", "changed", "evidence", "explanation"),
+    "metric",
 )
 
 
@@ -58,7 +62,9 @@ def result_records(results: pd.DataFrame) -> list[dict[str, Any]]:
 
 def row_records(rows: pd.DataFrame, *more_keys: str) -> list[dict[str, Any]]:
     """The kernels of a comparison or of an alert."""
-    return _with_problem_keys(rows, (*ROW_KEYS, *more_keys))
+    own = [key for key in _OPTIONAL_KEYS if key in rows]
+    of_metric = _METRIC_KEYS * bool("unit" in rows and rows["unit"].notna().any())
+    return _with_problem_keys(rows, (*ROW_KEYS, *more_keys, *own, *of_metric))
 
 
 def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
@@ -66,6 +72,12 @@ def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
         "regression": comparison.has_regression,
         "findings": [
             {key: getattr(finding, key) for key in _FINDING_KEYS} for finding in comparison.findings
+        ],
+        "metric": comparison.metric.name,
+        "metric_findings": [
+            {key: getattr(finding, key) for key in _FINDING_KEYS}
+            | {"metric": finding.metric_name, "regression": fails}
+            for finding, fails in comparison.metric_findings
         ],
         "rows": row_records(comparison.rows, "gate", "muted"),
     }

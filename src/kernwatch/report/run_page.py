@@ -19,6 +19,7 @@ from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
 from kernwatch.model.run import FAILURES, now
+from kernwatch.report import cells
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url
 from kernwatch.report.markdown import left_out_sentence
@@ -77,6 +78,7 @@ def run_page(
         signs=_SIGNS,
         status_names=STATUS_NAMES,
         implementation=implementation,
+        cells=cells,
         alert_url=partial(alert_url, settings=settings),
     )
 
@@ -105,7 +107,7 @@ def _shown(value: Any) -> Any:
 def _changes(comparison: ComparisonReport | None) -> dict[str, Any]:
     if comparison is None:
         return {"mood": "unknown", "rows": [], "changed": 0, "notes": []}
-    rows = comparison.rows[comparison.rows["verdict"] != "same"]
+    rows = comparison.rows[comparison.notable]
     mood = "good" if comparison.gate == "passed" else "unknown"
     return {
         "mood": "bad" if comparison.has_regression else mood,

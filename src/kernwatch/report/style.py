@@ -90,11 +90,6 @@ def type_colour(dtype: str) -> str:
     return _TYPES.get(dtype, _PINK if "E4M3" in dtype else _OLIVE)
 
 
-def metric_value(value: float, unit: str) -> str:
-    number = f"{value:,.0f}" if value % 1 == 0 or abs(value) >= 1000 else f"{value:.3g}"
-    return f"{number} {unit}".rstrip()
-
-
 def implementation(backend: str, variant: str) -> str:
     return backend if variant == DEFAULT_VARIANT else f"{backend} {variant}"
 

@@ -9,8 +9,9 @@ import pandas as pd
 
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import STATES, GridCells
+from kernwatch.model.metric import IDLE_TIME, Metric
 from kernwatch.store.database import Connection
-from kernwatch.store.queries import PROVEN_HASH, USABLE, runs_in
+from kernwatch.store.queries import PROVEN_HASH, USABLE, known_metrics, runs_in
 
 _STATE = f"""CASE WHEN {USABLE} THEN 'ok' WHEN status <> 'ok' THEN status
              WHEN suspect IS NULL THEN 'invalid' ELSE 'suspect' END"""
@@ -39,15 +40,20 @@ def read_cells(
         where += f" AND kernel_key IN ({', '.join(own) or 0})"
     texts = _NAMED | _HASHED | {"code": PROVEN_HASH}
     coded = ", ".join(f"{_code(text)} AS {name}" for name, text in texts.items())
+    metrics = tuple(known_metrics(connection).values())
+    values = ", ".join(f"{_value(own)} AS metric_{at}" for at, own in enumerate(metrics))
     fetched = connection.execute(
         f"""SELECT run_key, kernel_key,
                 (CASE {_STATE} {_STATE_INDEX} ELSE 0 END)::TINYINT AS status,
                 CASE WHEN {USABLE} THEN time_us ELSE 'NaN' END AS time,
                 coalesce(noise, 'NaN')::FLOAT AS noise, {_SETUP} AS setup, {coded},
-                coalesce({_SCATTER if scatter else "NULL"}, 'NaN')::FLOAT AS scatter
+                coalesce({_SCATTER if scatter else "NULL"}, 'NaN')::FLOAT AS scatter,
+                coalesce(checked::TINYINT + 1, 0)::TINYINT AS checked,
+                coalesce(cached, false) AS cached, {values}
             FROM results WHERE {where}"""
     ).fetchnumpy()
     columns = {name: np.asarray(values) for name, values in fetched.items()}
+    columns["values"] = np.column_stack([columns.pop(f"metric_{n}") for n in range(len(metrics))])
     columns["stats"], codegen = _read_codegen(connection, columns, where)
     return GridCells(
         columns,
@@ -55,7 +61,17 @@ def read_cells(
         _read_names(connection, where),
         _read_canaries(connection, keys),
         codegen,
+        metrics,
     )
+
+
+def _value(metric: Metric) -> str:
+    name = metric.name.replace("'", "''")
+    value = f"metrics['{name}']"
+    if metric == IDLE_TIME:
+        of_span = "CASE WHEN span_us < time_us THEN 0 ELSE round(span_us - time_us, 3) END"
+        value = f"CASE WHEN {USABLE} THEN coalesce({value}, {of_span}) END"
+    return f"coalesce({value}, 'NaN')"
 
 
 def _code(text: str) -> str:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from kernwatch.model.alert import Anchor, AnchorKernel
+from kernwatch.model.metric import TIME
 from kernwatch.store.anchors import add_anchors, pack, read_unanchored, unpack
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection
@@ -99,7 +100,7 @@ def _as_it_was(anchor: Anchor, time: datetime, base: _Run, head: _Run, line: lis
         alert = replace(alert, confirmed=False)
     anchor = replace(anchor, shown=alert, last_run=last.name)
     runs = [run.key for run in (*before[-1:], *since[: 2 * _MOVE_RUNS])]
-    return _Seen(anchor, unpack(anchor) if alert.ratio else [], runs)
+    return _Seen(anchor, unpack(anchor) if alert.ratio and alert.metric == TIME.name else [], runs)
 
 
 def _run_again(anchor: Anchor, cause: str) -> Anchor:

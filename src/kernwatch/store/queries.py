@@ -13,7 +13,7 @@ from kernwatch.formats import format1
 from kernwatch.formats.records import from_json
 from kernwatch.model.device import Peak
 from kernwatch.model.kernel import Kernel, KernelKey
-from kernwatch.model.metric import Metric
+from kernwatch.model.metric import BUILT_IN_METRICS, Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Revision, now
 from kernwatch.store.connecting import Connection
@@ -63,6 +63,12 @@ def read_problem_records(
 def read_metrics(connection: Connection) -> dict[str, Metric]:
     """Every metric's definition, by its name."""
     return {row[0]: Metric(*row) for row in connection.execute("FROM metrics").fetchall()}
+
+
+def known_metrics(connection: Connection) -> dict[str, Metric]:
+    """The built-in ones first: a result's span gives its idle time, which no run then defined."""
+    built_in = {metric.name: metric for metric in BUILT_IN_METRICS}
+    return built_in | dict(sorted(read_metrics(connection).items())) | built_in
 
 
 def read_runs(connection: Connection) -> pd.DataFrame:

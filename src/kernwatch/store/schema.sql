@@ -249,7 +249,7 @@ SELECT
     tags, status, reason, note, log, clock, time_us, samples_us, noise, settled, suspect,
     check_error, events, span_us, device_kernels, card, toolchain, driver, source_hash, flags_hash,
     code_hash, codegen, artifact, flops / time_us / 1e6 AS tflops,
-    family, params, metrics, code_hash_kind
+    family, params, metrics, code_hash_kind, checked, cached
 FROM results
 JOIN runs USING (run_key)
 JOIN kernels USING (kernel_key)

@@ -12,7 +12,8 @@ from kernwatch.errors import KernwatchError
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, TRIAGE_STATES, Alert
-from kernwatch.model.metric import count_of, format_time
+from kernwatch.model.kernel import KernelKey
+from kernwatch.model.metric import TIME, count_of, format_growth, format_time, metric_label
 from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.report.style import KIND_WORDS, counted
@@ -36,6 +37,7 @@ from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CAUSE_NAMES,
     CHANGE_COLUMNS,
+    METRIC_COLUMNS,
     Column,
     Row,
     change,
@@ -187,6 +189,8 @@ def summary(view: View, alert: Alert) -> None:
         return
     commits = source_link(alert.project, alert.commit, alert.base_commit)
     sides = {"base": alert.base_run, "head": alert.run}
+    if alert.metric != TIME.name:
+        sides["metric"] = alert.metric
     comparison = link("Compare the two runs", view.to("compare", **sides, **_place(alert)))
     lost = _signed_time(alert.time_lost_us)
     recovered = f"{alert.recovered_count:,} recovered" if alert.recovered_count else None
@@ -195,7 +199,11 @@ def summary(view: View, alert: Alert) -> None:
         Tile("Cause", CAUSE_NAMES[alert.cause], joined(alert.changed, Markup("<br>"))),
         Tile("Commits" if alert.blames_commits else "First seen at", commits, comparison),
     ]
-    if alert.ratio:
+    if alert.metric != TIME.name:
+        size = format_growth(alert.ratio) if alert.ratio and not lost else lost
+        label = f"Change in {metric_label(alert.metric)}"
+        items[:0] = [Tile(label, size, "in total" if lost else "median")] * bool(size)
+    elif alert.ratio:
         items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in total"))
     cards(items)
 
@@ -211,6 +219,14 @@ def step_chart(view: View, alert: Alert) -> None:
     if (rows := _kernels(view, alert)).empty:
         return
     worst = rows.iloc[0]
+    if alert.metric != TIME.name:
+        kernel = KernelKey(worst["problem"], worst["backend"], worst["variant"])
+        if (nights := charts.load_metrics(view, alert.run, kernel).get(alert.metric)) is not None:
+            title = f"The {metric_label(alert.metric)}" + " of the worst kernel" * (len(rows) > 1)
+            section(title, f"{kernel.problem} on {kernel.backend}. The alert's range is shaded.")
+            marked = alert.base_commit, alert.commit
+            charts.metric_chart(view, alert.metric, nights, kernel.backend, marked)
+        return
     every = charts.load_history(view, Scope(**_place(alert)), worst["problem"])
     if focus := charts.pick_series(every, worst["backend"], worst["variant"], worst["clock"]):
         title = "The step" if alert.ratio else "The history"
@@ -226,7 +242,8 @@ def kernels(view: View, alert: Alert) -> None:
         section(count_of(len(rows), "kernel"))
         back = Column("Since then", lambda row: "Recovered" if row["recovered"] else None)
         linked = view.with_kernel_links(rows, **_place(alert), commit=alert.commit)
-        table(view, "kernels", linked, [*CHANGE_COLUMNS, back], first=8)
+        columns = CHANGE_COLUMNS if alert.metric == TIME.name else METRIC_COLUMNS
+        table(view, "kernels", linked, [*columns, back], first=8)
 
 
 def code(view: View, alert: Alert) -> None:

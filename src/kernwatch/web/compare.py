@@ -7,11 +7,14 @@ from kernwatch.alerts.wording import DescribedGroup
 from kernwatch.errors import InputError
 from kernwatch.history.baselines import usual_sides, variants_of
 from kernwatch.history.references import BRANCH
+from kernwatch.history.results import metric_units
 from kernwatch.history.runs import LATEST, Scope, in_scope
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.model.metric import TIME, count_of, format_ratio, metric_label
+from kernwatch.report.cells import gate_words
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.figures import change_by_size, spread_figure
+from kernwatch.report.links import page_path
 from kernwatch.report.markdown import comparison_markdown
 from kernwatch.web import controls
 from kernwatch.web.charts import chart
@@ -19,6 +22,7 @@ from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, secti
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CHANGE_COLUMNS,
+    METRIC_COLUMNS,
     VERDICT_NAMES,
     source_link,
     table,
@@ -35,7 +39,9 @@ _SIDES = {
     "devices": ("base_device", "head_device"),
     "variants": ("base_variant", "head_variant"),
 }
-PARAMETERS = ("commit", *(name for names in _SIDES.values() for name in names))
+# In place of the names of verdicts, for another metric than the time.
+_METRIC_VERDICTS = {"slower": "▲ Worse", "faster": "▼ Better"}
+PARAMETERS = ("commit", "metric", *(name for names in _SIDES.values() for name in names))
 
 
 def load(view: View) -> ComparisonReport | None:
@@ -45,6 +51,8 @@ def load(view: View) -> ComparisonReport | None:
         raise InputError(f"The link compares both {' and '.join(asked)}. Keep one of them.")
     if asked in ([], ["commits"]):
         return _load_commits(view)
+    if _metric(view) != TIME.name:
+        raise InputError(f"Only commits are compared by a metric, not {asked[0]}. Leave it out.")
     names = _SIDES[asked[0]]
     base, head = map(view.get, names)
     if not (base and head):
@@ -58,6 +66,10 @@ def load(view: View) -> ComparisonReport | None:
     return comparison
 
 
+def _metric(view: View) -> str:
+    return view.get("metric") or TIME.name
+
+
 def _load_commits(view: View) -> ComparisonReport | None:
     base, head = view.get("base"), view.get("head") or view.get("commit")
     scope = view.scope_of(head, base)
@@ -68,9 +80,10 @@ def _load_commits(view: View) -> ComparisonReport | None:
         if not base:
             view.pins["head"] = head
             return None
-    question = scope, view.selection, base, head or LATEST
+    question, metric = (scope, view.selection, base, head or LATEST), _metric(view)
     comparison = view.remember(
-        question, lambda: compare_commits(view.store, *question, settings=view.settings)
+        (question, metric),
+        lambda: compare_commits(view.store, *question, settings=view.settings, metric=metric),
     )
     view.pins |= {
         key: own for key, own in comparison.pins.items() if key in ("base", "head", *view.defaults)
@@ -94,6 +107,10 @@ def choices(view: View, comparison: ComparisonReport) -> None:
     with controls.bar():
         if comparison.kind == "commits":
             _choose_commits(view, runs)
+            names = {name: metric_label(name) for name in view.query(metric_units)}
+            options = {"": metric_label(TIME.name), **names}
+            chosen = comparison.metric.name * (comparison.metric != TIME)
+            controls.choose("Metric", "metric", options, chosen, clears=["verdict", "sort"])
         else:
             options = {
                 name: name for name in (devices if comparison.kind == "devices" else variants)
@@ -159,7 +176,7 @@ def summary(view: View, comparison: ComparisonReport) -> None:
     )
     if comparison.notes:
         notice(joined(comparison.notes, " "))
-    if comparison.geomean_ratio:
+    if comparison.geomean_ratio and comparison.metric == TIME:
         mean = format_ratio(comparison.geomean_ratio).capitalize()
         left_out = ", ".join(f"{count:,} {why}" for why, count in comparison.left_out.items())
         cards(
@@ -182,12 +199,18 @@ def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
 
 
 def findings(comparison: ComparisonReport) -> None:
-    if not comparison.findings or comparison.kind != "commits":
-        return
+    if comparison.findings and comparison.kind == "commits":
+        _findings(comparison)
+    if comparison.metric_findings:
+        section("Other metrics")
+        show(*(_metric_finding(comparison, *own) for own in comparison.metric_findings))
+
+
+def _findings(comparison: ComparisonReport) -> None:
     lines = [
         tag(
             "details",
-            tag("summary", joined([verdict_label(finding.verdict), finding.title, _why(finding)])),
+            tag("summary", joined([_label(finding), finding.title, _why(finding)])),
             tag("p", muted(" ".join(finding.evidence))),
         )
         for finding in comparison.findings[:_MOST_FINDINGS]
@@ -197,6 +220,21 @@ def findings(comparison: ComparisonReport) -> None:
             tag("p", muted(f"{count_of(rest, 'more group')} of kernels are in the table."))
         )
     show(*lines)
+
+
+def _label(finding: DescribedGroup) -> object:
+    if finding.metric:
+        return tag("span", _METRIC_VERDICTS[finding.verdict], css=f"kw-{finding.verdict}")
+    return verdict_label(finding.verdict)
+
+
+def _metric_finding(comparison: ComparisonReport, finding: DescribedGroup, fails: bool) -> object:
+    address = page_path("compare", {**comparison.pins, "metric": finding.metric_name})
+    return tag(
+        "details",
+        tag("summary", joined([_label(finding), finding.title, muted(gate_words(fails))])),
+        tag("p", muted(" ".join(finding.evidence)), " ", link("See these kernels", f"./{address}")),
+    )
 
 
 def _why(finding: DescribedGroup) -> object:
@@ -211,7 +249,7 @@ def _linked(view: View, comparison: ComparisonReport) -> pd.DataFrame:
 
 
 def charts(view: View, comparison: ComparisonReport) -> None:
-    if not comparison.compared:
+    if not comparison.compared or comparison.metric != TIME:
         return
     rows = _linked(view, comparison).dropna(subset="ratio")
     left, right = st.columns([2, 3], gap="medium")
@@ -228,19 +266,26 @@ def kernels(view: View, comparison: ComparisonReport) -> None:
     rows = _linked(view, comparison)
     if rows.empty:
         return
-    group = rows["verdict"].mask((rows["verdict"] == "same") & rows["ratio"].isna(), "untimed")
-    only_built = rows["clock"].isna() & rows["explanation"].notna()
-    group = group.mask((group == "unclear") & only_built, "rebuilt")
+    group, of_time = rows["verdict"], comparison.metric == TIME
+    if of_time:
+        group = group.mask((group == "same") & rows["ratio"].isna(), "untimed")
+        only_built = rows["clock"].isna() & rows["explanation"].notna()
+        group = group.mask((group == "unclear") & only_built, "rebuilt")
+    names = VERDICT_NAMES if of_time else VERDICT_NAMES | _METRIC_VERDICTS
     group = group.mask(rows["gate"] == "unchecked", "unchecked")
+    by_metric = rows["regression"] & ~group.isin(["broken", "worse", "slower"])
+    group = group.mask(by_metric, "metric")
     differ = ~group.isin(["same", "untimed"])
     groups = {
         "": ("All that differ", differ),
         "unchecked": ("Unchecked", group == "unchecked"),
-        **{key: (name, group == key) for key, name in VERDICT_NAMES.items()},
+        "metric": ("▲ Worse in a metric", group == "metric"),
+        **{key: (name, group == key) for key, name in names.items()},
         "all": ("All", group.notna()),
     }
     shown = view.one_of("verdict", groups, "") or ("" if differ.any() else "all")
     judged = "against its own noise" if comparison.compared else "without a time"
+    judged = judged if of_time else f"by its {metric_label(comparison.metric.name)}"
     section("Kernels", f"Each is judged {judged}. The worst come first.")
     tabs(
         (f"{name} {own.sum():,}", view.here(**view.pins, verdict=key), key == shown)
@@ -249,4 +294,5 @@ def kernels(view: View, comparison: ComparisonReport) -> None:
     )
     rows = rows[groups[shown][1]]
     device = [text("Device", "device")] if comparison.rows["device"].nunique() > 1 else []
-    table(view, "compare", rows, [*CHANGE_COLUMNS[:2], *device, *CHANGE_COLUMNS[2:]], first=15)
+    columns = CHANGE_COLUMNS if of_time else METRIC_COLUMNS
+    table(view, "compare", rows, [*columns[:2], *device, *columns[2:]], first=15)

@@ -16,12 +16,20 @@ from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest
 from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
-from kernwatch.model.metric import count_of, format_bytes, format_time, three_digits
+from kernwatch.model.metric import (
+    NO_REFERENCE,
+    count_of,
+    format_bytes,
+    format_time,
+    format_value,
+    metric_label,
+    three_digits,
+)
 from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
-from kernwatch.report.style import STATUS_NAMES, implementation, metric_value
+from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.web import charts, controls
 from kernwatch.web.markup import (
@@ -29,6 +37,7 @@ from kernwatch.web.markup import (
     cards,
     commands,
     facts,
+    joined,
     link,
     muted,
     notice,
@@ -54,6 +63,7 @@ from kernwatch.web.view import View, timed_runs
 from kernwatch.workflows.diff import Builds, has_code
 
 _SHOWN_LINES = 300
+_CHARTS_IN_A_ROW = 3
 _STATISTICS = {
     "vgprs": "VGPRs",
     "sgprs": "SGPRs",
@@ -183,6 +193,8 @@ def summary(view: View, shown: KernelPage) -> None:
         if pd.notna(result[name]):
             log = tag("pre", result["log"]) if pd.notna(result["log"]) else None
             notice(tag("b", f"{label}: "), result[name], log)
+    if shown.own["checked"].isin([False]).any():
+        notice(tag("b", f"{NO_REFERENCE.capitalize()}: "), "give its kernel file a `reference`.")
     points = view.query(load_roofline, shown.runs, Selection()).points
     kernel = ["problem", "backend", "variant"]
     points = points[(points[kernel] == result[kernel]).all(axis=1)]
@@ -256,6 +268,9 @@ def all_backends(view: View, shown: KernelPage) -> None:
     def run(row: Row) -> object:
         return link(moment(row["date"]), view.to("runs", run=row["run"]))
 
+    def remark(row: Row) -> object:
+        return joined([row["checked"] is False and NO_REFERENCE, row["reason"] or row["note"]])
+
     section("Backends and variants at this commit")
     columns = [
         Column("Backend", name, ("backend", "variant")),
@@ -265,16 +280,26 @@ def all_backends(view: View, shown: KernelPage) -> None:
         number("TFLOP/s", "tflops", three_digits),
         *([text("Clock", "clock")] if shown.results["clock"].nunique() > 1 else []),
         Column("Run", run, ("date", "run")),
-        Column("Remark", lambda row: row["reason"] or row["note"], ("reason", "note"), "kw-prose"),
+        Column("Remark", remark, ("reason", "note", "checked"), "kw-prose"),
     ]
     table(view, "backends", view.with_kernel_links(shown.results, **view.place), columns)
 
 
 def metrics(view: View, shown: KernelPage) -> None:
-    if values := shown.result["metrics"]:
-        units = view.query(details.metric_units)
-        section("Metrics", "What this result records besides its time.")
-        facts({name: metric_value(value, units.get(name, "")) for name, value in values.items()})
+    result, units = shown.result, view.query(details.metric_units)
+    kernel = KernelKey(shown.problem, result["backend"], result["variant"])
+    values, histories = result["metrics"], charts.load_metrics(view, result["run"], kernel)
+    if not (values or histories):
+        return
+    section("Metrics", "What this result records besides its time.")
+    facts({metric_label(n): format_value(own, units.get(n, "")) for n, own in values.items()})
+    for first in range(0, len(histories), _CHARTS_IN_A_ROW):
+        names = list(histories)[first : first + _CHARTS_IN_A_ROW]
+        for name, column in zip(names, st.columns(len(names), gap="medium"), strict=True):
+            with column, st.container(gap=None):
+                show(tag("b", metric_label(name)))
+                marked = result["commit"], result["commit"]
+                charts.metric_chart(view, name, histories[name], kernel.backend, marked)
 
 
 def samples(view: View, shown: KernelPage) -> None:

@@ -11,7 +11,8 @@ import streamlit as st
 from markupsafe import Markup
 
 from kernwatch.formats.table import write_csv
-from kernwatch.model.metric import format_duration, format_ratio, format_time
+from kernwatch.model.metric import NO_REFERENCE, format_duration, format_ratio, format_time
+from kernwatch.report import cells
 from kernwatch.report.links import source_url
 from kernwatch.report.records import to_records
 from kernwatch.report.style import implementation, op_name
@@ -48,16 +49,16 @@ def table(
     if rows.empty:
         return
     order = view.get("sort") or ""
-    if any(column.keys[:1] == (order.removeprefix("-"),) for column in columns):
-        ascending = not order.startswith("-")
-        rows = rows.sort_values(order.removeprefix("-"), ascending=ascending, kind="stable")
+    key = order.removeprefix("-")
+    if key in rows and any(column.keys[:1] == (key,) for column in columns):
+        rows = rows.sort_values(key, ascending=not order.startswith("-"), kind="stable")
     shown = rows.head(_MOST_ROWS if view.get("more") == name else first)
     records = shown.astype(object).where(shown.notna(), None).to_dict("records")
-    cells = [(column, [column.cell(record) for record in records]) for column in columns]
-    cells = [(column, own) for column, own in cells if any(own)]
-    head = tag("tr", *(tag("th", _heading(view, c, order), css=c.css) for c, _ in cells))
+    drawn = [(column, [column.cell(record) for record in records]) for column in columns]
+    drawn = [(column, own) for column, own in drawn if any(own)]
+    head = tag("tr", *(tag("th", _heading(view, c, order), css=c.css) for c, _ in drawn))
     body = (
-        tag("tr", *(tag("td", own[index], css=c.css, data_label=c.heading) for c, own in cells))
+        tag("tr", *(tag("td", own[index], css=c.css, data_label=c.heading) for c, own in drawn))
         for index in range(len(records))
     )
     with st.container(gap=None):
@@ -83,7 +84,7 @@ def download(name: str, rows: pd.DataFrame, columns: Sequence[Column], remark: o
     """All rows, with numbers unrounded and under the names that the JSON has."""
 
     def as_csv() -> str:
-        keys = dict.fromkeys(key for column in columns for key in column.keys)
+        keys = dict.fromkeys(key for column in columns for key in column.keys if key in rows)
         file = io.StringIO()
         write_csv(to_records(rows[list(keys)]), file)
         return file.getvalue()
@@ -118,7 +119,13 @@ VERDICT_NAMES = {
 }
 CAUSE_NAMES = {"code": "Code", "machine": "Machine", "noise": "Noise", "unknown": "Not known"}
 
-PROBLEM = Column("Problem", lambda row: link(row["problem"], row["href"]), ("problem",))
+
+def _problem(row: Row) -> object:
+    mark = tag("div", muted(NO_REFERENCE)) if row.get("checked") is False else ""
+    return link(row["problem"], row["href"]) + mark
+
+
+PROBLEM = Column("Problem", _problem, ("problem",))
 OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 BACKEND = Column(
     "Backend", lambda row: implementation(row["backend"], row["variant"]), ("backend", "variant")
@@ -175,6 +182,13 @@ def verdict_label(verdict: str) -> Markup:
 
 def _verdict(row: Row) -> object:
     verdict, ratio = row["verdict"], row["ratio"]
+    if cells.is_of_metric(row) and (words := cells.change_text(row)) and verdict != "broken":
+        if verdict not in ("slower", "faster"):
+            return verdict_label(verdict) + muted(f" ({words})" * (ratio != 1))
+        sign = "▲ " if row["head_value"] > row["base_value"] else "▼ "
+        return tag("span", sign, words, css=f"kw-{verdict}")
+    if words := cells.metric_verdict(row):
+        return tag("span", f"▲ {words.capitalize()}", css="kw-slower")
     if verdict in ("slower", "faster") and ratio:
         return change(ratio)
     if row.get("gate") == "unchecked":
@@ -188,6 +202,8 @@ def _verdict(row: Row) -> object:
 
 
 def _noise(row: Row) -> object:
+    if cells.interval_text(row):
+        return None
     if row["noise"] and row["short_history"]:
         return plus_minus(row["noise"]) + muted(" (short history)")
     return row["noise"] and plus_minus(row["noise"])
@@ -198,7 +214,7 @@ def _cause(row: Row) -> str | None:
 
 
 def _details(row: Row) -> object:
-    return joined([row["reason"], row["explanation"]], Markup("<br>"))
+    return joined([row["reason"], row["explanation"], *cells.metric_moves(row)], Markup("<br>"))
 
 
 # For the rows of a comparison and of an alert.
@@ -209,6 +225,16 @@ CHANGE_COLUMNS = (
     time_column("Head", "head_us"),
     Column("Change", _verdict, ("ratio", "verdict")),
     Column("Usual noise", _noise, ("noise", "short_history"), "kw-number"),
+    Column("95% interval", cells.interval_text, ("ratio_low", "ratio_high"), "kw-number"),
     Column("Cause", _cause, ("cause",)),
     Column("Details", _details, ("reason", "explanation"), "kw-prose"),
+)
+# The same, of another metric than the time.
+METRIC_COLUMNS = (
+    *CHANGE_COLUMNS[:2],
+    Column("Base", lambda row: cells.side_text(row, "base"), ("base_value",), "kw-number"),
+    Column("Head", lambda row: cells.side_text(row, "head"), ("head_value",), "kw-number"),
+    Column("Change", _verdict, ("ratio", "verdict")),
+    Column("Threshold", cells.threshold_text, ("threshold_value",), "kw-number"),
+    *CHANGE_COLUMNS[-2:],
 )

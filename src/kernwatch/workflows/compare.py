@@ -12,6 +12,7 @@ from kernwatch.history.code import latest_head
 from kernwatch.history.compare import compare_matches, load_matches
 from kernwatch.history.references import BRANCH, TAG, load_references, read_references
 from kernwatch.history.runs import Scope
+from kernwatch.model.metric import TIME
 from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
@@ -34,6 +35,7 @@ class Compare:
     pr: int | None = None
     scope: Scope = field(default_factory=Scope)
     selection: Selection = field(default_factory=Selection)
+    metric: str = TIME.name
 
 
 def compare(request: Compare, context: Context) -> ComparisonReport:
@@ -52,6 +54,7 @@ def compare_commits(
     head: str,
     *,
     settings: Settings,
+    metric: str = TIME.name,
 ) -> ComparisonReport:
     """`base` and `head` are as `References` takes them. `base` may be an unmeasured ancestor.
 
@@ -64,7 +67,7 @@ def compare_commits(
     if matched.proposed or is_checked_out(Path.cwd(), commit):
         # A change under review does not set its own gate.
         rules = settings.reviewing(Proposal(matched.asked, commit))
-    comparison = compare_matches(matched, loaded, selection, rules.alerts)
+    comparison = compare_matches(matched, loaded, selection, rules.alerts, metric=metric)
     return describe_comparison(comparison, settings, rules.notes)
 
 
@@ -78,7 +81,9 @@ def _compare(request: Compare, context: Context) -> ComparisonReport:
             # The readers of other tools' files take long to import.
             from kernwatch.workflows.result_files import compare_files
 
-            return compare_files(base, head, request.selection, request.scope.device, settings)
+            return compare_files(
+                base, head, request.selection, request.scope.device, settings, request.metric
+            )
         if files:
             raise InputError(
                 f"{files[0]} names a file, and the other side does not. Give two files, or store "
@@ -88,7 +93,9 @@ def _compare(request: Compare, context: Context) -> ComparisonReport:
     scope = request.scope.with_default_project(settings.project)
     if head is None:
         head = _head_of_workflow(request.pr) or latest_head(store, scope, request.pr or 0)
-    return compare_commits(store, scope, request.selection, base, head, settings=settings)
+    return compare_commits(
+        store, scope, request.selection, base, head, settings=settings, metric=request.metric
+    )
 
 
 def _head_of_workflow(pr: int | None) -> str | None:

@@ -13,6 +13,7 @@ from kernwatch.history.baselines import match_files
 from kernwatch.history.compare import across_flags, compare_matches, load_matches
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.kernel import digest
+from kernwatch.model.metric import TIME
 from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
@@ -74,7 +75,12 @@ def _require_results(source: str, reports: list[Report]) -> None:
 
 
 def compare_files(
-    base: str, head: str, selection: Selection, device: str | None, settings: Settings
+    base: str,
+    head: str,
+    selection: Selection,
+    device: str | None,
+    settings: Settings,
+    metric: str = TIME.name,
 ) -> ComparisonReport:
     """Each side is whatever `kernwatch import` reads. Its `base` and `head` are these names."""
     # A file's name may name no backend, or two different ones.
@@ -95,6 +101,11 @@ def compare_files(
     loaded, variants = [data for data, _ in paired], {pair for _, own in paired for pair in own}
     flags = [f"{head}'s {new} is held against {base}'s {old}." for old, new in sorted(variants)]
     comparison = compare_matches(
-        matched, loaded, selection, settings.alerts, head_refused_rows=files.refused[1] > 0
+        matched,
+        loaded,
+        selection,
+        settings.alerts,
+        head_refused_rows=files.refused[1] > 0,
+        metric=metric,
     )
     return describe_comparison(comparison, settings, [*flags, *files.notes, *settings.notes])

@@ -56,6 +56,7 @@ _PLAIN = {
 }
 _NUMBERS = ("time_us", "noise", "check_error", "span_us")
 _JSON = ("tags", "toolchain", "codegen", "samples_us", "device_kernels", "metrics")
+_TRUTHS = ("settled", "checked", "cached")
 _MAX_COLUMNS = 500
 _FIELDS = [item.name for item in fields(Measurement)]
 _TOOL_CLOCKS = ("iree-", "rocm-", "triton-", "dispatch_", "rocblas-", "hipblaslt-", CLOCK)
@@ -224,8 +225,7 @@ def _result(cells: Cells, exact: dict[str, str], defined: ProblemRecord | None) 
     record: dict[str, Any] = {name: exact[name] for name in _FIELDS if exact.get(name)}
     record |= {name: optional_number(cells, name) for name in _NUMBERS if name in record}
     record |= {name: _json(record[name], name) for name in _JSON if name in record}
-    if "settled" in record:
-        record["settled"] = read_truth(record["settled"], "settled")
+    record |= {name: read_truth(record[name], name) for name in _TRUTHS if name in record}
     if "events" in record:
         record["events"] = cells.whole("events")
         if not 0 <= record["events"] < 1 << 63:

@@ -1,0 +1,83 @@
+"""The text of a comparison's or an alert's row, which the table, Markdown and the pages share.
+
+A missing value is None. Only some rows have a metric's keys, or an interval's.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kernwatch.model.metric import (
+    NO_REFERENCE,
+    format_change,
+    format_interval,
+    format_move,
+    format_noise,
+    format_ratio,
+    format_time,
+    format_value,
+    metric_label,
+)
+
+Row = Mapping[str, Any]
+
+
+def is_of_metric(row: Row) -> bool:
+    """Whether it is about another metric than the time."""
+    return row.get("unit") is not None
+
+
+def side_text(row: Row, side: str) -> str:
+    """`side` is "base" or "head"."""
+    if is_of_metric(row):
+        value = row[f"{side}_value"]
+        return "" if value is None else format_value(value, row["unit"])
+    return format_time(row[f"{side}_us"]) if row[f"{side}_us"] else ""
+
+
+def change_text(row: Row) -> str:
+    if is_of_metric(row):
+        values = row["base_value"], row["head_value"]
+        return "" if None in values else format_change(*values, row["unit"])
+    return format_ratio(row["ratio"]) if row["ratio"] else ""
+
+
+def interval_text(row: Row) -> str:
+    low, high = row.get("ratio_low"), row.get("ratio_high")
+    return format_interval(low, high) if low and high else ""
+
+
+def noise_text(row: Row) -> str:
+    """An interval takes its place."""
+    has_noise = row["noise"] and not interval_text(row)
+    return format_noise(row["noise"], row["short_history"]) if has_noise else ""
+
+
+def threshold_text(row: Row) -> str:
+    value = row.get("threshold_value")
+    return "" if value is None else format_value(float(f"{value:.3g}"), row["unit"])
+
+
+def metric_verdict(row: Row) -> str:
+    """In place of the verdict, where that would be about a time that did not move; else ""."""
+    if is_of_metric(row) and row["verdict"] in ("slower", "faster"):
+        return "higher" if row["head_value"] > row["base_value"] else "lower"
+    failed = [one["metric"] for one in row.get("metric_changes") or () if one["regression"]]
+    if failed and row["verdict"] not in ("slower", "worse"):
+        return f"worse {' and '.join(map(metric_label, failed))}"
+    return ""
+
+
+def metric_moves(row: Row) -> list[str]:
+    return [
+        format_move(one["metric"], one["base_value"], one["head_value"], one["unit"])
+        for one in row.get("metric_changes") or ()
+    ]
+
+
+def remark_text(row: Row) -> str:
+    return "; ".join([*metric_moves(row), *[NO_REFERENCE] * (row.get("checked") is False)])
+
+
+def gate_words(fails: bool) -> str:
+    """For a group of kernels whose metric moved."""
+    return "fails the gate" if fails else "does not fail the gate"
