@@ -1,4 +1,4 @@
-"""Compile time, binary size, idle time and backends' own metrics: compared, gated and alerted on."""
+"""The metrics besides the time: compared, gated and alerted on."""
 
 import csv
 import io

@@ -42,7 +42,7 @@ class Selection:
             for text in values.get("dtype", ())
             for dtype in (FP8 if text.lower() in ("fp8", "f8") else [parse_dtype(text)])
         )
-        return cls(problems=problems, **values)
+        return cls(problems=problems, kernels=(), **values)
 
     def admits(self, problem: ProblemRecord, tags: Iterable[str]) -> bool:
         return (
