@@ -55,6 +55,7 @@ class Unchecked(Enum):
     NO_BASE_TIME = auto()
     NO_VALUE = auto()
     OTHER_HOST = auto()
+    WIDE_INTERVAL = auto()
 
 
 @dataclass(frozen=True)

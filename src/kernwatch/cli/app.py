@@ -20,7 +20,9 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "collect": Command("collect:collect", "Build, check and time kernels, and store them."),
         "build": Command("collect:build", "Build kernels without a GPU."),
         "measure": Command("collect:measure", "Check and time a built folder into a run file."),
-        "backfill": Command("collect:backfill", "Collect with other IREE releases."),
+        "backfill": Command(
+            "collect:backfill", "Collect with other releases of IREE, Triton or torch."
+        ),
         "pin": Command("pins:pin", "Track a sweep's winners beside the default."),
         "toolchain": Command("doctor:toolchain", "Manage the environments that backends run in."),
         "doctor": Command("doctor:doctor", "Say what this machine can build and measure."),
@@ -29,6 +31,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "runs": Command("inspect:runs", "List the stored runs."),
         "results": Command("inspect:results", "Show the results of a commit."),
         "compare": Command("compare:compare", "Compare two commits, or two result files."),
+        "ab": Command("ab:ab", "Compare two set-ups here and now, with no store."),
         "alerts": Command("alerts:alerts", "List the alerts, or show one."),
         "roofline": Command("inspect:roofline", "Draw a roofline."),
         "detect": Command("inspect:detect", "Find the changes in a history of times."),

@@ -32,6 +32,27 @@ if TYPE_CHECKING:
 REGRESSION_STATUS = 1
 SHOWN_ROWS = 20
 
+MetricName = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="In place of the time: compile_s, binary_bytes, idle_us, or a backend's own.",
+        show_default=False,
+    ),
+]
+FailOnRegression = Annotated[
+    bool,
+    Option(
+        "--fail-on-regression",
+        help="Exit with 1 on a regression, and with 3 unless every kernel was checked.",
+    ),
+]
+Every = Annotated[bool, Option("--all", help="List every kernel in the table.")]
+ComparisonFormat = Annotated[
+    Literal["table", "json", "csv", "markdown"],
+    Option("--format", help="How to print it. Markdown fits a pull request's comment."),
+]
+
 
 @dataclass(frozen=True)
 class SideOptions:
@@ -100,21 +121,8 @@ def compare(
     sides: SideOptions,
     selecting: Selecting,
     reading: Reading,
-    metric: Annotated[
-        str,
-        Option(
-            metavar="NAME",
-            help="In place of the time: compile_s, binary_bytes, idle_us, or a backend's own.",
-            show_default=False,
-        ),
-    ] = TIME.name,
-    fail_on_regression: Annotated[
-        bool,
-        Option(
-            "--fail-on-regression",
-            help="Exit with 1 on a regression, and with 3 unless every kernel was checked.",
-        ),
-    ] = False,
+    metric: MetricName = TIME.name,
+    fail_on_regression: FailOnRegression = False,
     fail_on_no_baseline: Annotated[
         bool | None,
         Option(
@@ -123,11 +131,8 @@ def compare(
             show_default=False,
         ),
     ] = None,
-    every: Annotated[bool, Option("--all", help="List every kernel in the table.")] = False,
-    output_format: Annotated[
-        Literal["table", "json", "csv", "markdown"],
-        Option("--format", help="How to print it. Markdown fits a pull request's comment."),
-    ] = "table",
+    every: Every = False,
+    output_format: ComparisonFormat = "table",
 ) -> None:
     """Compare two commits, or two result files with no store.
 

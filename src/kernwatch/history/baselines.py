@@ -61,7 +61,7 @@ class Match:
 
 @dataclass(frozen=True)
 class ComparedSides:
-    kind: Literal["commits", "files", "devices", "variants"]
+    kind: Literal["commits", "files", "devices", "variants", "ab"]
     # Full SHAs, or the files' names. `base` is the commit that was used, and None with no baseline.
     base: str | None
     head: str

@@ -22,6 +22,7 @@ from kernwatch.analysis.earlier_results import (
 )
 from kernwatch.analysis.gate import Coverage, UnfinishedJob, failed_metrics
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
+from kernwatch.analysis.interleaved import by_intervals
 from kernwatch.analysis.metric_compare import by_metric, metric_groups, with_metrics
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.history.baselines import (
@@ -121,6 +122,16 @@ def _load_match(connection: Connection, match: Match) -> MatchData:
     return MatchData(match, sides, run_of_kernel, history, recent, parts)
 
 
+def with_partners(data: MatchData, base_keys: Sequence[int], head_keys: Sequence[int]) -> MatchData:
+    """Each of these kernels of the base is held against that of the head, and takes its name."""
+    cells, keys = data.sides, data.sides.columns["kernel_key"]
+    partner = np.arange(keys.max(initial=0) + 1, dtype=keys.dtype)
+    partner[list(base_keys)] = head_keys
+    in_head = np.isin(cells.columns["run_key"], data.match.head["run_key"])
+    columns = cells.columns | {"kernel_key": np.where(in_head, keys, partner[keys])}
+    return replace(data, sides=replace(cells, columns=columns))
+
+
 def across_flags(data: MatchData) -> tuple[MatchData, set[tuple[str, str]]]:
     """Pairs the kernels that differ only in their compiler flags, and names their variants."""
     cells, keys = data.sides, data.sides.columns["kernel_key"]
@@ -132,10 +143,8 @@ def across_flags(data: MatchData) -> tuple[MatchData, set[tuple[str, str]]]:
         for own, other in ((base, head), (head, base))
     )
     pairs = old.merge(new, on=alike)
-    partner = np.arange(keys.max(initial=0) + 1, dtype=keys.dtype)
-    partner[pairs["kernel_key_x"]] = pairs["kernel_key_y"]
-    sides = replace(cells, columns=cells.columns | {"kernel_key": partner[keys]})
-    return replace(data, sides=sides), set(zip(pairs["variant_x"], pairs["variant_y"], strict=True))
+    paired = with_partners(data, pairs["kernel_key_x"].tolist(), pairs["kernel_key_y"].tolist())
+    return paired, set(zip(pairs["variant_x"], pairs["variant_y"], strict=True))
 
 
 def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, Grid | None, int]:
@@ -171,13 +180,15 @@ def compare_matches(
     head_refused_rows: bool = False,
     metric: str = TIME.name,
 ) -> Comparison:
-    """Of commits or files."""
+    """Of commits, of files, or of the sides of an A/B comparison."""
     sides, parts, caveats = matched.sides, [], list(matched.caveats)
     # A misspelt name in the settings must not turn its gate off.
     chosen, *_ = [_metric_named(name, loaded) for name in (metric, *settings.gate_metrics)]
     for data in loaded:
         grid, past, nights, count = _grids_of(data)
         judged = judge_sides(grid, past, settings)
+        if sides.kind == "ab":
+            judged = by_intervals(judged)
         # Runs that only build have no `past`.
         if chosen == TIME:
             judged = with_metrics(judged, past or nights, settings)

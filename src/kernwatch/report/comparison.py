@@ -45,6 +45,7 @@ _UNCHECKED = {
     Unchecked.OMITTED: "missing from the head's files",
     Unchecked.NO_BASE_TIME: "with no usable time on the base",
     Unchecked.NO_VALUE: "with no value on the head",
+    Unchecked.WIDE_INTERVAL: "too noisy to tell",
     Unchecked.OTHER_HOST: "with a metric that is worse on another host",
 }
 _AGAIN = (
@@ -52,6 +53,7 @@ _AGAIN = (
     "the time, collect that."
 )
 _FIXES = {
+    Unchecked.WIDE_INTERVAL: "Some intervals are wide. Run it again when the machine is quiet.",
     Unchecked.NO_VALUE: "The head lacks a metric that the base has. Collect it as the base was.",
     Unchecked.OTHER_HOST: (
         "The sides ran on different hosts, and no unchanged kernel shows how their speeds differ. "

@@ -6,16 +6,20 @@ no compiler and no store: a built folder will do.
 
 import math
 import statistics
+import threading
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from kernwatch.model.device import Card
+from kernwatch.model.metric import IDLE_TIME
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure.cards import lock_cards
-from kernwatch.runner.measure.lane import failed, profiles, start_bench
+from kernwatch.runner.measure.lane import failed, isolation_of, profiles, start_bench
 from kernwatch.runner.measure.sampling import median_interval
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.runner.worker import Worker, WorkerCrash, WorkerError
@@ -25,6 +29,7 @@ MIN_ROUNDS = 6
 MAX_ROUNDS = 24
 # Two processes on a CPU differ by several percent for as long as they live.
 _CPU_MIN_CHANGE = 0.1
+_RUNNABLE = ("built", "ok")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,25 @@ class Binary:
     root: Path
     toolchain: Toolchain = OWN
 
+    @property
+    def worker_kind(self) -> "WorkerKind":
+        python, variables = self.toolchain.python, self.toolchain.variables
+        isolation = isolation_of(self.entry, self.root)
+        return WorkerKind(self.entry.backend, python, variables, isolation)
+
+
+class WorkerKind(NamedTuple):
+    """Binaries that differ in this never share a worker."""
+
+    backend: str
+    python: Path
+    variables: tuple[tuple[str, str], ...]
+    isolation: str
+
+
+# The count separates two binaries of one kind.
+_Key = tuple[WorkerKind, int]
+
 
 @dataclass
 class Timed:
@@ -44,6 +68,8 @@ class Timed:
     times_us: dict[int, float] = field(default_factory=dict)
     # The versions of what ran it.
     runtime: dict[str, str] = field(default_factory=dict)
+    # Of the same rounds, where the profiler was the clock.
+    idle_us: list[float] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -97,7 +123,7 @@ class Interleaver:
     """Keeps its workers from one comparison to the next, since starting one takes seconds.
 
     Use it in one thread, and close it. It locks the card for each comparison and not between them,
-    unless the caller has `locked` it already.
+    unless the caller has `locked` it already. `round_seconds` shortens a binary's turn.
     """
 
     def __init__(
@@ -109,12 +135,14 @@ class Interleaver:
         pass_env: Collection[str] = (),
         say: Callable[[str], None] = lambda _: None,
         locked: bool = False,
+        round_seconds: float | None = None,
     ) -> None:
         self.card, self._timeout, self._clock, self._pass_env = card, timeout, clock, pass_env
         self._lock = partial(lock_cards, [] if locked else [card], say)
-        self._crashed = False
-        # By toolchain, backend, and a count that separates two binaries of one toolchain.
-        self._workers: dict[tuple[Path, str, int], Worker] = {}
+        self._crashed, self._round_seconds = False, round_seconds
+        self._workers: dict[_Key, Future[Worker]] = {}
+        # Workers start side by side, and each lasts as long as the thread that started it.
+        self._starter, self._stop = ThreadPoolExecutor(), threading.Event()
 
     def compare(
         self, base: Binary, head: Binary, min_change: float
@@ -150,25 +178,27 @@ class Interleaver:
         self, binaries: Sequence[Binary], enough: Callable[[Sequence[Timed]], bool]
     ) -> list[Timed]:
         self._crashed = False
-        kinds = [(binary.toolchain.python, binary.entry.backend) for binary in binaries]
-        keys = [(*kind, kinds[:place].count(kind)) for place, kind in enumerate(kinds)]
-        for unused in self._workers.keys() - set(keys):
-            self._workers.pop(unused).close()
+        keys = self._start_workers(binaries)
         timed = [self._check(*pair) for pair in zip(keys, binaries, strict=True)]
         turns = list(zip(keys, timed, strict=True))
         for number in range(MAX_ROUNDS):
             if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
                 break
             for key, one in turns:
-                one.result = self._call(key, one.result, "time")
+                one.result = self._call(key, one.result, "time", None, self._round_seconds)
                 if one.ok and not one.result.suspect:
                     one.times_us[number] = self._time_of(one.result)
+                    if (idle := one.result.metrics.get(IDLE_TIME.name)) is not None:
+                        one.idle_us.append(idle)
             turns.reverse()  # So that a steady drift favours neither.
         return timed
 
     def close(self) -> None:
-        while self._workers:
-            self._workers.popitem()[1].close()
+        self._stop.set()
+        for key in list(self._workers):
+            self._end_worker(key)
+        self._starter.shutdown()
+        self._starter, self._stop = ThreadPoolExecutor(), threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -176,30 +206,49 @@ class Interleaver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, key: tuple[Path, str, int], binary: Binary) -> Timed:
+    def _start_workers(self, binaries: Sequence[Binary]) -> list[_Key]:
+        """Gives each binary's key, once all have started or failed to."""
+        kinds = [binary.worker_kind for binary in binaries]
+        keys = [(kind, kinds[:place].count(kind)) for place, kind in enumerate(kinds)]
+        unused = [key for key in self._workers if key not in keys]
+        # A binary that is timed alone leaves its partner's worker to the next pair.
+        for key in unused[len(keys) == 1 :]:
+            self._end_worker(key)
+        for key, binary in zip(keys, binaries, strict=True):
+            if key not in self._workers and binary.entry.status in _RUNNABLE:
+                arguments = self.card, binary.toolchain, self._pass_env, self._clock, self._stop
+                start = partial(start_bench, binary.entry.backend, *arguments)
+                self._workers[key] = self._starter.submit(copy_context().run, start)
+        for worker in self._workers.values():
+            worker.exception()
+        return keys
+
+    def _end_worker(self, key: _Key) -> None:
+        if not (worker := self._workers.pop(key)).exception():
+            worker.result().close()
+
+    def _check(self, key: _Key, binary: Binary) -> Timed:
+        """Never two at once, since a library may time candidates in its first call."""
         entry = binary.entry
-        if entry.status not in ("built", "ok"):
+        if entry.status not in _RUNNABLE:
             return Timed(entry)
-        if key not in self._workers:
-            try:
-                self._workers[key] = start_bench(
-                    entry.backend, self.card, binary.toolchain, self._pass_env, self._clock
-                )
-            except WorkerError as error:
-                self._crashed |= isinstance(error, WorkerCrash)
-                reason = f"the worker of the toolchain {binary.toolchain.name} did not start"
-                result = failed(entry, error, f"{reason}: {error}")
-                return Timed(replace(result, status="run_failed"))
+        try:
+            self._workers[key].result()
+        except WorkerError as error:
+            del self._workers[key]
+            self._crashed |= isinstance(error, WorkerCrash)
+            reason = f"the worker of the toolchain {binary.toolchain.name} did not start"
+            result = failed(entry, error, f"{reason}: {error}")
+            return Timed(replace(result, status="run_failed"))
         folder = str(binary.root / entry.artifact) if entry.artifact else None
         # A stored result names the runtime that it had then, so the worker is shown no versions.
         done = self._call(key, replace(entry, toolchain={}), "check", folder)
         return Timed(replace(done, toolchain=entry.toolchain | done.toolchain), {}, done.toolchain)
 
-    def _call(
-        self, key: tuple[Path, str, int], entry: Measurement, method: str, *more: object
-    ) -> Measurement:
+    def _call(self, key: _Key, entry: Measurement, method: str, *more: object) -> Measurement:
+        worker = self._workers[key].result()
         try:
-            done: Measurement = self._workers[key].call(method, entry, *more, timeout=self._timeout)
+            done: Measurement = worker.call(method, entry, *more, timeout=self._timeout)
         except WorkerError as error:
             del self._workers[key]
             self._crashed |= isinstance(error, WorkerCrash)
