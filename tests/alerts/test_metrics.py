@@ -94,16 +94,14 @@ def test_a_stall_fails_the_gate_with_the_same_code_and_time(store, base_idle, cl
     assert "→ 901 µs** (fails the gate)" in comparison_markdown(report)
 
     sides = "compare", sha("c1"), sha("c2"), "--fail-on-regression"
-    table = cli(*sides)
-    assert table.status == 1 and "worse idle time  idle time" in table.out
-    row = json.loads(cli(*sides, "--format", "json").out)["rows"][0]
+    assert "worse idle time  idle time" in cli(*sides, status=1).out
+    row = cli(*sides, "--format", "json", status=1).json()["rows"][0]
     assert (row["verdict"], row["gate"]) == ("same", "regression")
     assert [(own["metric"], own["head_value"]) for own in row["metric_changes"]] == [
         ("idle_us", 901)
     ]
-    alone = cli(*sides, "--metric", "idle_us", "--format", "json")
-    row = json.loads(alone.out)["rows"][0]
-    assert (alone.status, row["base_value"], row["head_value"]) == (1, base_idle, 901)
+    row = cli(*sides, "--metric", "idle_us", "--format", "json", status=1).json()["rows"][0]
+    assert (row["base_value"], row["head_value"]) == (base_idle, 901)
     assert row["ratio"] == (450.5 if base_idle else None)
 
 
@@ -204,8 +202,7 @@ def test_a_metric_prints_in_every_format_and_in_python(store, cli):
     assert (float(row["head_value"]), float(row["ratio"])) == (24_000, 2)
     frame = kernwatch.compare(sha("c1"), sha("c2"), metric="binary_bytes")
     assert frame["ratio"].tolist() == [2] + [1] * 11 and frame.attrs["metric"] == "binary_bytes"
-    misspelt = cli(*sides, "compile")
-    assert misspelt.status == 2 and "compile_s" in misspelt.err
+    assert "compile_s" in cli(*sides, "compile", status=2).err
 
 
 def test_a_metric_that_a_side_lacks_does_not_pass(store):

@@ -165,7 +165,7 @@ def _thresholds(
         return np.asarray(np.max([OWN_MARGIN * own, in_units(least), amount, of_call], axis=0))
     moves, earlier = _log_ratios(base, head), _log_ratios(before, past[:, 1:])
     shared = np.zeros(len(base))
-    for rows in members(pairs.grid.backends):
+    for rows in members(np.unique(pairs.grid.backends, return_inverse=True)[1]):
         shared[rows] = _shared_threshold(moves[rows], earlier[rows], has_history[rows])
     threshold = np.maximum(OWN_MARGIN * own, in_units(np.maximum(shared, least)))
     threshold = np.maximum(threshold, floor.amount)
