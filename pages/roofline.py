@@ -14,7 +14,7 @@ def page(view: View) -> None:
     roofline.choices(view, runs)
     if len(drawn.points):
         roofline.picture(view, drawn, base)
-        roofline.most_to_gain(view, drawn)
+        roofline.most_to_gain(view, runs, drawn)
 
 
 run_page("roofline", page, ["commit", "base"])

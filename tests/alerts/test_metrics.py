@@ -149,6 +149,14 @@ def test_a_slower_host_is_no_regression_but_hides_no_stall(store):
     assert compared(store, 1, 4).rows["regression"].all()
 
 
+def test_a_stall_that_every_kernel_shares_is_not_put_down_to_the_host(store):
+    report = last_two(store, [*quiet(3), one(4, lambda kernel, own: {"idle_us": 901})])
+    assert report.rows["regression"].all()
+    assert [(a.metric, a.kind, a.kernel_count) for a in alerts(store)] == [
+        ("idle_us", "regression", len(SOME))
+    ]
+
+
 def test_fusing_and_trading_time_for_idle_pass(store):
     def run(day, idle, factor):
         return one(day, first_at("idle_us", idle), factor=lambda k: factor if k == FIRST else 1)
@@ -235,17 +243,20 @@ def test_another_hosts_slower_builds_are_no_regression(store):
     assert gates == ["passed", "unchecked", "regression", "regression"]
 
 
-def test_cached_compile_times_are_no_evidence_of_low_noise(store):
-    def run(day, seconds, cached):
-        return one(
-            day, lambda *_: {"compile_s": seconds}, of=SOME[:1], fields=lambda k: {"cached": cached}
-        )
+def test_cached_compile_times_are_no_evidence_of_low_noise_or_of_a_change(store):
+    def run(day, seconds, cached, compiler="1"):
+        values = {"cached": cached, "toolchain": {"cc": compiler}}
+        return one(day, lambda *_: {"compile_s": seconds}, of=SOME[:1], fields=lambda k: values)
 
     ingest(store, [*(run(day, 1, day > 1) for day in range(1, 13)), run(13, 1.6, False)])
     assert compared(store, 12, 13, "compile_s").gate == "passed" and not alerts(store)
+    # The same build, from the cache of a slower host.
+    ingest(store, [run(14, 9, True), run(15, 1, True)])
+    assert compared(store, 13, 14, "compile_s").gate == "passed"
+    assert not compared(store, 13, 14).metric_findings and not alerts(store, include_closed=True)
     # A pull request built it first, so this history has it only from the cache.
-    ingest(store, [run(14, 5, True), run(15, 5, True), run(16, 5, True)])
-    assert compared(store, 13, 14, "compile_s").gate == "regression"
+    ingest(store, [run(day, 5, True, "2") for day in (16, 17, 18)])
+    assert compared(store, 15, 16, "compile_s").gate == "regression"
     assert [(a.metric, a.confirmed) for a in alerts(store)] == [("compile_s", False)]
 
 
@@ -304,8 +315,8 @@ def test_a_stall_opens_is_confirmed_is_sent_once_and_recovers(store):
     ingest(store, [one(7, first_at("idle_us", 1))])
     assert not alerts(store)
     assert get_alert(store, alert.id, settings=settings).recovered_at == sha("c7")
-    ingest(store, [one(8, stall)])
-    assert [a.commit for a in alerts(store)] == [sha("c8")]
+    ingest(store, [one(8, first_at("idle_us", 1)), one(9, stall)])
+    assert [a.commit for a in alerts(store)] == [sha("c9")]
 
 
 def test_one_nights_stall_closes_as_noise_and_keeps_its_values(store):

@@ -25,6 +25,7 @@ from kernwatch.alerts.findings import Findings, with_block
 from kernwatch.alerts.timeline import NightBlock, Timeline
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.differences import with_own_tools
+from kernwatch.analysis.earlier_results import with_unreadable_files
 from kernwatch.analysis.grid import fit_grid
 from kernwatch.formats.records import from_json, to_json
 from kernwatch.history.results import load_grid
@@ -94,7 +95,7 @@ class FindingsCache:
 
     def _window(self, timeline: Timeline, block: NightBlock) -> Window:
         runs = timeline.runs[timeline.between(block.first, block.end)]
-        grid = with_own_tools(load_grid(self.store, runs), self.settings)
+        grid = with_own_tools(with_unreadable_files(load_grid(self.store, runs)), self.settings)
         nights = np.array([timeline.night_of[run] for run in grid.points["run"]])
         return Window(block, runs, grid, nights, fit_grid(grid, self.settings))
 

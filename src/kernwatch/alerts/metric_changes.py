@@ -169,7 +169,7 @@ class MetricTracker:
             again = self._judge(following, point)
             confirmed = again.moved & (np.sign(again.worse_by) == ways)
             lasts = moves.moved & (confirmed | np.isnan(following))
-        excused = moves.by_machine | moves.traded
+        excused = moves.by_machine | moves.ignored
         if (lasts & excused).any():
             self.levels[excused] = settled[excused]
         moves = replace(moves, head=settled)

@@ -12,6 +12,7 @@ from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.metric_changes import part_of
 from kernwatch.alerts.timeline import BLOCK_NIGHTS, Timeline
 from kernwatch.analysis.arrays import Array
+from kernwatch.analysis.earlier_results import with_unreadable_files
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.run_noise import MIN_NIGHTS
 from kernwatch.history.results import load_grid, load_sides
@@ -54,7 +55,7 @@ class Parts:
     def _make(self, draft: Entry, sides: tuple[Array, ...], cause: str | None) -> Entry:
         with self._cache.store.read() as connection:
             grid = load_sides(connection, *(self._timeline.runs[side] for side in sides))
-        grid = replace(grid, own_tools=frozenset(self._findings.own_tools))
+        grid = replace(with_unreadable_files(grid), own_tools=frozenset(self._findings.own_tools))
         places = self._findings.places(grid.kernels)
         rows = grid.rows_of(self._findings.series.iloc[draft.rows["series"]])
         known, rows = draft.rows[rows >= 0], rows[rows >= 0]

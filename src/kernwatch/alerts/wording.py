@@ -21,6 +21,7 @@ from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import (
     COMPILE_TIME,
     IDLE_TIME,
+    NO_REFERENCE,
     count_of,
     format_bytes,
     format_change,
@@ -96,6 +97,8 @@ def describe(group: ChangeGroup) -> DescribedGroup:
     title = _title(group)
     if group.suspects and group.cause != "noise":
         title += f", after {event(group.suspects[0])}"
+    if count := group.no_reference_count:
+        title += f" ({f'{count:,} with ' * (count < group.kernel_count)}{NO_REFERENCE})"
     return DescribedGroup(
         **vars(group), title=title, evidence=evidence, changed=changed, explanation=explanation
     )

@@ -52,6 +52,8 @@ class ChangeGroup:
     suspects: list[Difference]
     new_commit: bool
     device: str = ""
+    # Of kernels that the head ran with no reference.
+    no_reference_count: int = 0
     # Where another metric than the time moved. Of the rest, it has only `ratio` and the time lost.
     metric: MetricMove | None = None
 
@@ -146,6 +148,7 @@ def bare_group(pairs: Pairs, rows: Array, verdict: str, cause: str, among: Array
         code_stats=pairs.code_stats(rows[pairs.new_code[rows]]) if cause == "code" else [],
         differences=differences,
         suspects=suspects_of(differences, cause),
+        no_reference_count=pairs.checked[rows].tolist().count(False),
         new_commit=bool(
             np.mean(commits[pairs.base_at[rows]] != commits[pairs.head_at[rows]]) > 0.5
         ),

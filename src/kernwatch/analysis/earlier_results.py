@@ -102,18 +102,25 @@ def with_skipped_times(grid: Grid, past: Grid | None) -> Grid:
 
 
 def with_unreadable_files(grid: Grid) -> Grid:
-    """A kernel file that the head cannot read is one failed result, named after its op.
+    """A kernel file that cannot be read is one failed result, named after its op.
 
-    The base's kernels of that op fail with it, since they would otherwise pass as not run.
+    The kernels that the op had before fail with it, since they would otherwise pass as not run.
     """
-    status, reason, ops = grid.status.copy(), grid.reason.copy(), grid.kernels["op"].to_numpy()
-    head = grid.status[:, _HEAD]
-    for row in np.flatnonzero(np.isin(head, FAILED)):
-        problem, own = grid.kernels["record"].iloc[row], ops == ops[row]
-        is_file = problem.id == problem.op and not problem.params and problem.family == "other"
-        if is_file and not np.isin(head[own], (OK, BUILT, SUSPECT)).any():
-            lost = own & (head == NOT_RUN) & np.isin(status[:, _BASE], (OK, BUILT, SUSPECT))
-            status[lost, _HEAD], reason[lost, _HEAD] = head[row], reason[row, _HEAD]
+    ops = grid.kernels["op"].to_numpy()
+    named = grid.kernels["problem"].to_numpy() == ops
+    failures = np.argwhere((np.isin(grid.status, FAILED) & named[:, None]).T).tolist()
+    if not failures:
+        return grid
+    status, reason, working = grid.status.copy(), grid.reason.copy(), (OK, BUILT, SUSPECT)
+    for point, row in failures:
+        own = np.flatnonzero(ops == ops[row])
+        before = np.flatnonzero((status[own, :point] != NOT_RUN).any(axis=0))
+        if len(before) and not np.isin(status[own, point], working).any():
+            # Those that worked when the op last ran, or that were lost then too.
+            last = status[own, before[-1]]
+            had = np.isin(last, working) | (last != grid.status[own, before[-1]])
+            lost = own[had & (status[own, point] == NOT_RUN)]
+            status[lost, point], reason[lost, point] = status[row, point], reason[row, point]
     return replace(grid, status=status, reason=reason)
 
 

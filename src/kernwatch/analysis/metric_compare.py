@@ -65,14 +65,14 @@ def _moves(
     (base, head), fresh = grid.values_of(metric).T, measurements(grid, metric)[:, 1]
     earlier = past_of(grid, past, metric)
     moves = judge_metric(metric, judged.pairs, base, fresh, earlier, settings.min_change)
-    return replace(moves, head=head)
+    return replace(moves, head=head, ignored=moves.ignored | np.isnan(fresh))
 
 
 def _metric_rows(timed: pd.DataFrame, moves: MetricMoves) -> pd.DataFrame:
     """A kernel that broke, or that the head did not run, stays as its time's row has it."""
     at = timed.index.to_numpy()
     base, head, worse_by = moves.base[at], moves.head[at], moves.worse_by[at]
-    known, moved = np.isfinite(worse_by), (moves.moved & ~moves.traded)[at]
+    known, moved = np.isfinite(worse_by), (moves.moved & ~moves.ignored)[at]
     not_run = (timed["head_status"] == "not_run").to_numpy()
     kept = (timed["verdict"] == "broken").to_numpy() | not_run
     skipped = (timed["head_status"] == IDENTICAL).to_numpy()
@@ -116,7 +116,7 @@ def metric_groups(
     ran = selected[(selected["verdict"] != "broken") & (selected["head_status"] != "not_run")]
     rows = ran.index.to_numpy()
     for moves in judged.metrics:
-        clear = rows[(moves.moved & ~moves.traded)[rows]]
+        clear = rows[(moves.moved & ~moves.ignored)[rows]]
         causes, worse = moves.causes[clear], moves.worse_by[clear] > 0
         kinds = 2 * (causes == "machine") + ~worse
         for kind in np.unique(kinds):

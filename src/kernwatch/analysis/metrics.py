@@ -39,6 +39,8 @@ OWN_MARGIN, SHARED_MARGIN = 2.5, 5
 UNKNOWN_NOISE = float(np.log(2))
 MIN_GROUP = 5
 MACHINE_MOVE, OTHER_HOST_LIMIT = np.log([1.1, 2.5])
+HOST_ADDS_US = 150
+"""A slower host adds up to this to idle times, or `OTHER_HOST_LIMIT`. More is a shared stall."""
 # Shorter gaps are the device's own, between launches that were already queued.
 _HOST_GAP_US = 3
 
@@ -53,10 +55,11 @@ class MetricMoves:
     head: Array
     # On the side to which it moved.
     threshold: Array
-    # Those that moved as unchanged kernels did; as all did on another host; or against their time.
+    # Those that moved as unchanged kernels did, and as all did on another host.
     by_machine: Array
     on_other_host: Array
-    traded: Array
+    # Moves that are no change: idle time that the kernel's time makes up for, and cached values.
+    ignored: Array
 
     @property
     def worse_by(self) -> Array:
@@ -89,12 +92,22 @@ def latest_points(values: Array) -> Array:
 
 
 def measurements(grid: Grid, metric: Metric) -> Array:
-    """Its values, without those that only repeat a cached build's: they show no lack of noise."""
+    """Its values, without the cached ones of a build that the point before had too.
+
+    They show neither a change nor a lack of noise. A cached build that is new to the series counts
+    once, since a pull request often builds it first.
+    """
     values = grid.values_of(metric)
     if metric.exact or metric == IDLE_TIME:
         return values
-    repeats = grid.cached.copy()
-    repeats[:, 1:] &= values[:, 1:] == np.take_along_axis(values, latest_points(values), 1)[:, :-1]
+    latest, repeats = latest_points(values), grid.cached.copy()
+
+    def as_before(matrix: Array) -> Array:
+        return np.asarray(matrix[:, 1:] == np.take_along_axis(matrix, latest, 1)[:, :-1])
+
+    parts = grid.setup, grid.source, grid.flags, grid.code, np.isfinite(values)
+    same_build = np.all([as_before(part) for part in parts], axis=0)
+    repeats[:, 1:] &= as_before(values) | same_build
     repeats[:, :1] = False
     return np.where(repeats, np.nan, values)
 
@@ -132,7 +145,8 @@ def judge_metric(
     if metric == IDLE_TIME:
         # A kernel that gets faster waits that much longer for the host's next launch.
         whole_call = head - base + np.nan_to_num(pairs.head_us - pairs.base_us)
-        moves = replace(moves, traded=moves.moved & (np.sign(head - base) * whole_call < threshold))
+        traded = moves.moved & (np.sign(head - base) * whole_call < threshold)
+        moves = replace(moves, ignored=traded)
     return moves
 
 
@@ -164,9 +178,12 @@ def _thresholds(
         of_call = IDLE_SHARE_OF_CALL * (base + np.nan_to_num(pairs.base_us))
         return np.asarray(np.max([OWN_MARGIN * own, in_units(least), amount, of_call], axis=0))
     moves, earlier = _log_ratios(base, head), _log_ratios(before, past[:, 1:])
+    # Not from the base, which may be a level: a median lies too near its own values.
+    latest = np.take_along_axis(past, latest_points(past)[:, -1:], axis=1)[:, 0]
+    steps = np.c_[earlier, _log_ratios(np.where(np.isnan(latest), base, latest), head)]
     shared = np.zeros(len(base))
     for rows in members(np.unique(pairs.grid.backends, return_inverse=True)[1]):
-        shared[rows] = _shared_threshold(moves[rows], earlier[rows], has_history[rows])
+        shared[rows] = _shared_threshold(steps[rows], has_history[rows])
     threshold = np.maximum(OWN_MARGIN * own, in_units(np.maximum(shared, least)))
     threshold = np.maximum(threshold, floor.amount)
     for rows in pairs.grid.op_groups:
@@ -187,12 +204,16 @@ def _log_ratios(base: Array, head: Array) -> Array:
     return np.asarray(np.log(np.where((base > 0) & (head > 0), ratios(base, head), np.nan)))
 
 
-def _shared_threshold(moves: Array, earlier: Array, has_history: Array) -> float:
-    """From a backend's earlier moves; failing those, from how its kernels differ now."""
+def _shared_threshold(steps: Array, has_history: Array) -> float:
+    """From a backend's earlier moves; failing those, from how its kernels' moves differ.
+
+    The last column of `steps` is the move to the head.
+    """
+    crowded = steps[:, np.isfinite(steps).sum(axis=0) >= MIN_MOVES]
     if has_history.any():
-        sizes = np.abs(earlier[has_history])
-    elif np.isfinite(moves).sum() >= MIN_MOVES:
-        sizes = np.abs(moves - np.nanmedian(moves))
+        sizes = np.abs(steps[has_history, :-1])
+    elif crowded.size:
+        sizes = np.abs(crowded - np.nanmedian(crowded, axis=0))
     else:
         return UNKNOWN_NOISE
     return float(np.nan_to_num(SHARED_MARGIN * MAD_TO_SIGMA * median(sizes.reshape(1, -1))[0]))
@@ -224,6 +245,8 @@ def _moved_like(moves: MetricMoves, controls: Array, most: float) -> Array:
     if is_idle:
         # A slower host adds to every gap, and some kernels have several.
         added = abs(np.median(change[controls]))
+        if added > HOST_ADDS_US and abs(common) > OTHER_HOST_LIMIT:
+            return np.zeros(len(base), bool)
         expected = 2 * np.maximum(added, base * min(abs(np.expm1(common)), 2))
     return np.asarray((change * common > 0) & (np.abs(change) <= expected + moves.threshold))
 

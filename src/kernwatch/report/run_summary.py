@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kernwatch.model.metric import count_of
+from kernwatch.model.metric import NO_REFERENCE, count_of
 from kernwatch.model.run import STATUSES, RunData
 
 _NO_PROFILER = (
@@ -25,6 +25,7 @@ class RunSummary:
     counts: dict[str, int]
     unsettled: int
     suspect: int
+    no_reference: int
     # The commonest reason of the unsupported kernels, of all others, and of the suspect times.
     unsupported_reason: str | None
     other_reason: str | None
@@ -59,6 +60,7 @@ def summarise(data: RunData) -> RunSummary:
         counts={status: counts[status] for status in STATUSES if counts[status]},
         unsettled=sum(result.settled is False for result in results),
         suspect=len(suspects),
+        no_reference=sum(result.checked is False for result in results),
         unsupported_reason=_commonest(r.reason for r in results if r.status == "unsupported"),
         other_reason=_commonest(r.reason for r in results if r.status != "unsupported"),
         suspect_reason=_commonest(suspects),
@@ -88,6 +90,8 @@ def _sentences(run: RunSummary, chosen_clock: str | None) -> Iterator[str]:
         yield f"{count:,} of the times did not settle within 1%; each is stored with its noise."
     if run.suspect:
         yield f"Suspect: {count_of(run.suspect, 'kernel')}. Most often: {run.suspect_reason}."
+    if count := run.no_reference:
+        yield f"{count_of(count, 'kernel')} with {NO_REFERENCE}; add `reference` to the file."
     for backend, clock in run.other_clocks:
         yield f"{backend} was timed with the {clock} clock{'' if chosen_clock else _NO_PROFILER}."
 

@@ -161,7 +161,7 @@ def losses(view: View, shown: Backends) -> None:
         number("Against it", "ratio", _gap),
         time_column("Time lost", "lost_us"),
     ]
-    table(view, "losses", behind, columns, first=10)
+    table(view, "losses", view.with_checked(behind, shown.runs), columns, first=10)
 
 
 def sweeps(view: View, runs: pd.DataFrame) -> None:
@@ -177,4 +177,5 @@ def sweeps(view: View, runs: pd.DataFrame) -> None:
         time_column("Default", "default_us"),
         number("Against the default", "ratio", _gap),
     ]
-    table(view, "sweeps", view.with_kernel_links(best, **view.place), columns, first=10)
+    rows = view.with_kernel_links(view.with_checked(best, runs), **view.place)
+    table(view, "sweeps", rows, columns, first=10)

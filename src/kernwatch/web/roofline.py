@@ -116,7 +116,7 @@ def _place(view: View, roofline: Roofline) -> dict[str, str]:
     return view.place if "device" in view.pins else own
 
 
-def most_to_gain(view: View, roofline: Roofline) -> None:
+def most_to_gain(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
     if roofline.peaks:
         achievable = any(peak.achievable_tflops for peak in roofline.peaks)
         ceiling = "its achievable ceiling, where one is known" if achievable else "its ceiling"
@@ -124,4 +124,4 @@ def most_to_gain(view: View, roofline: Roofline) -> None:
     else:
         section("Kernels")
     rows = roofline.points.sort_values(["gain_us", "time_us"], ascending=False)
-    table(view, "roofline", view.with_kernel_links(rows, **view.place), _COLUMNS)
+    table(view, "roofline", view.with_kernel_links(view.with_checked(rows, runs), **view.place), _COLUMNS)

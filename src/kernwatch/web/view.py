@@ -13,9 +13,9 @@ import pandas as pd
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.branches import History, load_history
 from kernwatch.history.references import References, load_references
-from kernwatch.history.results import require_known_names
+from kernwatch.history.results import load_results, require_known_names
 from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest, on_main, tracked_if_any
-from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
 from kernwatch.settings import Settings
@@ -228,6 +228,13 @@ class View:
         """The pinned device and commit, for links that stay there."""
         return {key: self.pins[key] for key in ("device", "commit") if key in self.pins}
 
+    def with_checked(self, rows: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
+        """Adds `checked`, which is False for a kernel that had no reference in one of `runs`."""
+        unchecked = self.query(_without_reference, runs)
+        kernels = zip(*(rows[name].tolist() for name in KernelKey._fields), strict=True)
+        marks = [False if kernel in unchecked else None for kernel in kernels]
+        return rows.assign(checked=pd.Series(marks, rows.index, object))
+
     def with_kernel_links(self, rows: pd.DataFrame, **parameters: Value) -> pd.DataFrame:
         """Adds `href`. Each row's own `device` is used, unless one is given."""
         own = ["backend", "variant", *(["device"] if "device" not in parameters else [])]
@@ -245,6 +252,12 @@ class View:
 def _require_known(store: Store, selection: Selection) -> None:
     with store.read() as connection:
         require_known_names(connection, selection)
+
+
+def _without_reference(store: Store, runs: pd.DataFrame) -> set[tuple[str, ...]]:
+    results = load_results(store, runs, Selection())
+    unchecked = results.loc[results["checked"].isin([False]), list(KernelKey._fields)]
+    return set(unchecked.itertuples(index=False, name=None))
 
 
 def timed_runs(runs: pd.DataFrame) -> pd.DataFrame:
