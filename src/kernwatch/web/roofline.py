@@ -124,4 +124,9 @@ def most_to_gain(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
     else:
         section("Kernels")
     rows = roofline.points.sort_values(["gain_us", "time_us"], ascending=False)
-    table(view, "roofline", view.with_kernel_links(view.with_checked(rows, runs), **view.place), _COLUMNS)
+    table(
+        view,
+        "roofline",
+        view.with_kernel_links(view.with_checked(rows, runs), **view.place),
+        _COLUMNS,
+    )

@@ -216,7 +216,8 @@ class Interleaver:
             self._end_worker(key)
         for key, binary in zip(keys, binaries, strict=True):
             if key not in self._workers and binary.entry.status in _RUNNABLE:
-                arguments = self.card, binary.toolchain, self._pass_env, self._clock, self._stop
+                card = _with_threads(self.card, binary)
+                arguments = card, binary.toolchain, self._pass_env, self._clock, self._stop
                 start = partial(start_bench, binary.entry.backend, *arguments)
                 self._workers[key] = self._starter.submit(copy_context().run, start)
         for worker in self._workers.values():
@@ -259,3 +260,10 @@ class Interleaver:
         """Other processes only ever add to a CPU's time, so its best sample is the steadiest."""
         on_cpu = self.card.vendor == "cpu"
         return min(result.samples_us) if on_cpu else statistics.median(result.samples_us)
+
+
+def _with_threads(card: Card, binary: Binary) -> Card:
+    """A worker sets torch's threads by its card, which would overrule the toolchain's variable."""
+    threads = dict(binary.toolchain.variables).get("OMP_NUM_THREADS", "")
+    applies = card.vendor == "cpu" and binary.entry.backend == "torch" and threads.isdecimal()
+    return replace(card, compute_units=max(1, int(threads))) if applies else card

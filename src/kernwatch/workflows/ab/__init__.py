@@ -130,6 +130,8 @@ def _measure(
 ) -> tuple[list[Results], list[str]]:
     """With sentences on what was left out, and where tuning specs applied."""
     built, notes, machine = [], list(pairing.notes), machines[0]
+    if sides[0].label == sides[1].label and not (request.time_identical or sides[0].env):
+        notes.append("The sides have the same settings; --base and --head say how they differ.")
     variables = dict.fromkeys(name for side in sides for name in side.env)
     with ExitStack() as held:
         held.enter_context(lock_cpu(machine, context))
