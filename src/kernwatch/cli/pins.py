@@ -23,6 +23,7 @@ _WHY_NOT = {
     "default": "whose default is the fastest",
     "noise": "whose winner is within noise of the default",
     "no_default": "whose default has no time to compare with",
+    "always_run": "whose winner is a function of a kernel file, which runs anyway",
     "cannot_run": "whose imported winner is nothing that `collect` can run",
 }
 

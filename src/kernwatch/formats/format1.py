@@ -32,7 +32,8 @@ HASH_KINDS = {
 
 def fits_columns(problem: ProblemRecord) -> bool:
     """Whether format 1's columns say all of it."""
-    return problem.op in PARAMS and problem.params.keys() == set(PARAMS[problem.op])
+    is_built_in = problem.op in PARAMS and problem.family == problem.op
+    return is_built_in and problem.params.keys() == set(PARAMS[problem.op])
 
 
 def code_hash_kind(result: Measurement) -> str | None:

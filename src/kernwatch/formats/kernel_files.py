@@ -38,6 +38,14 @@ def find_kernel_files(paths: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
+def file_ops(paths: Iterable[Path]) -> set[str]:
+    """For reading their history, which a file that is gone still has."""
+    given = [path.expanduser() for path in paths]
+    gone = [path for path in given if path.suffix in _SUFFIXES and not path.exists()]
+    found = (file for path in given if path not in gone for file in _files_of(path))
+    return set(map(op_of, [*gone, *found]))
+
+
 def _files_of(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"There is no kernel file or folder {path}.")

@@ -72,15 +72,18 @@ def read_problem(record: Any) -> ProblemRecord:
 def add_problem(known: dict[str, ProblemRecord], problem: ProblemRecord) -> None:
     """Parameters are its identity. An op may gain one, and correct its family, FLOPs and bytes.
 
-    An edit of a kernel file may also change its type.
+    A kernel file's id spells all of its shape, so whatever else an edit changes is a correction.
     """
     first = known.setdefault(problem.id, problem)
     if first is problem or first == problem:
         return
+    if problem.file and (first.op, first.family) == (problem.op, problem.family):
+        known[problem.id] = problem
+        return
     fewer, more = sorted((first.params, problem.params), key=len)
     counts = {name: getattr(problem, name) or getattr(first, name) for name in ("flops", "bytes")}
-    newer = replace(problem, params=more, **counts)
-    alike = replace(newer, op=first.op, dtype=newer.dtype if problem.file else first.dtype)
+    newer = replace(problem, params=more, file=problem.file or first.file, **counts)
+    alike = replace(newer, op=first.op, dtype=first.dtype)
     if not fewer.items() <= more.items() or alike != newer:
         stored = replace(alike, params=first.params)
         raise InputError(

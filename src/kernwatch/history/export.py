@@ -12,6 +12,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats import format1, store_data
 from kernwatch.formats.export_writer import SCHEMA
 from kernwatch.formats.published import UploadState, progress_of
+from kernwatch.formats.records import problem_json
 from kernwatch.formats.runfile import packed_name, read_run_file
 from kernwatch.history.results import load_results
 from kernwatch.model.metric import Metric
@@ -58,7 +59,8 @@ def _with_definitions(store: Store, rows: pd.DataFrame) -> pd.DataFrame:
     """Each is one cell of JSON, in which a spreadsheet rounds no number."""
     with store.read() as connection:
         problems, metrics = read_problem_records(connection), read_metrics(connection)
-    texts = {p.id: json.dumps(vars(p)) for p in problems.values() if not format1.fits_columns(p)}
+    defined = (problem for problem in problems.values() if not format1.fits_columns(problem))
+    texts = {problem.id: json.dumps(problem_json(problem)) for problem in defined}
     return rows.assign(
         problem_definition=[texts.get(name) for name in rows["problem"]],
         metric_definitions=[_definitions(own, metrics) for own in rows["metrics"]],

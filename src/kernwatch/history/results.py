@@ -12,12 +12,16 @@ import pandas as pd
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sides
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import InputError, NotFoundError, unknown
+from kernwatch.formats.kernel_files import file_ops
 from kernwatch.formats.suites import named_problems
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import LATEST, Scope, in_scope
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, usual_name
+from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.run import Revision
 from kernwatch.model.selection import Selection
 from kernwatch.ops import op_names, parse_problem
+from kernwatch.ops.files import is_of_file
 from kernwatch.settings import Settings
 from kernwatch.store import queries
 from kernwatch.store.database import Connection, Store
@@ -88,6 +92,9 @@ def require_known_names(connection: Connection, selection: Selection) -> None:
     for kind, installed in (("op", op_names), ("backend", lambda: BUILT_IN)):
         if names := getattr(selection, kind):
             _require_among(kind, names, {*read_stored_names(connection, kind), *installed()})
+    for path in (path for path in selection.kernels if not path.expanduser().exists()):
+        if not file_ops([path]) <= read_stored_names(connection, "op"):
+            raise InputError(f"There is no kernel file {path}, and no stored op of its name.")
     if selection.problem:
         stored = queries.read_problem_records(connection, selection.problem)
         for problem in (problem for problem in selection.problem if problem not in stored):
@@ -108,6 +115,9 @@ def require_stored_names(connection: Connection, selection: Selection) -> None:
     for kind, names in asked.items():
         if names:
             _require_among(kind, names, read_stored_names(connection, kind))
+    for path in selection.kernels:
+        if file_ops([path]).isdisjoint(read_stored_names(connection, "op")):
+            raise InputError(f"No result is of {path}. Collect it with --kernels first.")
 
 
 def _require_among(kind: str, names: Iterable[str], known: set[str]) -> None:
@@ -124,11 +134,18 @@ def select_rows(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
             keep &= rows[column].isin(wanted)
     if selection.variant:
         keep &= rows["variant"].isin([usual_name(name) for name in selection.variant])
-    if (problems := named_problems(selection)) is not None:
-        keep &= rows["problem"].isin([problem.id for problem in problems])
+    if (problems := named_problems(selection)) is not None or selection.kernels:
+        named = [problem.id for problem in problems or ()]
+        keep &= rows["problem"].isin([*named, *_of_files(rows, selection)])
     if tags := set(selection.tag):
         keep &= rows["tags"].map(lambda own: not tags.isdisjoint(own)).astype(bool)
     return rows[keep]
+
+
+def _of_files(rows: pd.DataFrame, selection: Selection) -> list[str]:
+    """The problems of its kernel files, by their stems alone: no file is run."""
+    own = rows.loc[rows["op"].isin(file_ops(selection.kernels)), ["problem", "op"]]
+    return [problem for problem, op in own.drop_duplicates().to_numpy() if is_of_file(problem, op)]
 
 
 def usable(results: pd.DataFrame) -> pd.DataFrame:
@@ -236,6 +253,16 @@ def stored_problems(store: Store) -> pd.DataFrame:
     """problem, op, dtype, flops, tags, backends and variants; the largest first."""
     with store.read() as connection:
         return queries.read_problems(connection)
+
+
+def file_kernels(
+    store: Store, revision: Revision, device: str, op: str
+) -> list[tuple[ProblemRecord, KernelKey]]:
+    """Those that a kernel file had when it last loaded."""
+    with store.read() as connection:
+        keys = queries.read_file_kernels(connection, op, revision, device)
+        records = queries.read_problem_records(connection, (key.problem for key in keys))
+    return [(records[key.problem], key) for key in keys]
 
 
 def metric_units(store: Store) -> dict[str, str]:

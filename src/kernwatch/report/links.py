@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, quote, urlencode
 import pandas as pd
 
 from kernwatch.model.alert import Alert
-from kernwatch.model.kernel import DEFAULT_VARIANT
+from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.metric import TIME
 from kernwatch.settings import Settings
 
@@ -39,9 +39,15 @@ def narrowed(url: str, parameters: Parameters) -> str:
     return page_path(page, {**parse_qs(query), **parameters})
 
 
-def reproduce_command(problem: str, backend: str, variant: str, *, on_cpu: bool = False) -> str:
-    """It stores into a scratch file, so that trying a kernel adds nothing to the history."""
-    return _command("collect", problem, backend, variant, "--device", "cpu" if on_cpu else "gpu")
+def reproduce_command(
+    problem: str, backend: str, variant: str, *, on_cpu: bool = False, file: str | None = None
+) -> str:
+    """It stores into a scratch file, so that trying a kernel adds nothing to the history.
+
+    `file` is the kernel file that the problem is from.
+    """
+    kernel = KernelKey(problem, backend, variant)
+    return _command("collect", kernel, file, "--device", "cpu" if on_cpu else "gpu")
 
 
 def reproduce_alert(kernels: pd.DataFrame) -> str | None:
@@ -49,10 +55,11 @@ def reproduce_alert(kernels: pd.DataFrame) -> str | None:
     if kernels.empty:
         return None
     row = kernels.iloc[0]
+    kernel, file = KernelKey(row.problem, row.backend, row.variant), row.record.file
     # A run that only builds has its target as its device.
     if pd.isna(row.clock) and re.fullmatch(r"cpu|gfx\w+|sm_\d+", row.device):
-        return _command("build", row.problem, row.backend, row.variant, "--target", row.device)
-    return reproduce_command(row.problem, row.backend, row.variant, on_cpu=row.on_cpu)
+        return _command("build", kernel, file, "--target", row.device)
+    return reproduce_command(*kernel, on_cpu=row.on_cpu, file=file)
 
 
 def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[str, str]:
@@ -74,10 +81,11 @@ def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[
     return commands
 
 
-def _command(name: str, problem: str, backend: str, variant: str, *where: str) -> str:
-    words = ["kernwatch", name, "--problem", problem, "--backend", backend]
-    if variant != DEFAULT_VARIANT:
-        words += ["--variant", variant]
+def _command(name: str, kernel: KernelKey, file: str | None, *where: str) -> str:
+    words = ["kernwatch", name, *(["--kernels", file] if file else [])]
+    words += ["--problem", kernel.problem, "--backend", kernel.backend]
+    if kernel.variant != DEFAULT_VARIANT or file:  # A file's other variants would run too.
+        words += ["--variant", kernel.variant]
     return shlex.join([*words, *where, "--db", "scratch.duckdb"])
 
 

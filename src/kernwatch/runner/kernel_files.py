@@ -1,7 +1,9 @@
 """The problems and variants of users' kernel files. A worker runs each file to list them."""
 
+import importlib
 import json
 import math
+import re
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -13,12 +15,20 @@ from typing import TYPE_CHECKING, Any
 
 from kernwatch import files, paths
 from kernwatch.backends.registry import get_backend
-from kernwatch.errors import InputError
+from kernwatch.errors import InputError, KernwatchError
 from kernwatch.formats.kernel_files import ReadFile
 from kernwatch.model.dtypes import DTYPES, is_integer, parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
 from kernwatch.model.problem import ProblemRecord
-from kernwatch.ops.files import FileFault, FileProblem, KernelFile, function_of, problem_id
+from kernwatch.ops import op_names, parse_problem
+from kernwatch.ops.files import (
+    FileFault,
+    FileProblem,
+    KernelFile,
+    function_of,
+    problem_id,
+    with_place,
+)
 from kernwatch.ops.files.signature import read_signature, tensor_bytes
 from kernwatch.runner.build.pool import affordable_jobs
 from kernwatch.runner.toolchains import Toolchains
@@ -33,6 +43,7 @@ _LAYOUT = 1
 _PURE = frozenset(
     "__future__ collections dataclasses functools itertools math numpy torch triton typing".split()  # noqa: SIM905
 )
+_ASKS_THE_MACHINE = re.compile(rb"\.cuda\.|\bopen\(|\b(np|numpy|torch)\.(load|fromfile|genfrom)")
 # A signature with more tensors than this goes by its hash.
 _SPELT_INPUTS = 6
 
@@ -77,6 +88,7 @@ def _listing(
             raise FileFault(read.fault)
         signature = read_signature(file.text, file.name) if file.is_mlir else None
         found = _ask_script(file, target, toolchains, timeout, stop) if file.script else {}
+        _require_own_ids(file, [shape["params"] for shape in found.get("shapes", ())])
     except FileFault as fault:
         facts = _facts(file, {})
         return Listing(file, [FileProblem(facts, file, fault=shorten_reason(str(fault)))])
@@ -97,6 +109,14 @@ def _listing(
     return Listing(file, [FileProblem(facts, file, signature)])
 
 
+def _require_own_ids(file: KernelFile, shapes: list[dict[str, Any]]) -> None:
+    """A plug-in's op spells its ids as a file does."""
+    for name in (problem_id(file.op, params) for params in shapes if file.op in op_names()):
+        with suppress(KernwatchError):
+            parse_problem(name)
+            raise FileFault(f"{file.name}: the installed op {file.op} has {name} too. Rename it.")
+
+
 def _facts(file: KernelFile, params: dict[str, Any], **more: Any) -> ProblemRecord:
     name = problem_id(file.op, params)
     facts = ProblemRecord(id=name, op=file.op, family="other", params=params, **more)
@@ -111,7 +131,7 @@ def _ask_script(
     toolchain = toolchains.ensure(file.backend)
     key = digest(_LAYOUT, file.name, file.hash, target, str(toolchain.python), toolchain.variables)
     kept = paths.cache_folder() / "kernel-files" / f"{key}.json"
-    asks_the_machine = any(b".cuda." in content for content in file.files.values())
+    asks_the_machine = any(map(_ASKS_THE_MACHINE.search, file.files.values()))
     if is_pure := _PURE.issuperset(file.imports) and not asks_the_machine:
         with suppress(OSError, ValueError):
             return dict(json.loads(kept.read_text()))
@@ -130,7 +150,9 @@ def _ask_script(
             root = file.copy_to(Path(folder))
             found: dict[str, Any] = worker.call("read", file, root, target, timeout=timeout)
     except WorkerError as error:
-        raise FileFault(f"{file.script}: while it was imported, {error}.") from error
+        reason = f"while it was imported, {error}."
+        placed = with_place(reason, error.log)
+        raise FileFault(f"{file.script}: {reason}" if placed == reason else placed) from error
     if "fault" in found:
         raise FileFault(found["fault"])
     if is_pure:
@@ -140,6 +162,9 @@ def _ask_script(
 
 class ScriptReader:
     """The worker. It needs no GPU."""
+
+    def __init__(self) -> None:
+        importlib.import_module("torch")  # Not within the file's --timeout.
 
     def read(self, file: KernelFile, root: Path, target: str) -> dict[str, Any]:
         from kernwatch.ops.files.script import Script

@@ -23,9 +23,11 @@ from kernwatch.model.kernel import (
     TuningSpec,
     digest,
     parse_variant,
+    usual_name,
     variant_name,
 )
 from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.run import Revision
 from kernwatch.model.selection import Selection
 from kernwatch.ops import Problem, op_names
 from kernwatch.ops.files import FileProblem
@@ -47,6 +49,7 @@ class Plan:
     default_suite: str | None
     # The options that chose the kernels, as a run records them.
     selection: dict[str, Any]
+    listings: Sequence[Listing] = ()
 
     @property
     def file_problems(self) -> dict[str, ProblemRecord]:
@@ -68,6 +71,9 @@ class Additions:
     earlier: Callable[[str], Sequence[tuple[ProblemRecord, KernelKey]]] = lambda _: ()
     timeout: float = 300
     say: Callable[[str], None] = lambda _: None
+    # These two are known after a first plan, which names the commit. Its files are not run again.
+    revision: Revision | None = None
+    listings: Sequence[Listing] | None = None
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -120,7 +126,9 @@ def make_plan(
         [kernel for kernel in kernels if int(digest(kernel.problem.id), 16) % count == index - 1],
         digest(sorted(map(str, kernels))),
         default_suite,
-        _options_in_use(selection, default_suite, sweep, compiler_flags),
+        _options_in_use(selection, default_suite, sweep, compiler_flags)
+        | _tracked(kernels, additions),
+        listings,
     )
 
 
@@ -146,6 +154,8 @@ def _listings(
     selection: Selection, target: str, toolchains: Toolchains, additions: Additions
 ) -> list[Listing]:
     """Of the kernel files that the selection may admit, and that run on the target."""
+    if additions.listings is not None:
+        return list(additions.listings)
     given = selection.kernels or (() if selection.problems else additions.kernels)
     read, left_out = [], []
     for one in map(read_kernel_file, find_kernel_files(given)):
@@ -258,9 +268,10 @@ def _file_kernels(
     file, wanted = listing.file, variants.names
     if listing.fault:
         known = [
-            Kernel(FileProblem(facts, file, fault=listing.fault), key.backend, key.variant)
+            Kernel(FileProblem(replace(facts, file=file.path), file, fault=listing.fault), *key[1:])
             for facts, key in additions.earlier(file.op)
-            if selection.admits(facts, ()) and (not wanted or key.variant in wanted)
+            if selection.admits(facts, ())
+            and (not wanted or key.variant in map(usual_name, wanted))
         ]
         return known or [Kernel(listing.problems[0], file.backend)]
     problems = [problem for problem in listing.problems if selection.admits(problem.record(), ())]
@@ -285,6 +296,14 @@ def _options_in_use(
         "compiler_flag": list(compiler_flags),
     }
     return options | {name: value for name, value in more.items() if value}
+
+
+def _tracked(kernels: Sequence[Kernel], additions: Additions) -> dict[str, Any]:
+    """Part of the selection, or a spec or a pin that is dropped would leave missing kernels."""
+    pins = sorted({kernel.key for kernel in kernels}.intersection(additions.pinned))
+    specs = sorted({kernel.spec.name for kernel in kernels if kernel.spec})
+    more = {"spec": specs, "pins": pins and digest(pins)[:12]}
+    return {name: value for name, value in more.items() if value}
 
 
 def _default_suite(target: str, tags: Sequence[str]) -> str:

@@ -156,6 +156,7 @@ def _is_new_path(name: str, value: str) -> bool:
 _LOG_LIMIT = 4000
 _REASON_LIMIT = 400
 _READ_LIMIT = 1 << 20
+_STACK_SECONDS = 2
 _START_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
 
@@ -252,6 +253,7 @@ class Worker:
                 if self._stop.is_set() or self._parent_task.abandoned():
                     raise Stopped
                 if time.monotonic() > deadline:
+                    self._log_stack()
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())
             failure, answer = self._connection.recv()
             if failure:
@@ -283,6 +285,12 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _log_stack(self) -> None:
+        """So that the log says where it hangs."""
+        self._process.send_signal(signal.SIGUSR1)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STACK_SECONDS)
 
     def _describe_exit(self) -> str:
         try:
@@ -341,6 +349,7 @@ def serve(descriptor: int, parent: int) -> None:
     Each answer is None and the value, or the class of `WorkerError` to raise and its reason.
     """
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, chain=True)  # It then ends.
     secrecy.hide_variables(added_to_this_worker())
     _die_with_parent(parent)
     os.set_inheritable(descriptor, False)

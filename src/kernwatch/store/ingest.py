@@ -254,6 +254,7 @@ def _problem_row(problem: ProblemRecord) -> _Row:
         "dtype": problem.dtype,
         "flops": None if problem.flops is None else float(problem.flops),
         "bytes": problem.bytes,
+        "file": problem.file,
     }
 
 

@@ -54,10 +54,33 @@ def read_problem_records(
             dtype=dtype,
             flops=None if flops is None else int(flops),
             bytes=size,
+            file=file,
         )
-        for name, op, family, params, dtype, flops, size in rows
+        for name, op, family, params, dtype, flops, size, file in rows
         if wanted is None or name in wanted
     }
+
+
+def read_file_kernels(
+    connection: Connection, op: str, revision: Revision, device: str
+) -> list[KernelKey]:
+    """A kernel file's, at the last commit at which it loaded. The revision's branch comes first."""
+    rows = connection.execute(
+        """WITH own AS (
+               SELECT problem, backend, variant, commit,
+                   (branch = $branch, pull_request IS NULL, position) AS place
+               FROM results JOIN kernels USING (kernel_key) JOIN problems USING (problem)
+               JOIN run_summary USING (run_key)
+               WHERE op = $op AND file IS NOT NULL AND project = $project AND device = $device
+                   AND (pull_request IS NULL OR pull_request = $pull_request)
+                   AND (source_hash IS NOT NULL OR status IN ('ok', 'built'))
+           )
+           SELECT DISTINCT problem, backend, variant FROM own
+           WHERE commit = (SELECT arg_max(commit, place) FROM own) ORDER BY ALL""",
+        {"op": op, "device": device}
+        | {name: getattr(revision, name) for name in ("project", "branch", "pull_request")},
+    ).fetchall()
+    return [KernelKey(*row) for row in rows]
 
 
 def read_metrics(connection: Connection) -> dict[str, Metric]:

@@ -70,7 +70,8 @@ CREATE TABLE problems (
     family TEXT NOT NULL,  -- The group of ops that its op belongs to
     params TEXT NOT NULL,  -- JSON: its sizes, layouts and types
     dtype TEXT,  -- The inputs' type, if it has one
-    flops DOUBLE, bytes BIGINT  -- The operations and memory traffic of one call, if known
+    flops DOUBLE, bytes BIGINT,  -- The operations and memory traffic of one call, if known
+    file TEXT  -- The path of the user's kernel file that it is from, as that was last given
 );
 
 -- Each problem on a backend and variant.
@@ -236,7 +237,7 @@ FROM (
         "pad": "TEXT", "heads_q": "TEXT", "heads_kv": "TEXT", "seq_q": "TEXT", "seq_kv": "TEXT",
         "head_dim_qk": "TEXT", "head_dim_v": "TEXT", "causal": "TEXT"
     }'))
-    FROM problems
+    FROM (SELECT * EXCLUDE (file) FROM problems)
 );
 
 -- As `measurements`, including hidden runs.

@@ -95,7 +95,7 @@ def _copy_problems(connection: Connection) -> None:
         for op, names in format1.PARAMS.items()
     )
     connection.execute(
-        f"""INSERT INTO problems
+        f"""INSERT INTO problems (problem, op, family, params, dtype, flops, bytes)
             SELECT problem, op, op, CASE op {params} END, dtype, flops, bytes FROM old.problems"""
     )
 

@@ -1,6 +1,7 @@
 """Building kernels without a GPU, into the store and perhaps a folder for `measure`."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kernwatch.history.projects import load_placer
@@ -8,6 +9,7 @@ from kernwatch.report.run_summary import RunSummary
 from kernwatch.runner.job import built_run, prepare_folder, write_folder
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import JobRequest, choose_machine, plan_job
+from kernwatch.workflows.pins import with_stored
 from kernwatch.workflows.recording import Recorder
 
 
@@ -27,7 +29,9 @@ def build(request: BuildRequest, context: Context) -> RunSummary | None:
     recorder = Recorder.open(context)
     if out:
         prepare_folder(out)
-    with plan_job(request, machine, context, load_placer(recorder.store, context.settings)) as job:
+    placer = load_placer(recorder.store, context.settings)
+    stored = partial(with_stored, recorder.store, machine.device)
+    with plan_job(request, machine, context, placer, stored=stored) as job:
         job.build_next()
         if out:
             write_folder(out, job)

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -50,6 +51,7 @@ from kernwatch.workflows.options import (
     NightOptions,
     require_range,
 )
+from kernwatch.workflows.pins import with_stored
 from kernwatch.workflows.recording import Recorder
 from kernwatch.workflows.unchanged import skip_unchanged
 
@@ -118,8 +120,9 @@ def collect(request: Collect, context: Context) -> Collected:
                     machine = _open_machine(request, cards, clock, night, held, context)
                     held.enter_context(lock_cpu(machine, context))
                     placer = load_placer(store, context.settings)
+                    stored = partial(with_stored, store, machine.device)
                     job = held.enter_context(
-                        plan_job(request, machine, context, placer, night.budget)
+                        plan_job(request, machine, context, placer, night.budget, stored=stored)
                     )
                     if job.revision.is_dirty and request.night.notify:
                         night.failures.append(FailedStep("measure", _KEPT_OUT))

@@ -5,7 +5,7 @@ None of them needs a store.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernwatch import git
@@ -208,8 +208,6 @@ def plan_job(
     """
     building = request.building
     additions = additions_of(context, building, machine.timeout)
-    if stored:
-        additions = stored(additions)
     plan = plan_kernels(request.selection, building, machine, additions)
     revision, source = named or resolve_revision(
         request.revision_flags(context.settings),
@@ -217,6 +215,10 @@ def plan_job(
         lambda backend: compiler_versions(backend, machine.target, machine.toolchains),
         sorted(filter(has_source, {kernel.backend for kernel in plan.kernels})),
     )
+    if stored:
+        additions = stored(replace(additions, revision=revision, listings=plan.listings))
+        if additions.pinned or any(listing.fault for listing in plan.listings):
+            plan = plan_kernels(request.selection, building, machine, additions)
     date = parse_new_date(request.date) if request.date else None
     if plan.default_suite:
         why = "this is a CPU" if plan.default_suite == "quick" else "no suite was named"

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
@@ -13,6 +14,7 @@ from kernwatch.formats.foreign.sheet import is_model
 from kernwatch.history.references import load_references
 from kernwatch.history.results import (
     best_variants,
+    file_kernels,
     load_results,
     load_sides,
     require_known_names,
@@ -25,12 +27,13 @@ from kernwatch.model.device import listed_target
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, parse_variant
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
+from kernwatch.runner.plan import Additions
 from kernwatch.store.database import Store
 from kernwatch.store.logbook import Pin
 from kernwatch.store.pins import add_pins, read_pins
 from kernwatch.workflows.context import Context
 
-WhyNot = Literal["default", "noise", "no_default", "cannot_run"]
+WhyNot = Literal["default", "noise", "no_default", "always_run", "cannot_run"]
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,21 @@ def load_pins(store: Store, project: str, device: str) -> list[KernelKey]:
     return sorted({KernelKey(pin.problem, pin.backend, pin.variant) for pin in pins})
 
 
+def with_stored(store: Store, device: str, additions: Additions) -> Additions:
+    """For `plan_job`: the pins, and the kernels that each file had."""
+    revision = additions.revision
+    assert revision is not None
+    pinned = load_pins(store, revision.project, device)
+    return replace(additions, pinned=pinned, earlier=partial(file_kernels, store, revision, device))
+
+
 def pin_winners(scope: Scope, selection: Selection, commit: str | None, context: Context) -> Pinned:
     store, reference = context.open_store(for_reading=True), commit or LATEST
     references = load_references(store, context.settings)
     runs = references.find(references.narrowed(scope, reference), reference)
     if selection.variant:
         selection = replace(selection, variant=(*selection.variant, DEFAULT_VARIANT))
-    best = best_variants(load_results(store, runs, selection))
+    best = best_variants(load_results(store, runs, selection, detail=True))
     # Of a sweep that was timed on two clocks, the later counts.
     best = best.sort_values("date").drop_duplicates(["device", "problem", "backend"], keep="last")
     faster = set(_beyond_noise(store, runs, best, context.settings.alerts))
@@ -97,11 +108,14 @@ def _why_not(row: Any, faster: set[tuple[str, ...]]) -> WhyNot | None:
         return "no_default"
     if (row.device, row.problem, row.backend, row.variant, row.clock) not in faster:
         return "noise"
+    is_file = row.record.file is not None
+    if is_file and "=" not in row.variant:
+        return "always_run"
     try:
         parse_variant(row.variant)  # An imported variant may have any name.
     except InputError:
         return "cannot_run"
-    return "cannot_run" if is_model(row.problem) else None
+    return "cannot_run" if is_model(row.problem) and not is_file else None
 
 
 def list_pins(store: Store, scope: Scope, selection: Selection) -> list[Pin]:

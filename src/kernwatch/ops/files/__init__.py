@@ -17,6 +17,8 @@ from kernwatch.ops.base import Problem
 # In a build's folder: the copies of the user's files, and the problem that they were built for.
 COPIES = "kernel-files"
 _PROBLEM_FILE = "kernel-file.json"
+# A file may be named after a built-in problem or a named time, whose id it must not take.
+_BUILT_IN_ID = re.compile(r"(gemm|conv|attention|model)-")
 
 
 class FileFault(Exception):
@@ -169,7 +171,21 @@ def op_of(path: PurePath) -> str:
 
 def problem_id(op: str, params: Mapping[str, Param]) -> str:
     """The order of a shape's keys does not count."""
+    if not params and _BUILT_IN_ID.match(op):
+        return f"{op}-shape=none"
     return op + "".join(f"-{name}={params[name]}" for name in sorted(params))
+
+
+def is_of_file(problem: str, op: str) -> bool:
+    """Whether a file of this op may have the id. A built-in op's ids and named times' never fit."""
+    rest = problem.removeprefix(op) if problem.startswith(op) else "?"
+    return bool(re.match(r"-\w+=", rest)) if rest else problem_id(op, {}) == problem
+
+
+def with_place(reason: str, log: str) -> str:
+    """Starts with the user's line at which a worker crashed or hung, if its log has that."""
+    place = re.search(rf'File ".*/{COPIES}/(.+)", line (\d+) in ', log)
+    return f"{place[1]}:{place[2]}: {reason}" if place else reason
 
 
 def function_of(variant: str) -> str:

@@ -23,7 +23,7 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import count_of, format_duration
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
-from kernwatch.ops.files import FileProblem
+from kernwatch.ops.files import FileProblem, with_place
 from kernwatch.runner.build import cache
 from kernwatch.runner.measure import host
 from kernwatch.runner.progress import Budget, Progress
@@ -139,7 +139,8 @@ def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
     if isinstance(error, WorkerJobError):
         raise JobError(f"Cannot build with {kernel.backend}. {error}") from error
     status = "timeout" if isinstance(error, WorkerTimeout) else "build_failed"
-    return Measurement.of(kernel, status, reason=f"while building, {error}", log=error.log)
+    reason = with_place(f"while building, {error}", error.log)
+    return Measurement.of(kernel, status, reason=reason, log=error.log)
 
 
 def start_builder(

@@ -142,7 +142,7 @@ class FileChecker:
         if not (right.is_floating_point() or right.is_complex()):
             return self._rules.tolerance or 0
         types = [self._types[at], right.dtype, *(tensor.dtype for tensor in self._tensors)]
-        roundoff = max(_roundoff(dtype) for dtype in types if dtype.itemsize > 1)
+        roundoff = max((_roundoff(dtype) for dtype in types if dtype.itemsize > 1), default=1)
         return self._rules.tolerance or min(max(16 * roundoff, 1e-4), 2**-5)
 
 

@@ -15,7 +15,7 @@ from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
-from kernwatch.ops.files import saved_problem
+from kernwatch.ops.files import saved_problem, with_place
 from kernwatch.runner.measure.host import mask_for
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import OWN, Toolchain, Toolchains
@@ -235,7 +235,9 @@ def card_environment(card: Card) -> dict[str, str]:
 
 def failed(entry: Measurement, error: WorkerError, reason: str) -> Measurement:
     status = "timeout" if isinstance(error, WorkerTimeout) else "run_failed"
-    return replace(entry, status=status, reason=reason, log=error.log or None)
+    return replace(
+        entry, status=status, reason=with_place(reason, error.log), log=error.log or None
+    )
 
 
 Record = Callable[[Measurement | Checkpoint], None]
