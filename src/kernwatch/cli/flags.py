@@ -49,7 +49,7 @@ def flags(**described: Any) -> Callable[[_Group], _Group]:
 @flags(
     toolchain=Option(
         metavar="BACKEND=NAME",
-        help="Run a backend in a toolchain: its name, an environment, or an IREE build or binary.",
+        help="A backend's toolchain: a name, a release, an environment, an IREE build or binary.",
     ),
     timeout=Option(metavar="SECONDS", help="For each build, first call and timing."),
 )

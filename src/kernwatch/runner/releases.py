@@ -1,12 +1,11 @@
 """The releases of IREE, Triton and torch, each in a toolchain of its own."""
 
-import os
 import re
 import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.model.run import Measurement, parse_date
 from kernwatch.runner import toolchains, torch_builds
 from kernwatch.runner.revision import IREE, TRITON
-from kernwatch.runner.toolchains import OWN, Toolchain
+from kernwatch.runner.toolchains import OWN, Toolchain, without_tool_path
 from kernwatch.secrecy import redact
 
 TORCH = "torch"
@@ -155,7 +154,7 @@ def tool_toolchain(
         raise unknown("tool", tool, TOOLS)
     if toolchains.is_path(text):
         toolchain = toolchains.resolve(text, tool, say, find_links)
-        return toolchain if toolchain.variables else _without_tool_path(toolchain)
+        return toolchain if toolchain.variables else without_tool_path(toolchain)
     if not (release := read_release(text, tool)):
         raise InputError(
             f"{tool}={text} names no release and no path. Write a release like "
@@ -180,7 +179,7 @@ class Releases:
         """Installed on first use."""
         require_supported(release)
         if _has_release(sys.path, release):
-            return _without_tool_path(OWN)
+            return without_tool_path(OWN)
         if found := _existing_toolchain(release):
             return found
         name, requirements = release.toolchain_name, self._requirements(release)
@@ -190,7 +189,7 @@ class Releases:
             kind = torch_builds.kind_in([toolchains.packages_of(made.python.parents[1])])
             toolchains.remove(name)
             raise torch_builds.no_build(str(release), f"pip installed a {kind} build")
-        return _without_tool_path(made)
+        return without_tool_path(made)
 
     def _requirements(self, release: Release) -> list[str]:
         if release.tool == IREE:
@@ -229,7 +228,7 @@ class Releases:
         known = self.listed(wanted[0].tool, nightlies=bool(self.find_links))
         for release in wanted:
             if release not in known and not (
-                _has_release(sys.path, release) or toolchains.find(release.toolchain_name)
+                _has_release(sys.path, release) or _existing_toolchain(release)
             ):
                 raise _not_listed(release, known)
         return known
@@ -272,17 +271,14 @@ def _in_order(versions: list[str], tool: str) -> list[Release]:
 
 
 def _existing_toolchain(release: Release) -> Toolchain | None:
-    found = toolchains.find(release.toolchain_name)
-    # Only its own packages count: what it shares with kernwatch may be upgraded.
-    if found and _has_release([toolchains.packages_of(found.python.parents[1])], release):
-        return _without_tool_path(toolchains.resolve(found.name))
+    """Its own, or the one that its backend got on first use."""
+    usual = toolchains.find(release.tool)
+    is_plain = usual and usual.requirements == tuple(get_backend(release.tool).requirements)
+    for found in (toolchains.find(release.toolchain_name), usual if is_plain else None):
+        # Only its own packages count: what it shares with kernwatch may be upgraded.
+        if found and _has_release([toolchains.packages_of(found.python.parents[1])], release):
+            return without_tool_path(toolchains.resolve(found.name))
     return None
-
-
-def _without_tool_path(toolchain: Toolchain) -> Toolchain:
-    """IREE_TOOL_PATH would put another compiler in the place of the one that was asked for."""
-    is_set = os.environ.get("IREE_TOOL_PATH")
-    return replace(toolchain, variables=(("IREE_TOOL_PATH", ""),)) if is_set else toolchain
 
 
 def _has_release(path: list[str], release: Release) -> bool:

@@ -145,6 +145,12 @@ def _share_packages(folder: Path) -> None:
         link.write_text(line)
 
 
+def without_tool_path(toolchain: Toolchain) -> Toolchain:
+    """IREE_TOOL_PATH would put another compiler in the place of the one that was asked for."""
+    is_set = os.environ.get("IREE_TOOL_PATH")
+    return replace(toolchain, variables=(("IREE_TOOL_PATH", ""),)) if is_set else toolchain
+
+
 def is_path(reference: str) -> bool:
     return "/" in reference or reference.startswith((".", "~"))
 
@@ -155,7 +161,7 @@ def resolve(
     say: Callable[[str], None] = lambda _: None,
     find_links: Sequence[str] = (),
 ) -> Toolchain:
-    """A toolchain by name, or the user's own: an environment's folder or its Python.
+    """A toolchain by name, a release of the backend's tool, or an environment or its Python.
 
     For the backend `iree` also a build folder or an `iree-compile`, whose runtime may have to be
     installed.
@@ -166,9 +172,13 @@ def resolve(
         if toolchain := find(reference):
             _share_packages(_folder(reference))
             return toolchain
+        from kernwatch.runner import releases  # It makes its toolchains with this module.
+
+        if (tool := releases.tool_of(backend)) and re.match(r"v?\d+\.\d", reference):
+            return releases.tool_toolchain(tool, reference, find_links, say)
         raise InputError(
             f"There is no toolchain {reference!r}. Make it with `kernwatch toolchain create "
-            f"{reference} REQUIREMENT...`, or give a path, as in ./{reference}."
+            f"{reference} REQUIREMENT...`, or give a release's number, or a path like ./{reference}."
         )
     path = Path(os.path.expanduser(reference)).absolute()  # noqa: PTH111
     python = path / "bin/python" if path.is_dir() else path

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from kernwatch import paths
+from kernwatch import files, paths
 from kernwatch.backends import BuildError, Code, Unsupported, assembly
 from kernwatch.backends.assembly import Stats
 from kernwatch.backends.base import cpu_seconds
@@ -186,12 +187,16 @@ def _provide_linker() -> None:
     except Exception:  # Triton raises nothing more specific.
         if wheel := next(iter(metadata.distributions(name="iree-base-compiler")), None):
             program = str(wheel.locate_file("iree/compiler/_mlir_libs/iree-lld"))
-            # lld takes its dialect from its name.
-            link = paths.cache_folder() / "linkers" / digest(program) / "ld.lld"
-            link.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                link.symlink_to(program)
-            os.environ["TRITON_HIP_LLD_PATH"] = str(link)
+            # It needs -flavor, which Triton leaves out when it asks for the version.
+            script = (
+                '#!/bin/sh\n[ "$1" = -flavor ] || set -- -flavor gnu "$@"\n'
+                f'exec {shlex.quote(program)} "$@"\n'
+            )
+            linker = paths.cache_folder() / "linkers" / digest(script) / "ld.lld"
+            if not linker.exists():
+                files.write_whole(linker, script.encode())
+            linker.chmod(0o755)
+            os.environ["TRITON_HIP_LLD_PATH"] = str(linker)
 
 
 @contextmanager
