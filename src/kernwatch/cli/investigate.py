@@ -40,7 +40,7 @@ def confirm(
     clock: SeriesClock = None,
     old_toolchain: Annotated[
         str | None,
-        Option(metavar="NAME", help="Run the old binary in this toolchain: its name or its path."),
+        Option(metavar="NAME", help="The old side's toolchain: a name, a release or a path."),
     ] = None,
     find_links: Annotated[
         Names, Option(metavar="URL", help="Where pip finds the nightly that an old binary needs.")
@@ -86,7 +86,7 @@ def diff(
 ) -> None:
     """Show how a kernel's assembly changed: in an alert, or between two commits.
 
-    It takes the worst kernel in the selection.
+    It takes the worst kernel in the selection. For one with no assembly, it shows its files' diff.
     """
     from kernwatch.workflows.diff import Diff, diff
 
@@ -99,7 +99,10 @@ def diff(
 class BisectFlags:
     find_links: FindLinks = None
     repo: Annotated[
-        Path | None, Option(metavar="DIR", help="Bisect this checkout's commits, not releases.")
+        Path | None,
+        Option(
+            metavar="DIR", help="Bisect this checkout's commits, each with its own kernel file."
+        ),
     ] = None
     build_command: Annotated[
         str | None,
@@ -122,6 +125,9 @@ class BisectFlags:
     codegen: Annotated[
         str | None,
         Option(metavar="STAT", help="Bisect on a statistic of the code, such as spills: no GPU."),
+    ] = None
+    spec: Annotated[
+        Names, Option(metavar="[NAME=]FILE", help="Bisect the kernel with this tuning spec.")
     ] = None
     target: Target = None
     device: Device = None

@@ -27,6 +27,7 @@ from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import Measurement, Run, StoredResult
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Store
+from kernwatch.store.queries import read_problem_records
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class CodeChange:
 
     base: StoredResult
     head: StoredResult
+    # The path of a user's kernel file. It is only to be shown, since a run file may name any.
+    file: str | None = None
 
 
 def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
@@ -49,14 +52,14 @@ def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
     kept &= (runs[ALIKE] == last[ALIKE]).all(axis=1)
     results = _results(store, runs[kept], KernelKey(row.problem, row.backend, row.variant))
     works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
-    if pd.notna(row.ratio):
+    if pd.notna(row.ratio) and pd.notna(row.clock):
         works &= results["clock"] == row.clock
     shows = ~works if row.verdict == "broken" else works
     earlier = (results["order"] < last.name) & (results["position"] <= first["position"])
     before, after = results[works & earlier], results[shows & (results["order"] >= last.name)]
     if before.empty or after.empty:
         raise InputError(f"The store no longer has both sides of {row.problem} in this alert.")
-    return CodeChange(_stored(before.iloc[-1]), _stored(after.iloc[0]))
+    return _change(store, before.iloc[-1], after.iloc[0])
 
 
 def run_change(
@@ -68,8 +71,8 @@ def run_change(
         results = _results(store, runs, kernel)
         if results.empty:
             return None
-        sides.append(_stored(results.iloc[-1]))
-    return CodeChange(*sides)
+        sides.append(results.iloc[-1])
+    return _change(store, *sides)
 
 
 def last_change(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> CodeChange | None:
@@ -78,7 +81,13 @@ def last_change(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> CodeChan
     results = results[results["artifact"].notna() & results["code_hash"].notna()]
     hashes = results["code_hash"].tolist()
     at = next((at for at in range(len(hashes) - 1, 0, -1) if hashes[at] != hashes[at - 1]), None)
-    return CodeChange(_stored(results.iloc[at - 1]), _stored(results.iloc[at])) if at else None
+    return _change(store, results.iloc[at - 1], results.iloc[at]) if at else None
+
+
+def _change(store: Store, base: pd.Series, head: pd.Series) -> CodeChange:
+    with store.read() as connection:
+        record = read_problem_records(connection, [head["problem"]]).get(head["problem"])
+    return CodeChange(_stored(base), _stored(head), record.file if record else None)
 
 
 def _results(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> pd.DataFrame:

@@ -178,7 +178,7 @@ def resolve(
             return releases.tool_toolchain(tool, reference, find_links, say)
         raise InputError(
             f"There is no toolchain {reference!r}. Make it with `kernwatch toolchain create "
-            f"{reference} REQUIREMENT...`, or give a release's number, or a path like ./{reference}."
+            f"{reference} REQUIREMENT...`, or give a release, or a path like ./{reference}."
         )
     path = Path(os.path.expanduser(reference)).absolute()  # noqa: PTH111
     python = path / "bin/python" if path.is_dir() else path

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from kernwatch.errors import JobError
 
-_INDEX = "https://download.pytorch.org/whl"
+INDEX = "https://download.pytorch.org/whl"
 # By the start of the label in 2.10.0+cu128.
 _LABELS = {"cpu": "CPU", "cu": "CUDA", "rocm": "ROCm", "xpu": "XPU"}
 
@@ -41,7 +41,7 @@ def no_build(release: str, found: str) -> JobError:
     return JobError(
         f"The installed torch is a {kind} build, and times of another kind would not compare. Of "
         f"torch {release}, {found}. Give pip an index with its {kind} build, as in "
-        f"PIP_EXTRA_INDEX_URL={_INDEX}/{folder}, or --find-links."
+        f"PIP_EXTRA_INDEX_URL={INDEX}/{folder}, or --find-links."
     )
 
 

@@ -8,13 +8,15 @@ from pathlib import Path
 from kernwatch.backends.iree import why_not_timed
 from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.history.code import to_measurements
 from kernwatch.history.projects import load_placer
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import Kernel
-from kernwatch.model.run import Revision, RunData
+from kernwatch.model.kernel import Kernel, KernelKey
+from kernwatch.model.run import Revision
 from kernwatch.model.selection import Selection
+from kernwatch.ops.files import FileProblem
 from kernwatch.report.run_summary import RunSummary, failure_text, summarise
 from kernwatch.runner.build.pool import compiler_versions, has_source
 from kernwatch.runner.job import Job, built_run, prepare_folder, start_run, write_folder
@@ -35,6 +37,7 @@ from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import (
     JobRequest,
+    additions_of,
     choose_machine,
     chosen_toolchains,
     lock_cpu,
@@ -42,6 +45,7 @@ from kernwatch.workflows.jobs import (
     plan_job,
     plan_kernels,
 )
+from kernwatch.workflows.own_kernels import selected_backends
 from kernwatch.workflows.recording import Recorder
 
 
@@ -69,7 +73,8 @@ class Backfilled:
 
 
 def backfill(request: Backfill, context: Context) -> Backfilled:
-    wanted = list(dict.fromkeys(parse_releases(request.releases, request.selection.backend)))
+    backends = selected_backends(request.selection, context.settings.kernels)
+    wanted = list(dict.fromkeys(parse_releases(request.releases, backends)))
     tool = wanted[0].tool
     request.revision_flags(context.settings)
     if len(wanted) > 1 and (request.commit or request.date):
@@ -101,13 +106,14 @@ def backfill(request: Backfill, context: Context) -> Backfilled:
     recorder = Recorder.open(context, request.output)
     if request.out:
         prepare_folder(request.out)
-    kernels = plan_kernels(selection, request.building, machine).kernels
-    if not _own_backends(tool, kernels):
-        raise InputError(f"No {TOOLS[tool].title} kernel is selected. Add {tool} to --backend.")
     if vendor_of(machine.target) not in get_backend(tool).vendors:
         raise InputError(
             f"{tool} does not run on {machine.target}. With no GPU, `--target gfx942` only builds."
         )
+    additions = additions_of(context, request.building, machine.timeout)
+    kernels = plan_kernels(selection, request.building, machine, additions).kernels
+    if not _own_backends(tool, kernels):
+        raise InputError(f"No {TOOLS[tool].title} kernel is selected. Add {tool} to --backend.")
     failed = {}
     for release in wanted:
         context.say(f"{release.title}:")
@@ -143,11 +149,16 @@ def _collect_release(
     placer = load_placer(recorder.store, context.settings)
     flags = request.revision_flags(context.settings)
     revision, source = release_revision(release, versions, flags, placer, releases)
-    if stored := not request.again and _is_stored(recorder.store, revision, kernels, own, machine):
-        commit = revision.commit[:12]
-        context.say(f"Commit {commit} has these kernels already; --again repeats them.")
-        if not request.out:
-            return
+    have = {} if request.again else _stored_sources(recorder.store, revision, own, machine)
+    # A run that only builds leaves out the backends that have nothing to compile.
+    needed = [kernel for kernel in kernels if machine.cards or has_source(kernel.backend)]
+    stored = bool(needed) and all(kernel.key in have for kernel in needed)
+    # These may have been edited since, which their builds show.
+    users = {one.key for one in needed if one.spec or isinstance(one.problem, FileProblem)}
+    skipping = f"Commit {revision.commit[:12]} has these kernels already; --again repeats them."
+    if stored and not (request.out or users):
+        context.say(skipping)
+        return
     with ExitStack() as held:
         held.enter_context(lock_cpu(machine, context))
         # Here --date dates the commit, and not the run.
@@ -158,15 +169,18 @@ def _collect_release(
         job.build_next()
         if request.out:
             write_folder(request.out / str(release), job)
-        if not stored:
+        built = (entry for entry in job.build.entries if entry.key in users)
+        if stored and all(entry.source_hash == have[entry.key] for entry in built):
+            context.say(skipping)
+        else:
             held.enter_context(lock_gpus(machine, context))
             _record(job, own, machine, recorder)
 
 
-def _is_stored(
-    store: Store, revision: Revision, kernels: list[Kernel], own: set[str], machine: Machine
-) -> bool:
-    """Whether the store has every one of the kernels for this commit, branch and device."""
+def _stored_sources(
+    store: Store, revision: Revision, own: set[str], machine: Machine
+) -> dict[KernelKey, str | None]:
+    """The kernels of this commit, branch and device, each with its newest source's hash."""
     runs = list_runs(store, Scope())
     runs = runs[
         (runs["project"] == revision.project)
@@ -175,16 +189,13 @@ def _is_stored(
         & (runs["device"] == machine.device)
         & (runs["kind"] == ("measured" if machine.cards else "built"))
     ]
-    results = load_results(store, runs, Selection())
+    results = load_results(store, runs, Selection(), detail=True)
     # A run in which none of the release's kernels worked may be the machine's fault.
     working = results[results["status"].isin(["ok", "built"]) & results["backend"].isin(own)]
     if machine.clock:  # A backend that is not on torch's stream gets `host` for `events`.
         working = working[(working["clock"] == "profiler") == (machine.clock == "profiler")]
     results = results[results["run_key"].isin(working["run_key"])]
-    have = set(results[["problem", "backend", "variant"]].itertuples(index=False, name=None))
-    # A run that only builds leaves out the backends that have nothing to compile.
-    needed = [kernel for kernel in kernels if machine.cards or has_source(kernel.backend)]
-    return bool(needed) and all(kernel.key in have for kernel in needed)
+    return {one.key: one.source_hash for one in to_measurements(results.sort_values("run_key"))}
 
 
 def _record(job: Job, own: set[str], machine: Machine, recorder: Recorder) -> None:
@@ -193,6 +204,8 @@ def _record(job: Job, own: set[str], machine: Machine, recorder: Recorder) -> No
     else:
         recorder.store_built(data := built_run(job, machine))
     # Another backend that works must not hide a release that ran nothing.
-    summary = summarise(RunData(data.run, [r for r in data.measurements if r.backend in own]))
+    summary = summarise(
+        replace(data, measurements=[r for r in data.measurements if r.backend in own])
+    )
     if summary.failed:
         raise JobError(f"{failure_text(summary)} The run is stored all the same.")

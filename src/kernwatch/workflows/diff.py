@@ -4,7 +4,7 @@ import difflib
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernwatch.alerts.listing import get_alert, selected_kernels
@@ -16,11 +16,14 @@ from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.selection import Selection
-from kernwatch.report.bundle import DiffSide, make_bundle
+from kernwatch.ops.files import COPIES
+from kernwatch.report.bundle import DiffSide, edited_files, make_bundle
 from kernwatch.runner.build.artifacts import find_artifacts, rebuild_caveats
+from kernwatch.runner.releases import TORCH
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.own_kernels import with_files_as_ops
 
 _SIDES = ("old", "new")
 
@@ -31,6 +34,8 @@ class Builds:
     new: DiffSide
     # What changed in the code's statistics.
     explanation: str | None
+    # The path of a user's kernel file.
+    file: str | None = None
 
     @classmethod
     def find(cls, change: CodeChange) -> "Builds":
@@ -40,15 +45,17 @@ class Builds:
                 "no binary, and neither has an imported time or a build that timed out."
             )
         old, new = (
-            DiffSide(name, stored, find_artifacts(stored.result, str(stored.target)))
-            for name, stored in zip(_SIDES, (change.base, change.head), strict=True)
+            DiffSide(name, own, find_artifacts(own.result, str(own.target), file=change.file))
+            for name, own in zip(_SIDES, (change.base, change.head), strict=True)
         )
-        return cls(old, new, explain_change(change))
+        return cls(old, new, explain_change(change), change.file)
 
     @property
     def summary(self) -> str:
         old, new = self.old.stored, self.new.stored
         what = self.explanation or new.result.reason or old.result.reason or "the code is the same"
+        if not self.gone and (edited := edited_files(self.old, self.new)):
+            what += f"; edited: {', '.join(name.removeprefix(f'{COPIES}/') for name in edited)}"
         return f"{new.result.key}, {old.commit[:8]} → {new.commit[:8]}: {what}."
 
     @property
@@ -60,8 +67,8 @@ class Builds:
         names = " and the ".join(f"{s.name} build ({s.stored.commit[:8]})" for s in self.gone)
         sentences = [
             f"This machine's cache lacks the {names}: evicted, or made on another machine.",
-            *rebuild_caveats(side.stored.result for side in self.gone),
-            "To build again, which needs no GPU:",
+            *rebuild_caveats((side.stored.result for side in self.gone), self.file),
+            f"To build again{', which needs no GPU' * (self.new.stored.result.backend != TORCH)}:",
         ]
         return " ".join(sentences), list(dict.fromkeys(side.files.rebuild for side in self.gone))
 
@@ -74,8 +81,22 @@ class Builds:
             {old.assembly_path: old.files.assembly, new.assembly_path: new.files.assembly}
         )
 
+    def source_diff(self) -> str:
+        """Of a user's kernel files and tuning specs."""
+        return "".join(
+            _unified(
+                {
+                    f"{side.name}/{name}": side.files.named_files.get(name, b"").decode(
+                        errors="replace"
+                    )
+                    for side in (self.old, self.new)
+                }
+            )
+            for name in edited_files(self.old, self.new)
+        )
+
     def bundle(self) -> bytes:
-        return make_bundle(self.old, self.new, self.explanation, self.diff())
+        return make_bundle(self.old, self.new, self.explanation, self.diff(), self.source_diff())
 
 
 @dataclass(frozen=True)
@@ -90,12 +111,15 @@ class Diff:
 
 
 def diff(request: Diff, context: Context) -> str | None:
-    """The unified diff of the worst selected kernel's assembly, if there is one to show."""
+    """The unified diff of the worst selected kernel's assembly, or with none, of its files."""
+    request = replace(request, selection=with_files_as_ops(request.selection))
     store, settings = context.open_store(for_reading=True), context.settings
     if request.head is None:
         alert = get_alert(store, request.first, settings=settings)
         worst = selected_kernels(store, alert, request.selection, settings=settings).iloc[0]
         builds = Builds.find(alert_change(store, alert, worst))
+        if worst.recovered:
+            context.say("Each selected kernel of this alert has recovered since.")
     else:
         builds = Builds.find(_commits_change(store, request, request.head, context))
     context.say(builds.summary)
@@ -107,7 +131,7 @@ def diff(request: Diff, context: Context) -> str | None:
         request.bundle.write_bytes(builds.bundle())
         context.say(f"Wrote {request.bundle}.")
         return None
-    if (text := builds.diff()) is None:
+    if (text := builds.diff()) is None and not (text := builds.source_diff()):
         context.say(
             "One side has no assembly, so there is no diff; --bundle has its source and its log."
         )

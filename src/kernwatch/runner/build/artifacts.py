@@ -4,16 +4,27 @@ import gzip
 import json
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
 from kernwatch.backends.iree.mlir import signature
+from kernwatch.errors import InputError
 from kernwatch.model.device import vendor_of
-from kernwatch.model.kernel import DEFAULT_VARIANT, mlir_file_of, naming_file
+from kernwatch.model.kernel import (
+    DEFAULT_VARIANT,
+    TuningSpec,
+    flags_of,
+    mlir_file_of,
+    naming_file,
+    parse_variant,
+    variant_name,
+)
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
+from kernwatch.ops.files import COPIES, FileProblem, saved_problem
 from kernwatch.runner.build import cache
 from kernwatch.runner.releases import (
     NIGHTLY_LINKS,
@@ -23,7 +34,9 @@ from kernwatch.runner.releases import (
     read_release,
     release_of,
 )
-from kernwatch.runner.revision import IREE
+from kernwatch.runner.revision import IREE, TRITON
+from kernwatch.runner.toolchains import runtime_requirement
+from kernwatch.runner.torch_builds import INDEX
 
 _DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}
 
@@ -40,40 +53,86 @@ class Artifacts:
     source: str | None = None
     # For MLIR: the compiler's own command, which expects the source in source.mlir.
     compile_command: str | None = None
-    # The other files that it expects beside that, such as a tuning spec.
+    # The other files that it and `rebuild` expect beside that: a tuning spec, a user's files.
     named_files: dict[str, bytes] = field(default_factory=dict)
+    # A user's kernel file and tuning spec, as they were built.
+    problem: FileProblem | None = None
+    spec: TuningSpec | None = None
 
 
-def find_artifacts(result: Measurement, target: str, root: Path | None = None) -> Artifacts:
-    """`target` is the run's. `root` is a built folder's `kernels`, in place of the cache."""
-    rebuild = rebuild_command(result, target)
+def find_artifacts(
+    result: Measurement, target: str, root: Path | None = None, file: str | None = None
+) -> Artifacts:
+    """`target` is the run's. `root` is a built folder's `kernels`, in place of the cache.
+
+    `file` is the path of a user's kernel file, for a build that is gone. Nothing is run.
+    """
     name = result.artifact or cache.entry_name(result, target)
     folder = (root or cache.cache_root()) / name
     # An imported run file may name anything.
     recipe = _unpack(folder / cache.RECIPE_FILE) if name.isalnum() else None
-    if recipe is None:
-        return Artifacts(rebuild)
-    given, command = json.loads(recipe), None
-    source, flags, files = given["source"], given["flags"], {}
-    for place, file in enumerate(map(mlir_file_of, flags)):
-        if file and (copy := folder / cache.copy_name(place, file)).exists():
-            files[copy.name] = copy.read_bytes()
-            flags[place] = naming_file(flags[place], Path(copy.name))
-    if (folder / SOURCE_FILE).exists():
-        source = (folder / SOURCE_FILE).read_text(encoding="utf-8")
+    problem = saved_problem(folder) if recipe else None
+    if recipe is None or (problem and problem.id != result.problem) or (file and not problem):
+        return Artifacts(rebuild_command(result, target, file))
+    given, command, spec = json.loads(recipe), None, None
+    source, flags, files, renamed = given["source"], given["flags"], {}, {}
+    for place, flag in enumerate(flags):
+        if (named := mlir_file_of(flag)) and (
+            copy := folder / cache.copy_name(place, named)
+        ).exists():
+            label, content = copy.name, copy.read_bytes()
+            # A variant's spec is the last flag.
+            if (own := spec_name(result.variant)) and place == len(flags) - 1:
+                spec = TuningSpec(own, copy, content)
+                label = spec.file_name
+            files[label] = content
+            flags[place] = renamed[flag] = naming_file(flag, Path(label))
+    if problem:
+        files |= {f"{COPIES}/{path}": content for path, content in problem.file.files.items()}
+    if (has_mlir := (folder / SOURCE_FILE).exists()) or result.backend == IREE:
+        source = (folder / SOURCE_FILE).read_text(encoding="utf-8") if has_mlir else source
         dump = "--iree-hal-dump-executable-files-to=dump"
         command = shlex.join(["iree-compile", SOURCE_FILE, *flags, dump, "-o", MODULE_FILE])
-    return Artifacts(rebuild, folder, _unpack(folder / ASSEMBLY_FILE), source, command, files)
+    here = replace(result, variant=_with_flags(result.variant, renamed))
+    rebuild = rebuild_command(here, target, problem and f"{COPIES}/{problem.file.name}", spec)
+    assembly = _unpack(folder / ASSEMBLY_FILE)
+    return Artifacts(rebuild, folder, assembly, source, command, files, problem, spec)
 
 
-def rebuild_command(result: Measurement, target: str) -> str:
+def spec_name(variant: str) -> str | None:
+    """A Python file's variant is a plain name, and an imported one may be anything."""
+    with suppress(InputError):
+        return parse_variant(variant).get("spec")
+    return None
+
+
+def _with_flags(variant: str, renamed: dict[str, str]) -> str:
+    if renamed.keys().isdisjoint(flags := flags_of(variant)):
+        return variant
+    flags = [renamed.get(flag, flag) for flag in flags]
+    return variant_name(parse_variant(variant) | {"flags": shlex.join(flags)})
+
+
+def rebuild_command(
+    result: Measurement, target: str, file: str | None = None, spec: TuningSpec | None = None
+) -> str:
     """With the result's own release, where it names one. It stores into a scratch file."""
     if release := _release(result):
         words = ["backfill", str(release), "--again"]
         words += ["--find-links", NIGHTLY_LINKS] * (not release.final)
+    elif result.backend == TORCH:
+        words = ["collect"]  # Its build is a copy of the file, which only timing needs.
     else:
         words = ["build"]
-    words += ["--target", target, "--problem", result.problem, "--backend", result.backend]
+    if result.backend == TORCH:
+        words += ["--device", "cpu" if target == "cpu" else "gpu"]
+    else:
+        words += ["--target", target]
+    words += ["--problem", result.problem, "--backend", result.backend]
+    if file:
+        words += ["--kernels", file]
+    if spec:
+        words += ["--spec", f"{spec.name}={spec.file_name}"]
     if result.variant != DEFAULT_VARIANT:
         words += ["--variant", result.variant]
     return shlex.join(["kernwatch", *words, "--db", "scratch.duckdb"])
@@ -89,36 +148,74 @@ def install_command(result: Measurement) -> str | None:
         other = release
     elif release.final:
         other = other._replace(final=True, day="")
-    wheels = (f"{name}=={own}" for name, own in zip(PACKAGES, (release, other), strict=True))
+    wheels = [f"{name}=={own}" for name, own in zip(PACKAGES, (release, other), strict=True)]
+    if release.patch and not runtime:
+        wheels[1] = runtime_requirement(str(release))
     return shlex.join(["pip", "install", *wheels, *links])
 
 
-def benchmark_command(result: Measurement, target: str) -> str | None:
+def python_install_commands(result: Measurement) -> list[str]:
+    """For a Python file's torch and Triton. Empty unless each is a release."""
+    versions = result.toolchain
+    tools = [tool for tool in (TORCH, TRITON) if tool in versions]
+    if TORCH not in tools or not all(release_of(versions, tool) for tool in tools):
+        return []
+    label = versions[TORCH].partition("+")[2]
+    index = ["--extra-index-url", f"{INDEX}/{label}"] * bool(label)
+    commands = [["pip", "install", f"torch=={versions[TORCH]}", "numpy", *index]]
+    if TRITON in tools:  # Apart, since torch may ask for another.
+        commands.append(["pip", "install", f"triton=={versions[TRITON]}"])
+    return list(map(shlex.join, commands))
+
+
+def benchmark_command(
+    result: Measurement, target: str, own: FileProblem | None = None
+) -> str | None:
     """IREE's own tool, on the module that `compile_command` makes."""
     if result.backend != IREE or result.status == "build_failed":
         return None
-    words = benchmark_arguments(result, target, Path(MODULE_FILE))
+    words = benchmark_arguments(result, target, Path(MODULE_FILE), own)
     return shlex.join(["iree-benchmark-module", *words, "--benchmark_repetitions=5"])
 
 
-def benchmark_arguments(result: Measurement, target: str, module: Path) -> list[str]:
-    problem = parse_problem(result.problem)
-    inputs = signature(problem)[: len(problem.inputs)]
+def benchmark_arguments(
+    result: Measurement, target: str, module: Path, own: FileProblem | None = None
+) -> list[str]:
+    """`own` is the problem of a user's MLIR file."""
+    if own and own.signature:
+        function, inputs = own.signature.function, own.inputs
+    else:
+        problem = parse_problem(result.problem)
+        function, inputs = "main", signature(problem)[: len(problem.inputs)]
     words = [f"--device={_DRIVERS[vendor_of(target)]}", "--device_allocator=caching"]
-    words += [f"--module={module}", "--function=main"]
-    return words + [f"--input={'x'.join(map(str, shape))}x{dtype}" for shape, dtype in inputs]
+    words += [f"--module={module}", f"--function={function}"]
+    # Without a value, the tool does not take a scalar's type for a tensor's.
+    spelt = ("x".join([*map(str, shape), dtype]) + "=0" * (not shape) for shape, dtype in inputs)
+    return words + [f"--input={text}" for text in spelt]
 
 
-def rebuild_caveats(results: Iterable[Measurement]) -> list[str]:
+def rebuild_caveats(results: Iterable[Measurement], file: str | None = None) -> list[str]:
     """What would surprise someone who runs the `rebuild_command` of these."""
     caveats = []
     for result in results:
-        if not _release(result):
-            versions = ", ".join(f"{name} {version}" for name, version in result.toolchain.items())
+        caveats += own_file_caveats(result, file)
+        if not _release(result) and result.backend != TORCH:
+            versions = versions_text(result)
             caveats.append(f"It takes the same compiler ({versions}); --toolchain chooses one.")
         if result.status == "build_failed":
             caveats.append("The build that failed will fail again, and its source is then kept.")
     return list(dict.fromkeys(caveats))
+
+
+def own_file_caveats(result: Measurement, file: str | None) -> list[str]:
+    caveats = [f"It takes {file} as that was at the build's commit."] * bool(file)
+    if spec := spec_name(result.variant):
+        caveats.append(f"It takes that commit's tuning spec, which --spec {spec}=FILE names.")
+    return caveats
+
+
+def versions_text(result: Measurement) -> str:
+    return ", ".join(f"{name} {version}" for name, version in result.toolchain.items())
 
 
 def _release(result: Measurement) -> Release | None:

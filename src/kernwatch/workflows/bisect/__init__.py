@@ -1,40 +1,36 @@
 """Finding the release or commit that changed one kernel."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kernwatch.alerts import listing
 from kernwatch.errors import InputError, KernwatchError, unknown
-from kernwatch.history.results import load_results
-from kernwatch.history.runs import Scope, list_runs
-from kernwatch.model.alert import TRIAGE_STATES
+from kernwatch.formats.kernel_files import read_spec
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel
+from kernwatch.model.metric import TIME, metric_label
 from kernwatch.model.selection import Selection
-from kernwatch.ops import parse_problem
-from kernwatch.report.links import alert_url
+from kernwatch.ops.files import FileProblem
+from kernwatch.runner.build.artifacts import spec_name
 from kernwatch.runner.build.pool import has_source, why_unsupported
-from kernwatch.runner.measure.cards import visible_gpus
 from kernwatch.runner.measure.interleave import Interleaver, smallest_change
-from kernwatch.runner.releases import (
-    TOOLS,
-    TORCH,
-    Release,
-    Releases,
-    parse_releases,
-    release_of,
-    tool_of,
-)
+from kernwatch.runner.releases import TOOLS, TORCH, Releases, parse_releases, tool_of
 from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine
+from kernwatch.workflows.bisect.alert import BisectedAlert
+from kernwatch.workflows.bisect.own_files import content_of
 from kernwatch.workflows.bisect.revisions import GitLine, ReleaseLine, Revisions
-from kernwatch.workflows.bisect.search import STATISTICS, TimeBisection, bisect_statistic
+from kernwatch.workflows.bisect.search import BISECTABLE, TimeBisection, bisect_statistic
 from kernwatch.workflows.bisect.state import Bisection, BisectResult, summarize
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.jobs import choose_machine, plan_kernels
+from kernwatch.workflows.jobs import additions_of, choose_machine, plan_kernels
 from kernwatch.workflows.options import BuildOptions, WorkerOptions
+from kernwatch.workflows.own_kernels import selected_backends
+
+_NEEDS_COMMAND = (
+    "--repo DIR needs --build-command COMMAND, unless both commits have the kernel's own file or "
+    "tuning spec."
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +44,8 @@ class Bisect:
     alert: str | None = None
     # A statistic of the code, to bisect on in place of time.
     codegen: str | None = None
+    # Each is FILE or NAME=FILE, and joins the settings' tuning specs.
+    spec: list[str] | None = None
     target: str | None = None
     device: str | None = None
     gpus: str | None = None
@@ -65,88 +63,10 @@ class Bisect:
         return bool(self.target or self.device or self.gpus)
 
 
-class BisectedAlert:
-    """An alert, and its worst kernel in the selection."""
-
-    def __init__(self, alert_id: str, selection: Selection, context: Context) -> None:
-        store, settings = context.open_store(), context.settings
-        store.require_writable()
-        self._store, self._context = store, context
-        self.alert = listing.get_alert(store, alert_id, settings=settings)
-        row = listing.selected_kernels(store, self.alert, selection, settings=settings).iloc[0]
-        self.kernel = Kernel(parse_problem(row.problem), row.backend, row.variant)
-        self.clock = row.clock if isinstance(row.clock, str) else None
-        # What a codegen alert is about. Other statistics may have moved at other revisions.
-        self.statistic = row.worse_code if isinstance(row.worse_code, str) else None
-        runs = list_runs(store, Scope())
-        self._runs = [runs[runs["run"] == run] for run in (self.alert.base_run, self.alert.run)]
-
-    def where(self, *, only_build: bool) -> tuple[str | None, str | None]:
-        """The `--target` and the `--device` that the alert's run stands for."""
-        run = self._runs[1].iloc[0]
-        target = run.target if isinstance(run.target, str) else None
-        statuses = self._results(0, "status") + self._results(1, "status")
-        if only_build or run.kind == "built" or "build_failed" in statuses:
-            return target, None
-        if target == "cpu":
-            return None, "cpu"
-        visible_gpus(
-            self._context.settings.passed_names,
-            f"The alert is about {self.alert.device}: bisect it there, or add --codegen STAT to "
-            "follow its code, which needs no GPU.",
-        )
-        return None, "gpu"
-
-    def releases(self) -> list[Release]:
-        """Those that built the alert's two sides."""
-        backend = self.kernel.backend
-        texts = (text for side in (0, 1) for text in self._results(side, "toolchain")[:1])
-        found = [release for text in texts if (release := release_of(json.loads(text), backend))]
-        if len(set(found)) != 2:
-            raise InputError(
-                f"The alert {self.alert.id} does not lie between two "
-                f"{TOOLS[tool_of(backend) or IREE].title} releases. Give --repo DIR and "
-                "--build-command, or name the releases."
-            )
-        if found[0] > found[1]:
-            raise InputError(
-                f"The alert {self.alert.id} goes back from {found[0].title} to {found[1]}. Name "
-                f"the releases, the oldest first: --alert {self.alert.id} {found[1]} {found[0]}."
-            )
-        return found
-
-    def require_same_ends(self, session: Bisection) -> None:
-        """Only IREE's releases name their commits."""
-        for place, wanted in ((0, self.alert.base_commit), (session.last, self.alert.commit)):
-            name = session.line.names[place]
-            commit = session.line.commit(name, session.build(place).entry)
-            if commit and not commit.startswith(wanted):
-                raise InputError(
-                    f"The alert is about the commit {wanted[:12]}, and IREE {name} is "
-                    f"{commit[:12]}. Give --repo DIR and --build-command."
-                )
-
-    def add_note(self, note: str) -> None:
-        """The alert's state and link stay as they are."""
-        store, settings = self._store, self._context.settings
-        alert = listing.get_alert(store, self.alert.id, settings=settings)
-        history = listing.triage_history(store, alert, settings=settings)
-        state = alert.state if alert.state in TRIAGE_STATES else "open"
-        link = history[-1].link if history else ""
-        listing.add_decision(store, alert, state, note[: listing.MAX_NOTE], link, settings=settings)
-        self._context.say(f"Wrote the result on the alert: {alert_url(alert, settings=settings)}")
-
-    def _results(self, side: int, column: str) -> list[str]:
-        kernel = self.kernel
-        selection = Selection(problem=(kernel.problem.id,), backend=(kernel.backend,))
-        rows = load_results(self._store, self._runs[side], selection)
-        return list(rows.loc[rows["variant"] == kernel.variant, column])
-
-
 def bisect(request: Bisect, context: Context) -> BisectResult:
     """The same request again resumes one that did not finish."""
-    if request.codegen and request.codegen not in STATISTICS:
-        raise unknown("statistic", request.codegen, STATISTICS)
+    if request.codegen and request.codegen not in BISECTABLE:
+        raise unknown("statistic", request.codegen, BISECTABLE)
     if request.codegen and request.clock:
         raise InputError("--codegen times nothing, so leave --clock out.")
     from_alert = BisectedAlert(request.alert, request.selection, context) if request.alert else None
@@ -155,19 +75,19 @@ def bisect(request: Bisect, context: Context) -> BisectResult:
     if request.codegen and not request.names_machine:
         raise InputError("--codegen needs to know what to build for. Add --target gfx942, say.")
     line = _revisions(request, from_alert, context)
-    if line.tool == TORCH and (request.codegen or request.target):
-        raise InputError(
-            "torch has nothing to build, so its releases are bisected by time. Leave out --target "
-            "and --codegen."
-        )
     kernel, machine = _kernel_and_machine(request, from_alert, line.tool or IREE, context)
-    _require_bisectable(kernel, machine.target, line)
+    _require_bisectable(kernel, request, machine.target, line)
+    if isinstance(line, GitLine):
+        _follow_own_files(line, kernel, machine, context)
+    elif from_alert and from_alert.was_edited:
+        context.say("Its file or tuning spec was edited too. Every release gets the same one.")
     card = machine.cards[0] if machine.cards and not request.codegen else None
     if from_alert and card and card.device != from_alert.alert.device:
         context.say(f"The alert is from {from_alert.alert.device}, and this is {card.device}.")
     context.say(f"Bisecting {kernel} for {machine.target} over {len(line.names):,} {line.noun}s.")
 
-    setup, pass_env = card and (card.device, machine.clock), machine.toolchains.pass_env
+    setup = card and (card.device, machine.clock), content_of(kernel)
+    pass_env = machine.toolchains.pass_env
     session = Bisection(line, kernel, machine.target, setup, machine.timeout, context.say, pass_env)
     with session:
         if request.restart:
@@ -202,10 +122,17 @@ def _bisect_time(
 
 def _completed(request: Bisect, from_alert: BisectedAlert) -> Bisect:
     """With the alert's statistic and machine, where the request names none."""
-    if request.build_command or tool_of(from_alert.kernel.backend) != TORCH:
-        _require_code(from_alert.kernel)
-    if not (request.codegen or request.device or request.gpus or request.clock):
+    alert, backend = from_alert.alert, from_alert.key.backend
+    if not from_alert.is_file and (request.build_command or tool_of(backend) != TORCH):
+        _require_code(backend)
+    is_of_time = alert.metric == TIME.name
+    if not (request.codegen or (is_of_time and (request.device or request.gpus or request.clock))):
         request = replace(request, codegen=from_alert.statistic)
+    if not (is_of_time or request.codegen):
+        raise InputError(
+            f"The alert {alert.id} is about {metric_label(alert.metric)}, which a bisection cannot "
+            "follow. --codegen code_hash finds where the kernel's code changed."
+        )
     if request.names_machine:
         return request
     target, device = from_alert.where(only_build=bool(request.codegen))
@@ -213,11 +140,14 @@ def _completed(request: Bisect, from_alert: BisectedAlert) -> Bisect:
 
 
 def _revisions(request: Bisect, from_alert: BisectedAlert | None, context: Context) -> Revisions:
-    given, command = request.revisions or (), request.build_command
-    repo = request.repo or (context.settings.checkout if command else None)
-    if bool(repo) != bool(command):
-        raise InputError("--repo DIR and --build-command COMMAND go together. Give both.")
-    if repo and command:
+    given, command, settings = request.revisions or (), request.build_command, context.settings
+    was_edited = from_alert and from_alert.was_edited and not given
+    repo = request.repo or (settings.checkout if command or was_edited else None)
+    if command and not repo:
+        raise InputError("--build-command COMMAND needs --repo DIR. Give both.")
+    if repo:
+        if not (command or from_alert or request.spec or request.selection != Selection()):
+            raise InputError(_NEEDS_COMMAND)
         ends = given or (
             [from_alert.alert.base_commit, from_alert.alert.commit] if from_alert else []
         )
@@ -229,15 +159,21 @@ def _revisions(request: Bisect, from_alert: BisectedAlert | None, context: Conte
         return ReleaseLine(releases, from_alert.releases())
     if len(given) < 2:
         raise InputError("Give two releases, as in `kernwatch bisect 3.1 3.9`, or --alert ID.")
-    backends = [from_alert.kernel.backend] if from_alert else request.selection.backend
-    return ReleaseLine(releases, parse_releases(given, backends))
+    return ReleaseLine(releases, parse_releases(given, _backends(request, from_alert, context)))
+
+
+def _backends(
+    request: Bisect, from_alert: BisectedAlert | None, context: Context
+) -> tuple[str, ...]:
+    if from_alert:
+        return (from_alert.key.backend,)
+    return selected_backends(request.selection, context.settings.kernels)
 
 
 def _kernel_and_machine(
     request: Bisect, from_alert: BisectedAlert | None, tool: str, context: Context
 ) -> tuple[Kernel, Machine]:
-    selection = request.selection
-    backends = (from_alert.kernel.backend,) if from_alert else selection.backend or (tool,)
+    backends = _backends(request, from_alert, context) or (tool,)
     machine = choose_machine(
         WorkerOptions(timeout=request.timeout),
         context,
@@ -249,30 +185,74 @@ def _kernel_and_machine(
         series_clock=from_alert.clock if from_alert else None,
     )
     if from_alert:
-        return from_alert.kernel, machine
-    variants = selection.variant or (DEFAULT_VARIANT,)
-    selection = replace(selection, backend=backends, variant=variants)
-    kernels = plan_kernels(selection, BuildOptions(), machine).kernels
+        return _kernel_of_alert(request, from_alert, machine, context), machine
+    specs = tuple(f"spec={read_spec(text).name}" for text in request.spec or ())
+    variants = request.selection.variant or specs or (DEFAULT_VARIANT,)
+    selection = replace(request.selection, backend=backends, variant=variants)
+    return _only_kernel(selection, request, machine, context), machine
+
+
+def _kernel_of_alert(
+    request: Bisect, from_alert: BisectedAlert, machine: Machine, context: Context
+) -> Kernel:
+    """A file or spec that the request names wins over the stored build's."""
+    key, files, settings = from_alert.key, request.selection.kernels, context.settings
+    stored, spec = from_alert.stored_kernel(), spec_name(key.variant)
+    if stored and not (files or request.spec):
+        return stored
+    selection = Selection(problem=(key.problem,), backend=(key.backend,), variant=(key.variant,))
+    lacks_file = from_alert.is_file and not (
+        files or selected_backends(replace(selection, backend=()), settings.kernels)
+    )
+    lacks_spec = spec and not (request.spec or settings.specs)
+    if wanted := ["--kernels FILE"] * lacks_file + [f"--spec {spec}=FILE"] * bool(lacks_spec):
+        why = "Name each of its files" if stored else "This machine's cache lacks its build"
+        raise InputError(f"Cannot bisect {key}. {why}: give {' and '.join(wanted)}.")
+    return _only_kernel(replace(selection, kernels=files), request, machine, context)
+
+
+def _only_kernel(
+    selection: Selection, request: Bisect, machine: Machine, context: Context
+) -> Kernel:
+    building = BuildOptions(spec=request.spec)
+    additions = additions_of(context, building, machine.timeout)
+    kernels = plan_kernels(selection, building, machine, additions).kernels
     if len(kernels) != 1:
         raise InputError(
             f"A bisection follows one kernel, and this selection has {len(kernels):,}. Name it "
             "with --problem ID; `kernwatch problems` lists the ids."
         )
-    return kernels[0], machine
+    return kernels[0]
 
 
-def _require_code(kernel: Kernel) -> None:
-    if not has_source(kernel.backend):
-        raise InputError(f"{kernel.backend} compiles nothing, so it has no code to bisect.")
+def _follow_own_files(line: GitLine, kernel: Kernel, machine: Machine, context: Context) -> None:
+    followed = line.follow(kernel, machine.toolchains.ensure(kernel.backend))
+    if followed:
+        context.say(f"Each commit gives its own {' and '.join(map(str, followed))}.")
+    elif not line.installs:
+        raise InputError(_NEEDS_COMMAND)
 
 
-def _require_bisectable(kernel: Kernel, target: str, line: Revisions) -> None:
+def _require_code(backend: str) -> None:
+    if not has_source(backend):
+        raise InputError(f"{backend} compiles nothing, so it has no code to bisect.")
+
+
+def _require_bisectable(kernel: Kernel, request: Bisect, target: str, line: Revisions) -> None:
+    problem = kernel.problem
+    if isinstance(problem, FileProblem) and problem.fault:
+        raise InputError(f"Cannot bisect {problem.fault}")
     if reason := why_unsupported(kernel, target):
         raise InputError(f"Cannot bisect {kernel}: {reason}. Choose another kernel or target.")
-    if line.tool != TORCH:
-        _require_code(kernel)
     if line.tool and line.tool != tool_of(kernel.backend):
         raise InputError(
             f"These releases are {TOOLS[line.tool].title}'s. Give --backend {line.tool}, or for "
             f"{kernel.backend} give --repo DIR and --build-command."
+        )
+    if line.tool != TORCH and not isinstance(problem, FileProblem):
+        _require_code(kernel.backend)
+    if (request.codegen or request.target) and not has_source(kernel.backend):
+        raise InputError(
+            f"{kernel.backend} has nothing to build, so it is bisected by time. Leave out --target "
+            "and --codegen."
         )

@@ -18,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 from kernwatch import git
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.git import run_git
+from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
 from kernwatch.runner import toolchains
 from kernwatch.runner.build import cache
@@ -26,6 +27,7 @@ from kernwatch.runner.releases import Release, Releases, parse_release, require_
 from kernwatch.runner.revision import IREE
 from kernwatch.runner.toolchains import Toolchain
 from kernwatch.runner.worker import redact_output
+from kernwatch.workflows.bisect.own_files import OwnFiles
 
 _LOG_LINES = 12
 _REMOTES = r"^remote\..*\.(url|promisor|partialclonefilter)$"
@@ -41,6 +43,8 @@ class ReleaseLine:
     """The releases of IREE, Triton or torch, each installed with pip."""
 
     noun = "release"
+    # Whether each revision has a toolchain of its own.
+    installs = True
     # What else decides the outcome, so that only the same bisection is resumed.
     identity: Sequence[str] = ()
 
@@ -77,21 +81,35 @@ class GitLine:
     noun = "commit"
     tool = None
 
-    def __init__(self, repo: Path, old: str, new: str, command: str, timeout: float) -> None:
+    def __init__(self, repo: Path, old: str, new: str, command: str | None, timeout: float) -> None:
+        """With no `command`, the commits differ only in the files that it is to `follow`."""
         self._repo, self._command, self._timeout = repo.absolute(), command, timeout
         self.names = _commits_between(repo, old, new)
-        self.identity = (command,)
+        self.identity, self.installs = (command,), bool(command)
+        self.own_files: OwnFiles | None = None
+        self._installed = toolchains.OWN
+
+    def follow(self, kernel: Kernel, installed: Toolchain) -> list[Path]:
+        """The kernel's file and tuning spec, where both ends have them: each commit's are used."""
+        self._installed = installed
+        self.own_files = OwnFiles.find(kernel, self._repo, (self.names[0], self.names[-1]))
+        return self.own_files.paths if self.own_files else []
+
+    def check_out(self, name: str, folder: Path) -> Path:
+        _check_out(self._repo, name, source := folder / "source")
+        return source
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
         """Made once, in `folder`. Raises `JobError` if that fails."""
-        home = folder / name / "toolchain"
-        made, source = folder / name / "made", folder / "source"
+        if not self._command:
+            return self._installed
+        home, made = folder / name / "toolchain", folder / name / "made"
         if not made.exists():
-            _check_out(self._repo, name, source)
+            source = self.check_out(name, folder)
             toolchains.create_empty(home)
             untouched = set(home.rglob("*"))
             try:
-                self._run_command(name, source, home)
+                self._run_command(self._command, name, source, home)
                 if not (added := set(home.rglob("*")) - untouched):
                     raise JobError(
                         "the build command put nothing into $KERNWATCH_TOOLCHAIN, so the "
@@ -107,11 +125,11 @@ class GitLine:
                 shutil.rmtree(home, ignore_errors=True)
                 raise
             made.touch()
-        return toolchains.resolve(str(home))
+        return toolchains.without_tool_path(toolchains.resolve(str(home)))
 
     def builds(self, name: str, folder: Path) -> Path:
         # Not the shared cache: compilers built from source may all carry one version.
-        return folder / name / "builds"
+        return folder / name / "builds" if self._command else cache.cache_root()
 
     def commit(self, name: str, entry: Measurement | None) -> str | None:
         return name
@@ -119,7 +137,7 @@ class GitLine:
     def label(self, name: str) -> str:
         return f"{name[:12]} ({git.commit_subject(self._repo, name)[:80]})"
 
-    def _run_command(self, commit: str, source: Path, home: Path) -> None:
+    def _run_command(self, command: str, commit: str, source: Path, home: Path) -> None:
         variables = {
             "KERNWATCH_TOOLCHAIN": str(home),
             "KERNWATCH_COMMIT": commit,
@@ -130,7 +148,7 @@ class GitLine:
         log.touch(0o600)  # It is masked only once the command has ended.
         with log.open("wb") as file:
             process = subprocess.Popen(
-                self._command,
+                command,
                 shell=True,
                 cwd=source,
                 env=git.environment() | variables,

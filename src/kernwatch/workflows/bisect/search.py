@@ -9,6 +9,7 @@ from typing import Any
 
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.device import is_unrounded
+from kernwatch.model.metric import BINARY_SIZE
 from kernwatch.runner.measure.interleave import Interleaver, Ratio, Timed, ratio_of
 from kernwatch.workflows.bisect.state import Bisection, BisectResult, BisectStep, Outcome, Side
 
@@ -17,6 +18,7 @@ STATISTICS = (
     *("lds_bytes", "scratch_bytes", "occupancy_limit", "instructions", "matrix_kind", "threads"),
     *("dispatches", "workgroups", "pipeline", "tile", "reduction_tile"),
 )
+BISECTABLE = (*STATISTICS, BINARY_SIZE.name)
 # Where none is named: the first of these that differs between the ends.
 _DEFAULT_STATISTICS = STATISTICS[:5]
 
@@ -68,7 +70,7 @@ def bisect_statistic(session: Bisection, statistic: str | None) -> BisectResult:
         if saved.entry and is_unrounded(saved.entry.codegen or {}):
             del session.steps[place]
     about_building = statistic in (None, "builds")
-    session.require_ends(lambda step: step.entry if about_building else step.code)
+    session.require_ends(lambda step: step.entry if about_building else step.code_hash)
     first, last = session.steps[0], session.steps[session.last]
     if statistic is None:
         statistic = next(
@@ -78,7 +80,7 @@ def bisect_statistic(session: Bisection, statistic: str | None) -> BisectResult:
         session.say(f"Bisecting on {statistic}; --codegen chooses another statistic.")
     old, new = first.value(statistic), last.value(statistic)
     if old is None or new is None:
-        known = [name for name in STATISTICS if first.value(name) is not None]
+        known = [name for name in BISECTABLE if first.value(name) is not None]
         raise InputError(
             f"Code for {session.target} has no statistic {statistic}. "
             f"Choose from: {', '.join(known)}."
@@ -175,8 +177,8 @@ class TimeBisection:
 
     def _search_by_code(self, fewest_builds: bool) -> tuple[int, int]:
         first, last = self._first, self._last
-        # Every release of a library has other code, so installing them all would show nothing.
-        if fewest_builds or self._session.is_library:
+        # With no hash, every toolchain counts as other code, so making them all would show nothing.
+        if fewest_builds or (self._steps[first].stand_in and self._session.line.installs):
             return narrow(range(first, last + 1), self._side_of_code)
         changes = code_changes(first, last, lambda place: self._session.build(place).code)
         self._session.say(f"The code changes at {len(changes):,} of {last - first:,} steps.")

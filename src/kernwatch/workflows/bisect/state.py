@@ -12,14 +12,13 @@ from kernwatch import files, paths
 from kernwatch.errors import JobError
 from kernwatch.formats.records import from_record, to_record
 from kernwatch.model.kernel import Kernel, digest
-from kernwatch.model.metric import count_of, format_ratio, format_time
+from kernwatch.model.metric import BINARY_SIZE, count_of, format_ratio, format_time
 from kernwatch.model.run import Measurement
-from kernwatch.runner.build.pool import build_kernels
+from kernwatch.runner.build.pool import build_kernels, has_source
 from kernwatch.runner.measure.interleave import Binary, Ratio
 from kernwatch.runner.progress import Progress
-from kernwatch.runner.releases import TORCH
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.workflows.bisect.revisions import Revisions
+from kernwatch.workflows.bisect.revisions import GitLine, Revisions
 
 # Which end a revision is like. None if that is unknown, and the revision is skipped.
 Side = Literal["old", "new"] | None
@@ -44,12 +43,12 @@ class BisectStep:
     # The status of its run; None if it was not run.
     status: str | None = None
     time_us: float | None = None
-    # A library's release, which stands in for the hash of its code.
-    library: str | None = None
+    # For code that has no hash before it runs: a hash of its source and its toolchain's revision.
+    stand_in: str | None = None
 
     @property
     def code(self) -> str | None:
-        return self.library or self.code_hash
+        return self.code_hash or self.stand_in
 
     @property
     def code_hash(self) -> str | None:
@@ -62,7 +61,10 @@ class BisectStep:
             # A compiler that ran out of time has given no verdict on the source.
             return entry.status == "built" if entry and entry.status != "timeout" else None
         if statistic == "code_hash":
-            return self.code
+            return self.code_hash
+        if statistic == BINARY_SIZE.name:
+            size = entry and entry.metrics.get(statistic)
+            return int(size) if size else None
         if not (entry and entry.codegen and statistic in entry.codegen):
             return None
         value = entry.codegen[statistic]
@@ -73,7 +75,7 @@ class Bisection:
     """Its folder holds the state, and a checkout's clone and toolchains, until `finish`.
 
     Only a bisection with the same revisions, kernel, target, `setup` and timeout resumes it.
-    `setup` is the device and the clock, where it times.
+    `setup` is the device and the clock, where it times, and the content of the user's files.
     """
 
     def __init__(
@@ -91,7 +93,6 @@ class Bisection:
         key = digest(line.names, line.identity, str(kernel), target, setup, timeout)
         self._folder = paths.cache_folder() / "bisections" / key[:16]
         self.steps: dict[int, BisectStep] = {}
-        self.is_library = line.tool == TORCH
 
     def __enter__(self) -> Self:
         self._folder.parent.mkdir(parents=True, exist_ok=True)
@@ -133,18 +134,18 @@ class Bisection:
     def build(self, place: int) -> BisectStep:
         """Make the revision's toolchain and compile the kernel with it, once."""
         if place not in self.steps:
-            self.say(f"{'Preparing' if self.is_library else 'Building with'} {self.label(place)}.")
+            builds = has_source(self.kernel.backend)
+            self.say(f"{'Building with' if builds else 'Preparing'} {self.label(place)}.")
             try:
                 entry = self.binary(place).entry
                 step = BisectStep(entry, remark=entry.reason)
-                if self.is_library and entry.status == "built":
-                    step.library = self.line.names[place]
+                if entry.status == "built" and not entry.code_hash:
+                    revision = self.line.installs and self.line.names[place]
+                    step.stand_in = digest(entry.source_hash, revision)
             except JobError as error:
                 step = BisectStep(remark=str(error))
             if step.code is None:
-                self.say(
-                    f"  It does not {'install' if self.is_library else 'build'}: {step.remark}"
-                )
+                self.say(f"  It {'does not build' if builds else 'is unusable'}: {step.remark}")
             self.steps[place] = step
             self.save()
         return self.steps[place]
@@ -155,11 +156,13 @@ class Bisection:
                 # Not saved, since the fault may be the machine's and be fixed before the next try.
                 del self.steps[place]
                 self.save()
-                if self.is_library:
-                    raise JobError(f"Both ends must install, and {self.label(place)} does not.")
+                if step.stand_in:
+                    why = step.remark or "its backend gives no hash of the code"
+                    raise JobError(f"Only its time can be bisected, without --target: {why}.")
+                if not has_source(self.kernel.backend):
+                    raise JobError(f"Both ends are needed, and {self.label(place)} is unusable.")
                 raise JobError(
-                    f"Both ends must build, and {self.label(place)} does not: "
-                    f"{step.remark or 'its backend gives no hash of the code'}\n"
+                    f"Both ends must build, and {self.label(place)} does not: {step.remark}\n"
                     "Choose another end; `--codegen builds` finds where a kernel stops building."
                 )
 
@@ -171,8 +174,12 @@ class Bisection:
         entry = self.steps[place].entry if place in self.steps else None
         if not (entry and entry.artifact and (root / entry.artifact).is_dir()):
             chosen = Toolchains({self.kernel.backend: toolchain}, self.say, self.pass_env)
+            kernel = self.kernel
+            if isinstance(self.line, GitLine) and (own := self.line.own_files):
+                source = self.line.check_out(name, self._folder)
+                kernel = own.kernel_in(source, self.target, chosen, self.timeout)
             (entry,) = build_kernels(
-                [self.kernel], self.target, chosen, Progress(), timeout=self.timeout, root=root
+                [kernel], self.target, chosen, Progress(), timeout=self.timeout, root=root
             ).entries
         return Binary(entry, root, toolchain)
 

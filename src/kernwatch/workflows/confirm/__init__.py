@@ -1,6 +1,7 @@
 """Confirming an alert: finding its binaries, timing them again, and recording the cause."""
 
 import math
+import shlex
 import time
 from collections.abc import Collection, Sequence
 from contextlib import closing
@@ -12,25 +13,25 @@ from kernwatch.alerts.listing import get_alert, selected_kernels
 from kernwatch.alerts.pending import record_confirmation
 from kernwatch.alerts.wording import outcome
 from kernwatch.errors import InputError, JobError, KernwatchError
-from kernwatch.history.code import alert_change
+from kernwatch.history.code import CodeChange, alert_change
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Alert
 from kernwatch.model.device import Card
-from kernwatch.model.metric import count_of
+from kernwatch.model.metric import TIME, count_of, metric_label
 from kernwatch.model.run import Measurement
 from kernwatch.model.selection import Selection
 from kernwatch.report.links import alert_url
-from kernwatch.runner.build.artifacts import rebuild_command
+from kernwatch.runner.build.artifacts import own_file_caveats, rebuild_command
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.measure.cards import choose_cards, parse_gpus, pick_gpus, visible_gpus
 from kernwatch.runner.measure.interleave import Binary, Interleaver
 from kernwatch.runner.releases import (
-    TORCH,
     Releases,
     installed_toolchain,
     possible_releases,
     release_of,
 )
+from kernwatch.runner.revision import IREE
 from kernwatch.runner.toolchains import Toolchain, Toolchains, resolve
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
@@ -45,6 +46,7 @@ from kernwatch.workflows.confirm.judge import (
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import choose_clock, open_toolchains
 from kernwatch.workflows.options import WorkerOptions
+from kernwatch.workflows.own_kernels import with_files_as_ops
 
 # How many more kernels than were asked for are looked at, in search of binaries.
 _SPARE_KERNELS = 7
@@ -62,7 +64,7 @@ class Confirm:
     # None is the clock that measured each kernel.
     clock: str | None = None
     workers: WorkerOptions = field(default_factory=WorkerOptions)
-    # The name or path of the toolchain that runs the old binary.
+    # The name, release or path of the toolchain that runs the old binary.
     old_toolchain: str | None = None
     # Where pip finds the nightly that an old binary needs.
     find_links: Sequence[str] = ()
@@ -94,13 +96,14 @@ def confirm(request: Confirm, context: Context) -> Confirmed:
     store, settings = context.open_store(for_reading=True), context.settings
     store.require_writable()
     alert = get_alert(store, request.alert, settings=settings)
-    toolchains = open_toolchains(request.workers, context)
-    old = request.old_toolchain
-    old_toolchain = resolve(old, say=context.say, find_links=request.find_links) if old else None
+    if count := next((p for p in request.selection.kernels if str(p).isdigit()), None):
+        raise InputError(f"--kernels takes a kernel file. For a count, write --worst {count}.")
+    request = replace(request, selection=with_files_as_ops(request.selection))
     cards = _cards_for(store, alert, request.gpus, context)
+    toolchains = open_toolchains(request.workers, context)
     choose_clock(request.clock, cards[0], settings)  # Refuses a clock that the card lacks.
     with closing(Confirmer(request, store, cards, toolchains, context)) as confirmer:
-        suspects = confirmer.find_suspects(alert, [cache_root()], old_toolchain)
+        suspects = confirmer.find_suspects(alert, [cache_root()])
         cause, verdicts = confirmer.settle(alert, suspects)
     return Confirmed(get_alert(store, alert.id, settings=settings), cause, verdicts)
 
@@ -153,25 +156,23 @@ class Confirmer:
     in_collect: bool = False
     _timer: tuple[Card, str | None, Interleaver] | None = None
 
-    def find_suspects(
-        self, alert: Alert, roots: list[Path], old_toolchain: Toolchain | None = None
-    ) -> list[Suspect]:
+    def find_suspects(self, alert: Alert, roots: list[Path]) -> list[Suspect]:
         """The worst kernels whose binaries are under `roots`: at least one, or an error."""
         store, request, suspects, errors = self.store, self.request, [], []
         rows = selected_kernels(store, alert, request.selection, settings=self.context.settings)
         for row in rows.head(request.worst + _SPARE_KERNELS).itertuples():
             change = alert_change(store, alert, row)
             toolchain = self.toolchains.ensure(row.backend)
-            base = Binary(change.base.result, roots[0], old_toolchain or toolchain)
-            head = Binary(change.head.result, roots[0], toolchain)
-            if _across_torch_releases(base.entry, head.entry):
-                base = base if old_toolchain else self._in_own_toolchain(base)
-                head = self._in_own_toolchain(head)
+            base, head = (Binary(s.result, roots[0], toolchain) for s in (change.base, change.head))
+            is_python = bool(change.file) and row.backend != IREE
             try:
-                suspect = Suspect(base, head, row.base_us, row.head_us)
-                suspects.append(_located(suspect, str(change.head.target), roots))
+                suspect = _located(
+                    Suspect(base, head, row.base_us, row.head_us, is_python), change, roots
+                )
             except JobError as error:
                 errors.append(error)
+                continue
+            suspects.append(self._with_toolchains(suspect))
             if len(suspects) == request.worst:
                 break
         if not suspects:
@@ -219,6 +220,22 @@ class Confirmer:
         if self._timer:
             self._timer[2].close()
 
+    def _with_toolchains(self, suspect: Suspect) -> Suspect:
+        """A binary fails on a wrong runtime, but Python runs on any release, with other code."""
+        request, base, head = self.request, suspect.base, suspect.head
+        backend = head.entry.backend
+        old, new = (release_of(side.entry.toolchain, backend) for side in (base, head))
+        differ = old != new and (suspect.is_python or suspect.is_library)
+        if name := request.old_toolchain:
+            base = replace(
+                base, toolchain=resolve(name, backend, self.context.say, request.find_links)
+            )
+        elif differ and old:
+            base = self._in_own_toolchain(base)
+        if differ and new and not request.workers.names_toolchain(backend):
+            head = self._in_own_toolchain(head)
+        return replace(suspect, base=base, head=head)
+
     def _in_own_toolchain(self, binary: Binary) -> Binary:
         return replace(binary, toolchain=self._own_toolchain(binary.entry) or binary.toolchain)
 
@@ -237,14 +254,14 @@ class Confirmer:
             return None
 
 
-def _across_torch_releases(*sides: Measurement) -> bool:
-    """A binary fails on the wrong runtime, but any torch would run, with its own code."""
-    old, new = (release_of(side.toolchain, side.backend) for side in sides)
-    return bool(old and new and old.tool == TORCH and old != new)
-
-
 def _cards_for(store: Store, alert: Alert, gpus: str | None, context: Context) -> list[Card]:
     """This machine's cards of the alert's model: at least one, or an error that says why not."""
+    if alert.metric != TIME.name:
+        raise InputError(
+            f"{alert.id} is about {metric_label(alert.metric)}, and `confirm` tests only a change "
+            f"in time. `kernwatch compare {alert.base_run} {alert.run} --metric "
+            f"{shlex.quote(alert.metric)}` shows it."
+        )
     if alert.ratio is None:
         raise InputError(
             f"{alert.id} is a {alert.kind} alert, with no change in time to confirm. "
@@ -268,22 +285,25 @@ def _cards_for(store: Store, alert: Alert, gpus: str | None, context: Context) -
     raise JobError(f"This machine has {cards[0].device}. {elsewhere}")
 
 
-def _located(suspect: Suspect, target: str, roots: list[Path]) -> Suspect:
+def _located(suspect: Suspect, change: CodeChange, roots: list[Path]) -> Suspect:
     """With each binary's root set to where it is. Of two that are the same, either will do."""
     if suspect.is_library:
         return suspect
     base, head = (_find(binary, roots) for binary in (suspect.base, suspect.head))
-    if suspect.same_binary and base and not head:
+    # Equal device code may come from other Python, which is not the new side's to run.
+    if suspect.same_binary and base and not (head or suspect.is_python):
         entry = replace(suspect.head.entry, artifact=base.entry.artifact)
         head = replace(suspect.head, entry=entry, root=base.root)
     if head and (base or suspect.same_binary):
         return replace(suspect, base=base or suspect.base, head=head)
     sides = {"old": (base, suspect.base), "new": (head, suspect.head)}
     gone = {name: wanted.entry for name, (found, wanted) in sides.items() if not found}
-    commands = dict.fromkeys(rebuild_command(entry, target) for entry in gone.values())
+    target, file = str(change.head.target), change.file
+    commands = dict.fromkeys(rebuild_command(entry, target, file) for entry in gone.values())
+    caveats = "".join(f" {text}" for text in own_file_caveats(change.head.result, file))
     lacking = (
         f"This machine's cache lacks the {' and the '.join(gone)} binary of "
-        f"{suspect.head.entry.key}: evicted, or built on another machine. To build again:"
+        f"{suspect.head.entry.key}: evicted, or built on another machine.{caveats} To build again:"
     )
     raise JobError("\n  ".join([lacking, *commands]))
 

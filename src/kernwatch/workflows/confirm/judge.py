@@ -13,6 +13,7 @@ from typing import Any
 
 from kernwatch.model.metric import format_ratio, format_time
 from kernwatch.model.run import Measurement
+from kernwatch.runner.build.artifacts import versions_text
 from kernwatch.runner.measure.interleave import (
     MIN_ROUNDS,
     Binary,
@@ -40,6 +41,8 @@ class Suspect:
     head: Binary
     base_us: float
     head_us: float
+    # Whether it is a user's Python, whose code depends on the Triton or torch that runs it.
+    is_python: bool = False
 
     @property
     def log_ratio(self) -> float:
@@ -53,12 +56,24 @@ class Suspect:
     def same_binary(self) -> bool:
         base, head = self.base.entry, self.head.entry
         names = (base.code_hash, head.code_hash), (base.artifact, head.artifact)
-        return any(old and old == new for old, new in names)
+        return any(old and old == new for old, new in names[: 1 if self.is_python else 2])
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no old side to time. A library has one only in another toolchain."""
+        one_toolchain = self.base.toolchain.python == self.head.toolchain.python
+        return self.same_binary or (self.is_library and one_toolchain)
+
+    def reran(self, stored: Measurement, timed: Timed) -> bool:
+        """Whether what ran now is the code that was measured."""
+        if self.is_python:
+            return timed.result.code_hash == stored.code_hash
+        return not self.is_library or timed.runtime == stored.toolchain
 
     @property
     def seconds(self) -> float:
         """About how long the fewest rounds take, without starting workers."""
-        rounds = (MIN_ROUNDS + _LEVEL_ROUNDS) * (1 if self.same_binary else 2)
+        rounds = (MIN_ROUNDS + _LEVEL_ROUNDS) * (1 if self.is_alone else 2)
         return rounds * max(_ROUND_SECONDS, 4e-6 * max(self.base_us, self.head_us))
 
 
@@ -73,6 +88,8 @@ class Basis(Enum):
     WIDE_INTERVAL = auto()
     OTHER_CLOCK = auto()
     OTHER_VERSION = auto()
+    OTHER_OLD_CODE = auto()
+    OTHER_NEW_CODE = auto()
     NO_OLD_LIBRARY = auto()
     DOES_NOT_RUN = auto()
     LOST_EVENTS = auto()
@@ -118,7 +135,7 @@ class Judge:
     deadline: float = math.inf
 
     def settle(self, suspect: Suspect) -> ConfirmVerdict:
-        alone = suspect.is_library or suspect.same_binary
+        alone = suspect.is_alone
 
         def decided(timed: Sequence[Timed]) -> bool:
             ratio = None if alone else ratio_of(timed[1], timed[0])
@@ -131,7 +148,11 @@ class Judge:
         if level_us is None or not (alone or ratio):
             return ConfirmVerdict(suspect, Basis.LOST_EVENTS, timed)
         is_code = self._is_code(suspect, ratio) if ratio else False
-        if is_code is False:
+        # In one toolchain, whichever it is, a difference can only be due to the files.
+        in_files = is_code and timed[0].runtime == timed[1].runtime
+        if not in_files and (other := _other_code(suspect, timed)):
+            basis = other
+        elif is_code is False:
             basis = self._by_level(suspect, timed[-1], level_us)
         else:
             basis = Basis.BINARIES_DIFFER if is_code else Basis.WIDE_INTERVAL
@@ -150,8 +171,6 @@ class Judge:
     def _by_level(self, suspect: Suspect, timed: Timed, level_us: float) -> Basis:
         """With no difference between binaries, a change that persists is the machine's."""
         stored, size = suspect.head.entry, abs(suspect.log_ratio)
-        if suspect.is_library and timed.runtime != stored.toolchain:
-            return Basis.OTHER_VERSION
         if timed.result.clock != stored.clock:
             return Basis.OTHER_CLOCK
         if size < math.log1p(self.min_change):
@@ -160,7 +179,7 @@ class Judge:
         persists = left > _REMAINS * size
         if not persists and (not stored.card or stored.card == self.timer.card.uuid):
             return Basis.GONE
-        if suspect.is_library and not suspect.same_binary:
+        if suspect.is_alone and not suspect.same_binary:
             return Basis.NO_OLD_LIBRARY
         return Basis.PERSISTS if persists else Basis.GONE_ON_OTHER_CARD
 
@@ -193,6 +212,19 @@ class Judge:
         return replace(binary, toolchain=self.own_toolchain(binary.entry) or binary.toolchain)
 
 
+def _other_code(suspect: Suspect, timed: Sequence[Timed]) -> Basis | None:
+    """Why the times say nothing of the stored change, if a side is not what was measured."""
+    head = suspect.head.entry
+    # Only the profiler names the device's kernels, which are part of a Python kernel's hash.
+    if suspect.is_python and timed[-1].result.clock != head.clock:
+        return Basis.OTHER_CLOCK
+    if len(timed) > 1 and not suspect.reran(suspect.base.entry, timed[0]):
+        return Basis.OTHER_OLD_CODE
+    if suspect.reran(head, timed[-1]):
+        return None
+    return Basis.OTHER_VERSION if len(timed) == 1 and suspect.is_library else Basis.OTHER_NEW_CODE
+
+
 _LEVEL = "; against the stored {stored} it now takes {level}"
 _CONCLUSIONS = {
     Basis.BINARIES_DIFFER: "",
@@ -205,6 +237,14 @@ _CONCLUSIONS = {
     Basis.WIDE_INTERVAL: "; that neither shows nor rules out the change",
     Basis.OTHER_CLOCK: ", but the {clock} clock cannot be compared with the stored {stored_clock}",
     Basis.OTHER_VERSION: ", but that is not the version that was measured",
+    Basis.OTHER_OLD_CODE: (
+        ", but the old side did not run the code that was measured, with {old_versions}, so the "
+        "cause is not known; --old-toolchain gives it another toolchain"
+    ),
+    Basis.OTHER_NEW_CODE: (
+        ", but the new side did not run the code that was measured, with {new_versions}, so the "
+        "cause is not known; --toolchain gives it another toolchain"
+    ),
     Basis.NO_OLD_LIBRARY: f"{_LEVEL}; without the old code, the cause stays open",
 }
 
@@ -237,6 +277,8 @@ def explain(verdict: ConfirmVerdict) -> str:
         level=format_time(verdict.level_us or 0),
         clock=timed[-1].result.clock,
         stored_clock=suspect.head.entry.clock,
+        old_versions=versions_text(suspect.base.entry),
+        new_versions=versions_text(suspect.head.entry),
     )
 
 

@@ -1,0 +1,34 @@
+"""What a selection's kernel files say without being run: their ops and their backends."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kernwatch.errors import InputError
+from kernwatch.formats.kernel_files import find_kernel_files, read_kernel_file
+from kernwatch.model.selection import Selection
+from kernwatch.ops.files import op_of
+
+
+def selected_backends(selection: Selection, usual_files: Sequence[str]) -> tuple[str, ...]:
+    """Those that it names, or else its files'. One of the settings' files counts if it is named."""
+    if selection.backend:
+        return selection.backend
+    found = find_kernel_files(selection.kernels or map(Path, usual_files))
+    if selection.op or selection.problem or not selection.kernels:
+        found = [path for path in found if _is_named(op_of(path), selection)]
+    return tuple(dict.fromkeys(read_kernel_file(path).file.backend for path in found))
+
+
+def _is_named(op: str, selection: Selection) -> bool:
+    return op in selection.op or any(f"{name}-".startswith(f"{op}-") for name in selection.problem)
+
+
+def with_files_as_ops(selection: Selection) -> Selection:
+    """For choosing among stored results, which know a file by its op."""
+    if not selection.kernels:
+        return selection
+    ops = [op_of(path) for path in find_kernel_files(selection.kernels)]
+    if not (chosen := tuple(op for op in ops if not selection.op or op in selection.op)):
+        raise InputError(f"--op leaves none of the files' ops: {', '.join(ops[:8])}.")
+    return replace(selection, op=chosen, kernels=())
