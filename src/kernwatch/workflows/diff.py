@@ -4,7 +4,7 @@ import difflib
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernwatch.alerts.listing import get_alert, selected_kernels
@@ -23,7 +23,6 @@ from kernwatch.runner.releases import TORCH
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.own_kernels import with_files_as_ops
 
 _SIDES = ("old", "new")
 
@@ -112,7 +111,6 @@ class Diff:
 
 def diff(request: Diff, context: Context) -> str | None:
     """The unified diff of the worst selected kernel's assembly, or with none, of its files."""
-    request = replace(request, selection=with_files_as_ops(request.selection))
     store, settings = context.open_store(for_reading=True), context.settings
     if request.head is None:
         alert = get_alert(store, request.first, settings=settings)

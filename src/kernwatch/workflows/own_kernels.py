@@ -1,10 +1,8 @@
-"""What a selection's kernel files say without being run: their ops and their backends."""
+"""The backends of a selection's kernel files, which are known without running them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from kernwatch.errors import InputError
 from kernwatch.formats.kernel_files import find_kernel_files, read_kernel_file
 from kernwatch.model.selection import Selection
 from kernwatch.ops.files import op_of
@@ -22,13 +20,3 @@ def selected_backends(selection: Selection, usual_files: Sequence[str]) -> tuple
 
 def _is_named(op: str, selection: Selection) -> bool:
     return op in selection.op or any(f"{name}-".startswith(f"{op}-") for name in selection.problem)
-
-
-def with_files_as_ops(selection: Selection) -> Selection:
-    """For choosing among stored results, which know a file by its op."""
-    if not selection.kernels:
-        return selection
-    ops = [op_of(path) for path in find_kernel_files(selection.kernels)]
-    if not (chosen := tuple(op for op in ops if not selection.op or op in selection.op)):
-        raise InputError(f"--op leaves none of the files' ops: {', '.join(ops[:8])}.")
-    return replace(selection, op=chosen, kernels=())

@@ -29,7 +29,7 @@ from kernwatch.workflows.own_kernels import selected_backends
 
 _NEEDS_COMMAND = (
     "--repo DIR needs --build-command COMMAND, unless both commits have the kernel's own file or "
-    "tuning spec."
+    "tuning spec. --kernels FILE and --spec FILE say where those are."
 )
 
 
@@ -146,7 +146,8 @@ def _revisions(request: Bisect, from_alert: BisectedAlert | None, context: Conte
     if command and not repo:
         raise InputError("--build-command COMMAND needs --repo DIR. Give both.")
     if repo:
-        if not (command or from_alert or request.spec or request.selection != Selection()):
+        own_files = request.selection.kernels, request.spec, settings.kernels, settings.specs
+        if not (command or from_alert or any(own_files)):
             raise InputError(_NEEDS_COMMAND)
         ends = given or (
             [from_alert.alert.base_commit, from_alert.alert.commit] if from_alert else []

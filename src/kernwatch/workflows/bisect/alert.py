@@ -1,6 +1,8 @@
 """What a bisection takes from an alert, and writes back on it."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 from kernwatch.alerts import listing
 from kernwatch.errors import InputError
@@ -19,7 +21,6 @@ from kernwatch.runner.releases import TOOLS, Release, release_of, tool_of
 from kernwatch.runner.revision import IREE
 from kernwatch.workflows.bisect.state import Bisection
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.own_kernels import with_files_as_ops
 
 
 class BisectedAlert:
@@ -30,7 +31,6 @@ class BisectedAlert:
         store.require_writable()
         self._store, self._context = store, context
         self.alert = listing.get_alert(store, alert_id, settings=settings)
-        selection = with_files_as_ops(selection)
         row = listing.selected_kernels(store, self.alert, selection, settings=settings).iloc[0]
         self.key = KernelKey(row.problem, row.backend, row.variant)
         self.is_file = bool(row.record.file)
@@ -62,7 +62,10 @@ class BisectedAlert:
         problem = kept.problem if self.is_file else parse_problem(key.problem)
         if problem is None or (spec_name(key.variant) and kept.spec is None):
             return None
-        return Kernel(problem, key.backend, key.variant, spec=kept.spec)
+        spec = kept.spec
+        if spec and (path := self._context.settings.specs.get(spec.name)):
+            spec = replace(spec, path=Path(path))  # Where a checkout has it.
+        return Kernel(problem, key.backend, key.variant, spec=spec)
 
     def where(self, *, only_build: bool) -> tuple[str | None, str | None]:
         """The `--target` and the `--device` that the alert's run stands for."""

@@ -1,6 +1,7 @@
 """A bisection's steps, which are saved so that it can resume, and its result."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -262,6 +263,8 @@ def _sameness(result: BisectResult) -> str:
 
 
 def value_text(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch("[0-9a-f]{32}", value):
+        return value[:8]
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:g}" if isinstance(value, float) else str(value)

@@ -46,7 +46,6 @@ from kernwatch.workflows.confirm.judge import (
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import choose_clock, open_toolchains
 from kernwatch.workflows.options import WorkerOptions
-from kernwatch.workflows.own_kernels import with_files_as_ops
 
 # How many more kernels than were asked for are looked at, in search of binaries.
 _SPARE_KERNELS = 7
@@ -96,9 +95,10 @@ def confirm(request: Confirm, context: Context) -> Confirmed:
     store, settings = context.open_store(for_reading=True), context.settings
     store.require_writable()
     alert = get_alert(store, request.alert, settings=settings)
-    if count := next((p for p in request.selection.kernels if str(p).isdigit()), None):
+    if count := next(
+        (p for p in request.selection.kernels if str(p).isdigit() and not p.exists()), None
+    ):
         raise InputError(f"--kernels takes a kernel file. For a count, write --worst {count}.")
-    request = replace(request, selection=with_files_as_ops(request.selection))
     cards = _cards_for(store, alert, request.gpus, context)
     toolchains = open_toolchains(request.workers, context)
     choose_clock(request.clock, cards[0], settings)  # Refuses a clock that the card lacks.
