@@ -142,7 +142,7 @@ class Interleaver:
         self._crashed, self._round_seconds = False, round_seconds
         self._workers: dict[_Key, Future[Worker]] = {}
         # Workers start side by side, and each lasts as long as the thread that started it.
-        self._starter, self._stop = ThreadPoolExecutor(), threading.Event()
+        self._threads, self._stop = ThreadPoolExecutor(), threading.Event()
 
     def compare(
         self, base: Binary, head: Binary, min_change: float
@@ -179,7 +179,9 @@ class Interleaver:
     ) -> list[Timed]:
         self._crashed = False
         keys = self._start_workers(binaries)
-        timed = [self._check(*pair) for pair in zip(keys, binaries, strict=True)]
+        # A library or an autotuner times candidates in its first call, and needs the card for that.
+        is_compiled = all(binary.entry.codegen for binary in binaries)
+        timed = list((self._threads.map if is_compiled else map)(self._check, keys, binaries))
         turns = list(zip(keys, timed, strict=True))
         for number in range(MAX_ROUNDS):
             if not all(one.ok for one in timed) or (number >= MIN_ROUNDS and enough(timed)):
@@ -195,10 +197,10 @@ class Interleaver:
 
     def close(self) -> None:
         self._stop.set()
+        self._threads.shutdown()
         for key in list(self._workers):
             self._end_worker(key)
-        self._starter.shutdown()
-        self._starter, self._stop = ThreadPoolExecutor(), threading.Event()
+        self._threads, self._stop = ThreadPoolExecutor(), threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -219,7 +221,7 @@ class Interleaver:
                 card = _with_threads(self.card, binary)
                 arguments = card, binary.toolchain, self._pass_env, self._clock, self._stop
                 start = partial(start_bench, binary.entry.backend, *arguments)
-                self._workers[key] = self._starter.submit(copy_context().run, start)
+                self._workers[key] = self._threads.submit(copy_context().run, start)
         for worker in self._workers.values():
             worker.exception()
         return keys
@@ -229,7 +231,6 @@ class Interleaver:
             worker.result().close()
 
     def _check(self, key: _Key, binary: Binary) -> Timed:
-        """Never two at once, since a library may time candidates in its first call."""
         entry = binary.entry
         if entry.status not in _RUNNABLE:
             return Timed(entry)

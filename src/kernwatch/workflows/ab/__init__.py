@@ -1,48 +1,29 @@
 """Comparing two set-ups here and now: build both, check both, and time them in turns."""
 
-from collections.abc import Iterator, Sequence
+import importlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kernwatch.backends.registry import declared_metrics
 from kernwatch.errors import InputError
-from kernwatch.formats.runfile import RunWriter
-from kernwatch.history.projects import load_placer
-from kernwatch.history.runs import Scope
-from kernwatch.model.kernel import digest
 from kernwatch.model.metric import TIME
-from kernwatch.model.run import (
-    DEFAULT_PROJECT,
-    DIRTY,
-    Measurement,
-    Revision,
-    RunData,
-    new_run_id,
-    now,
-)
 from kernwatch.model.selection import Selection
-from kernwatch.report.comparison import ComparisonReport
 from kernwatch.runner.build.cache import cache_root, cold_root
-from kernwatch.runner.build.pool import Build
-from kernwatch.runner.job import Job
 from kernwatch.runner.measure.interleave import Binary
 from kernwatch.runner.site import Machine
-from kernwatch.store.ab import AbSides
-from kernwatch.store.database import Store
-from kernwatch.store.ingest import ingest
-from kernwatch.store.journal import close_journal, open_journal
 from kernwatch.workflows.ab.building import build_side
 from kernwatch.workflows.ab.pairing import Pairing, pair_kernels
 from kernwatch.workflows.ab.sides import Side, SideToolchains, parse_side, shown_value
 from kernwatch.workflows.ab.timing import BuiltPair, Results, time_pairs
-from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.importing import scratch_store
 from kernwatch.workflows.jobs import choose_machine, chosen_toolchains, lock_cpu, lock_gpus
 from kernwatch.workflows.options import WorkerOptions, require_range
 
-BRANCH = f"ab{DIRTY}"
+if TYPE_CHECKING:
+    from kernwatch.report.comparison import ComparisonReport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,31 +47,26 @@ class Ab:
     workers: WorkerOptions = field(default_factory=WorkerOptions)
 
 
-def ab(request: Ab, context: Context) -> ComparisonReport:
+def ab(request: Ab, context: Context) -> "ComparisonReport":
     settings = context.settings
     sides = [parse_side(name, getattr(request, name), settings) for name in ("base", "head")]
     _require_sensible(request, sides)
-    with ExitStack() as held:
-        if request.save:
-            context.require_lasting_store()
-            (store := context.open_store()).require_writable()
-        else:
-            store = held.enter_context(scratch_store())
+    if request.save:
+        context.require_lasting_store()
+        context.open_store().require_writable()
+    with ThreadPoolExecutor() as thread:
+        # pandas and DuckDB load while a worker looks for the card.
+        thread.submit(importlib.import_module, f"{__name__}.outcome")
         machines = _machines(request, sides, context)
-        pairing = pair_kernels(request.selection, sides, machines, context)
-        results, notes = _measure(request, sides, machines, pairing, context)
-        project = _project(request, store, context) if request.save else DEFAULT_PROJECT
-        runs = list(_runs(sides, machines[0], pairing, results, notes, project))
-        if request.save:
-            _save(store, runs)
-        else:
-            ingest(store, runs)
-        base, head = (data.run.id for data in runs)
-        report = compare_commits(
-            store, Scope(), Selection(), base, head, settings=settings, metric=request.metric
-        )
-    url = report.url if request.save else ""
-    return replace(report, base=report.base_label, head=report.head_label, url=url)
+    pairing = pair_kernels(request.selection, sides, machines, context)
+    results, notes = _measure(request, sides, machines, pairing, context)
+
+    from kernwatch.workflows.ab.outcome import Outcome
+
+    outcome = Outcome(sides, machines[0], pairing.plans, results, notes)
+    if request.save:
+        return outcome.save(request.project, request.metric, context)
+    return outcome.compare(request.metric, settings)
 
 
 def _require_sensible(request: Ab, sides: Sequence[Side]) -> None:
@@ -158,51 +134,3 @@ def _measure(
 
 def _with_versions(binary: Binary, versions: dict[str, str]) -> Binary:
     return replace(binary, entry=replace(binary.entry, toolchain=binary.entry.toolchain | versions))
-
-
-def _runs(
-    sides: Sequence[Side],
-    machine: Machine,
-    pairing: Pairing,
-    results: Sequence[Results],
-    notes: list[str],
-    project: str,
-) -> Iterator[RunData]:
-    """Like those of uncommitted changes, they have made-up SHAs and are in no branch's history."""
-    names = [f"{name}-{side.name}" for name in [new_run_id()] for side in sides]
-    partners = [[*a.key, *b.key] for a, b in results if a and b and a.key != b.key]
-    described = AbSides(names[0], sides[0].label, sides[1].label, partners, notes)
-    for place, (side, plan) in enumerate(zip(sides, pairing.plans, strict=True)):
-        own: list[Measurement] = [one for pair in results if (one := pair[place])]
-        revision = Revision(
-            project=project,
-            branch=BRANCH,
-            commit=digest(names[place]),
-            commit_date=now(),
-            order_source="measured",
-            pull_request=0,
-            base_line=[digest(names[0])] * place,
-        )
-        metrics = declared_metrics(result.backend for result in own)
-        job = Job(Build(machine.target, own, Path()), revision, plan.hash, metrics=metrics)
-        run = replace(
-            job.new_run(machine),
-            id=names[place],
-            origin=f"kernwatch ab, the {side.name}: {side.label}",
-            attributes=described.attributes() if place else {},
-        )
-        yield RunData(run, own, finished=now(), complete=True, problems=plan.file_problems)
-
-
-def _project(request: Ab, store: Store, context: Context) -> str:
-    placer = load_placer(store, context.settings)
-    known = [name for name, project in placer.projects.items() if project.branches]
-    return placer.named_project(request.project) or min(known, default=DEFAULT_PROJECT)
-
-
-def _save(store: Store, runs: Sequence[RunData]) -> None:
-    for data in runs:
-        with RunWriter(open_journal(store, data.run.id), data.problems) as writer:
-            writer.write(data.run, *data.measurements)
-            writer.end(complete=True)
-            close_journal(store, writer.path)
