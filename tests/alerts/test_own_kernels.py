@@ -6,7 +6,7 @@ import kernwatch
 from kernwatch.alerts.listing import alert_kernels
 from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
-from made_up import sha
+from made_up import run, sha
 from nights import alerts, compare
 from own_kernels import MARK, SCALES, SYNTAX_ERROR, own_night
 
@@ -42,16 +42,24 @@ def test_checked_cached_and_metrics_survive_export_and_import(store, cli, tmp_pa
     assert rows[-1]["metrics"] == {"compile_s": 0.5, "binary_bytes": 12_000, "idle_us": 2}
 
 
+def test_an_edit_of_a_kernel_file_is_the_commits_doing(store):
+    ingest(store, [own_night(day, 1 + (day > 6)) for day in range(1, 9)])
+    (alert,) = alerts(store)
+    assert (alert.cause, alert.changed) == ("code", ["the kernel's source"])
+    assert alert.blames_commits and "may not be to blame" not in " ".join(alert.evidence)
+
+
 def test_a_file_that_cannot_be_read_breaks_its_kernels_until_it_is_mended(store):
     ingest(store, [own_night(day, unreadable=day > 3) for day in range(1, 6)])
     report = compare(store, "c3", "c4")
     broken = report.rows[report.rows["verdict"] == "broken"]
     assert report.gate == "regression" and set(broken["problem"]) == {own.id for own in SCALES}
-    assert set(broken["reason"]) == {SYNTAX_ERROR}
+    assert set(broken["reason"]) == {SYNTAX_ERROR} and "new" not in report.verdict
     assert compare(store, "c4", "c5").gate == "passed"
 
     (alert,) = alerts(store)
     assert (alert.verdict, alert.kernel_count, alert.commit) == ("broken", 3, sha("c4"))
+    assert alert.title == "torch scale: 3 of 3 kernels failed to build"
     assert alert.confirmed and SYNTAX_ERROR in " ".join(alert.evidence)
     ingest(store, [own_night(6)])
     assert compare(store, "c5", "c6").gate == "passed" and not alerts(store)
@@ -59,6 +67,6 @@ def test_a_file_that_cannot_be_read_breaks_its_kernels_until_it_is_mended(store)
 
 def test_a_file_that_was_not_selected_breaks_nothing(store):
     head = own_night(2)
-    head.measurements[:] = head.measurements[-1:]
+    head = run("c2", head.measurements[-1:], 2)
     ingest(store, [own_night(1), head])
     assert compare(store, "c1", "c2").gate == "passed"

@@ -54,6 +54,11 @@ def test_a_kernel_with_no_reference_is_marked(visit, own, address):
 def test_a_checked_kernel_is_not_marked_and_has_its_metrics(visit, own):
     text = visit(own, "kernel?problem=shift-n%3D8").text
     assert MARK not in text and "14.6 KiB" in text and "901 µs" in text
+    assert "500 ms, from an earlier job's build" in text
+
+
+def test_a_kernels_page_says_how_to_run_its_file_again(visit, own):
+    assert "collect --kernels k/scale.py" in visit(own, "kernel?problem=scale-n%3D1000000").text
 
 
 def test_a_comparison_leads_to_each_metric_that_moved(visit, own):

@@ -144,6 +144,7 @@ def to_alert(nights: Array, found: Candidate) -> Alert:
     among = pairs.timed
     if found.verdict in ("broken", "worse"):
         among = np.isin(grid.status[:, event.head], (OK, BUILT, *FAILED))
+        among &= (grid.kernels["problem"] != grid.kernels["op"]).to_numpy()  # An unreadable file.
         among[rows] = True
     group = cause.change_group(pairs, rows, found.verdict, found.cause, found.machine, among)
     confirmed = bool(2 * found.confirmed[rows].sum() >= len(rows))

@@ -171,7 +171,7 @@ def change_group(
 
 def suspects_of(differences: list[Difference], cause: str) -> list[Difference]:
     """The machine cannot change the code, and the project's compiler may rename its flags."""
-    new_own_tool = any(part.own for part in differences)
+    new_own_tool = any(part.own and part.kind == "tool" for part in differences)
     return [
         part
         for part in differences

@@ -35,7 +35,7 @@ class Difference:
     name: str = ""
     old: str = ""
     new: str = ""
-    # Whether it is a tool of the project's own, so that the commits changed it.
+    # Whether it is a tool of the project's own, or a user's kernel file: the commits change those.
     own: bool = False
 
     @property

@@ -270,6 +270,9 @@ def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
     unclear = (verdict == "unclear") & (gate == PASSED)
     new = (verdict == "added") | (unclear & base.isin(_UNUSABLE))
     failing, has_base = (verdict == "added") & head.isin(FAILURES), not coverage.no_baseline
+    # A file that cannot be read is counted by the kernels that it broke.
+    counted = (rows["problem"] == rows["op"]) & rows["op"].isin(rows["op"][verdict == "broken"])
+    new, failing = new & ~counted, failing & ~counted
     marks = {
         "muted_regressions": rows["muted"] & (gate == REGRESSION),
         "muted_unchecked": rows["muted"] & (gate == UNCHECKED),

@@ -133,6 +133,7 @@ class Pairs:
         sides = (side(grid.setup)[rows].tolist() for side in (self.base, self.head))
         for setups, count in Counter(zip(*sides, strict=True)).items():
             counts.update(dict.fromkeys(version_differences(grid, *setups), count))
-        for part in (Difference("source"), Difference("flags"), Difference("card")):
+        of_files = all(record.file for record in grid.kernels["record"].to_numpy()[rows])
+        for part in (Difference("source", own=of_files), Difference("flags"), Difference("card")):
             counts[part] = int(self.differs(getattr(grid, part.kind))[rows].sum())
         return [part for part, count in counts.items() if 2 * count >= len(rows)]

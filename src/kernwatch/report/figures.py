@@ -164,13 +164,14 @@ def spread_figure(rows: pd.DataFrame) -> go.Figure:
             marker={"color": colour},
             hovertemplate="%{y}",
         )
+    most = np.histogram(np.log10(rows["ratio"]), edges)[0].max()
     # Bars are of one width only on a linear axis, so this one holds the logarithms.
     logarithms = {"type": "linear", "tickvals": np.log10(axis["tickvals"]).tolist()}
     figure.update_layout(
         barmode="stack",
         bargap=0.08,
         xaxis=axis | logarithms | {"title": "Change in time"},
-        yaxis={"title": "Kernels", "tickformat": ",d"},
+        yaxis={"title": "Kernels", "tickformat": ",d", "dtick": 1 if most < 6 else None},
     )
     return figure
 

@@ -201,6 +201,7 @@ def summary(view: View, alert: Alert) -> None:
     ]
     if alert.metric != TIME.name:
         size = format_growth(alert.ratio) if alert.ratio and not lost else lost
+        size = f"+{size}" if alert.time_lost_us > 0 else size
         label = f"Change in {metric_label(alert.metric)}"
         items[:0] = [Tile(label, size, "in total" if lost else "median")] * bool(size)
     elif alert.ratio:

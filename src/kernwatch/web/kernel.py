@@ -17,6 +17,7 @@ from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.metric import (
+    COMPILE_TIME,
     NO_REFERENCE,
     count_of,
     format_bytes,
@@ -25,12 +26,14 @@ from kernwatch.model.metric import (
     metric_label,
     three_digits,
 )
+from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.runner.build.cache import cache_root
+from kernwatch.store.database import Store
 from kernwatch.web import charts, controls
 from kernwatch.web.markup import (
     Tile,
@@ -109,6 +112,7 @@ class KernelPage:
     """One kernel of a problem at one commit, among the problem's others."""
 
     problem: str
+    record: ProblemRecord
     # The runs that have the problem, and those of them that are of the commit and device.
     history: pd.DataFrame
     runs: pd.DataFrame
@@ -136,7 +140,15 @@ def load(view: View, problem: str) -> KernelPage:
     scope = Scope(result["project"], runs["branch"].iloc[-1], result["device"])
     series = charts.load_history(view, scope, problem)
     focus = charts.pick_series(series, result["backend"], result["variant"], result["clock"])
-    return KernelPage(problem, having, runs, results, own, result, series, focus)
+    record = view.query(_record, problem)
+    return KernelPage(problem, record, having, runs, results, own, result, series, focus)
+
+
+def _record(store: Store, problem: str) -> ProblemRecord:
+    with store.read() as connection:
+        rows = details.with_records(connection, pd.DataFrame({"problem": [problem]}))
+    record: ProblemRecord = rows["record"].iloc[0]
+    return record
 
 
 def _candidates(view: View, having: pd.DataFrame, problem: str) -> pd.DataFrame:
@@ -179,22 +191,26 @@ def _own_rows(view: View, results: pd.DataFrame) -> pd.DataFrame:
 
 
 def summary(view: View, shown: KernelPage) -> None:
-    result, focus = shown.result, shown.focus
+    result, focus, name = shown.result, shown.focus, str(shown.record.params.get("name", ""))
     headline(
         view,
         shown.problem,
+        # The id of a named time spells only some of its characters.
+        name not in shown.problem and name,
+        shown.record.file and tag("code", shown.record.file),
         f"{implementation(result['backend'], result['variant'])} on {result['device']}",
         focus and focus.branch not in MAIN_BRANCHES and focus.branch,
         source_link(result["project"], result["commit"]),
         moment(result["date"]),
         ", ".join(result["tags"]),
     )
-    for name, label in (("reason", STATUS_NAMES[result["status"]]), ("suspect", "Suspect time")):
-        if pd.notna(result[name]):
+    for key, label in (("reason", STATUS_NAMES[result["status"]]), ("suspect", "Suspect time")):
+        if pd.notna(result[key]):
             log = tag("pre", result["log"]) if pd.notna(result["log"]) else None
-            notice(tag("b", f"{label}: "), result[name], log)
+            notice(tag("b", f"{label}: "), result[key], log)
     if shown.own["checked"].isin([False]).any():
-        notice(tag("b", f"{NO_REFERENCE.capitalize()}: "), "give its kernel file a `reference`.")
+        fix = "To check it, add the function ", tag("code", "reference"), " to its kernel file."
+        notice(tag("b", f"{NO_REFERENCE.capitalize()}. "), *fix)
     points = view.query(load_roofline, shown.runs, Selection()).points
     kernel = ["problem", "backend", "variant"]
     points = points[(points[kernel] == result[kernel]).all(axis=1)]
@@ -292,14 +308,22 @@ def metrics(view: View, shown: KernelPage) -> None:
     if not (values or histories):
         return
     section("Metrics", "What this result records besides its time.")
-    facts({metric_label(n): format_value(own, units.get(n, "")) for n, own in values.items()})
+    texts = {name: format_value(own, units.get(name, "")) for name, own in values.items()}
+    if COMPILE_TIME.name in texts and result[["cached"]].isin([True]).any():
+        texts[COMPILE_TIME.name] += ", from an earlier job's build"
+    facts({_metric_heading(name): text for name, text in texts.items()})
     for first in range(0, len(histories), _CHARTS_IN_A_ROW):
         names = list(histories)[first : first + _CHARTS_IN_A_ROW]
         for name, column in zip(names, st.columns(len(names), gap="medium"), strict=True):
             with column, st.container(gap=None):
-                show(tag("b", metric_label(name)))
+                show(tag("b", _metric_heading(name)))
                 marked = result["commit"], result["commit"]
                 charts.metric_chart(view, name, histories[name], kernel.backend, marked)
+
+
+def _metric_heading(name: str) -> str:
+    """A backend's own name stays as it is spelt."""
+    return name if (label := metric_label(name)) == name else label.capitalize()
 
 
 def samples(view: View, shown: KernelPage) -> None:
@@ -354,9 +378,8 @@ def reproduce(view: View, shown: KernelPage) -> None:
     result = shown.result
     if result["kind"] == "measured":
         on_cpu = bool((shown.runs["target"] == "cpu").any())
-        command = reproduce_command(
-            shown.problem, result["backend"], result["variant"], on_cpu=on_cpu
-        )
+        kernel = shown.problem, result["backend"], result["variant"]
+        command = reproduce_command(*kernel, on_cpu=on_cpu, file=shown.record.file)
         section("Reproduce")
         show(commands([command]))
 

@@ -124,9 +124,5 @@ def most_to_gain(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
     else:
         section("Kernels")
     rows = roofline.points.sort_values(["gain_us", "time_us"], ascending=False)
-    table(
-        view,
-        "roofline",
-        view.with_kernel_links(view.with_checked(rows, runs), **view.place),
-        _COLUMNS,
-    )
+    rows = view.with_kernel_links(view.with_checked(rows, runs), **view.place)
+    table(view, "roofline", rows, _COLUMNS)
