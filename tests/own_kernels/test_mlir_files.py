@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
+from kernel_project import EXAMPLES, ON_CPU, Project, at, elementwise, place, write
 from kernwatch.runner.measure.host import cpu_card
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import result, run
-from own_kernels.common import EXAMPLES, ON_CPU, Project, at, elementwise, place, write
 
 FILES = {
     "add.mlir": elementwise(),

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from kernel_project import ON_CPU, Project, at, place, write
 from kernwatch.store.database import Store
 from kernwatch.store.queries import read_problem_records
 from made_up import sha
-from own_kernels.common import ON_CPU, Project, at, place, write
 
 BUILT_IN = "gemm-8x8x8-nn-f32-f32-f32"
 RELU = """

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kernel_project import EXAMPLES, elementwise, write
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.named import named_problem
 from kernwatch.formats.kernel_files import find_kernel_files, read_kernel_file, read_spec
@@ -9,7 +10,6 @@ from kernwatch.formats.records import add_problem
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.ops.files import FileFault, is_of_file, problem_id
 from kernwatch.ops.files.signature import read_signature
-from own_kernels.common import EXAMPLES, elementwise, write
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from own_kernels.common import EXAMPLES, Project, at, place, write
+from kernel_project import EXAMPLES, Project, at, place, write
 
 SPEC = (EXAMPLES / "specs/square_tiles.mlir").read_text()
 MATCHED, OTHER = "gemm-2048x1024x1280-nt-f16-f32-f32", "gemm-64x64x64-nt-f16-f32-f32"

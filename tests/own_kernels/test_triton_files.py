@@ -2,7 +2,7 @@
 
 import pytest
 
-from own_kernels.common import EXAMPLES, Project, at, place, write
+from kernel_project import EXAMPLES, Project, at, place, write
 
 MORE = """
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from kernel_project import EXAMPLES, ON_CPU, at, elementwise, write
 from made_up import sha
-from own_kernels.common import EXAMPLES, ON_CPU, at, elementwise, write
 
 GELU = """
 import torch

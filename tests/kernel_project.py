@@ -1,4 +1,4 @@
-"""Kernel files for these tests, and commands for fixtures that outlast a test."""
+"""Kernel files for tests, and commands for fixtures that outlast a test."""
 
 import io
 import json
@@ -11,7 +11,7 @@ from unittest.mock import patch
 from kernwatch.cli.main import main
 from made_up import sha
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 ON_CPU = ("--device", "cpu", "--confirm-seconds", "0")
 
 
