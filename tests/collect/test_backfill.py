@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from dataclasses import replace
 from importlib import metadata
 
 import pytest
@@ -9,6 +10,10 @@ import pytest
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.runner.job import read_folder
 from kernwatch.runner.releases import Releases, parse_release
+from kernwatch.store.database import Store
+from kernwatch.store.ingest import ingest
+from made_up import run
+from nights import alerts
 
 OLD, NEW = "3.1.0", metadata.version("iree-base-compiler")
 OLD_COMMIT = "d2242207764230ad398585a5771f9d54ce91b4c8"
@@ -146,3 +151,26 @@ def test_a_failed_build_that_is_gone_is_said_to_fail_again(cli, tmp_path, monkey
     assert "stored all the same" in cli("backfill", NEW, *FOR_MI300, BROKEN_CONV, status=3).err
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
     assert "will fail again" in cli("diff", "latest~1", "latest", status=3).err
+
+
+@pytest.mark.parametrize("metric", ["binary_bytes", "compile_s"])
+def test_of_the_other_metrics_only_the_binary_size_is_bisected(cli, db, tmp_path, metric):
+    file = tmp_path / "runs.jsonl"
+    cli("backfill", OLD, NEW, *FOR_MI300, SQUARE, "--output", file, "--db", tmp_path / "other")
+    nights = []
+    for day in range(1, 13):
+        data = read_run_file(file)[day > 8]
+        result = replace(data.measurements[0], codegen=None, cached=False)
+        result = replace(result, metrics={metric: 1e6 if day > 8 else 1e4})
+        header = {"kind": "built", "device": "gfx942", "target": "gfx942"}
+        nights.append(run(f"c{day}", [result], day, metrics=data.run.metrics, **header))
+    ingest(Store(db), nights)
+    (alert,) = alerts(Store(db))
+    assert f"--metric {metric}" in cli("confirm", alert.id, status=2).err
+    assert "+++ new/assembly.s" in cli("diff", alert.id).out
+    bisecting = "bisect", "--alert", alert.id, OLD, NEW, "--format", "json"
+    if metric == "compile_s":
+        assert "--codegen code_hash" in cli(*bisecting, status=2).err
+    else:
+        found = cli(*bisecting).json()
+        assert (found["outcome"], found["statistic"]) == ("found", metric)

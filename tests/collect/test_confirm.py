@@ -246,3 +246,16 @@ def test_a_diff_of_evicted_builds_says_how_to_get_them(store, cli, binaries):
     alert = slowdown(store, replace(binaries[0], artifact="evicted"), binaries[1])
     message = cli("diff", alert.id, status=3).err
     assert "lacks the old build" in message and f"--target cpu --problem {PROBLEM}" in message
+
+
+def test_a_bundle_is_of_the_worst_kernel_that_has_not_recovered(store, cli, binaries, tmp_path):
+    other = "gemm-128x128x512-nn-f16-f32-f32"
+    for day in range(1, 18):
+        worst = timed(binaries[8 < day < 13], SECOND * (10 if 8 < day < 13 else 1) + day)
+        lasting = timed(replace(binaries[day > 8], problem=other), SECOND * (1 + 5 * (day > 8)))
+        ingest(store, [run(f"c{day}", [worst, lasting], day, device=CARD.device, target="cpu")])
+    (alert,) = alerts(store)
+    assert (alert.kernel_count, alert.recovered_count) == (2, 1)
+    cli("diff", alert.id, "--bundle", tmp_path / "bug.zip")
+    readme = zipfile.ZipFile(tmp_path / "bug.zip").read("README.md").decode()
+    assert readme.startswith(f"# {other} on iree") and "6.00× slower" in readme

@@ -1,5 +1,6 @@
 """Each basis of `confirm`'s verdict, from planted times."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,12 +20,19 @@ def result(**values):
     return Measurement(problem="p", backend="b", **known | values)
 
 
-def settle(now_us, *, code=("old", "new"), stored_us=200, library=False, stored=None, **now):
-    """The kernel was stored at 100 µs and then at `stored_us`. `now_us` is each side's rounds."""
+def settle(
+    now_us, *, code=("old", "new"), stored_us=200, library=False, stored=None, python=None, **now
+):
+    """The kernel was stored at 100 µs and then at `stored_us`. `now_us` is each side's rounds.
+
+    `python` has the hashes that the two sides of a Python file get now.
+    """
 
     def time(binaries, enough):
         sides = now_us[-len(binaries) :]
         timed = [Timed(result(time_us=side[0], **now), runtime=VERSIONS) for side in sides]
+        for one, code_hash in zip(timed, python or (), strict=False):
+            one.result = replace(one.result, code_hash=code_hash)
         for number in range(MAX_ROUNDS):
             if number >= MIN_ROUNDS and enough(timed):
                 break
@@ -32,8 +40,10 @@ def settle(now_us, *, code=("old", "new"), stored_us=200, library=False, stored=
                 one.times_us[number] = side[number % len(side)]
         return timed
 
-    entries = (result(code_hash=c, artifact=None if library else c, **stored or {}) for c in code)
-    suspect = Suspect(*(Binary(entry, Path()) for entry in entries), 100, stored_us)
+    entries = (
+        result(code_hash=c, **{"artifact": None if library else c} | (stored or {})) for c in code
+    )
+    suspect = Suspect(*(Binary(entry, Path()) for entry in entries), 100, stored_us, bool(python))
     return Judge(SimpleNamespace(card=CARD, time=time), 0.015).settle(suspect)
 
 
@@ -57,6 +67,17 @@ FAST, SLOW, SAME = [100], [200], {"code": ("one", "one")}
         ([SLOW], {"library": True}, Basis.NO_OLD_LIBRARY, "unknown"),
         ([SLOW], SAME | {"library": True}, Basis.PERSISTS, "machine"),
         ([FAST], {"library": True, "stored": {"toolchain": {}}}, Basis.OTHER_VERSION, "unknown"),
+        ([FAST, FAST], {"python": ("old", "new")}, Basis.GONE, "noise"),
+        ([FAST, FAST], {"python": ("other", "new")}, Basis.OTHER_OLD_CODE, "unknown"),
+        ([SLOW, SLOW], {"python": ("old", "other")}, Basis.OTHER_NEW_CODE, "unknown"),
+        ([FAST, SLOW], {"python": ("other", "another")}, Basis.BINARIES_DIFFER, "code"),
+        # One file, and so one build, whose code changed with a Triton that is not here.
+        (
+            [SLOW, SLOW],
+            {"python": ("new", "new"), "stored": {"artifact": "one"}},
+            Basis.OTHER_OLD_CODE,
+            "unknown",
+        ),
         ([FAST, SLOW], {"status": "wrong"}, Basis.DOES_NOT_RUN, "unknown"),
         ([FAST, SLOW], {"suspect": "lost events"}, Basis.LOST_EVENTS, "unknown"),
     ],
