@@ -100,10 +100,17 @@ def test_a_bundle_says_how_to_install_each_compiler(cli, tmp_path):
         assert "iree-benchmark-module --device=hip " in text
 
 
+def alert_of_the_code(cli):
+    """Compile time and binary size also differ between releases."""
+    listed = cli("alerts", "--format", "json").json()
+    (alert,) = [alert for alert in listed if alert["metric"] == "time_us"]
+    return alert
+
+
 def test_an_alert_that_goes_back_a_release_is_bisected_on_its_own_statistic(cli):
     cli("backfill", NEW, "--date", "2024-01-01", *FOR_MI300, RAGGED)
     cli("backfill", OLD, *FOR_MI300, RAGGED)
-    (alert,) = cli("alerts", "--format", "json").json()
+    alert = alert_of_the_code(cli)
     assert f"{OLD} {NEW}." in cli("bisect", "--alert", alert["id"], status=2).err
     done = cli("bisect", "--alert", alert["id"], OLD, NEW, "--format", "json")
     assert done.json()["statistic"] == "matrix_instructions"
@@ -112,10 +119,10 @@ def test_an_alert_that_goes_back_a_release_is_bisected_on_its_own_statistic(cli)
 
 def test_the_finding_is_written_on_the_alert(cli):
     cli("backfill", OLD, NEW, *FOR_MI300, f"{RAGGED},{BROKEN_CONV}")
-    (alert,) = cli("alerts", "--format", "json").json()
+    alert = alert_of_the_code(cli)
     found = cli("bisect", "--alert", alert["id"], "--format", "json").json()
     assert (found["statistic"], found["commit"]) == ("builds", alert["commit"])
-    (after,) = cli("alerts", "--format", "json").json()
+    after = alert_of_the_code(cli)
     assert found["summary"] in after["note"]
     assert after["state"] == alert["state"]
 
@@ -126,7 +133,7 @@ def test_the_finding_is_written_on_the_alert(cli):
         (("backfill", "latest"), "not an IREE release"),
         (("backfill", "3.1", "3.2", "--commit", "abcdef1"), "one release only"),
         (("backfill", "3.1", "--target", "gfx942", "--device", "cpu"), "only builds"),
-        (("backfill", "3.1", "--target", "gfx942", "--backend", "torch"), "No IREE kernel"),
+        (("backfill", "iree=3.1", "--target", "gfx942", "--backend", "torch"), "No IREE kernel"),
         (("backfill", "3.1", "--toolchain", "iree=./env"), "its own toolchain"),
         (("bisect", "3.1", "3.99", *FOR_MI300, RAGGED), "finds no IREE 3.99.0. It lists: 3.1.0"),
         (("bisect", "3.9", "3.1", *FOR_MI300, RAGGED), "the oldest first"),

@@ -68,7 +68,9 @@ def store(db):
 
 
 def timed(entry, time_us):
-    return replace(entry, status="ok", clock="host", time_us=time_us, noise=0.002, card=CARD.uuid)
+    """Without its build's metrics, which would raise alerts of their own."""
+    values = {"status": "ok", "clock": "host", "noise": 0.002, "card": CARD.uuid, "metrics": {}}
+    return replace(entry, time_us=time_us, **values)
 
 
 def add_nights(store, entry, time_us, days, **header):

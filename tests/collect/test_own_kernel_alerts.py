@@ -105,7 +105,7 @@ def alert_between(db, kernel, sides, commits=None, levels=(1e6, 1e7)):
     """Eight nights of the old side, and three of the new. The two at the step have `commits`."""
     nights = []
     for day in range(1, 12):
-        values = {"status": "ok", "clock": "host", "noise": 0.002, "card": CARD.uuid}
+        values = {"status": "ok", "clock": "host", "noise": 0.002, "card": CARD.uuid, "metrics": {}}
         result = replace(sides[day > 8], time_us=levels[day > 8] + day / 100, **values)
         night = run(f"c{day}", [result], day, device=CARD.device, target="cpu")
         if commits and day in (8, 9):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import zipfile
+from contextlib import closing
 from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -14,11 +15,17 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.runner import toolchains, torch_builds
 from kernwatch.runner.build.pool import compiler_versions
+from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.interleave import Binary
 from kernwatch.runner.releases import Releases, parse_release, parse_releases, release_of
 from kernwatch.runner.toolchains import Toolchains
+from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from made_up import run
+from kernwatch.workflows.confirm import Confirm, Confirmer
+from kernwatch.workflows.confirm.judge import Suspect
+from kernwatch.workflows.context import Context
+from made_up import result, run
 from nights import alerts
 
 GEMM = "gemm-64x64x64-nn-f32-f32-f32"
@@ -73,6 +80,27 @@ def test_a_triton_file_says_whose_releases_are_meant(cli, new_triton, wheels):
     assert [step["status"] for step in found["steps"]] == ["built", "built"]
 
 
+@pytest.mark.parametrize("is_python", [False, True])
+def test_confirm_runs_an_old_side_on_its_own_triton(new_triton, wheels, is_python):
+    """Python gets it at once, and a binary when the present Triton refuses it."""
+    tools = Toolchains({}, print)
+    usual = tools.ensure("triton")
+    sides = (
+        Binary(
+            result("p", backend="triton", artifact="a", toolchain={"triton": own}), Path(), usual
+        )
+        for own in (OLD_TRITON, new_triton)
+    )
+    with closing(Confirmer(Confirm(""), None, [], tools, Context(Settings()))) as confirmer:
+        suspect = confirmer.with_toolchains(Suspect(*sides, 1, 2, is_python))
+        fallback = confirmer.judge(cpu_card(), None).own_toolchain(suspect.base.entry)
+    assert fallback.name == f"triton-{OLD_TRITON}"
+    assert (suspect.base.toolchain, suspect.head.toolchain) == (
+        fallback if is_python else usual,
+        usual,
+    )
+
+
 def slow_torch(folder, version):
     """A wheel that is the installed torch under another number, with a pause in `mm`."""
     real = Path(find_spec("torch").origin)
@@ -120,7 +148,7 @@ def test_a_torch_for_another_kind_of_device_is_not_taken(monkeypatch):
     monkeypatch.setattr(torch_builds, "kind_in", lambda _: "ROCm")
     listed = ["2.10.0", "2.10.0+cu128", "2.10.0+rocm7.0", "2.9.0", "2.9.0+cpu"]
     assert torch_builds.choose_build("2.10.0", listed) == "2.10.0+rocm7.0"
-    with pytest.raises(JobError, match=r"a ROCm build.*only 2\.9\.0, 2\.9\.0\+cpu"):
+    with pytest.raises(JobError, match=r"a ROCm build.*kinds: 2\.9\.0, 2\.9\.0\+cpu"):
         torch_builds.choose_build("2.9.0", listed)
 
 

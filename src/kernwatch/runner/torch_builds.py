@@ -32,7 +32,7 @@ def choose_build(release: str, listed: Sequence[str]) -> str:
     builds = [build for build in map(Version, listed) if build.public == release]
     if fitting := [build for build in builds if _may_be(kind, build.local)]:
         return str(max(fitting, key=lambda build: (build.local == own, build)))
-    raise no_build(release, f"pip finds only {', '.join(map(str, builds))}")
+    raise no_build(release, f"pip finds only other kinds: {', '.join(map(str, builds))}")
 
 
 def no_build(release: str, found: str) -> JobError:

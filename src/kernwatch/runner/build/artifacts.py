@@ -43,7 +43,8 @@ _DRIVERS = {"cpu": "local-task", "nvidia": "cuda", "amd": "hip"}
 
 @dataclass(frozen=True)
 class Artifacts:
-    # A kernwatch command that builds the kernel into this machine's cache.
+    # A kernwatch command that builds the kernel into this machine's cache. Unless the build is
+    # gone, it expects `named_files` in its working folder.
     rebuild: str
     # The rest is None where the build was evicted, or made on another machine.
     folder: Path | None = None
@@ -53,7 +54,7 @@ class Artifacts:
     source: str | None = None
     # For MLIR: the compiler's own command, which expects the source in source.mlir.
     compile_command: str | None = None
-    # The other files that it and `rebuild` expect beside that: a tuning spec, a user's files.
+    # The other files that it expects beside that: a tuning spec, a user's files.
     named_files: dict[str, bytes] = field(default_factory=dict)
     # A user's kernel file and tuning spec, as they were built.
     problem: FileProblem | None = None
@@ -94,7 +95,8 @@ def find_artifacts(
         dump = "--iree-hal-dump-executable-files-to=dump"
         command = shlex.join(["iree-compile", SOURCE_FILE, *flags, dump, "-o", MODULE_FILE])
     here = replace(result, variant=_with_flags(result.variant, renamed))
-    rebuild = rebuild_command(here, target, problem and f"{COPIES}/{problem.file.name}", spec)
+    own_file = f"{COPIES}/{problem.file.name}" if problem else None
+    rebuild = rebuild_command(here, target, own_file, spec)
     assembly = _unpack(folder / ASSEMBLY_FILE)
     return Artifacts(rebuild, folder, assembly, source, command, files, problem, spec)
 
@@ -120,14 +122,11 @@ def rebuild_command(
     if release := _release(result):
         words = ["backfill", str(release), "--again"]
         words += ["--find-links", NIGHTLY_LINKS] * (not release.final)
-    elif result.backend == TORCH:
-        words = ["collect"]  # Its build is a copy of the file, which only timing needs.
-    else:
-        words = ["build"]
-    if result.backend == TORCH:
-        words += ["--device", "cpu" if target == "cpu" else "gpu"]
-    else:
         words += ["--target", target]
+    elif result.backend == TORCH:  # Its build is a copy of the file, which only timing needs.
+        words = ["collect", "--device", "cpu" if target == "cpu" else "gpu"]
+    else:
+        words = ["build", "--target", target]
     words += ["--problem", result.problem, "--backend", result.backend]
     if file:
         words += ["--kernels", file]

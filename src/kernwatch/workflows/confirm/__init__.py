@@ -172,7 +172,7 @@ class Confirmer:
             except JobError as error:
                 errors.append(error)
                 continue
-            suspects.append(self._with_toolchains(suspect))
+            suspects.append(self.with_toolchains(suspect))
             if len(suspects) == request.worst:
                 break
         if not suspects:
@@ -220,7 +220,7 @@ class Confirmer:
         if self._timer:
             self._timer[2].close()
 
-    def _with_toolchains(self, suspect: Suspect) -> Suspect:
+    def with_toolchains(self, suspect: Suspect) -> Suspect:
         """A binary fails on a wrong runtime, but Python runs on any release, with other code."""
         request, base, head = self.request, suspect.base, suspect.head
         backend = head.entry.backend
