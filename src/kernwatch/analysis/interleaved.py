@@ -15,8 +15,8 @@ from kernwatch.analysis.machine import MachineMove
 SMALLEST_CHANGE = 0.01
 MARGIN = 1.5
 """In half-widths of the 95% interval, which one unchanged kernel in twenty may leave."""
-HIDDEN_CHANGE, HIDDEN_ON_HOST = 0.05, 0.25
-"""A kernel is unchecked if its interval leaves room for this, and it is not called slower."""
+HIDDEN_CHANGE, HIDDEN_ON_HOST, HIDDEN_US = 0.05, 0.25, 1
+"""A kernel is unchecked if its interval leaves room for such a share and so many microseconds."""
 
 
 def by_intervals(judged: Judged) -> Judged:
@@ -27,7 +27,8 @@ def by_intervals(judged: Judged) -> Judged:
     move, timed = pairs.move[at], pairs.timed[at]
     threshold = np.maximum(np.log1p(SMALLEST_CHANGE), MARGIN * half_width)
     moved = np.abs(move) >= threshold
-    hidden = np.log1p(np.where(grid.jittery[at], HIDDEN_ON_HOST, HIDDEN_CHANGE))
+    share = np.where(grid.jittery[at], HIDDEN_ON_HOST, HIDDEN_CHANGE)
+    hidden = np.log1p(np.fmax(share, HIDDEN_US / pairs.base_us[at]))
     too_noisy = ~moved & (move + half_width >= hidden)
     doubtful = too_noisy | (np.abs(move) > np.maximum(half_width, np.log1p(SMALLEST_CHANGE)))
     verdict = np.select(

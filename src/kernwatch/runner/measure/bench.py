@@ -118,7 +118,8 @@ class Bench:
     ) -> Measurement:
         """Checks each call too. `clock` is this backend's, if another worker has settled that.
 
-        `seconds` is for one round of many, and shortens the sampling.
+        `seconds` is for one round of many. It shortens the sampling, and leaves the verdict on
+        its calls to `verify`.
         """
         if self._python is None:
             return self._timed(checked, clock, seconds)
@@ -130,9 +131,14 @@ class Bench:
                 replace(checked, reason=failure.reason, log=failure.log), failure.status
             )
 
+    def verify(self, timed: Measurement) -> Measurement:
+        """With the verdict on all calls so far."""
+        assert self._loaded is not None
+        return _with_verdict(timed, self._loaded[1].verdict())
+
     def _timed(self, checked: Measurement, clock: str | None, seconds: float | None) -> Measurement:
         assert self._loaded is not None and self._kernel is not None
-        (launch, checker), python = self._loaded, self._python
+        launch, python = self._loaded[0], self._python
         fallback = "events" if self._backend.on_torch_stream else "host"
         clock, suspect = clock or self._clock, self._uncheckable
         clock = fallback if clock == "events" else clock
@@ -147,7 +153,7 @@ class Bench:
             else:
                 lost = f"{error}, so this time is from the {fallback} clock"
                 suspect = "; ".join(filter(None, [suspect, lost]))
-        checked = _with_verdict(checked, checker.verdict())
+        checked = checked if seconds else self.verify(checked)
         if checked.status != "ok":
             return checked
         self._clock = clock or "profiler"

@@ -193,6 +193,9 @@ class Interleaver:
                     if (idle := one.result.metrics.get(IDLE_TIME.name)) is not None:
                         one.idle_us.append(idle)
             turns.reverse()  # So that a steady drift favours neither.
+        for key, one in turns if self._round_seconds else ():
+            if one.ok:
+                one.result = self._call(key, one.result, "verify")
         return timed
 
     def close(self) -> None:

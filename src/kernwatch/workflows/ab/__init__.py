@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernwatch.errors import InputError
+from kernwatch.backends.registry import backend_classes, declared_metrics
+from kernwatch.errors import InputError, unknown
 from kernwatch.model.metric import TIME
 from kernwatch.model.selection import Selection
 from kernwatch.runner.build.cache import cache_root, cold_root
@@ -16,7 +17,7 @@ from kernwatch.runner.measure.interleave import Binary
 from kernwatch.runner.site import Machine
 from kernwatch.workflows.ab.building import build_side
 from kernwatch.workflows.ab.pairing import Pairing, pair_kernels
-from kernwatch.workflows.ab.sides import Side, SideToolchains, parse_side, shown_value
+from kernwatch.workflows.ab.sides import Setup, SetupToolchains, parse_side, shown_value
 from kernwatch.workflows.ab.timing import BuiltPair, Results, time_pairs
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import choose_machine, chosen_toolchains, lock_cpu, lock_gpus
@@ -69,8 +70,12 @@ def ab(request: Ab, context: Context) -> "ComparisonReport":
     return outcome.compare(request.metric, settings)
 
 
-def _require_sensible(request: Ab, sides: Sequence[Side]) -> None:
+def _require_sensible(request: Ab, sides: Sequence[Setup]) -> None:
     require_range("--jobs", request.jobs, 1)
+    if request.metric != TIME.name:
+        metrics = [own.name for own in declared_metrics(backend_classes())]
+        if request.metric not in metrics:
+            raise unknown("metric", request.metric, metrics)
     if request.target and request.time_identical:
         raise InputError("--target only builds, so it does not go with --time-identical.")
     if request.project and not request.save:
@@ -79,7 +84,7 @@ def _require_sensible(request: Ab, sides: Sequence[Side]) -> None:
         )
 
 
-def _machines(request: Ab, sides: Sequence[Side], context: Context) -> list[Machine]:
+def _machines(request: Ab, sides: Sequence[Setup], context: Context) -> list[Machine]:
     """One card, with each side's toolchains."""
     machine = choose_machine(
         request.workers,
@@ -94,12 +99,12 @@ def _machines(request: Ab, sides: Sequence[Side], context: Context) -> list[Mach
         raise InputError("Both sides are timed on one card. Give --gpus one number.")
     shared = chosen_toolchains(request.workers, context.settings)
     more = shared, request.find_links, context.say, machine.toolchains.pass_env
-    return [replace(machine, toolchains=SideToolchains(side, *more)) for side in sides]
+    return [replace(machine, toolchains=SetupToolchains(side, *more)) for side in sides]
 
 
 def _measure(
     request: Ab,
-    sides: Sequence[Side],
+    sides: Sequence[Setup],
     machines: Sequence[Machine],
     pairing: Pairing,
     context: Context,
@@ -122,11 +127,11 @@ def _measure(
             built.append({kernel: _with_versions(one, env) for kernel, one in own.items()})
             notes += said
         pairs = [
-            BuiltPair(base and built[0][base], head and built[1][head])
+            BuiltPair(built[0][base] if base else None, built[1][head] if head else None)
             for base, head in pairing.pairs
         ]
         if not machine.cards:
-            return [(base and base.entry, head and head.entry) for base, head in pairs], notes
+            return [(a.entry if a else None, b.entry if b else None) for a, b in pairs], notes
         held.enter_context(lock_gpus(machine, context))
         every = request.time_identical or sides[0].env != sides[1].env
         return time_pairs(pairs, machines, context.progress, every=every), notes

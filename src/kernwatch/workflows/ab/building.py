@@ -11,12 +11,12 @@ from kernwatch.runner.build.pool import Build, build_kernels
 from kernwatch.runner.measure.interleave import Binary
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.site import Machine
-from kernwatch.workflows.ab.sides import Side
+from kernwatch.workflows.ab.sides import Setup
 from kernwatch.workflows.jobs import about_spec
 
 
 def build_side(
-    side: Side,
+    side: Setup,
     kernels: Sequence[Kernel],
     machine: Machine,
     root: Path,
@@ -47,7 +47,7 @@ def _without_spec(kernel: Kernel) -> Kernel:
     return replace(kernel, variant=variant_name(params), spec=None)
 
 
-def _require_applied(side: Side, entries: Sequence[Measurement]) -> None:
+def _require_applied(side: Setup, entries: Sequence[Measurement]) -> None:
     assert side.spec
     others = [entry for entry in entries if entry.reason != not_applied(side.spec.name)]
     if any(entry.status == "built" for entry in others):

@@ -21,7 +21,7 @@ from kernwatch.store.ab import AbSides
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.journal import close_journal, open_journal
-from kernwatch.workflows.ab.sides import Side
+from kernwatch.workflows.ab.sides import Setup
 from kernwatch.workflows.ab.timing import Results
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
@@ -32,7 +32,7 @@ BRANCH = f"ab{DIRTY}"
 
 @dataclass(frozen=True)
 class Outcome:
-    sides: Sequence[Side]
+    sides: Sequence[Setup]
     machine: Machine
     plans: Sequence[Plan]
     results: Sequence[Results]

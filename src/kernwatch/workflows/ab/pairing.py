@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.errors import InputError
@@ -16,7 +16,7 @@ from kernwatch.runner.build.pool import has_source, why_unsupported
 from kernwatch.runner.plan import Additions, Plan, make_plan
 from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine
-from kernwatch.workflows.ab.sides import Side
+from kernwatch.workflows.ab.sides import Setup
 from kernwatch.workflows.context import Context
 
 
@@ -36,7 +36,7 @@ class Pairing:
 
 
 def pair_kernels(
-    selection: Selection, sides: Sequence[Side], machines: Sequence[Machine], context: Context
+    selection: Selection, sides: Sequence[Setup], machines: Sequence[Machine], context: Context
 ) -> Pairing:
     target, selections = machines[0].target, _selections(selection, sides, machines[0], context)
     plans = []
@@ -69,7 +69,7 @@ def pair_kernels(
 
 
 def _selections(
-    selection: Selection, sides: Sequence[Side], machine: Machine, context: Context
+    selection: Selection, sides: Sequence[Setup], machine: Machine, context: Context
 ) -> list[Selection]:
     """If only one side names a backend or a variant, the other has the selected or usual one."""
     if not (selection.backend or selection.kernels):
@@ -80,9 +80,9 @@ def _selections(
             given = getattr(selection, key)
             if len(given) > (not all(named)):
                 raise InputError(f"The sides differ in their {key}, so leave out --{key}.")
-            names = [name or next(iter(given), usual) for name in named]
+            names: list[Any] = [(name or next(iter(given), usual),) for name in named]
             selections = [
-                replace(own, **{key: (name,)}) for own, name in zip(selections, names, strict=True)
+                replace(own, **{key: name}) for own, name in zip(selections, names, strict=True)
             ]
     has_spec = any(side.spec for side in sides)
     for place, side in enumerate(sides):
@@ -101,7 +101,7 @@ def _selections(
     return selections
 
 
-def _affected_backends(sides: Sequence[Side], target: str) -> tuple[str, ...]:
+def _affected_backends(sides: Sequence[Setup], target: str) -> tuple[str, ...]:
     """Empty for all. The others would be the same on both sides."""
     base, head = (side.backends for side in sides)
     if base is None or head is None:
@@ -116,7 +116,7 @@ def _affected_backends(sides: Sequence[Side], target: str) -> tuple[str, ...]:
 
 
 def _by_partner(
-    kernels: Sequence[Kernel], sides: Sequence[Side], by_shape: bool
+    kernels: Sequence[Kernel], sides: Sequence[Setup], by_shape: bool
 ) -> dict[tuple[str, ...], Kernel]:
     """By what is left of a kernel's name without that in which the sides differ."""
     differs = {
@@ -144,7 +144,7 @@ def _has_fault(pair: Pair) -> bool:
     return any(isinstance(problem, FileProblem) and problem.fault for problem in problems)
 
 
-def _why_left_out(pair: Pair, sides: Sequence[Side], machine: Machine) -> str | None:
+def _why_left_out(pair: Pair, sides: Sequence[Setup], machine: Machine) -> str | None:
     kernels = [kernel for kernel in pair if kernel]
     if _has_fault(pair):
         return None

@@ -22,7 +22,7 @@ _REPEATABLE = ("flags", "kernels", "env")
 
 
 @dataclass(frozen=True)
-class Side:
+class Setup:
     """With no setting, it is what is installed."""
 
     # "base" or "head".
@@ -52,7 +52,7 @@ class Side:
         }
 
 
-def parse_side(name: str, texts: Sequence[str], settings: Settings) -> Side:
+def parse_side(name: str, texts: Sequence[str], settings: Settings) -> Setup:
     """Refuses what it can before anything is installed or built."""
     given: dict[str, list[str]] = {}
     for text in texts:
@@ -78,7 +78,7 @@ def parse_side(name: str, texts: Sequence[str], settings: Settings) -> Side:
     env = dict(_variable(name, text) for text in given.get("env", ()))
     shown = [text for text in texts if not text.startswith("env=")]
     shown += [f"env={variable}={shown_value(variable, env)}" for variable in env]
-    return Side(
+    return Setup(
         name,
         redact(" ".join(shown)) or "installed",
         {tool: one[tool] for tool in TOOLS if tool in one},
@@ -119,12 +119,12 @@ def _spec(text: str, settings: Settings) -> TuningSpec:
     return read_spec(settings.specs[text], text) if text in settings.specs else read_spec(text)
 
 
-class SideToolchains(Toolchains):
+class SetupToolchains(Toolchains):
     """Its `env` is set for every worker of the side."""
 
     def __init__(
         self,
-        side: Side,
+        side: Setup,
         shared: Mapping[str, str],
         find_links: Sequence[str],
         say: Callable[[str], None],

@@ -24,10 +24,10 @@ from kernwatch.runner.site import Machine, preload, runtime_versions
 ROUND_SECONDS = 0.1
 BETWEEN_PROCESSES = {"profiler": 0.005, "events": 0.01, "host": 0.06}
 """By clock, how far one binary's times may differ in two processes, which no round averages out."""
-BETWEEN_PROCESSES_US = 0.1
+BETWEEN_PROCESSES_US = 0.25
 """And what launching and the timer's tick add to that."""
 # In half-widths of the interval. More rounds would not change the verdict.
-_DECISIVE = 5
+_DECISIVE = 4
 
 
 class BuiltPair(NamedTuple):
@@ -108,12 +108,16 @@ def _time_pair(pair: BuiltPair, timer: Interleaver) -> Results:
         timed = [timer.time([binary])[0] if one.ok else one for binary, one in sides]
     widths = _half_widths(timed)
     results = (_result(one, widths and math.hypot(*widths) / math.sqrt(2)) for one in timed)
-    return pair.base and next(results), pair.head and next(results)
+    return next(results) if pair.base else None, next(results) if pair.head else None
 
 
 def _enough(timed: Sequence[Timed]) -> bool:
     if widths := _half_widths(timed):
-        return widths[0] <= widths[1] or abs(_move(timed)) >= _DECISIVE * math.hypot(*widths)
+        (rounds, floor), move = widths, abs(_move(timed))
+        # A small move may fall on either side of its threshold, so it gets a narrower interval.
+        return rounds <= (floor / 2 if move > floor else floor) or (
+            move >= _DECISIVE * math.hypot(rounds, floor)
+        )
     # More rounds help only where the profiler lost some.
     return not 0 < min(len(one.times_us) for one in timed) < MIN_ROUNDS
 
@@ -129,7 +133,8 @@ def _half_widths(timed: Sequence[Timed]) -> tuple[float, float] | None:
         return None
     rounds = max(abs(math.log(end) - _move(timed)) for end in (ratio.low, ratio.high))
     shortest = min(statistics.median(one.times_us.values()) for one in timed)
-    return rounds, BETWEEN_PROCESSES[str(timed[0].result.clock)] + BETWEEN_PROCESSES_US / shortest
+    share = BETWEEN_PROCESSES[str(timed[0].result.clock)]
+    return rounds, math.hypot(share, BETWEEN_PROCESSES_US / shortest)
 
 
 def _result(timed: Timed, noise: float | None) -> Measurement:
