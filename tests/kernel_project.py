@@ -22,7 +22,7 @@ def at(day):
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(dedent(text).lstrip("\n"))
+        (folder / name).write_text(dedent(text).lstrip("\n"), "utf-8")
     return folder
 
 

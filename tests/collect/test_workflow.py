@@ -12,7 +12,7 @@ import pytest
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.history.runs import Scope, list_runs
-from kernwatch.model.metric import Metric
+from kernwatch.model.metric import BUILT_IN_METRICS, Metric
 from kernwatch.model.selection import Selection
 from kernwatch.runner.progress import Budget, OutOfTime, Progress
 from kernwatch.settings import Settings
@@ -110,7 +110,7 @@ def test_an_interrupt_ends_the_workers_and_keeps_the_run_to_resume(faulty, db, m
     request = replace(request, measuring=MeasureOptions(resume=True))
     (run,) = collect(request, Context(Settings(), db)).runs
     assert (run.id, run.counts, run.complete) == (data.run.id, {"ok": 2}, True)
-    assert read_run_file(journal)[0].run.metrics == [METRIC]
+    assert read_run_file(journal)[0].run.metrics == [*BUILT_IN_METRICS, METRIC]
 
 
 def test_a_run_records_its_selection_and_metrics_through_a_built_folder(
@@ -125,7 +125,7 @@ def test_a_run_records_its_selection_and_metrics_through_a_built_folder(
     assert summary.counts == {"ok": 2}
     for path in (output, *db.with_suffix(".runs").glob("*.jsonl")):
         (data,) = read_run_file(path)
-        assert data.run.metrics == [METRIC]
+        assert data.run.metrics == [*BUILT_IN_METRICS, METRIC]
         assert data.run.selection == {key: list(v) for key, v in selection.parameters().items()}
 
 

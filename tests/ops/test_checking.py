@@ -12,6 +12,7 @@ from kernwatch.backends.iree import compiler, mlir
 from kernwatch.backends.iree.runtime import load_module
 from kernwatch.backends.registry import declared_metrics, get_backend, instantiate
 from kernwatch.errors import JobError
+from kernwatch.model.metric import BUILT_IN_METRICS
 from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
 from kernwatch.runner.build.cache import Builder
@@ -215,7 +216,7 @@ def test_a_badly_named_metric_is_refused(example, monkeypatch, names):
 def test_a_metric_has_one_meaning_in_a_run(example, monkeypatch):
     ours, other = get_backend("stepwise").metrics, type(get_backend("torch"))
     monkeypatch.setattr(other, "metrics", ours[:1])
-    assert declared_metrics(["torch", "stepwise"]) == list(ours)
+    assert declared_metrics(["torch", "stepwise"]) == [*BUILT_IN_METRICS, *ours]
     monkeypatch.setattr(other, "metrics", [replace(ours[0], unit="KiB")])
     with pytest.raises(JobError, match="stepwise and torch declare the metric source_bytes"):
         declared_metrics(["torch", "stepwise"])

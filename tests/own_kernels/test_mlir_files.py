@@ -93,6 +93,15 @@ def test_only_a_disagreement_with_the_cpu_backend_asks_for_a_reference(measured)
     assert "CPU backend" not in measured["wrong"]["reason"]
 
 
+def test_a_file_in_the_settings_that_is_gone_costs_only_itself(tmp_path, monkeypatch):
+    files = {"kernwatch.toml": 'kernels = ["gone.py", "add.mlir"]', "add.mlir": elementwise()}
+    monkeypatch.setenv("KERNWATCH_CONFIG", str(write(tmp_path / "conf", files) / "kernwatch.toml"))
+    project = Project(tmp_path)
+    listed = project.json("problems", "--suite", "quick")
+    assert {row["op"] for row in listed} == {"gemm", "conv", "attention", "add"}
+    assert f"no kernel file or folder {tmp_path}/conf/gone.py" in project.said
+
+
 def test_a_sweeps_winner_is_found_and_its_pin_runs_beside_the_default(tmp_path):
     project, own = Project(write(tmp_path, {"add.mlir": elementwise()})), ("--kernels", "add.mlir")
     project.run("build", *own, "--target", "cpu", "--variant", f"default,{FLAGS}", *at(1))

@@ -40,7 +40,7 @@ def test_an_edit_stays_in_the_series_and_one_that_stops_applying_is_an_alert(pro
     assert "applied to none of 1 IREE kernel" in project.said
     tiles = [project.results(day)[TUNED]["codegen"]["tile"] for day in (1, 2)]
     assert tiles == ["128x128", "128x256"]
-    (alert,) = (alert for alert in project.json("alerts") if alert["kind"] == "failure")
+    (alert,) = (alert for alert in project.json("alerts") if alert["kind"] == "codegen")
     (kernel,) = alert["kernels"]
     assert kernel["variant"] == "spec=tuned" and "does not apply" in kernel["reason"]
 

@@ -22,8 +22,9 @@ SOURCE = (EXAMPLES / "kernels/softmax.py").read_text() + MORE
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    edited = "# One more line.\n" + SOURCE.replace("BLOCK=1024", "BLOCK=256")
-    files = {"old/softmax.py": SOURCE, "new/softmax.py": edited}
+    """The second commit moves the file, edits one variant, and saves it as Windows does."""
+    edited = "\N{BOM}# One more line.\n" + SOURCE.replace("BLOCK=1024", "BLOCK=256")
+    files = {"old/softmax.py": SOURCE, "new/softmax.py": edited.replace("\n", "\r\n")}
     project = Project(write(tmp_path_factory.mktemp("triton"), files))
     for day, folder in enumerate(("old", "new"), 1):
         project.run("build", "--kernels", folder, "--target", "gfx942", "--jobs", 1, *at(day))
@@ -43,7 +44,10 @@ def test_each_variant_has_its_device_code(project):
 def test_the_code_hash_follows_the_device_code_and_not_the_file(project):
     old, new = project.results(1), project.results(2)
     assert old["softmax", "default"]["code_hash"] == new["softmax", "default"]["code_hash"]
-    assert old["softmax", "online"]["code_hash"] != new["softmax", "online"]["code_hash"]
+    assert new["softmax", "online"]["code_hash"] not in (
+        None,
+        old["softmax", "online"]["code_hash"],
+    )
 
 
 def test_a_compile_error_names_the_kernels_line(project):

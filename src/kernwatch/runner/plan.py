@@ -156,7 +156,7 @@ def _listings(
     """Of the kernel files that the selection may admit, and that run on the target."""
     if additions.listings is not None:
         return list(additions.listings)
-    given = selection.kernels or (() if selection.problems else additions.kernels)
+    given = selection.kernels or (() if selection.problems else _standing_files(additions))
     read, left_out = [], []
     for one in map(read_kernel_file, find_kernel_files(given)):
         file = one.file
@@ -176,6 +176,17 @@ def _listings(
     for fault in filter(None, (listing.fault for listing in listings)):
         additions.say(f"Cannot use {fault}")
     return listings
+
+
+def _standing_files(additions: Additions) -> list[Path]:
+    """Those of the settings. A pull request may delete a file that its base's settings name."""
+    files = []
+    for path in additions.kernels:
+        try:
+            files += find_kernel_files([path])
+        except InputError as error:
+            additions.say(f"Left out of `kernels` in the settings: {error}")
+    return files
 
 
 def _built_in_problems(selection: Selection, default: str, listings: Sequence[Listing]) -> Problems:

@@ -37,7 +37,7 @@ def prepared(source: Source, kernel: Kernel, folder: Path) -> Source:
         log = error.log.replace(str(path), kernel.spec.path.name)
         line = re.match(rf"{re.escape(kernel.spec.path.name)}:\d+", log)
         if line or "tuning spec" in log:
-            place = line[0] if line else kernel.spec.path.name
+            place = line[0].removesuffix(":0") if line else kernel.spec.path.name
             reason = str(error).replace(str(path), kernel.spec.path.name)
             raise SpecError(f"{place}: {reason}", log) from error
         return replace(source, flags=flags)  # The build says where the kernel's fault is.
