@@ -19,8 +19,8 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
-def test_the_backend_the_op_and_the_metric(cli_process, tmp_path, monkeypatch):
-    modules = ("einsum_backend", "softmax_op", "sized_backend")
+def test_the_kernel_file_the_backend_the_op_and_the_metric(cli_process, tmp_path, monkeypatch):
+    modules = ("scale", "einsum_backend", "softmax_op", "sized_backend")
     for module, code in zip(modules, blocks("extending.md", "python"), strict=True):
         (tmp_path / f"{module}.py").write_text(code)
     points = defaultdict(dict, {"kernwatch.backends": {"sized": "sized_backend:Sized"}})
@@ -36,7 +36,8 @@ def test_the_backend_the_op_and_the_metric(cli_process, tmp_path, monkeypatch):
 
     softmax = re.search(r"--problem (softmax\S+)", "".join(blocks("extending.md", "sh")))[1]
     labels = ("--device", "cpu", "--commit", "abcd1234")
-    cli_process("collect", *labels, "--op", "softmax")
+    own = "--suite", "softmax", "--kernels", tmp_path / "scale.py"
+    cli_process("collect", *labels, "--op", "softmax,scale", *own)
     cli_process("collect", *labels, "--problem", f"{SMALL},{softmax}", "--backend", "sized,torch")
     rows = kernwatch.open_store().results().query("status == 'ok'")
     assert sorted(rows.query("op == 'softmax'")["problem"]) == [
@@ -44,6 +45,7 @@ def test_the_backend_the_op_and_the_metric(cli_process, tmp_path, monkeypatch):
         "softmax-rows=64-cols=256",
         softmax,
     ]
+    assert list(rows.query("op == 'scale'")["checked"]) == [True, True]
     assert list(rows.query("backend == 'sized'")["metrics"]) == [{"input_bytes": 4 * (80 + 90)}]
 
 

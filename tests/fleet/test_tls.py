@@ -21,7 +21,8 @@ def test_only_the_key_gets_in_and_no_secret_gets_out(
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual.replace("/etc", str(tmp_path)), re.S))
     subprocess.run(["bash", "-e", "-c", blocks["sh"]], check=True, capture_output=True)
     assert (tmp_path / "dask/tls/key.pem").stat().st_mode & 0o777 == 0o600
-    (tmp_path / "dask/tls.yaml").write_text(blocks["yaml"])
+    settings = (paths.ROOT / "examples/dask-tls.yaml").read_text()
+    (tmp_path / "dask/tls.yaml").write_text(settings.replace("/etc", str(tmp_path)))
     monkeypatch.setenv("DASK_CONFIG", str(tmp_path / "dask"))
     cluster = unstarted.start("--protocol", "tls")
     # The collector's `pass_env` holds, and not the worker's own.

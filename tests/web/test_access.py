@@ -129,8 +129,7 @@ def test_only_verified_addresses_that_are_listed(email, claims, allowed):
 
 
 def documented_secrets(dashboard, provider):
-    manual = (paths.ROOT / "docs/automation.md").read_text()
-    text = re.search(r"```toml\n(\[auth\].*?)```", manual, re.DOTALL)[1]
+    text = (paths.ROOT / "examples/secrets.toml").read_text()
     text = text.replace("https://perf.example.com/kernwatch", dashboard)
     return text.replace("https://accounts.google.com", provider).replace("CLIENT_ID", CLIENT)
 

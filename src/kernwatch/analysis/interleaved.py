@@ -1,7 +1,7 @@
 """Verdicts for two sides that were timed in turns on one card.
 
 What the machine did, it did to both. So each kernel is judged by the interval of its own ratio, and
-history, canaries and other kernels have no say. docs/reference/thresholds.md states the rule.
+history, canaries and other kernels have no say. docs/reference/ab.md states the rule.
 """
 
 from dataclasses import replace

@@ -185,7 +185,10 @@ def _defined_problem(cells: Cells) -> ProblemRecord | None:
     """A row that defines its problem needs no op's code. Its other cells must agree."""
     if "problem_definition" in cells:
         record = _json(cells["problem_definition"], "problem_definition")
-    elif {"problem", "op", "family", "params"} <= cells.keys() and cells["op"] not in op_names():
+    elif {"problem", "op", "family", "params"} <= cells.keys() and (
+        cells["op"] not in op_names()
+        or (cells["op"] in format1.PARAMS and cells["family"] == "other")
+    ):
         # The output of `results` has all but the bytes.
         record = {name: cells.get(name) for name in ("op", "family", "dtype")}
         record |= {"id": cells["problem"], "params": _json(cells["params"], "params")}
@@ -196,7 +199,8 @@ def _defined_problem(cells: Cells) -> ProblemRecord | None:
         problem = read_problem(record)
     except ValueError as error:
         raise InputError(f"problem_definition: {error}.") from None
-    stated = {name: problem.params.get(name) for name in format1.COLUMNS}
+    params = {name.lower(): value for name, value in problem.params.items()} | problem.params
+    stated = {name: params.get(name) for name in format1.COLUMNS}
     stated |= {"problem": problem.id, "op": problem.op, "dtype": problem.dtype}
     for name in stated.keys() & cells.keys():
         value = stated[name]
