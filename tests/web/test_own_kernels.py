@@ -7,6 +7,7 @@ from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import sha
 from own_kernels import MARK, SCALES, SHIFT, own_night
+from web.test_api import in_process
 from web.test_pages import Visit
 
 SIDES = f"compare?base={sha('c6')}&head={sha('c7')}"
@@ -69,6 +70,13 @@ def test_a_comparison_leads_to_each_metric_that_moved(visit, own):
     assert "worse idle time" in alone.heading and "2.00 µs 901 µs" in alone.text
     assert SCALES[0].id not in alone.text
     assert "Unknown metric 'size'" in visit(own, f"{SIDES}&metric=size").text
+
+
+def test_the_api_compares_a_metric(own, monkeypatch):
+    monkeypatch.setenv("KERNWATCH_DB", str(own))
+    (row,) = in_process("GET", f"{SIDES}&metric=binary_bytes").json()["rows"]
+    assert (row["base_value"], row["head_value"], row["ratio"]) == (12_000, 15_000, 1.25)
+    assert in_process("GET", f"{SIDES}&metric=size").status_code == 400
 
 
 def test_a_metrics_alert_has_a_page(visit, own):

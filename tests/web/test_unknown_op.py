@@ -52,7 +52,9 @@ def test_commands_read_it(cli, tmp_path):
     row, *_ = cli("results", "--problem", SLOWED, "--format", "json").json()
     assert (row["op"], row["family"], row["rows"], row["flops"]) == ("sort", "other", 1536, None)
     assert (row["params"], row["metrics"]) == (SORTS[-1].params, {"passes": 3, "spread": 0.125})
-    assert "passes 3, spread 0.125 ms" in cli("results", "--op", "sort").out
+    headings, first, *_ = cli("results", "--problem", SLOWED).out.splitlines()
+    assert headings.split()[-2:] == ["spread", "passes"]
+    assert first.split()[-3:] == ["0.125", "ms", "3"]
 
     title = "IREE sort with rows ≥ 1024: 5 of 5 kernels, 1.50× slower"
     sides = sha("c5"), sha("c6")

@@ -106,6 +106,18 @@ _RESULT_COLUMNS: Columns = {
 }
 
 
+def _metric_columns(records: list[Record], units: dict[str, str]) -> Columns:
+    """An imported metric may have no definition, or the name of another column."""
+    names = dict.fromkeys([*units, *sorted({name for row in records for name in row["metrics"]})])
+    headings = {name: f">{metric_label(name)}" for name in names}
+    return {
+        heading + " (metric)" * (heading in _RESULT_COLUMNS): partial(
+            _metric_cell, name, units.get(name, "")
+        )
+        for name, heading in headings.items()
+    }
+
+
 def results(
     selecting: Selecting,
     reading: Reading,
@@ -125,12 +137,10 @@ def results(
     varying = as_they_are(
         *(name for name in ("project", "device", "run") if rows[name].nunique() > 1)
     )
-    metrics: Columns = {
-        f">{metric_label(name)}": partial(_metric_cell, name, unit)
-        for name, unit in metric_units(store).items()
-    }
+    records = result_records(rows)
+    metrics = _metric_columns(records, metric_units(store))
     columns = {**varying, **_RESULT_COLUMNS, **metrics, "code": _code, "remark": _remark}
-    print_records(result_records(rows), output_format, columns)
+    print_records(records, output_format, columns)
     if output_format == "table" and not runs.empty:
         devices = ", ".join(runs["device"].unique())
         say(f"{count_of(len(rows), 'result')} of {runs['commit'].iloc[0][:12]} on {devices}.")
