@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -106,7 +107,7 @@ _RESULT_COLUMNS: Columns = {
 }
 
 
-def _metric_columns(records: list[Record], units: dict[str, str]) -> Columns:
+def _metric_columns(records: Sequence[Record], units: dict[str, str]) -> Columns:
     """An imported metric may have no definition, or the name of another column."""
     names = dict.fromkeys([*units, *sorted({name for row in records for name in row["metrics"]})])
     headings = {name: f">{metric_label(name)}" for name in names}
