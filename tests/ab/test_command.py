@@ -1,5 +1,6 @@
 """`kernwatch ab`, with real torch and IREE."""
 
+import re
 import shutil
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -74,16 +75,15 @@ def test_two_folders_pair_by_stem_and_each_fault_costs_only_itself(cli, db, tmp_
 
 
 def test_a_variable_reaches_one_side_and_a_secret_one_is_not_kept(cli, db, tmp_path):
-    write(tmp_path / "kernels", pausing=KERNEL)
-    head = "--head", "env=PAUSE=0.02", "--head", "env=MY_TOKEN=short"
-    done = cli("ab", "--kernels", tmp_path / "kernels", *head, "--save", "--format", "json")
+    write(tmp_path / "kernels", pausing=KERNEL.replace("PAUSE", "MY_TOKEN"))
+    sides = "--base", "env=MY_TOKEN=0", "--head", "env=MY_TOKEN=0.02000"
+    done = cli("ab", "--kernels", tmp_path / "kernels", *sides, "--save", "--format", "json")
     (row,) = done.json()["rows"]
     assert (row["verdict"], row["gate"], row["head_us"] > 20_000) == ("slower", "regression", True)
-    assert done.json()["head"] == "env=PAUSE=0.02 env=MY_TOKEN=***"
+    assert done.json()["head"] == "env=MY_TOKEN=***"
     journal = "".join(path.read_text() for path in db.parent.rglob("*.jsonl"))
-    assert "PAUSE" in journal
-    assert "=short" not in journal + done.out + done.err
-    assert '"short"' not in journal
+    assert "MY_TOKEN" in journal
+    assert not re.search(r'[=" ]0\.02000\b', journal + done.out + done.err)
 
 
 def test_a_saved_result_has_a_link_and_enters_no_history(cli, tmp_path):
@@ -103,13 +103,45 @@ def test_a_saved_result_has_a_link_and_enters_no_history(cli, tmp_path):
 
 
 def test_identical_binaries_are_timed_only_on_request(cli):
-    arguments = "ab", "--problem", SMALL, "--head", "flags=--mlir-disable-threading"
-    skipped = cli(*arguments, "--fail-on-regression").out
+    arguments = "ab", "--problem", SMALL, "--backend", "iree"
+    skipped = cli(*arguments, "--head", "flags=--mlir-timing=false", "--fail-on-regression").out
     assert "1 skipped as identical" in skipped
     assert "µs" not in skipped
     (row,) = cli(*arguments, "--time-identical", "--format", "json").json()["rows"]
     assert (row["explanation"], row["gate"]) == ("identical code", "passed")
     assert row["ratio_low"] < row["ratio"] < row["ratio_high"]
+
+
+LOOP = """
+func.func @main(%a: tensor<64x64xf32>) -> tensor<64x64xf32> {{
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %n = arith.constant {} : index  // {}
+  %r = scf.for %i = %c0 to %n step %c1 iter_args(%x = %a) -> tensor<64x64xf32> {{
+    %y = math.tanh %x : tensor<64x64xf32>
+    scf.yield %y : tensor<64x64xf32>
+  }}
+  return %r : tensor<64x64xf32>
+}}
+"""
+
+
+def test_the_trips_of_a_loop_on_the_host_are_code_and_a_comment_is_not(cli, tmp_path):
+    def explanation(trips, comment):
+        (tmp_path / "old.mlir").write_text(LOOP.format(20, ""))
+        (tmp_path / "new.mlir").write_text(LOOP.format(trips, comment))
+        sides = "--base", f"kernels={tmp_path}/old.mlir", "--head", f"kernels={tmp_path}/new.mlir"
+        (row,) = cli("ab", *sides, "--target", "cpu", "--format", "json").json()["rows"]
+        return row["explanation"]
+
+    assert explanation(20, "A remark") == "identical code"
+    assert explanation(2000, "") == "the code changed"
+
+
+def test_a_flag_that_changes_only_the_hosts_code_is_timed(cli):
+    flag = "flags=--iree-hal-indirect-command-buffers=false"
+    (row,) = cli("ab", "--problem", SMALL, "--head", flag, "--format", "json").json()["rows"]
+    assert (row["explanation"], row["ratio"] > 0) == ("same device code", True)
 
 
 def test_a_tuning_spec_changes_the_tiles_of_the_gemm_that_it_matches(cli, tmp_path, monkeypatch):

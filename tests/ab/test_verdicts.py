@@ -119,3 +119,9 @@ def test_a_stall_between_launches_fails_the_gate(idle, gate):
 @pytest.mark.parametrize(("lost", "gate"), [(0.2, "passed"), (0.9, "unchecked"), (1, "unchecked")])
 def test_lost_rounds_are_made_up_for_or_leave_the_kernel_unchecked(lost, gate):
     assert compared(LARGE[:20], 1, MadeUpGpu(0.003, lost=lost)).gate == gate
+
+
+def test_no_loss_of_rounds_lets_a_slowdown_pass():
+    for lost in (0.05, 0.5):
+        rows = compared(LARGE, 3, MadeUpGpu(0.003, lost=lost)).rows
+        assert set(rows["gate"]) == ({"regression"} if lost < 0.1 else {"regression", "unchecked"})

@@ -79,3 +79,11 @@ def test_a_faulty_spec_is_named_with_its_line_and_costs_only_its_series(project)
 def test_a_mistake_names_its_fix(project, arguments, words):
     project.run(*BUILD, MATCHED, *arguments.split(), *at(1), status=2)
     assert words in project.said
+
+
+def test_a_spec_of_the_settings_that_is_gone_costs_only_itself(project, monkeypatch):
+    write(project.folder, {"kernwatch.toml": 'specs = { old-one = "gone.mlir" }'})
+    monkeypatch.setenv("KERNWATCH_CONFIG", str(project.folder / "kernwatch.toml"))
+    project.run(*BUILD, MATCHED, *at(1))
+    assert "Left out the tuning spec old-one: there is no" in project.said
+    assert list(project.results(1)) == [("gemm", "default")]

@@ -3,6 +3,8 @@
 import pytest
 
 from kernel_project import EXAMPLES, Project, at, place, write
+from kernwatch.ops.files import KernelFile
+from kernwatch.ops.files.script import Script
 
 MORE = """
 
@@ -59,3 +61,17 @@ def test_a_compile_error_names_the_kernels_line(project):
 def test_a_cpu_says_why_it_leaves_the_file_out(project):
     project.run("build", "--kernels", "old", "--target", "cpu", *at(3), status=2)
     assert "imports Triton, which needs a GPU" in project.said
+
+
+def test_what_the_inputs_are_made_of_counts_as_code(tmp_path, monkeypatch):
+    # A script turns this off for the rest of its process.
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+
+    def hashed(length, other):
+        text = (
+            f"LENGTH = {length}\nOTHER = {other}\ndef size(): return LENGTH\ndef inputs(): size()"
+        )
+        file = KernelFile("made.py", {"made.py": text.encode()})
+        return Script(file, file.copy_to(tmp_path / f"{length}-{other}")).code_of_inputs()
+
+    assert hashed(16, 1) == hashed(16, 2) != hashed(4096, 1)

@@ -29,13 +29,14 @@ def by_intervals(judged: Judged) -> Judged:
     moved = np.abs(move) >= threshold
     share = np.where(grid.jittery[at], HIDDEN_ON_HOST, HIDDEN_CHANGE)
     hidden = np.log1p(np.fmax(share, HIDDEN_US / pairs.base_us[at]))
-    too_noisy = ~moved & (move + half_width >= hidden)
+    too_noisy = ~moved & ~(move + half_width < hidden)  # Also with no interval.
     doubtful = too_noisy | (np.abs(move) > np.maximum(half_width, np.log1p(SMALLEST_CHANGE)))
     verdict = np.select(
         [moved & (move > 0), moved, doubtful], ["slower", "faster", "unclear"], "same"
     )
-    # An edit may change the inputs or the host's code, and leave the device's as it was.
-    identical = (pairs.unchanged & ~pairs.differs(grid.source))[at]
+    # Any of these may change the inputs or the host's code, and leave the device's as it was.
+    differences = [pairs.differs(part) for part in (grid.source, grid.flags, grid.setup)]
+    identical = (pairs.unchanged & ~np.any(differences, axis=0))[at]
     cause = np.select([~moved | identical, pairs.new_code[at]], ["noise", "code"], "unknown")
     too_noisy &= ~identical
     regressed = (verdict == "slower") & ~identical
@@ -51,6 +52,7 @@ def by_intervals(judged: Judged) -> Judged:
     }
     rows = rows.assign(
         **{name: rows[name].mask(timed, values) for name, values in own.items()},
+        identical=identical,
         ratio_low=np.exp(move - half_width),
         ratio_high=np.exp(move + half_width),
     )

@@ -177,7 +177,12 @@ def read_spec(text: str, name: str = "") -> TuningSpec:
     except FileFault as fault:
         raise InputError(f"Cannot use the tuning spec {fault}") from fault
     name = name or (named[1] if named else path.stem)
-    return TuningSpec(re.sub(r"[^\w.]+", "_", name, flags=re.ASCII), path, content)
+    return TuningSpec(spec_name_of(name), path, content)
+
+
+def spec_name_of(text: str) -> str:
+    """With only what a variant's name may hold."""
+    return re.sub(r"[^\w.]+", "_", text, flags=re.ASCII)
 
 
 def _mlir(path: Path) -> bytes:

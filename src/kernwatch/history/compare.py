@@ -182,8 +182,9 @@ def compare_matches(
 ) -> Comparison:
     """Of commits, of files, or of the sides of an A/B comparison."""
     sides, parts, caveats = matched.sides, [], list(matched.caveats)
-    # A misspelt name in the settings must not turn its gate off.
-    chosen, *_ = [_metric_named(name, loaded) for name in (metric, *settings.gate_metrics)]
+    # A misspelt name in the settings must not turn its gate off. Only a whole store knows them all.
+    gated = settings.gate_metrics if sides.kind == "commits" else ()
+    chosen, *_ = [_metric_named(name, loaded) for name in (metric, *gated)]
     for data in loaded:
         grid, past, nights, count = _grids_of(data)
         judged = judge_sides(grid, past, settings)

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from kernwatch.analysis.gate import IDENTICAL
 from kernwatch.history.compare import Comparison
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
 from kernwatch.store.ab import AbSides
 
-IDENTICAL_CODE = "identical code"
+IDENTICAL_CODE, SAME_DEVICE_CODE = "identical code", "same device code"
 
 
 def describe_ab(comparison: Comparison, sides: AbSides, settings: Settings) -> ComparisonReport:
@@ -22,6 +21,8 @@ def describe_ab(comparison: Comparison, sides: AbSides, settings: Settings) -> C
     comparison = replace(comparison, groups=groups, metric_groups=beside)
     report = describe_comparison(comparison, settings, sides.notes)
     rows = report.rows
-    same = (rows["code"] == "same") | (rows["head_status"] == IDENTICAL)
-    rows = rows.assign(explanation=rows["explanation"].mask(same, IDENTICAL_CODE))
+    same = rows["code"] == "same"
+    words = rows["explanation"].mask(same, SAME_DEVICE_CODE)
+    identical = same & (rows["identical"] | (rows["head_status"] == "built"))
+    rows = rows.assign(explanation=words.mask(identical, IDENTICAL_CODE))
     return replace(report, base_label=sides.base_label, head_label=sides.head_label, rows=rows)

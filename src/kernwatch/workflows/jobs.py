@@ -11,7 +11,7 @@ from pathlib import Path
 from kernwatch import git
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats.kernel_files import read_spec
+from kernwatch.formats.kernel_files import read_spec, spec_name_of
 from kernwatch.formats.suites import Problems
 from kernwatch.github import current_event
 from kernwatch.model.device import Card
@@ -155,9 +155,12 @@ def lock_gpus(machine: Machine, context: Context) -> AbstractContextManager[None
 def additions_of(context: Context, building: BuildOptions, timeout: float) -> Additions:
     """Those that need no store."""
     settings = context.settings
-    specs = {
-        own.name: own for name, path in settings.specs.items() if (own := read_spec(path, name))
-    }
+    specs = {}
+    for name, path in settings.specs.items():
+        if Path(path).exists():
+            specs[spec_name_of(name)] = read_spec(path, name)
+        else:
+            context.say(f"Left out the tuning spec {name}: there is no {path}.")
     given = [read_spec(text) for text in building.spec or ()]
     if len({spec.name for spec in given}) < len(given):
         raise InputError("Two tuning specs have one name. Write each as --spec NAME=FILE.")

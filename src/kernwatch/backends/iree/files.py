@@ -3,6 +3,7 @@
 import platform
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,9 @@ from kernwatch.backends import BuildError, Code, Launch, Source
 from kernwatch.backends.files import file_problem
 from kernwatch.backends.iree import IreeBackend, compiler, specs
 from kernwatch.model.device import Card
-from kernwatch.model.kernel import Kernel
+from kernwatch.model.kernel import Kernel, digest
 from kernwatch.ops.files import FileProblem
+from kernwatch.ops.files.signature import control_flow
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +38,9 @@ class MlirFileBackend(IreeBackend):
             raise _in_file(error, problem.file.name) from error
         if not _has_reference(problem):
             _build_reference(source, target, folder / _REFERENCE)
-        return code
+        # The device code and its list of launches do not show how often the host repeats them.
+        host = control_flow(source.text)
+        return replace(code, hash=digest(code.hash, host)) if host else code
 
     def load(
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None

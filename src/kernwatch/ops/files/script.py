@@ -151,13 +151,23 @@ class Script:
 
     def code_of(self, variant: str) -> str:
         """A hash of the Python that a variant may run, whatever its comments and layout."""
+        return self._hash_from(
+            lambda node: (
+                _defines(node) == function_of(variant)
+                or not _BESIDE_THE_KERNEL.fullmatch(_defines(node))
+            )
+        )
+
+    def code_of_inputs(self) -> str:
+        """Other values can take another time with the same device code."""
+        return self._hash_from(lambda node: _defines(node) in ("inputs", ""))
+
+    def _hash_from(self, wanted: Callable[[ast.stmt], bool]) -> str:
+        """Of the wanted statements, of those whose names they use, and of the other files."""
         body, others = self._tree(self.name).body, dict(self.file.files)
         del others[self.name]
         kept = [
-            node
-            for node in body
-            if _defines(node) == function_of(variant)
-            or not (_BESIDE_THE_KERNEL.fullmatch(_defines(node)) or _is_docstring(node))
+            node for node in body if wanted(node) and not (_is_docstring(node) or _is_main(node))
         ]
         while used := [
             node for node in body if node not in kept and _defines(node) in _names_in(kept)
@@ -168,11 +178,6 @@ class Script:
             for name, content in others.items()
         }
         return digest([ast.dump(node) for node in body if node in kept], neighbours)
-
-    def code_of_inputs(self) -> str:
-        """Other values can take another time with the same device code."""
-        body = self._tree(self.name).body
-        return digest([ast.dump(node) for node in body if _defines(node) == "inputs"])
 
     def compiles_with_torch(self) -> bool:
         trees = (self._tree(name) for name in self.file.files if name.endswith(".py"))
@@ -274,6 +279,10 @@ def _defines(node: ast.AST) -> str:
 
 def _is_docstring(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _is_main(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _names_in(nodes: list[ast.stmt]) -> set[str]:

@@ -1,4 +1,4 @@
-"""The signature of an MLIR file's public function, read without a compiler."""
+"""What an MLIR file shows without a compiler: its function's signature, and any control flow."""
 
 import math
 import re
@@ -10,9 +10,18 @@ from kernwatch.ops.files import FileFault, Signature
 
 _STRING_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*')
 _FUNCTION = re.compile(r"\b(?:func|util)\.func\s+(?:(public|private|nested)\s+)?@([\w$.-]+)\s*\(")
+_BRANCH = re.compile(
+    r"\b(?:s?cf\.\w|affine\.(?:for|if)|call\b|\w+\.(?:while|cond_if|[lL]oop|If|if)\b)"
+)
 _ALIAS = re.compile(r"^\s*(![\w$]+)\s*=\s*(.+?)\s*$", re.MULTILINE)
 _BUILT_IN = re.compile(r"tensor<((?:[\d?*]+x)*)(\w+)(?:,.*)?>")
 _TORCH = re.compile(r"!torch\.vtensor<(?:\[([\d?,]*)\]|(\*)),(\w+)>")
+
+
+def control_flow(text: str) -> str | None:
+    """The whole program without comments and spacing, if the host may loop or branch in it."""
+    code = _STRING_OR_COMMENT.sub(lambda found: found[0] * found[0].startswith('"'), text)
+    return "".join(code.split()) if _BRANCH.search(code) else None
 
 
 def read_signature(text: str, name: str) -> Signature:

@@ -123,7 +123,7 @@ def _measure(
             own, said = build_side(
                 side, kernels, machines[place], root, context.progress, request.jobs
             )
-            env = {f"${name}": shown_value(name, side.env) for name in variables}
+            env = {f"${name}": _told_apart(name, side, sides[1 - place]) for name in variables}
             built.append({kernel: _with_versions(one, env) for kernel, one in own.items()})
             notes += said
         pairs = [
@@ -135,6 +135,17 @@ def _measure(
         held.enter_context(lock_gpus(machine, context))
         every = request.time_identical or sides[0].env != sides[1].env
         return time_pairs(pairs, machines, context.progress, every=every), notes
+
+
+def _told_apart(variable: str, side: Setup, other: Setup) -> str:
+    """Two secret values are shown alike, and must still not pass for one set-up."""
+    shown, differs = (
+        shown_value(variable, side.env),
+        side.env.get(variable) != other.env.get(variable),
+    )
+    return (
+        f"{shown} ({side.name})" if differs and shown == shown_value(variable, other.env) else shown
+    )
 
 
 def _with_versions(binary: Binary, versions: dict[str, str]) -> Binary:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from kernwatch.backends.iree.compiler import PACKED_MODULE_FILE
 from kernwatch.model.kernel import digest, runtime_of
 from kernwatch.model.metric import IDLE_TIME
 from kernwatch.model.run import Measurement
@@ -19,6 +20,7 @@ from kernwatch.runner.measure.interleave import (
 )
 from kernwatch.runner.measure.lane import LaneContext
 from kernwatch.runner.progress import Progress
+from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine, preload, runtime_versions
 
 ROUND_SECONDS = 0.1
@@ -84,11 +86,17 @@ def _same_code(base: Binary, head: Binary) -> bool:
         return False
     if runtime_of(old.toolchain) != runtime_of(new.toolchain):
         return False
-    if (isolation := base.worker_kind.isolation) != head.worker_kind.isolation:
+    isolation = base.worker_kind.isolation
+    if old.code_hash != new.code_hash or isolation != head.worker_kind.isolation:
         return False
-    # A Python file's variants may launch one kernel in different ways.
-    by_hash = old.code_hash and not (isolation and old.backend != "iree")
-    return old.code_hash == new.code_hash and bool(by_hash or old.key == new.key)
+    if old.backend != IREE:
+        # A Python file's variants may launch one kernel in different ways.
+        return old.key == new.key or bool(old.code_hash and not isolation)
+    if (old.flags_hash, old.toolchain) == (new.flags_hash, new.toolchain):
+        return True
+    # Other flags or another compiler may change the host's code alone, which the hash leaves out.
+    first, second = (s.root / str(s.entry.artifact) / PACKED_MODULE_FILE for s in (base, head))
+    return first.read_bytes() == second.read_bytes()
 
 
 def _untimed(binary: Binary) -> Measurement:
@@ -119,7 +127,7 @@ def _enough(timed: Sequence[Timed]) -> bool:
             move >= _DECISIVE * math.hypot(rounds, floor)
         )
     # More rounds help only where the profiler lost some.
-    return not 0 < min(len(one.times_us) for one in timed) < MIN_ROUNDS
+    return not 0 < len(set.intersection(*(set(one.times_us) for one in timed))) < MIN_ROUNDS
 
 
 def _move(timed: Sequence[Timed]) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernwatch.alerts import listing
 from kernwatch.errors import InputError
+from kernwatch.formats.kernel_files import spec_name_of
 from kernwatch.history.code import CodeChange, alert_change
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
@@ -63,7 +64,8 @@ class BisectedAlert:
         if problem is None or (spec_name(key.variant) and kept.spec is None):
             return None
         spec = kept.spec
-        if spec and (path := self._context.settings.specs.get(spec.name)):
+        paths = {spec_name_of(name): own for name, own in self._context.settings.specs.items()}
+        if spec and (path := paths.get(spec.name)):
             spec = replace(spec, path=Path(path))  # Where a checkout has it.
         return Kernel(problem, key.backend, key.variant, spec=spec)
 
