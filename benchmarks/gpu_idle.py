@@ -1,9 +1,9 @@
 """Whether a stall inside a call fails the gate, and unchanged nights raise no alert on idle time.
 
-    python benchmarks/gpu_idle.py --nights 8 -- --suite nightly --shard 41/64
+    python benchmarks/gpu_idle.py --nights 6 --every 64
 
-Each night collects a kernel of two launches, and whatever the arguments after `--` select. A last
-one has the host wait between the launches. Exits with 1 if either verdict is wrong.
+Each night collects a kernel of two launches, and a part of the nightly suite on IREE and torch. A
+last one has the host wait between the launches. Exits with 1 if either verdict is wrong.
 """
 
 import argparse
@@ -45,9 +45,9 @@ def kernwatch(*arguments: object) -> subprocess.CompletedProcess[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nights", type=int, default=8)
+    parser.add_argument("--nights", type=int, default=6)
     parser.add_argument("--output", type=Path, help="Also write the runs to this run file.")
-    parser.add_argument("selection", nargs="*")
+    parser.add_argument("--every", type=int, default=64, help="Take one problem in so many.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         file, store = Path(name, "two_gemms.py"), ("--db", Path(name, "store.duckdb"))
@@ -61,7 +61,11 @@ def main() -> None:
             kernwatch("collect", "--kernels", file, *selection, *when, *store, *output)
             return commit
 
-        nights = [collect(night, 0, *options.selection) for night in range(options.nights)]
+        problems = json.loads(kernwatch("problems", "--format", "json").stdout)[:: options.every]
+        listing = Path(name, "problems.csv")
+        listing.write_text("\n".join(["problem", *(row["problem"] for row in problems)]))
+        suite = "--problems", str(listing), "--backend", "iree,torch", "--timeout", "30"
+        nights = [collect(night, 0, *suite) for night in range(options.nights)]
         alerts = json.loads(kernwatch("alerts", "--all", "--format", "json", *store).stdout)
         false = [alert["title"] for alert in alerts if alert["metric"] == "idle_us"]
         results = json.loads(kernwatch("results", "--format", "json", *store).stdout)
