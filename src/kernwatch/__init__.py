@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from kernwatch.errors import InputError, JobError, KernwatchError
 
 if TYPE_CHECKING:
-    from kernwatch.library import collect, compare, import_files, open_store
+    from kernwatch.library import ab, collect, compare, import_files, open_store
 
 __all__ = [
     "InputError",
     "JobError",
     "KernwatchError",
+    "ab",
     "collect",
     "compare",
     "import_files",

@@ -22,10 +22,12 @@ from kernwatch.model.alert import Triage
 from kernwatch.model.metric import TIME
 from kernwatch.model.selection import Selection
 from kernwatch.report import records
+from kernwatch.report.comparison import ComparisonReport
 from kernwatch.runner.progress import Progress
 from kernwatch.secrecy import redact
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.store.database import Store
+from kernwatch.workflows import ab as trying
 from kernwatch.workflows import alerts as alerting
 from kernwatch.workflows import amend as amending
 from kernwatch.workflows import collect as collecting
@@ -47,7 +49,7 @@ _ALERT_COLUMNS = (
 _DATES = ("date", "commit_date", "started", "finished", "time")
 _NUMBERS = (
     *("time_us", "tflops", "base_us", "head_us", "ratio", "noise", "threshold"),
-    *("base_value", "head_value", "threshold_value"),
+    *("base_value", "head_value", "threshold_value", "ratio_low", "ratio_high"),
 )
 
 
@@ -105,6 +107,15 @@ def compare(
     """
     base, head = _text("base", base), _text("head", head)
     return _compare(base, head, metric, filters, _context(db, base, head))
+
+
+def ab(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
+    """Compares two set-ups here and now, with the result of `compare`.
+
+    `base` and `head` are dictionaries, as in `head={"iree": "3.13.0"}`.
+    """
+    (request,) = _parse("flag", flags, trying.Ab)
+    return _comparison_frame(trying.ab(request, _context(db)))
 
 
 def open_store(path: PathLike | None = None) -> "StoreClient":
@@ -213,7 +224,11 @@ def _compare(
 ) -> pd.DataFrame:
     scope, selection = _parse("filter", filters, Scope, Selection)
     request = comparing.Compare(base, head, None, scope, selection, _text("metric", metric))
-    record = records.comparison_record(comparing.compare(request, context))
+    return _comparison_frame(comparing.compare(request, context))
+
+
+def _comparison_frame(comparison: ComparisonReport) -> pd.DataFrame:
+    record = records.comparison_record(comparison)
     frame = _frame(record.pop("rows"), ("problem", "op", *records.ROW_KEYS))
     frame.attrs.update(record)
     return frame
@@ -252,9 +267,9 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         value = [f"{key}={_plain(one)}" for key, one in value.items()]
     several = isinstance(value, Iterable) and not isinstance(value, str)
     value = list(map(_plain, value)) if several else _plain(value)
-    if kinds & {list[str], tuple[str, ...]}:
+    if kinds & {list[str], tuple[str, ...], tuple[Path, ...]}:
         value = value if several else [value]
-        if not value and kind == tuple[str, ...]:
+        if not value and get_origin(kind) is tuple:
             raise InputError(f"{name} is empty. Name at least one, or give None for no filter.")
     elif name in _SPELT_WITH_NUMBERS:
         value = ",".join(map(str, value if several else [value]))

@@ -7,6 +7,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+import kernwatch
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SPEC = EXAMPLES / "specs/square_tiles.mlir"
 TUNED, SMALL = "gemm-2048x1024x1280-nt-f16-f32-f32", "gemm-256x256x256-nn-f32-f32-f32"
@@ -142,6 +144,13 @@ def test_a_flag_that_changes_only_the_hosts_code_is_timed(cli):
     flag = "flags=--iree-hal-indirect-command-buffers=false"
     (row,) = cli("ab", "--problem", SMALL, "--head", flag, "--format", "json").json()["rows"]
     assert (row["explanation"], row["ratio"] > 0) == ("same device code", True)
+
+
+def test_python_compares_a_metric_of_a_kernel_file():
+    file, flag = EXAMPLES / "kernels/linear_relu.mlir", "--iree-llvmcpu-debug-symbols=false"
+    rows = kernwatch.ab(kernels=file, head={"flags": flag}, target="cpu", metric="binary_bytes")
+    assert (rows["head_value"] < rows["base_value"]).tolist() == [True]
+    assert (rows.attrs["head"], "ratio_low" in rows) == (f"flags={flag}", False)
 
 
 def test_a_tuning_spec_changes_the_tiles_of_the_gemm_that_it_matches(cli, tmp_path, monkeypatch):

@@ -121,7 +121,7 @@ def test_idle_time_is_judged_against_the_kernels_own_noise_and_its_call(store):
     def history(day):
         return lambda kernel, own: {"idle_us": 20 + 120 * (day % 2) * (kernel == jumpy)}
 
-    head = {jumpy: 190, steady: 190, edited: 55, long: 400, SOME[4]: 67}
+    head = {jumpy: 190, steady: 190, edited: 100, long: 400, SOME[4]: 67}
     slow = {"factor": lambda kernel: 2000 if kernel == long else 1}
     runs = [one(day, history(day), **slow) for day in range(1, 11)]
     runs.append(
@@ -213,7 +213,7 @@ def test_a_metric_prints_in_every_format_and_in_python(store, cli):
     assert "compile_s" in cli(*sides, "compile", status=2).err
 
 
-def test_a_metric_that_a_side_lacks_does_not_pass(store):
+def test_a_metric_that_a_side_lacks_does_not_pass(store, configure):
     broken = {"status": "build_failed", "metrics": {}}
     runs = [
         one(1, lambda *_: {"binary_bytes": None}),
@@ -225,6 +225,17 @@ def test_a_metric_that_a_side_lacks_does_not_pass(store):
     assert gates == ["no_baseline", "unchecked", "regression"]
     nowhere = compared(store, 1, 2, "score")
     assert nowhere.gate == "unchecked" and comparison_record(nowhere)["rows"] == []
+    assert compared(store, 2, 3).gate == "passed"
+    configure('[alerts]\ngate_metrics = ["binary_bytes"]')
+    assert compared(store, 2, 3).gate == "unchecked"
+
+
+def test_a_moment_on_a_busy_host_is_no_stall_unless_it_comes_again(store):
+    """On an H200, one of six unchanged nights took a convolution's gaps from 18 to 104 µs."""
+    assert last_two(store, [*quiet(5), one(6, first_at("idle_us", 104))]).gate == "passed"
+    assert alerts(store) == []
+    ingest(store, [one(7, first_at("idle_us", 104))])
+    assert [(alert.metric, alert.confirmed) for alert in alerts(store)] == [("idle_us", True)]
 
 
 def test_another_hosts_slower_builds_are_no_regression(store):

@@ -2,16 +2,18 @@
 
 import os
 import subprocess
+import sys
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib import metadata
 
 import pytest
 
 from fake_github import serving
 from kernwatch.errors import JobError
 from kernwatch.runner import toolchains
-from kernwatch.runner.releases import Releases, parse_release
+from kernwatch.runner.releases import Releases, _has_release, parse_release
 
 ON_CODE = ("--codegen", "spills", "--target", "gfx942", "--problem", "gemm-8x8x8-nn-f32-f32-f32")
 NIGHTLY = "3.2.0rc20250120"
@@ -87,6 +89,20 @@ def test_a_toolchain_holds_another_triton(cuda_torch, wheels, tmp_path, requirem
     made = toolchains.create("old", [requirement.format(fork=fork)])
     assert builds(made, "triton", "torch") == [triton, "2.11.0"]
     assert "3.6.0" in (cuda_torch / "triton.py").read_text()
+
+
+def test_a_toolchains_own_packages_win_over_pythonpath(wheels, tmp_path, monkeypatch):
+    wheel(wheels, "triton", "3.5.0")
+    (tmp_path / "triton.py").write_text("BUILD = 'a checkout'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert builds(toolchains.create("old", ["triton==3.5.0"]), "triton") == ["3.5.0"]
+
+
+def test_bindings_in_front_of_a_wheel_are_not_its_release(tmp_path):
+    installed = parse_release(metadata.version("iree-base-compiler"))
+    (tmp_path / "iree/compiler").mkdir(parents=True)
+    assert _has_release(sys.path, installed)
+    assert not _has_release([str(tmp_path), *sys.path], installed)
 
 
 def test_its_triton_stays_when_kernwatchs_own_moves_on(cuda_torch):

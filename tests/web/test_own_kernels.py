@@ -106,3 +106,16 @@ def test_a_named_times_alert_leads_to_its_name_as_text(visit, named):
     alert = visit(named, visit(named, "alerts").link("imported model"))
     page = visit(named, alert.link("model-"))
     assert "&lt;b&gt;Llama&lt;/b&gt; 3, *decode*" in page.html and "<b>Llama" not in page.html
+
+
+def test_a_saved_ab_has_its_sides_and_intervals_and_names_no_commit(visit, tmp_path):
+    db, sides = (
+        tmp_path / "store.duckdb",
+        {"base": {"backend": "iree"}, "head": {"backend": "torch"}},
+    )
+    saved = kernwatch.ab(problem="gemm-64x64x64-nn-f32-f32-f32", save=True, db=db, **sides)
+    text = visit(db, saved.attrs["url"].rpartition("/")[2]).text
+    assert "A/B: backend=iree → backend=torch" in text and "95% interval" in text
+    assert "github.com" not in text
+    for page in ("", "runs", "alerts", "roofline", "backends"):
+        assert visit(db, page).text

@@ -168,7 +168,7 @@ class MetricTracker:
             following[measured] = self._ahead(measured, point, 2)[:, 1]
             again = self._judge(following, point)
             confirmed = again.moved & (np.sign(again.worse_by) == ways)
-            lasts = moves.moved & (confirmed | np.isnan(following))
+            lasts = moves.moved & (confirmed | (np.isnan(following) & ~moves.may_be_a_busy_host))
         excused = moves.by_machine | moves.ignored
         if (lasts & excused).any():
             self.levels[excused] = settled[excused]

@@ -266,7 +266,9 @@ def _cause(group: ChangeGroup) -> Iterator[str]:
     if group.cause == "code":
         yield f"The compiled code of {these} changed."
     elif same == count:
-        yield f"The compiled code of {these} is the same, but the runtime is not."
+        has_tool = any(part.kind == "tool" for part in group.differences)
+        other = "the runtime" if has_tool or not group.differences else "the host's code"
+        yield f"The compiled code of {these} is the same, but {other} is not."
     else:
         yield "There is no code hash on both sides, so these runs do not show the cause."
     if moved:

@@ -11,6 +11,7 @@ import numpy as np
 from kernwatch.analysis.compare import Judged
 from kernwatch.analysis.gate import PASSED, REGRESSION, UNCHECKED, Unchecked
 from kernwatch.analysis.machine import MachineMove
+from kernwatch.analysis.metrics import untouched
 
 SMALLEST_CHANGE = 0.01
 MARGIN = 1.5
@@ -34,9 +35,8 @@ def by_intervals(judged: Judged) -> Judged:
     verdict = np.select(
         [moved & (move > 0), moved, doubtful], ["slower", "faster", "unclear"], "same"
     )
-    # Any of these may change the inputs or the host's code, and leave the device's as it was.
-    differences = [pairs.differs(part) for part in (grid.source, grid.flags, grid.setup)]
-    identical = (pairs.unchanged & ~np.any(differences, axis=0))[at]
+    # An edit or a flag may change the host's code, and leave the device's as it was.
+    identical = untouched(pairs)[at]
     cause = np.select([~moved | identical, pairs.new_code[at]], ["noise", "code"], "unknown")
     too_noisy &= ~identical
     regressed = (verdict == "slower") & ~identical

@@ -19,6 +19,7 @@ from kernwatch.analysis.metrics import (
     metric_group,
     past_of,
     ratios,
+    untouched,
 )
 from kernwatch.model.alert import AlertSettings
 from kernwatch.model.metric import IDLE_TIME, Metric
@@ -42,7 +43,9 @@ def with_metrics(judged: Judged, past: Grid | None, settings: AlertSettings) -> 
         for row, record in clear.astype(object).where(clear.notna(), None).iterrows():
             changes[row].append(record.to_dict())
         if moves.metric.name in gated:
-            doubted = (own["unchecked"] == Unchecked.OTHER_HOST) & (rows["gate"] == PASSED)
+            doubts = [Unchecked.OTHER_HOST]
+            doubts += [Unchecked.NO_VALUE] * (moves.metric.name in settings.gate_metrics)
+            doubted = own["unchecked"].isin(doubts) & (rows["gate"] == PASSED)
             worse = doubted | (own["gate"] == REGRESSION)
             rows.loc[worse, ["gate", "unchecked"]] = own.loc[worse, ["gate", "unchecked"]]
             rows["regression"] |= own["regression"]
@@ -65,7 +68,9 @@ def _moves(
     (base, head), fresh = grid.values_of(metric).T, measurements(grid, metric)[:, 1]
     earlier = past_of(grid, past, metric)
     moves = judge_metric(metric, judged.pairs, base, fresh, earlier, settings.min_change)
-    return replace(moves, head=head, ignored=moves.ignored | np.isnan(fresh))
+    once = (grid.repeats.min(axis=1) < 2) & untouched(judged.pairs) & moves.may_be_a_busy_host
+    once &= ~moves.by_machine
+    return replace(moves, head=head, ignored=moves.ignored | np.isnan(fresh) | once)
 
 
 def _metric_rows(timed: pd.DataFrame, moves: MetricMoves) -> pd.DataFrame:
@@ -91,7 +96,7 @@ def _metric_rows(timed: pd.DataFrame, moves: MetricMoves) -> pd.DataFrame:
         [slower & (causes != "machine"), pd.notna(why)], [REGRESSION, UNCHECKED], PASSED
     )
     own = {"verdict": verdict, "cause": causes, "gate": outcome, "unchecked": why}
-    rows = timed.assign(
+    rows = timed.drop(columns=["ratio_low", "ratio_high"], errors="ignore").assign(
         **{name: timed[name].where(kept, values) for name, values in own.items()},
         metric=moves.metric.name,
         unit=moves.metric.unit,

@@ -30,8 +30,6 @@ class Floor:
 
 EXACT_FLOOR, NOISY_FLOOR = Floor(0.03, 0.03), Floor(0.1, 0.5)
 FLOORS = {COMPILE_TIME: Floor(0.25, 0.5, 0.05), IDLE_TIME: Floor(0.5, 1, 60)}
-IDLE_AFTER_EDIT_US = 20
-"""Idle time's amount for a kernel with a history whose code, source or flags changed."""
 IDLE_SHARE_OF_CALL = 0.05
 PAST_POINTS, MIN_MOVES = 30, 8
 OWN_MARGIN, SHARED_MARGIN = 2.5, 5
@@ -68,6 +66,11 @@ class MetricMoves:
     @property
     def moved(self) -> Array:
         return np.asarray(np.abs(self.worse_by) > self.threshold)
+
+    @property
+    def may_be_a_busy_host(self) -> Array:
+        """In one run, any kernel's gaps may be this much longer for a moment."""
+        return np.asarray((self.metric == IDLE_TIME) & (np.abs(self.worse_by) <= HOST_ADDS_US))
 
     @property
     def causes(self) -> Array:
@@ -119,8 +122,7 @@ def floor_of(metric: Metric) -> Floor:
 def may_have_moved(metric: Metric, base: Array, head: Array) -> bool:
     """A quick test that errs towards yes."""
     floor = floor_of(metric)
-    amount = IDLE_AFTER_EDIT_US if metric == IDLE_TIME else floor.amount / 2
-    least = np.maximum(amount, floor.share * np.minimum(np.abs(base), np.abs(head)))
+    least = np.maximum(floor.amount / 2, floor.share * np.minimum(np.abs(base), np.abs(head)))
     return bool((np.abs(head - base) > least).any())
 
 
@@ -154,6 +156,11 @@ def _edited(pairs: Pairs) -> Array:
     return np.asarray(pairs.differs(pairs.grid.source) | pairs.differs(pairs.grid.flags))
 
 
+def untouched(pairs: Pairs) -> Array:
+    """Nothing that is recorded of them differs."""
+    return np.asarray(pairs.unchanged & ~_edited(pairs) & ~_new_tools(pairs))
+
+
 def _new_tools(pairs: Pairs) -> Array:
     return pairs.differs(pairs.grid.setup)
 
@@ -173,10 +180,9 @@ def _thresholds(
         return np.asarray(np.abs(base * np.expm1(np.where(falls, -log_ratio, log_ratio))))
 
     if metric == IDLE_TIME:
-        edited = has_history & (pairs.new_code | _edited(pairs))
-        amount = np.where(edited, IDLE_AFTER_EDIT_US, floor.amount)
         of_call = IDLE_SHARE_OF_CALL * (base + np.nan_to_num(pairs.base_us))
-        return np.asarray(np.max([OWN_MARGIN * own, in_units(least), amount, of_call], axis=0))
+        threshold = np.max([OWN_MARGIN * own, in_units(least), of_call], axis=0)
+        return np.asarray(np.maximum(threshold, floor.amount))
     moves, earlier = _log_ratios(base, head), _log_ratios(before, past[:, 1:])
     # Not from the base, which may be a level: a median lies too near its own values.
     latest = np.take_along_axis(past, latest_points(past)[:, -1:], axis=1)[:, 0]

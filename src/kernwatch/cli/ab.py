@@ -70,8 +70,8 @@ def ab(
 
     request = workflow.Ab(
         selection=selecting.parse(),
-        base=base or (),
-        head=head or (),
+        base=base,
+        head=head,
         target=target,
         device=device,
         gpus=gpus,
@@ -80,7 +80,7 @@ def ab(
         metric=metric,
         save=save,
         project=project,
-        find_links=find_links or (),
+        find_links=find_links,
         jobs=jobs,
         workers=workers,
     )

@@ -6,7 +6,7 @@ A group is a dataclass whose fields are options. A command takes the group as on
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -61,8 +61,7 @@ class Selecting:
     ] = None
 
     def parse(self) -> Selection:
-        filters = {name: value for name, value in vars(self).items() if name != "kernels"}
-        return replace(Selection.parse(**filters), kernels=tuple(self.kernels or ()))
+        return Selection.parse(**vars(self))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from kernwatch.model.dtypes import DTYPES
 
 Param = int | float | str
+# The op of every time that has a name and no shape. It has no code.
+MODEL = "model"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ class Selection:
     def parse(
         cls,
         problems: Path | None = None,
+        kernels: Iterable[Path] | None = None,
         **given: Iterable[str] | None,
     ) -> "Selection":
         """From flags or URL parameters, each repeated or comma-separated.
@@ -42,7 +43,7 @@ class Selection:
             for text in values.get("dtype", ())
             for dtype in (FP8 if text.lower() in ("fp8", "f8") else [parse_dtype(text)])
         )
-        return cls(problems=problems, kernels=(), **values)
+        return cls(problems=problems, kernels=tuple(kernels or ()), **values)
 
     def admits(self, problem: ProblemRecord, tags: Iterable[str]) -> bool:
         return (

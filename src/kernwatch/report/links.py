@@ -11,6 +11,7 @@ import pandas as pd
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.metric import TIME
+from kernwatch.model.problem import MODEL
 from kernwatch.settings import Settings
 
 _NO_DASHBOARD = "none"
@@ -55,6 +56,8 @@ def reproduce_alert(kernels: pd.DataFrame) -> str | None:
     if kernels.empty:
         return None
     row = kernels.iloc[0]
+    if row.op == MODEL and not row.record.file:  # An imported named time has no code.
+        return None
     kernel, file = KernelKey(row.problem, row.backend, row.variant), row.record.file
     # A run that only builds has its target as its device.
     if pd.isna(row.clock) and re.fullmatch(r"cpu|gfx\w+|sm_\d+", row.device):
@@ -68,8 +71,8 @@ def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[
         return {}
     commands, of_time = {}, alert.metric == TIME.name
     if not of_time:
-        sides = f"{alert.base_run} {alert.run}"
-        commands["To see every kernel"] = f"kernwatch compare {sides} --metric {alert.metric}"
+        words = ["kernwatch", "compare", alert.base_run, alert.run, "--metric", alert.metric]
+        commands["To see every kernel"] = shlex.join(words)
     if alert.ratio and of_time:
         commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
     if alert.blames_commits and of_time:

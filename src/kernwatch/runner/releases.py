@@ -293,4 +293,9 @@ def _has_release(path: list[str], release: Release) -> bool:
 
 def _installed(package: str, tool: str, path: list[str]) -> Release | None:
     found = next(iter(metadata.distributions(name=package, path=path)), None)
-    return _of_version(found.version, tool) if found and not is_from_a_tree(found) else None
+    if not found or is_from_a_tree(found):
+        return None
+    # A build's bindings on PYTHONPATH have no metadata, and are what would be imported.
+    module = package.replace("-base-", "/")
+    first = next((Path(top, module) for top in path if Path(top, module).is_dir()), None)
+    return _of_version(found.version, tool) if first == found.locate_file(module) else None

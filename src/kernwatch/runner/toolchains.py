@@ -136,10 +136,14 @@ def _has_unwanted_torch(folder: Path, requirements: Sequence[str]) -> bool:
 
 
 def _share_packages(folder: Path) -> None:
-    """Done at each use: the cache outlives the environment that first made the toolchain."""
+    """Done at each use: the cache outlives the environment that first made the toolchain.
+
+    Its own packages go first, or those on PYTHONPATH would run under its name.
+    """
     known = {*site.getsitepackages(), site.getusersitepackages()}
     ours = [path for path in sys.path if path in known or path.endswith("-packages")]
-    line = "import site" + "".join(f"; site.addsitedir({path!r})" for path in ours) + "\n"
+    line = f"import site, sys; sys.path.insert(0, {packages_of(folder)!r})"
+    line += "".join(f"; site.addsitedir({path!r})" for path in ours) + "\n"
     link = Path(packages_of(folder), "zz_kernwatch_shared.pth")
     if not link.exists() or link.read_text() != line:
         link.write_text(line)

@@ -99,6 +99,11 @@ def _at_head(view: View, comparison: ComparisonReport) -> pd.DataFrame:
 
 
 def choices(view: View, comparison: ComparisonReport) -> None:
+    if comparison.kind == "ab":
+        with controls.bar():
+            _choose_metric(view, comparison)
+            controls.choose_filters(view)
+        return
     at_head = _at_head(view, comparison)
     runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
     devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
@@ -107,10 +112,7 @@ def choices(view: View, comparison: ComparisonReport) -> None:
     with controls.bar():
         if comparison.kind == "commits":
             _choose_commits(view, runs)
-            names = {name: metric_label(name) for name in view.query(metric_units)}
-            options = {"": metric_label(TIME.name), **names}
-            chosen = comparison.metric.name * (comparison.metric != TIME)
-            controls.choose("Metric", "metric", options, chosen, clears=["verdict", "sort"])
+            _choose_metric(view, comparison)
         else:
             options = {
                 name: name for name in (devices if comparison.kind == "devices" else variants)
@@ -121,6 +123,13 @@ def choices(view: View, comparison: ComparisonReport) -> None:
         if comparison.kind != "devices":
             controls.choose_scope(view, clears=["base", "head"])
         controls.choose_filters(view)
+
+
+def _choose_metric(view: View, comparison: ComparisonReport) -> None:
+    names = {name: metric_label(name) for name in view.query(metric_units)}
+    options = {"": metric_label(TIME.name), **names}
+    chosen = comparison.metric.name * (comparison.metric != TIME)
+    controls.choose("Metric", "metric", options, chosen, clears=["verdict", "sort"])
 
 
 def _kinds(
@@ -165,12 +174,13 @@ def summary(view: View, comparison: ComparisonReport) -> None:
     sides = f"{comparison.base_label} → {comparison.head_label}"
     if comparison.kind == "commits":
         sides = f"Two runs: {sides}" if comparison.base else comparison.head_label
-    two_commits = comparison.base not in (None, comparison.head)
+    is_ab = comparison.kind == "ab"
+    two_commits = comparison.base not in (None, comparison.head) and not is_ab
     headline(
         view,
         comparison.headline,
-        None if two_commits else sides,
-        source_link(project, comparison.head, comparison.base),
+        None if two_commits else "A/B: " * is_ab + sides,
+        None if is_ab else source_link(project, comparison.head, comparison.base),
         ", ".join(rows["device"].unique()) if comparison.kind != "devices" else None,
         markdown=view.remember(view.here(), lambda: comparison_markdown(comparison)),
     )
@@ -199,7 +209,7 @@ def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
 
 
 def findings(comparison: ComparisonReport) -> None:
-    if comparison.findings and comparison.kind == "commits":
+    if comparison.findings and comparison.kind in ("commits", "ab"):
         _findings(comparison)
     if comparison.metric_findings:
         section("Other metrics")
@@ -284,7 +294,8 @@ def kernels(view: View, comparison: ComparisonReport) -> None:
         "all": ("All", group.notna()),
     }
     shown = view.one_of("verdict", groups, "") or ("" if differ.any() else "all")
-    judged = "against its own noise" if comparison.compared else "without a time"
+    judged = "by its own interval" if comparison.kind == "ab" else "against its own noise"
+    judged = judged if comparison.compared else "without a time"
     judged = judged if of_time else f"by its {metric_label(comparison.metric.name)}"
     section("Kernels", f"Each is judged {judged}. The worst come first.")
     tabs(

@@ -90,7 +90,9 @@ class View:
 
     @cached_property
     def selection(self) -> Selection:
-        chosen = Selection.parse(None, **{key: self.parameters.get(key) for key in SELECTION_KEYS})
+        chosen = Selection.parse(
+            None, None, **{key: self.parameters.get(key) for key in SELECTION_KEYS}
+        )
         if chosen.parameters():
             self.query(_require_known, chosen)
         return chosen

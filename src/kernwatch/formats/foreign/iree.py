@@ -11,7 +11,6 @@ from kernwatch.errors import InputError
 from kernwatch.formats.foreign import google_benchmark
 from kernwatch.formats.foreign.named import named_problem
 from kernwatch.formats.foreign.sheet import (
-    MODEL,
     MissingFlagError,
     Row,
     Sheet,
@@ -26,7 +25,7 @@ from kernwatch.formats.foreign.sheet import (
 from kernwatch.formats.table import Cells, Table, read_headless, split_lines
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
-from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.problem import MODEL, ProblemRecord
 from kernwatch.ops import Problem, make_problem, parse_problem
 
 BENCHMARK_MODULE = "iree-benchmark-module"

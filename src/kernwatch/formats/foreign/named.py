@@ -8,7 +8,6 @@ from kernwatch.errors import InputError, unknown
 from kernwatch.formats.foreign.own_columns import CLOCK
 from kernwatch.formats.foreign.sheet import (
     MICROSECONDS,
-    MODEL,
     Row,
     Sheet,
     Stated,
@@ -19,7 +18,7 @@ from kernwatch.formats.foreign.sheet import (
 from kernwatch.formats.suites import names_problems, tags_of
 from kernwatch.formats.table import ALIGNED, Cells, Columns, Table, unguarded
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
-from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.problem import MODEL, ProblemRecord
 from kernwatch.model.run import STATUSES, parse_commit
 from kernwatch.ops.base import param_rules
 from kernwatch.ops.registry import working_ops

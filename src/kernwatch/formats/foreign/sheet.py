@@ -18,7 +18,7 @@ from kernwatch.model.alert import Triage
 from kernwatch.model.device import listed_devices, listed_peaks
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.problem import MODEL, ProblemRecord
 from kernwatch.model.run import (
     NOW,
     RunData,
@@ -30,8 +30,6 @@ from kernwatch.model.run import (
 )
 from kernwatch.ops import Problem, make_problem, op_names, parse_problem
 
-# The op of every time that has a name and no shape. It has no code.
-MODEL = "model"
 MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 # The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
 _BACKENDS = {

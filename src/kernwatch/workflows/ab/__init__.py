@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from kernwatch.backends.registry import backend_classes, declared_metrics
 from kernwatch.errors import InputError, unknown
@@ -33,24 +33,24 @@ class Ab:
 
     selection: Selection = field(default_factory=Selection)
     # Each is KEY=VALUE.
-    base: Sequence[str] = ()
-    head: Sequence[str] = ()
+    base: list[str] | None = None
+    head: list[str] | None = None
     target: str | None = None
-    device: str | None = None
+    device: Literal["cpu", "gpu"] | None = None
     gpus: str | None = None
     clock: str | None = None
     time_identical: bool = False
     metric: str = TIME.name
     save: bool = False
     project: str | None = None
-    find_links: Sequence[str] = ()
+    find_links: list[str] | None = None
     jobs: int | None = None
     workers: WorkerOptions = field(default_factory=WorkerOptions)
 
 
 def ab(request: Ab, context: Context) -> "ComparisonReport":
     settings = context.settings
-    sides = [parse_side(name, getattr(request, name), settings) for name in ("base", "head")]
+    sides = [parse_side(name, getattr(request, name) or (), settings) for name in ("base", "head")]
     _require_sensible(request, sides)
     if request.save:
         context.require_lasting_store()
@@ -98,7 +98,7 @@ def _machines(request: Ab, sides: Sequence[Setup], context: Context) -> list[Mac
     if len(machine.cards) > 1:
         raise InputError("Both sides are timed on one card. Give --gpus one number.")
     shared = chosen_toolchains(request.workers, context.settings)
-    more = shared, request.find_links, context.say, machine.toolchains.pass_env
+    more = shared, request.find_links or (), context.say, machine.toolchains.pass_env
     return [replace(machine, toolchains=SetupToolchains(side, *more)) for side in sides]
 
 
