@@ -147,9 +147,9 @@ def test_a_flag_that_changes_only_the_hosts_code_is_timed(cli):
 
 
 def test_python_compares_a_metric_of_a_kernel_file():
-    file, flag = EXAMPLES / "kernels/linear_relu.mlir", "--iree-llvmcpu-debug-symbols=false"
+    file, flag = EXAMPLES / "kernels/linear_relu.mlir", "--iree-llvmcpu-debug-symbols=true"
     rows = kernwatch.ab(kernels=file, head={"flags": flag}, target="cpu", metric="binary_bytes")
-    assert (rows["head_value"] < rows["base_value"]).tolist() == [True]
+    assert (rows["head_value"] > rows["base_value"]).tolist() == [True]
     assert (rows.attrs["head"], "ratio_low" in rows) == (f"flags={flag}", False)
 
 

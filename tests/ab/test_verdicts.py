@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from kernwatch.model.device import Card
-from kernwatch.model.run import Measurement
+from kernwatch.model.metric import format_interval
+from kernwatch.model.run import Measurement, now
 from kernwatch.runner.measure.interleave import Binary, Interleaver, Timed
 from kernwatch.runner.plan import Plan
 from kernwatch.runner.site import Machine
@@ -71,7 +72,7 @@ def compared(times, ratio, gpu, *, same_code=False, idle=(0, 0)):
     with gpu:
         results = [timing._time_pair(pair, gpu) for pair in pairs]
     sides, plan = [Setup("base", "old"), Setup("head", "new")], Plan([], "", None, {})
-    return Outcome(sides, MACHINE, [plan, plan], results, []).compare("time_us", Settings())
+    return Outcome(sides, MACHINE, [plan, plan], results, [], now()).compare("time_us", Settings())
 
 
 EVERY_SIZE = [2 * 1.03**step for step in range(200)]
@@ -125,3 +126,15 @@ def test_no_loss_of_rounds_lets_a_slowdown_pass():
     for lost in (0.05, 0.5):
         rows = compared(LARGE, 3, MadeUpGpu(0.003, lost=lost)).rows
         assert set(rows["gate"]) == ({"regression"} if lost < 0.1 else {"regression", "unchecked"})
+
+
+@pytest.mark.parametrize(
+    ("ends", "words"),
+    [
+        ((0.99, 1.02), "−1.0% to +2.0%"),
+        ((16.5, 16.8), "16.5× to 16.8× slower"),
+        ((0.25, 0.5), "2.00× to 4.00× faster"),
+    ],
+)
+def test_an_interval_reads_like_its_ratio(ends, words):
+    assert format_interval(*ends) == words

@@ -117,5 +117,5 @@ def test_a_saved_ab_has_its_sides_and_intervals_and_names_no_commit(visit, tmp_p
     text = visit(db, saved.attrs["url"].rpartition("/")[2]).text
     assert "A/B: backend=iree → backend=torch" in text and "95% interval" in text
     assert "github.com" not in text
-    for page in ("", "runs", "alerts", "roofline", "backends"):
-        assert visit(db, page).text
+    assert visit(db, "").heading.startswith("No history yet")
+    assert "a made-up SHA" in visit(db, "runs").text

@@ -98,7 +98,11 @@ def format_noise(noise: float, short_history: bool) -> str:
 
 
 def format_interval(low: float, high: float) -> str:
-    """Of a ratio."""
+    """Of a ratio. A far one is in factors, as `format_ratio` has it."""
+    if low >= 1.25:
+        return f"{three_digits(low)}× to {three_digits(high)}× slower"
+    if high <= 1 / 1.25:
+        return f"{three_digits(1 / high)}× to {three_digits(1 / low)}× faster"
     return f"{low - 1:+.1%} to {high - 1:+.1%}".replace("-", "−")
 
 

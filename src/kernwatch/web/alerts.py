@@ -81,6 +81,8 @@ def chosen_alerts(view: View, *, closed: bool = False) -> list[Alert]:
 
 def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
     """Having nothing to compare with is not good news."""
+    if len(runs) and runs["pull_request"].notna().all():
+        return "No history yet: these runs are on no branch, and raise no alerts"
     commits = runs.groupby(["project", "device", "kind"])["commit"].nunique()
     return all_clear if commits.max() > 1 else "No baseline yet: one commit so far"
 

@@ -8,6 +8,7 @@ from kernwatch.history.results import RunDetail, run_detail
 from kernwatch.history.runs import find_runs, in_scope, is_latest
 from kernwatch.model.labels import format_labels
 from kernwatch.model.metric import count_of, format_bytes, format_duration
+from kernwatch.model.run import DIRTY
 from kernwatch.report.style import STATUS_NAMES, implementation
 from kernwatch.web import controls
 from kernwatch.web.markup import facts, joined, link, muted, notice, section, show, tag
@@ -148,12 +149,14 @@ def setup(view: View, run: pd.Series) -> None:
         for backend, own in detail.versions.items()
     }
     (was,) = view.query(with_amendments, run.to_frame().T)["amended_from"]
+    order = muted(f", placed in history by {_ORDERS[run['order_source']]}")
+    commit = source_link(run["project"], run["commit"]) + order
+    if run["branch"].endswith(DIRTY):
+        commit = run["commit"][:8] + muted(", a made-up SHA, in no branch's history")
     section("Setup")
     facts(
         {
-            "Commit": f"{run['project']} "
-            + source_link(run["project"], run["commit"])
-            + muted(f", placed in history by {_ORDERS[run['order_source']]}"),
+            "Commit": f"{run['project']} " + commit,
             "Amended from": format_labels(was),
             "Host": run["host"] if pd.notna(run["host"]) else None,
             "Hardware": joined(cards, Markup("<br>")),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from kernwatch.backends.registry import backend_classes, declared_metrics
 from kernwatch.errors import InputError, unknown
 from kernwatch.model.metric import TIME
+from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
 from kernwatch.runner.build.cache import cache_root, cold_root
 from kernwatch.runner.measure.interleave import Binary
@@ -49,7 +50,7 @@ class Ab:
 
 
 def ab(request: Ab, context: Context) -> "ComparisonReport":
-    settings = context.settings
+    settings, started = context.settings, now()
     sides = [parse_side(name, getattr(request, name) or (), settings) for name in ("base", "head")]
     _require_sensible(request, sides)
     if request.save:
@@ -64,7 +65,7 @@ def ab(request: Ab, context: Context) -> "ComparisonReport":
 
     from kernwatch.workflows.ab.outcome import Outcome
 
-    outcome = Outcome(sides, machines[0], pairing.plans, results, notes)
+    outcome = Outcome(sides, machines[0], pairing.plans, results, notes, started)
     if request.save:
         return outcome.save(request.project, request.metric, context)
     return outcome.compare(request.metric, settings)

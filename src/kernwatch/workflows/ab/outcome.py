@@ -37,6 +37,7 @@ class Outcome:
     plans: Sequence[Plan]
     results: Sequence[Results]
     notes: list[str]
+    started: str
 
     def compare(self, metric: str, settings: Settings) -> ComparisonReport:
         runs = list(self._runs(DEFAULT_PROJECT))
@@ -83,6 +84,7 @@ class Outcome:
             run = replace(
                 job.new_run(self.machine),
                 id=names[place],
+                started=self.started,
                 origin=f"kernwatch ab, the {side.name}: {side.label}",
                 attributes=described.attributes() if place else {},
             )
