@@ -41,6 +41,7 @@ FILES = {
         def run_hang(x):
             threading.Event().wait()
         def run_zeros(x): return torch.zeros_like(x)
+        def run_fp8_zeros(x): return torch.zeros(x.shape, dtype=torch.float8_e4m3fn)
         def run_flat(x): return torch.full_like(x, 1 / 65536)
         def run_raises(x):
             return x.no_such_method()
@@ -136,6 +137,7 @@ def first(project):
         ("faults", "hang", "timeout", "wait()", "no answer in 8 s"),
         ("faults", "raises", "run_failed", "no_such_method", "AttributeError"),
         ("faults", "zeros", "wrong", "def run_zeros", "values are off"),
+        ("faults", "fp8_zeros", "wrong", "def run_fp8_zeros", "values are off"),
         ("faults", "flat", "wrong", "def run_flat", "values are off"),
         ("faults", "writes", "wrong", "def run_writes", "set IN_PLACE = True"),
         ("patches", "default", "wrong", "def run", "values are off"),

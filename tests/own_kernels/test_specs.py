@@ -43,6 +43,7 @@ def test_an_edit_stays_in_the_series_and_one_that_stops_applying_is_an_alert(pro
     (alert,) = (alert for alert in project.json("alerts") if alert["kind"] == "codegen")
     (kernel,) = alert["kernels"]
     assert kernel["variant"] == "spec=tuned" and "does not apply" in kernel["reason"]
+    assert "the tuning spec" in alert["title"]
 
 
 def test_a_built_folder_holds_its_spec(project):

@@ -16,6 +16,10 @@ def odd_block(out):
     tl.store(out + tl.arange(0, 3), 0)
 
 
+def run_transposed(x):
+    return run(x.t().contiguous())
+
+
 def run_broken(x):
     odd_block[(1,)](x)
 """
@@ -50,6 +54,10 @@ def test_the_code_hash_follows_the_device_code_and_not_the_file(project):
         None,
         old["softmax", "online"]["code_hash"],
     )
+
+
+def test_torchs_operators_beside_a_launch_need_no_gpu_either(project):
+    assert project.results(1)["softmax", "transposed"]["codegen"]["workgroups"] == 1024
 
 
 def test_a_compile_error_names_the_kernels_line(project):

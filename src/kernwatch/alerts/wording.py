@@ -46,7 +46,12 @@ _BACKENDS = {
     "cublas": "cuBLAS",
     "cublaslt": "cuBLASLt",
 }
-_UNVERSIONED = {"source": "the kernel's source", "flags": "the compiler flags", "card": "the card"}
+_UNVERSIONED = {
+    "source": "the kernel's source",
+    "spec": "the tuning spec or the source",
+    "flags": "the compiler flags",
+    "card": "the card",
+}
 _FAILURES = {
     "build_failed": "failed to build",
     "run_failed": "failed to run",

@@ -30,7 +30,7 @@ _REVISION = re.compile(r"[0-9a-f]{7,}")
 
 @dataclass(frozen=True)
 class Difference:
-    kind: Literal["tool", "driver", "card", "source", "flags"]
+    kind: Literal["tool", "driver", "card", "source", "spec", "flags"]
     # Of a tool or the driver; a card has only its `new` name.
     name: str = ""
     old: str = ""

@@ -16,8 +16,9 @@ from kernwatch.analysis.metrics import untouched
 SMALLEST_CHANGE = 0.01
 MARGIN = 1.5
 """In half-widths of the 95% interval, which one unchanged kernel in twenty may leave."""
-HIDDEN_CHANGE, HIDDEN_ON_HOST, HIDDEN_US = 0.05, 0.25, 1
+HIDDEN, HIDDEN_ON_HOST = (0.05, 1), (0.25, 100)
 """A kernel is unchecked if its interval leaves room for such a share and so many microseconds."""
+NEVER_SAME = 0.1
 
 
 def by_intervals(judged: Judged) -> Judged:
@@ -28,10 +29,12 @@ def by_intervals(judged: Judged) -> Judged:
     move, timed = pairs.move[at], pairs.timed[at]
     threshold = np.maximum(np.log1p(SMALLEST_CHANGE), MARGIN * half_width)
     moved = np.abs(move) >= threshold
-    share = np.where(grid.jittery[at], HIDDEN_ON_HOST, HIDDEN_CHANGE)
-    hidden = np.log1p(np.fmax(share, HIDDEN_US / pairs.base_us[at]))
+    share, extra_us = np.where(grid.jittery[at, None], HIDDEN_ON_HOST, HIDDEN).T
+    hidden = np.log1p(np.fmax(share, extra_us / pairs.base_us[at]))
     too_noisy = ~moved & ~(move + half_width < hidden)  # Also with no interval.
-    doubtful = too_noisy | (np.abs(move) > np.maximum(half_width, np.log1p(SMALLEST_CHANGE)))
+    doubtful = too_noisy | (
+        np.abs(move) > half_width.clip(*np.log1p([SMALLEST_CHANGE, NEVER_SAME]))
+    )
     verdict = np.select(
         [moved & (move > 0), moved, doubtful], ["slower", "faster", "unclear"], "same"
     )

@@ -1,7 +1,7 @@
 """Kernels on the two sides of a comparison or of a change, and what differs between the sides."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -134,6 +134,11 @@ class Pairs:
         for setups, count in Counter(zip(*sides, strict=True)).items():
             counts.update(dict.fromkeys(version_differences(grid, *setups), count))
         of_files = all(record.file for record in grid.kernels["record"].to_numpy()[rows])
+        of_specs = all("spec=" in name for name in grid.kernels["variant"].to_numpy()[rows])
         for part in (Difference("source", own=of_files), Difference("flags"), Difference("card")):
-            counts[part] = int(self.differs(getattr(grid, part.kind))[rows].sum())
+            count = int(self.differs(getattr(grid, part.kind))[rows].sum())
+            # A spec's content is part of the source's hash.
+            counts[replace(part, kind="spec") if part.kind == "source" and of_specs else part] = (
+                count
+            )
         return [part for part, count in counts.items() if 2 * count >= len(rows)]

@@ -17,6 +17,10 @@ MAX_BYTES = 16 << 20
 _SUFFIXES = (".py", ".mlir")
 # A file of such a name beside a kernel does not hide the real one.
 _NEVER_BESIDE = {*sys.stdlib_module_names, "torch", "triton", "numpy"}
+_FOLDER = re.compile(r"\w[\w-]*(/\w[\w-]*)*/?")
+_FILE = re.compile(r"(\w[\w-]*/)*\w[\w.,=-]*\.\w+")
+_IMPORTING = re.compile(r"\b(import_module|__import__)$")
+_LEVELS_UP, _LONGEST_NAME = 3, 200
 _KERNEL_NAMES = re.compile(rb"^(?:SHAPES\b|def (?:inputs|run)\()", re.MULTILINE)
 
 
@@ -117,18 +121,57 @@ def _add(path: Path, root: Path, files: dict[str, bytes], imports: set[str]) -> 
         raise FileFault(f"{name}: with it, a kernel's files are over the limit of 16 MiB.")
     if path.suffix != ".py":
         return
-    for node in _nodes(_parsed(files[name], name)):
+    nodes, knows_its_place = list(_nodes(_parsed(files[name], name))), b"__file__" in files[name]
+    extends_path = knows_its_place and b"sys.path" in files[name]
+    for node in nodes:
         for module, folder in _imported(node, root, path.parent):
-            beside = _module_files(folder, module) if module not in _NEVER_BESIDE else []
+            tops = [folder, *_import_folders(root, nodes) * (extends_path and folder == root)]
+            top = next((top for top in tops if _module_files(top, module)), folder)
+            beside = _module_files(top, module) if module not in _NEVER_BESIDE else []
             # A file that is named after the package which it times imports that package.
             if folder == root and beside in ([], [path]):
                 imports.add(module)
             for file in beside:
-                _add(file, root, files, imports)
-        text = node.value if isinstance(node, ast.Constant) else None
-        is_name = isinstance(text, str) and re.fullmatch(r"(\w[\w-]*/)*\w[\w.-]*\.\w+", text)
-        if is_name and os.path.isfile(path.parent / str(text)):  # noqa: PTH113
-            _add(path.parent / str(text), root, files, imports)
+                _add(file, root if top == folder else top, files, imports)
+        for file in _named_files(node, path.parent, knows_its_place):
+            _add(file, root, files, imports)
+
+
+def _import_folders(root: Path, nodes: list[ast.AST]) -> list[Path]:
+    """Where a file may point `sys.path`. Its copy cannot, so what is there is copied beside it."""
+    texts = (node.value for node in nodes if isinstance(node, ast.Constant))
+    names = ["", *(text for text in texts if isinstance(text, str) and _FOLDER.fullmatch(text))]
+    tops = [root, *root.resolve().parents[:_LEVELS_UP]]
+    return [top / name for top in tops for name in names if os.path.isdir(top / name)]  # noqa: PTH112
+
+
+def _named_files(node: ast.AST, folder: Path, knows_its_place: bool) -> list[Path]:
+    """With `__file__`, also a folder that it names, and each file that a computed name may be."""
+    if not (text := _spelling(node)):
+        return []
+    if _FILE.fullmatch(text):
+        found = [folder / text]
+    elif not knows_its_place:
+        return []
+    elif _FOLDER.fullmatch(text):
+        found = sorted((folder / text).rglob("[!.]*"))
+    else:
+        pattern = re.sub(r"(\{[^{}]*\}|%[-\d.]*[a-z]|\*)+", "*", text)
+        is_name = _FILE.fullmatch(pattern.replace("*", "x")) and "*" not in Path(pattern).suffix
+        found = sorted(folder.glob(pattern)) if is_name else []
+    shown = (file for file in found if not file.name.startswith(".") and file.suffix != ".pyc")
+    return list(filter(os.path.isfile, shown))
+
+
+def _spelling(node: ast.AST) -> str:
+    """A string's text, with `*` for each part that is computed."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(_spelling(part) or "*" for part in node.values)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        parts = _spelling(node.left), _spelling(node.right)
+        return "".join(part or "*" for part in parts) * any(parts)
+    text = node.value if isinstance(node, ast.Constant) else None
+    return text if isinstance(text, str) and len(text) <= _LONGEST_NAME else ""
 
 
 def _parsed(content: bytes, name: str) -> ast.Module:
@@ -153,6 +196,9 @@ def _imported(node: ast.AST, root: Path, own_folder: Path) -> list[tuple[str, Pa
     """Top-level names, each with the folder in which it may be."""
     if isinstance(node, ast.Import):
         return [(alias.name.partition(".")[0], root) for alias in node.names]
+    if isinstance(node, ast.Call) and node.args and _IMPORTING.search(ast.unparse(node.func)):
+        name = _spelling(node.args[0]).partition(".")[0]
+        return [(name, root)] * name.isidentifier()
     if not isinstance(node, ast.ImportFrom) or node.level > 1:
         return []
     names = [node.module] if node.module else [alias.name for alias in node.names]

@@ -2,22 +2,23 @@
 
 from dataclasses import replace
 
+from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.history.compare import Comparison
-from kernwatch.report.comparison import ComparisonReport, describe_comparison
+from kernwatch.report.comparison import COLLECT_AGAIN, ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
 from kernwatch.store.ab import AbSides
 
 IDENTICAL_CODE, SAME_DEVICE_CODE = "identical code", "same device code"
+_SEE_REASONS = "Each one's `reason` says why."
 
 
 def describe_ab(comparison: Comparison, sides: AbSides, settings: Settings) -> ComparisonReport:
-    no_commits = {"suspects": [], "new_commit": True, "short_history": False}
     noise = comparison.rows.groupby("finding")["noise"].median().fillna(0)
     groups = [
-        replace(group, noise=float(noise[number]), **no_commits)  # type: ignore[arg-type]
+        replace(_without_commits(group), noise=float(noise[number]), short_history=False)
         for number, group in enumerate(comparison.groups)
     ]
-    beside = [(replace(own, **no_commits), fails) for own, fails in comparison.metric_groups]  # type: ignore[arg-type]
+    beside = [(_without_commits(group), fails) for group, fails in comparison.metric_groups]
     comparison = replace(comparison, groups=groups, metric_groups=beside)
     report = describe_comparison(comparison, settings, sides.notes)
     rows = report.rows
@@ -25,4 +26,12 @@ def describe_ab(comparison: Comparison, sides: AbSides, settings: Settings) -> C
     words = rows["explanation"].mask(same, SAME_DEVICE_CODE)
     identical = same & (rows["identical"] | (rows["head_status"] == "built"))
     rows = rows.assign(explanation=words.mask(identical, IDENTICAL_CODE))
-    return replace(report, base_label=sides.base_label, head_label=sides.head_label, rows=rows)
+    fixes = [_SEE_REASONS if fix == COLLECT_AGAIN else fix for fix in report.fixes]
+    labels = sides.base_label, sides.head_label
+    return replace(report, base_label=labels[0], head_label=labels[1], rows=rows, fixes=fixes)
+
+
+def _without_commits(group: ChangeGroup) -> ChangeGroup:
+    """The labels name any flags. A Python file's variant passes for one, and is none."""
+    differences = [part for part in group.differences if part.kind != "flags"]
+    return replace(group, differences=differences, suspects=[], new_commit=True)

@@ -48,7 +48,7 @@ _UNCHECKED = {
     Unchecked.WIDE_INTERVAL: "too noisy to tell",
     Unchecked.OTHER_HOST: "with a metric that is worse on another host",
 }
-_AGAIN = (
+COLLECT_AGAIN = (
     "Collect the head again, on the base's clock and without --changed-since; if the base lacks "
     "the time, collect that."
 )
@@ -183,7 +183,9 @@ def describe_comparison(
         gate=gate.gate_of(rows, coverage) if coverage else None,
         unchecked={_UNCHECKED[why]: count for why, count in gate.unchecked_counts(rows).items()},
         unfinished=unfinished,
-        fixes=list(dict.fromkeys(_FIXES.get(why, _AGAIN) for why in gate.unchecked_counts(rows))),
+        fixes=list(
+            dict.fromkeys(_FIXES.get(why, COLLECT_AGAIN) for why in gate.unchecked_counts(rows))
+        ),
         url=_url(comparison, settings),
         pins=_pins(sides),
         rows=_rows_in_words(rows),

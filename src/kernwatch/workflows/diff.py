@@ -110,7 +110,7 @@ class Diff:
 
 
 def diff(request: Diff, context: Context) -> str | None:
-    """The unified diff of the worst selected kernel's assembly, or with none, of its files."""
+    """The unified diff of the worst selected kernel's assembly, or else of its files."""
     store, settings = context.open_store(for_reading=True), context.settings
     if request.head is None:
         alert = get_alert(store, request.first, settings=settings)
@@ -129,7 +129,7 @@ def diff(request: Diff, context: Context) -> str | None:
         request.bundle.write_bytes(builds.bundle())
         context.say(f"Wrote {request.bundle}.")
         return None
-    if (text := builds.diff()) is None and not (text := builds.source_diff()):
+    if not (text := builds.diff() or builds.source_diff()) and builds.diff() is None:
         context.say(
             "One side has no assembly, so there is no diff; --bundle has its source and its log."
         )

@@ -111,7 +111,9 @@ def launching_nothing() -> Iterator[None]:
         yield
 
 
-def traced_code(kernel: Kernel, root: Path, target: str, folder: Path) -> Code:
+def traced_code(
+    kernel: Kernel, root: Path, target: str, folder: Path, device: str = "cuda"
+) -> Code:
     """Without a hash where the Python needs real data or a real card."""
     problem, trace = file_problem(kernel), _Trace()
     compiler.warm_up(target)
@@ -121,13 +123,16 @@ def traced_code(kernel: Kernel, root: Path, target: str, folder: Path) -> Code:
         if script.compiles_with_torch():
             return _unknown("torch.compile makes it")
         with without_data():
-            arguments = script.inputs(script.shapes()[problem.id], "cuda")
+            arguments = script.inputs(script.shapes()[problem.id], device)
             call = PythonKernel(script, kernel.variant, arguments).call
             with _only_compiling(trace), _tracing(trace), blaming(problem.file):
                 call()
     except FileFault as fault:
         if isinstance(fault.__cause__, triton.TritonError | NameError | None):
             raise BuildError(str(fault), traceback.format_exc()) from fault
+        # A CPU's torch refuses some operators on a GPU's tensors, even on ones without data.
+        if device == "cuda" and not torch.cuda.is_available():
+            return traced_code(kernel, root, target, folder, "cpu")
         return _unknown(str(fault))
     if not trace.kernels:
         return _unknown("it launches no Triton kernel")

@@ -234,6 +234,11 @@ def described(error: BaseException, file: KernelFile) -> str:
         cause = cause.__cause__  # type: ignore[assignment]
     first_line = message.strip().partition("\n")[0]
     what = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    if isinstance(error, ModuleNotFoundError):
+        what += ". Install it, or put its folder on PYTHONPATH"
+    elif isinstance(error, FileNotFoundError) and f"/{COPIES}/" in message:
+        name = Path(str(error.filename)).name
+        what = f"its copy lacks {name}. Put that in its folder, and name it in a string"
     return f"{places[-1] if places else file.script or file.name}: {what}"
 
 

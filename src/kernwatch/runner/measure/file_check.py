@@ -194,11 +194,12 @@ def _misfit(bounds: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
 def _compare(bounds: Tensor, right: Tensor, dtype: torch.dtype, tolerance: float) -> Check:
     """A value may be off by `tolerance` of its own size and of the typical one, and by rounding."""
     values, results = _ordered(right).to(bounds.device).reshape(-1), bounds.reshape(2, -1)
-    least = 0.5
+    least, typical = 0.5, _typical_size(values)
     if right.is_floating_point() or right.is_complex():
         limits = torch.finfo(dtype if dtype.is_floating_point else torch.float32)
-        least = limits.tiny * limits.eps
-    slack = max(tolerance * _typical_size(values), least) + least * dtype.is_floating_point
+        # A type that would round the right values to zero is no excuse for zeros.
+        least = min(limits.tiny * limits.eps, typical / 8 or math.inf)
+    slack = max(tolerance * typical, least) + least * dtype.is_floating_point
     worst, off, place = 0.0, 0, (0, 0)
     for start in range(0, len(values), CHUNK):
         expected = values[start : start + CHUNK].double()

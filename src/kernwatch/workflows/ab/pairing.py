@@ -63,6 +63,11 @@ def pair_kernels(
         f"Left out {count_of(reasons.count(why), 'kernel')} {why}."
         for why in dict.fromkeys(reasons)
     ]
+    if names := sorted(set(filter(None, map(_with_one_script, pairs)))):
+        notes.append(
+            f"Only one side has a .py file beside {', '.join(names)}, so the sides may have "
+            "other inputs and another reference. Copy it to the other."
+        )
     if not any(all(pair) or _has_fault(pair) for pair in pairs):
         raise InputError(" ".join(["The sides have no kernel in common.", *notes, *_first(plans)]))
     return Pairing(pairs, plans, notes)
@@ -137,6 +142,12 @@ def _by_partner(
                 f"{other} and {kernel} have one partner on the other side. Select one of them."
             )
     return found
+
+
+def _with_one_script(pair: Pair) -> str | None:
+    files = [k.problem.file for k in pair if k and isinstance(k.problem, FileProblem)]
+    scripts = {bool(file.script) for file in files if file.is_mlir}
+    return files[-1].name if len(scripts) > 1 else None
 
 
 def _has_fault(pair: Pair) -> bool:

@@ -26,8 +26,10 @@ from kernwatch.runner.site import Machine, preload, runtime_versions
 ROUND_SECONDS = 0.1
 BETWEEN_PROCESSES = {"profiler": 0.005, "events": 0.01, "host": 0.06}
 """By clock, how far one binary's times may differ in two processes, which no round averages out."""
-BETWEEN_PROCESSES_US = 0.25
+BETWEEN_PROCESSES_US = {"profiler": 0.25, "events": 0.5, "host": 5}
 """And what launching and the timer's tick add to that."""
+IREE_ON_HOST_US = 50
+"""In its place, since IREE's threads take longer to wake in some processes than in others."""
 # In half-widths of the interval. More rounds would not change the verdict.
 _DECISIVE = 4
 
@@ -141,8 +143,9 @@ def _half_widths(timed: Sequence[Timed]) -> tuple[float, float] | None:
         return None
     rounds = max(abs(math.log(end) - _move(timed)) for end in (ratio.low, ratio.high))
     shortest = min(statistics.median(one.times_us.values()) for one in timed)
-    share = BETWEEN_PROCESSES[str(timed[0].result.clock)]
-    return rounds, math.hypot(share, BETWEEN_PROCESSES_US / shortest)
+    clock, has_iree = str(timed[0].result.clock), any(one.result.backend == IREE for one in timed)
+    extra_us = IREE_ON_HOST_US if clock == "host" and has_iree else BETWEEN_PROCESSES_US[clock]
+    return rounds, math.hypot(BETWEEN_PROCESSES[clock], math.log1p(extra_us / shortest))
 
 
 def _result(timed: Timed, noise: float | None) -> Measurement:
