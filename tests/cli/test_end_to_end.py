@@ -82,7 +82,7 @@ def test_shards_join_and_repeats_stay_apart(cli, tmp_path):
 def test_the_documented_backend_works(cli, tmp_path, monkeypatch):
     from kernwatch.backends.registry import backend_classes
 
-    page = (CHECKOUT / "docs/extending.md").read_text()
+    page = (CHECKOUT / "docs/extending.md").read_text().partition("## Add a backend")[2]
     (tmp_path / "einsum_backend.py").write_text(re.search("```python\n(.*?)```", page, re.S)[1])
     (tmp_path / "pyproject.toml").write_text(re.search("```toml\n(.*?)```", page, re.S)[1])
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]

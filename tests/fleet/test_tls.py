@@ -21,8 +21,8 @@ def test_only_the_key_gets_in_and_no_secret_gets_out(
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual.replace("/etc", str(tmp_path)), re.S))
     subprocess.run(["bash", "-e", "-c", blocks["sh"]], check=True, capture_output=True)
     assert (tmp_path / "dask/tls/key.pem").stat().st_mode & 0o777 == 0o600
-    settings = (paths.ROOT / "examples/dask-tls.yaml").read_text()
-    (tmp_path / "dask/tls.yaml").write_text(settings.replace("/etc", str(tmp_path)))
+    example = (paths.ROOT / "examples/dask-tls.yaml").read_text().replace("/etc", str(tmp_path))
+    (tmp_path / "dask/tls.yaml").write_text(example)
     monkeypatch.setenv("DASK_CONFIG", str(tmp_path / "dask"))
     cluster = unstarted.start("--protocol", "tls")
     # The collector's `pass_env` holds, and not the worker's own.
@@ -31,7 +31,7 @@ def test_only_the_key_gets_in_and_no_secret_gets_out(
     cluster.ready()
 
     assert "Cannot reach" in cli(*cluster.collect, "--wait", 1, status=3).err
-    settings = dask.config.merge(dask.config.config, yaml.safe_load(blocks["yaml"]))
+    settings = dask.config.merge(dask.config.config, yaml.safe_load(example))
     with dask.config.set(distributed=settings["distributed"]):
         cli(*cluster.collect, *BUILD, status=3)
         log = (tmp_path / "1.log").read_text()
