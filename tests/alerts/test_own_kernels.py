@@ -1,5 +1,7 @@
 """Users' kernels in comparisons and alerts: with no reference, and in files that cannot be read."""
 
+from dataclasses import replace
+
 import pytest
 
 import kernwatch
@@ -70,3 +72,19 @@ def test_a_file_that_was_not_selected_breaks_nothing(store):
     head = run("c2", head.measurements[-1:], 2)
     ingest(store, [own_night(1), head])
     assert compare(store, "c1", "c2").gate == "passed"
+
+
+@pytest.mark.parametrize(("factor", "gate"), [(3, "regression"), (0.5, "passed")])
+def test_a_file_that_is_rewritten_in_triton_is_held_against_its_torch(store, factor, gate):
+    def in_triton(data):
+        own = [
+            replace(r, backend="triton") if "scale" in r.problem else r for r in data.measurements
+        ]
+        return replace(data, measurements=own)
+
+    # An older Triton of it is no baseline.
+    nights = [in_triton(own_night(1, 9)), own_night(2), in_triton(own_night(3, factor))]
+    ingest(store, nights)
+    report = compare(store, "c2", "c3")
+    ratios = report.rows.loc[report.rows["op"] == "scale", "ratio"].tolist()
+    assert (report.gate, ratios) == (gate, pytest.approx([factor] * 3, rel=0.01))

@@ -134,17 +134,35 @@ def with_partners(data: MatchData, base_keys: Sequence[int], head_keys: Sequence
 
 def across_flags(data: MatchData) -> tuple[MatchData, set[tuple[str, str]]]:
     """Pairs the kernels that differ only in their compiler flags, and names their variants."""
-    cells, keys = data.sides, data.sides.columns["kernel_key"]
-    in_head = np.isin(cells.columns["run_key"], data.match.head["run_key"])
-    kernels = cells.kernels.assign(settings=cells.kernels["variant"].map(without_flags))
-    alike, base, head = ["problem", "backend", "settings"], keys[~in_head], keys[in_head]
+    kernels = data.sides.kernels.assign(settings=data.sides.kernels["variant"].map(without_flags))
+    paired, pairs = _pair_leftovers(data, kernels, ["problem", "backend", "settings"])
+    return paired, set(zip(pairs["variant_x"], pairs["variant_y"], strict=True))
+
+
+def _across_backends(data: MatchData) -> MatchData:
+    """A Python file's backend follows its imports, so a rewrite in Triton changes it."""
+    kernels = data.sides.kernels
+    of_files = kernels[np.array([bool(record.file) for record in kernels["record"]], bool)]
+    return _pair_leftovers(data, of_files, ["problem", "variant"])[0] if len(of_files) else data
+
+
+def _pair_leftovers(
+    data: MatchData, kernels: pd.DataFrame, alike: list[str]
+) -> tuple[MatchData, pd.DataFrame]:
+    """Of `kernels`, those that only one side has, and that are `alike` with just one other."""
+    base, head = (
+        data.sides.of_runs(own).columns["kernel_key"] for own in (data.match.base, data.match.head)
+    )
     old, new = (
-        kernels.loc[np.setdiff1d(own, other)].drop_duplicates(alike, keep=False).reset_index()
+        kernels[kernels.index.isin(np.setdiff1d(own, other))]
+        .drop_duplicates(alike, keep=False)
+        .reset_index()
         for own, other in ((base, head), (head, base))
     )
     pairs = old.merge(new, on=alike)
-    paired = with_partners(data, pairs["kernel_key_x"].tolist(), pairs["kernel_key_y"].tolist())
-    return paired, set(zip(pairs["variant_x"], pairs["variant_y"], strict=True))
+    base_keys, head_keys = pairs["kernel_key_x"].tolist(), pairs["kernel_key_y"].tolist()
+    earlier = {key: data.run_of_kernel[key] for key in data.run_of_kernel.keys() - head_keys}
+    return with_partners(replace(data, run_of_kernel=earlier), base_keys, head_keys), pairs
 
 
 def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, Grid | None, int]:
@@ -186,7 +204,7 @@ def compare_matches(
     gated = settings.gate_metrics if sides.kind == "commits" else ()
     chosen, *_ = [_metric_named(name, loaded) for name in (metric, *gated)]
     for data in loaded:
-        grid, past, nights, count = _grids_of(data)
+        grid, past, nights, count = _grids_of(_across_backends(data))
         judged = judge_sides(grid, past, settings)
         if sides.kind == "ab":
             judged = by_intervals(judged)
