@@ -85,10 +85,9 @@ def blank_anchor(fact):
     return Anchor(fact.alert, fact.time, shown, "", pack([]))
 
 
-def compare(store, base, head, **selection):
-    return compare_commits(
-        store, Scope(), Selection.parse(**selection), sha(base), sha(head), settings=load_settings()
-    )
+def compare(store, base, head, metric="time_us", **selection):
+    question = Scope(), Selection.parse(**selection), sha(base), sha(head)
+    return compare_commits(store, *question, settings=load_settings(), metric=metric)
 
 
 def with_verdict(comparison, verdict):

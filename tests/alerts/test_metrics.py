@@ -18,16 +18,14 @@ from kernwatch.alerts.update import update_alerts
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
 from kernwatch.model.metric import BUILT_IN_METRICS, Metric
-from kernwatch.model.selection import Selection
 from kernwatch.report.markdown import comparison_markdown
 from kernwatch.report.records import alert_records, comparison_record
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows.collect import may_fail_the_gate
-from kernwatch.workflows.compare import compare_commits
 from made_up import sha
-from nights import alerts, kernels, mark_sent, night
+from nights import alerts, compare, kernels, mark_sent, night
 
 SOME = kernels(6)
 FIRST = SOME[0]
@@ -71,10 +69,7 @@ def quiet(count, **options):
 
 
 def compared(store, base, head, metric="time_us"):
-    sides = sha(f"c{base}"), sha(f"c{head}")
-    return compare_commits(
-        store, Scope(), Selection(), *sides, settings=load_settings(), metric=metric
-    )
+    return compare(store, f"c{base}", f"c{head}", metric)
 
 
 def last_two(store, runs, metric="time_us"):
@@ -298,7 +293,8 @@ def test_unchanged_nights_raise_no_alert_and_fail_no_gate(store, seed):
     for day in range(1, 13):
         ingest(store, [one(day, tonight(), of=kernels(), noise=noise)])
         assert not [a for a in alerts(store, include_closed=True) if a.metric != "time_us"]
-    assert not compared(store, 11, 12).metric_findings
+    last = compared(store, 11, 12)
+    assert not last.metric_findings and last.gate == "passed"
 
 
 def test_a_stall_opens_is_confirmed_is_sent_once_and_recovers(store):

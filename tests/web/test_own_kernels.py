@@ -90,7 +90,7 @@ def test_a_metrics_alert_has_a_page(visit, own):
     [
         ("", "1.50× slower"),
         (SIDES, "1 kernel slower"),
-        (f"{SIDES}&metric=idle_us", "idle"),
+        (f"{SIDES}&metric=idle_us", "with a value of idle_us"),
         ("kernel?q=llama", "1 problem"),
         ("kernel?problem=model-resnet50", "20.0 ms"),
         ("roofline", "No timed kernel with a FLOP count"),

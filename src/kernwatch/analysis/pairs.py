@@ -1,7 +1,7 @@
 """Kernels on the two sides of a comparison or of a change, and what differs between the sides."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
@@ -135,10 +135,13 @@ class Pairs:
             counts.update(dict.fromkeys(version_differences(grid, *setups), count))
         of_files = all(record.file for record in grid.kernels["record"].to_numpy()[rows])
         of_specs = all("spec=" in name for name in grid.kernels["variant"].to_numpy()[rows])
-        for part in (Difference("source", own=of_files), Difference("flags"), Difference("card")):
-            count = int(self.differs(getattr(grid, part.kind))[rows].sum())
-            # A spec's content is part of the source's hash.
-            counts[replace(part, kind="spec") if part.kind == "source" and of_specs else part] = (
-                count
-            )
+        # A spec's content is part of the source's hash.
+        source = Difference("spec" if of_specs else "source", own=of_files)
+        parts = {
+            source: grid.source,
+            Difference("flags"): grid.flags,
+            Difference("card"): grid.card,
+        }
+        for part, matrix in parts.items():
+            counts[part] = int(self.differs(matrix)[rows].sum())
         return [part for part, count in counts.items() if 2 * count >= len(rows)]

@@ -12,7 +12,7 @@ from kernwatch.cli.compare import (
     print_comparison,
     require_checked,
 )
-from kernwatch.cli.flags import Clock, Device, FindLinks, Gpus, Target, WorkerFlags
+from kernwatch.cli.flags import Clock, Device, FindLinks, Gpus, Jobs, Target, WorkerFlags
 from kernwatch.cli.options import Db, Names, Selecting, make_context
 from kernwatch.errors import JobError
 from kernwatch.model.metric import TIME
@@ -46,9 +46,7 @@ def ab(
         str | None, Option(metavar="NAME", help="For --save. [default: the store's]")
     ] = None,
     find_links: FindLinks = None,
-    jobs: Annotated[
-        int | None, Option(metavar="N", help="Builds at once. [default: one a core]")
-    ] = None,
+    jobs: Jobs = None,
     db: Db = None,
     every: Every = False,
     output_format: ComparisonFormat = "table",

@@ -14,7 +14,9 @@ _Group = TypeVar("_Group", bound=type)
 
 _GPUS = Option(metavar="LIST", help="The GPUs to use, such as 3-7. [default: 0]")
 _CLOCK = Option(help="What times a GPU's kernels. [default: the profiler, else a fallback]")
+_JOBS = Option(metavar="N", help="Builds at once. [default: one a core]")
 
+Jobs = Annotated[int | None, _JOBS]
 Gpus = Annotated[str | None, _GPUS]
 Clock = Annotated[ClockName | None, _CLOCK]
 SeriesClock = Annotated[
@@ -63,7 +65,7 @@ class WorkerFlags(options.WorkerOptions): ...
     spec=Option(metavar="[NAME=]FILE", help="Add each IREE kernel with this tuning spec."),
     shard=Option(metavar="I/N", help="Do part I of N; the parts join."),
     cold=Option("--cold", help="Compile everything, with no cache."),
-    jobs=Option(metavar="N", help="Builds at once. [default: one a core]"),
+    jobs=_JOBS,
 )
 class BuildFlags(options.BuildOptions): ...
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from kernwatch.errors import InputError
 from kernwatch.formats.table import decode
 from kernwatch.model.kernel import TuningSpec
-from kernwatch.ops.files import FileFault, KernelFile, op_of
+from kernwatch.ops.files import FileFault, KernelFile, is_main_block, op_of
 
 MAX_BYTES = 16 << 20
 _SUFFIXES = (".py", ".mlir")
@@ -186,9 +186,8 @@ def _parsed(content: bytes, name: str) -> ast.Module:
 
 
 def _nodes(tree: ast.Module) -> Iterator[ast.AST]:
-    """But for those that run only when the file is a program."""
     for node in tree.body:
-        if not (isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"):
+        if not is_main_block(node):
             yield from ast.walk(node)
 
 

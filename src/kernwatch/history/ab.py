@@ -5,13 +5,10 @@ from dataclasses import dataclass, replace
 from kernwatch.analysis.grid import KERNEL
 from kernwatch.history.baselines import Match, Matched
 from kernwatch.history.compare import (
-    Comparison,
     MatchData,
-    compare_matches,
     load_matches,
     with_partners,
 )
-from kernwatch.model.alert import AlertSettings
 from kernwatch.model.selection import Selection
 from kernwatch.store.ab import AbSides, read_ab_sides
 from kernwatch.store.database import Connection
@@ -41,9 +38,3 @@ def load_ab(connection: Connection, matched: Matched, selection: Selection) -> A
     pairs = [(keys.get(tuple(pair[:3])), keys.get(tuple(pair[3:]))) for pair in sides.partners]
     found = {old: new for old, new in pairs if old is not None and new is not None}
     return AbData(sides, matched, with_partners(data, list(found), list(found.values())))
-
-
-def compare_ab(
-    ab: AbData, selection: Selection, settings: AlertSettings, metric: str
-) -> Comparison:
-    return compare_matches(ab.matched, [ab.data], selection, settings, metric=metric)

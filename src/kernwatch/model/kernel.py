@@ -92,11 +92,15 @@ def parse_variant(name: str) -> dict[str, str]:
             )
         params[match[1]] = match[2]
     if has_flags:
-        try:
-            params["flags"] = shlex.join(shlex.split(flags))
-        except ValueError as error:
-            raise InputError(f"Cannot split the compiler flags {flags!r}: {error}.") from error
+        params["flags"] = shlex.join(split_flags(flags))
     return params
+
+
+def split_flags(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"Cannot split the compiler flags {text!r}: {error}.") from error
 
 
 def flags_of(variant: str) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernwatch.errors import InputError
 from kernwatch.github import Proposal, current_event, is_checked_out
-from kernwatch.history.ab import compare_ab, load_ab
+from kernwatch.history.ab import load_ab
 from kernwatch.history.baselines import match_runs
 from kernwatch.history.code import latest_head
 from kernwatch.history.compare import compare_matches, load_matches
@@ -65,9 +65,10 @@ def compare_commits(
     with store.read() as connection:
         matched = match_runs(read_references(connection, settings), scope, base, head)
         if ab := load_ab(connection, matched, selection):
-            return describe_ab(
-                compare_ab(ab, selection, settings.alerts, metric), ab.sides, settings
+            result = compare_matches(
+                ab.matched, [ab.data], selection, settings.alerts, metric=metric
             )
+            return describe_ab(result, ab.sides, settings)
         loaded = load_matches(connection, matched, selection)
     rules, commit = settings, matched.sides.head
     if matched.proposed or is_checked_out(Path.cwd(), commit):

@@ -179,7 +179,7 @@ def plan_kernels(
     selection: Selection,
     building: BuildOptions,
     machine: Machine,
-    additions: Additions | None = None,
+    additions: Additions,
 ) -> Plan:
     flags = [flag for text in building.compiler_flag or () for flag in text.split()]
     sweep, shard = building.sweep, parse_shard(building.shard)

@@ -3,6 +3,7 @@
 Only workers run such a file. Everything here is plain data, which the main process may hold.
 """
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -190,3 +191,8 @@ def with_place(reason: str, log: str) -> str:
 
 def function_of(variant: str) -> str:
     return "run" if variant == DEFAULT_VARIANT else f"run_{variant}"
+
+
+def is_main_block(node: ast.stmt) -> bool:
+    """It runs only when the file is a program, and so is no part of a kernel."""
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"

@@ -24,7 +24,14 @@ from torch.utils._pytree import tree_leaves
 from kernwatch.model.dtypes import ELEMENTS
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
 from kernwatch.model.problem import Param
-from kernwatch.ops.files import COPIES, FileFault, KernelFile, function_of, problem_id
+from kernwatch.ops.files import (
+    COPIES,
+    FileFault,
+    KernelFile,
+    function_of,
+    is_main_block,
+    problem_id,
+)
 
 MAX_SHAPES = 10_000
 _PACKAGE = "kernel_files"
@@ -167,7 +174,9 @@ class Script:
         body, others = self._tree(self.name).body, dict(self.file.files)
         del others[self.name]
         kept = [
-            node for node in body if wanted(node) and not (_is_docstring(node) or _is_main(node))
+            node
+            for node in body
+            if wanted(node) and not (_is_docstring(node) or is_main_block(node))
         ]
         while used := [
             node for node in body if node not in kept and _defines(node) in _names_in(kept)
@@ -284,10 +293,6 @@ def _defines(node: ast.AST) -> str:
 
 def _is_docstring(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def _is_main(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _names_in(nodes: list[ast.stmt]) -> set[str]:

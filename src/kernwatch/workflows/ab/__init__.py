@@ -140,13 +140,11 @@ def _measure(
 
 def _told_apart(variable: str, side: Setup, other: Setup) -> str:
     """Two secret values are shown alike, and must still not pass for one set-up."""
-    shown, differs = (
-        shown_value(variable, side.env),
-        side.env.get(variable) != other.env.get(variable),
-    )
-    return (
-        f"{shown} ({side.name})" if differs and shown == shown_value(variable, other.env) else shown
-    )
+    shown = shown_value(variable, side.env)
+    differs = side.env.get(variable) != other.env.get(variable)
+    if differs and shown == shown_value(variable, other.env):
+        return f"{shown} ({side.name})"
+    return shown
 
 
 def _with_versions(binary: Binary, versions: dict[str, str]) -> Binary:

@@ -1,7 +1,6 @@
 """What `--base` and `--head` say of a side, and the toolchains that follow from it."""
 
 import re
-import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.kernel_files import find_kernel_files, read_spec
-from kernwatch.model.kernel import TuningSpec, usual_name
+from kernwatch.model.kernel import TuningSpec, split_flags, usual_name
 from kernwatch.runner.measure.host import MASKS
 from kernwatch.runner.releases import TOOLS, TORCH, tool_of, tool_toolchain
 from kernwatch.runner.revision import IREE, TRITON
@@ -85,7 +84,7 @@ def parse_side(name: str, texts: Sequence[str], settings: Settings) -> Setup:
         one.get("toolchain"),
         one.get("backend"),
         usual_name(one["variant"]) if "variant" in one else None,
-        tuple(flag for text in given.get("flags", ()) for flag in _flags(text)),
+        tuple(flag for text in given.get("flags", ()) for flag in split_flags(text)),
         _spec(one["spec"], settings) if "spec" in one else None,
         kernels,
         env,
@@ -105,13 +104,6 @@ def _variable(side: str, text: str) -> tuple[str, str]:
     if parts[1] in MASKS:
         raise InputError(f"Both sides run on one card, so leave {parts[1]} out; --gpus chooses it.")
     return parts[1], parts[2]
-
-
-def _flags(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"Cannot split the compiler flags {text!r}: {error}.") from error
 
 
 def _spec(text: str, settings: Settings) -> TuningSpec:
