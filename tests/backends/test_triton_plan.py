@@ -7,7 +7,8 @@ import pytest
 
 from kernwatch import paths
 from kernwatch.backends import Kernel, Unsupported
-from kernwatch.backends.triton.plan import TritonPlan, make_plan
+from kernwatch.backends.triton.plan import TritonPlan
+from kernwatch.backends.triton.planners import make_plan
 from kernwatch.model.dtypes import DTYPES, DType
 from kernwatch.model.kernel import parse_variant, variant_name
 from kernwatch.ops import Gemm, make_problem, parse_problem

@@ -14,7 +14,7 @@ import torch
 from triton.runtime import interpreter
 
 from kernwatch.backends.triton.compiler import kernel_module
-from kernwatch.backends.triton.plan import make_plan
+from kernwatch.backends.triton.planners import BY_OP, make_plan
 from kernwatch.backends.triton.runtime import all_tensors
 from kernwatch.model.kernel import Kernel
 from kernwatch.ops import parse_problem
@@ -64,7 +64,7 @@ def verdict(problem_id, variant, target, wide=None):
     inputs = checker.inputs
     tensors = all_tensors(plan, inputs)
     for step in plan.steps:
-        function = getattr(kernel_module(problem.op), step.function)
+        function = getattr(kernel_module(BY_OP[problem.op].file), step.function)
         constants = step.constants | ({"WIDE": True} if wide else {})
         function[(step.programs,)](*(tensors[index] for index in step.tensors), **constants)
     checker.record(tensors[-1])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernwatch.backends import Code, Kernel, Launch, Metric
-from kernwatch.backends.iree import compiler, mlir
+from kernwatch.backends.iree import compiler
 from kernwatch.backends.iree.runtime import load_module
 from kernwatch.backends.registry import declared_metrics, get_backend, instantiate
 from kernwatch.errors import JobError
@@ -157,7 +157,8 @@ def test_iree_gives_several_outputs(install_op, tmp_path):
     compiler.compile_mlir(text, compiler.target_flags("cpu"), "cpu", tmp_path)
     problem = parse_problem(SOFTMAX)
     checker = Checker(problem, "cpu", seed=1)
-    launch = load_module(tmp_path, "main", checker.inputs, mlir.signature(problem), host.cpu_card())
+    signature = (*problem.inputs, *problem.outputs)
+    launch = load_module(tmp_path, "main", checker.inputs, signature, host.cpu_card())
     for _ in range(2):
         checker.record(launch.output(launch.call()))
         assert checker.verdict().reason is None

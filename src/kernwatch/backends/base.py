@@ -1,6 +1,8 @@
 """What a backend is. The harness owns inputs, checking, the clock and the cache."""
 
+import importlib
 import math
+import pkgutil
 import resource
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -58,6 +60,12 @@ def cpu_seconds() -> float:
     """Of this process and of its children that have ended."""
     used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in used)
+
+
+def declared_in(package: str, name: str) -> list[Any]:
+    """The items of each module's tuple `name`, so that a new op edits no list of ops."""
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    return [own for one in found for own in getattr(importlib.import_module(one.name), name, ())]
 
 
 class BadMetric(Exception):

@@ -95,7 +95,7 @@ def tool_row(problem: Problem, time_us: float, tag: str, code_hash: str) -> Spel
         spelled = _conv(problem)
     elif isinstance(problem, Attention):
         spelled = _attention(problem)
-    if spelled is None or problem.flops is None:
+    if spelled is None or problem.named_params or problem.flops is None:
         return None
     return spelled[0], {
         "tag": tag,

@@ -31,9 +31,9 @@ HASH_KINDS = {
 
 
 def fits_columns(problem: ProblemRecord) -> bool:
-    """Whether format 1's columns say all of it."""
+    """Whether format 1's columns say all of it. An id names any later parameter that is set."""
     is_built_in = problem.op in PARAMS and problem.family == problem.op
-    return is_built_in and problem.params.keys() == set(PARAMS[problem.op])
+    return is_built_in and "=" not in problem.id
 
 
 def code_hash_kind(result: Measurement) -> str | None:

@@ -255,11 +255,13 @@ Problems = dict[Problem, tuple[str, ...]]
 NIGHTLY = "nightly"
 # Sized for a CPU, and so no part of `nightly`.
 QUICK = "quick"
+# Public models' shapes. `nightly` takes only the rows that also name it.
+MODEL_SUITES = ("training", "serving", "moe", "scaled")
 
 
 @cache
 def _own_problems(op: type[Problem]) -> list[Listed]:
-    """A row that names no suite is in one that is named after its op."""
+    """A row may name several suites, with commas. With none, it is in one named after its op."""
     shapes = paths.KERNELS / "suites" / f"{op.op}.csv" if op.op in built_in_ops() else op.shapes
     try:
         if isinstance(shapes, Path):
@@ -268,7 +270,9 @@ def _own_problems(op: type[Problem]) -> list[Listed]:
             rows = [_own_problem(op, shape) for shape in shapes]
     except (InputError, TypeError, ValueError) as error:
         raise JobError(f"Cannot read the shapes of the op {op.op}: {error}") from error
-    return [row._replace(suite=row.suite or op.op) for row in rows]
+    return [
+        row._replace(suite=name.strip() or op.op) for row in rows for name in row.suite.split(",")
+    ]
 
 
 def _own_problem(op: type[Problem], shape: Mapping[str, Param]) -> Listed:
@@ -301,7 +305,7 @@ def suite_problems(names: Iterable[str]) -> Problems:
     if missing := sorted(wanted.difference(known)):
         raise unknown("suite", missing[0], known)
     if NIGHTLY in wanted:
-        wanted |= set(known) - {QUICK}
+        wanted |= set(known) - {QUICK, *MODEL_SUITES}
     return _merge(row for row in _suite_rows() if row.suite in wanted)
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 FAMILIES = ("gemm", "conv", "attention", "grouped_gemm", "other")
 MAX_SIZE = 2**31 - 1
 MAX_BYTES = 2**50
+_PLACEHOLDER = r"[<[](\w+)[]>]"
 # Annotations are strings in a module that postpones them.
 _KINDS = {key: kind for kind in (int, float, str) for key in (kind, kind.__name__)}
 
@@ -144,6 +145,8 @@ class Problem(ABC):
     key_param: ClassVar[str | None] = None
     # The parameters that `id_stem` spells. Adding one would change ids, and so end their series.
     stem_params: ClassVar[Sequence[str]] = ()
+    # A short way to give `stem_params`, `id_stem` and `parse_stem`, as a pattern of `match_stem`.
+    stem_pattern: ClassVar[str] = ""
     # For the reason of a wrong result; by default, the inputs are numbered.
     input_names: ClassVar[Sequence[str]] = ()
     # True if negating `negated_input` just negates every output, which saves a second reference.
@@ -153,6 +156,10 @@ class Problem(ABC):
 
     # The type that it computes in. Without such a field, that of its first input of floats, if any.
     dtype: str
+
+    def __init_subclass__(cls) -> None:
+        if pattern := vars(cls).get("stem_pattern"):
+            cls.stem_params = re.findall(_PLACEHOLDER, pattern)
 
     def __post_init__(self) -> None:
         for name, spec in param_rules(type(self)).items():
@@ -189,12 +196,13 @@ class Problem(ABC):
     @property
     def id_stem(self) -> str:
         """An op may spell its `stem_params` after its name, in a short form of its own."""
-        return self.op
+        stem = re.sub(_PLACEHOLDER, lambda name: str(getattr(self, name[1])), self.stem_pattern)
+        return f"{self.op}-{stem}" if stem else self.op
 
     @classmethod
     def parse_stem(cls, stem: str) -> dict[str, Any] | None:
         """The parameters that `id_stem` spells; None if `stem` is none."""
-        return {} if stem == cls.op else None
+        return match_stem("-".join(filter(None, [cls.op, cls.stem_pattern])), stem)
 
     @property
     def params(self) -> dict[str, Param]:
@@ -257,6 +265,11 @@ class Problem(ABC):
         By default the first that holds floats, and so never indices. None if no input may.
         """
         return self._first_floats
+
+    def negate(self, tensor: Tensor) -> Tensor:
+        """Change the sign of `negated_input`, in place. For values that are packed into bytes."""
+        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
+        return tensor.copy_(tensor.half().neg_()) if is_fp8 else tensor.neg_()
 
     @property
     def _first_floats(self) -> int | None:

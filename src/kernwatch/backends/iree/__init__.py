@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.backends import Backend, Code, Launch, Source
-from kernwatch.backends.iree import compiler, mlir, specs, tuning
+from kernwatch.backends.iree import compiler, lowerings, specs, tuning
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 
@@ -26,9 +26,11 @@ def why_not_timed(runtime_version: str, card: Card) -> str | None:
 
 
 class IreeBackend(Backend):
-    ops: ClassVar[Sequence[str]] = tuple(mlir.LOWERINGS)
-    op_params: ClassVar[Mapping[str, Sequence[str]]] = mlir.OP_PARAMS
-    variant_keys: ClassVar[Sequence[str]] = (*tuning.KEYS, "spec", "flags")
+    ops: ClassVar[Sequence[str]] = tuple(lowerings.BY_OP)
+    op_params: ClassVar[Mapping[str, Sequence[str]]] = {
+        op: own.params for op, own in lowerings.BY_OP.items()
+    }
+    variant_keys: ClassVar[Sequence[str]] = (*tuning.KEYS, "form", "spec", "flags")
     module = "iree.runtime"
     on_torch_stream = False
     preloader = "kernwatch.backends.iree.device:Preloader"
@@ -42,7 +44,7 @@ class IreeBackend(Backend):
     def source(self, kernel: Kernel, target: str) -> Source:
         if tuning.is_tuned(kernel):
             return specs.with_spec(tuning.source(kernel, target), kernel)
-        text = mlir.LOWERINGS[kernel.problem.op](kernel.problem)
+        text = lowerings.lower(kernel).text
         source = Source(text, [*compiler.target_flags(target), *kernel.flags])
         return specs.with_spec(source, kernel)
 
@@ -57,7 +59,7 @@ class IreeBackend(Backend):
         from kernwatch.backends.iree.runtime import load_module
 
         assert folder is not None
-        return load_module(folder, "main", inputs, mlir.signature(kernel.problem), card)
+        return load_module(folder, "main", inputs, lowerings.lower(kernel).signature, card)
 
     def export(self, folder: Path) -> None:
         """So that `iree-run-module` can run it too."""

@@ -1,179 +1,199 @@
-"""Filling the templates in `kernels/mlir/` for a problem."""
+"""Writing MLIR: by filling a template of `kernels/mlir/`, or op by op with `Function`."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernwatch import paths
-from kernwatch.model.dtypes import DTYPES, is_integer
+from kernwatch.model.dtypes import DTYPES, accumulator_of, is_integer
 from kernwatch.model.problem import TensorSpec
-from kernwatch.ops import Attention, Conv, Gemm, Problem
 
 
-def signature(problem: Problem) -> tuple[TensorSpec, ...]:
-    """The inputs and then the outputs as the MLIR has them: the same bytes, in fewer axes."""
-    tensors = (*problem.inputs, *problem.outputs)
-    if isinstance(problem, Gemm) and problem.batch == 1:
-        return tuple(TensorSpec(shape[1:], dtype) for shape, dtype in tensors)
-    if isinstance(problem, Attention):
-        kv_heads = (problem.batch * problem.heads_kv,)
-        group = problem.heads_q // problem.heads_kv
-        q_heads = (*kv_heads, group) if group > 1 else kv_heads
-        heads = (q_heads, kv_heads, kv_heads, q_heads)
-        return tuple(
-            TensorSpec((*leading, *shape[2:]), dtype)
-            for leading, (shape, dtype) in zip(heads, tensors, strict=True)
+class Program(NamedTuple):
+    text: str
+    # The inputs and then the outputs as `@main` has them: the problem's bytes, in any shape.
+    signature: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """How an op is given to IREE. Each function takes a problem, and may raise `Unsupported`."""
+
+    op: str
+    default: Callable[[Any], Program]
+    # The parameters outside the op's stem that it handles.
+    params: Sequence[str] = ()
+    # Other ways to write the same computation, for the variant key `form`.
+    forms: Mapping[str, Callable[[Any], Program]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in a `Function`. It prints as its SSA name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def type(self) -> str:
+        return tensor_type(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+# A tensor with its indices, such as "n, h * 2 + r, c".
+Indexed = tuple[Value, str]
+
+
+class Function:
+    """The function `@main`. Each method adds ops to it, and gives their result."""
+
+    def __init__(self, *arguments: TensorSpec) -> None:
+        self.arguments = [Value(f"%arg{at}", *spec) for at, spec in enumerate(arguments)]
+        self._lines: list[str] = []
+
+    def program(self, *results: Value) -> Program:
+        arguments = ", ".join(f"{value}: {value.type}" for value in self.arguments)
+        body = "\n".join([*self._lines, f"return {operands(results)}"]).replace("\n", "\n  ")
+        types = ", ".join(value.type for value in results)
+        return Program(
+            f"func.func @main({arguments}) -> ({types}) {{\n  {body}\n}}\n",
+            tuple(TensorSpec(value.shape, value.dtype) for value in (*self.arguments, *results)),
         )
-    return tensors
+
+    def define(self, op: str) -> str:
+        """The name of the one result of any op."""
+        name = f"%{len(self._lines)}"
+        self._lines.append(f"{name} = {op}")
+        return name
+
+    def tensor(self, op: str, shape: Sequence[int], dtype: str) -> Value:
+        """For an op whose text ends with its result's type, which is added here."""
+        return Value(self.define(f"{op} {tensor_type(shape, dtype)}"), tuple(shape), dtype)
+
+    def constant(self, number: float, dtype: str = "f32") -> str:
+        literal = f32_literal(number) if dtype == "f32" else repr(number)
+        return self.define(f"arith.constant {literal} : {dtype}")
+
+    def zero(self, dtype: str) -> str:
+        return self.define(f"arith.constant {zero_of(dtype)} : {dtype}")
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Value:
+        return self.tensor("tensor.empty() :", shape, dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Value:
+        zero, empty = self.zero(dtype), self.empty(shape, dtype)
+        fill = f"linalg.fill ins({zero} : {dtype}) outs({operands([empty])}) ->"
+        return self.tensor(fill, shape, dtype)
+
+    def generic(
+        self, loops: Mapping[str, int], inputs: Sequence[Indexed], out: str, dtype: str, body: str
+    ) -> Value:
+        """A `linalg.generic` over `loops`. Those that `out` does not name are summed, from zero.
+
+        `body` has `%x0`, `%x1`… and the sum so far, `%partial`, and it defines `%next`.
+        """
+        kept = out.split(", ")
+        shape = [loops[name] for name in kept]
+        init = (self.empty if len(kept) == len(loops) else self.zeros)(shape, dtype)
+        maps = affine_maps(list(loops), [*(indices for _, indices in inputs), out])
+        kinds = ", ".join('"parallel"' if name in kept else '"reduction"' for name in loops)
+        values = [value for value, _ in inputs]
+        scalars = "".join(f"%x{at}: {value.dtype}, " for at, value in enumerate(values))
+        lines = "".join(f"  {line.strip()}\n" for line in body.splitlines() if line.strip())
+        op = (
+            f"linalg.generic {{\n  indexing_maps = {maps},\n  iterator_types = [{kinds}]\n}} "
+            f"{f'ins({operands(values)}) ' if values else ''}outs({operands([init])}) {{\n"
+            f"^bb0({scalars}%partial: {dtype}):\n{lines}  linalg.yield %next : {dtype}\n}} ->"
+        )
+        return self.tensor(op, shape, dtype)
+
+    def contract(self, loops: Mapping[str, int], left: Indexed, right: Indexed, out: str) -> Value:
+        """A sum of products, in f32 or i32."""
+        dtype = left[0].dtype
+        acc = accumulator_of(dtype)
+        body = multiply_add(dtype, acc, "x0", "x1")
+        return self.generic(loops, [left, right], out, acc, body)
+
+    def convert(self, value: Value, dtype: str) -> Value:
+        if value.dtype == dtype:
+            return value
+        op = f"arith.{conversion(value.dtype, dtype)} {operands([value])} to"
+        return self.tensor(op, value.shape, dtype)
+
+    def gather(self, table: Value, indices: Value) -> Value:
+        """The entries of `table`'s first axis that `indices` name."""
+        picked = self.empty((*indices.shape, *table.shape[1:]), table.dtype)
+        op = (
+            f"iree_linalg_ext.gather dimension_map = [0] ins({operands([table, indices])}) "
+            f"outs({operands([picked])}) ->"
+        )
+        return self.tensor(op, picked.shape, picked.dtype)
 
 
-def gemm(problem: Gemm, *, dynamic_m: bool = False, attributes: str = "") -> str:
-    a_dims, b_dims, out_dims = _gemm_dims(problem)
-    read_m = f"%axis = arith.constant {a_dims.index('m')} : index\n%m = tensor.dim %a, %axis : !a"
-    return _template("gemm").substitute(
-        _gemm_fields(problem, "?" if dynamic_m else problem.m, attributes),
-        prologue=read_m if dynamic_m else "",
-        dynamic_sizes="%m" if dynamic_m else "",
-        dims=", ".join([*out_dims, "k"]),
-        a_dims=", ".join(a_dims),
-        b_dims=", ".join(b_dims),
-    )
+def operands(values: Sequence[Value]) -> str:
+    """As in `%a, %b : tensor<4xf16>, tensor<4xf16>`."""
+    return f"{', '.join(map(str, values))} : {', '.join(value.type for value in values)}"
 
 
-def split_k_gemm(problem: Gemm, slices: int, *, attributes: str = "") -> str:
-    """Written out, because the compiler's own switch for this skips a linalg.generic."""
-    a_dims, b_dims, out_dims = _gemm_dims(problem)
-    sizes = {"s": slices, "b": problem.batch, "m": problem.m, "n": problem.n}
-    sizes["k"] = problem.k // slices
-    fields = _gemm_fields(problem, problem.m, attributes)
-    for name, dims in (("a", a_dims), ("b", b_dims)):
-        sliced = dims.replace("k", "sk")
-        shape = [sizes[dim] for dim in sliced]
-        groups = [[sliced.index(part) for part in dim.replace("k", "sk")] for dim in dims]
-        fields[f"{name}_dims"] = ", ".join(sliced)
-        fields[f"sliced_{name}"] = _tensor(shape, problem.dtype)
-        fields[f"slicing_{name}"] = f"{groups} output_shape {shape}"
-    return _template("gemm_split_k").substitute(
-        fields,
-        parts=_tensor([sizes[dim] for dim in f"s{out_dims}"], problem.acc_dtype),
-        add="arith.addi" if is_integer(problem.acc_dtype) else "arith.addf",
-    )
+def affine_maps(loops: Sequence[str], results: Sequence[str]) -> str:
+    maps = (f"affine_map<({', '.join(loops)}) -> ({own})>" for own in results)
+    return f"[{', '.join(maps)}]"
 
 
-def _gemm_dims(problem: Gemm) -> tuple[str, str, str]:
-    """The axes of A, B and the result, a letter each."""
-    batch = "b" if problem.batch > 1 else ""
-    a_dims = "km" if problem.trans_a else "mk"
-    b_dims = "nk" if problem.trans_b else "kn"
-    return batch + a_dims, batch + b_dims, batch + "mn"
-
-
-def _gemm_fields(problem: Gemm, m: int | str, attributes: str) -> dict[str, str]:
-    a_dims, b_dims, out_dims = _gemm_dims(problem)
-    sizes = {"b": problem.batch, "m": m, "n": problem.n, "k": problem.k}
-
-    def tensor(dims: str, dtype: str) -> str:
-        return _tensor([sizes[dim] for dim in dims], dtype)
-
-    return _accumulation(problem.dtype, problem.acc_dtype, problem.out_dtype) | {
-        "a": tensor(a_dims, problem.dtype),
-        "b": tensor(b_dims, problem.dtype),
-        "acc": tensor(out_dims, problem.acc_dtype),
-        "out": tensor(out_dims, problem.out_dtype),
-        "out_dims": ", ".join(out_dims),
-        "parallel": ", ".join(['"parallel"'] * len(out_dims)),
-        "attributes": f"attrs = {{{attributes}}}" if attributes else "",
-        "multiply_add": _multiply_add(problem.dtype, problem.acc_dtype),
-    }
-
-
-def conv(problem: Conv) -> str:
-    image, filters, out = signature(problem)
-    pad = problem.pad
-    padded = problem.image_shape(problem.h_in + 2 * pad, problem.w_in + 2 * pad, problem.c)
-    return _template("conv").substitute(
-        _accumulation(problem.dtype, problem.acc_dtype, problem.out_dtype),
-        image=_tensor(*image),
-        padded=_tensor(padded, problem.dtype),
-        filters=_tensor(*filters),
-        acc=_tensor(out.shape, problem.acc_dtype),
-        out=_tensor(*out),
-        in_zero=_zero(problem.dtype),
-        pads=f"0, {pad}, {pad}, 0" if problem.channels_last else f"0, 0, {pad}, {pad}",
-        layout=problem.layout,
-        stride=problem.stride,
-    )
-
-
-def attention(problem: Attention) -> str:
-    q, k, v, out = signature(problem)
-    heads = "b, g" if len(q.shape) == 4 else "b"
-    dims = f"{heads}, m, n, k1, k2"
-    mask = _tensor((problem.seq_q, problem.seq_kv), "i1")
-    masking = {
-        "mask": _template("causal_mask").substitute(
-            mask=mask, offset=problem.seq_kv - problem.seq_q
-        ),
-        "mask_operand": "%mask,",
-        "mask_map": f"affine_map<({dims}) -> (m, k2)>,",
-        "mask_type": f"{mask},",
-    }
-    return _template("attention").substitute(
-        masking if problem.causal else dict.fromkeys(masking, ""),
-        q=_tensor(*q),
-        k=_tensor(*k),
-        v=_tensor(*v),
-        acc=_tensor(out.shape, "f32"),
-        out=_tensor(*out),
-        scale="0x" + struct.pack(">f", problem.scale).hex().upper(),
-        dims=dims,
-        heads=heads,
-        finish=_finish("f32", out.dtype),
-    )
-
-
-# The ops that IREE has.
-LOWERINGS: dict[str, Callable[[Any], str]] = {"gemm": gemm, "conv": conv, "attention": attention}
-# The backend's `op_params`: a lowering that handles a parameter outside its op's stem lists it.
-OP_PARAMS: dict[str, Sequence[str]] = {}
+def f32_literal(number: float) -> str:
+    return "0x" + struct.pack(">f", number).hex().upper()
 
 
 @cache
-def _template(name: str) -> Template:
+def template(name: str) -> Template:
     return Template((paths.KERNELS / "mlir" / f"{name}.mlir").read_text(encoding="utf-8"))
 
 
-def _tensor(shape: Sequence[object], dtype: str) -> str:
+def tensor_type(shape: Sequence[object], dtype: str) -> str:
     return f"tensor<{'x'.join(map(str, (*shape, dtype)))}>"
 
 
-def _zero(dtype: str) -> str:
+def zero_of(dtype: str) -> str:
     return "0" if is_integer(dtype) else "0.0"
 
 
-def _accumulation(dtype: str, acc: str, out: str) -> dict[str, str]:
-    return {"in_type": dtype, "acc_type": acc, "zero": _zero(acc), "finish": _finish(acc, out)}
+def accumulation(dtype: str, acc: str, out: str) -> dict[str, str]:
+    return {"in_type": dtype, "acc_type": acc, "zero": zero_of(acc), "finish": finish(acc, out)}
 
 
-def _multiply_add(dtype: str, acc: str) -> str:
+def multiply_add(dtype: str, acc: str, x: str = "x", y: str = "y") -> str:
+    """Define %next as %partial plus the product of the scalars named `x` and `y`."""
     extend, kind = ("extsi", "i") if is_integer(dtype) else ("extf", "f")
-    lines, operands = [], "%x, %y"
+    lines, factors = [], f"%{x}, %{y}"
     if dtype != acc:
-        lines = [f"%wide_{name} = arith.{extend} %{name} : {dtype} to {acc}" for name in "xy"]
-        operands = "%wide_x, %wide_y"
-    lines.append(f"%product = arith.mul{kind} {operands} : {acc}")
+        lines = [f"%wide_{name} = arith.{extend} %{name} : {dtype} to {acc}" for name in (x, y)]
+        factors = f"%wide_{x}, %wide_{y}"
+    lines.append(f"%product = arith.mul{kind} {factors} : {acc}")
     lines.append(f"%next = arith.add{kind} %partial, %product : {acc}")
     return "\n    ".join(lines)
 
 
-def _finish(acc: str, out: str) -> str:
+def conversion(source: str, wanted: str) -> str:
+    """The op of `arith` between two different types."""
+    if is_integer(source):
+        return "trunci" if is_integer(wanted) else "sitofp"
+    return "extf" if DTYPES[wanted].bits > DTYPES[source].bits else "truncf"
+
+
+def converted(name: str, scalar: str, source: str, wanted: str) -> str:
+    """A line of a body that defines `name` as `scalar` in another type, or in the same."""
+    op = "bitcast" if source == wanted else conversion(source, wanted)
+    return f"{name} = arith.{op} {scalar} : {source} to {wanted}"
+
+
+def finish(acc: str, out: str) -> str:
     """Return %sum in the result type."""
     if acc == out:
         return "return %sum : !out"
-    if is_integer(acc):
-        convert = "trunci"
-    else:
-        convert = "extf" if DTYPES[out].bits > DTYPES[acc].bits else "truncf"
-    return f"%result = arith.{convert} %sum : !acc to !out\n  return %result : !out"
+    return f"%result = arith.{conversion(acc, out)} %sum : !acc to !out\n  return %result : !out"

@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from kernwatch.backends import BuildError, Code, Source, Unsupported
-from kernwatch.backends.iree import compiler, mlir
+from kernwatch.backends.iree import compiler
+from kernwatch.backends.iree.lowerings import gemm
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.kernel import Kernel, variant_name
 from kernwatch.ops import Gemm
@@ -57,6 +58,8 @@ def source(kernel: Kernel, target: str) -> Source:
     problem, params = kernel.problem, kernel.params
     if not isinstance(problem, Gemm):
         raise Unsupported(f"IREE's tuning variants are for GEMM, not {problem.op}")
+    if "form" in params:
+        raise Unsupported(f"form cannot join {', '.join(KEYS)}, which tune the default form")
     if target == "cpu" and ("tile" in params or "stages" in params):
         raise Unsupported("tile and stages set up GPU workgroups, which the CPU does not have")
     slices = _slices(kernel, problem)
@@ -70,9 +73,9 @@ def source(kernel: Kernel, target: str) -> Source:
     elif stages:
         flags.append(_stages_flag(stages))
     if slices > 1:
-        text = mlir.split_k_gemm(problem, slices, attributes=attributes)
+        text = gemm.split_k(problem, slices, attributes=attributes)
     else:
-        text = mlir.gemm(problem, dynamic_m="dynamic" in params, attributes=attributes)
+        text = gemm.generic(problem, dynamic_m="dynamic" in params, attributes=attributes)
     # Two variants can spell one program, and only one of them is refused, so they must not share
     # a cached build.
     settings = variant_name({key: params[key] for key in KEYS if key in params})
@@ -162,7 +165,7 @@ def _stages_option(stages: int) -> str:
 def _choices(target: str, dtype: str, acc: str) -> _Choices:
     large = Gemm(m=2048, n=2048, k=2048, trans_b=1, dtype=dtype, acc_dtype=acc, out_dtype=acc)
     try:
-        chosen = compiler.configure(mlir.gemm(large), compiler.target_flags(target)).stdout
+        chosen = compiler.configure(gemm.generic(large), compiler.target_flags(target)).stdout
     except BuildError as error:
         raise Unsupported(f"IREE configures no {dtype} GEMM for {target}: {error}") from error
 

@@ -4,14 +4,15 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch import paths
 from kernwatch.backends import Backend, Code, Launch, Source
 from kernwatch.backends.triton import compiler
-from kernwatch.backends.triton.plan import TritonPlan, make_plan
+from kernwatch.backends.triton.plan import TritonPlan
+from kernwatch.backends.triton.planners import BY_OP, make_plan
 from kernwatch.backends.triton.tuning import VARIANT_KEYS
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 
 class TritonBackend(Backend):
-    ops = ("gemm", "attention")
+    ops = tuple(BY_OP)
+    op_params: ClassVar[Mapping[str, Sequence[str]]] = {op: own.params for op, own in BY_OP.items()}
     vendors = ("nvidia", "amd")
     variant_keys = VARIANT_KEYS
     module = "triton"
@@ -52,12 +54,11 @@ class TritonBackend(Backend):
 
     def source(self, kernel: Kernel, target: str) -> Source:
         plan = make_plan(kernel, target)
-        return Source(compiler.kernel_text(kernel.problem.op), [plan.to_json()])
+        return Source(compiler.kernel_text(BY_OP[kernel.problem.op].file), [plan.to_json()])
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
-        return compiler.compile_plan(
-            kernel.problem.op, TritonPlan.from_json(source.flags[0]), folder
-        )
+        plan = TritonPlan.from_json(source.flags[0])
+        return compiler.compile_plan(BY_OP[kernel.problem.op].file, plan, folder)
 
     def load(
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None

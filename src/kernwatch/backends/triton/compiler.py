@@ -97,18 +97,18 @@ def compiler_versions() -> dict[str, str]:
     return versions
 
 
-def _kernel_path(op: str) -> Path:
-    return paths.KERNELS / "triton" / f"{op}.py"
+def _kernel_path(file: str) -> Path:
+    return paths.KERNELS / "triton" / f"{file}.py"
 
 
 @cache
-def kernel_text(op: str) -> str:
-    return _kernel_path(op).read_text(encoding="utf-8")
+def kernel_text(file: str) -> str:
+    return _kernel_path(file).read_text(encoding="utf-8")
 
 
 @cache
-def kernel_module(op: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"kernwatch_triton_{op}", _kernel_path(op))
+def kernel_module(file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"kernwatch_triton_{file}", _kernel_path(file))
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -125,7 +125,7 @@ def step_files(folder: Path, step: TritonLaunch, target: str) -> tuple[Path, Pat
     return folder / f"{step.function}.{suffix}", folder / f"{step.function}.json"
 
 
-def compile_plan(op: str, plan: TritonPlan, folder: Path) -> Code:
+def compile_plan(file: str, plan: TritonPlan, folder: Path) -> Code:
     """Leave the plan, its binaries and their assembly in `folder`."""
     import triton
 
@@ -136,7 +136,7 @@ def compile_plan(op: str, plan: TritonPlan, folder: Path) -> Code:
     for step in plan.steps:
         with cold_cache():
             started = cpu_seconds()
-            built = _compile_step(op, plan, step)
+            built = _compile_step(file, plan, step)
             seconds += cpu_seconds() - started
         size += len(built.kernel)
         shared, limit = built.metadata.shared, tuning.shared_memory_limit(plan.target)
@@ -218,10 +218,10 @@ def cold_cache() -> Iterator[None]:
             os.environ.update(before)
 
 
-def _compile_step(op: str, plan: TritonPlan, step: TritonLaunch) -> Any:
+def _compile_step(file: str, plan: TritonPlan, step: TritonLaunch) -> Any:
     import triton
 
-    function = getattr(kernel_module(op), step.function)
+    function = getattr(kernel_module(file), step.function)
     types = [*pointer_types(plan, step), *["constexpr"] * len(step.constants)]
     signature = dict(zip(function.arg_names, types, strict=True))
     source = triton.compiler.ASTSource(

@@ -12,14 +12,13 @@ from functools import cached_property
 from pathlib import Path, PurePath
 
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
-from kernwatch.model.problem import Param, ProblemRecord, TensorSpec
+from kernwatch.model.problem import MODEL, Param, ProblemRecord, TensorSpec
 from kernwatch.ops.base import Problem
+from kernwatch.ops.registry import built_in_ops
 
 # In a build's folder: the copies of the user's files, and the problem that they were built for.
 COPIES = "kernel-files"
 _PROBLEM_FILE = "kernel-file.json"
-# A file may be named after a built-in problem or a named time, whose id it must not take.
-_BUILT_IN_ID = re.compile(r"(gemm|conv|attention|model)-")
 
 
 class FileFault(Exception):
@@ -172,7 +171,9 @@ def op_of(path: PurePath) -> str:
 
 def problem_id(op: str, params: Mapping[str, Param]) -> str:
     """The order of a shape's keys does not count."""
-    if not params and _BUILT_IN_ID.match(op):
+    # A file may be named after a built-in problem or a named time, whose id it must not take.
+    name, has_stem, _ = op.partition("-")
+    if not params and has_stem and name in (*built_in_ops(), MODEL):
         return f"{op}-shape=none"
     return op + "".join(f"-{name}={params[name]}" for name in sorted(params))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.backends.iree.compiler import MODULE_FILE, SOURCE_FILE
-from kernwatch.backends.iree.mlir import signature
+from kernwatch.backends.iree.lowerings import lower
 from kernwatch.errors import InputError
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import (
@@ -23,7 +23,7 @@ from kernwatch.model.kernel import (
     variant_name,
 )
 from kernwatch.model.run import Measurement
-from kernwatch.ops import parse_problem
+from kernwatch.ops import kernel_of
 from kernwatch.ops.files import COPIES, FileProblem, saved_problem
 from kernwatch.runner.build import cache
 from kernwatch.runner.releases import (
@@ -184,8 +184,8 @@ def benchmark_arguments(
     if own and own.signature:
         function, inputs = own.signature.function, own.inputs
     else:
-        problem = parse_problem(result.problem)
-        function, inputs = "main", signature(problem)[: len(problem.inputs)]
+        kernel = kernel_of(result)
+        function, inputs = "main", lower(kernel).signature[: len(kernel.problem.inputs)]
     words = [f"--device={_DRIVERS[vendor_of(target)]}", "--device_allocator=caching"]
     words += [f"--module={module}", f"--function={function}"]
     # Without a value, the tool does not take a scalar's type for a tensor's.

@@ -63,7 +63,7 @@ class Checker:
     @torch.inference_mode()
     def negate(self) -> None:
         if self._signed is not None:
-            _negate(self.inputs[self._signed])
+            self._problem.negate(self.inputs[self._signed])
             self._negated = not self._negated
 
     @torch.inference_mode()
@@ -122,7 +122,7 @@ class Checker:
     def _check(self, negated: bool, results: Sequence[Tensor]) -> Check:
         inputs = list(self._originals)
         if negated and self._signed is not None:
-            inputs[self._signed] = _negate(inputs[self._signed].clone())
+            inputs[self._signed] = self._problem.negate(inputs[self._signed].clone())
         return self._problem.check(inputs, results)
 
     def _wrong_type_or_size(self, outputs: Sequence[Tensor]) -> str | None:
@@ -152,11 +152,6 @@ def _made_inputs(problem: Problem, device: str, seed: int) -> list[Tensor]:
     if found != declared:
         raise JobError(f"`make_inputs` of {problem.op} gives {found}, not {declared}.")
     return inputs
-
-
-def _negate(tensor: Tensor) -> Tensor:
-    is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
-    return tensor.copy_(tensor.half().neg_()) if is_fp8 else tensor.neg_()
 
 
 def _comparable(tensor: Tensor) -> Tensor:
