@@ -8,7 +8,7 @@ import pandas as pd
 
 from kernwatch.analysis.grid import SERIES
 from kernwatch.model.device import Peak
-from kernwatch.model.dtypes import DTYPES
+from kernwatch.model.dtypes import COMPUTE_TYPES
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def place(kernels: pd.DataFrame, peaks: Sequence[Peak]) -> pd.DataFrame:
 
 def types_of(points: pd.DataFrame) -> list[str]:
     present = set(points["dtype"])
-    return [*(dtype for dtype in DTYPES if dtype in present), *sorted(present - DTYPES.keys())]
+    return [*(own for own in COMPUTE_TYPES if own in present), *sorted(present - {*COMPUTE_TYPES})]
 
 
 def moves(before: pd.DataFrame, after: pd.DataFrame, factor: float) -> pd.DataFrame:

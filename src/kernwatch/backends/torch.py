@@ -25,7 +25,12 @@ class ThroughTorch(Backend):
 
     def environment(self, target: str) -> dict[str, str]:
         # TunableOp would pick other kernels from night to night.
-        return {"PYTORCH_TUNABLEOP_ENABLED": "0", "PYTORCH_MIOPEN_SUGGEST_NHWC": "1"}
+        return {
+            "PYTORCH_TUNABLEOP_ENABLED": "0",
+            "PYTORCH_MIOPEN_SUGGEST_NHWC": "1",
+            # Without this, ROCm's grouped GEMM is a loop over the experts.
+            "ROCM_ALLOW_GROUP_GEMM_CK": "1",
+        }
 
     def runtime_versions(self) -> dict[str, str]:
         import torch

@@ -26,6 +26,11 @@ DTYPES = {
     "i64": DType(64, "int64", 0),
 }
 FP8 = tuple(name for name in DTYPES if name.startswith("f8"))
+WIDE_FLOATS = ("f32", "f16", "bf16")
+# No tensor has this type: its values come two to a byte, low half first, as i8.
+FP4 = "f4E2M1FN"
+# Those that a problem can compute in.
+COMPUTE_TYPES = (*DTYPES, FP4)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,8 @@ ELEMENTS = {
 }
 
 _SPELLINGS = {
-    **{name.lower(): name for name in DTYPES},
+    **{name.lower(): name for name in COMPUTE_TYPES},
+    **dict.fromkeys(("fp4", "f4", "mxfp4", "float4_e2m1fn_x2"), FP4),
     **{dtype.torch_name: name for name, dtype in DTYPES.items()},
     "fp32": "f32",
     "float": "f32",
@@ -68,12 +74,12 @@ def parse_dtype(text: str) -> str:
     """The MLIR name of a type in any common spelling."""
     name = _SPELLINGS.get(text.strip().lower().removeprefix("torch."))
     if name is None:
-        raise unknown("type", text, DTYPES)
+        raise unknown("type", text, COMPUTE_TYPES)
     return name
 
 
 def is_integer(dtype: str) -> bool:
-    return DTYPES[dtype].roundoff == 0
+    return dtype != FP4 and DTYPES[dtype].roundoff == 0
 
 
 def accumulator_of(dtype: str) -> str:

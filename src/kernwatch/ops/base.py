@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.model.dtypes import DTYPES, is_integer
+from kernwatch.model.dtypes import COMPUTE_TYPES, DTYPES, is_integer
 from kernwatch.model.problem import Param, ProblemRecord, TensorSpec
 from kernwatch.ops import checking
 from kernwatch.ops.checking import Block, Check
@@ -68,7 +68,7 @@ class ParamRule:
 
     @property
     def is_dtype(self) -> bool:
-        return self.choices is DTYPES
+        return bool(self.choices) and set(self.choices) <= set(COMPUTE_TYPES)
 
     def default_in(self, problem: Problem) -> Any:
         return self.default(problem) if callable(self.default) else self.default

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kernwatch.errors import JobError
-from kernwatch.model.dtypes import DTYPES, FP8, is_integer
+from kernwatch.model.dtypes import DTYPES, FP4, FP8, is_integer
 from kernwatch.model.problem import TensorSpec
 
 if TYPE_CHECKING:
@@ -60,19 +60,24 @@ def as_tensors(result: Any) -> list[Tensor]:
 def random_inputs(problem: Problem, device: str, seed: int, spread: float = 1.0) -> list[Tensor]:
     import torch
 
-    generator, inputs = torch.Generator(device).manual_seed(seed), []
-    for at, (shape, dtype) in enumerate(problem.inputs):
-        tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=generator.device)
-        if is_integer(dtype):
-            tensor.random_(-128, 128, generator=generator)
-            if at == problem.negated_input:
-                tensor.clamp_(min=-127)  # -128 has no negative.
-        else:
-            for part in tensor.view(-1).split(CHUNK):
-                wide = torch.empty_like(part, dtype=torch.float32)
-                part.copy_(wide.normal_(0, spread, generator=generator))
-        inputs.append(tensor)
+    generator = torch.Generator(device).manual_seed(seed)
+    inputs = [random_tensor(spec, generator, spread) for spec in problem.inputs]
+    if (at := problem.negated_input) is not None and is_integer(problem.inputs[at].dtype):
+        inputs[at].clamp_(min=-127)  # -128 has no negative.
     return inputs
+
+
+def random_tensor(spec: TensorSpec, generator: torch.Generator, spread: float = 1.0) -> Tensor:
+    """Floats are normal, and integers have the range of i8."""
+    import torch
+
+    tensor = torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=generator.device)
+    if is_integer(spec.dtype):
+        return tensor.random_(-128, 128, generator=generator)
+    for part in tensor.view(-1).split(CHUNK):
+        wide = torch.empty_like(part, dtype=torch.float32)
+        part.copy_(wide.normal_(0, spread, generator=generator))
+    return tensor
 
 
 def tiles(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
@@ -121,7 +126,8 @@ def whole_blocks(
 
 def result_roundoff(problem: Problem, output: TensorSpec) -> float:
     """A library may round to a 16-bit input type on the way to a wider result."""
-    through = [] if problem.dtype in FP8 or is_integer(output.dtype) else [problem.dtype]
+    is_narrow = problem.dtype in (*FP8, FP4)
+    through = [] if is_narrow or is_integer(output.dtype) else [problem.dtype]
     return max(DTYPES[dtype].roundoff for dtype in (output.dtype, *through))
 
 

@@ -23,9 +23,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(SumOfProducts):
-    """`batch` products of an m × k A and a k × n B.
+    """Products of an m × k matrix A and a k × n matrix B.
 
-    `trans_a` and `trans_b` mean that the operand is stored transposed.
+    FLOPs are 2 · batch · m · n · k.
+
+    - `m`, `n`, `k`: the sizes.
+    - `batch`: the number of products.
+    - `trans_a`, `trans_b`: 1 if A is stored k × m, or B is stored n × k.
+    - `dtype`: the inputs' type.
+    - `acc_dtype`: the accumulator's type. By default f32, or i32 for i8.
+    - `out_dtype`: the result's type. By default as `dtype`, but f16 for fp8 and i32 for i8.
+
+    torch runs `mm`, `bmm`, `_int_mm` or `_scaled_mm`.
     """
 
     op = family = "gemm"
@@ -128,12 +137,17 @@ class Gemm(SumOfProducts):
     def _fp8_call(self, a: Tensor, b: Tensor, card: Card) -> Launch:
         import torch
 
-        if card.vendor == "cpu":
-            raise Unsupported("torch only emulates fp8 GEMM on a CPU")
-        if self.trans_a or not self.trans_b or self.k % 16 or self.n % 16:
-            raise Unsupported("torch's fp8 GEMM needs the nt layout, and k and n multiples of 16")
-        if card.vendor == "nvidia" and self.dtype == "f8E5M2":
-            raise Unsupported("cuBLASLt does not multiply two f8E5M2 matrices")
+        require_scaled_mm(self.dtype, self.n, self.k, card, is_nt=self.trans_b > self.trans_a)
         one = torch.ones((), dtype=torch.float32, device=a.device)
         out_dtype = torch_dtype(self.out_dtype)
         return Launch(partial(torch._scaled_mm, a, b, one, one, out_dtype=out_dtype))
+
+
+def require_scaled_mm(dtype: str, n: int, k: int, card: Card, *, is_nt: bool = True) -> None:
+    """Refuse what the vendors' libraries do not take in fp8."""
+    if card.vendor == "cpu":
+        raise Unsupported("torch only emulates fp8 GEMM on a CPU")
+    if not is_nt or k % 16 or n % 16:
+        raise Unsupported("torch's fp8 GEMM needs the nt layout, and k and n multiples of 16")
+    if card.vendor == "nvidia" and dtype == "f8E5M2":
+        raise Unsupported("cuBLASLt does not multiply two f8E5M2 matrices")

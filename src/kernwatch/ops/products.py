@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 # Split-K may add this many partial sums into a 16-bit output, each of at least so many terms.
 _MAX_SPLITS = 16
 _MIN_SPLIT_TERMS = 32
+
+
+def matrix_tiles(m: int, n: int, depth: int = 1) -> Iterator[tuple[slice, slice]]:
+    """The rows and columns of blocks that fit a chunk, as their operands of that `depth` do."""
+    side = max(1, min(math.isqrt(checking.CHUNK), checking.CHUNK // depth))
+    return ((rows, columns) for (columns,) in tiles([n], side) for (rows,) in tiles([m], side))
 
 
 class SumOfProducts(Problem):
@@ -82,13 +88,16 @@ class SumOfProducts(Problem):
         expected = expected.view(got.shape[1:])
         if is_integer(self.dtype):
             return Block(got, expected, expected.new_tensor(0.5))
-        typical = norms.view(*expected.shape[:-1], 1) * self._spread
+        return self._block(got, expected, norms.view(*expected.shape[:-1], 1) * self._spread)
+
+    def _block(self, got: Tensor, expected: Tensor, typical: Tensor) -> Block:
+        """`typical` is the size that each sum would have on average."""
         slack = self.tolerance * typical + 1e-7
         if self.out_dtype not in ("f16", "bf16"):
             return Block(got, expected, slack)
         # Split-K with atomics, as in Composable Kernel, rounds the output once for each split. A
         # sum of some thousand terms that is kept in 16 bits throughout is still caught.
-        splits = min(_MAX_SPLITS, terms // _MIN_SPLIT_TERMS)
+        splits = min(_MAX_SPLITS, self.terms // _MIN_SPLIT_TERMS)
         roundoff = DTYPES[self.out_dtype].roundoff * math.sqrt(splits)
         return Block(got, expected, slack + 2.25 * roundoff * typical, roundoff / 2)
 

@@ -31,7 +31,7 @@ class TritonLaunch:
     function: str
     # The pointer arguments, as places in the plan's tensors.
     tensors: list[int]
-    constants: dict[str, float]
+    constants: Mapping[str, float | str]
     options: dict[str, int]
     programs: int
 

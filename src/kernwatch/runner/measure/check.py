@@ -44,7 +44,8 @@ class Checker:
     def __init__(self, problem: Problem, device: str, seed: int) -> None:
         self._problem, self._specs, self._signed = problem, problem.outputs, problem.negated_input
         self.inputs = _made_inputs(problem, device, seed)
-        self._names = problem.input_names or [str(at + 1) for at in range(len(self.inputs))]
+        count = len(self.inputs)  # An op may name an input that only some problems have.
+        self._names = problem.input_names[:count] or [str(at + 1) for at in range(count)]
         self._originals = [tensor.clone() for tensor in self.inputs]
         self._negated = False
         self.reset(alternate=True)

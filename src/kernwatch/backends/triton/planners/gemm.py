@@ -1,6 +1,7 @@
 """GEMM's launches, and the settings that a variant leaves out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kernwatch.backends.triton.plan import Planner, TritonLaunch, TritonPlan, needs_wide_offsets
 from kernwatch.backends.triton.tuning import (
@@ -20,14 +21,14 @@ from kernwatch.model.dtypes import DTYPES, FP8
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Gemm
 
-_BAND = 8
+BAND = 8
 _SUM_TILE = 512
 # GEMM tiles, each with a rough speed relative to the best.
 _GEMM_TILES = {(128, 256): 1.0, (128, 128): 0.85, (64, 128): 0.65, (64, 64): 0.5}
 
 
 def _gemm(problem: Gemm, params: Mapping[str, str], target: str) -> TritonPlan:
-    settings = _settings(problem, params, target)
+    settings = gemm_settings(problem, params, target)
     tile_m, tile_n, tile_k = settings.tile
     slices = settings.split_k
     partial = TensorSpec((problem.batch, slices, problem.m, problem.n), problem.acc_dtype)
@@ -42,22 +43,29 @@ def _gemm(problem: Gemm, params: Mapping[str, str], target: str) -> TritonPlan:
         "TILE_M": tile_m,
         "TILE_N": tile_n,
         "TILE_K": tile_k,
-        "BAND": _BAND,
+        "BAND": BAND,
         "SLICES": slices,
         "SUM_IN_F16": problem.acc_dtype == "f16",
         "WIDE": wide,
     }
-    programs = problem.batch * slices * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
-    steps = [TritonLaunch("gemm", [0, 1, 2], constants, settings.options, programs)]
-    if slices > 1:
-        size = problem.m * problem.n
-        constants = {"SIZE": size, "SLICES": slices, "TILE": _SUM_TILE, "WIDE": wide}
-        programs = problem.batch * ceil_div(size, _SUM_TILE)
-        steps.append(TritonLaunch("sum_slices", [2, 3], constants, {"num_warps": 4}, programs))
-    return TritonPlan(target, tensors, steps)
+    programs = slices * _tile_count(problem, settings.tile)
+    step = TritonLaunch("gemm", [0, 1, 2], constants, settings.options, programs)
+    return with_sum_of_slices(TritonPlan(target, tensors, [step]))
 
 
-def _settings(problem: Gemm, params: Mapping[str, str], target: str) -> TritonSettings:
+def with_sum_of_slices(plan: TritonPlan) -> TritonPlan:
+    """If its one step is split along K, add the step that sums its batch × slices × m × n parts."""
+    (step,), last = plan.steps, len(plan.tensors) - 1
+    if step.constants["SLICES"] == 1:
+        return plan
+    batch, slices, m, n = plan.tensors[last - 1].shape
+    constants = {"SIZE": m * n, "SLICES": slices, "TILE": _SUM_TILE, "WIDE": step.constants["WIDE"]}
+    programs = batch * ceil_div(m * n, _SUM_TILE)
+    total = TritonLaunch("sum_slices", [last - 1, last], constants, {"num_warps": 4}, programs)
+    return replace(plan, steps=[step, total])
+
+
+def gemm_settings(problem: Gemm, params: Mapping[str, str], target: str) -> TritonSettings:
     named = named_numbers(params, target)
     if "tile" in params:
         tile, split_k = named_tile(params["tile"], "MxNxK", problem.dtype), 1
