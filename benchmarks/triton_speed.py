@@ -26,7 +26,9 @@ def main() -> None:
         if not ours:
             continue
         best = min(ours, key=lambda result: result.time_us)
-        pair = f"{kernel_of(peer).problem.op} against torch {peer.variant}"
+        problem = kernel_of(peer).problem
+        kind = f"{problem.op} {problem.params.get('scaling', '')}".strip()
+        pair = f"{kind} against torch {peer.variant}"
         shares.setdefault(f"{pair}, our best variant", []).append(peer.time_us / best.time_us)
         for default in (result for result in ours if result.variant == "default"):
             shares.setdefault(f"{pair}, our default", []).append(peer.time_us / default.time_us)

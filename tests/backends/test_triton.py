@@ -48,6 +48,19 @@ INTERPRETED = [
     "attention-b1-h2x2-s64x512-d64x64-f8E4M3FN default gfx950",
     "attention-b1-h2x2-s90x90-d64x64-causal-f8E4M3FN default sm_90",
     "attention-b2-h4x2-s50x70-d32x32-causal-f16 tile=16x16 sm_90 wide",
+    "scaled_gemm-33x130x256-block-i8-f32 default gfx942",
+    "scaled_gemm-70x260x384-block-f8E4M3FN-bf16 split_k=2+tile=32x64x64 sm_90",
+    "scaled_gemm-33x64x100-row-f8E4M3FN-f16 default gfx950",
+    "scaled_gemm-32x64x2300-tensor-f8E4M3FN-f32 tile=32x32x128 sm_90 wide",
+    "scaled_gemm-20x40x2300-row-i8-bf16 default sm_90",
+    "scaled_gemm-30x70x160-mx-f8E4M3FN-f32 default gfx950",
+    "scaled_gemm-32x64x288-mx-f4E2M1FN-bf16 split_k=2+tile=32x32x64 gfx950",
+    "grouped_gemm-e6-300x128x128-skewed-f32 default gfx942",
+    "grouped_gemm-e3-400x40x40-skewed-f16 tile=16x16x32 sm_90 wide",
+    "grouped_gemm-e16-5x24x40-even-bf16 default sm_90",
+    "moe-e6top2-48x128x64-skewed-f32 default sm_90",
+    "moe-e6top3-17x40x24-even-bf16-gated=0-activation=gelu default gfx942",
+    "moe-e5top4-30x40x24-skewed-f16-activation=gelu_tanh tile=16x32x16 sm_90 wide",
 ]
 
 
@@ -109,6 +122,17 @@ def test_hopper_builds_are_pipelined_and_keep_f32_exact(build):
         assert "cp.async.cg" in code
     assert "fma.rn.f32" in single
     assert "tf32" not in single
+
+
+@pytest.mark.parametrize(("target", "matrix"), [("sm_90", "wgmma"), ("gfx950", "v_mfma")])
+def test_scaled_and_grouped_builds_use_matrix_units_and_spill_nothing(build, target, matrix):
+    kinds = ("row-f8E4M3FN", "block-f8E4M3FN", "mx-f4E2M1FN")
+    problems = [[f"scaled_gemm-2048x2048x2048-{kind}-bf16"] for kind in kinds]
+    built = build(target, *problems, ["moe-e8top2-2048x1024x1024-skewed-bf16"])
+    for entry in built.entries:
+        assert matrix in assembly_of(built, entry)
+        assert entry.codegen["spills"] == 0
+    assert built.entries[-1].codegen["dispatches"] == 3
 
 
 def test_each_setting_changes_the_code(build):

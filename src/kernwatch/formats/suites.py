@@ -69,7 +69,10 @@ def shape_columns() -> set[str]:
 
 
 def names_problems(columns: Columns) -> bool:
-    if "problem" in columns or len(shape_columns().intersection(columns)) > 1:
+    """Not by words such as `tokens` and `window` alone, which a whole model's time may have."""
+    plugins = (op for name, op in working_ops().items() if name not in built_in_ops())
+    telling = {*_built_in_rules(), *(name for op in plugins for name in param_rules(op))}
+    if "problem" in columns or len(telling.intersection(columns)) > 1:
         return True
     return any({*columns} >= _required(op) > set() for op in working_ops().values())
 
@@ -113,8 +116,9 @@ def _as_typed(tag: object) -> str:
 
 @cache
 def _built_in_rules() -> dict[str, ParamRule]:
-    """A size in a row of another op is refused. A plug-in must not change how a file is read."""
-    return {name: rule for op in built_in_ops().values() for name, rule in param_rules(op).items()}
+    """These are refused in a row of another op. A new op must not change how a file is read."""
+    keyed = (op for op in built_in_ops().values() if op.key_param)
+    return {name: param_rules(op)[name] for op in keyed for name in op.stem_params}
 
 
 def _required(op: type[Problem]) -> set[str]:
@@ -133,7 +137,7 @@ def _op(cells: Cells) -> type[Problem]:
         return get_op(cells["op"].lower())
     keyed = [op for op in built_in_ops().values() if op.key_param in cells]
     if keyed and _required(keyed[0]).issubset(cells):
-        return keyed[0]
+        return _refined(keyed[0], cells)
     fitting = [op for op in working_ops().values() if {*cells} >= _required(op) > set()]
     if len(fitting) > 1:
         names = " and ".join(op.op for op in fitting)
@@ -143,13 +147,23 @@ def _op(cells: Cells) -> type[Problem]:
     return (fitting + keyed)[0]
 
 
+def _refined(keyed: type[Problem], cells: Cells) -> type[Problem]:
+    """A row with m, n and k is no plain GEMM if it also has an activation, scaling or experts."""
+    stated = shape_columns().intersection(cells)
+    more = (name for name in stated if name not in param_rules(keyed))
+    if all(cells[name].lower() in ("0", "false", "none") for name in more):
+        return keyed
+    ops = built_in_ops().values()
+    return next((op for op in ops if _required(op) <= stated <= {*param_rules(op)}), keyed)
+
+
 def _which_op() -> str:
     needs = (
         f"{', '.join(name for name in param_rules(op) if name in _required(op))} for {op.op}"
         for op in working_ops().values()
-        if _required(op)
+        if _required(op) and (op.key_param or op.op not in built_in_ops())
     )
-    return f"Give the columns {'; '.join(needs)}."
+    return f"Give the columns {'; '.join(needs)}. Any other op needs a column op."
 
 
 def _value(cells: Cells, rule: ParamRule) -> Param:

@@ -41,7 +41,8 @@ def built_in_ops() -> dict[str, type[Problem]]:
         for member in vars(importlib.import_module(module.name)).values()
         if isinstance(member, type) and Problem in member.__mro__ and "op" in vars(member)
     }
-    return {op.op: op for op in sorted(found, key=lambda op: (FAMILIES.index(op.family), op.op))}
+    places = {op: (FAMILIES.index(op.family), op.op != op.family, op.op) for op in found}
+    return {op.op: op for op in sorted(found, key=places.__getitem__)}
 
 
 @cache

@@ -58,6 +58,8 @@ def shuffled_ends(loads: tuple[int, ...], generator: torch.Generator) -> Tensor:
     import torch
 
     order = torch.randperm(len(loads), generator=generator, device=generator.device)
+    if order[-1] == len(loads) - 1:
+        order = order.roll(1)  # At the end, an empty expert would trip up no kernel.
     return order.new_tensor(loads)[order].cumsum(0, dtype=torch.int32)
 
 

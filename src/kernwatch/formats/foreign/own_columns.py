@@ -96,10 +96,22 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
             _read_store_data(sheet, table, alone=len(tables) == 1)
             sheet.is_export = "order_source" in table.columns
         else:
-            known = _PLAIN | shape_columns()
-            if unused := [name for name in table.columns if name and name not in known]:
-                sheet.assume(f"These columns are not read: {', '.join(unused[:20])}.")
-            sheet.read_rows(table, lambda line, cells: [_plain_row(sheet, line, cells)])
+            _read_plain(sheet, table)
+
+
+def _read_plain(sheet: Sheet, table: Table) -> None:
+    shapes = shape_columns()
+    unused = dict.fromkeys(name for name in table.columns if name and name not in _PLAIN | shapes)
+
+    def rows(line: int, cells: Cells) -> list[Row]:
+        row = _plain_row(sheet, line, cells)
+        of_other_ops = (name for name in cells if name in shapes and not hasattr(row.problem, name))
+        unused.update(dict.fromkeys(of_other_ops))
+        return [row]
+
+    sheet.read_rows(table, rows)
+    if unused:
+        sheet.assume(f"These columns are not read: {', '.join(list(unused)[:20])}.")
 
 
 def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
