@@ -28,6 +28,8 @@ import kernwatch
 import kernwatch.backends
 import kernwatch.ops
 from kernwatch.cli.app import app
+from kernwatch.ops import Problem, built_in_ops
+from kernwatch.ops.base import param_rules
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PACKAGE = CHECKOUT / "src/kernwatch"
@@ -162,7 +164,7 @@ class Sample:
         records = output if isinstance(output, list) else [output]
         if inside:
             records = [inner for record in records for inner in record[inside]]
-        shapes = {name for op in ("Gemm", "Conv", "Attention") for name in fields(op)}
+        shapes = {name for op in built_in_ops().values() for name in param_rules(op)}
         return sorted({key for record in records for key in record} - shapes)
 
     def catalog(self, kind: str) -> dict[str, list[str]]:
@@ -195,6 +197,29 @@ def describes(rows: str, in_code: Iterable[str]) -> str:
     first_cells = "".join(row.split("|")[1] for row in rows.splitlines())
     same(re.findall("`(.+?)`", first_cells), in_code)
     return rows
+
+
+def op_entry(op: type[Problem]) -> str:
+    """Its docstring, which must name each parameter, and then what the fields say of them."""
+    text, rules = inspect.getdoc(op) or "", param_rules(op)
+    shared = re.search(r"parameters of\s+`(\w+)`", text)
+    told = text + (inspect.getdoc(built_in_ops()[shared[1]]) or "" if shared else "")
+    same(set(re.findall(r"`(\w+)`", told)) & set(rules), rules)
+    required = (f"`{name}`" for name, rule in rules.items() if rule.required)
+    defaults = (
+        f"`{name}` {rule.default}"
+        for name, rule in rules.items()
+        if not rule.required and not callable(rule.default)
+    )
+    return f"{text}\n\nRequired: {', '.join(required)}. Defaults: {', '.join(defaults)}."
+
+
+def backends_of(op: str) -> list[str]:
+    return [name for name in code("BUILT_IN") if code("get_backend")(name).has_op(op)]
+
+
+def first_id(op: str) -> str:
+    return next(str(own.id) for own in code("suite_problems")(["nightly"]) if own.op == op)
 
 
 def help_texts(command: Any, name: str) -> Iterator[str]:
@@ -264,6 +289,7 @@ def jinja() -> jinja2.Environment:
     environment.filters |= FILTERS
     functions = (
         *(api, class_with, code, fields, help_texts, literal_keys, methods, page_parameters),
+        *(backends_of, first_id, op_entry),
         *(has, readers, same, stored_statistics, variables),
     )
     environment.globals |= {function.__name__: function for function in functions}

@@ -29,7 +29,7 @@ class FusedGemm(SumOfProducts):
     - `m`, `n`, `k`: the sizes.
     - `trans_b`: 1 if B is stored n × k, as a layer's weight is.
     - `bias`: 1 to add n values to each row.
-    - `activation`: `gelu` uses erf, and `gelu_tanh` the usual approximation.
+    - `activation`: `none`, `relu`, `gelu`, its approximation `gelu_tanh`, or `silu`.
     - `dtype`: the type of the inputs and the result.
 
     torch runs `addmm`. On a GPU, `relu` and `gelu_tanh` after a bias are fused into it. Any other

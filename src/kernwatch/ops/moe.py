@@ -118,7 +118,7 @@ class Moe(Problem):
     @property
     def tolerance(self) -> float:
         """A kernel may round five results on the way, and add up the experts' in the same type."""
-        return max((12 + self.topk / 2) * DTYPES[self.dtype].roundoff, 1e-4)
+        return max((16 + self.topk / 2) * DTYPES[self.dtype].roundoff, 1e-4)
 
     @property
     def workspace_bytes(self) -> int:

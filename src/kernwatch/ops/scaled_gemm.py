@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MX_TYPES = ("f8E4M3FN", "f8E5M2", FP4)
+# How the targets that have MX instructions begin.
+MX_TARGETS = ("gfx95", "gfx125", "sm_10", "sm_11", "sm_12")
 # The values of K that share a scale.
 _BLOCKS = {"block": 128, "mx": 32}
 _E8M0_BIAS = 127
@@ -161,9 +163,7 @@ class ScaledGemm(SumOfProducts):
         require_scaled_mm(self.dtype, self.n, self.k, card)
         if self.scaling == "block" and card.target != "sm_90":
             raise Unsupported("torch has block scaling on sm_90 only")
-        if self.scaling == "mx" and not card.target.startswith(
-            ("gfx95", "sm_10", "sm_11", "sm_12")
-        ):
+        if self.scaling == "mx" and not card.target.startswith(MX_TARGETS):
             raise Unsupported("torch has mx scaling on gfx950 and Blackwell only")
         call, note = self._torch_product(inputs, card)
         try:

@@ -42,6 +42,8 @@ class TritonPlan:
     # The problem's inputs, then any workspace, then the output.
     tensors: list[TensorSpec]
     steps: list[TritonLaunch]
+    # For the result.
+    note: str | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -50,7 +52,8 @@ class TritonPlan:
     def from_json(cls, text: str) -> "TritonPlan":
         data = json.loads(text)
         tensors = [TensorSpec(tuple(shape), dtype) for shape, dtype in data["tensors"]]
-        return cls(data["target"], tensors, [TritonLaunch(**step) for step in data["steps"]])
+        steps = [TritonLaunch(**step) for step in data["steps"]]
+        return cls(**data | {"tensors": tensors, "steps": steps})
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def load_build(folder: Path, inputs: Sequence[Tensor], card: Card) -> Launch:
             launch()
         return tensors[-1]
 
-    return Launch(call)
+    return Launch(call, note=plan.note)
 
 
 def all_tensors(plan: TritonPlan, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from kernwatch.model.device import vendor_of
 from kernwatch.model.dtypes import FP4, FP8
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Gemm, Unsupported
-from kernwatch.ops.scaled_gemm import ScaledGemm
+from kernwatch.ops.scaled_gemm import MX_TARGETS, ScaledGemm
 
 _MX_FORMATS = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", FP4: "e2m1"}
 # NVIDIA's matrix units sum fp8 products in about 14 bits. Over this many, that costs a third of
@@ -43,7 +43,9 @@ def _scaled_gemm(problem: ScaledGemm, params: Mapping[str, str], target: str) ->
     }
     programs = slices * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
     step = TritonLaunch("scaled_gemm", [0, 1, 2, 3, 4], constants, settings.options, programs)
-    return with_sum_of_slices(TritonPlan(target, tensors, [step]))
+    is_emulated = problem.scaling == "mx" and not target.startswith(MX_TARGETS)
+    note = f"{target} has no MX instructions, so Triton widens the values to bf16"
+    return with_sum_of_slices(TritonPlan(target, tensors, [step], note if is_emulated else None))
 
 
 def _settings(problem: ScaledGemm, params: Mapping[str, str], target: str) -> TritonSettings:
