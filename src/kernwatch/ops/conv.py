@@ -1,149 +1,82 @@
-"""Forward 2-D convolution."""
+"""Forward convolution."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
-from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import DTYPES, FP8, accumulator_of
-from kernwatch.model.problem import Param, TensorSpec
-from kernwatch.ops import checking
-from kernwatch.ops.base import Launch, Unsupported, match_stem, param, require_input_type
-from kernwatch.ops.checking import Block, tiles
-from kernwatch.ops.products import SumOfProducts
+from kernwatch.ops.base import Launch
+from kernwatch.ops.checking import Block
+from kernwatch.ops.conv_base import LAYOUTS, ConvProblem
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-LAYOUTS = ("nhwc_hwcf", "nchw_fchw")
+__all__ = ["LAYOUTS", "Conv"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conv(SumOfProducts):
-    """`n` images of h_in × w_in × c under `f` filters of kh × kw."""
+class Conv(ConvProblem):
+    """Forward convolution, in 2-D or 3-D.
 
-    op = family = "conv"
+    Each of `f` filters slides over `n` images that are padded with zeros. On each axis,
+    out = (in + 2 · pad − dilation · (filter − 1) − 1) // stride + 1. FLOPs are
+    2 · n · f · (c / groups), times filter · out for each axis.
+
+    - `n`: the number of images.
+    - `h_in`, `w_in`: the image's height and width. `w_in` defaults to `h_in`.
+    - `c`: the image's channels.
+    - `kh`, `kw`: the filter's height and width. `kw` defaults to `kh`.
+    - `f`: the number of filters, and so the result's channels.
+    - `groups`: it divides `c` and `f`, and each filter reads only its group's channels. Depthwise
+      is `groups` = `c`, with the channel multiplier `f` / `c`.
+    - `stride`, `pad`, `dilation`: along the height. `pad` is added on each side.
+    - `stride_w`, `pad_w`, `dilation_w`: along the width; by default, as along the height. Where
+      the filter's size is 1, so is the dilation.
+    - `d_in`: the image's depth, or 0 for 2-D.
+    - `kd`, `stride_d`, `pad_d`, `dilation_d`: along the depth, in 3-D only; by default, as along
+      the height.
+    - `layout`: the image's (`nhwc`, `nchw` or `chwn`) and the filter's (`hwcf`, `fchw`, `fhwc` or
+      `chwf`), joined by `_`. torch's `channels_last` is `nhwc_fhwc`. In 3-D, the depth comes just
+      before the height.
+    - `out_layout`: the result's layout; by default, the image's.
+    - `dtype`: the inputs' type.
+    - `out_dtype`: the output's type; by default f32, or i32 for i8.
+
+    torch runs `conv2d` or `conv3d`, on cuDNN, MIOpen or oneDNN. A result's note says if it takes a
+    kernel of its own, or if the time includes a repack or a conversion.
+    """
+
+    op = "conv"
     display_heading = "Convolution"
-    example: ClassVar[Mapping[str, Param]] = {"h_in": 18, "c": 32, "kh": 3, "f": 32}
     key_param = "h_in"
-    stem_params = (
-        *("n", "h_in", "w_in", "c", "kh", "kw", "f", "stride", "pad"),
-        *("layout", "dtype", "out_dtype"),
-    )
     input_names = ("image", "filter")
-
-    n: int = param(1, tiled=True)
-    h_in: int
-    w_in: int = param(lambda conv: conv.h_in)
-    c: int = param(tiled=True)
-    kh: int
-    kw: int = param(lambda conv: conv.kh)
-    f: int = param(tiled=True)
-    stride: int = 1
-    pad: int = 0
-    layout: str = param(LAYOUTS[0], choices=LAYOUTS)
-    dtype: str = "f16"
-    out_dtype: str = param(lambda conv: conv.acc_dtype, choices=DTYPES)
-
-    def validate(self) -> None:
-        require_input_type(self.dtype)
-        if self.h_out < 1 or self.w_out < 1:
-            raise InputError(
-                f"A {self.kh}x{self.kw} filter does not fit a {self.h_in}x{self.w_in} image with "
-                f"pad {self.pad}; enlarge the image or the padding."
-            )
-        self._require_same_kind()
-
-    @property
-    def id_stem(self) -> str:
-        return (
-            f"{self.op}-{self.n}x{self.h_in}x{self.w_in}x{self.c}-{self.kh}x{self.kw}x{self.f}"
-            f"-s{self.stride}p{self.pad}-{self.layout[:4]}-{self.dtype}-{self.out_dtype}"
-        )
-
-    @classmethod
-    def parse_stem(cls, stem: str) -> dict[str, Any] | None:
-        sizes = "<n>x<h_in>x<w_in>x<c>-<kh>x<kw>x<f>-s<stride>p<pad>"
-        if values := match_stem(f"{cls.op}-{sizes}-[layout]-[dtype]-[out_dtype]", stem):
-            values["layout"] = LAYOUTS[values["layout"] == "nchw"]
-        return values
-
-    @property
-    def acc_dtype(self) -> str:  # type: ignore[override]
-        return accumulator_of(self.dtype)
-
-    @property
-    def channels_last(self) -> bool:
-        return self.layout == "nhwc_hwcf"
-
-    @property
-    def h_out(self) -> int:
-        return (self.h_in + 2 * self.pad - self.kh) // self.stride + 1
-
-    @property
-    def w_out(self) -> int:
-        return (self.w_in + 2 * self.pad - self.kw) // self.stride + 1
-
-    def image_shape(self, height: int, width: int, channels: int) -> tuple[int, ...]:
-        if self.channels_last:
-            return self.n, height, width, channels
-        return self.n, channels, height, width
-
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        window = (self.kh, self.kw)
-        filters = (*window, self.c, self.f) if self.channels_last else (self.f, self.c, *window)
-        image = self.image_shape(self.h_in, self.w_in, self.c)
-        return TensorSpec(image, self.dtype), TensorSpec(filters, self.dtype)
-
-    @property
-    def output(self) -> TensorSpec:
-        return TensorSpec(self.image_shape(self.h_out, self.w_out, self.f), self.out_dtype)
+    roles = (0, 1, 2)
 
     @property
     def terms(self) -> int:
-        return self.c * self.kh * self.kw
-
-    @property
-    def _transform_error(self) -> float:
-        """Winograd convolutions round their transformed inputs."""
-        return 0.0 if self.dtype in FP8 else max(4 * DTYPES[self.dtype].roundoff, 1e-4)
+        return math.prod(self.torch_shape(1)[1:])
 
     def reference_blocks(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterator[Block]:
         """Each pixel is its patch of the image times the filters. No library's conv is used."""
-        from torch.nn import functional
-
-        (image, filters), (got,) = inputs, outputs
-        if not self.channels_last:
-            image, got = image.permute(0, 2, 3, 1), got.permute(0, 1, 3, 4, 2)
-            filters = filters.permute(2, 3, 1, 0)
-        weights = filters.reshape(1, -1, self.f)
-        if self.pad:
-            image = functional.pad(image, (0, 0, *[self.pad] * 4))
-        windows = image.unfold(1, self.kh, self.stride).unfold(2, self.kw, self.stride)
-        patches = windows.movedim(3, 5)
-        for pixels in tiles(patches.shape[:3], checking.CHUNK // max(weights.shape)):
-            left = patches[pixels].reshape(1, -1, weights.shape[1])
-            yield self._product(left, weights, got[:, *pixels])
+        image, got = self._view(inputs[0], 0, "nhwc"), self._view(outputs[0], 2, "nhwc")
+        weights = self._view(inputs[1], 1, "fhwc").reshape(self.groups, -1, self.terms).mT
+        return self._pixel_blocks(image, [axis.taps for axis in self.axes], weights, got)
 
     def torch_call(self, inputs: Sequence[Tensor], card: Card) -> Launch:
         from torch.nn import functional
 
-        if self.dtype in ("i8", *FP8):
-            raise Unsupported(f"torch has no {self.dtype} convolution")
-        image, filters = inputs
-        notes = []
-        if self.channels_last:
-            image, filters = image.permute(0, 3, 1, 2), filters.permute(3, 2, 0, 1)
-            notes.append("includes repacking the hwcf filter")
-
-        def call() -> Tensor:
-            result = functional.conv2d(image, filters, stride=self.stride, padding=self.pad)
-            return result.permute(0, 2, 3, 1).contiguous() if self.channels_last else result
-
-        return self._converted(call, self.dtype, notes)
+        image, filters = self._torch_inputs(inputs)
+        if self.named_params:
+            _, notes = self._torch_plan([image, filters], card)
+        else:
+            # A plain convolution is timed whichever kernel torch picks, so its series never ends.
+            notes = ["includes repacking the hwcf filter"] * self.channels_last
+        convolve = functional.conv3d if self.d_in else functional.conv2d
+        settings = (*self._torch_settings[:3], self.groups)
+        return self._torch_launch(lambda: convolve(image, filters, None, *settings), notes)
