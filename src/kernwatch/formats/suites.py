@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from kernwatch import paths
 from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError, unknown
+from kernwatch.formats import miopen
 from kernwatch.formats.table import Cells, Columns, decode, mark_among_whole, read_tables, unguarded
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import Param
@@ -46,7 +47,11 @@ class Listed(NamedTuple):
 def read_problem_list(path: Path) -> list[Listed]:
     text = _read_text(path)
     _warn(plugin_faults())
-    rows = _read_wave(text, path) if text.lstrip().startswith("{") else _read_csv(text, path)
+    # A CSV may quote a command in a cell, so a header on its first line wins.
+    if miopen.lists_commands(text) and not read_tables(text.partition("\n")[0], _is_header):
+        rows = [Listed(problem, "", ()) for problem in miopen.read_commands(text, path)]
+    else:
+        rows = _read_wave(text, path) if text.lstrip().startswith("{") else _read_csv(text, path)
     if not rows:
         raise InputError(f"{path} lists no problem.")
     return rows
