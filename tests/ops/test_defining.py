@@ -128,16 +128,16 @@ def test_two_ops_cannot_share_a_name(example, install_op, cli, ids):
 
 @dataclass(frozen=True, kw_only=True)
 class LaterConv(Conv):
-    stride_w: int = param(lambda conv: conv.stride)
+    later_stride: int = param(lambda conv: conv.stride)
 
 
 def test_a_new_parameter_changes_no_id_and_no_backend_ignores_it():
     sizes = {"h_in": 9, "c": 8, "kh": 3, "f": 8, "stride": 2}
-    usual, unequal = LaterConv(**sizes), LaterConv(**sizes, stride_w=1)
-    assert (usual.id, unequal.id) == (Conv(**sizes).id, f"{usual.id}-stride_w=1")
+    usual, unequal = LaterConv(**sizes), LaterConv(**sizes, later_stride=1)
+    assert (usual.id, unequal.id) == (Conv(**sizes).id, f"{usual.id}-later_stride=1")
     for backend in ("iree", "wave"):
         assert why_unsupported(Kernel(usual, backend), "gfx942") is None
-        assert "parameter stride_w" in why_unsupported(Kernel(unequal, backend), "gfx942")
+        assert "parameter later_stride" in why_unsupported(Kernel(unequal, backend), "gfx942")
 
 
 def test_a_backend_gets_only_the_ops_and_parameters_that_it_lists(example, faulty):
