@@ -114,6 +114,7 @@ def test_a_log_gives_each_call_once_and_skips_the_rest(tmp_path, cli):
         *[logged.format("Convolution", f"convfp16 {SMALL} -F {bit}") for bit in (1, 4, 1)],
         logged.format("BNorm", "bnormfp16 -n 2 --forw 1"),
         "# MIOpenDriver conv -n 5",
+        "stats: name, n, c, ho, wo, x, y, k, flopCnt, bytesRead, bytesWritten, GFLOPs, timeMs",
     ]
     (path := tmp_path / "train.csv").write_text("\r\n".join(lines))
     with pytest.warns(InputWarning, match="Skipped 1 .*bnormfp16"):
@@ -124,5 +125,5 @@ def test_a_log_gives_each_call_once_and_skips_the_rest(tmp_path, cli):
 
 @pytest.mark.parametrize("note", ["./bin/MIOpenDriver conv -n 5", "as in MIOpenDriver conv -n 5"])
 def test_a_csv_that_quotes_a_command_is_a_csv(tmp_path, note):
-    (path := tmp_path / "list").write_text(f"h_in,c,kh,f,tag\n9,8,3,4,{note}\n")
+    (path := tmp_path / "list").write_text(f"From {note}\nh_in,c,kh,f,tag\n9,8,3,4,{note}\n")
     assert [row.problem.n for row in read_problem_list(path)] == [1]

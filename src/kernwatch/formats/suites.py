@@ -47,8 +47,8 @@ class Listed(NamedTuple):
 def read_problem_list(path: Path) -> list[Listed]:
     text = _read_text(path)
     _warn(plugin_faults())
-    # A CSV may quote a command in a cell, so a header on its first line wins.
-    if miopen.lists_commands(text) and not read_tables(text.partition("\n")[0], _is_header):
+    # A CSV may quote a command in its title or in a cell.
+    if miopen.lists_commands(text) and not read_tables(text, _is_header):
         rows = [Listed(problem, "", ()) for problem in miopen.read_commands(text, path)]
     else:
         rows = _read_wave(text, path) if text.lstrip().startswith("{") else _read_csv(text, path)
