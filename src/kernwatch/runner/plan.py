@@ -342,6 +342,7 @@ def _listed_variants(
         if (
             (sweep or entry.get("always"))
             and entry.get("op", problem.op) == problem.op
+            and problem.id in entry.get("problems", [problem.id])
             and problem.dtype in entry.get("dtypes", [problem.dtype])
             and vendor_of(target) in entry.get("vendors", [vendor_of(target)])
             and ("tags" not in entry or not set(entry["tags"]).isdisjoint(tags))

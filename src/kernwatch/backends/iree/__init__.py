@@ -44,7 +44,7 @@ class IreeBackend(Backend):
     def source(self, kernel: Kernel, target: str) -> Source:
         if tuning.is_tuned(kernel):
             return specs.with_spec(tuning.source(kernel, target), kernel)
-        text = lowerings.lower(kernel).text
+        text = lowerings.text_for_compiler(kernel)
         source = Source(text, [*compiler.target_flags(target), *kernel.flags])
         return specs.with_spec(source, kernel)
 

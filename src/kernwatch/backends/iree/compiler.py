@@ -99,6 +99,7 @@ MODULE_FILE = "module.vmfb"
 PACKED_MODULE_FILE = f"{MODULE_FILE}.gz"
 # IREE describes no NVIDIA GPU between these. The driver compiles their PTX for any later one.
 _CUDA_TARGETS = (60, 70, 75, 80, 86, 87, 89)
+_NOT_PARSED = re.compile(r"error: (custom op|expected|.*unregistered dialect|Dialect .* not found)")
 # For each vendor: the switch that builds its target into IREE, and the flag that it then has.
 _TARGET_SWITCHES = {
     "amd": ("IREE_TARGET_BACKEND_ROCM", "--iree-rocm-target", "--iree-hip-target"),
@@ -162,6 +163,14 @@ def _known_flags() -> frozenset[str]:
 def accepted_flag(*spellings: str) -> str | None:
     """The first of a flag's spellings that this compiler knows."""
     return next((flag for flag in spellings if flag in _known_flags()), None)
+
+
+@cache
+def parses(mlir: str) -> bool:
+    """False only for an op or a syntax that it lacks. Any other fault is the build's to report."""
+    command = [_tool(), "-", "--compile-to=input"]
+    done = subprocess.run(command, input=mlir, capture_output=True, text=True, errors="replace")
+    return not _NOT_PARSED.search(done.stderr)
 
 
 def target_flags(target: str) -> list[str]:

@@ -1,7 +1,6 @@
-"""GEMM as a `linalg.generic`."""
+"""GEMM as a `linalg.generic`. `gemm_forms` declares it, with the other forms."""
 
 from kernwatch.backends.iree.mlir import (
-    Lowering,
     Program,
     accumulation,
     multiply_add,
@@ -13,11 +12,11 @@ from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Gemm
 
 
-def _default(problem: Gemm) -> Program:
-    return Program(generic(problem), _signature(problem))
+def default(problem: Gemm) -> Program:
+    return Program(generic(problem), signature(problem))
 
 
-def _signature(problem: Gemm) -> tuple[TensorSpec, ...]:
+def signature(problem: Gemm) -> tuple[TensorSpec, ...]:
     """A batch of one has no axis."""
     first = int(problem.batch == 1)
     tensors = (*problem.inputs, problem.output)
@@ -25,7 +24,7 @@ def _signature(problem: Gemm) -> tuple[TensorSpec, ...]:
 
 
 def generic(problem: Gemm, *, dynamic_m: bool = False, attributes: str = "") -> str:
-    a_dims, b_dims, out_dims = _gemm_dims(problem)
+    a_dims, b_dims, out_dims = axes(problem)
     read_m = f"%axis = arith.constant {a_dims.index('m')} : index\n%m = tensor.dim %a, %axis : !a"
     return template("gemm").substitute(
         _gemm_fields(problem, "?" if dynamic_m else problem.m, attributes),
@@ -39,7 +38,7 @@ def generic(problem: Gemm, *, dynamic_m: bool = False, attributes: str = "") -> 
 
 def split_k(problem: Gemm, slices: int, *, attributes: str = "") -> str:
     """Written out, because the compiler's own switch for this skips a linalg.generic."""
-    a_dims, b_dims, out_dims = _gemm_dims(problem)
+    a_dims, b_dims, out_dims = axes(problem)
     sizes = {"s": slices, "b": problem.batch, "m": problem.m, "n": problem.n}
     sizes["k"] = problem.k // slices
     fields = _gemm_fields(problem, problem.m, attributes)
@@ -57,7 +56,7 @@ def split_k(problem: Gemm, slices: int, *, attributes: str = "") -> str:
     )
 
 
-def _gemm_dims(problem: Gemm) -> tuple[str, str, str]:
+def axes(problem: Gemm) -> tuple[str, str, str]:
     """The axes of A, B and the result, a letter each."""
     batch = "b" if problem.batch > 1 else ""
     a_dims = "km" if problem.trans_a else "mk"
@@ -66,7 +65,7 @@ def _gemm_dims(problem: Gemm) -> tuple[str, str, str]:
 
 
 def _gemm_fields(problem: Gemm, m: int | str, attributes: str) -> dict[str, str]:
-    a_dims, b_dims, out_dims = _gemm_dims(problem)
+    a_dims, b_dims, out_dims = axes(problem)
     sizes = {"b": problem.batch, "m": m, "n": problem.n, "k": problem.k}
 
     def tensor(dims: str, dtype: str) -> str:
@@ -82,6 +81,3 @@ def _gemm_fields(problem: Gemm, m: int | str, attributes: str) -> dict[str, str]
         "attributes": f"attrs = {{{attributes}}}" if attributes else "",
         "multiply_add": multiply_add(problem.dtype, problem.acc_dtype),
     }
-
-
-LOWERINGS = (Lowering("gemm", _default),)
