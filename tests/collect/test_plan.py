@@ -73,7 +73,9 @@ def test_variants_come_from_sweeps_and_from_flags():
     assert variants(tag="matmul_splitk") == {"default"}
     assert variants(tag="matmul_splitk", sweep=True) > {"default", "split_k=4", "tile=64x64x32"}
     assert variants(tag="llama8b_prefill") == {"default", "dynamic=m"}
-    assert variants(tag="matmul", flags=["--iree-opt-level=O3"]) == {"flags=--iree-opt-level=O3"}
+    flags = ["--iree-opt-level=O3"]
+    assert variants(tag="matmul_splitk", flags=flags) == {"flags=--iree-opt-level=O3"}
+    assert "form=named+flags=--iree-opt-level=O3" in variants(tag="matmul", flags=flags)
 
 
 @pytest.mark.parametrize(
