@@ -16,7 +16,6 @@ from kernwatch.analysis.differences import Difference, Stats, number
 from kernwatch.analysis.machine import MachineEvidence
 from kernwatch.analysis.traits import Condition, Subject
 from kernwatch.history.code import CodeChange
-from kernwatch.model.device import comparable
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import (
     COMPILE_TIME,
@@ -32,6 +31,7 @@ from kernwatch.model.metric import (
     format_value,
     three_digits,
 )
+from kernwatch.model.occupancy import comparable
 from kernwatch.ops import op_words
 
 UNCONFIRMED = "Unconfirmed: waiting for more runs."

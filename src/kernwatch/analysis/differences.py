@@ -16,7 +16,7 @@ import pandas as pd
 
 from kernwatch.analysis.grid import Grid
 from kernwatch.model.alert import AlertSettings
-from kernwatch.model.device import comparable
+from kernwatch.model.occupancy import LDS_GRANULARITY, comparable
 
 Versions = Mapping[str, str]
 # The statistics of compiled code.
@@ -101,8 +101,13 @@ MANY_SPILLS = 16
 ENOUGH_WAVES = 4
 """With this many waves on a SIMD, more hide little more latency."""
 _WAVES_KEPT = 2 / 3
-# An MI300X has 304 compute units of 4 SIMDs, and 64 threads in a wave.
-_THREADS_FOR_ONE_WAVE_EACH = 304 * 4 * 64
+# Compute units × SIMDs × threads in a wave. Statistics name no target, so an MI355X and a
+# Radeon RX 7900 XTX stand for the targets that have their granularity of LDS.
+_THREADS_FOR_ONE_WAVE_EACH: dict[float | None, int] = {
+    LDS_GRANULARITY["gfx950"]: 256 * 4 * 64,
+    LDS_GRANULARITY["gfx1100"]: 96 * 2 * 32,
+}
+_THREADS_ON_MI300X = 304 * 4 * 64
 
 
 def number(stats: Stats, key: str) -> float | None:
@@ -143,7 +148,8 @@ def _fewer_waves(base: Stats, head: Stats) -> bool:
     if not old or new is None or new >= ENOUGH_WAVES or new > _WAVES_KEPT * old:
         return False
     workgroups, threads = number(head, "workgroups"), number(head, "threads")
-    return not (workgroups and threads) or workgroups * threads > new * _THREADS_FOR_ONE_WAVE_EACH
+    full = _THREADS_FOR_ONE_WAVE_EACH.get(number(head, "lds_granularity"), _THREADS_ON_MI300X)
+    return not (workgroups and threads) or workgroups * threads > new * full
 
 
 def _traded(base: Stats, head: Stats) -> bool:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch.backends import Code
-from kernwatch.model.device import LDS_GRANULARITY, occupancy, vendor_of
+from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import digest
+from kernwatch.model.occupancy import LDS_GRANULARITY, occupancy
 
 Stats = dict[str, Any]
 
@@ -47,11 +48,15 @@ def amd_stats(listing: str, target: str, dynamic_lds: Mapping[str, int]) -> Stat
     }
     if granularity := LDS_GRANULARITY.get(target):
         stats["lds_granularity"] = granularity
-        stats["occupancy"], stats["occupancy_limit"] = min(
-            occupancy(f["vgpr_count"], f["lds"], f["max_flat_workgroup_size"], granularity)
-            for f in functions
-        )
+        stats["occupancy"], stats["occupancy_limit"] = min(_waves(f, target) for f in functions)
     return stats
+
+
+def _waves(function: Mapping[str, int], target: str) -> tuple[float, str]:
+    needs = function["vgpr_count"], function["lds"], function["max_flat_workgroup_size"]
+    # Only RDNA states a mode.
+    simds = 4 if function.get("workgroup_processor_mode", 1) else 2
+    return occupancy(target, *needs, function.get("wavefront_size", 64), simds)
 
 
 def _amd_functions(listing: str, dynamic_lds: Mapping[str, int]) -> list[dict[str, int]]:

@@ -15,6 +15,8 @@ class _Product(NamedTuple):
     arch: str
     compute_units: int
     memory_gib: int
+    # Where nothing else tells it from another product: its PCI ids, also as a virtual function.
+    pci_ids: tuple[str, ...] = ()
 
 
 # One arch is several products, and the reported name may be just "AMD Radeon Graphics".
@@ -23,8 +25,8 @@ _PRODUCTS = (
     _Product("MI325X", "gfx942", 304, 256),
     _Product("MI300A", "gfx942", 228, 128),
     _Product("MI308X", "gfx942", 80, 192),
-    _Product("MI355X", "gfx950", 256, 288),
-    _Product("MI350X", "gfx950", 256, 288),
+    _Product("MI355X", "gfx950", 256, 288, ("0x75a3", "0x75b3")),
+    _Product("MI350X", "gfx950", 256, 288, ("0x75a0", "0x75b0")),
     _Product("MI250X", "gfx90a", 110, 64),
     _Product("MI250", "gfx90a", 104, 64),
     _Product("MI210", "gfx90a", 104, 64),
@@ -46,7 +48,8 @@ def identify(properties: Any, index: int, pci: str) -> Card:
             host.read_text(f"{folder}/current_{kind}_partition") or ask(f"gpu_{kind}_partition")
             for kind in ("compute", "memory")
         )
-    product = _product(f"{properties.name} {market_name}", arch, units, memory)
+    pci_id = host.read_text(f"{folder}/device")
+    product = _product(f"{properties.name} {market_name}", pci_id, arch, units, memory)
     if product is None:
         # Unknown hardware: the arch alone would merge different products.
         words = [re.sub(r"^AMD (Instinct )?", "", properties.name), arch, f"{units}CU"]
@@ -74,14 +77,17 @@ def identify(properties: Any, index: int, pci: str) -> Card:
     )
 
 
-def _product(names: str, arch: str, units: int, memory: int) -> _Product | None:
-    """By name if the compute units agree with it; else by them and the memory, if that is clear."""
+def _product(names: str, pci_id: str, arch: str, units: int, memory: int) -> _Product | None:
+    """By PCI id or name if the compute units agree; else by them and the memory, if clear."""
     fitting = [
         product
         for product in _PRODUCTS
         if product.arch == arch and any(units * parts == product.compute_units for parts in _PARTS)
     ]
-    named = re.findall(r"MI\d+[AX]?", names.upper())
+    if by_id := [product for product in fitting if pci_id in product.pci_ids]:
+        return by_id[0]
+    # An MI350X's board is also named "MI350 OAM".
+    named = re.findall(r"MI\d+[AX]?", re.sub(r"(MI35[05])\b", r"\1X", names.upper()))
     if by_name := [product for product in fitting if product.name in named]:
         return by_name[0]
     if len(fitting) > 1:

@@ -10,7 +10,7 @@ import torch
 from kernwatch.backends import Unsupported
 from kernwatch.backends.torch import torch_launch
 from kernwatch.errors import InputError
-from kernwatch.model.device import Card, Peak, missing_type
+from kernwatch.model.device import Card, Peak, missing_type, peak_type
 from kernwatch.ops import Gemm
 from kernwatch.runner.measure import amd, host, nvidia
 from kernwatch.runner.measure.clocks import Clocks, flush_bytes, open_card
@@ -84,12 +84,12 @@ class MachineSurvey:
         bandwidth = _bandwidth_gbs(card, clocks)
         # Any type can be widened to f32, so none has a lower ceiling.
         floor = _best_tflops("f32", card, clocks)
+        present = {own: peak_type(own) for own in dtypes if not missing_type(own, card.target)}
         best = {
             dtype: floor if dtype == "f32" else max(floor, _best_tflops(dtype, card, clocks))
-            for dtype in dtypes
-            if not missing_type(dtype, card.target)
+            for dtype in dict.fromkeys(present.values())
         }
-        return [Peak(dtype, tflops, bandwidth, "measured") for dtype, tflops in best.items()]
+        return [Peak(own, best[dtype], bandwidth, "measured") for own, dtype in present.items()]
 
 
 def _bandwidth_gbs(card: Card, clocks: Clocks) -> float:

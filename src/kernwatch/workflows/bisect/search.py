@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any
 
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.device import is_unrounded
 from kernwatch.model.metric import BINARY_SIZE
+from kernwatch.model.occupancy import is_unrounded
 from kernwatch.runner.measure.interleave import Interleaver, Ratio, Timed, ratio_of
 from kernwatch.workflows.bisect.state import Bisection, BisectResult, BisectStep, Outcome, Side
 
