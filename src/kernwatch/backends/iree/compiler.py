@@ -99,7 +99,7 @@ MODULE_FILE = "module.vmfb"
 PACKED_MODULE_FILE = f"{MODULE_FILE}.gz"
 # IREE describes no NVIDIA GPU between these. The driver compiles their PTX for any later one.
 _CUDA_TARGETS = (60, 70, 75, 80, 86, 87, 89)
-_NOT_PARSED = re.compile(r"error: (custom op|expected|.*unregistered dialect|Dialect .* not found)")
+_NOT_PARSED = re.compile(r"error: (custom op|Dialect .* not found)")
 # For each vendor: the switch that builds its target into IREE, and the flag that it then has.
 _TARGET_SWITCHES = {
     "amd": ("IREE_TARGET_BACKEND_ROCM", "--iree-rocm-target", "--iree-hip-target"),

@@ -88,8 +88,8 @@ def text_for_compiler(problem: Gemm, form: str) -> str:
     """The oldest spelling that the installed compiler parses, which its front ends emitted."""
     spellings, needed = _SPELLINGS[form]
     # Sizes and types do not decide it, so one probe serves every problem of a layout.
-    layout = {"trans_a": problem.trans_a, "trans_b": problem.trans_b}
-    probe = Gemm(batch=min(problem.batch, 2), m=2, n=2, k=2, dtype="f32", **layout)
+    batch, trans_a, trans_b = min(problem.batch, 2), problem.trans_a, problem.trans_b
+    probe = Gemm(batch=batch, m=2, n=2, k=2, trans_a=trans_a, trans_b=trans_b, dtype="f32")
     for spell in spellings:
         if compiler.parses(spell(probe).text):
             return spell(problem).text
