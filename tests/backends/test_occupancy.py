@@ -14,11 +14,8 @@ from kernwatch.analysis.differences import fault_of
 from kernwatch.backends import Kernel
 from kernwatch.backends.assembly import amd_stats
 from kernwatch.backends.iree import IreeBackend
-from kernwatch.model.kernel import digest
 from kernwatch.model.occupancy import LDS_GRANULARITY, RDNA_LIMITS, occupancy
-from kernwatch.model.run import Measurement
 from kernwatch.ops import parse_problem
-from kernwatch.runner.build import cache
 from kernwatch.runner.toolchains import Toolchains
 
 GEMM = Kernel(parse_problem("gemm-256x256x256-nt-f16-f32-f32"), "iree")
@@ -76,10 +73,3 @@ def test_a_stored_result_without_occupancy_is_no_better_and_no_worse():
 def test_fewer_waves_count_where_the_launch_fills_the_targets_card(target, fault):
     launch = {"workgroups": 256, "threads": 128, "lds_granularity": LDS_GRANULARITY[target]}
     assert fault_of(launch | {"occupancy": 8}, launch | {"occupancy": 2}) == fault
-
-
-def test_only_rdna_builds_that_were_cached_without_occupancy_are_made_again():
-    result = Measurement.of(GEMM, "built")
-    for target, reused in {"gfx1100": False, "gfx942": True}.items():
-        before = digest(cache._LAYOUT, "iree", target, None, {}, (result.problem, None, None, []))
-        assert (cache.entry_name(result, target) == before) == reused

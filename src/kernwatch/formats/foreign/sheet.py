@@ -50,6 +50,8 @@ _MODELS = {
     r"a100.*40gb.*": "A100-40GB",
     r"a100.*80gb.*": "A100-80GB",
     r"mi250x/?mi250": "MI250X",
+    r"mi350x?(oam)?": "MI350X",
+    r"mi355x?(oam)?": "MI355X",
 }
 
 

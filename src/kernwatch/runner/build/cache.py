@@ -24,7 +24,6 @@ from kernwatch.backends.files import backend_of
 from kernwatch.backends.registry import instantiate
 from kernwatch.model.kernel import Kernel, digest, flags_of, mlir_file_of
 from kernwatch.model.metric import BINARY_SIZE, BUILT_IN_METRICS, COMPILE_TIME
-from kernwatch.model.occupancy import RDNA_LIMITS
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure import host
 from kernwatch.runner.worker import added_to_this_worker, describe, shorten, shorten_reason
@@ -59,9 +58,7 @@ def entry_name(result: Measurement, target: str) -> str:
     machine = host.cpu_features() if target == "cpu" else None
     named_files = [_file_stamp(flag.partition("=")[2]) for flag in flags_of(result.variant)]
     inputs = (result.problem, result.source_hash, result.flags_hash, named_files)
-    # Builds for RDNA were once cached without their occupancy.
-    layout = (_LAYOUT, "occupancy") if target in RDNA_LIMITS else _LAYOUT
-    return digest(layout, result.backend, target, machine, result.toolchain, inputs)
+    return digest(_LAYOUT, result.backend, target, machine, result.toolchain, inputs)
 
 
 def look_up(
