@@ -8,6 +8,6 @@
     %query = linalg.index 0 : index
     %key = linalg.index 1 : index
     %last = arith.addi %query, %offset : index
-    %visible = arith.cmpi sle, %key, %last : index
-    linalg.yield %visible : i1
+    %visible = arith.cmpi sle, %key, %last : index$window
+    linalg.yield $result : i1
   } -> $mask

@@ -1,30 +1,47 @@
-"""Forward attention, with grouped queries and a causal mask."""
+"""Forward attention, with grouped queries, a causal mask and a sliding window."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import DTYPES, FP8, is_integer, result_of
+from kernwatch.model.dtypes import FP8, is_integer
 from kernwatch.model.problem import Param, TensorSpec
-from kernwatch.ops import checking
-from kernwatch.ops.base import Launch, Problem, Unsupported, match_stem, param, require_input_type
-from kernwatch.ops.checking import Block, tiles
+from kernwatch.ops.attention_base import DenseAttention, fused_sdpa, require_whole_groups
+from kernwatch.ops.base import Launch, Unsupported, match_stem, require_input_type
+from kernwatch.ops.checking import Block
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Problem):
-    """softmax(Q Kᵀ / √head_dim_qk) V, forward. A causal mask is aligned at the bottom right."""
+class Attention(DenseAttention):
+    """Forward attention, with grouped queries, a causal mask and a sliding window.
 
-    op = family = "attention"
+    It is softmax(Q Kᵀ / √head_dim_qk) V, on tensors of batch × heads × length × head size. FLOPs
+    are 2 · batch · heads_q · pairs · (head_dim_qk + head_dim_v), counting only unmasked pairs.
+    Bytes leave out the keys and values that are before every query's window. MLA prefill is this
+    op with head sizes of 192 and 128.
+
+    - `batch`, `heads_q`: the batch, and the query's heads.
+    - `seq_q`, `head_dim_qk`: the query's length and head size.
+    - `heads_kv`, `seq_kv`, `head_dim_v`: the key and value heads, their length, and the value's
+      head size. By default, as the query's.
+    - `causal`: 1 for a causal mask, aligned at the bottom right.
+    - `window`: the most keys that a query sees, its own included, or 0 for no limit. It needs
+      `causal`, and must be less than `seq_kv`.
+    - `dtype`: the type of the inputs and the result. fp8 gives f16, and i8 is `unsupported`.
+
+    torch runs a fused kernel of `scaled_dot_product_attention`, never the math path. A window goes
+    to flash attention where that takes it; elsewhere it is a mask, and the result's note says so.
+    """
+
+    op = "attention"
     display_heading = "Attention"
     example: ClassVar[Mapping[str, Param]] = {"batch": 2, "seq_q": 128, "head_dim_qk": 64}
     key_param = "seq_q"
@@ -35,24 +52,17 @@ class Attention(Problem):
     input_names = ("Q", "K", "V")
     is_linear = True
     negated_input = 2
-    workspace_bytes = property(checking.chunked_workspace)
-    torch_variant_keys = ("sdpa",)
 
-    batch: int = 1
-    heads_q: int = 1
-    heads_kv: int = param(lambda attention: attention.heads_q)
-    seq_q: int = param(tiled=True)
-    seq_kv: int = param(lambda attention: attention.seq_q, tiled=True)
-    head_dim_qk: int
-    head_dim_v: int = param(lambda attention: attention.head_dim_qk)
-    causal: int = param(0, words=("no mask", "a causal mask"))
-    dtype: str = "f16"
+    window: int = 0
 
     def validate(self) -> None:
         require_input_type(self.dtype)
-        if self.heads_q % self.heads_kv:
+        require_whole_groups(self.heads_q, self.heads_kv)
+        if self.window and not self.causal:
+            raise InputError("A window ends at the query's own key, so it needs causal 1.")
+        if self.window >= self.seq_kv:
             raise InputError(
-                f"heads_q ({self.heads_q}) must be a multiple of heads_kv ({self.heads_kv})."
+                f"A window of {self.window} hides none of {self.seq_kv} keys; leave it out."
             )
 
     def why_undefined(self) -> str | None:
@@ -73,123 +83,81 @@ class Attention(Problem):
         return values
 
     @property
-    def out_dtype(self) -> str:
-        return result_of(self.dtype)
-
-    @property
-    def scale(self) -> float:
-        return 1 / math.sqrt(self.head_dim_qk)
-
-    @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return (
-            TensorSpec((self.batch, self.heads_q, self.seq_q, self.head_dim_qk), self.dtype),
-            TensorSpec((self.batch, self.heads_kv, self.seq_kv, self.head_dim_qk), self.dtype),
-            TensorSpec((self.batch, self.heads_kv, self.seq_kv, self.head_dim_v), self.dtype),
-        )
+        return self.forward_tensors[:3]
 
     @property
     def output(self) -> TensorSpec:
-        return TensorSpec((self.batch, self.heads_q, self.seq_q, self.head_dim_v), self.out_dtype)
+        return self.forward_tensors[3]
 
     @property
     def flops(self) -> int:
-        pairs = self.seq_q * self.seq_kv
-        if self.causal:
-            rows = min(self.seq_q, self.seq_kv)
-            pairs = rows * self.seq_kv - rows * (rows - 1) // 2
-        return 2 * self.batch * self.heads_q * pairs * (self.head_dim_qk + self.head_dim_v)
+        return 2 * self.pairs(self.window) * (self.head_dim_qk + self.head_dim_v)
 
     @property
-    def tolerance(self) -> float:
-        # Kernels round the scores' inputs and the softmax weights to the input type. Among 10⁸
-        # values of IREE's, the worst is off by 11 such roundings.
-        roundoff = DTYPES[self.dtype].roundoff
-        return 6 * roundoff if self.dtype in FP8 else max(24 * roundoff, 1e-4)
+    def bytes(self) -> int:
+        q, k, v, out = self.forward_tensors
+        seen = min(self.seq_kv, self.window + self.seq_q - 1) if self.window else self.seq_kv
+        return q.bytes + (k.bytes + v.bytes) * seen // self.seq_kv + out.bytes
+
+    def make_inputs(self, device: str, seed: int) -> list[Tensor]:
+        q, k, _ = inputs = super().make_inputs(device, seed)
+        if self.window:
+            # On both sides of the far edge of the last query's window.
+            edge = self.seq_kv - self.window
+            k[:, :, edge - 1 : edge + 1] = self.heavy_key(q[:, :: self.group, -1:], self.window)
+        return inputs
 
     def reference_blocks(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterator[Block]:
-        """In f32, which is wide enough, or in f64 for f32 inputs."""
-        import torch
-
-        group, seq_kv = self.heads_q // self.heads_kv, self.seq_kv
         # A query that sees no key has no defined result.
-        queries = min(self.seq_q, seq_kv) if self.causal else self.seq_q
-        q, k, v = (tensor.flatten(0, 1) for tensor in inputs)
-        q = q.unflatten(0, (-1, group))[:, :, -queries:]
-        got = outputs[0].flatten(1, 2).unflatten(1, (-1, group))[:, :, :, -queries:]
-        wide = torch.float64 if self.dtype == "f32" else torch.float32
-        depth = max(self.head_dim_qk, self.head_dim_v)
-        width = max(seq_kv, depth)
-        for (heads,) in tiles([len(k)], checking.CHUNK // (width * max(depth, group * queries))):
-            keys, values = k[heads].to(wide), v[heads].to(wide)
-            for members, rows in tiles([group, queries], checking.CHUNK // width):
-                scaled = q[heads, members, rows].to(wide) * self.scale
-                seen = seq_kv - queries + rows.stop if self.causal else seq_kv
-                scores = scaled.flatten(1, 2) @ keys[:, :seen].mT
-                if self.causal:
-                    count = scaled.shape[2]
-                    hidden = torch.ones(count, count, dtype=torch.bool, device=q.device).triu_(1)
-                    scores.unflatten(1, (-1, count))[..., -count:].masked_fill_(hidden, -math.inf)
-                weights = scores.softmax(dim=2)
-                expected = (weights @ values[:, :seen]).unflatten(1, scaled.shape[1:3])
-                typical = torch.linalg.vector_norm(weights, dim=2).view(*scaled.shape[:3], 1)
-                yield Block(got[:, heads, members, rows], expected, self.tolerance * typical)
+        queries = min(self.seq_q, self.seq_kv) if self.causal else self.seq_q
+        q = self.grouped(inputs[0])[:, :, -queries:]
+        k, v = (tensor.flatten(0, 1) for tensor in inputs[1:])
+        got = self.grouped(outputs[0], 1)[:, :, :, -queries:]
+        return self.output_blocks(self.score_blocks(q, k, v, self.causal, self.window), got)
 
     def torch_call(self, inputs: Sequence[Tensor], card: Card, sdpa: str | None = None) -> Launch:
-        """The math path is never allowed, or an odd shape would silently time it."""
-        from torch.nn import functional
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-
-        fused = {
-            "flash": SDPBackend.FLASH_ATTENTION,
-            "efficient": SDPBackend.EFFICIENT_ATTENTION,
-            "cudnn": SDPBackend.CUDNN_ATTENTION,
-        }
-        if sdpa and sdpa not in fused:
-            raise Unsupported(f"there is no sdpa={sdpa}; give one of {', '.join(fused)}")
         if self.dtype in FP8:
             raise Unsupported("torch has no fp8 attention")
-        allowed = [fused[sdpa]] if sdpa else list(fused.values())
-        note = None
-        query, key, value = inputs
-        attend = partial(
-            functional.scaled_dot_product_attention,
-            query,
-            key,
-            value,
-            enable_gqa=self.heads_q != self.heads_kv,
-        )
-        if self.causal and self.seq_q == self.seq_kv:
-            attend = partial(attend, is_causal=True)
-        elif self.causal and self.seq_q > 1:
-            attend = partial(attend, attn_mask=self._bottom_right_mask(card))
-            # torch gives this mask to flash or the efficient kernel, and builds it for others.
-            note = "includes building the causal mask" if sdpa == "cudnn" else None
+        if self.causal and self.seq_q > self.seq_kv:
+            raise Unsupported("torch's causal attention needs seq_q of at most seq_kv")
+        if not self.window:
+            return self.torch_forward(inputs, card, sdpa)
+        if sdpa in (None, "flash") and self._flash_takes_window(inputs, card):
+            return self._flash_window(inputs)
+        # In the query's type, since torch would convert a mask of booleans in every call.
+        hidden = inputs[0].new_full((self.seq_q, self.seq_kv), -math.inf)
+        own = self.seq_kv - self.seq_q
+        mask = hidden.triu(own + 1).add_(hidden.tril_(own - self.window))
+        note = "the window is given as a mask, so the keys outside it are not skipped"
+        return Launch(fused_sdpa(inputs, sdpa, attn_mask=mask), note=note)
 
-        def call() -> Tensor:
-            try:
-                # Without set_priority, torch chooses among these in its own order.
-                with sdpa_kernel(allowed):
-                    return attend()
-            except RuntimeError as error:
-                if "No available kernel" in str(error) or "No viable backend" in str(error):
-                    kind = sdpa or "fused"
-                    raise Unsupported(f"torch has no {kind} attention for this shape") from error
-                raise
+    def _flash_takes_window(self, inputs: Sequence[Tensor], card: Card) -> bool:
+        from torch.backends import cuda
 
-        return Launch(call, note=note)
+        # ROCm's adapter passes a window on without aligning it at the bottom right.
+        if card.vendor == "cpu" or (card.vendor == "amd" and self.seq_q != self.seq_kv):
+            return False
+        q, k, v = inputs
+        params = cuda.SDPAParams(q, k, v, None, 0.0, False, self.group > 1)
+        return self.head_dim_qk % 8 == 0 and cuda.can_use_flash_attention(params)
 
-    def _bottom_right_mask(self, card: Card) -> Tensor:
-        """`is_causal` aligns at the top left, which is another problem when the lengths differ."""
+    def _flash_window(self, inputs: Sequence[Tensor]) -> Launch:
+        """The kernel behind `sdpa=flash`, whose public function has no window."""
         import torch
 
-        if self.seq_q > self.seq_kv:
-            raise Unsupported("torch's causal attention needs seq_q of at most seq_kv")
-        if card.vendor == "cpu":
-            everything = torch.ones(self.seq_q, self.seq_kv, dtype=torch.bool)
-            return everything.tril(self.seq_kv - self.seq_q)
-        from torch.nn.attention.bias import causal_lower_right  # Slow to import.
+        q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
 
-        return causal_lower_right(self.seq_q, self.seq_kv)
+        def call() -> Any:
+            return torch.ops.aten._flash_attention_forward(
+                *(q, k, v, None, None, self.seq_q, self.seq_kv),
+                dropout_p=0.0,
+                is_causal=True,
+                return_debug_mask=False,
+                window_size_left=self.window - 1,
+                window_size_right=0,
+            )
+
+        return Launch(call, lambda results: results[0].transpose(1, 2))

@@ -1,0 +1,229 @@
+"""What the attention ops share: their sizes, the reference's softmax, and torch's fused kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kernwatch.errors import InputError
+from kernwatch.model.device import Card
+from kernwatch.model.dtypes import DTYPES, FP8, result_of
+from kernwatch.model.problem import TensorSpec
+from kernwatch.ops import checking
+from kernwatch.ops.base import Launch, Problem, Unsupported, param
+from kernwatch.ops.checking import Block, tiles
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class ScoreBlock(NamedTuple):
+    """Some queries with the keys that they see, in f32, or in f64 for f32 inputs."""
+
+    # The queries' key heads, members of the group, and rows.
+    place: tuple[slice, slice, slice]
+    seen: slice
+    # Already scaled. Here and in `scores`, the members' rows are joined into one axis.
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    # Minus infinity where masked.
+    scores: Tensor
+
+    def by_member(self, tensor: Tensor) -> Tensor:
+        rows = self.place[2]
+        return tensor.view(len(tensor), -1, rows.stop - rows.start, *tensor.shape[2:])
+
+
+class AttentionBase(Problem):
+    """An op that is built on softmax(Q Kᵀ · scale) V, with normally distributed inputs."""
+
+    family = "attention"
+    head_dim_qk: int
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(self.head_dim_qk)
+
+    @property
+    def tolerance(self) -> float:
+        # Kernels round the scores' inputs and the softmax weights to the input type. Among 10⁸
+        # values of IREE's, the worst is off by 11 such roundings.
+        roundoff = DTYPES[self.dtype].roundoff
+        return 6 * roundoff if self.dtype in FP8 else max(24 * roundoff, 1e-4)
+
+    @property
+    def workspace_bytes(self) -> int:
+        # Callers reckon with twice `bytes` for the inputs, which leaves out keys that are not read.
+        unread = sum(spec.bytes for spec in (*self.inputs, *self.outputs)) - self.bytes
+        return checking.chunked_workspace(self) + 2 * unread
+
+    def score_blocks(
+        self, q: Tensor, k: Tensor, v: Tensor, causal: int = 0, window: int = 0
+    ) -> Iterator[ScoreBlock]:
+        """`q` is key heads × group × rows × size, and `k` and `v` are key heads × keys × size."""
+        import torch
+
+        (_, group, queries, _), length = q.shape, k.shape[1]
+        wide = torch.float64 if self.dtype == "f32" else torch.float32
+        depth = max(k.shape[2], v.shape[2])
+        width = max(length, depth)
+        for (heads,) in tiles([len(k)], checking.CHUNK // (width * max(depth, group * queries))):
+            keys, values = k[heads].to(wide), v[heads].to(wide)
+            for members, rows in tiles([group, queries], checking.CHUNK // width):
+                count, own = rows.stop - rows.start, length - queries + rows.start
+                start = max(0, own - window + 1) if window else 0
+                seen = slice(start, own + count if causal else length)
+                scaled = (q[heads, members, rows].to(wide) * self.scale).flatten(1, 2)
+                scores = scaled @ keys[:, seen].mT
+                by_row = scores.unflatten(1, (-1, count))
+                if causal:
+                    corner = torch.ones(count, count, dtype=torch.bool, device=q.device)
+                    by_row[..., -count:].masked_fill_(corner.triu(1), -math.inf)
+                    if window:
+                        by_row[..., :count].masked_fill_(
+                            corner.tril(own - window - start), -math.inf
+                        )
+                place = heads, members, rows
+                yield ScoreBlock(place, seen, scaled, keys[:, seen], values[:, seen], scores)
+
+    def output_blocks(self, blocks: Iterator[ScoreBlock], got: Tensor) -> Iterator[Block]:
+        """`got` stacks outputs that are laid out as the queries of `score_blocks`."""
+        for block in blocks:
+            weights = block.scores.softmax(dim=2)
+            expected = block.by_member(weights @ block.values)
+            typical = block.by_member(weights.norm(dim=2, keepdim=True))
+            yield Block(got[:, *block.place], expected, self.tolerance * typical)
+
+    def heavy_key(self, query: Tensor, among: int) -> Tensor:
+        """A key that adds about as much to the query's result as `among` random keys together.
+
+        Among thousands a random key weighs less than rounding, so one too many or few would pass.
+        A still heavier one would magnify the error of a kernel that rounds its scale.
+        """
+        wide = query.float()
+        score = math.log(2 * math.sqrt(among))
+        norms = wide.square().sum(-1, keepdim=True).clamp_(min=1)
+        return (wide * (score / self.scale) / norms).to(query.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseAttention(AttentionBase):
+    """Q, K and V are batch × heads × length × head size."""
+
+    torch_variant_keys = ("sdpa",)
+
+    batch: int = 1
+    heads_q: int = 1
+    heads_kv: int = param(lambda attention: attention.heads_q)
+    seq_q: int = param(tiled=True)
+    seq_kv: int = param(lambda attention: attention.seq_q, tiled=True)
+    head_dim_qk: int
+    head_dim_v: int = param(lambda attention: attention.head_dim_qk)
+    causal: int = param(0, words=("no mask", "a causal mask"))
+    dtype: str = "f16"
+
+    @property
+    def group(self) -> int:
+        return self.heads_q // self.heads_kv
+
+    @property
+    def out_dtype(self) -> str:
+        return result_of(self.dtype)
+
+    @property
+    def forward_tensors(self) -> tuple[TensorSpec, ...]:
+        """Q, K, V and the result."""
+        return (
+            TensorSpec((self.batch, self.heads_q, self.seq_q, self.head_dim_qk), self.dtype),
+            TensorSpec((self.batch, self.heads_kv, self.seq_kv, self.head_dim_qk), self.dtype),
+            TensorSpec((self.batch, self.heads_kv, self.seq_kv, self.head_dim_v), self.dtype),
+            TensorSpec((self.batch, self.heads_q, self.seq_q, self.head_dim_v), self.out_dtype),
+        )
+
+    def pairs(self, window: int = 0) -> int:
+        """The unmasked pairs of a query and a key, in all heads."""
+
+        def causal_pairs(keys: int) -> int:
+            rows = min(self.seq_q, keys)
+            return rows * keys - rows * (rows - 1) // 2
+
+        pairs = causal_pairs(self.seq_kv) if self.causal else self.seq_q * self.seq_kv
+        hidden = causal_pairs(self.seq_kv - window) if window else 0
+        return self.batch * self.heads_q * (pairs - hidden)
+
+    def grouped(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """With the key heads of all batches, and then the group, in place of batch and heads."""
+        return tensor.view(*tensor.shape[:axis], -1, self.group, *tensor.shape[axis + 2 :])
+
+    def torch_forward(self, inputs: Sequence[Tensor], card: Card, sdpa: str | None) -> Launch:
+        options: dict[str, Any] = {}
+        note = None
+        if self.causal and self.seq_q == self.seq_kv:
+            options = {"is_causal": True}
+        elif self.causal and self.seq_q > 1:
+            options = {"attn_mask": self._bottom_right_mask(card)}
+            # torch gives this mask to flash or the efficient kernel, and builds it for others.
+            note = "includes building the causal mask" if sdpa == "cudnn" else None
+        return Launch(fused_sdpa(inputs, sdpa, **options), note=note)
+
+    def _bottom_right_mask(self, card: Card) -> Tensor:
+        """`is_causal` aligns at the top left, which is another problem when the lengths differ."""
+        import torch
+
+        if card.vendor == "cpu":
+            everything = torch.ones(self.seq_q, self.seq_kv, dtype=torch.bool)
+            return everything.tril(self.seq_kv - self.seq_q)
+        from torch.nn.attention.bias import causal_lower_right  # Slow to import.
+
+        return causal_lower_right(self.seq_q, self.seq_kv)
+
+
+def fused_sdpa(inputs: Sequence[Tensor], sdpa: str | None, **options: Any) -> Callable[[], Tensor]:
+    """The math path is never allowed, or an odd shape would silently time it."""
+    from torch.nn import functional
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    fused = {
+        "flash": SDPBackend.FLASH_ATTENTION,
+        "efficient": SDPBackend.EFFICIENT_ATTENTION,
+        "cudnn": SDPBackend.CUDNN_ATTENTION,
+    }
+    if sdpa and sdpa not in fused:
+        raise Unsupported(f"there is no sdpa={sdpa}; give one of {', '.join(fused)}")
+    allowed = [fused[sdpa]] if sdpa else list(fused.values())
+    query, key, value = inputs
+    attend = partial(
+        functional.scaled_dot_product_attention,
+        query,
+        key,
+        value,
+        enable_gqa=query.shape[1] != key.shape[1],
+        **options,
+    )
+
+    def call() -> Tensor:
+        try:
+            # Without set_priority, torch chooses among these in its own order.
+            with sdpa_kernel(allowed):
+                return attend()
+        except RuntimeError as error:
+            if "No available kernel" in str(error) or "No viable backend" in str(error):
+                kind = sdpa or "fused"
+                raise Unsupported(f"torch has no {kind} attention for this shape") from error
+            raise
+
+    return call
+
+
+def require_whole_groups(heads_q: int, heads_kv: int) -> None:
+    if heads_q % heads_kv:
+        raise InputError(f"heads_q ({heads_q}) must be a multiple of heads_kv ({heads_kv}).")
+
+
+def require_wide_float(problem: Problem) -> None:
+    if problem.dtype not in ("f16", "bf16", "f32"):
+        raise InputError(f"{problem.op} takes f16, bf16 or f32, not {problem.dtype}.")
