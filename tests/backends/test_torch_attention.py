@@ -69,7 +69,7 @@ def test_a_cpu_runs_flash(variant):
         (SMALL.replace("d16x16", "d16x32"), "default", "no fused attention"),
         (SMALL, "sdpa=cudnn", "no cudnn attention"),
         (SMALL, "sdpa=math", "one of flash, efficient, cudnn"),
-        (gemm(16, "f32"), "sdpa=flash", "attention only"),
+        (gemm(16, "f32"), "sdpa=flash", "is for attention"),
     ],
 )
 def test_what_has_no_such_kernel_is_unsupported(problem, variant, reason):
