@@ -32,6 +32,7 @@ def attention(
     PADDED_V: tl.constexpr,
     GROUP: tl.constexpr,
     CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -42,7 +43,8 @@ def attention(
     """One program for TILE_M queries of one head. GROUP heads in a row share keys and values.
 
     With several SLICES, each takes its own stretch of the keys, and `out` is for `merge_slices`.
-    SCALE includes log2(e), for `exp2`. WIDE asks for 64-bit offsets.
+    A row sees only its last WINDOW keys, unless that is 0. SCALE includes log2(e), for `exp2`.
+    WIDE asks for 64-bit offsets.
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     TILES: tl.constexpr = (SEQ_Q + TILE_M - 1) // TILE_M
@@ -73,8 +75,14 @@ def attention(
     # Every slice gets a step, if only a masked one. Around a loop that might not run, ptxas
     # serialises wgmma, so the second maximum spells that out.
     all_steps = tl.maximum((stop + TILE_N - 1) // TILE_N, SLICES)
+    if WINDOW:
+        # The steps that are before the window of even the first row.
+        skipped = tl.minimum(tl.maximum(clear - WINDOW, 0) // TILE_N, all_steps - SLICES)
+        all_steps -= skipped
     first_step = matrix % SLICES * all_steps // SLICES
     steps = tl.maximum((matrix % SLICES + 1) * all_steps // SLICES - first_step, 1)
+    if WINDOW:
+        first_step += skipped
 
     # `peak` is each row's highest score so far; `total` and `weight_sum` are relative to it.
     peak = tl.full((TILE_M,), -1e30, tl.float32)  # Finite, or a masked row would give NaN.
@@ -86,7 +94,11 @@ def attention(
         positions = first_key + tl.arange(0, TILE_N)
         keys = load_rows(k, positions, SEQ_KV, RAGGED_KV, DIM_QK, PADDED_QK)
         scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-        if CAUSAL or RAGGED_KV:  # noqa: SIM102 (decided when compiling)
+        if WINDOW:
+            if (first_key + TILE_N > clear) | (first_key < stop - WINDOW):
+                distance = last_keys[:, None] - positions[None, :]
+                scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
+        elif CAUSAL or RAGGED_KV:  # noqa: SIM102 (decided when compiling)
             if first_key + TILE_N > clear:
                 scores = tl.where(positions[None, :] <= last_keys[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
@@ -114,6 +126,83 @@ def attention(
     tl.store(pointers, result.to(out.dtype.element_ty), inside)
     if SLICES > 1:
         tl.store(out + rows * OUT_WIDTH + DIM_V, peak + tl.log2(weight_sum), rows < SEQ_Q)
+
+
+@triton.jit
+def paged_attention(
+    q,
+    k,
+    v,
+    table,
+    lengths,
+    out,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    POOL_ROWS: tl.constexpr,
+    DIM_QK: tl.constexpr,
+    DIM_V: tl.constexpr,
+    PADDED_QK: tl.constexpr,
+    PADDED_V: tl.constexpr,
+    SCALE: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    SLICES: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    WIDE: tl.constexpr,
+):
+    """One program for TILE_M of the GROUP queries that share one of a sequence's HEADS key heads.
+
+    The pools `k` and `v` are pages × HEADS × PAGE rows, POOL_ROWS in all. A tile of keys may span
+    pages. Slices and the softmax are as in `attention`.
+    """
+    INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    TILES: tl.constexpr = (GROUP + TILE_M - 1) // TILE_M
+    PRECISION: tl.constexpr = "ieee" if q.dtype.element_ty == tl.float32 else None
+    program = tl.program_id(0).to(INDEX)
+    matrix = program // TILES
+    head = matrix // SLICES
+    rows = program % TILES * TILE_M + tl.arange(0, TILE_M)
+    q += head * GROUP * DIM_QK
+    table += head // HEADS * TABLE_WIDTH
+    queries = load_rows(q, rows, GROUP, GROUP % TILE_M != 0, DIM_QK, PADDED_QK)
+    length = tl.load(lengths + head // HEADS)
+
+    all_steps = (length + TILE_N - 1) // TILE_N
+    first_step = matrix % SLICES * all_steps // SLICES
+    steps = (matrix % SLICES + 1) * all_steps // SLICES - first_step
+
+    peak = tl.full((TILE_M,), -1e30, tl.float32)
+    total = tl.zeros((TILE_M, PADDED_V), tl.float32)
+    weight_sum = tl.zeros((TILE_M,), tl.float32)
+    for step in range(steps):
+        positions = (first_step + step) * TILE_N + tl.arange(0, TILE_N)
+        used = positions < length
+        pages = tl.load(table + positions // PAGE, used, other=0).to(INDEX)
+        # Past the sequence's end, a row outside the pool, which is not loaded.
+        slots = tl.where(used, (pages * HEADS + head % HEADS) * PAGE + positions % PAGE, POOL_ROWS)
+        keys = load_rows(k, slots, POOL_ROWS, True, DIM_QK, PADDED_QK)
+        values = load_rows(v, slots, POOL_ROWS, True, DIM_V, PADDED_V)
+        scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        scores = tl.where(used[None, :], scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        weight_sum = weight_sum * decay + tl.sum(weights, 1)
+        total *= decay[:, None]
+        total = tl.dot(weights.to(values.dtype), values, total, input_precision=PRECISION)
+
+    # A short sequence leaves some slices without a key.
+    weight_sum = tl.maximum(weight_sum, 1e-30)
+    result = total * (1 / weight_sum)[:, None]
+    columns = tl.arange(0, PADDED_V)[None, :]
+    out += matrix * GROUP * OUT_WIDTH
+    pointers = out + (rows[:, None] * OUT_WIDTH + columns)
+    tl.store(pointers, result.to(out.dtype.element_ty), (rows[:, None] < GROUP) & (columns < DIM_V))
+    if SLICES > 1:
+        tl.store(out + rows * OUT_WIDTH + DIM_V, peak + tl.log2(weight_sum), rows < GROUP)
 
 
 @triton.jit

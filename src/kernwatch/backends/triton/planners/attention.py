@@ -19,6 +19,7 @@ from kernwatch.model.device import vendor_of
 from kernwatch.model.dtypes import DTYPES
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Attention, Unsupported
+from kernwatch.ops.paged_attention import PagedAttention
 
 MAX_HEAD_DIM = 256
 
@@ -26,21 +27,17 @@ MAX_HEAD_DIM = 256
 def _attention(problem: Attention, params: Mapping[str, str], target: str) -> TritonPlan:
     if problem.dtype == "i8":
         raise Unsupported("triton's attention takes float types only")
-    if max(problem.head_dim_qk, problem.head_dim_v) > MAX_HEAD_DIM:
-        raise Unsupported(f"triton's attention takes head sizes up to {MAX_HEAD_DIM}")
-    causal = bool(problem.causal) and problem.seq_q > 1  # A single query sees every key.
-    heads, rows, group = problem.heads_q, problem.seq_q, problem.heads_q // problem.heads_kv
+    padded_qk, padded_v = padded_heads(problem)
+    causal = bool(problem.causal) and problem.seq_q > 1  # A single query is after every key.
+    heads, rows, group = problem.heads_q, problem.seq_q, problem.group
     if not causal:
         # The heads of a group lie end to end, so they can be one long head. In decoding, that
         # fills a tile and reads the keys once for the group.
         heads, rows, group = problem.heads_kv, rows * group, 1
     settings = _settings(problem, params, target, rows)
     slices = settings.split_k
-    # A slice's row ends in its weight, padded so that the next row stays aligned.
-    width = problem.head_dim_v + 4 * (slices > 1)
-    partial = TensorSpec((problem.batch * heads, slices, rows, width), "f32")
+    partial = slice_results(problem.batch * heads, slices, rows, problem.head_dim_v)
     tensors = [*problem.inputs, *[partial] * (slices > 1), problem.output]
-    padded_qk, padded_v = padded_heads(problem)
     constants: dict[str, float] = {
         "SEQ_Q": rows,
         "SEQ_KV": problem.seq_kv,
@@ -50,31 +47,38 @@ def _attention(problem: Attention, params: Mapping[str, str], target: str) -> Tr
         "PADDED_V": padded_v,
         "GROUP": group,
         "CAUSAL": causal,
+        "WINDOW": problem.window,
         "SCALE": problem.scale * math.log2(math.e),
         "TILE_M": settings.tile[0],
         "TILE_N": settings.tile[1],
         "SLICES": slices,
-        "OUT_WIDTH": width,
+        "OUT_WIDTH": partial.shape[-1],
         "WIDE": needs_wide_offsets(tensors, max(settings.tile)),
     }
     programs = problem.batch * heads * slices * ceil_div(rows, settings.tile[0])
     step = TritonLaunch("attention", [0, 1, 2, 3], constants, settings.options, programs)
-    return TritonPlan(target, tensors, [step, _merge(problem, partial)] if slices > 1 else [step])
+    return TritonPlan(target, tensors, [step, merge_step(tensors)] if slices > 1 else [step])
 
 
-def _merge(problem: Attention, partial: TensorSpec) -> TritonLaunch:
-    heads, slices, rows, width = partial.shape
+def slice_results(heads: int, slices: int, rows: int, head_dim_v: int) -> TensorSpec:
+    """A slice's row ends in its weight, padded so that the next row stays aligned."""
+    return TensorSpec((heads, slices, rows, head_dim_v + 4 * (slices > 1)), "f32")
+
+
+def merge_step(tensors: list[TensorSpec]) -> TritonLaunch:
+    """From the slices' results to the output, which are the last two of `tensors`."""
+    heads, slices, rows, width = tensors[-2].shape
+    head_dim_v, last = tensors[-1].shape[-1], len(tensors) - 1
     constants: dict[str, float] = {
         "SEQ_Q": rows,
-        "DIM_V": problem.head_dim_v,
-        "PADDED_V": padded(problem.head_dim_v),
+        "DIM_V": head_dim_v,
+        "PADDED_V": padded(head_dim_v),
         "WIDTH": width,
         "SLICES": slices,
         "PADDED_SLICES": padded(slices, 2),
     }
-    return TritonLaunch(
-        "merge_slices", [3, 4], constants, {"num_warps": 1 if slices <= 8 else 4}, heads * rows
-    )
+    options = {"num_warps": 1 if slices <= 8 else 4}
+    return TritonLaunch("merge_slices", [last - 1, last], constants, options, heads * rows)
 
 
 def _settings(
@@ -89,7 +93,8 @@ def _settings(
         m, n = _attention_tile(problem, target)
         m, n = min(m, padded(rows)), min(n, padded(problem.seq_kv, least_depth(problem.dtype)))
         heads = problem.batch * problem.heads_q * problem.seq_q // rows
-        named.setdefault("split_k", slices_for(heads * ceil_div(rows, m), problem.seq_kv, target))
+        keys = problem.window or problem.seq_kv
+        named.setdefault("split_k", slices_for(heads * ceil_div(rows, m), keys, target))
     if vendor_of(target) == "amd":
         chosen = {"stages": 1, "warps": 4}
         if "tile" not in params and max(qk, v) <= 128:
@@ -100,7 +105,9 @@ def _settings(
     return checked(TritonSettings((m, n), **chosen | named), problem.seq_kv, target)
 
 
-def padded_heads(problem: Attention) -> tuple[int, int]:
+def padded_heads(problem: Attention | PagedAttention) -> tuple[int, int]:
+    if max(problem.head_dim_qk, problem.head_dim_v) > MAX_HEAD_DIM:
+        raise Unsupported(f"triton's attention takes head sizes up to {MAX_HEAD_DIM}")
     least = least_depth(problem.dtype)
     return padded(problem.head_dim_qk, least), padded(problem.head_dim_v, least)
 
@@ -114,9 +121,11 @@ def _attention_tile(problem: Attention, target: str) -> tuple[int, int]:
         return 64, 32
     if head > 128 and (size == 1 or not large_lds):
         return 64, 32
+    if 0 < problem.window <= 256:
+        return 64, 64  # Most of a larger tile would be outside the window.
     # Masked loads of so large a tile would spill.
     full = problem.seq_q >= 128 and problem.seq_kv % 128 == 0
     return (128, 128) if large_lds and full and head == 128 and size == 2 else (128, 64)
 
 
-PLANNERS = (Planner("attention", "attention", _attention),)
+PLANNERS = (Planner("attention", "attention", _attention, params=("window",)),)
