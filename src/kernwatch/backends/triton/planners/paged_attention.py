@@ -56,7 +56,7 @@ def _settings(problem: PagedAttention, params: Mapping[str, str], target: str) -
         m, n = min(64, padded(problem.group)), 64 if row_bytes <= 256 else 32
         # It is bound by memory, so each compute unit needs several programs' loads in flight.
         tiles = problem.batch * problem.heads_kv * ceil_div(problem.group, m)
-        wanted = ceil_div(4 * compute_units(target), tiles)
+        wanted = 4 * compute_units(target) // tiles
         named.setdefault("split_k", max(1, min(wanted, problem.seq_kv // (2 * n), 64)))
     chosen = {"stages": 1 if vendor_of(target) == "amd" else 3, "warps": 4}
     return checked(TritonSettings((m, n), **chosen | named), problem.seq_kv, target)
