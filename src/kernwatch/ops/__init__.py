@@ -6,7 +6,8 @@
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops.attention import Attention
 from kernwatch.ops.base import Launch, Problem, Unsupported, param
-from kernwatch.ops.conv import LAYOUTS, Conv
+from kernwatch.ops.conv import Conv
+from kernwatch.ops.conv_base import LAYOUTS
 from kernwatch.ops.gemm import Gemm
 from kernwatch.ops.registry import (
     built_in_ops,

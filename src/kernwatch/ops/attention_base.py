@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import DTYPES, FP8, result_of
+from kernwatch.model.dtypes import DTYPES, FP8, WIDE_FLOATS, result_of
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import checking
 from kernwatch.ops.base import Launch, Problem, Unsupported, param
@@ -42,6 +42,7 @@ class AttentionBase(Problem):
     """An op that is built on softmax(Q Kᵀ · scale) V, with normally distributed inputs."""
 
     family = "attention"
+    workspace_bytes = property(checking.chunked_workspace)
     head_dim_qk: int
 
     @property
@@ -54,12 +55,6 @@ class AttentionBase(Problem):
         # values of IREE's, the worst is off by 11 such roundings.
         roundoff = DTYPES[self.dtype].roundoff
         return 6 * roundoff if self.dtype in FP8 else max(24 * roundoff, 1e-4)
-
-    @property
-    def workspace_bytes(self) -> int:
-        # Callers reckon with twice `bytes` for the inputs, which leaves out keys that are not read.
-        unread = sum(spec.bytes for spec in (*self.inputs, *self.outputs)) - self.bytes
-        return checking.chunked_workspace(self) + 2 * unread
 
     def score_blocks(
         self, q: Tensor, k: Tensor, v: Tensor, causal: int = 0, window: int = 0
@@ -225,5 +220,5 @@ def require_whole_groups(heads_q: int, heads_kv: int) -> None:
 
 
 def require_wide_float(problem: Problem) -> None:
-    if problem.dtype not in ("f16", "bf16", "f32"):
+    if problem.dtype not in WIDE_FLOATS:
         raise InputError(f"{problem.op} takes f16, bf16 or f32, not {problem.dtype}.")

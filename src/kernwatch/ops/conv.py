@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING
 from kernwatch.model.device import Card
 from kernwatch.ops.base import Launch
 from kernwatch.ops.checking import Block
-from kernwatch.ops.conv_base import LAYOUTS, ConvProblem
+from kernwatch.ops.conv_base import ConvProblem
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-__all__ = ["LAYOUTS", "Conv"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops import checking
 from kernwatch.ops.base import Launch, Unsupported, match_stem, param, require_input_type
 from kernwatch.ops.checking import Block, tiles
-from kernwatch.ops.products import SumOfProducts
+from kernwatch.ops.products import SPLIT_ERROR, SumOfProducts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -238,7 +238,7 @@ class ConvProblem(SumOfProducts):
         # torch's result has the inputs' type before it is converted.
         narrow = [DTYPES[own].roundoff for own in {self.dtype, self.out_dtype} & {"f16", "bf16"}]
         roundoff = max(narrow, default=0) * math.sqrt(self._narrow_sums)
-        least = (self.tolerance + 2.25 * roundoff) * math.sqrt(self.terms) * self._spread**2
+        least = (self.tolerance + SPLIT_ERROR * roundoff) * math.sqrt(self.terms) * self._spread**2
         relative = max(block.relative_slack, roundoff / 2)
         return replace(block, slack=block.slack.clamp(min=least), relative_slack=relative)
 

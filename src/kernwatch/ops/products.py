@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # Split-K may add this many partial sums into a 16-bit output, each of at least so many terms.
 _MAX_SPLITS = 16
 _MIN_SPLIT_TERMS = 32
+# What their roundings may add up to, as a multiple of a typical sum's.
+SPLIT_ERROR = 2.25
 
 
 def matrix_tiles(m: int, n: int, depth: int = 1) -> Iterator[tuple[slice, slice]]:
@@ -99,7 +101,7 @@ class SumOfProducts(Problem):
         # sum of some thousand terms that is kept in 16 bits throughout is still caught.
         splits = min(_MAX_SPLITS, self.terms // _MIN_SPLIT_TERMS)
         roundoff = DTYPES[self.out_dtype].roundoff * math.sqrt(splits)
-        return Block(got, expected, slack + 2.25 * roundoff * typical, roundoff / 2)
+        return Block(got, expected, slack + SPLIT_ERROR * roundoff * typical, roundoff / 2)
 
     def _require_same_kind(self) -> None:
         if is_integer(self.dtype) != is_integer(self.out_dtype):

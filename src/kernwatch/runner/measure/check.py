@@ -34,8 +34,10 @@ def is_poisoned(output: Tensor) -> bool:
 def bytes_needed(problem: Problem) -> int:
     """The inputs twice, and each output with a backend's copy of it and its two bounds."""
     bounds = 2 * sum(spec.bytes for spec in problem.outputs)
-    for_other_sign = 0 if problem.is_linear else bounds + problem.bytes
-    return 2 * problem.bytes + bounds + for_other_sign + problem.workspace_bytes
+    # More than `problem.bytes`, where that leaves out what is not read.
+    tensors = sum(spec.bytes for spec in (*problem.inputs, *problem.outputs))
+    for_other_sign = 0 if problem.is_linear else bounds + tensors
+    return 2 * tensors + bounds + for_other_sign + problem.workspace_bytes
 
 
 class Checker:

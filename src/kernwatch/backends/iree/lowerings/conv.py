@@ -15,6 +15,7 @@ from kernwatch.backends.iree.mlir import (
     tensor_type,
     zero_of,
 )
+from kernwatch.model.dtypes import WIDE_FLOATS
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Unsupported
 from kernwatch.ops.conv_base import ConvProblem
@@ -120,7 +121,7 @@ def _generic_form(problem: ConvProblem) -> Program:
 
 def _torch_form(problem: ConvProblem) -> Program:
     """Other layouts than torch's are permuted before and after, as in an exported model."""
-    if problem.dtype not in ("f32", "f16", "bf16"):
+    if problem.dtype not in WIDE_FLOATS:
         raise Unsupported(f"torch has no {problem.dtype} convolution")
     if problem.out_dtype != problem.dtype:
         raise Unsupported(

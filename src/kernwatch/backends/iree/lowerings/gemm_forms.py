@@ -5,6 +5,7 @@ from collections.abc import Callable
 from kernwatch.backends.iree import compiler
 from kernwatch.backends.iree.lowerings import gemm
 from kernwatch.backends.iree.mlir import Function, Lowering, Program, affine_maps, operands
+from kernwatch.model.dtypes import WIDE_FLOATS
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import Gemm, Unsupported
 
@@ -44,7 +45,7 @@ def _linalg(problem: Gemm, op: str) -> Program:
 
 def _torch(problem: Gemm) -> Program:
     """As torch exports `a @ b.mT` and the like."""
-    if problem.dtype not in ("f32", "f16", "bf16"):
+    if problem.dtype not in WIDE_FLOATS:
         raise Unsupported(f"torch has no mm or bmm for {problem.dtype} on a GPU")
     if problem.acc_dtype != "f32":
         raise Unsupported(f"torch's mm and bmm sum in f32, not {problem.acc_dtype}")
