@@ -5,11 +5,13 @@ from kernwatch.backends.iree import IreeBackend
 from kernwatch.model.device import Card
 from kernwatch.ops import parse_problem
 from kernwatch.ops.checking import torch_dtype
-from kernwatch.runner.measure import host
+from kernwatch.runner.build.pool import why_unsupported
 from kernwatch.runner.measure.check import Checker
 
+CPU = Card("cpu", "cpu", compute_units=1)
 # With CPU tensors, it makes an op take the path that it takes on a GPU.
 HOPPER = Card("H100-SXM", "sm_90")
+IREE = IreeBackend()
 
 
 def _reason(checker, call):
@@ -25,20 +27,25 @@ def fault_of(problem_id, compute, seed=1):
     return _reason(checker, lambda: compute(problem, *checker.inputs).to(dtype))
 
 
-def torch_fault(problem_id, card):
+def torch_fault(problem_id, card=CPU):
     problem = parse_problem(problem_id)
     checker = Checker(problem, "cpu", seed=1)
-    return _reason(checker, problem.torch_call(checker.inputs, card).call)
+    launch = problem.torch_call(checker.inputs, card)
+    return _reason(checker, lambda: launch.output(launch.call()))
 
 
 def iree_fault(problem_id, folder, variant="default"):
-    backend, kernel = IreeBackend(), Kernel(parse_problem(problem_id), "iree", variant)
-    backend.compile(kernel, backend.source(kernel, "cpu"), "cpu", folder)
+    kernel = Kernel(parse_problem(problem_id), "iree", variant)
+    _build(kernel, "cpu", folder)
     checker = Checker(kernel.problem, "cpu", seed=1)
-    launch = backend.load(kernel, checker.inputs, host.cpu_card(), folder)
+    launch = IREE.load(kernel, checker.inputs, CPU, folder)
     return _reason(checker, lambda: launch.output(launch.call()))
 
 
 def iree_statistics(problem_id, target, folder):
-    backend, kernel = IreeBackend(), Kernel(parse_problem(problem_id), "iree")
-    return backend.compile(kernel, backend.source(kernel, target), target, folder).stats
+    return _build(Kernel(parse_problem(problem_id), "iree"), target, folder).stats
+
+
+def _build(kernel, target, folder):
+    assert why_unsupported(kernel, target) is None
+    return IREE.compile(kernel, IREE.source(kernel, target), target, folder)

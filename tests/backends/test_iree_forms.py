@@ -9,20 +9,19 @@ from pathlib import Path
 
 import pytest
 
+from checks import IREE, iree_fault
 from kernwatch import paths
-from kernwatch.backends import Card, Kernel, Unsupported
-from kernwatch.backends.iree import IreeBackend, compiler
+from kernwatch.backends import Kernel, Unsupported
+from kernwatch.backends.iree import compiler
 from kernwatch.backends.iree.lowerings import lower
 from kernwatch.model.selection import Selection
 from kernwatch.ops import parse_problem
 from kernwatch.runner.build.artifacts import benchmark_command, find_artifacts
 from kernwatch.runner.build.pool import build_kernels
-from kernwatch.runner.measure.check import Checker
 from kernwatch.runner.plan import make_plan
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
 
-IREE = IreeBackend()
 FORMS = ("form=named", "form=contract", "form=torch")
 # From iree-org/iree issue 20446.
 MATVEC = "gemm-32000x1x4096-nt-f16-f32-f16"
@@ -46,12 +45,7 @@ def kernel_of(problem, form):
     ],
 )
 def test_a_form_computes_the_product(problem, form, tmp_path):
-    kernel = kernel_of(problem, form)
-    IREE.compile(kernel, IREE.source(kernel, "cpu"), "cpu", tmp_path)
-    checker = Checker(kernel.problem, "cpu", seed=1)
-    launch = IREE.load(kernel, checker.inputs, Card("cpu", "cpu", compute_units=1), tmp_path)
-    checker.record(launch.output(launch.call()))
-    assert checker.verdict().reason is None
+    assert iree_fault(f"gemm-{problem}", tmp_path, f"form={form}") is None
 
 
 @pytest.mark.parametrize("problem", ["64x32x16-nt-f16-f32-f16", "b2-64x32x16-nn-bf16-f32-bf16"])
@@ -84,6 +78,17 @@ def test_only_a_missing_op_makes_a_form_unsupported():
     assert compiler.parses(text.replace("4x3", "5x3")), "The build reports any other fault."
 
 
+def test_a_release_that_is_older_than_an_op_has_not_failed(cli):
+    problems = "grouped_gemm-e2-8x8x8-even-f16,scaled_gemm-8x8x32-mx-f4E2M1FN-bf16"
+    cli("backfill", "3.1.0", "--target", "gfx942", "--problem", problems, status=None)
+    assert {
+        (row["status"], row["reason"]) for row in cli("results", "--format", "json").json()
+    } == {
+        ("unsupported", "this IREE compiler has no iree_linalg_ext.gather"),
+        ("unsupported", "this IREE compiler has no iree_tensor_ext.bitcast"),
+    }
+
+
 def test_a_benchmark_command_runs_and_needs_no_compiler(tmp_path, monkeypatch):
     kernels = [kernel_of("16x24x8-tn-f32-f32-f32", "torch")]
     built = build_kernels(kernels, "cpu", Toolchains({}, print), Progress(), timeout=300)
@@ -113,9 +118,9 @@ def test_a_regression_of_the_named_op_shows_in_its_form_alone(cli):
 
 
 def planned_forms(target, **selection):
-    chosen = Selection.parse(backend=["iree"], op=["gemm"], **selection)
+    chosen = Selection.parse(backend=["iree"], **selection)
     kernels = make_plan(chosen, target, Toolchains({}, print)).kernels
-    return [kernel for kernel in kernels if kernel.variant in FORMS]
+    return [kernel for kernel in kernels if "form" in kernel.params]
 
 
 def test_the_listed_forms_run_each_night_and_can_express_their_problems():
@@ -125,13 +130,11 @@ def test_the_listed_forms_run_each_night_and_can_express_their_problems():
         for sweep in sweeps
         for problem in sweep.get("problems", ())
         for variant in sweep["variants"]
-        if problem.startswith("gemm-")
     }
     kernels = planned_forms("gfx942")
     assert {(kernel.problem.id, kernel.variant) for kernel in kernels} == listed
-    assert {kernel.variant for kernel in kernels} == set(FORMS)
-    assert all(
-        lower(kernel).signature == lower(Kernel(kernel.problem, "iree")).signature
-        for kernel in kernels
-    )
+    assert {kernel.variant for kernel in kernels} == {*FORMS, "form=generic"}
+    for kernel in kernels:
+        tensors = (*kernel.problem.inputs, kernel.problem.output)
+        assert [own.bytes for own in lower(kernel).signature] == [own.bytes for own in tensors]
     assert not planned_forms("cpu") and not planned_forms("gfx942", suite=["quick"])

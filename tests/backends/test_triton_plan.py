@@ -32,6 +32,28 @@ def test_every_setting_reaches_the_plan():
     assert TritonPlan.from_json(plan.to_json()) == plan
 
 
+@pytest.mark.parametrize(
+    ("types", "target", "steps"),
+    [
+        ("f8E4M3FN-bf16", "sm_90", 8),
+        ("f8E4M3FN-f16", "sm_90", 1),
+        ("f8E4M3FN-bf16", "gfx950", 0),
+        ("i8-bf16", "sm_90", 0),
+    ],
+)
+def test_an_imprecise_fp8_sum_is_flushed_as_often_as_its_result_needs(types, target, steps):
+    (step,) = plan_of(f"scaled_gemm-4096x4096x4096-row-{types}", target=target).steps
+    assert (step.constants["TILE_K"], step.constants["FLUSH"]) == (128, steps)
+
+
+def test_widened_mx_values_are_noted():
+    plans = [
+        plan_of("scaled_gemm-64x64x64-mx-f4E2M1FN-bf16", target=t) for t in ("sm_90", "gfx950")
+    ]
+    emulated, native = (TritonPlan.from_json(plan.to_json()).note for plan in plans)
+    assert ("widens the values to bf16" in emulated, native) == (True, None)
+
+
 def test_the_default_splits_a_long_thin_sum_but_a_named_tile_does_not():
     thin = "gemm-2x1280x8192-nt-f16-f32-f16"
     assert len(plan_of(thin).steps) == 2
@@ -71,7 +93,12 @@ def test_huge_tensors_get_64_bit_offsets(problem, wide):
         (GEMM, "flags=-O3", "sm_90", "no setting flags"),
         (GEMM, "default", "cpu", "GPUs only"),
         ("gemm-64x64x64-nt-f16-f32-f16", "split_k=4", "sm_90", "too short for 4 slices"),
-        ("gemm-64x64x64-nt-i8-i32-i8", "tile=64x64x16", "sm_90", "at least 32 for i8"),
+        (
+            "gemm-64x64x64-nt-i8-i32-i8",
+            "tile=64x64x16",
+            "sm_90",
+            "at least 32 for types of under 16",
+        ),
         ("gemm-64x64x64-nt-f8E4M3FNUZ-f32-f16", "default", "gfx90a", "no fp8"),
         ("gemm-b2000000000-1x1x1-nt-f16-f32-f16", "default", "gfx942", "too many for one launch"),
         (ATTENTION, "tile=64x64x64", "sm_90", "tile must be MxN,"),
@@ -84,11 +111,13 @@ def test_what_cannot_be_expressed_says_why(problem, variant, target, reason):
         plan_of(problem, variant, target)
 
 
-@pytest.mark.parametrize("sweep", SWEEPS, ids=lambda sweep: f"{sweep['op']}-{sweep['vendors'][0]}")
+@pytest.mark.parametrize("sweep", SWEEPS, ids=lambda sweep: sweep["op"])
 def test_sweeps_hold_distinct_variants_under_their_one_name(sweep):
-    sizes = {"m": 4096, "n": 4096, "k": 4096, "seq_q": 4096, "head_dim_qk": 128}
-    problem = make_problem(sweep["op"], sizes | {"dtype": sweep.get("dtypes", ["f16"])[0]})
-    target = {"amd": "gfx942", "nvidia": "sm_90"}[sweep["vendors"][0]]
+    sizes = dict.fromkeys(("m", "n", "k", "seq_q", "seq_kv", "tokens", "model_dim"), 4096)
+    sizes |= {"head_dim_qk": 128, "page_size": 16, "inter_dim": 4096, "experts": 8, "topk": 2}
+    dtypes = sweep.get("dtypes", ["i8" if sweep["op"] == "scaled_gemm" else "f16"])
+    problem = make_problem(sweep["op"], sizes | {"dtype": dtypes[0]})
+    target = {"amd": "gfx942", "nvidia": "sm_90"}[sweep.get("vendors", ["amd"])[0]]
     names = sweep["variants"]
     assert [variant_name(parse_variant(name)) for name in names] == names
     assert len({plan_of(problem.id, name, target).to_json() for name in names}) == len(names)

@@ -10,6 +10,8 @@ from pathlib import Path
 import duckdb
 import pytest
 
+from kernwatch.ops import built_in_ops
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 GEMM = "gemm-32x32x32-nn-f32-f32-f32"
 
@@ -23,10 +25,13 @@ def test_cron_collects_the_quick_suite_from_anywhere(cli, db, tmp_path):
     assert not re.search("[\x1b\r]", done.stderr)
 
     rows = cli("results", "--format", "json").json()
-    assert {(row["op"], row["backend"]) for row in rows} == {
-        (op, backend) for op in ("gemm", "conv", "attention") for backend in ("iree", "torch")
+    timed = [row for row in rows if row["status"] != "unsupported"]
+    without_torch = {"scaled_gemm", "paged_attention", "grouped_gemm", "moe"}
+    assert {(row["op"], row["backend"]) for row in timed} == {
+        *((op, "iree") for op in built_in_ops()),
+        *((op, "torch") for op in built_in_ops().keys() - without_torch),
     }
-    for row in rows:
+    for row in timed:
         assert (row["status"], row["clock"], len(row["commit"])) == ("ok", "host", 40)
         assert min(row["samples_us"]) <= row["time_us"] <= max(row["samples_us"])
         assert row["code_hash"]  # For torch, its version stands in.

@@ -106,6 +106,11 @@ def test_a_backend_with_no_example_is_not_skipped_silently(monkeypatch, ops, sta
     assert [check.state for check in checks if check.subject == "torch"] == [state]
 
 
+@pytest.mark.parametrize("backend", ["iree", "triton"])
+def test_a_compiler_is_tried_on_its_simplest_op(backend):
+    assert doctor._example_kernel(backend).problem.op == "gemm"
+
+
 def test_the_flush_can_be_switched_off_only_for_its_test(cli):
     assert "--measure" in cli("doctor", "--no-flush", status=2).err
 

@@ -1,7 +1,8 @@
 import pytest
 
-from kernwatch.formats.suites import suite_names, suite_problems
+from kernwatch.formats.suites import MODEL_SUITES, suite_names, suite_problems
 from kernwatch.model.selection import Selection
+from kernwatch.ops import built_in_ops
 from kernwatch.runner.plan import make_plan
 from kernwatch.runner.toolchains import Toolchains
 
@@ -32,7 +33,8 @@ def test_a_suite_has_its_sources_problems(suite, counts):
 
 def test_nightly_is_the_union_with_what_the_sources_lack():
     nightly = set(suite_problems(["nightly"]))
-    assert nightly == set(suite_problems(set(suite_names()) - {"quick", "nightly"}))
+    whole = set(suite_problems(set(suite_names()) - {"quick", "nightly", *MODEL_SUITES}))
+    assert whole < nightly < whole | set(suite_problems(MODEL_SUITES))
     attention = [problem for problem in nightly if problem.op == "attention"]
     assert any(p.causal for p in attention)
     assert any(p.seq_q == 1 for p in attention)
@@ -41,11 +43,29 @@ def test_nightly_is_the_union_with_what_the_sources_lack():
     assert {name.replace("FNUZ", "FN") for name in fnuz} <= {problem.id for problem in nightly}
 
 
+def test_the_models_add_under_a_third_to_a_night_in_kernels_and_in_work():
+    earlier = suite_problems(set(suite_names()) - {"quick", "nightly", *MODEL_SUITES})
+    before, added = [], []
+    for kernel in plan(backend="iree").kernels:
+        is_new = kernel.problem not in earlier or "form" in kernel.params
+        (added if is_new else before).append(kernel.problem)
+    for size in (lambda _: 1, lambda problem: problem.flops, lambda problem: problem.bytes):
+        assert 0 < 3 * sum(map(size, added)) < sum(map(size, before))
+
+
+@pytest.mark.parametrize("suite", MODEL_SUITES)
+def test_a_models_suite_is_tagged_and_partly_nightly(suite):
+    problems = suite_problems([suite])
+    assert all(problems.values())
+    assert 0 < len(problems.keys() & suite_problems(["nightly"])) < len(problems)
+
+
 def test_the_default_follows_the_device():
     on_cpu, on_gpu = plan("cpu"), plan("gfx942")
     assert (on_cpu.default_suite, on_gpu.default_suite) == ("quick", "nightly")
     assert {kernel.backend for kernel in on_cpu.kernels} == {"iree", "torch"}
-    assert {kernel.problem.op for kernel in on_cpu.kernels} == {"gemm", "conv", "attention"}
+    for planned in (on_cpu, on_gpu):
+        assert {kernel.problem.op for kernel in planned.kernels} == {*built_in_ops()}
     backends = {kernel.backend for kernel in on_gpu.kernels}
     assert backends >= {"iree", "torch", "rocblas", "hipblaslt"}
     assert "cublas" not in backends

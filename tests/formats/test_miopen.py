@@ -127,3 +127,10 @@ def test_a_log_gives_each_call_once_and_skips_the_rest(tmp_path, cli):
 def test_a_csv_that_quotes_a_command_is_a_csv(tmp_path, note):
     (path := tmp_path / "list").write_text(f"From {note}\nh_in,c,kh,f,tag\n9,8,3,4,{note}\n")
     assert [row.problem.n for row in read_problem_list(path)] == [1]
+
+
+@pytest.mark.parametrize("ending", ["\\\n", " \\\r\n  "])
+def test_a_command_may_go_on_in_the_next_line(tmp_path, ending):
+    parts = "MIOpenDriver convfp16 -n 8 -c 8", "-H 56 -W 56 -k 64 -F 1"
+    (path := tmp_path / "convs.sh").write_text(ending.join(parts))
+    assert [row.problem.id for row in read_problem_list(path)] == ids(" ".join(parts))

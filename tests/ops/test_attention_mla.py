@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from attention_cases import attend, check, verdict_on_cpu
+from attention_cases import attend, check
+from checks import iree_fault, torch_fault
 from kernwatch.errors import InputError
 from kernwatch.ops import parse_problem
 
@@ -52,8 +53,6 @@ def test_faults_are_wrong_at_a_real_size():
     assert error(keys=cache[:, :, :-1]) > 2
 
 
-@pytest.mark.parametrize("backend", ["iree", "torch"])
-def test_real_kernels_are_right_on_a_cpu(backend, tmp_path):
-    assert (
-        verdict_on_cpu("mla_decode-b2-h8-s200-l96-r32-d48-bf16", backend, tmp_path).reason is None
-    )
+def test_real_kernels_are_right_on_a_cpu(tmp_path):
+    problem = "mla_decode-b2-h8-s200-l96-r32-d48-bf16"
+    assert (iree_fault(problem, tmp_path), torch_fault(problem)) == (None, None)

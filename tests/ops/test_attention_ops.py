@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from attention_cases import attend, check, verdict_on_cpu, visible
+from attention_cases import attend, check, visible
+from checks import iree_fault, torch_fault
 from kernwatch.errors import InputError
 from kernwatch.formats.suites import suite_problems
 from kernwatch.model.device import Card
@@ -179,6 +180,7 @@ def test_a_page_out_of_order_is_wrong_where_it_changes_the_result():
     assert error(torch.arange(table.numel()).view_as(table), lengths) > 100
     assert error(table, lengths - only_last) > 5
     assert error(table, lengths + only_last) > 5
+    assert error(table.roll(-1, 1), lengths - 16) > 5, "Its first page is skipped."
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
@@ -222,5 +224,5 @@ def test_torch_times_only_a_fused_backward_kernel():
     ],
 )
 def test_real_kernels_are_right_on_a_cpu(problem_id, backends, tmp_path):
-    for backend in backends:
-        assert verdict_on_cpu(problem_id, backend, tmp_path).reason is None
+    assert iree_fault(problem_id, tmp_path) is None
+    assert "torch" not in backends or torch_fault(problem_id) is None

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional, grad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from checks import torch_fault
 from conv_problems import OPS, random_problem
 from kernwatch.backends import Card, Kernel, Unsupported
 from kernwatch.backends.torch import torch_launch
@@ -130,8 +131,25 @@ def test_a_long_sum_may_be_split_in_16_bits_but_may_not_lose_an_image(dtype):
 
 
 def test_inputs_keep_the_longest_sums_within_f16():
-    problem = parse_problem("conv_backward_weights-512x1024x1024x1-1x1x1-s1p0-nchw-f16-f16")
-    assert 10 * math.sqrt(problem.terms) * problem._spread**2 < torch.finfo(torch.float16).max
+    problem = parse_problem("conv_backward_weights-32x1024x1024x1-1x1x1-s1p0-nchw-f16-f16")
+    spreads = [tensor.std().item() for tensor in problem.make_inputs("cpu", seed=1)]
+    assert math.sqrt(32 * 1024 * 1024) * math.prod(spreads) < torch.finfo(torch.float16).max / 15
+
+
+@pytest.mark.parametrize("image", [0, 2047])
+def test_a_large_batch_may_not_lose_its_first_or_last_image(image):
+    problem = parse_problem("conv_backward_weights-2048x7x7x8-1x1x8-s1p0-nchw-bf16-f32")
+    fault = {"change": lambda a, b: (a.index_fill(0, torch.tensor(image), 0), b)}
+    assert verdict(problem, lambda inputs: by_torch(problem, inputs)).reason is None
+    assert verdict(problem, lambda inputs: by_torch(problem, inputs, **fault)).reason
+
+
+@pytest.mark.parametrize("side", [2, 14])
+@pytest.mark.parametrize("op", OPS[:2])
+def test_a_filter_that_is_mostly_on_the_padding_excuses_no_error(op, side):
+    problem = parse_problem(f"{op}-2x{side}x{side}x8-31x31x8-s1p15-nchw-bf16-f32-groups=8")
+    assert torch_fault(problem.id) is None
+    assert verdict(problem, lambda inputs: 0.85 * by_torch(problem, inputs)).reason
 
 
 def test_an_fft_may_leave_noise_where_the_gradient_is_exactly_zero_but_no_more():
@@ -193,9 +211,9 @@ def test_the_note_names_each_repack(op, more, note):
 @pytest.mark.parametrize("op", OPS)
 def test_a_slow_fallback_is_refused_on_a_gpu_and_noted_on_a_cpu(op, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    problem = make_problem(op, SIZES | {"dilation": 2})
+    problem = make_problem(op, SIZES)
     inputs = problem.make_inputs("cpu", seed=1)
-    assert "own kernel SlowDilated2d" in torch_launch(problem, inputs, CPU).note
+    assert "own kernel Slow2d" in torch_launch(problem, inputs, CPU).note
     with pytest.raises(Unsupported, match="slow fallback"):
         torch_launch(problem, inputs, Card("MI300X", "gfx942"))
 

@@ -4,31 +4,14 @@ import random
 
 import pytest
 
+from checks import iree_fault, iree_statistics
 from conv_problems import OPS, random_problem
-from kernwatch.backends import Card, Kernel, Unsupported
-from kernwatch.backends.iree import IreeBackend
+from kernwatch.backends import Kernel, Unsupported
 from kernwatch.backends.iree.lowerings import lower
 from kernwatch.ops import make_problem, parse_problem
-from kernwatch.runner.build.pool import why_unsupported
-from kernwatch.runner.measure.check import Checker
 
-CPU = Card("cpu", "cpu", compute_units=1)
-IREE = IreeBackend()
 UNEVEN = {"n": 2, "h_in": 7, "w_in": 8, "c": 4, "kh": 3, "kw": 2, "f": 8, "pad": 1, "stride": 2}
 UNEVEN |= {"stride_w": 1, "pad_w": 2, "dilation_w": 2}
-
-
-def build(kernel, target, folder):
-    assert why_unsupported(kernel, target) is None
-    return IREE.compile(kernel, IREE.source(kernel, target), target, folder)
-
-
-def why_wrong(kernel, folder):
-    build(kernel, "cpu", folder)
-    checker = Checker(kernel.problem, "cpu", seed=1)
-    launch = IREE.load(kernel, checker.inputs, CPU, folder)
-    checker.record(launch.output(launch.call()))
-    return checker.verdict().reason
 
 
 @pytest.mark.parametrize(
@@ -50,7 +33,7 @@ def why_wrong(kernel, folder):
 def test_the_default_is_the_named_op(more, name, tmp_path):
     kernel = Kernel(make_problem("conv", UNEVEN | more), "iree")
     assert f"linalg.{name} " in lower(kernel).text
-    assert why_wrong(kernel, tmp_path) is None
+    assert iree_fault(kernel.problem.id, tmp_path, kernel.variant) is None
 
 
 @pytest.mark.parametrize(("seed", "dtype"), list(enumerate(["f32", "bf16", "i8"])))
@@ -60,13 +43,13 @@ def test_any_convolution_is_right(op, seed, dtype, tmp_path):
     problems = (random_problem(op, chooser, dtype=dtype) for _ in range(100))
     # IREE fails to build a valid generic whose result is one pixel long while a stride skips some.
     problem = next(problem for problem in problems if 1 not in problem.per_axis("out"))
-    assert why_wrong(Kernel(problem, "iree"), tmp_path) is None, problem.id
+    assert iree_fault(problem.id, tmp_path) is None, problem.id
 
 
 @pytest.mark.parametrize("sizes", ["6x6x4-2x2x4-s1p3", "6x6x4-2x2x4-s2p3", "1x1x4-1x1x4-s2p1"])
 def test_gradients_of_pixels_that_saw_only_padding_are_dropped(sizes, tmp_path):
     problem = parse_problem(f"conv_backward_data-1x{sizes}-nhwc-f32-f32")
-    assert why_wrong(Kernel(problem, "iree"), tmp_path) is None
+    assert iree_fault(problem.id, tmp_path) is None
 
 
 @pytest.mark.parametrize("more", [{"groups": 2}, {"d_in": 4}])
@@ -77,7 +60,7 @@ def test_a_form_is_another_way_to_the_same_result(form, op, more, tmp_path):
     layout = {"layout": "nhwc_fhwc" if "groups" in more else "nchw_fchw", "out_dtype": "f16"}
     kernel = Kernel(make_problem("conv", UNEVEN | layout | more), "iree", f"form={form}")
     assert op in lower(kernel).text and "linalg.conv" not in lower(kernel).text
-    assert why_wrong(kernel, tmp_path) is None
+    assert iree_fault(kernel.problem.id, tmp_path, kernel.variant) is None
 
 
 @pytest.mark.parametrize(
@@ -96,4 +79,4 @@ def test_a_form_that_does_not_apply_says_why(form, more, reason):
 @pytest.mark.parametrize("op", OPS)
 def test_each_direction_gets_matrix_instructions(op, tmp_path):
     problem = parse_problem(f"{op}-2x32x32x64-3x3x64-s1p1-nhwc-f16-f16-layout=nhwc_fhwc")
-    assert build(Kernel(problem, "iree"), "gfx942", tmp_path).stats["matrix_instructions"]
+    assert iree_statistics(problem.id, "gfx942", tmp_path)["matrix_instructions"]

@@ -157,13 +157,14 @@ def test_torch_lacks_an_op_without_a_torch_call(install_op):
 
 
 def test_examples_and_words(example):
-    assert [example_problem(op).id for op in (*built_in_ops(), "softmax")] == [
+    assert [example_problem(op).id for op in ("gemm", "conv", "attention", "softmax")] == [
         "gemm-128x128x128-nt-f16-f32-f16",
         "conv-1x18x18x32-3x3x32-s1p0-nhwc-f16-f32",
         "attention-b2-h1x1-s128x128-d64x64-f16",
         SMALL,
     ]
-    ops = sort_ops(["softmax", "absent", "attention", "conv", "gemm", "conv"])
-    headings = ["GEMM", "Convolution", "Attention", "absent", "softmax"]
+    assert [example_problem(op).op for op in built_in_ops()] == [*built_in_ops()]
+    ops = sort_ops(["softmax", "absent", "attention", "conv", "scaled_gemm", "gemm", "conv"])
+    headings = ["GEMM", "Scaled GEMM", "Convolution", "Attention", "absent", "softmax"]
     assert [op_words(op).heading for op in ops] == headings
     assert op_words("attention").values == {"causal": ("no mask", "a causal mask")}

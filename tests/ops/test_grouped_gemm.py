@@ -22,8 +22,9 @@ def expert_of_row(ends):
     return torch.bucketize(torch.arange(int(ends[-1])), ends, right=True)
 
 
-@given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 20), st.sampled_from(ROUTINGS))
+@given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 20), st.sampled_from(ROUTINGS))
 def test_each_token_goes_to_topk_different_experts(tokens, topk, spare, routing):
+    routing = routing if spare else "even"
     sizes = {"tokens": tokens, "topk": topk, "experts": topk + spare, "routing": routing}
     problem = make_problem("moe", sizes | {"model_dim": 1, "inter_dim": 1})
     *_, weights, ends, token_of_row, rows_of_token = problem.make_inputs("cpu", seed=tokens)
@@ -33,7 +34,7 @@ def test_each_token_goes_to_topk_different_experts(tokens, topk, spare, routing)
     assert all(len(set(own)) == topk for own in experts.tolist())
     loads = sorted(Counter(experts.flatten().tolist()).values(), reverse=True)
     assert loads == [load for load in problem.loads if load]
-    assert torch.allclose(weights.sum(dim=1), torch.ones(tokens))
+    assert weights.min() >= 0.5 / topk
     assert sum(-(-load // 16) for load in loads) <= most_tiles(tokens * topk, topk + spare, 16)
 
 
@@ -71,6 +72,7 @@ def test_only_routed_rows_and_their_experts_count(problem, flops, size):
         ("moe-e2top2-5x6x8-skewed-bf16", "leaves an expert empty"),
         ("grouped_gemm-e1-5x6x8-skewed-bf16", "leaves an expert empty"),
         ("grouped_gemm-e2000000000-5x6x8-skewed-bf16", "at most 4,096"),
+        ("moe-e8top8-400000000x1x1-even-bf16", "tokens times topk"),
         ("grouped_gemm-e2-5x6x8-random-bf16", "even, skewed"),
     ],
 )
@@ -121,6 +123,18 @@ def test_a_token_sent_to_the_wrong_expert_is_caught(problem, compute):
 )
 def test_swapped_weights_or_gates_are_caught(compute):
     assert "values are off" in fault_of(MOE, compute)
+
+
+def test_the_weight_of_a_tokens_only_expert_counts():
+    problem = "moe-e8top1-64x64x64-even-bf16"
+    assert fault_of(problem, moe()) is None
+    assert "values are off" in fault_of(problem, moe(reweigh=torch.ones_like))
+
+
+def test_a_result_of_zero_may_be_right():
+    problem = parse_problem("moe-e1top1-1x8x1-even-f32")
+    x, *others = problem.make_inputs("cpu", seed=1)
+    assert problem.check([0 * x, *others], [0 * x[None]]).reason is None
 
 
 @pytest.fixture

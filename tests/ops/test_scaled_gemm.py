@@ -91,8 +91,8 @@ def test_a_wrong_scale_or_encoding_is_caught(problem, at, change):
         ("scaled_gemm-4x130x256-row-i8-f32", 134 * 256 + 134 * 4 + 2080),
         ("scaled_gemm-4x130x256-block-f8E4M3FN-bf16", 134 * 256 + (4 + 2) * 2 * 4 + 1040),
         ("scaled_gemm-4x130x256-mx-f4E2M1FN-bf16", 134 * 128 + 134 * 8 + 1040),
-        ("fused_gemm-4x130x256-gelu-f16", (134 * 256 + 130 + 520) * 2),
-        ("fused_gemm-4x130x256-relu-f32-bias=0", (134 * 256 + 520) * 4),
+        ("fused_gemm-4x130x256-nt-gelu-f16", (134 * 256 + 130 + 520) * 2),
+        ("fused_gemm-4x130x256-nt-relu-f32-bias=0", (134 * 256 + 520) * 4),
     ],
 )
 def test_scales_and_epilogues_add_bytes_but_no_flops(problem, size):
@@ -109,7 +109,7 @@ def test_scales_and_epilogues_add_bytes_but_no_flops(problem, size):
         ("scaled_gemm-4x4x64-row-f4E2M1FN-bf16", "needs scaling mx"),
         ("scaled_gemm-4x4x64-row-f16-bf16", "f8E4M3FN"),
         ("gemm-4x4x64-nt-f4E2M1FN-f32-f32", "f4E2M1FN"),
-        ("fused_gemm-4x4x4-none-f16-bias=0", "this is the op gemm"),
+        ("fused_gemm-4x4x4-nt-none-f16-bias=0", "this is the op gemm"),
     ],
 )
 def test_parameters_that_do_not_fit_are_refused(problem, error):
@@ -135,6 +135,33 @@ def test_torch_is_given_the_scales_as_it_reads_them(scaling):
 def test_torch_times_no_emulation(problem, target, reason):
     with pytest.raises(Unsupported, match=reason):
         torch_fault(problem, Card("", target))
+
+
+@pytest.mark.parametrize(
+    ("problem_id", "target"),
+    [
+        ("scaled_gemm-16x256x384-block-f8E4M3FN-bf16", "sm_90"),
+        ("scaled_gemm-32x32x128-mx-f4E2M1FN-bf16", "gfx950"),
+    ],
+)
+def test_torch_is_given_block_scales_in_the_layout_that_it_asks_for(
+    problem_id, target, monkeypatch
+):
+    problem, kinds = parse_problem(problem_id), functional.ScalingType
+
+    def scaled_mm(a, b, of_a, kind_a, of_b, kind_b, *swizzles, output_dtype):
+        """In place of the GPU's, with the conditions that torch's source sets."""
+        if kind_a == kinds.BlockWise1x128:
+            assert kind_b == kinds.BlockWise128x128
+            assert (of_a.stride(), of_b.shape, of_b.stride()) == ((1, 16), (4, 2), (1, 4))
+            return scaled(problem, a, b.T, of_a.T, of_b.T[:, :3]).to(output_dtype)
+        assert (kind_a, kind_b) == (kinds.BlockWise1x32,) * 2
+        assert swizzles == (functional.SwizzleType.NO_SWIZZLE,) * 2
+        assert (a.dtype, of_b.dtype) == (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+        return scaled(problem, a, b.T, of_a, of_b).to(output_dtype)
+
+    monkeypatch.setattr(functional, "scaled_mm", scaled_mm)
+    assert torch_fault(problem_id, Card("", target)) is None
 
 
 def test_swizzled_scales_lie_where_cublas_documents_them():
@@ -165,14 +192,14 @@ def linear(activation, bias=lambda values: values):
     ],
 )
 def test_a_wrong_epilogue_is_caught(compute):
-    problem = "fused_gemm-32x64x4096-gelu-bf16"
+    problem = "fused_gemm-32x64x4096-nt-gelu-bf16"
     assert fault_of(problem, linear(functional.gelu)) is None
     assert "values are off" in fault_of(problem, compute)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize(
-    "epilogue", ["none-{}", "relu-{}", "gelu-{}", "gelu_tanh-{}-trans_b=0", "silu-{}-bias=0"]
+    "epilogue", ["nt-none-{}", "tt-relu-{}", "nt-gelu-{}", "nn-gelu_tanh-{}", "tn-silu-{}-bias=0"]
 )
 def test_torchs_epilogues_pass(epilogue, dtype):
     assert torch_fault(f"fused_gemm-70x90x300-{epilogue.format(dtype)}", host.cpu_card()) is None
@@ -180,11 +207,11 @@ def test_torchs_epilogues_pass(epilogue, dtype):
 
 def test_torch_says_when_the_activation_is_a_kernel_of_its_own():
     def note(activation):
-        problem = parse_problem(f"fused_gemm-8x8x8-{activation}-f32")
+        problem = parse_problem(f"fused_gemm-8x8x8-nt-{activation}-f32")
         return problem.torch_call(problem.make_inputs("cpu", 0), HOPPER).note
 
     assert [note("none"), note("relu"), note("gelu")] == [None, None, "includes a kernel for gelu"]
-    assert torch_fault("fused_gemm-8x8x8-relu-f32", HOPPER) is None
+    assert torch_fault("fused_gemm-8x8x8-nt-relu-f32", HOPPER) is None
 
 
 @pytest.mark.parametrize(
@@ -195,9 +222,9 @@ def test_torch_says_when_the_activation_is_a_kernel_of_its_own():
         "scaled_gemm-8x16x64-tensor-f8E4M3FNUZ-f32",
         "scaled_gemm-8x16x64-mx-f8E4M3FN-f32",
         "scaled_gemm-8x16x64-mx-f4E2M1FN-bf16",
-        "fused_gemm-9x20x30-gelu_tanh-f32-trans_b=0",
-        "fused_gemm-9x20x30-silu-f16-bias=0",
-        "fused_gemm-9x20x30-relu-bf16",
+        "fused_gemm-9x20x30-tn-gelu_tanh-f32",
+        "fused_gemm-9x20x30-nt-silu-f16-bias=0",
+        "fused_gemm-9x20x30-nt-relu-bf16",
     ],
 )
 def test_iree_computes_it(problem, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from kernel_project import EXAMPLES, ON_CPU, Project, at, elementwise, place, write
+from kernwatch.ops import built_in_ops
 from kernwatch.runner.measure.host import cpu_card
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -98,7 +99,7 @@ def test_a_file_in_the_settings_that_is_gone_costs_only_itself(tmp_path, monkeyp
     monkeypatch.setenv("KERNWATCH_CONFIG", str(write(tmp_path / "conf", files) / "kernwatch.toml"))
     project = Project(tmp_path)
     listed = project.json("problems", "--suite", "quick")
-    assert {row["op"] for row in listed} == {"gemm", "conv", "attention", "add"}
+    assert {row["op"] for row in listed} == {*built_in_ops(), "add"}
     assert f"no kernel file or folder {tmp_path}/conf/gone.py" in project.said
 
 

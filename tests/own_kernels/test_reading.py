@@ -42,6 +42,10 @@ def test_a_file_never_takes_another_problems_id(taken):
     assert not is_of_file(taken, taken) and not is_of_file(taken, taken.partition("-")[0])
 
 
+def test_a_file_whose_name_only_begins_as_an_op_keeps_it():
+    assert problem_id("paged_attention-v2", {}) == "paged_attention-v2"
+
+
 def test_an_edit_may_change_all_but_the_id():
     names = {"id": "a-n=4", "op": "a", "family": "other", "file": "a.py"}
     known = {"a-n=4": ProblemRecord(params={"n": 4}, dtype="f16", flops=8, **names)}

@@ -31,7 +31,8 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 RECORDED = CHECKOUT / "tests/fixtures/recorded"
 # Its settings make no collector overdue, so its alerts do not depend on the day.
 HISTORY = CHECKOUT / "tests/fixtures/format1/history"
-SAMPLE_FILES = sorted(CHECKOUT.glob("data/sample/*.jsonl.gz"))
+# Those that the first release had.
+SAMPLE_FILES = sorted(CHECKOUT.glob("data/sample/[gh]*.jsonl.gz"))
 SUITES = [
     "iree-kernel-benchmark",
     "iree-kernel-benchmark-tk",

@@ -100,7 +100,13 @@ def read_commands(text: str, path: Path) -> list[Problem]:
 
 
 def _commands(text: str) -> Iterator[tuple[int, str, re.Match[str]]]:
-    for number, line in enumerate(text.splitlines(), 1):
+    """A line that ends in a backslash goes on in the next, and has the number of its last."""
+    begun: list[str] = []
+    for number, part in enumerate([*text.splitlines(), ""], 1):
+        begun.append(part.rstrip().removesuffix("\\"))
+        if part.rstrip().endswith("\\"):
+            continue
+        line, begun = " ".join(begun), []
         if not line.lstrip().startswith("#") and (command := _COMMAND.search(line)):
             yield number, line, command
 

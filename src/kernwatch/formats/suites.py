@@ -142,7 +142,7 @@ def _op(cells: Cells) -> type[Problem]:
         return get_op(cells["op"].lower())
     keyed = [op for op in built_in_ops().values() if op.key_param in cells]
     if keyed and _required(keyed[0]).issubset(cells):
-        return _refined(keyed[0], cells)
+        return keyed[0]
     fitting = [op for op in working_ops().values() if {*cells} >= _required(op) > set()]
     if len(fitting) > 1:
         names = " and ".join(op.op for op in fitting)
@@ -152,14 +152,18 @@ def _op(cells: Cells) -> type[Problem]:
     return (fitting + keyed)[0]
 
 
-def _refined(keyed: type[Problem], cells: Cells) -> type[Problem]:
-    """A row with m, n and k is no plain GEMM if it also has an activation, scaling or experts."""
-    stated = shape_columns().intersection(cells)
-    more = (name for name in stated if name not in param_rules(keyed))
-    if all(cells[name].lower() in ("0", "false", "none") for name in more):
-        return keyed
-    ops = built_in_ops().values()
-    return next((op for op in ops if _required(op) <= stated <= {*param_rules(op)}), keyed)
+def _name_the_op(cells: Cells) -> None:
+    """A list's row with m, n and k is no plain GEMM if it has an activation, scaling or experts."""
+    plain, stated = _op(cells), shape_columns().intersection(cells)
+    fitting = (
+        op for op in built_in_ops().values() if _required(op) <= stated <= {*param_rules(op)}
+    )
+    more = stated - param_rules(plain).keys()
+    if any(cells[name].lower() not in ("0", "false", "none") for name in more):
+        cells["op"] = next(fitting, plain).op
+    else:
+        for name in more:
+            del cells[name]
 
 
 def _which_op() -> str:
@@ -217,6 +221,8 @@ def _is_header(columns: Columns) -> bool:
 def _listed(cells: Cells) -> Listed:
     if next(iter(cells.values()), "").lower() in ("total", "sum"):
         raise InputError("This row adds up the others, and is no problem. Delete it.")
+    if not {"op", "problem"} & cells.keys():
+        _name_the_op(cells)
     # Beside an id, another op's column may repeat what the id implies, such as conv's acc_dtype.
     implied = {"dtype", *_built_in_rules()} if "problem" in cells else set()
     _require_params(_op(cells), (name for name in cells if name not in {"", *_LABELS, *implied}))

@@ -177,7 +177,7 @@ class Problem(ABC):
                 raise unknown("type", dtype, DTYPES)
             if min(shape, default=1) < 1:
                 raise InputError(f"{self.id} has an empty tensor, {list(shape)}; check its sizes.")
-        if self.bytes > MAX_BYTES:
+        if sum(spec.bytes for spec in tensors) > MAX_BYTES:
             raise InputError(f"{self.id} has over 1 PiB of tensors; check its sizes.")
 
     def validate(self) -> None:  # noqa: B027

@@ -58,6 +58,10 @@ class Conv(ConvProblem):
     def terms(self) -> int:
         return math.prod(self.torch_shape(1)[1:])
 
+    @property
+    def _nonzero_terms(self) -> int:
+        return self.c // self.groups * math.prod(min(a.window, a.size) for a in self.axes)
+
     def reference_blocks(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterator[Block]:
@@ -70,11 +74,7 @@ class Conv(ConvProblem):
         from torch.nn import functional
 
         image, filters = self._torch_inputs(inputs)
-        if self.named_params:
-            _, notes = self._torch_plan([image, filters], card)
-        else:
-            # A plain convolution is timed whichever kernel torch picks, so its series never ends.
-            notes = ["includes repacking the hwcf filter"] * self.channels_last
+        _, notes = self._torch_plan([image, filters], card)
         convolve = functional.conv3d if self.d_in else functional.conv2d
         settings = (*self._torch_settings[:3], self.groups)
         return self._torch_launch(lambda: convolve(image, filters, None, *settings), notes)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kernwatch.model.device import Card
+from kernwatch.model.dtypes import is_integer
 from kernwatch.ops import checking
 from kernwatch.ops.base import Launch
 from kernwatch.ops.checking import Block, tiles
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # Libraries split sums this long, so the truncation of their matrix units stops adding up.
 _LONGEST_UNSPLIT_SUM = 2**20
+# bf16 has too few bits for more, and allowing for them would let faults pass.
+_MOST_BF16_SUMS = 128
 
 
 class _Gradient(ConvProblem):
@@ -62,12 +65,13 @@ class ConvBackwardData(_Gradient):
     def terms(self) -> int:
         """At most: with a stride, a pixel is under only some positions of the filter."""
         taps = (-(-a.window * math.gcd(a.stride, a.dilation) // a.stride) for a in self.axes)
-        return self.f // self.groups * math.prod(taps)
+        return self.f // self.groups * math.prod(map(min, taps, self.per_axis("out")))
 
     @property
     def _narrow_sums(self) -> int:
         """col2im adds one for each position of the filter, and split-K up to 16."""
-        return max(self.terms * self.groups // self.f, min(16, self.terms // 32))
+        positions = min(self.terms * self.groups // self.f, _MOST_BF16_SUMS)
+        return max(positions, min(16, self.terms // 32))
 
     def reference_blocks(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -116,6 +120,14 @@ class ConvBackwardWeights(_Gradient):
     def terms(self) -> int:
         return self.n * math.prod(self.per_axis("out"))
 
+    def make_inputs(self, device: str, seed: int) -> list[Tensor]:
+        """In a large batch the first and last image weigh more, or either could be lost unseen."""
+        inputs = super().make_inputs(device, seed)
+        if self.n > 64 and not is_integer(self.dtype):
+            ends = self._view(inputs[0], 2, "nhwc")[:: self.n - 1]
+            ends.copy_(ends.float() * math.sqrt(self.n / 64))
+        return inputs
+
     @property
     def tolerance(self) -> float:
         """Were it to keep growing with the sum, a large batch could lose an image unnoticed."""
@@ -123,8 +135,8 @@ class ConvBackwardWeights(_Gradient):
 
     @property
     def _narrow_sums(self) -> int:
-        """Split-K with atomics, or one for each image. bf16 has too few bits for more."""
-        most = 128 if "bf16" in (self.dtype, self.out_dtype) else 1024
+        """Split-K with atomics, or one for each image."""
+        most = _MOST_BF16_SUMS if "bf16" in (self.dtype, self.out_dtype) else 1024
         return min(most, max(self.n, self.terms // 32))
 
     def reference_blocks(

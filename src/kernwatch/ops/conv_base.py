@@ -228,6 +228,11 @@ class ConvProblem(SumOfProducts):
         """How many partial sums a library may add up in a 16-bit result."""
         return 0
 
+    @property
+    def _nonzero_terms(self) -> int:
+        """The most in a sum that are not on the padding."""
+        return self.terms
+
     def _widened(self, block: Block) -> Block:
         """With at least the slack of a sum of typical size.
 
@@ -238,7 +243,8 @@ class ConvProblem(SumOfProducts):
         # torch's result has the inputs' type before it is converted.
         narrow = [DTYPES[own].roundoff for own in {self.dtype, self.out_dtype} & {"f16", "bf16"}]
         roundoff = max(narrow, default=0) * math.sqrt(self._narrow_sums)
-        least = (self.tolerance + SPLIT_ERROR * roundoff) * math.sqrt(self.terms) * self._spread**2
+        typical = math.sqrt(self._nonzero_terms) * self._spread**2
+        least = (self.tolerance + SPLIT_ERROR * roundoff) * typical
         relative = max(block.relative_slack, roundoff / 2)
         return replace(block, slack=block.slack.clamp(min=least), relative_slack=relative)
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
 from kernwatch.model.dtypes import DTYPES, WIDE_FLOATS
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops.activations import ACTIVATIONS, STEEPEST, activated, torch_activated
-from kernwatch.ops.base import Launch, param
+from kernwatch.ops.base import Launch, match_stem, param
 from kernwatch.ops.checking import Block
+from kernwatch.ops.gemm import layout_word, with_transposes
 from kernwatch.ops.products import SumOfProducts, matrix_tiles
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class FusedGemm(SumOfProducts):
     FLOPs are 2 · m · n · k. The bias and the activation add none.
 
     - `m`, `n`, `k`: the sizes.
-    - `trans_b`: 1 if B is stored n × k, as a layer's weight is.
+    - `trans_a`, `trans_b`: 1 if A is stored k × m, or B is stored n × k, as a layer's weight is.
     - `bias`: 1 to add n values to each row.
     - `activation`: `none`, `relu`, `gelu`, its approximation `gelu_tanh`, or `silu`.
     - `dtype`: the type of the inputs and the result.
@@ -41,14 +42,15 @@ class FusedGemm(SumOfProducts):
     display_name = "fused GEMM"
     display_heading = "GEMM with bias and activation"
     example: ClassVar[Mapping[str, Param]] = {"m": 128, "n": 128, "k": 128, "activation": "relu"}
-    stem_pattern = "<m>x<n>x<k>-[activation]-[dtype]"
+    stem_params = ("m", "n", "k", "trans_a", "trans_b", "activation", "dtype")
     input_names = ("A", "B", "bias")
     is_linear = False
 
     m: int = param(tiled=True)
     n: int = param(tiled=True)
     k: int = param(tiled=True)
-    trans_b: int = param(1, words=("B not transposed", "B transposed"))
+    trans_a: int = param(0, words=("A not transposed", "A transposed"))
+    trans_b: int = param(0, words=("B not transposed", "B transposed"))
     bias: int = param(1, words=("no bias", "a bias"))
     activation: str = param("none", choices=ACTIVATIONS)
     dtype: str = param("f16", choices=WIDE_FLOATS)
@@ -60,13 +62,24 @@ class FusedGemm(SumOfProducts):
             raise InputError("With no bias and no activation, this is the op gemm.")
 
     @property
+    def id_stem(self) -> str:
+        layout = layout_word(self.trans_a, self.trans_b)
+        return f"{self.op}-{self.m}x{self.n}x{self.k}-{layout}-{self.activation}-{self.dtype}"
+
+    @classmethod
+    def parse_stem(cls, stem: str) -> dict[str, Any] | None:
+        pattern = f"{cls.op}-<m>x<n>x<k>-[layout]-[activation]-[dtype]"
+        return with_transposes(match_stem(pattern, stem))
+
+    @property
     def out_dtype(self) -> str:  # type: ignore[override]
         return self.dtype
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        a = (self.k, self.m) if self.trans_a else (self.m, self.k)
         b = (self.n, self.k) if self.trans_b else (self.k, self.n)
-        shapes = [(self.m, self.k), b, *[(self.n,)] * self.bias]
+        shapes = [a, b, *[(self.n,)] * self.bias]
         return tuple(TensorSpec(shape, self.dtype) for shape in shapes)
 
     @property
@@ -86,11 +99,15 @@ class FusedGemm(SumOfProducts):
         a, b, *bias = super().make_inputs(device, seed)
         return [a, b, *(values / self._spread for values in bias)]
 
+    def _operands(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        a, b, *bias = inputs
+        return [a.T if self.trans_a else a, b.T if self.trans_b else b, *bias]
+
     def reference_blocks(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterator[Block]:
-        a, b, *bias = inputs
-        b, roundoff = b.T if self.trans_b else b, DTYPES[self.dtype].roundoff
+        a, b, *bias = self._operands(inputs)
+        roundoff = DTYPES[self.dtype].roundoff
         for rows, columns in matrix_tiles(self.m, self.n):
             block = self._product(a[None, rows], b[None, :, columns], outputs[0][:, rows, columns])
             sums = block.expected + bias[0][columns] if bias else block.expected
@@ -101,8 +118,8 @@ class FusedGemm(SumOfProducts):
     def torch_call(self, inputs: Sequence[Tensor], card: Card) -> Launch:
         import torch
 
-        a, b, *bias = inputs
-        operands = (*bias, a, b.T if self.trans_b else b)
+        a, b, *bias = self._operands(inputs)
+        operands = (*bias, a, b)
         if bias and card.vendor != "cpu" and self.activation in ("relu", "gelu_tanh"):
             use_gelu = self.activation != "relu"
             return Launch(partial(torch._addmm_activation, *operands, use_gelu=use_gelu))

@@ -65,17 +65,14 @@ class Gemm(SumOfProducts):
     @property
     def id_stem(self) -> str:
         batch = f"b{self.batch}-" if self.batch > 1 else ""
-        layout = "nt"[self.trans_a] + "nt"[self.trans_b]
+        layout = layout_word(self.trans_a, self.trans_b)
         types = f"{self.dtype}-{self.acc_dtype}-{self.out_dtype}"
         return f"{self.op}-{batch}{self.m}x{self.n}x{self.k}-{layout}-{types}"
 
     @classmethod
     def parse_stem(cls, stem: str) -> dict[str, Any] | None:
         pattern = f"{cls.op}-(?:b<batch>-)?<m>x<n>x<k>-[layout]-[dtype]-[acc_dtype]-[out_dtype]"
-        if values := match_stem(pattern, stem):
-            layout = values.pop("layout")
-            values |= {"trans_a": int(layout[0] == "t"), "trans_b": int(layout[-1] == "t")}
-        return values
+        return with_transposes(match_stem(pattern, stem))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -141,6 +138,18 @@ class Gemm(SumOfProducts):
         one = torch.ones((), dtype=torch.float32, device=a.device)
         out_dtype = torch_dtype(self.out_dtype)
         return Launch(partial(torch._scaled_mm, a, b, one, one, out_dtype=out_dtype))
+
+
+def layout_word(trans_a: int, trans_b: int) -> str:
+    return "nt"[trans_a] + "nt"[trans_b]
+
+
+def with_transposes(values: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A stem's values, with those that its `layout_word` stands for."""
+    if values:
+        layout = values.pop("layout")
+        values |= {"trans_a": int(layout[0] == "t"), "trans_b": int(layout[-1] == "t")}
+    return values
 
 
 def require_scaled_mm(dtype: str, n: int, k: int, card: Card, *, is_nt: bool = True) -> None:

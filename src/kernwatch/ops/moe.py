@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from kernwatch.errors import InputError
 from kernwatch.model.device import Card
 from kernwatch.model.dtypes import DTYPES, WIDE_FLOATS
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops import checking, routing
 from kernwatch.ops.activations import ACTIVATIONS, activated, torch_activated
-from kernwatch.ops.base import Launch, Problem, param
+from kernwatch.ops.base import MAX_SIZE, Launch, Problem, param
 from kernwatch.ops.checking import Block, random_tensor, tiles
 from kernwatch.ops.routing import ROUTINGS
 
@@ -32,7 +33,8 @@ class Moe(Problem):
     - `inter_dim`: the width inside an expert.
     - `experts`, `topk`: their number, at most 4,096, and how many each token goes to.
     - `gated`: 1 for activation(gate) · up, whose weights lie in that order; 0 for activation(up).
-    - `activation`, `routing`: as for `fused_gemm` and `grouped_gemm`.
+    - `activation`: `silu`, `relu`, `gelu` or `gelu_tanh`.
+    - `routing`: as for `grouped_gemm`.
     - `dtype`: the type of the tokens, the weights and the result.
 
     torch has no fused kernel. It runs `grouped_mm` twice, with other kernels around, as its eager
@@ -63,6 +65,8 @@ class Moe(Problem):
 
     def validate(self) -> None:
         routing.require_routing(self.routing, self.experts, self.topk)
+        if self.rows > MAX_SIZE:
+            raise InputError(f"tokens times topk must be at most {MAX_SIZE}, not {self.rows}.")
 
     @property
     def rows(self) -> int:
@@ -112,8 +116,7 @@ class Moe(Problem):
         token_of_row = torch.randperm(self.tokens, generator=generator, device=device)
         token_of_row = token_of_row.repeat(self.topk)
         rows_of_token = token_of_row.argsort(stable=True).view(self.tokens, self.topk)
-        weights /= weights.sum(dim=1, keepdim=True)
-        return [*matrices, weights, ends, token_of_row.int(), rows_of_token.int()]
+        return [*matrices, weights / self.topk, ends, token_of_row.int(), rows_of_token.int()]
 
     @property
     def tolerance(self) -> float:
@@ -142,7 +145,8 @@ class Moe(Problem):
                 expected.index_add_(0, tokens, inner @ second.T * weight_of_row[own][part, None])
         # A short row may be small by chance, while the terms that it sums are not.
         typical = expected.square().mean(dim=1, keepdim=True)
-        yield Block(outputs[0], expected, self.tolerance * typical.maximum(typical.mean()).sqrt())
+        slack = self.tolerance * typical.maximum(typical.mean()).sqrt() + 1e-7
+        yield Block(outputs[0], expected, slack)
 
     def torch_call(self, inputs: Sequence[Tensor], card: Card) -> Launch:
         import torch

@@ -129,10 +129,11 @@ class PagedAttention(AttentionBase):
         unused = torch.ones(len(k), size, dtype=torch.bool, device=q.device)
         unused[pages] = positions >= lengths[:, None, None]
         v.masked_fill_(unused[:, None, :, None], _UNUSED_VALUE)
-        # Each sequence's last key, so that a length that is one short is wrong.
+        # Each sequence's first and last key, so that a kernel which misses either is wrong.
         last = lengths.long() - 1
         last_pages = pages.gather(1, last[:, None] // size)[:, 0]
-        k[last_pages, :, last % size] = self.heavy_key(q[:, :: self.group], self.seq_kv)
+        heavy = self.heavy_key(q[:, :: self.group], self.seq_kv)
+        k[pages[:, 0], :, 0] = k[last_pages, :, last % size] = heavy
         return inputs
 
     def reference_blocks(

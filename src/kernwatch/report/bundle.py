@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import sys
 import zipfile
@@ -33,6 +34,10 @@ _FACTS = (
 _ABOUT_THE_TOOL = (
     "`iree-benchmark-module` runs on zeros, and its times include the host's share of each call. "
     "So they differ from those above, most for a short kernel."
+)
+_ABOUT_INDICES = (
+    "Its integer inputs are zeros too. As a routing, a page table or lengths, they make it do "
+    "other work than was timed. To time the same work, give them as `--input=@FILE.npy`."
 )
 _SCRIPT = "benchmark.py"
 _ABOUT_THE_SCRIPT = (
@@ -99,6 +104,7 @@ def _readme(old: DiffSide, new: DiffSide, explanation: str | None) -> str:
     for side in (old, new):
         parts += _section(side)
     parts += [_ABOUT_THE_TOOL] * any("iree-benchmark-module" in part for part in parts)
+    parts += [_ABOUT_INDICES] * any(re.search(r"--input=\w*xi(32|64)\b", part) for part in parts)
     parts += [_ABOUT_THE_SCRIPT] * new.is_python
     return "\n\n".join(parts) + "\n"
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from kernwatch.backends import Backend, Code, Launch, Source
+from kernwatch.backends import Backend, BuildError, Code, Launch, Source, Unsupported
 from kernwatch.backends.iree import compiler, lowerings, specs, tuning
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
+from kernwatch.ops import sort_ops
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +27,7 @@ def why_not_timed(runtime_version: str, card: Card) -> str | None:
 
 
 class IreeBackend(Backend):
-    ops: ClassVar[Sequence[str]] = tuple(lowerings.BY_OP)
+    ops: ClassVar[Sequence[str]] = sort_ops(lowerings.BY_OP)
     op_params: ClassVar[Mapping[str, Sequence[str]]] = {
         op: own.params for op, own in lowerings.BY_OP.items()
     }
@@ -49,9 +50,14 @@ class IreeBackend(Backend):
         return specs.with_spec(source, kernel)
 
     def compile(self, kernel: Kernel, source: Source, target: str, folder: Path) -> Code:
-        return tuning.compile_checked(
-            kernel, specs.prepared(source, kernel, folder), target, folder
-        )
+        prepared = specs.prepared(source, kernel, folder)
+        try:
+            return tuning.compile_checked(kernel, prepared, target, folder)
+        except BuildError as error:
+            # A release that is older than an op has no fault. A user's spec may name any op.
+            if (op := compiler.unknown_op(str(error))) and op in source.text:
+                raise Unsupported(f"this IREE compiler has no {op}") from error
+            raise
 
     def load(
         self, kernel: Kernel, inputs: Sequence["Tensor"], card: Card, folder: Path | None

@@ -173,6 +173,12 @@ def parses(mlir: str) -> bool:
     return not _NOT_PARSED.search(done.stderr)
 
 
+def unknown_op(reason: str) -> str | None:
+    """The op that a build's error says the compiler lacks."""
+    found = re.search(r"custom op '(.+?)' is unknown|not found for custom op '(.+?)'", reason)
+    return found and (found[1] or found[2])
+
+
 def target_flags(target: str) -> list[str]:
     vendor = vendor_of(target)
     switch, *spellings = _TARGET_SWITCHES[vendor]

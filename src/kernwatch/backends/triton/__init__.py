@@ -16,13 +16,14 @@ from kernwatch.backends.triton.planners import BY_OP, make_plan
 from kernwatch.backends.triton.tuning import VARIANT_KEYS
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
+from kernwatch.ops import sort_ops
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class TritonBackend(Backend):
-    ops = tuple(BY_OP)
+    ops = sort_ops(BY_OP)
     op_params: ClassVar[Mapping[str, Sequence[str]]] = {op: own.params for op, own in BY_OP.items()}
     vendors = ("nvidia", "amd")
     variant_keys = VARIANT_KEYS

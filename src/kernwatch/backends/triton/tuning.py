@@ -101,7 +101,9 @@ def named_tile(text: str, form: str, dtype: str) -> tuple[int, ...]:
     if len(sides) != len(form.split("x")) or not set(sides) <= set(_TILE_SIZES):
         raise Unsupported(f"tile must be {form}, each a power of two from 16 to 512, not {text}")
     if int(sides[-1]) < least_depth(dtype):
-        raise Unsupported(f"the {form[-1]} of a tile must be at least 32 for {dtype}")
+        raise Unsupported(
+            f"the {form[-1]} of a tile must be at least 32 for types of under 16 bits"
+        )
     return tuple(map(int, sides))
 
 

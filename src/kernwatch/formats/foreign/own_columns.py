@@ -44,7 +44,7 @@ from kernwatch.model.run import (
     parse_commit,
     parse_date,
 )
-from kernwatch.ops import op_names
+from kernwatch.ops import built_in_ops, op_names
 
 NAME = "kernwatch"
 CLOCK = "imported"
@@ -199,7 +199,7 @@ def _defined_problem(cells: Cells) -> ProblemRecord | None:
         record = _json(cells["problem_definition"], "problem_definition")
     elif {"problem", "op", "family", "params"} <= cells.keys() and (
         cells["op"] not in op_names()
-        or (cells["op"] in format1.PARAMS and cells["family"] == "other")
+        or (cells["op"] in built_in_ops() and cells["family"] == "other")
     ):
         # The output of `results` has all but the bytes.
         record = {name: cells.get(name) for name in ("op", "family", "dtype")}

@@ -71,9 +71,9 @@ def is_model(problem: str) -> bool:
 
 def problem_in(name: str) -> Problem | None:
     """From a file that is named after a problem's id."""
-    found = re.search(rf"({'|'.join(map(re.escape, op_names()))})-[\w-]+", name)
-    with contextlib.suppress(InputError):
-        return parse_problem(found[0]) if found else None
+    for found in re.findall(rf"(?=((?:{'|'.join(map(re.escape, op_names()))})-[\w=-]+))", name):
+        with contextlib.suppress(InputError):
+            return parse_problem(found)
     return None
 
 

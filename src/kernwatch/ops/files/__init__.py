@@ -171,11 +171,15 @@ def op_of(path: PurePath) -> str:
 
 def problem_id(op: str, params: Mapping[str, Param]) -> str:
     """The order of a shape's keys does not count."""
-    # A file may be named after a built-in problem or a named time, whose id it must not take.
-    name, has_stem, _ = op.partition("-")
-    if not params and has_stem and name in (*built_in_ops(), MODEL):
+    if not params and _is_taken(op):
         return f"{op}-shape=none"
     return op + "".join(f"-{name}={params[name]}" for name in sorted(params))
+
+
+def _is_taken(name: str) -> bool:
+    """A file may be named after a built-in problem or a named time, whose id it must not take."""
+    op = built_in_ops().get(name.partition("-")[0])
+    return name.startswith(f"{MODEL}-") or bool(op and op.parse_stem(name))
 
 
 def is_of_file(problem: str, op: str) -> bool:

@@ -36,8 +36,12 @@ ACTIVATION_BODIES = {
 def _fused_gemm(problem: FusedGemm) -> Program:
     main, dtype = Function(*problem.inputs), problem.dtype
     a, b, *bias = main.arguments
-    loops, b_dims = {"m": problem.m, "n": problem.n}, "n, k" if problem.trans_b else "k, n"
-    sums = main.contract(loops | {"k": problem.k}, (a, "m, k"), (b, b_dims), "m, n")
+    left, right = (
+        (a, "k, m" if problem.trans_a else "m, k"),
+        (b, "n, k" if problem.trans_b else "k, n"),
+    )
+    loops = {"m": problem.m, "n": problem.n}
+    sums = main.contract(loops | {"k": problem.k}, left, right, "m, n")
     biased = f"{converted('%bias', '%x1', dtype, 'f32')}\n%value = arith.addf %x0, %bias : f32"
     body = f"""
         {biased if bias else converted("%value", "%x0", "f32", "f32")}
@@ -47,4 +51,4 @@ def _fused_gemm(problem: FusedGemm) -> Program:
     return main.program(main.generic(loops, inputs, "m, n", dtype, body))
 
 
-LOWERINGS = (Lowering("fused_gemm", _fused_gemm, ("trans_b", "bias")),)
+LOWERINGS = (Lowering("fused_gemm", _fused_gemm, ("bias",)),)

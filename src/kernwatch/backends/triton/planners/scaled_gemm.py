@@ -13,7 +13,8 @@ from kernwatch.ops.scaled_gemm import MX_TARGETS, ScaledGemm
 
 _MX_FORMATS = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", FP4: "e2m1"}
 # NVIDIA's matrix units sum fp8 products in about 14 bits. Over this many, that costs a third of
-# what rounding to bf16 does. Moving the sum to f32 at every step would cost a quarter of the speed.
+# what rounding to bf16 does. A finer result needs the sum moved to f32 at every step, which costs
+# a quarter of the speed.
 _FLUSH_TERMS = 1024
 
 
@@ -22,6 +23,7 @@ def _scaled_gemm(problem: ScaledGemm, params: Mapping[str, str], target: str) ->
     (tile_m, tile_n, tile_k), slices = settings.tile, settings.split_k
     partial = TensorSpec((1, slices, problem.m, problem.n), "f32")
     tensors = [*problem.inputs, *[partial] * (slices > 1), problem.output]
+    flush = _FLUSH_TERMS // tile_k if problem.out_dtype == "bf16" else 1
     is_imprecise = problem.dtype in FP8 and vendor_of(target) == "nvidia"
     constants: dict[str, float | str] = {
         "M": problem.m,
@@ -36,9 +38,7 @@ def _scaled_gemm(problem: ScaledGemm, params: Mapping[str, str], target: str) ->
         "BAND": BAND,
         "SLICES": slices,
         "STAGES": settings.stages,
-        "FLUSH": _FLUSH_TERMS // tile_k
-        if is_imprecise and problem.k > _FLUSH_TERMS * slices
-        else 0,
+        "FLUSH": flush if is_imprecise and problem.k > flush * tile_k * slices else 0,
         "WIDE": needs_wide_offsets(tensors, max(tile_m, tile_n, tile_k * slices)),
     }
     programs = slices * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
