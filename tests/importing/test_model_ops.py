@@ -1,6 +1,7 @@
 """The ops beyond GEMM, convolution and attention, in lists, imports, exports and alerts."""
 
 import json
+from zipfile import ZipFile
 
 import pytest
 
@@ -105,7 +106,7 @@ def test_a_bundle_says_that_zeros_are_no_routing(cli, tmp_path):
                 commit,
             )
         cli("diff", "a" * 40, "b" * 40, "--problem", problem, "--bundle", tmp_path / problem)
-        return (tmp_path / problem / "README.md").read_text()
+        return ZipFile(tmp_path / problem).read("README.md").decode()
 
     assert "other work than was timed" in readme("grouped_gemm-e2-32x32x32-even-f16")
     assert "other work than was timed" not in readme("gemm-32x32x32-nn-i8-i32-i32")
