@@ -134,3 +134,17 @@ def test_a_command_may_go_on_in_the_next_line(tmp_path, ending):
     parts = "MIOpenDriver convfp16 -n 8 -c 8", "-H 56 -W 56 -k 64 -F 1"
     (path := tmp_path / "convs.sh").write_text(ending.join(parts))
     assert [row.problem.id for row in read_problem_list(path)] == ids(" ".join(parts))
+
+
+def test_searches_are_counted_when_skipped_and_read_when_alone(tmp_path):
+    search = "MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv -n 2 -F 1\n"
+    (path := tmp_path / "log").write_text(search)
+    assert [row.problem.n for row in read_problem_list(path)] == [2]
+    path.write_text(f"{search}conv -n 4 -F 1")
+    with pytest.warns(InputWarning, match="Skipped its 1 LogCmdFindConvolution"):
+        assert [row.problem.n for row in read_problem_list(path)] == [4]
+
+
+def test_a_flag_in_the_wrong_case_is_named():
+    with pytest.raises(InputError, match=r"no -K\. Did you mean -k"):
+        ids("conv -K 16")

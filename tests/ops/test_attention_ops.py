@@ -11,7 +11,7 @@ from kernwatch.model.device import Card
 from kernwatch.ops import Unsupported, checking, make_problem, parse_problem
 
 WINDOW = "attention-b1-h4x2-s3x8-d8x16-causal-f16-window=2"
-BACKWARD = "attention_backward-b2-h4x2-s3x5-d8x16-bf16-causal=1"
+BACKWARD = "attention_backward-b2-h4x2-s3x5-d8x16-causal-bf16"
 PAGED = "paged_attention-b4-h4x2-s32-d8x16-p8-f16"
 LONG_PAGED = "paged_attention-b2-h4x1-s8192-d128x128-p16-bf16"
 
@@ -118,7 +118,7 @@ def test_the_suites_ids_round_trip_and_their_problems_are_of_a_bounded_size():
         ("attention-b2-h4x2-s20x30-d8x4-causal-f32-window=7", windowed),
         ("attention-b1-h2x2-s30x20-d8x8-causal-f32-window=1", windowed),
         ("attention-b1-h2x1-s30x30-d8x8-causal-f32-window=29", windowed),
-        ("attention_backward-b2-h4x2-s20x30-d8x4-f32-causal=1", gradients),
+        ("attention_backward-b2-h4x2-s20x30-d8x4-causal-f32", gradients),
         ("attention_backward-b2-h2x2-s30x20-d4x8-f32", gradients),
         ("paged_attention-b5-h6x3-s30-d8x4-p4-f32", lambda _, *inputs: paged(*inputs)),
     ],
@@ -150,7 +150,7 @@ def test_a_long_window_that_is_off_by_one_is_wrong(queries, seed):
     "fault", [None, "no row sum", "no diagonal", "a head left out", "a tile left out"]
 )
 def test_a_fused_backward_pass_is_right_unless_it_has_a_fault(fault):
-    problem = parse_problem("attention_backward-b1-h4x1-s512x512-d128x128-bf16-causal=1")
+    problem = parse_problem("attention_backward-b1-h4x1-s512x512-d128x128-causal-bf16")
     inputs = problem.make_inputs("cpu", 1)
     error = check(problem, inputs, fused_gradients(problem, *inputs, fault=fault)).error
     assert error > 3 if fault else error < 0.5
@@ -218,7 +218,7 @@ def test_torch_times_only_a_fused_backward_kernel():
     ("problem_id", "backends"),
     [
         ("attention-b1-h4x2-s40x300-d32x32-causal-bf16-window=100", ["iree", "torch"]),
-        ("attention_backward-b1-h4x2-s48x64-d32x32-bf16-causal=1", ["iree", "torch"]),
+        ("attention_backward-b1-h4x2-s48x64-d32x32-causal-bf16", ["iree", "torch"]),
         ("attention_backward-b2-h2x2-s33x20-d16x16-f32", ["iree", "torch"]),
         ("paged_attention-b3-h8x2-s100-d32x16-p16-f16", ["iree"]),
     ],

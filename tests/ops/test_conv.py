@@ -17,6 +17,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats.suites import suite_problems
 from kernwatch.ops import checking, make_problem, parse_problem
 from kernwatch.ops.checking import torch_dtype
+from kernwatch.ops.conv_backward import ConvBackwardData
 from kernwatch.runner.build.pool import why_unsupported
 from kernwatch.runner.measure.check import Checker
 
@@ -285,3 +286,21 @@ def test_training_has_the_gradients_of_each_layer_except_of_the_models_input():
     forward, data, weights = ([p.params for p in problems if p.op == op] for op in OPS)
     assert forward == weights != []
     assert data == [params for params in forward if params["c"] != 3]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_bytes_count_only_the_pixels_that_are_read(op):
+    chooser = random.Random(3)
+    for _ in range(60):
+        problem = random_problem(op, chooser, dtype="f32", layout="nhwc_fhwc")
+        backward = ConvBackwardData(**problem.params)
+        ones = [torch.ones(shape) for shape, _ in backward.inputs]
+        unread = 0 if op == backward.op else 4 * int((by_torch(backward, ones) == 0).sum())
+        tensors = sum(spec.bytes for spec in (*problem.inputs, problem.output))
+        assert problem.bytes == tensors - unread, problem.id
+
+
+def test_a_plain_convolution_counts_its_whole_image():
+    plain = "conv-1x8x8x4-1x1x2-s2p0-nhwc-f32-f32"
+    sizes = [parse_problem(own).bytes for own in (plain, f"{plain}-layout=nhwc_fhwc")]
+    assert sizes == [4 * (256 + 8 + 32), 4 * (64 + 8 + 32)]

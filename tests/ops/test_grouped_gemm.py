@@ -73,6 +73,7 @@ def test_only_routed_rows_and_their_experts_count(problem, flops, size):
         ("grouped_gemm-e1-5x6x8-skewed-bf16", "leaves an expert empty"),
         ("grouped_gemm-e2000000000-5x6x8-skewed-bf16", "at most 4,096"),
         ("moe-e8top8-400000000x1x1-even-bf16", "tokens times topk"),
+        ("moe-e8-top2-5x6x8-even-bf16", "Ids of moe look like moe-e4top2-"),
         ("grouped_gemm-e2-5x6x8-random-bf16", "even, skewed"),
     ],
 )
@@ -181,3 +182,4 @@ def test_iree_computes_it(problem, tmp_path):
 def test_iree_gives_it_matrix_instructions(tmp_path):
     statistics = iree_statistics("grouped_gemm-e8-512x256x512-skewed-bf16", "gfx942", tmp_path)
     assert statistics["matrix_kind"] == "v_mfma_f32_16x16x16_bf16"
+    assert statistics["reduction_tile"] and statistics["tile"].count("x") == 2, "Not the routing's."

@@ -12,6 +12,7 @@ from kernwatch.ops.conv_base import ConvAxis
 
 # After the driver's name, or at the start of a line that `uniq -c` may have numbered.
 _COMMAND = re.compile(r"(?:\bMIOpenDriver(?:\.exe)?[ \t]+|^[ \t\d]*(?=conv\w*[ \t]+-))(\w+)(.*)")
+_SEARCH = "LogCmdFindConvolution"
 # The types of the inputs and of the output. fp8 is the MI300's, as in every other list.
 _TYPES = {
     "conv": ("f32", "f32"),
@@ -81,11 +82,20 @@ def read_commands(text: str, path: Path) -> list[Problem]:
     """Each problem once. One bad command stops the list, as a bad row of a CSV does."""
     problems: dict[Problem, None] = {}
     seen, others = set(), []
+    convs = []
     for number, line, command in _commands(text):
-        if not command[1].startswith("conv"):
+        if command[1].startswith("conv"):
+            convs.append((number, line))
+        else:
             others.append(command[1])
-        # A search is followed by its call, which has a line of its own.
-        elif "LogCmdFindConvolution" not in line and line not in seen:
+    # A search is followed by its call, which has a line of its own, unless the log was filtered.
+    calls = [(number, line) for number, line in convs if _SEARCH not in line] or convs
+    if len(calls) < len(convs):
+        _warn(
+            f"{path}: Skipped its {len(convs) - len(calls):,} {_SEARCH} lines, which are no calls."
+        )
+    for number, line in calls:
+        if line not in seen:
             seen.add(line)
             try:
                 problems |= dict.fromkeys(command_problems(line))
@@ -154,6 +164,10 @@ def _flags(text: str) -> dict[str, str]:
     ]
     flags = {name: default for name, (_, default) in _FLAGS.items()}
     for at in range(0, len(words), 2):
+        if words[at] not in _NAMES and words[at].swapcase() in _NAMES:
+            raise InputError(
+                f"MIOpenDriver has no {words[at]}. Did you mean {words[at].swapcase()}?"
+            )
         if words[at] not in _NAMES:
             raise unknown("MIOpenDriver flag", words[at], [f"--{name}" for name in _FLAGS])
         if at + 1 == len(words) or words[at + 1] in _NAMES:

@@ -167,12 +167,12 @@ def _name_the_op(cells: Cells) -> None:
 
 
 def _which_op() -> str:
-    needs = (
-        f"{', '.join(name for name in param_rules(op) if name in _required(op))} for {op.op}"
-        for op in working_ops().values()
-        if _required(op) and (op.key_param or op.op not in built_in_ops())
-    )
-    return f"Give the columns {'; '.join(needs)}. Any other op needs a column op."
+    needs: dict[str, str] = {}
+    for op in working_ops().values():
+        required = ", ".join(name for name, rule in param_rules(op).items() if rule.required)
+        needs.setdefault(required, op.op)
+    listed = "; ".join(f"{required} for {op}" for required, op in needs.items() if required)
+    return f"Give the columns {listed}. A column op names any other op."
 
 
 def _value(cells: Cells, rule: ParamRule) -> Param:
@@ -371,7 +371,7 @@ def select_problems(selection: Selection, default_suite: str) -> Problems:
         kinds = sorted({f"{problem.op} {problem.dtype}" for problem in problems})
         raise InputError(
             f"No problem fits every filter. There are {', '.join(kinds)}; loosen the selection or "
-            "name another --suite."
+            f"{'name the op in a column op' if selection.problems else 'name another --suite'}."
         )
     return chosen
 

@@ -12,7 +12,7 @@ from kernwatch.model.device import Card
 from kernwatch.model.dtypes import FP8, is_integer
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops.attention_base import DenseAttention, fused_sdpa, require_whole_groups
-from kernwatch.ops.base import Launch, Unsupported, match_stem, require_input_type
+from kernwatch.ops.base import Launch, Unsupported, require_input_type
 from kernwatch.ops.checking import Block
 
 if TYPE_CHECKING:
@@ -45,10 +45,6 @@ class Attention(DenseAttention):
     display_heading = "Attention"
     example: ClassVar[Mapping[str, Param]] = {"batch": 2, "seq_q": 128, "head_dim_qk": 64}
     key_param = "seq_q"
-    stem_params = (
-        *("batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "head_dim_qk", "head_dim_v"),
-        *("causal", "dtype"),
-    )
     input_names = ("Q", "K", "V")
     is_linear = True
     negated_input = 2
@@ -67,20 +63,6 @@ class Attention(DenseAttention):
 
     def why_undefined(self) -> str | None:
         return "softmax has no integer form" if is_integer(self.dtype) else None
-
-    @property
-    def id_stem(self) -> str:
-        return (
-            f"{self.op}-b{self.batch}-h{self.heads_q}x{self.heads_kv}-s{self.seq_q}x{self.seq_kv}"
-            f"-d{self.head_dim_qk}x{self.head_dim_v}{'-causal' * self.causal}-{self.dtype}"
-        )
-
-    @classmethod
-    def parse_stem(cls, stem: str) -> dict[str, Any] | None:
-        sizes = "b<batch>-h<heads_q>x<heads_kv>-s<seq_q>x<seq_kv>-d<head_dim_qk>x<head_dim_v>"
-        if values := match_stem(f"{cls.op}-{sizes}(?:-causal)?-[dtype]", stem):
-            values["causal"] = int("-causal-" in stem)
-        return values
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -47,9 +47,6 @@ class AttentionBackward(DenseAttention):
     display_name = "backward attention"
     display_heading = "Backward attention"
     example: ClassVar[Mapping[str, Param]] = {"batch": 2, "seq_q": 128, "head_dim_qk": 64}
-    stem_pattern = (
-        "b<batch>-h<heads_q>x<heads_kv>-s<seq_q>x<seq_kv>-d<head_dim_qk>x<head_dim_v>-[dtype]"
-    )
     input_names = ("Q", "K", "V", "O", "LSE", "dO")
     is_linear = True
     negated_input = 5

@@ -13,7 +13,7 @@ from kernwatch.model.device import Card
 from kernwatch.model.dtypes import DTYPES, FP8, WIDE_FLOATS, result_of
 from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import checking
-from kernwatch.ops.base import Launch, Problem, Unsupported, param
+from kernwatch.ops.base import Launch, Problem, Unsupported, match_stem, param
 from kernwatch.ops.checking import Block, tiles
 
 if TYPE_CHECKING:
@@ -109,6 +109,10 @@ class AttentionBase(Problem):
 class DenseAttention(AttentionBase):
     """Q, K and V are batch × heads × length × head size."""
 
+    stem_params = (
+        *("batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "head_dim_qk", "head_dim_v"),
+        *("causal", "dtype"),
+    )
     torch_variant_keys = ("sdpa",)
 
     batch: int = 1
@@ -120,6 +124,20 @@ class DenseAttention(AttentionBase):
     head_dim_v: int = param(lambda attention: attention.head_dim_qk)
     causal: int = param(0, words=("no mask", "a causal mask"))
     dtype: str = "f16"
+
+    @property
+    def id_stem(self) -> str:
+        return (
+            f"{self.op}-b{self.batch}-h{self.heads_q}x{self.heads_kv}-s{self.seq_q}x{self.seq_kv}"
+            f"-d{self.head_dim_qk}x{self.head_dim_v}{'-causal' * self.causal}-{self.dtype}"
+        )
+
+    @classmethod
+    def parse_stem(cls, stem: str) -> dict[str, Any] | None:
+        sizes = "b<batch>-h<heads_q>x<heads_kv>-s<seq_q>x<seq_kv>-d<head_dim_qk>x<head_dim_v>"
+        if values := match_stem(f"{cls.op}-{sizes}(?:-causal)?-[dtype]", stem):
+            values["causal"] = int("-causal-" in stem)
+        return values
 
     @property
     def group(self) -> int:

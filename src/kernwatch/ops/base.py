@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.model.dtypes import COMPUTE_TYPES, DTYPES, is_integer
+from kernwatch.model.dtypes import COMPUTE_TYPES, DTYPES, FP4, is_integer
 from kernwatch.model.problem import Param, ProblemRecord, TensorSpec
 from kernwatch.ops import checking
 from kernwatch.ops.checking import Block, Check
@@ -86,6 +86,8 @@ class ParamRule:
             if self.minimum is not None and value < self.minimum:
                 raise self._refusal(f"at least {self.minimum}", value)
             return value + 0.0  # 1 and 1.0 are one problem, and so are 0.0 and -0.0.
+        elif value == FP4 and self.is_dtype and FP4 not in self.choices:
+            raise InputError(f"Only the inputs of scaled_gemm, with scaling mx, can be {FP4}.")
         elif self.choices and value not in self.choices:
             raise unknown("type" if self.is_dtype else self.name, str(value), self.choices)
         elif type(value) is not str or not re.fullmatch(r"[\w.]+", value, re.ASCII):

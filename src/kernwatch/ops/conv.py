@@ -22,7 +22,8 @@ class Conv(ConvProblem):
 
     Each of `f` filters slides over `n` images that are padded with zeros. On each axis,
     out = (in + 2 · pad − dilation · (filter − 1) − 1) // stride + 1. FLOPs are
-    2 · n · f · (c / groups), times filter · out for each axis.
+    2 · n · f · (c / groups), times filter · out for each axis. Bytes leave out the pixels that a
+    stride skips, but a problem whose id has no `=` counts them, as iree-kernel-benchmark does.
 
     - `n`: the number of images.
     - `h_in`, `w_in`: the image's height and width. `w_in` defaults to `h_in`.

@@ -102,7 +102,8 @@ class ConvBackwardWeights(_Gradient):
     """The gradient of a convolution's filter.
 
     It is computed from the gradient of the result and from the image, as a sum over every pixel of
-    the batch. FLOPs are those of the forward convolution.
+    the batch. FLOPs are those of the forward convolution. Bytes leave out the pixels that a stride
+    skips.
 
     - The parameters of `conv`, which describe the forward convolution. So `out_layout` is that of
       the gradient that comes in, and `out_dtype` is the type of the filter's gradient.

@@ -25,6 +25,7 @@ FILTER_LAYOUTS = ("hwcf", "fchw", "fhwc", "chwf")
 ALL_LAYOUTS = tuple(f"{image}_{own}" for image in IMAGE_LAYOUTS for own in FILTER_LAYOUTS)
 # Those that an id's stem spells, by the image's layout alone.
 LAYOUTS = ("nhwc_hwcf", "nchw_fchw")
+_LARGEST_COUNTED_FILTER = 1024
 
 
 class ConvAxis(NamedTuple):
@@ -50,6 +51,20 @@ class ConvAxis(NamedTuple):
     def taps(self) -> Taps:
         """Where the forward direction reads the image."""
         return Taps(self.stride, range(-self.pad, self.span - self.pad, self.dilation))
+
+    @property
+    def reached(self) -> int:
+        """The pixels that are ever under the filter. A stride may skip the others."""
+        if self.window > _LARGEST_COUNTED_FILTER:
+            return self.size
+        count, ends = 0, dict[int, int]()
+        for offset in self.taps.offsets:
+            # Positions that are a stride apart read one grid of pixels, in stretches that overlap.
+            first, grid = divmod(offset, self.stride)
+            start = max(first, ends.get(grid, 0))
+            ends[grid] = max(start, min(first + self.out, -((grid - self.size) // self.stride)))
+            count += ends[grid] - start
+        return count
 
 
 class Taps(NamedTuple):
@@ -203,6 +218,17 @@ class ConvProblem(SumOfProducts):
     def flops(self) -> int:
         """The same in every direction."""
         return 2 * math.prod(self.torch_shape(2)) * math.prod(self.torch_shape(1)[1:])
+
+    @cached_property
+    def bytes(self) -> int:
+        # A plain forward problem counts as iree-kernel-benchmark does, so that both agree on it.
+        if self.roles[2] == 0 or not (self.named_params or self.roles[2] == 1):
+            return super().bytes
+        whole, read = (
+            TensorSpec((self.n, self.c, *self.per_axis(name)), self.dtype).bytes
+            for name in ("size", "reached")
+        )
+        return super().bytes - whole + read
 
     def _view(self, tensor: Tensor, role: int, layout: str) -> Tensor:
         """With its last axes in the order of `layout`."""

@@ -157,6 +157,8 @@ def parse_problem(problem_id: str) -> Problem:
             if problem.id == problem_id:
                 return problem
             advice = f"The nearest is {problem.id}."
+        elif example := example_problem(name):
+            advice = f"Ids of {name} look like {example.id}; `kernwatch problems` lists them."
     raise InputError(f"{problem_id!r} is not a problem id. {advice}")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import FP4, FP8
+from kernwatch.model.dtypes import FP4, FP8, parse_dtype
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops.base import Launch, Unsupported, param
 from kernwatch.ops.checking import Block, random_tensor, torch_dtype
@@ -66,7 +66,8 @@ class ScaledGemm(SumOfProducts):
 
     def validate(self) -> None:
         if self.scaling == "mx" and self.dtype not in MX_TYPES:
-            raise InputError(f"mx scaling takes {', '.join(MX_TYPES)}, not {self.dtype}.")
+            alias = ", which is what `fp8` means in a file" * (self.dtype == parse_dtype("fp8"))
+            raise InputError(f"mx scaling takes {', '.join(MX_TYPES)}, not {self.dtype}{alias}.")
         if self.scaling != "mx" and self.dtype == FP4:
             raise InputError(f"{FP4} needs scaling mx, not {self.scaling}.")
         if self.k % self.block:

@@ -63,7 +63,9 @@ def dynamic_lds(targets: str) -> dict[str, int]:
 def choices(configurations: str) -> Stats:
     """The pipeline and tile sizes of the dispatch that does the sums, not of a pad or a mask."""
     functions = _without_aliases(configurations).split("func.func ")[1:]
-    main = next((text for text in functions if _SUMS.search(text)), "".join(functions[:1]))
+    sums = [text for text in functions if _SUMS.search(text)] or functions[:1]
+    # Routing sums integers before the GEMMs, and backward attention takes a dot product of rows.
+    main = max(sums, key=lambda text: ("mma_" in text, "arith.mulf" in text), default="")
     pipeline = _PIPELINE.search(main)
     # Attention also configures its two inner matmuls, which have no `workgroup`.
     configs = re.findall(r"lowering_config<\{(.*?)\}>", main)

@@ -63,4 +63,4 @@ def _masking(function: Function, problem: AttentionBackward, key_axis: int) -> s
     """
 
 
-LOWERINGS = (Lowering("attention_backward", _backward, params=("causal",)),)
+LOWERINGS = (Lowering("attention_backward", _backward),)
