@@ -222,7 +222,8 @@ def test_a_slow_fallback_is_refused_on_a_gpu_and_noted_on_a_cpu(op, monkeypatch)
 @pytest.mark.parametrize(
     ("op", "size"),
     # Of 2·5·9·11·8 = 7,920 in the image, 12·2·3·3·2 = 432 in the filter and 2·4·4·10·12 = 3,840.
-    list(zip(OPS, [2 * 8352 + 4 * 3840, 2 * 4272 + 4 * 7920, 2 * 11760 + 4 * 432], strict=True)),
+    # The stride and the dilation reach only 2·2·4·11·8 = 1,408 of the image.
+    list(zip(OPS, [2 * 1840 + 4 * 3840, 2 * 4272 + 4 * 7920, 2 * 5248 + 4 * 432], strict=True)),
 )
 def test_flops_and_bytes(op, size):
     problem = parse_problem(
