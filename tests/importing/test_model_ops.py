@@ -110,3 +110,10 @@ def test_a_bundle_says_that_zeros_are_no_routing(cli, tmp_path):
 
     assert "other work than was timed" in readme("grouped_gemm-e2-32x32x32-even-f16")
     assert "other work than was timed" not in readme("gemm-32x32x32-nn-i8-i32-i32")
+
+
+def test_a_filter_says_which_suite_has_what_nightly_lacks(cli):
+    assert "--suite moe has more" in cli("problems", "--op", "moe").err
+    assert "has more" not in cli("problems", "--op", "moe", "--suite", "moe").err
+    assert "has more" not in cli("problems", "--tag", "square").err
+    assert "Give --suite moe." in cli("problems", "--tag", "gpt-oss-20b", status=2).err

@@ -365,6 +365,10 @@ def select_problems(selection: Selection, default_suite: str) -> Problems:
             problems |= _merge(own)
     known_tags = {tag for tags in problems.values() for tag in tags}
     if missing := [tag for tag in selection.tag if tag not in known_tags]:
+        if not selection.problems and (
+            others := other_suites(problems, Selection(tag=(missing[0],)))
+        ):
+            raise InputError(f"The tag {missing[0]} is in other suites. Give --suite {others}.")
         raise unknown("tag", missing[0], known_tags)
     chosen = {p: tags for p, tags in problems.items() if selection.admits(p.record(), tags)}
     if not chosen:
@@ -374,6 +378,13 @@ def select_problems(selection: Selection, default_suite: str) -> Problems:
             f"{'name the op in a column op' if selection.problems else 'name another --suite'}."
         )
     return chosen
+
+
+def other_suites(chosen: Problems, selection: Selection) -> str:
+    """The models' suites that have more problems which its filters admit, as --suite takes them."""
+    rows = (row for row in _suite_rows() if row.suite in MODEL_SUITES and row.problem not in chosen)
+    suites = (row.suite for row in rows if selection.admits(row.problem.record(), row.tags))
+    return ",".join(dict.fromkeys(suites))
 
 
 def _merge(rows: Iterable[Listed]) -> Problems:

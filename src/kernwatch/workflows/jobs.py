@@ -12,7 +12,7 @@ from kernwatch import git
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.kernel_files import read_spec, spec_name_of
-from kernwatch.formats.suites import Problems
+from kernwatch.formats.suites import Problems, other_suites
 from kernwatch.github import current_event
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
@@ -172,7 +172,17 @@ def additions_of(context: Context, building: BuildOptions, timeout: float) -> Ad
 def selected_problems(selection: Selection, context: Context) -> Problems:
     toolchains = Toolchains(context.settings.toolchains, context.say, context.settings.passed_names)
     additions = Additions(list(map(Path, context.settings.kernels)), say=context.say)
-    return list_problems(selection, toolchains, additions)
+    problems = list_problems(selection, toolchains, additions)
+    in_nightly = not (
+        selection.suite or selection.problems or selection.kernels or selection.backend
+    )
+    if (
+        in_nightly
+        and (selection.op or selection.tag)
+        and (more := other_suites(problems, selection))
+    ):
+        context.say(f"These are of the suite nightly. --suite {more} has more.")
+    return problems
 
 
 def plan_kernels(
