@@ -12,12 +12,11 @@ def page(view: View) -> None:
     shown = backends.load(view, runs)
     backends.summary(view, shown)
     backends.choices(view, shown)
-    if shown.pairs.empty:
-        backends.coverage(view, shown)
-    else:
+    if not shown.pairs.empty:
         backends.against_reference(view, shown)
         backends.over_time(view, shown)
         backends.losses(view, shown)
+    backends.coverage(view, shown)
     backends.sweeps(view, runs)
 
 

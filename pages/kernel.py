@@ -10,6 +10,7 @@ SECTIONS = (
     kernel.choices,
     kernel.history_chart,
     kernel.all_backends,
+    kernel.definition,
     kernel.metrics,
     kernel.samples,
     kernel.code,

@@ -2,7 +2,9 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from kernwatch import paths
 from kernwatch.analysis.roofline import moves
+from kernwatch.formats.suites import suite_problems
 from kernwatch.history.runs import Scope, find_runs, list_runs
 from kernwatch.history.trends import load_roofline
 from kernwatch.model.device import Peak
@@ -133,3 +135,17 @@ def test_bad_input_is_explained(cli, db, tmp_path, monkeypatch, arguments, messa
     ingest(Store(db), [run("a", [result(gemm(64))], id=name, device=name) for name in "AB"])
     assert message in cli("roofline", *arguments, status=2).err
     assert not list(tmp_path.glob("out.*"))
+
+
+def test_memory_limits_a_type_that_the_device_has_no_peak_for(cli, db, tmp_path):
+    problem = next(p for p in suite_problems(["scaled"]) if p.dtype == "f4E2M1FN")
+    ingest(Store(db), [run("a", [result(problem.id)], device="H200")])
+    assert "H200 has no peak for it" in cli("roofline", "--plot", tmp_path / "out.svg").err
+    assert "memory 4.80 TB/s" in texts_of(tmp_path / "out.svg")
+
+
+def test_a_run_file_is_not_drawn_for_another_device(cli, tmp_path):
+    file = paths.DATA / "sample" / "h100-sxm-iree-3.1.0.jsonl.gz"
+    arguments = "roofline", file, "--plot", tmp_path / "out.svg"
+    assert "of H100-SXM, not MI300X" in cli(*arguments, "--device", "MI300X", status=2).err
+    assert "Drew" in cli(*arguments, "--device", "h100-sxm").err

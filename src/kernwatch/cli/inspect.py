@@ -20,7 +20,7 @@ from kernwatch.cli.output import (
     variant_cell,
 )
 from kernwatch.errors import InputError
-from kernwatch.model.device import listed_devices
+from kernwatch.model.device import listed_devices, listed_peaks
 from kernwatch.model.labels import format_labels
 from kernwatch.model.metric import (
     NO_REFERENCE,
@@ -170,7 +170,9 @@ def roofline(
     drawn, refused = done.roofline, done.refused_rows
     if drawn.left_out:
         say(f"Left out {count_of(drawn.left_out, 'kernel')} with no usable time or no FLOP count.")
-    if drawn.without_peak:
+    if drawn.without_peak and listed_peaks(drawn.device):
+        say(f"No ceiling for {', '.join(drawn.without_peak)}: {drawn.device} has no peak for it.")
+    elif drawn.without_peak:
         say(
             f"No ceiling for {', '.join(drawn.without_peak)} on {drawn.device}. Peaks are known "
             f"for --device {', '.join(listed_devices())}."

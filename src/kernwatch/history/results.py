@@ -20,7 +20,7 @@ from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, usual_name
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Revision
 from kernwatch.model.selection import Selection
-from kernwatch.ops import op_names, parse_problem
+from kernwatch.ops import op_names, op_words, parse_problem
 from kernwatch.ops.files import is_of_file
 from kernwatch.settings import Settings
 from kernwatch.store import queries
@@ -185,7 +185,7 @@ class RunDetail:
     # card, phase, time, and a column of times for each of `canary_names`.
     canaries: pd.DataFrame
     canary_names: list[str]
-    # problem, backend, variant, device, status, failed, log, reason, and its `pattern`.
+    # problem, op, backend, variant, device, status, failed, log, reason, and its `pattern`.
     troubles: pd.DataFrame
 
 
@@ -250,7 +250,7 @@ def sweep_winners(store: Store, runs: pd.DataFrame, selection: Selection) -> pd.
 
 
 def stored_problems(store: Store) -> pd.DataFrame:
-    """problem, op, dtype, flops, tags, backends and variants; the largest first."""
+    """problem, op, family, dtype, flops, tags, backends and variants; the largest first."""
     with store.read() as connection:
         return queries.read_problems(connection)
 
@@ -308,7 +308,8 @@ def _has(problems: pd.DataFrame, word: str) -> pd.Series:
         text = problems["problem"].str.replace(r"-(?:b?f|i)\d\w*", "", regex=True)
     else:
         labels = (problems[name].map(" ".join) for name in ("tags", "backends"))
-        text = problems["problem"].str.cat(list(labels), sep=" ")
+        names = problems["op"].map({op: op_words(op).name for op in problems["op"].unique()})
+        text = problems["problem"].str.cat([*labels, names, problems["family"]], sep=" ")
     before = r"(?:^|\D)" if word[0].isdigit() else ""
     after = r"(?:\D|$)" if word[-1].isdigit() else ""
     return text.str.contains(before + re.escape(word) + after, case=False)

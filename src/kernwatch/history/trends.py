@@ -25,6 +25,8 @@ from kernwatch.history.results import (
     usable,
 )
 from kernwatch.model.device import Peak, listed_peaks
+from kernwatch.model.kernel import KernelKey
+from kernwatch.model.run import FAILURES
 from kernwatch.model.selection import Selection
 from kernwatch.store import queries
 from kernwatch.store.database import Store
@@ -88,6 +90,25 @@ def backend_pairs(times: Times, selection: Selection, reference: str) -> pd.Data
     ).assign(to_best=own / best)
     pairs = select_rows(pairs[np.isfinite(theirs)], selection)
     return pairs.sort_values("lost_us", ascending=False)
+
+
+def coverage(results: pd.DataFrame) -> pd.DataFrame:
+    """For each op and backend: its kernels by their last outcome, its clock, and its `notes`."""
+    last = results.sort_values("date").drop_duplicates(list(KernelKey._fields), keep="last")
+    last = last.assign(
+        timed=last.index.isin(usable(last).index),
+        failed=last["status"].isin(FAILURES),
+        unsupported=last["status"] == "unsupported",
+    )
+
+    def counted(notes: pd.Series) -> str:
+        return "; ".join(f"{count:,}: {note}" for note, count in notes.value_counts().items())
+
+    return last.groupby(["op", "backend"], as_index=False).agg(
+        **{name: (name, "sum") for name in ("timed", "failed", "unsupported")},
+        clock=("clock", lambda clocks: ", ".join(clocks.dropna().unique()) or None),
+        notes=("note", counted),
+    )
 
 
 def backend_trends(times: Times, selection: Selection, reference: str) -> pd.DataFrame:

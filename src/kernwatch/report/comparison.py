@@ -163,6 +163,9 @@ def describe_comparison(
             caveats.append(f"Only the base ran on {', '.join(coverage.only_base)}.")
     else:
         headline = f"{head} against {base}: {overall or 'no kernel has a time on both'}"
+        for verdict, side in (("broken", head), ("fixed", base)):
+            if count := int((rows["verdict"] == verdict).sum()):
+                headline += f"; {count_of(count, 'kernel')} failing only on {side}"
         verdict, unfinished = f"{headline}.", []
         caveats = [f"This compares two {sides.kind} at {sides.head[:12]}, not two commits."]
     left_out = Counter((gate.left_out if metric == TIME else gate.left_out_of_metric)(rows))

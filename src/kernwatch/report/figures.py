@@ -230,10 +230,10 @@ def _framed(figure: go.Figure, rows: pd.DataFrame, size: str, x: str, y: str) ->
 
 # The change at which the heat map's colour is full, and from which a cell gets an arrow.
 _FULL_COLOUR = 1.2
-_MARKED = 1.02
+MARKED_RATIO = 1.02
 _GREY = "rgba(138,143,152,0.16)"
 # A cell too level for an arrow is grey, so that colour is never the only sign.
-_GREY_BAND = float(np.log(_MARKED) / np.log(_FULL_COLOUR) / 2)
+_GREY_BAND = float(np.log(MARKED_RATIO) / np.log(_FULL_COLOUR) / 2)
 _SCALE = [
     (0, FASTER),
     (0.5 - _GREY_BAND, "rgba(0,114,178,0.6)"),
@@ -275,7 +275,9 @@ def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
     names = point_names(points)
     steps = steps.assign(
         shade=np.log(steps["ratio"]) / np.log(_FULL_COLOUR),
-        arrow=np.select([steps["ratio"] > _MARKED, steps["ratio"] < 1 / _MARKED], ["▲", "▼"], ""),
+        arrow=np.select(
+            [steps["ratio"] > MARKED_RATIO, steps["ratio"] < 1 / MARKED_RATIO], ["▲", "▼"], ""
+        ),
         words=[
             f"{names[row.point]}<br>{plain(row.family)}: {format_ratio(row.ratio)} over "
             + count_of(row.kernels, "kernel")
@@ -290,7 +292,7 @@ def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
     def cells(name: str) -> pd.DataFrame:
         return wide[name].reindex(columns=range(len(points)))
 
-    left = 16 + 7 * min(30, max(map(len, wide.index)))
+    left = 16 + 7 * min(44, max(map(len, wide.index)))
     figure = new_figure(height=64 + 24 * len(wide), left=left, bottom=56, right=36)
     figure.add_heatmap(
         z=cells("shade").to_numpy(float),

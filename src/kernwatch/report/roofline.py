@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from math import log10
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from kernwatch.analysis.roofline import Ceiling, ceilings
 from kernwatch.analysis.trends import VENDOR_BACKENDS
 from kernwatch.errors import InputError
 from kernwatch.history.trends import Roofline
+from kernwatch.model.device import listed_peaks
 from kernwatch.model.metric import count_of, format_time, three_digits
 from kernwatch.report.figures import (
     links,
@@ -97,15 +98,22 @@ def lay_out(roofline: Roofline, source: str) -> Picture:
     xs = [*points["intensity"], *(line.ridge for line in peaks)]
     ys = [*points["tflops"], *(line.tflops for line in peaks)]
     x_range, y_range = (min(xs) / 2, max(xs) * 3), (min(ys) / 2, max(ys) * 2)
+    # Memory also limits a type that has no peak.
+    listed = listed_peaks(roofline.device)
+    highest = peaks or [Ceiling((), y_range[1], peak.bandwidth_gbs) for peak in listed]
     return Picture(
-        title=f"Roofline of {roofline.device}: {', '.join(roofline.dtypes)}",
+        title=f"Roofline of {roofline.device}: {_types(roofline.dtypes)}",
         subtitle=" · ".join([count_of(len(points), "kernel"), source, about_peaks(roofline)]),
         x_range=x_range,
         y_range=y_range,
         roofs=_roofs(roofline, y_range),
         groups=_groups(roofline),
-        slope=_slope(peaks[0], x_range[0], y_range[0]) if peaks else None,
+        slope=_slope(highest[0], x_range[0], y_range[0]) if highest else None,
     )
+
+
+def _types(dtypes: list[str]) -> str:
+    return ", ".join(dtypes) if len(dtypes) <= 5 else f"{len(dtypes)} types"
 
 
 def about_peaks(roofline: Roofline) -> str:
@@ -288,6 +296,8 @@ def _add_arrows(figure: go.Figure, moves: pd.DataFrame) -> None:
 
 
 _SUFFIXES = (".png", ".svg", ".html")
+# A longer legend would run into the labels of the ceilings.
+_MOST_BESIDE = 6
 _INK, _MUTED, _GRID = "#1F2328", "#59636E", "#E6E8EB"
 
 
@@ -389,6 +399,8 @@ def _draw_points(axes: "Axes", picture: Picture) -> None:
         for group in picture.groups
     ]
     labels = [group.label for group in picture.groups]
-    axes.legend(
-        handles, labels, loc="lower left", bbox_to_anchor=(1, 0), frameon=False, markerscale=1.3
-    )
+    style: dict[str, Any] = {"frameon": False, "markerscale": 1.3}
+    if len(labels) <= _MOST_BESIDE:
+        axes.legend(handles, labels, loc="lower left", bbox_to_anchor=(1, 0), **style)
+    else:
+        axes.figure.legend(handles, labels, loc="outside lower center", ncols=6, **style)

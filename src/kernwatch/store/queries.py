@@ -151,7 +151,7 @@ def read_partial_parts(connection: Connection, commit: str) -> list[str]:
 
 
 def read_problems(connection: Connection) -> pd.DataFrame:
-    """Every problem with its backends, and its tags as each device last had them."""
+    """Every problem, with its tags and the backends that take it as each device last had them."""
     latest = connection.execute(
         "SELECT arg_max(run_key, (position, run_key)) FROM run_summary GROUP BY project, device"
     ).fetchall()
@@ -160,11 +160,16 @@ def read_problems(connection: Connection) -> pd.DataFrame:
                 SELECT problem, list_sort(list_distinct(flatten(list(tags)))) AS tags
                 FROM results JOIN kernels USING (kernel_key)
                 WHERE {runs_in(row[0] for row in latest)} GROUP BY problem
+            ), refused AS (
+                SELECT kernel_key FROM results WHERE {runs_in(row[0] for row in latest)}
+                GROUP BY kernel_key HAVING bool_and(status = 'unsupported')
             )
-            SELECT problem, op, dtype, flops, coalesce(tags, []) AS tags, backends, variants
+            SELECT problem, op, family, dtype, flops, coalesce(tags, []) AS tags,
+                coalesce(backends, []) AS backends, variants
             FROM problems LEFT JOIN tagged USING (problem) JOIN (
-                SELECT problem, list_sort(list(DISTINCT backend)) AS backends,
-                    list(DISTINCT variant) AS variants
+                SELECT problem, list(DISTINCT variant) AS variants, list_sort(
+                    list(DISTINCT backend) FILTER (kernel_key NOT IN (FROM refused))
+                ) AS backends
                 FROM kernels WHERE {_shown(connection)} GROUP BY problem
             ) USING (problem)
             ORDER BY flops DESC, problem"""
@@ -194,7 +199,7 @@ def read_toolchains(connection: Connection, run_key: int) -> pd.DataFrame:
 def read_troubles(connection: Connection, run_keys: Iterable[int]) -> pd.DataFrame:
     """The results that failed, were unsupported or invalid, or have a suspect time."""
     return connection.execute(
-        f"""SELECT problem, backend, variant, device, log,
+        f"""SELECT problem, op, backend, variant, device, log,
                 CASE WHEN status = 'ok' THEN 'suspect' ELSE status END AS status,
                 coalesce(reason, suspect, '') AS reason, list_contains(?, status) AS failed
             FROM all_measurements

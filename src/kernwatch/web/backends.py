@@ -7,12 +7,13 @@ import pandas as pd
 from kernwatch.analysis.trends import BEST, VENDOR, VENDOR_BACKENDS, standings
 from kernwatch.history import trends
 from kernwatch.history.baselines import variants_of
-from kernwatch.history.results import sweep_winners
+from kernwatch.history.results import load_results, sweep_winners
 from kernwatch.model.metric import count_of, format_ratio
+from kernwatch.ops import sort_ops
 from kernwatch.report.figures import backends_by_size
 from kernwatch.web import controls
 from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
-from kernwatch.web.markup import link, muted, section, show
+from kernwatch.web.markup import link, muted, section, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     BACKEND,
@@ -41,6 +42,8 @@ class Backends:
     times: trends.Times
     reference: str
     pairs: pd.DataFrame
+    # Rows of `trends.coverage`.
+    coverage: pd.DataFrame
 
     @property
     def reference_name(self) -> str:
@@ -52,7 +55,8 @@ def load(view: View, runs: pd.DataFrame) -> Backends:
         times = view.query(trends.load_commit_times, trends.comparable(runs, runs))
         reference = view.get("reference") or trends.usual_reference(times)
         pairs = trends.backend_pairs(times, view.selection, reference)
-        return Backends(runs, times, reference, view.with_kernel_links(pairs, **view.place))
+        counts = trends.coverage(load_results(view.store, runs, view.selection))
+        return Backends(runs, times, reference, view.with_kernel_links(pairs, **view.place), counts)
 
     shown = view.remember(("backends", view.address), compute)
     view.pins["reference"] = shown.reference
@@ -61,12 +65,13 @@ def load(view: View, runs: pd.DataFrame) -> Backends:
 
 def summary(view: View, shown: Backends) -> None:
     if shown.pairs.empty:
-        verdict = f"No kernel here shares a problem and a clock with {shown.reference_name}"
+        verdict = f"No kernel here can be held against {shown.reference_name}"
     else:
         means = standings(shown.pairs.assign(op="all")).sort_values("ratio")
         parts = [f"{row.backend} {_against(row.ratio)}" for row in means.itertuples()]
         verdict = f"Against {shown.reference_name}: {', '.join(parts)}"
     libraries = sorted(set(shown.times.kernels["backend"]) & set(VENDOR_BACKENDS))
+    failed = int(shown.coverage["failed"].sum())
     headline(
         view,
         verdict,
@@ -77,6 +82,8 @@ def summary(view: View, shown: Backends) -> None:
         and libraries
         and f"the vendor's library is {' or '.join(libraries)}"
         + ", whichever is faster" * (len(libraries) > 1),
+        failed
+        and tag("span", f"{count_of(failed, 'kernel')} failed, and in no mean", css="kw-slower"),
     )
 
 
@@ -86,6 +93,10 @@ def _against(ratio: float) -> str:
 
 def _gap(ratio: float) -> object:
     return muted("on par") if is_level(ratio) else change(ratio)
+
+
+def _by_op(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.sort_values("op", key=lambda ops: ops.map(sort_ops(ops).index), kind="stable")
 
 
 def choices(view: View, shown: Backends) -> None:
@@ -101,12 +112,25 @@ def choices(view: View, shown: Backends) -> None:
 
 
 def coverage(view: View, shown: Backends) -> None:
-    show(
-        muted("Times from different clocks or memory layouts are never compared. This commit has:")
+    def failed(count: int) -> object:
+        why = view.to("runs", run=shown.runs["run"].iloc[-1])
+        return link(tag("span", f"✕ {count:,}", css="kw-slower"), why) if count else None
+
+    section(
+        "What each backend ran",
+        "A comparison needs both backends to have a time for the same problem, on the same clock.",
     )
-    counts = shown.times.kernels.value_counts(["backend", "op", "clock"], sort=False).reset_index()
-    columns = [text("Backend", "backend"), OP, text("Clock", "clock"), number("Kernels", "count")]
-    table(view, "coverage", counts, columns)
+    columns = [
+        OP,
+        text("Backend", "backend"),
+        *([text("Clock", "clock")] if shown.coverage["clock"].nunique() > 1 else []),
+        number("Timed", "timed"),
+        number("Failed", "failed", failed),
+        number("Unsupported", "unsupported", lambda count: (count and f"{count:,}") or None),
+        text("What the times include", "notes", prose=True),
+    ]
+    rows = shown.coverage[shown.coverage[["timed", "failed"]].any(axis=1) | shown.pairs.empty]
+    table(view, "coverage", _by_op(rows), columns, first=40)
 
 
 def against_reference(view: View, shown: Backends) -> None:
@@ -126,7 +150,7 @@ def against_reference(view: View, shown: Backends) -> None:
         "Each kernel's time against the reference",
         lambda: backends_by_size(shown.pairs, shown.reference_name),
     )
-    table(view, "standings", standings(shown.pairs), columns)
+    table(view, "standings", _by_op(standings(shown.pairs)), columns, first=40)
 
 
 def over_time(view: View, shown: Backends) -> None:

@@ -1,6 +1,6 @@
 """The charts that several pages draw."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -25,6 +25,7 @@ from kernwatch.web.view import View
 
 _WINDOWS = ("14", "30", "90", "365")
 _USUAL_WINDOW = "30"
+_CHARTS_IN_A_ROW = 3
 _CONFIG = {
     "displaylogo": False,
     "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
@@ -138,8 +139,16 @@ def trend_charts(
         hrefs = [link(r.point, op, r.backend) if r.op == op else "" for r in trend.itertuples()]
         return trend_figure(trend.assign(href=hrefs), op, points, against)
 
-    ops = sort_ops(trend["op"])
-    for op, column in zip(ops, st.columns(len(ops) or 1, gap="medium"), strict=False):
-        with column, st.container(gap=None):
-            show(tag("b", op_name(op)))
-            chart(view, f"{op_name(op)} along history, against {against}", partial(draw, op))
+    for op in in_grid(sort_ops(trend["op"])):
+        show(tag("b", op_name(op)))
+        chart(view, f"{op_name(op)} along history, against {against}", partial(draw, op))
+
+
+def in_grid(names: Sequence[str]) -> Iterator[str]:
+    """What the loop draws for each name goes into a cell of its own."""
+    width = min(len(names), _CHARTS_IN_A_ROW)
+    for first in range(0, len(names), _CHARTS_IN_A_ROW):
+        row = names[first : first + width]
+        for name, column in zip(row, st.columns(width, gap="medium"), strict=False):
+            with column, st.container(gap=None):
+                yield name

@@ -2,9 +2,11 @@
 
 import gzip
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import streamlit as st
+from markupsafe import Markup
 
 from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.errors import InputError, unknown
@@ -31,7 +33,7 @@ from kernwatch.model.run import MAIN_BRANCHES
 from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
-from kernwatch.report.style import STATUS_NAMES, implementation
+from kernwatch.report.style import STATUS_NAMES, implementation, op_name
 from kernwatch.runner.build.cache import cache_root
 from kernwatch.store.database import Store
 from kernwatch.web import charts, controls
@@ -66,7 +68,6 @@ from kernwatch.web.view import View, timed_runs
 from kernwatch.workflows.diff import Builds, has_code
 
 _SHOWN_LINES = 300
-_CHARTS_IN_A_ROW = 3
 _STATISTICS = {
     "vgprs": "VGPRs",
     "sgprs": "SGPRs",
@@ -96,7 +97,7 @@ def search(view: View) -> None:
         _search_box(view)
         controls.choose_filters(view)
     columns = [
-        Column("Problem", problem, ("problem",)),
+        Column("Problem", problem, ("problem",), "kw-id"),
         OP,
         text("Type", "dtype"),
         number("GFLOP", "gflop", three_digits),
@@ -230,8 +231,8 @@ def _time(timed: pd.DataFrame) -> Tile:
 
 def _throughput(point: pd.Series) -> Tile:
     roof = pd.notna(point["share"]) and f"{point['share']:.1%} of its {point['bound']} ceiling"
-    size = f"{format_bytes(point['bytes'])} moved"
-    return Tile("Throughput", f"{three_digits(point['tflops'])} TFLOP/s", roof or size)
+    rate = f"{three_digits(point['bytes'] / point['time_us'] / 1e3)} GB/s"
+    return Tile("Throughput", f"{three_digits(point['tflops'])} TFLOP/s", joined([rate, roof]))
 
 
 def _noise(series: Series) -> Tile:
@@ -301,6 +302,24 @@ def all_backends(view: View, shown: KernelPage) -> None:
     table(view, "backends", view.with_kernel_links(shown.results, **view.place), columns)
 
 
+def definition(view: View, shown: KernelPage) -> None:
+    record, launched = shown.record, shown.result["device_kernels"]
+    section("Problem")
+    facts(
+        {
+            "Op": op_name(record.op),
+            "Parameters": joined(f"{name} {value}" for name, value in record.params.items()),
+            "Work": joined(
+                [
+                    record.flops and f"{three_digits(record.flops / 1e9)} GFLOP",
+                    record.bytes and f"{format_bytes(record.bytes)} moved",
+                ]
+            ),
+            "Launches": joined(map(partial(tag, "code"), launched), Markup("<br>")),
+        }
+    )
+
+
 def metrics(view: View, shown: KernelPage) -> None:
     result, units = shown.result, view.query(details.metric_units)
     kernel = KernelKey(shown.problem, result["backend"], result["variant"])
@@ -312,13 +331,10 @@ def metrics(view: View, shown: KernelPage) -> None:
     if COMPILE_TIME.name in texts and result[["cached"]].isin([True]).any():
         texts[COMPILE_TIME.name] += ", from an earlier job's build"
     facts({_metric_heading(name): text for name, text in texts.items()})
-    for first in range(0, len(histories), _CHARTS_IN_A_ROW):
-        names = list(histories)[first : first + _CHARTS_IN_A_ROW]
-        for name, column in zip(names, st.columns(len(names), gap="medium"), strict=True):
-            with column, st.container(gap=None):
-                show(tag("b", _metric_heading(name)))
-                marked = result["commit"], result["commit"]
-                charts.metric_chart(view, name, histories[name], kernel.backend, marked)
+    for name in charts.in_grid(list(histories)):
+        show(tag("b", _metric_heading(name)))
+        marked = result["commit"], result["commit"]
+        charts.metric_chart(view, name, histories[name], kernel.backend, marked)
 
 
 def _metric_heading(name: str) -> str:

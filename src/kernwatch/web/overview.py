@@ -7,9 +7,9 @@ import pandas as pd
 from kernwatch.history.trends import Times, time_trends
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of
-from kernwatch.report.figures import heat_map
+from kernwatch.report.figures import MARKED_RATIO, heat_map
 from kernwatch.report.roofline import about_peaks
-from kernwatch.report.style import counted
+from kernwatch.report.style import counted, op_name
 from kernwatch.web import controls, roofline
 from kernwatch.web.alerts import alert_table, load_alerts, no_alerts
 from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
@@ -20,6 +20,7 @@ from kernwatch.web.view import View, timed_runs
 
 _FIRST_ALERTS = 6
 _HEAT_NIGHTS = 30
+_MOST_FAMILIES = 24
 
 
 def history(view: View) -> pd.DataFrame:
@@ -53,15 +54,17 @@ def open_alerts(view: View, runs: pd.DataFrame) -> list[Alert]:
 def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
     last = runs.iloc[-1]
     bad = [alert for alert in alerts if alert.kind != "improvement"]
+    failing = int(runs.drop_duplicates("device", keep="last")["failed"].sum())
     if bad:
         verdict = f"{counted(bad)} to look at"
     else:
-        verdict = no_alerts(runs, "No open regressions or failures")
+        verdict = no_alerts(runs, f"No open regressions or {'new ' * bool(failing)}failures")
     headline(
         view,
         verdict,
         f"{last['project']} {last['branch']} at " + source_link(last["project"], last["commit"]),
         f"{count_of(len(runs), 'run')} of {count_of(runs['commit'].nunique(), 'commit')}",
+        failing and not bad and tag("span", f"{failing:,} failing", css="kw-slower"),
         _fork(view, last),
         _narrowed(view),
         len(runs) > 1
@@ -216,6 +219,11 @@ def _families(view: View, times: Times, steps: pd.DataFrame, device: str) -> Non
     first = max(1, len(times.points) - _HEAT_NIGHTS)
     if (steps := steps[steps["point"] >= first]).empty:
         return
+    level, families = "", steps["family"].nunique()
+    if families > _MOST_FAMILIES:
+        moved = ~steps["ratio"].between(1 / MARKED_RATIO, MARKED_RATIO)
+        steps = steps[steps["family"].isin(steps.loc[moved, "family"])]
+        level = f" Not shown: {families - steps['family'].nunique()} that never moved that much."
 
     def links() -> list[str]:
         commits, runs = times.points["commit"].tolist(), times.points["run"].tolist()
@@ -227,15 +235,22 @@ def _families(view: View, times: Times, steps: pd.DataFrame, device: str) -> Non
             found.append(view.filtered("compare", **sides, **family))
         return found
 
+    def names() -> list[str]:
+        parts = zip(steps["backend"], steps["op"].map(op_name), steps["dtype"], strict=True)
+        return [" ".join(filter(pd.notna, own)) for own in parts]
+
     section(
         "Families by commit",
         "Each commit against the one before: ▲ slower or ▼ faster by over 2%. "
-        "Click a cell to compare the two.",
+        f"Click a cell to compare the two.{level}",
     )
+    if steps.empty:
+        return
     chart(
         view,
         "Heat map of each family's change at each commit",
         lambda: heat_map(
-            steps.assign(point=steps["point"] - first, href=links()), times.points[first:]
+            steps.assign(point=steps["point"] - first, href=links(), family=names()),
+            times.points[first:],
         ),
     )

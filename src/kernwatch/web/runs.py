@@ -9,7 +9,8 @@ from kernwatch.history.runs import find_runs, in_scope, is_latest
 from kernwatch.model.labels import format_labels
 from kernwatch.model.metric import count_of, format_bytes, format_duration
 from kernwatch.model.run import DIRTY
-from kernwatch.report.style import STATUS_NAMES, implementation
+from kernwatch.ops import sort_ops
+from kernwatch.report.style import STATUS_NAMES, implementation, op_name
 from kernwatch.web import controls
 from kernwatch.web.markup import facts, joined, link, muted, notice, section, show, tag
 from kernwatch.web.shell import headline
@@ -204,7 +205,8 @@ def _reason(rows: pd.DataFrame) -> Markup:
     status = tag(
         "span", STATUS_NAMES[first["status"]], css="kw-slower" if first["failed"] else None
     )
-    count = f"{count_of(len(rows), 'kernel')} on {first['backend']}"
+    ops = ", ".join(map(op_name, sort_ops(rows["op"])))
+    count = f"{count_of(len(rows), 'kernel')} on {first['backend']} ({ops})"
     names = [
         link(row.problem + implementation("", row.variant), row.href)
         for row in rows.head(_MOST_NAMED).itertuples()

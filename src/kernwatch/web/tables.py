@@ -125,7 +125,7 @@ def _problem(row: Row) -> object:
     return link(row["problem"], row["href"]) + mark
 
 
-PROBLEM = Column("Problem", _problem, ("problem",))
+PROBLEM = Column("Problem", _problem, ("problem",), "kw-id")
 OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 BACKEND = Column(
     "Backend", lambda row: implementation(row["backend"], row["variant"]), ("backend", "variant")

@@ -39,6 +39,8 @@ from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import UNSENT, as_files, corrections_by_run, replacements
 from kernwatch.workflows.maintain import list_hidden
 
+_MOST_NAMED_OPS = 3
+
 
 @dataclass(frozen=True)
 class Publish:
@@ -311,7 +313,8 @@ def _rooflines(store: Store, own: pd.DataFrame) -> dict[str, Chart]:
     for subject, heading, points in subjects:
         if (kernels := tuple(points.index)) and kernels not in drawn:
             peaks = [peak for peak in whole.peaks if peak.dtype in set(points["dtype"])]
-            ops = ", ".join(op_words(op).heading for op in sort_ops(points["op"]))
+            names = [op_words(op).heading for op in sort_ops(points["op"])]
+            ops = ", ".join(names) if len(names) <= _MOST_NAMED_OPS else f"{len(names)} ops"
             picture = lay_out(replace(whole, points=points, peaks=peaks), f"{ops} · {source}")
             drawn[kernels] = Chart(heading, picture.title, roofline_png(picture))
         if kernels:

@@ -78,6 +78,9 @@ def _of_files(request: DrawRoofline, context: Context) -> DrawnRoofline:
         runs = pd.concat(own.assign(file=f) for f, own in zip(files, opened.runs, strict=True))
         if device and (on_device := runs["device"].str.lower() == device.lower()).any():
             runs = runs[on_device]
+        elif device and not runs["kind"].eq("imported").any():
+            named = ", ".join(runs["device"].unique())
+            raise InputError(f"These runs are of {named}, not {device}. Leave --device out.")
         source = Path(files[0]).name if len(files) == 1 else count_of(len(files), "file")
         roofline = load_roofline(opened.store, runs, selection)
         return DrawnRoofline(roofline, source, sum(opened.refused))
