@@ -35,7 +35,7 @@ def unknown(
     choices = sorted(set(known))
     if not choices:
         return error(f"Unknown {kind} {name!r}: there is none yet.")
-    if len(choices) <= 12:
+    if len(choices) <= 20:
         return error(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
     nearest = difflib.get_close_matches(name, choices, n=3, cutoff=0)
     return error(f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest)}.")

@@ -97,9 +97,10 @@ def lay_out(roofline: Roofline, source: str) -> Picture:
     points, peaks = roofline.points, ceilings(roofline.peaks)
     xs = [*points["intensity"], *(line.ridge for line in peaks)]
     ys = [*points["tflops"], *(line.tflops for line in peaks)]
-    x_range, y_range = (min(xs) / 2, max(xs) * 3), (min(ys) / 2, max(ys) * 2)
     # Memory also limits a type that has no peak.
-    listed = listed_peaks(roofline.device)
+    listed = [] if peaks else listed_peaks(roofline.device)[:1]
+    ys += [peak.bandwidth_gbs * min(xs) / 1e3 for peak in listed]
+    x_range, y_range = (min(xs) / 2, max(xs) * 3), (min(ys) / 2, max(ys) * 2)
     highest = peaks or [Ceiling((), y_range[1], peak.bandwidth_gbs) for peak in listed]
     return Picture(
         title=f"Roofline of {roofline.device}: {_types(roofline.dtypes)}",
