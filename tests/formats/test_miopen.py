@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 from kernwatch.errors import InputError, InputWarning
-from kernwatch.formats.miopen import command_problems
-from kernwatch.formats.suites import read_problem_list
+from kernwatch.formats.problem_lists import read_problem_list
+from kernwatch.formats.problem_lists.miopen import command_problems
 
 SMALL = "-n 2 -c 8 -H 10 -W 11 -k 12"
 STEM = "2x10x11x8-3x3x12"
@@ -118,7 +118,7 @@ def test_a_log_gives_each_call_once_and_skips_the_rest(tmp_path, cli):
     ]
     (path := tmp_path / "train.csv").write_text("\r\n".join(lines))
     with pytest.warns(InputWarning, match="Skipped 1 .*bnormfp16"):
-        listed = [row.problem.id for row in read_problem_list(path)]
+        listed = [row.problem.id for row in read_problem_list(path).rows]
     assert listed == [f"{op}-{STEM}-s1p0-nchw-f16-f16" for op in ("conv", "conv_backward_weights")]
     assert listed[1] in cli("problems", "--problems", path).out
 
@@ -126,23 +126,23 @@ def test_a_log_gives_each_call_once_and_skips_the_rest(tmp_path, cli):
 @pytest.mark.parametrize("note", ["./bin/MIOpenDriver conv -n 5", "as in MIOpenDriver conv -n 5"])
 def test_a_csv_that_quotes_a_command_is_a_csv(tmp_path, note):
     (path := tmp_path / "list").write_text(f"From {note}\nh_in,c,kh,f,tag\n9,8,3,4,{note}\n")
-    assert [row.problem.n for row in read_problem_list(path)] == [1]
+    assert [row.problem.n for row in read_problem_list(path).rows] == [1]
 
 
 @pytest.mark.parametrize("ending", ["\\\n", " \\\r\n  "])
 def test_a_command_may_go_on_in_the_next_line(tmp_path, ending):
     parts = "MIOpenDriver convfp16 -n 8 -c 8", "-H 56 -W 56 -k 64 -F 1"
     (path := tmp_path / "convs.sh").write_text(ending.join(parts))
-    assert [row.problem.id for row in read_problem_list(path)] == ids(" ".join(parts))
+    assert [row.problem.id for row in read_problem_list(path).rows] == ids(" ".join(parts))
 
 
 def test_searches_are_counted_when_skipped_and_read_when_alone(tmp_path):
     search = "MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv -n 2 -F 1\n"
     (path := tmp_path / "log").write_text(search)
-    assert [row.problem.n for row in read_problem_list(path)] == [2]
+    assert [row.problem.n for row in read_problem_list(path).rows] == [2]
     path.write_text(f"{search}conv -n 4 -F 1")
     with pytest.warns(InputWarning, match="Skipped its 1 LogCmdFindConvolution"):
-        assert [row.problem.n for row in read_problem_list(path)] == [4]
+        assert [row.problem.n for row in read_problem_list(path).rows] == [4]
 
 
 def test_a_flag_in_the_wrong_case_is_named():

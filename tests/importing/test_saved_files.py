@@ -9,7 +9,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats import table
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.sheet import Hints, read_date
-from kernwatch.formats.suites import read_problem_list
+from kernwatch.formats.problem_lists import read_problem_list
 from kernwatch.formats.table import read_number, read_whole
 
 RESULTS = """M,N,K,dtype,tA,tB,mean_microseconds,tflops,ok
@@ -56,13 +56,13 @@ def test_results_and_problem_lists_read_the_same(save, write):
         *zip(ids, (1234.5, 1.125), strict=True)
     ]
     assert (sheet.read, sheet.refused) == (2, [])
-    listed = read_problem_list(write("p.csv", save(PROBLEMS)))
-    assert listed == read_problem_list(write("clean.csv", PROBLEMS))
+    listed = read_problem_list(write("p.csv", save(PROBLEMS))).rows
+    assert listed == read_problem_list(write("clean.csv", PROBLEMS)).rows
     assert [row.problem.m for row in listed] == [1024, 64]
 
 
 def test_one_size_shows_how_to_read_another(write):
-    (listed,) = read_problem_list(write("p.csv", "m;n;k\n32.000;5.120;8\n"))
+    (listed,) = read_problem_list(write("p.csv", "m;n;k\n32.000;5.120;8\n")).rows
     assert (listed.problem.m, listed.problem.n) == (32000, 5120)
 
 

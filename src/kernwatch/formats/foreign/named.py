@@ -15,7 +15,7 @@ from kernwatch.formats.foreign.sheet import (
     optional_number,
     read_date,
 )
-from kernwatch.formats.suites import names_problems, tags_of
+from kernwatch.formats.problem_lists.shapes import names_problems, tags_of
 from kernwatch.formats.table import ALIGNED, Cells, Columns, Table, unguarded
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
 from kernwatch.model.problem import MODEL, ProblemRecord

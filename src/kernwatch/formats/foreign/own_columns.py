@@ -24,8 +24,13 @@ from kernwatch.formats.foreign.sheet import (
     why_no_time,
     why_suspect,
 )
+from kernwatch.formats.problem_lists.shapes import (
+    names_problems,
+    problem_of,
+    shape_columns,
+    tags_of,
+)
 from kernwatch.formats.records import add_metrics, add_problem, from_record, read_problem
-from kernwatch.formats.suites import names_problems, problem_of, shape_columns, tags_of
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table, guarded, unguarded
 from kernwatch.model.alert import TRIAGE_STATES, Triage
 from kernwatch.model.kernel import DEFAULT_VARIANT
