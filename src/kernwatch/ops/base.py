@@ -155,6 +155,8 @@ class Problem(ABC):
     is_linear: ClassVar[bool] = False
     # The variant keys that `torch_call` takes as keywords.
     torch_variant_keys: ClassVar[Sequence[str]] = ()
+    # Parameters that a list may set, and that have no reference and so no backend.
+    listed_only: ClassVar[Sequence[str]] = ()
 
     # The type that it computes in. Without such a field, that of its first input of floats, if any.
     dtype: str
@@ -187,7 +189,12 @@ class Problem(ABC):
 
     def why_undefined(self) -> str | None:
         """Why no backend can run this problem, although a list or an imported file may name it."""
-        return None
+        named = self.named_params if self.listed_only else {}
+        return self._not_run(*(name for name in self.listed_only if name in named))
+
+    def _not_run(self, *names: str) -> str | None:
+        values = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"no backend runs {self.op} with {values}" if names else None
 
     @cached_property
     def id(self) -> str:

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import DTYPES, WIDE_FLOATS
+from kernwatch.model.dtypes import DTYPES, FP8, WIDE_FLOATS, result_of
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops.activations import ACTIVATIONS, STEEPEST, activated, torch_activated
 from kernwatch.ops.base import Launch, match_stem, param
 from kernwatch.ops.checking import Block
 from kernwatch.ops.gemm import layout_word, with_transposes
-from kernwatch.ops.products import SumOfProducts, matrix_tiles
+from kernwatch.ops.products import SumOfProducts, batched, matrix_tiles
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_INPUT_TYPES = (*WIDE_FLOATS, *FP8, "i8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,11 @@ class FusedGemm(SumOfProducts):
     - `trans_a`, `trans_b`: 1 if A is stored k × m, or B is stored n × k, as a layer's weight is.
     - `bias`: 1 to add n values to each row.
     - `activation`: `none`, `relu`, `gelu`, its approximation `gelu_tanh`, or `silu`.
-    - `dtype`: the type of the inputs and the result.
+    - `dtype`: the type of the inputs, and by default of the result.
+    - `out_dtype`: the type of the result.
+
+    A list may also state these, which every backend answers with `unsupported`: a `batch`, an 8-bit
+    `dtype`, another type `dtype_b` for B, and `preshuffled`, 1 if B is in a library's own order.
 
     torch runs `addmm`. On a GPU, `relu` and `gelu_tanh` after a bias are fused into it. Any other
     activation is a second kernel, and the result's `note` says so.
@@ -45,6 +51,7 @@ class FusedGemm(SumOfProducts):
     stem_params = ("m", "n", "k", "trans_a", "trans_b", "activation", "dtype")
     input_names = ("A", "B", "bias")
     is_linear = False
+    listed_only = ("batch", "dtype_b", "preshuffled")
 
     m: int = param(tiled=True)
     n: int = param(tiled=True)
@@ -53,13 +60,23 @@ class FusedGemm(SumOfProducts):
     trans_b: int = param(0, words=("B not transposed", "B transposed"))
     bias: int = param(1, words=("no bias", "a bias"))
     activation: str = param("none", choices=ACTIVATIONS)
-    dtype: str = param("f16", choices=WIDE_FLOATS)
+    dtype: str = param("f16", choices=_INPUT_TYPES)
+    out_dtype: str = param(lambda gemm: result_of(gemm.dtype), choices=DTYPES)
+    batch: int = 1
+    dtype_b: str = param(lambda gemm: gemm.dtype, choices=_INPUT_TYPES)
+    preshuffled: int = param(0, words=("B in plain order", "B preshuffled"))
 
     acc_dtype: ClassVar[str] = "f32"  # type: ignore[misc]
 
     def validate(self) -> None:
-        if not self.bias and self.activation == "none":
+        is_plain = self.dtype_b == self.dtype and not self.preshuffled
+        if is_plain and not self.bias and self.activation == "none":
             raise InputError("With no bias and no activation, this is the op gemm.")
+
+    def why_undefined(self) -> str | None:
+        if self.dtype not in WIDE_FLOATS or self.out_dtype not in WIDE_FLOATS:
+            return self._not_run("dtype", "out_dtype")
+        return super().why_undefined()
 
     @property
     def id_stem(self) -> str:
@@ -72,19 +89,19 @@ class FusedGemm(SumOfProducts):
         return with_transposes(match_stem(pattern, stem))
 
     @property
-    def out_dtype(self) -> str:  # type: ignore[override]
-        return self.dtype
-
-    @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         a = (self.k, self.m) if self.trans_a else (self.m, self.k)
         b = (self.n, self.k) if self.trans_b else (self.k, self.n)
-        shapes = [a, b, *[(self.n,)] * self.bias]
-        return tuple(TensorSpec(shape, self.dtype) for shape in shapes)
+        bias = TensorSpec((self.n,), self.dtype if self.dtype in WIDE_FLOATS else self.out_dtype)
+        return (
+            TensorSpec(batched(self.batch, *a), self.dtype),
+            TensorSpec(batched(self.batch, *b), self.dtype_b),
+            *[bias] * self.bias,
+        )
 
     @property
     def output(self) -> TensorSpec:
-        return TensorSpec((self.m, self.n), self.dtype)
+        return TensorSpec(batched(self.batch, self.m, self.n), self.out_dtype)
 
     @property
     def terms(self) -> int:
@@ -122,7 +139,10 @@ class FusedGemm(SumOfProducts):
         operands = (*bias, a, b)
         if bias and card.vendor != "cpu" and self.activation in ("relu", "gelu_tanh"):
             use_gelu = self.activation != "relu"
-            return Launch(partial(torch._addmm_activation, *operands, use_gelu=use_gelu))
+            fused = partial(torch._addmm_activation, *operands, use_gelu=use_gelu)
+            return self._converted(fused, self.dtype)
         multiply = partial(torch.addmm if bias else torch.mm, *operands)
-        note = None if self.activation == "none" else f"includes a kernel for {self.activation}"
-        return Launch(lambda: torch_activated(multiply(), self.activation), note=note)
+        notes = [f"includes a kernel for {self.activation}"] * (self.activation != "none")
+        return self._converted(
+            lambda: torch_activated(multiply(), self.activation), self.dtype, notes
+        )

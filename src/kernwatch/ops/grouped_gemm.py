@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import WIDE_FLOATS
+from kernwatch.model.dtypes import FP8, WIDE_FLOATS
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops import routing
 from kernwatch.ops.base import Launch, param
 from kernwatch.ops.checking import Block, random_tensor
 from kernwatch.ops.products import SumOfProducts, matrix_tiles
 from kernwatch.ops.routing import ROUTINGS
+from kernwatch.ops.scaled_gemm import SCALINGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,10 @@ class GroupedGemm(SumOfProducts):
       leaves one expert empty. The seed only picks which expert has which share.
     - `dtype`: the type of the inputs and the result.
 
+    A list may also state these, which every backend answers with `unsupported`: `trans_b` 0 for
+    weights stored k × n; a `split` of `n` or `k` among the experts in place of `m`, as a weight's
+    gradient has; and 8-bit inputs of `in_dtype`, with a `scaling` as for `scaled_gemm`.
+
     torch runs `grouped_mm`. Where that would loop over the experts, as it does on a CPU and for
     f16 on Hopper, the result is `unsupported`.
     """
@@ -43,6 +48,7 @@ class GroupedGemm(SumOfProducts):
     example: ClassVar[Mapping[str, Param]] = {"m": 200, "n": 64, "k": 64, "experts": 4}
     stem_pattern = "e<experts>-<m>x<n>x<k>-[routing]-[dtype]"
     input_names = ("rows", "weights", "ends")
+    listed_only = ("trans_b", "split", "in_dtype", "scaling")
 
     m: int = param(tiled=True)
     n: int = param(tiled=True)
@@ -50,6 +56,10 @@ class GroupedGemm(SumOfProducts):
     experts: int
     routing: str = param("even", choices=ROUTINGS)
     dtype: str = param("bf16", choices=WIDE_FLOATS)
+    trans_b: int = param(1, words=("B not transposed", "B transposed"))
+    split: str = param("m", choices=("m", "n", "k"))
+    in_dtype: str = param(lambda gemm: gemm.dtype, choices=(*WIDE_FLOATS, *FP8, "i8"))
+    scaling: str = param("none", choices=("none", *SCALINGS))
 
     acc_dtype: ClassVar[str] = "f32"  # type: ignore[misc]
 
@@ -67,14 +77,22 @@ class GroupedGemm(SumOfProducts):
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         return (
-            TensorSpec((self.m, self.k), self.dtype),
-            TensorSpec((self.experts, self.n, self.k), self.dtype),
+            TensorSpec(self._shape("m", "k"), self.in_dtype),
+            TensorSpec(self._shape("n", "k"), self.in_dtype),
             TensorSpec((self.experts,), "i32"),
         )
 
     @property
     def output(self) -> TensorSpec:
-        return TensorSpec((self.m, self.n), self.dtype)
+        return TensorSpec(self._shape("m", "n"), self.dtype)
+
+    def _shape(self, *sizes: str) -> tuple[int, ...]:
+        """Each expert has its own of the matrix that is not split."""
+        return *[self.experts] * (self.split not in sizes), *(getattr(self, s) for s in sizes)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
 
     @property
     def terms(self) -> int:
@@ -82,7 +100,8 @@ class GroupedGemm(SumOfProducts):
 
     @property
     def bytes(self) -> int:
-        return super().bytes - self.inputs[1].bytes // self.experts * self.loads.count(0)
+        idle = self.loads.count(0) if self.split == "m" else 0
+        return super().bytes - self.inputs[1].bytes // self.experts * idle
 
     def make_inputs(self, device: str, seed: int) -> list[Tensor]:
         import torch

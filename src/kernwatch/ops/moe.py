@@ -16,6 +16,7 @@ from kernwatch.ops.activations import ACTIVATIONS, activated, torch_activated
 from kernwatch.ops.base import MAX_SIZE, Launch, Problem, param
 from kernwatch.ops.checking import Block, random_tensor, tiles
 from kernwatch.ops.routing import ROUTINGS
+from kernwatch.ops.scaled_gemm import SCALED_TYPES, SCALINGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +38,11 @@ class Moe(Problem):
     - `routing`: as for `grouped_gemm`.
     - `dtype`: the type of the tokens, the weights and the result.
 
+    A list may also state these, which every backend answers with `unsupported`: the clamped
+    activation `swiglu`; the types `in_dtype` and `weight_dtype` that tokens and weights are
+    quantised to, with their `scaling`; and `weighted_first`, 1 if the routing weights apply to the
+    first product.
+
     torch has no fused kernel. It runs `grouped_mm` twice, with other kernels around, as its eager
     MoE layers do; the result's `note` says so.
     """
@@ -52,6 +58,7 @@ class Moe(Problem):
         *("tokens", "up weights", "down weights", "routing weights"),
         *("ends", "token of each row", "rows of each token"),
     )
+    listed_only = ("in_dtype", "weight_dtype", "scaling", "weighted_first")
 
     tokens: int = param(tiled=True)
     model_dim: int = param(tiled=True)
@@ -59,14 +66,22 @@ class Moe(Problem):
     experts: int
     topk: int
     gated: int = param(1, words=("no gate", "a gate"))
-    activation: str = param("silu", choices=ACTIVATIONS[1:])
+    activation: str = param("silu", choices=(*ACTIVATIONS[1:], "swiglu"))
     routing: str = param("even", choices=ROUTINGS)
     dtype: str = param("bf16", choices=WIDE_FLOATS)
+    in_dtype: str = param(lambda moe: moe.dtype, choices=(*WIDE_FLOATS, *SCALED_TYPES))
+    weight_dtype: str = param(lambda moe: moe.dtype, choices=(*WIDE_FLOATS, *SCALED_TYPES, "i4"))
+    scaling: str = param("none", choices=("none", *SCALINGS, "block128x128"))
+    weighted_first: int = param(0, words=("weighted last", "weighted first"))
 
     def validate(self) -> None:
         routing.require_routing(self.routing, self.experts, self.topk)
         if self.rows > MAX_SIZE:
             raise InputError(f"tokens times topk must be at most {MAX_SIZE}, not {self.rows}.")
+
+    def why_undefined(self) -> str | None:
+        is_clamped = self.activation == "swiglu"
+        return self._not_run("activation") if is_clamped else super().why_undefined()
 
     @property
     def rows(self) -> int:
@@ -82,13 +97,18 @@ class Moe(Problem):
         up = (1 + self.gated) * self.inter_dim
         return (
             TensorSpec((self.tokens, self.model_dim), self.dtype),
-            TensorSpec((self.experts, up, self.model_dim), self.dtype),
-            TensorSpec((self.experts, self.model_dim, self.inter_dim), self.dtype),
+            self._weights(up, self.model_dim),
+            self._weights(self.model_dim, self.inter_dim),
             TensorSpec((self.tokens, self.topk), "f32"),
             TensorSpec((self.experts,), "i32"),
             TensorSpec((self.rows,), "i32"),
             TensorSpec((self.tokens, self.topk), "i32"),
         )
+
+    def _weights(self, n: int, k: int) -> TensorSpec:
+        if self.weight_dtype in DTYPES:
+            return TensorSpec((self.experts, n, k), self.weight_dtype)
+        return TensorSpec((self.experts, n, -(-k // 2)), "i8")  # Two values to a byte.
 
     @property
     def output(self) -> TensorSpec:

@@ -33,6 +33,10 @@ def matrix_tiles(m: int, n: int, depth: int = 1) -> Iterator[tuple[slice, slice]
     return ((rows, columns) for (columns,) in tiles([n], side) for (rows,) in tiles([m], side))
 
 
+def batched(batch: int, *shape: int) -> tuple[int, ...]:
+    return (batch, *shape) if batch > 1 else shape
+
+
 class SumOfProducts(Problem):
     is_linear = True
     negated_input = 0

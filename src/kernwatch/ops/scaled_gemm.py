@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import FP4, FP8, parse_dtype
+from kernwatch.model.dtypes import DTYPES, FP4, FP8, parse_dtype
 from kernwatch.model.problem import Param, TensorSpec
+from kernwatch.ops.activations import ACTIVATIONS
 from kernwatch.ops.base import Launch, Unsupported, param
 from kernwatch.ops.checking import Block, random_tensor, torch_dtype
 from kernwatch.ops.gemm import require_scaled_mm
-from kernwatch.ops.products import SumOfProducts, matrix_tiles
+from kernwatch.ops.products import SumOfProducts, batched, matrix_tiles
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +25,8 @@ MX_TYPES = ("f8E4M3FN", "f8E5M2", FP4)
 MX_TARGETS = ("gfx95", "gfx125", "sm_10", "sm_11", "sm_12")
 # The values of K that share a scale.
 _BLOCKS = {"block": 128, "mx": 32}
+SCALINGS = ("tensor", "row", *_BLOCKS)
+SCALED_TYPES = (*FP8, FP4, "i8")
 _E8M0_BIAS = 127
 # By their three low bits. The fourth is the sign.
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -42,6 +45,11 @@ class ScaledGemm(SumOfProducts):
     - `dtype`: the type of A and B. `mx` takes f8E4M3FN, f8E5M2 and f4E2M1FN, which is packed two
       to a byte. The others take fp8 and i8.
     - `out_dtype`: the result's type.
+    - `bias`: 1 to add n values of the result's type to each row.
+
+    A list may also state these, which every backend answers with `unsupported`: a `batch`, other
+    layouts by `trans_a` and `trans_b`, an `activation`, an fp8 result, another type `dtype_b` or
+    scaling `scaling_b` for B, and `preshuffled`, 1 if B is in a library's own order.
 
     torch runs `_scaled_mm` or `scaled_mm`, without fast accumulation. It has `block` only on
     Hopper, `mx` only on gfx950 and Blackwell, and no i8.
@@ -53,14 +61,26 @@ class ScaledGemm(SumOfProducts):
     display_heading = "Scaled GEMM"
     example: ClassVar[Mapping[str, Param]] = {"m": 128, "n": 128, "k": 256, "dtype": "i8"}
     stem_pattern = "<m>x<n>x<k>-[scaling]-[dtype]-[out_dtype]"
-    input_names = ("A", "B", "A's scales", "B's scales")
+    input_names = ("A", "B", "A's scales", "B's scales", "bias")
+    listed_only = (
+        *("batch", "trans_a", "trans_b", "activation"),
+        *("dtype_b", "scaling_b", "preshuffled"),
+    )
 
     m: int = param(tiled=True)
     n: int = param(tiled=True)
     k: int = param(tiled=True)
-    scaling: str = param("tensor", choices=("tensor", "row", *_BLOCKS))
-    dtype: str = param(choices=(*FP8, FP4, "i8"))
-    out_dtype: str = param("bf16", choices=("bf16", "f16", "f32"))
+    scaling: str = param("tensor", choices=SCALINGS)
+    dtype: str = param(choices=SCALED_TYPES)
+    out_dtype: str = param("bf16", choices=("bf16", "f16", "f32", *FP8))
+    bias: int = param(0, words=("no bias", "a bias"))
+    batch: int = 1
+    trans_a: int = param(0, words=("A not transposed", "A transposed"))
+    trans_b: int = param(1, words=("B not transposed", "B transposed"))
+    activation: str = param("none", choices=ACTIVATIONS)
+    dtype_b: str = param(lambda gemm: gemm.dtype, choices=SCALED_TYPES)
+    scaling_b: str = param(lambda gemm: gemm.scaling, choices=SCALINGS)
+    preshuffled: int = param(0, words=("B in plain order", "B preshuffled"))
 
     acc_dtype: ClassVar[str] = "f32"  # type: ignore[misc]
 
@@ -75,6 +95,13 @@ class ScaledGemm(SumOfProducts):
                 f"k must be a multiple of {self.block} for {self.scaling} scaling, not {self.k}."
             )
 
+    def why_undefined(self) -> str | None:
+        return self._not_run("out_dtype") if self.out_dtype in FP8 else super().why_undefined()
+
+    @property
+    def is_linear(self) -> bool:  # type: ignore[override]
+        return not self.bias
+
     @property
     def block(self) -> int:
         """The values of K that share a scale."""
@@ -82,22 +109,32 @@ class ScaledGemm(SumOfProducts):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        m, n, blocks = self.m, self.n, self.k // self.block
-        width, stored = (self.k // 2, "i8") if self.dtype == FP4 else (self.k, self.dtype)
-        scales = {
-            "tensor": ((1,), (1,)),
-            "row": ((m,), (n,)),
-            "block": ((blocks, m), (-(-n // self.block), blocks)),
-            "mx": ((m, blocks), (n, blocks)),
-        }[self.scaling]
         return (
-            *(TensorSpec((rows, width), stored) for rows in (m, n)),
-            *(TensorSpec(shape, "i8" if self.scaling == "mx" else "f32") for shape in scales),
+            self._values(self.m, self.dtype),
+            self._values(self.n, self.dtype_b),
+            self._scales(self.m, self.scaling, of_b=False),
+            self._scales(self.n, self.scaling_b, of_b=True),
+            *[TensorSpec((self.n,), self.out_dtype)] * self.bias,
         )
+
+    def _values(self, rows: int, dtype: str) -> TensorSpec:
+        width, stored = (self.k // 2, "i8") if dtype == FP4 else (self.k, dtype)
+        return TensorSpec(batched(self.batch, rows, width), stored)
+
+    def _scales(self, rows: int, scaling: str, *, of_b: bool) -> TensorSpec:
+        block = _BLOCKS.get(scaling, self.k)
+        blocks = -(-self.k // block)
+        shape = {
+            "tensor": (1,),
+            "row": (rows,),
+            "block": (-(-rows // block), blocks) if of_b else (blocks, rows),
+            "mx": (rows, blocks),
+        }[scaling]
+        return TensorSpec(batched(self.batch, *shape), "i8" if scaling == "mx" else "f32")
 
     @property
     def output(self) -> TensorSpec:
-        return TensorSpec((self.m, self.n), self.out_dtype)
+        return TensorSpec(batched(self.batch, self.m, self.n), self.out_dtype)
 
     @property
     def terms(self) -> int:
@@ -111,13 +148,15 @@ class ScaledGemm(SumOfProducts):
         inputs = [random_tensor(spec, generator) for spec in self.inputs[:2]]
         if self.dtype == "i8":
             inputs[0].clamp_(min=-127)  # -128 has no negative.
-        for shape, _ in self.inputs[2:]:
+        for shape, _ in self.inputs[2:4]:
             power = torch.rand(shape, generator=generator, device=device)
             if self.scaling == "mx":
                 inputs.append((power * 4 + _E8M0_BIAS - 2).to(torch.uint8).view(torch.int8))
             else:
                 inputs.append(2 ** (-2 * power - (7 if self.dtype == "i8" else 1)))
-        return inputs
+        # About as large as the sums, so that it shows too.
+        spread = self.k**0.5 / (1 if self.scaling == "mx" else 8)
+        return inputs + [random_tensor(spec, generator, spread) for spec in self.inputs[4:]]
 
     def negate(self, tensor: Tensor) -> Tensor:
         both_signs = 0x88 - 0x100
@@ -137,11 +176,16 @@ class ScaledGemm(SumOfProducts):
             left = self._dequantised(a[rows], of_a[rows])
             right = self._dequantised(b[columns], of_b[columns])
             typical = left.norm(dim=1).outer(right.norm(dim=1)) / self.k**0.5
-            yield self._block(outputs[0][:, rows, columns], left @ right.T, typical)
+            block = self._block(outputs[0][:, rows, columns], left @ right.T, typical)
+            if self.bias:
+                # A kernel may round before it adds the bias.
+                slack = block.slack + DTYPES[self.out_dtype].roundoff * block.expected.abs()
+                block = replace(block, expected=block.expected + inputs[4][columns], slack=slack)
+            yield block
 
     def _scales_by_row(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """As rows × blocks, for A and for B."""
-        of_a, of_b = inputs[2:]
+        of_a, of_b = inputs[2:4]
         if self.scaling == "block":
             return of_a.T, of_b.repeat_interleave(self.block, dim=0)[: self.n]
         if self.scaling == "mx":
@@ -162,6 +206,8 @@ class ScaledGemm(SumOfProducts):
         if self.dtype == "i8":
             raise Unsupported("torch has no scaled i8 GEMM")
         require_scaled_mm(self.dtype, self.n, self.k, card)
+        if self.bias and (self.out_dtype == "f32" or self.scaling == "block"):
+            raise Unsupported("torch adds no bias to an f32 result, or with block scaling")
         if self.scaling == "block" and card.target != "sm_90":
             raise Unsupported("torch has block scaling on sm_90 only")
         if self.scaling == "mx" and not card.target.startswith(MX_TARGETS):
@@ -179,15 +225,17 @@ class ScaledGemm(SumOfProducts):
         import torch
         from torch.nn import functional
 
-        a, b, of_a, of_b = inputs
+        a, b, of_a, of_b = inputs[:4]
+        bias = {"bias": inputs[4]} if self.bias else {}
         out = torch_dtype(self.out_dtype)
         if self.scaling == "row":
             of_a, of_b = of_a[:, None], of_b[None, :]
         if self.scaling not in _BLOCKS:
-            return partial(torch._scaled_mm, a, b.T, of_a, of_b, out_dtype=out), None
+            return partial(torch._scaled_mm, a, b.T, of_a, of_b, out_dtype=out, **bias), None
         if not hasattr(functional, "scaled_mm"):
             raise Unsupported(f"{self.scaling} scaling needs torch 2.10 or later")
-        kinds, multiply = functional.ScalingType, partial(functional.scaled_mm, output_dtype=out)
+        kinds = functional.ScalingType
+        multiply = partial(functional.scaled_mm, output_dtype=out, **bias)
         if self.scaling == "block":
             missing = -of_b.shape[1] % 4
             of_b = functional.pad(of_b, (0, missing))
@@ -198,7 +246,7 @@ class ScaledGemm(SumOfProducts):
             a, b = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2)
         order, swizzles = functional.SwizzleType.NO_SWIZZLE, card.vendor == "nvidia"
         if swizzles:
-            order, of_a, of_b = functional.SwizzleType.SWIZZLE_32_4_4, *map(swizzled, inputs[2:])
+            order, of_a, of_b = functional.SwizzleType.SWIZZLE_32_4_4, *map(swizzled, (of_a, of_b))
         of_a, of_b = of_a.view(torch.float8_e8m0fnu), of_b.view(torch.float8_e8m0fnu)
         scales = (of_a, kinds.BlockWise1x32, of_b, kinds.BlockWise1x32)
         note = "the scales are swizzled when it is loaded, which is not in its time"

@@ -46,9 +46,9 @@ def _fused_gemm(problem: FusedGemm) -> Program:
     body = f"""
         {biased if bias else converted("%value", "%x0", "f32", "f32")}
         {ACTIVATION_BODIES[problem.activation]}
-        {converted("%next", "%activated", "f32", dtype)}"""
+        {converted("%next", "%activated", "f32", problem.out_dtype)}"""
     inputs = [(sums, "m, n"), *((values, "n") for values in bias)]
-    return main.program(main.generic(loops, inputs, "m, n", dtype, body))
+    return main.program(main.generic(loops, inputs, "m, n", problem.out_dtype, body))
 
 
-LOWERINGS = (Lowering("fused_gemm", _fused_gemm, ("bias",)),)
+LOWERINGS = (Lowering("fused_gemm", _fused_gemm, ("bias", "out_dtype")),)

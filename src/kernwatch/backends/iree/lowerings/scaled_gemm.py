@@ -17,19 +17,31 @@ def _scaled_gemm(problem: ScaledGemm) -> Program:
     main = Function(*blocked, *scales)
     loops = {"m": problem.m, "n": problem.n, "kb": blocks, "k": problem.block}
     total = _mx(main, loops, problem.dtype) if problem.scaling == "mx" else _by_block(main, loops)
+    if problem.bias:
+        total = _biased(main, total)
     return main.program(main.convert(total, problem.out_dtype))
+
+
+def _biased(main: Function, sums: Value) -> Value:
+    bias, (m, n) = main.arguments[4], sums.shape
+    body = f"{converted('%bias', '%x1', bias.dtype, 'f32')}\n%next = arith.addf %x0, %bias : f32"
+    return main.generic({"m": m, "n": n}, [(sums, "m, n"), (bias, "n")], "m, n", "f32", body)
 
 
 def _scaled_afterwards(problem: ScaledGemm) -> Program:
     by_row = problem.scaling == "row"
-    scales = problem.inputs[2:] if by_row else [TensorSpec((), "f32")] * 2
-    main = Function(*problem.inputs[:2], *scales)
-    a, b, of_a, of_b = main.arguments
+    scales = problem.inputs[2:4] if by_row else [TensorSpec((), "f32")] * 2
+    main = Function(*problem.inputs[:2], *scales, *problem.inputs[4:])
+    a, b, of_a, of_b = main.arguments[:4]
     loops = {"m": problem.m, "n": problem.n}
     sums = main.contract(loops | {"k": problem.k}, (a, "m, k"), (b, "n, k"), "m, n")
-    body = f"{_scaled(sums.dtype)}\n{converted('%next', '%scaled', 'f32', problem.out_dtype)}"
+    dtype = "f32" if problem.bias else problem.out_dtype
+    body = f"{_scaled(sums.dtype)}\n{converted('%next', '%scaled', 'f32', dtype)}"
     inputs = [(sums, "m, n"), (of_a, "m" * by_row), (of_b, "n" * by_row)]
-    return main.program(main.generic(loops, inputs, "m, n", problem.out_dtype, body))
+    total = main.generic(loops, inputs, "m, n", dtype, body)
+    if problem.bias:
+        total = _biased(main, total)
+    return main.program(main.convert(total, problem.out_dtype))
 
 
 def _scaled(dtype: str) -> str:
@@ -41,7 +53,7 @@ def _scaled(dtype: str) -> str:
 
 def _by_block(main: Function, loops: dict[str, int]) -> Value:
     """A product for each block of K, then their scaled sum. As one op it gets no matrix unit."""
-    a, b, of_a, of_b = main.arguments
+    a, b, of_a, of_b = main.arguments[:4]
     by_block = {name: loops[name] for name in ("kb", "m", "n", "k")}
     parts = main.contract(by_block, (a, "m, kb, k"), (b, "n, kb, k"), "kb, m, n")
     lookup = f"""
@@ -64,7 +76,7 @@ def _mx(main: Function, loops: dict[str, int], dtype: str) -> Value:
     a, b = main.arguments[:2]
     if dtype == FP4:
         a, b = (cast(value, (*value.shape[:2], loops["k"]), FP4) for value in (a, b))
-    of_a, of_b = (cast(value, value.shape, "f8E8M0FNU") for value in main.arguments[2:])
+    of_a, of_b = (cast(value, value.shape, "f8E8M0FNU") for value in main.arguments[2:4])
     body = f"""
         %left = arith.scaling_extf %x0, %x2 : {dtype}, f8E8M0FNU to f32
         %right = arith.scaling_extf %x1, %x3 : {dtype}, f8E8M0FNU to f32
@@ -74,4 +86,4 @@ def _mx(main: Function, loops: dict[str, int], dtype: str) -> Value:
     return main.generic(loops, inputs, "m, n", "f32", body)
 
 
-LOWERINGS = (Lowering("scaled_gemm", _scaled_gemm),)
+LOWERINGS = (Lowering("scaled_gemm", _scaled_gemm, ("bias",)),)
