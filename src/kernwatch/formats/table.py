@@ -200,6 +200,13 @@ def read_tables(text: str, is_header: IsHeader) -> list[Table]:
     return _completed(_tables(lines, first, is_header), lines)
 
 
+def header_line(text: str, is_header: IsHeader) -> str | None:
+    """The first, as it is written."""
+    lines = split_lines(text[: 2 * _TEXT_ABOVE])
+    found = _first_header(lines, is_header)
+    return lines[found[0]] if found else None
+
+
 def read_headless(text: str, columns: Columns, delimiter: str) -> list[Table]:
     lines = split_lines(text)
     return _completed(_tables(lines, Table(columns, 0, delimiter), lambda _: False), lines)

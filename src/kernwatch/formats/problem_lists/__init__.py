@@ -1,37 +1,90 @@
 """A user's list of problems, whose kind is found from its content."""
 
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.problem_lists import miopen
-from kernwatch.formats.problem_lists.listed import Listed, ProblemList
-from kernwatch.formats.problem_lists.shapes import is_header, read_csv, read_wave, warn
-from kernwatch.formats.table import decode, read_tables
+from kernwatch.formats.problem_lists import shapes
+from kernwatch.formats.problem_lists.chunks import CHUNK_BYTES, read_chunks, whole
+from kernwatch.formats.problem_lists.listed import ProblemList
+from kernwatch.formats.problem_lists.model_config import is_config, read_config
+from kernwatch.formats.problem_lists.trace import read_trace
+from kernwatch.formats.problem_lists.trace_events import is_trace
+from kernwatch.formats.table import decode
 from kernwatch.model.workload import Step
 from kernwatch.ops import plugin_faults
 
-MAX_BYTES = 16 << 20
-
 
 def read_problem_list(path: Path, step: Step | None = None) -> ProblemList:
-    text = read_text(path)
-    warn(plugin_faults())
-    # A CSV may quote a command in its title or in a cell.
-    if miopen.lists_commands(text) and not read_tables(text, is_header):
-        rows = [Listed(problem) for problem in miopen.read_commands(text, path)]
-    else:
-        rows = read_wave(text, path) if text.lstrip().startswith("{") else read_csv(text, path)
-    if not rows:
-        raise InputError(f"{path} lists no problem.")
-    return ProblemList(rows, "list of shapes", counted=False)
+    with closing(read_chunks(path)) as chunks:
+        listed = _read(chunks, path, step or Step())
+    if not listed.rows:
+        raise InputError(" ".join([f"{path} lists no problem.", *listed.notes]))
+    return listed
 
 
 def read_text(path: Path) -> str:
+    with closing(read_chunks(path)) as chunks:
+        return decode(whole(chunks, path))
+
+
+def _read(rest: Iterator[bytes], path: Path, step: Step) -> ProblemList:
+    first = next(rest, b"")
+    chunks, encoding = chain([first], rest), json.detect_encoding(first)
+    start = first.decode(encoding, "replace")
+    texts = codecs.iterdecode(chunks, encoding, "replace")
+    if is_trace(start):
+        _refuse_step(step, path)
+        return read_trace(chunks if encoding == "utf-8" else map(str.encode, texts), path)
+    shapes.warn(plugin_faults())
+    if _is_json(start, is_whole=len(first) < CHUNK_BYTES):
+        data = _json_object(decode(whole(chunks, path)), path)
+        if is_config(data):
+            return read_config(data, path, step)
+        _refuse_step(step, path)
+        return shapes.read_wave(data, path)
+    _refuse_step(step, path)
+    return _read_lines(start, chunks, texts, path)
+
+
+def _read_lines(
+    start: str, chunks: Iterator[bytes], texts: Iterator[str], path: Path
+) -> ProblemList:
+    from kernwatch.formats.problem_lists import miopen
+    from kernwatch.formats.problem_lists.listed import Listed
+
+    text = decode(whole(chunks, path))
+    if miopen.lists_commands(text) and not shapes.read_tables(text, shapes.is_header):
+        rows = [Listed(problem) for problem in miopen.read_commands(text, path)]
+        return ProblemList(rows, "list of shapes", counted=False)
+    return shapes.read_shapes(text, path)
+
+
+def _is_json(start: str, *, is_whole: bool) -> bool:
+    """A log may start with an object too, but then goes on."""
+    if not (text := start.strip()).startswith("{"):
+        return False
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of 16 MiB for a list of problems.")
-    return decode(data)
+        return json.JSONDecoder().raw_decode(text)[1] == len(text)
+    except (ValueError, RecursionError):
+        return "}" not in text.partition("\n")[0] or (is_whole and "\n" not in text)
+
+
+def _json_object(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: It is not valid JSON: {error}.") from error
+
+
+def _refuse_step(step: Step, path: Path) -> None:
+    if flags := [f"--{name}" for name, value in vars(step).items() if value is not None]:
+        raise InputError(
+            f"{path} is no model's config.json, so its sizes are fixed. Leave out "
+            f"{', '.join(flags)}."
+        )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch.errors import InputError, InputWarning, unknown
-from kernwatch.formats.problem_lists.listed import Listed
+from kernwatch.formats.problem_lists.listed import Listed, ProblemList
 from kernwatch.formats.table import Cells, Columns, mark_among_whole, read_tables, unguarded
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import Param
@@ -18,11 +18,12 @@ from kernwatch.ops.base import ParamRule, param_rules
 from kernwatch.ops.registry import working_ops
 
 _TAG_COLUMNS = ("tags", "tag")
-_READ = ("suite", "op", "problem", *_TAG_COLUMNS)
+_READ = ("suite", "op", "problem", "calls", *_TAG_COLUMNS)
 # Any other column may be a misspelt size, or one that would change the problem, and is refused.
 _LABELS = (
     *(*_READ, "flops", "bytes", "index", "id", "name", "label", "model", "layer", "source"),
     *("description", "note", "notes", "comment", "comments", "remark", "remarks"),
+    "family",
 )
 _WAVE_GEMM = {"trans_b": 1, "out_dtype": "f32"}
 _WAVE_TESTS: dict[str, tuple[str, tuple[str, ...], dict[str, Any]]] = {
@@ -151,9 +152,16 @@ def _value(cells: Cells, rule: ParamRule) -> Param:
     return cells.whole(rule.name) if switch is None else switch
 
 
-def read_csv(text: str, path: Path, op: type[Problem] | None = None) -> list[Listed]:
+def read_csv(text: str, path: Path, op: type[Problem]) -> list[Listed]:
+    """An op's own shapes."""
+    shapes = read_shapes(text, path, op)
+    warn(f"{path}: {note}" for note in shapes.notes)
+    return shapes.rows
+
+
+def read_shapes(text: str, path: Path, op: type[Problem] | None = None) -> ProblemList:
     """One bad row stops the list: a suite that silently lacks a shape would be worse."""
-    rows, place = [], str(path)
+    rows, place, with_calls = [], str(path), 0
     unread: dict[str, None] = {}
     try:
         tables = read_tables(text, is_header)
@@ -168,12 +176,16 @@ def read_csv(text: str, path: Path, op: type[Problem] | None = None) -> list[Lis
                 if op:
                     named.setdefault("op", op.op)
                 rows.append(_listed(named))
+                with_calls += "calls" in named
                 unread |= dict.fromkeys(_unread(table.columns, cells, rows[-1].problem))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
+    notes = []
     if unread:
-        warn([f"{path}: These columns are not read: {', '.join(unread)}. Labels go into `tags`."])
-    return rows
+        notes.append(f"These columns are not read: {', '.join(unread)}. Labels go into `tags`.")
+    if 0 < with_calls < len(rows):
+        notes.append(f"calls is empty in {len(rows) - with_calls:,} of the rows; 1 is assumed.")
+    return ProblemList(rows, "list of shapes", counted=with_calls > 0, notes=tuple(notes))
 
 
 def is_header(columns: Columns) -> bool:
@@ -190,12 +202,14 @@ def _listed(cells: Cells) -> Listed:
     # Beside an id, another op's column may repeat what the id implies, such as conv's acc_dtype.
     implied = {"dtype", *_built_in_rules()} if "problem" in cells else set()
     require_params(_op(cells), (name for name in cells if name not in {"", *_LABELS, *implied}))
-    return Listed(problem_of(cells), cells.get("suite", ""), tags_of(cells))
+    if (calls := cells.whole("calls") if "calls" in cells else 1) < 1:
+        raise InputError(f"calls must be at least 1, not {calls}. Delete a row that never runs.")
+    return Listed(problem_of(cells), cells.get("suite", ""), tags_of(cells), calls)
 
 
 def _unread(columns: Columns, cells: list[str], problem: Problem) -> Iterator[str]:
     """The columns in which a row says more than its problem, suite and tags do."""
-    derived = {"flops": str(problem.flops), "bytes": str(problem.bytes)}
+    derived = {"flops": str(problem.flops), "bytes": str(problem.bytes), "family": problem.family}
     read = {*_built_in_rules(), *problem.params, *_READ}
     first: dict[str, str] = {}
     for number, (name, text) in enumerate(zip(columns, map(str.strip, cells), strict=True), 1):
@@ -208,11 +222,11 @@ def _unread(columns: Columns, cells: list[str], problem: Problem) -> Iterator[st
             yield name or f"column {number}, which has no name"
 
 
-def read_wave(text: str, path: Path) -> list[Listed]:
+def read_wave(tests: dict[str, Any], path: Path) -> ProblemList:
     """Its other tests (copies, transposes, reductions) are not our ops."""
     rows, others = [], []
     try:
-        for test, shapes in json.loads(text).items():
+        for test, shapes in tests.items():
             if test not in _WAVE_TESTS:
                 others.append(test)
                 continue
@@ -222,12 +236,10 @@ def read_wave(text: str, path: Path) -> list[Listed]:
                     raise InputError(f"{test} takes [{', '.join(names)}], not {shape!r:.60}.")
                 problem = make_problem(op, fixed | dict(zip(names, shape, strict=True)))
                 rows.append(Listed(problem, "", (test,)))
-    except (ValueError, RecursionError, InputError) as error:
+    except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    if others:
-        unread = ", ".join(others)
-        warn([f"{path}: These are no GEMM or attention tests, and are not read: {unread}."])
-    return rows
+    note = f"These are no GEMM or attention tests, and are not read: {', '.join(others):.300}."
+    return ProblemList(rows, "list of shapes", counted=False, notes=(note,) if others else ())
 
 
 def warn(messages: Iterable[str]) -> None:
