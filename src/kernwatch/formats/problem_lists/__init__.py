@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.problem_lists import shapes
+from kernwatch.formats.problem_lists import aiter, shapes
 from kernwatch.formats.problem_lists.chunks import CHUNK_BYTES, read_chunks, whole
 from kernwatch.formats.problem_lists.listed import ProblemList
+from kernwatch.formats.problem_lists.logs import read_log
 from kernwatch.formats.problem_lists.model_config import is_config, read_config
 from kernwatch.formats.problem_lists.trace import read_trace
 from kernwatch.formats.problem_lists.trace_events import is_trace
-from kernwatch.formats.table import decode
+from kernwatch.formats.table import decode, header_line
 from kernwatch.model.workload import Step
 from kernwatch.ops import plugin_faults
 
@@ -49,20 +50,23 @@ def _read(rest: Iterator[bytes], path: Path, step: Step) -> ProblemList:
         _refuse_step(step, path)
         return shapes.read_wave(data, path)
     _refuse_step(step, path)
-    return _read_lines(start, chunks, texts, path)
-
-
-def _read_lines(
-    start: str, chunks: Iterator[bytes], texts: Iterator[str], path: Path
-) -> ProblemList:
-    from kernwatch.formats.problem_lists import miopen
-    from kernwatch.formats.problem_lists.listed import Listed
-
-    text = decode(whole(chunks, path))
-    if miopen.lists_commands(text) and not shapes.read_tables(text, shapes.is_header):
-        rows = [Listed(problem) for problem in miopen.read_commands(text, path)]
-        return ProblemList(rows, "list of shapes", counted=False)
-    return shapes.read_shapes(text, path)
+    # A CSV may quote a command in its title or in a cell.
+    if header := header_line(
+        start, lambda names: shapes.is_header(names) or aiter.is_header(names)
+    ):
+        is_aiters = header_line(header, aiter.is_header) and not aiter.is_kernwatchs(header)
+        read = aiter.read_aiter if is_aiters else shapes.read_shapes
+        return read(decode(whole(chunks, path)), path)
+    if listed := read_log(texts, path):
+        return listed
+    if start.lstrip().startswith("{"):
+        _json_object(start, path)
+    if start.strip():
+        raise InputError(
+            f"{path}: No line is a header. {shapes.which_op()} Nor is it a torch.profiler trace, "
+            "a config.json, a TunableOp file or a log of MIOpen, hipBLASLt or rocBLAS."
+        )
+    return shapes.read_shapes("", path)
 
 
 def _is_json(start: str, *, is_whole: bool) -> bool:

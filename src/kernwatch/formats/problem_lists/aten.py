@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kernwatch.errors import InputError
 from kernwatch.formats.problem_lists.calls import (
     CONV_OPS,
     TRANSPOSED_CONV_OPS,
     axis_params,
     gemm_problem,
+    known_dtype,
     stated,
     untransposed,
 )
 from kernwatch.formats.problem_lists.listed import CallTally, Unstated
-from kernwatch.model.dtypes import FP4, parse_dtype
+from kernwatch.model.dtypes import FP4
 from kernwatch.ops import Problem
 from kernwatch.ops.conv_base import ConvAxis
 
@@ -53,10 +53,7 @@ class _Inputs:
 
     def dtype(self, at: int) -> str:
         name = self.types[at].removeprefix("c10::")
-        try:
-            return _C_TYPES.get(name) or parse_dtype(name)
-        except InputError:
-            raise Unstated(f"no problem has the type {name:.40}") from None
+        return _C_TYPES.get(name) or known_dtype(name)
 
     def value(self, at: int) -> str:
         if not self._values:

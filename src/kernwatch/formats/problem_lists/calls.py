@@ -5,6 +5,7 @@ from typing import Any
 
 from kernwatch.errors import InputError
 from kernwatch.formats.problem_lists.listed import Unstated
+from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.problem import Param
 from kernwatch.ops import Problem, make_problem
 from kernwatch.ops.conv_base import ConvAxis
@@ -14,6 +15,13 @@ from kernwatch.ops.conv_base import ConvAxis
 CONV_OPS = ("conv", "conv_backward_data", "conv_backward_weights")
 TRANSPOSED_CONV_OPS = ("conv_backward_data", "conv", "conv_backward_weights")
 _SWAPS = (("m", "n"), ("trans_a", "trans_b"), ("dtype", "dtype_b"), ("scaling", "scaling_b"))
+
+
+def known_dtype(name: str) -> str:
+    try:
+        return parse_dtype(name)
+    except InputError:
+        raise Unstated(f"no problem has the type {name:.40}") from None
 
 
 def stated(op: str, **params: Any) -> Problem:

@@ -1,18 +1,23 @@
 """`MIOpenDriver conv` commands, as people list them and as `MIOPEN_ENABLE_LOGGING_CMD=1` logs."""
 
 import re
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
 
-from kernwatch.errors import InputError, InputWarning, unknown
+from kernwatch.errors import InputError, unknown
+from kernwatch.formats.problem_lists.calls import (
+    CONV_OPS,
+    TRANSPOSED_CONV_OPS,
+    axis_params,
+    untransposed,
+)
+from kernwatch.formats.problem_lists.listed import CallTally, Unstated
 from kernwatch.model.problem import Param
 from kernwatch.ops import Problem, make_problem
 from kernwatch.ops.conv_base import ConvAxis
 
-# After the driver's name, or at the start of a line that `uniq -c` may have numbered.
-_COMMAND = re.compile(r"(?:\bMIOpenDriver(?:\.exe)?[ \t]+|^[ \t\d]*(?=conv\w*[ \t]+-))(\w+)(.*)")
-_SEARCH = "LogCmdFindConvolution"
+_DRIVER = re.compile(r"MIOpenDriver(?:\.exe)?[ \t]+(?=conv(?!olution|er)|\w+[ \t]+-)")
+# At the start of a line, which `uniq -c` may have numbered.
+_BARE = re.compile(r"[ \t\d]*(?=conv(?:\w*\d)?[ \t]+--?[^\s-])")
+SEARCH = "LogCmdFindConvolution"
 # The types of the inputs and of the output. fp8 is the MI300's, as in every other list.
 _TYPES = {
     "conv": ("f32", "f32"),
@@ -67,66 +72,26 @@ _FLAGS = {
     **{name: (short, "") for name, short in _IGNORED.items()},
 }
 _NAMES = {flag: name for name, (short, _) in _FLAGS.items() for flag in (f"-{short}", f"--{name}")}
-# For the bits 1, 2 and 4 of --forw. A transposed convolution is the gradient of a plain one.
-_OPS = {
-    "conv": ("conv", "conv_backward_data", "conv_backward_weights"),
-    "trans": ("conv_backward_data", "conv", "conv_backward_weights"),
-}
+# For the bits 1, 2 and 4 of --forw.
+_OPS = {"conv": CONV_OPS, "trans": TRANSPOSED_CONV_OPS}
 
 
-def lists_commands(text: str) -> bool:
-    return any(_commands(text))
+def command_in(line: str) -> str | None:
+    """The line without its prefix, except for the mark of MIOpen's own log."""
+    if not (found := _DRIVER.search(line) or _BARE.match(line)):
+        return None
+    return f"{'LogCmd ' * ('LogCmd' in line)}MIOpenDriver {line[found.end() :]}"
 
 
-def read_commands(text: str, path: Path) -> list[Problem]:
-    """Each problem once. One bad command stops the list, as a bad row of a CSV does."""
-    problems: dict[Problem, None] = {}
-    seen, others = set(), []
-    convs = []
-    for number, line, command in _commands(text):
-        if command[1].startswith("conv"):
-            convs.append((number, line))
-        else:
-            others.append(command[1])
-    # A search is followed by its call, which has a line of its own, unless the log was filtered.
-    calls = [(number, line) for number, line in convs if _SEARCH not in line] or convs
-    if len(calls) < len(convs):
-        _warn(
-            f"{path}: Skipped its {len(convs) - len(calls):,} {_SEARCH} lines, which are no calls."
-        )
-    for number, line in calls:
-        if line not in seen:
-            seen.add(line)
-            try:
-                problems |= dict.fromkeys(command_problems(line))
-            except InputError as error:
-                raise InputError(f"{path}, line {number}: {error}") from error
-    if others:
-        names = ", ".join(dict.fromkeys(others))
-        _warn(
-            f"{path}: Skipped {len(others):,} of its commands, which are no convolutions: {names}."
-        )
-    return list(problems)
-
-
-def _commands(text: str) -> Iterator[tuple[int, str, re.Match[str]]]:
-    """A line that ends in a backslash goes on in the next, and has the number of its last."""
-    begun: list[str] = []
-    for number, part in enumerate([*text.splitlines(), ""], 1):
-        begun.append(part.rstrip().removesuffix("\\"))
-        if part.rstrip().endswith("\\"):
-            continue
-        line, begun = " ".join(begun), []
-        if not line.lstrip().startswith("#") and (command := _COMMAND.search(line)):
-            yield number, line, command
-
-
-def command_problems(line: str) -> list[Problem]:
+def command_problems(line: str, tally: CallTally | None = None) -> list[Problem]:
     """The problems of one command, one for each direction. Any prefix may come first."""
-    if not (command := _COMMAND.search(line)):
+    if not (found := _DRIVER.search(line) or _BARE.match(line)):
         raise InputError("This is no command such as `MIOpenDriver convfp16 -n 8 -c 64`.")
-    dtype, out_dtype = _TYPES[_chosen("convolution", command[1], *_TYPES)]
-    flags = _flags(command[2])
+    operator, *rest = line[found.end() :].split(maxsplit=1)
+    if not operator.startswith("conv"):
+        raise Unstated(f"{operator:.40} is not a convolution")
+    dtype, out_dtype = _TYPES[_chosen("convolution", operator, *_TYPES)]
+    flags = _flags("".join(rest))
     mode = _chosen("--mode", flags["mode"], *_OPS)
     rank = int(_chosen("--spatial_dim", flags["spatial_dim"], "2", "3"))
     directions = int(_chosen("--forw", flags["forw"], *"01234567")) or 7
@@ -137,8 +102,10 @@ def command_problems(line: str) -> list[Problem]:
     if mode == "trans":
         if "LogCmd" in line:
             f *= groups  # The log gives one group's.
-            if any(axis.stride > 1 for axis in axes):
-                _warn("MIOpen's log omits a transposed convolution's output padding; 0 is assumed.")
+            if tally and any(axis.stride > 1 for axis in axes):
+                tally.assume(
+                    "MIOpen's log omits a transposed convolution's output padding; 0 is assumed."
+                )
         c, f, image, out = f, c, out, image
         axes = [_transposed(axis, flags) for axis in axes]
     else:
@@ -147,12 +114,8 @@ def command_problems(line: str) -> list[Problem]:
         **{"n": _whole(flags, "batchsize"), "c": c, "f": f, "groups": groups},
         **{"layout": f"{image}_{filters.replace('n', 'f')}", "out_layout": out},
         **{"dtype": dtype, "out_dtype": out_dtype},
+        **axis_params(axes),
     }
-    for name, size, window, stride, pad, dilation in axes:
-        if (name, size, window, pad) != ("d", 1, 1, 0):  # Else it is 2-D.
-            own = {"stride": stride, "pad": pad, "dilation": dilation if window > 1 else 1}
-            params |= {f"{key}_{name}".removesuffix("_h"): value for key, value in own.items()}
-            params |= {f"{name}_in": size, f"k{name}": window}
     return [make_problem(op, params) for bit, op in enumerate(_OPS[mode]) if directions >> bit & 1]
 
 
@@ -216,15 +179,9 @@ def _with_pad_mode(axes: list[ConvAxis], mode: str) -> list[ConvAxis]:
 
 
 def _transposed(axis: ConvAxis, flags: dict[str, str]) -> ConvAxis:
-    """That of the plain convolution whose image is the transposed one's result."""
     name = f"trans_output_pad_{axis.name}"
     if (extra := _whole(flags, name, 0)) >= axis.stride:
         raise InputError(f"--{name} must be less than the stride, {axis.stride}, not {extra}.")
-    size = (axis.size - 1) * axis.stride + axis.span - 2 * axis.pad + extra
-    if size < 1:
+    if (plain := untransposed(axis, extra)).size < 1:
         raise InputError(f"--pad_{axis.name} {axis.pad} leaves the transposed result empty.")
-    return axis._replace(size=size)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=1)
+    return plain

@@ -113,7 +113,7 @@ def _op(cells: Cells) -> type[Problem]:
         names = " and ".join(op.op for op in fitting)
         raise InputError(f"These columns fit the ops {names}. Add a column op that names one.")
     if not fitting + keyed:
-        raise InputError(_which_op())
+        raise InputError(which_op())
     return (fitting + keyed)[0]
 
 
@@ -131,7 +131,7 @@ def _name_the_op(cells: Cells) -> None:
             del cells[name]
 
 
-def _which_op() -> str:
+def which_op() -> str:
     needs: dict[str, str] = {}
     for op in working_ops().values():
         required = ", ".join(name for name, rule in param_rules(op).items() if rule.required)
@@ -166,7 +166,7 @@ def read_shapes(text: str, path: Path, op: type[Problem] | None = None) -> Probl
     try:
         tables = read_tables(text, is_header)
         if not tables and text.strip():
-            raise InputError(f"No line is a header. {_which_op()}")
+            raise InputError(f"No line is a header. {which_op()}")
         for table in tables:
             table.mark = table.mark or mark_among_whole(c for _, row in table.rows for c in row)
             for line, cells in table.rows:
