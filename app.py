@@ -7,7 +7,7 @@ once for the server, `app`, and then runs it as `__main__` each time that it dra
 import streamlit as st
 from starlette.middleware import Middleware
 
-from kernwatch.web import api, overview
+from kernwatch.web import api, overview, workloads
 from kernwatch.web.access import HostCheck, stay_inside
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
@@ -17,6 +17,7 @@ def page(view: View) -> None:
     runs = overview.history(view)
     alerts = overview.open_alerts(view, runs)
     overview.summary(view, runs, alerts)
+    workloads.overview(view, runs)
     overview.freshness(view, runs, alerts)
     overview.inbox(view, alerts)
     overview.charts(view, runs)

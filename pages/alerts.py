@@ -7,6 +7,7 @@ from kernwatch.web.view import View
 # To add a section, write a function and name it here.
 SECTIONS = (
     alerts.summary,
+    alerts.workloads,
     alerts.evidence,
     alerts.step_chart,
     alerts.kernels,

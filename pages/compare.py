@@ -11,7 +11,7 @@ def page(view: View) -> None:
         compare.no_baseline(view)
         return
     compare.summary(view, comparison)
-    compare.findings(comparison)
+    compare.findings(view, comparison)
     compare.choices(view, comparison)
     compare.charts(view, comparison)
     compare.kernels(view, comparison)

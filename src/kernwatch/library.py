@@ -21,6 +21,7 @@ from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.metric import TIME
 from kernwatch.model.selection import Selection
+from kernwatch.model.workload import WorkloadCost
 from kernwatch.report import records
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.runner.progress import Progress
@@ -32,19 +33,19 @@ from kernwatch.workflows import alerts as alerting
 from kernwatch.workflows import amend as amending
 from kernwatch.workflows import collect as collecting
 from kernwatch.workflows import compare as comparing
-from kernwatch.workflows import import_reports, importing, maintain
+from kernwatch.workflows import import_reports, importing, maintain, workloads
 from kernwatch.workflows.context import Context
 
 PathLike = str | os.PathLike[str]
 Filter = str | Iterable[str] | None
 
 # Fields of requests that only kernwatch itself sets.
-_NOT_FLAGS = ("origin", "lenient", "likely_backend")
+_NOT_FLAGS = ("origin", "lenient", "likely_backend", "workloads")
 # Flags whose text may be a number, or a list of them.
 _SPELT_WITH_NUMBERS = ("gpus", "time_budget")
 _ALERT_COLUMNS = (
     *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
-    *("url", "kernels", "metric"),
+    *("url", "kernels", "metric", "workloads"),
 )
 _DATES = ("date", "commit_date", "started", "finished", "time")
 _NUMBERS = (
@@ -56,7 +57,7 @@ _NUMBERS = (
 def collect(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
     """Builds, checks, times and stores kernels. One row for each kernel and run."""
     context = _context(db)
-    (request,) = _parse("flag", flags, collecting.Collect)
+    (request,) = _parse(context, "flag", flags, collecting.Collect)
     collected = collecting.collect(replace(request, origin="kernwatch.collect"), context)
     if collected.error:
         raise JobError(collected.error)
@@ -79,7 +80,7 @@ def import_files(
     If it refuses a row or a file, it stores the rest and then raises `InputError`.
     """
     context = _context(db)
-    (hints,) = _parse("flag", flags, Hints)
+    (hints,) = _parse(context, "flag", flags, Hints)
     sources = [path for some in paths for path in _convert("paths", some, list[str])]
     if not sources:
         raise InputError("Give at least one file, folder or URL to import.")
@@ -114,8 +115,8 @@ def ab(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
 
     `base` and `head` are dictionaries, as in `head={"iree": "3.13.0"}`.
     """
-    (request,) = _parse("flag", flags, trying.Ab)
-    return _comparison_frame(trying.ab(request, _context(db)))
+    (request,) = _parse(context := _context(db), "flag", flags, trying.Ab)
+    return _comparison_frame(trying.ab(request, context))
 
 
 def open_store(path: PathLike | None = None) -> "StoreClient":
@@ -177,6 +178,15 @@ class StoreClient:
         request = alerting.ListAlerts(*_filters(self._context, **filters), all)
         return _frame(alerting.alerts(request, self._context), _ALERT_COLUMNS)
 
+    def workload_cost(
+        self, name: str, commit: str | None = None, **filters: Filter
+    ) -> pd.DataFrame:
+        """One row for each device and backend; by default at the last commit that ran it."""
+        (scope,) = _parse(self._context, "filter", filters, Scope)
+        self._whole_store()
+        costs = workloads.workload_cost(_text("name", name), scope, commit, self._context)
+        return _frame(list(map(vars, costs)), (field.name for field in fields(WorkloadCost)))
+
     def triage(
         self, alert: str, state: str, *, note: str | None = None, link: str | None = None
     ) -> pd.DataFrame:
@@ -196,7 +206,9 @@ class StoreClient:
 
     def amend(self, run: str, **flags: Any) -> pd.DataFrame:
         """Corrects a run's labels. One row for each label, with `before` and `after`."""
-        (request,) = _parse("flag", flags | {"run": _text("run", run)}, amending.Amend)
+        (request,) = _parse(
+            self._context, "flag", flags | {"run": _text("run", run)}, amending.Amend
+        )
         return pd.DataFrame(amending.amend(request, self._context).records())
 
     def hide(self, run: str, reason: str = "") -> str:
@@ -222,7 +234,7 @@ def _context(db: PathLike | None, *sides: str) -> Context:
 def _compare(
     base: str, head: str, metric: str, filters: dict[str, Filter], context: Context
 ) -> pd.DataFrame:
-    scope, selection = _parse("filter", filters, Scope, Selection)
+    scope, selection = _parse(context, "filter", filters, Scope, Selection)
     request = comparing.Compare(base, head, None, scope, selection, _text("metric", metric))
     return _comparison_frame(comparing.compare(request, context))
 
@@ -235,11 +247,11 @@ def _comparison_frame(comparison: ComparisonReport) -> pd.DataFrame:
 
 
 def _filters(context: Context, **filters: Filter) -> tuple[Scope, Selection]:
-    scope, selection = _parse("filter", filters, Scope, Selection)
+    scope, selection = _parse(context, "filter", filters, Scope, Selection)
     return scope.with_default_project(context.settings.project), selection
 
 
-def _parse(noun: str, given: dict[str, Any], *requests: type) -> list[Any]:
+def _parse(context: Context, noun: str, given: dict[str, Any], *requests: type) -> list[Any]:
     """Makes each request, and the groups of options in it, from keywords named as the fields."""
     known: list[str] = []
 
@@ -252,7 +264,9 @@ def _parse(noun: str, given: dict[str, Any], *requests: type) -> list[Any]:
                 known.append(name)
                 if given.get(name) is not None:
                     values[name] = _convert(name, given[name], kind)
-        return Selection.parse(**values) if request is Selection else request(**values)
+        if request is Selection:
+            return context.resolved(Selection.parse(**values))
+        return request(**values)
 
     made = [make(request) for request in requests]
     if odd := sorted(given.keys() - known):

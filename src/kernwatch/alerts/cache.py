@@ -93,6 +93,15 @@ class FindingsCache:
         self._write(key, key, Findings([made := make()], pd.DataFrame(), []))
         return made
 
+    def latest(
+        self, timeline: Timeline, subject: str, key: str, make: Callable[[], Findings]
+    ) -> Findings:
+        """For what changes every night: a line has one file for each subject."""
+        name, key = digest(self._rules, timeline.line.key, subject), digest(self._rules, key)
+        if (found := self._read(name, key)) is None:
+            self._write(name, key, found := make())
+        return found
+
     def _window(self, timeline: Timeline, block: NightBlock) -> Window:
         runs = timeline.runs[timeline.between(block.first, block.end)]
         grid = with_own_tools(with_unreadable_files(load_grid(self.store, runs)), self.settings)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +21,14 @@ from kernwatch.alerts.findings import DESCRIBED, since_fork
 from kernwatch.alerts.ids import Ids
 from kernwatch.alerts.parts import Parts
 from kernwatch.alerts.timeline import Timeline
+from kernwatch.alerts.workload_costs import LineWorkloads
 from kernwatch.history.branches import Line, read_history
 from kernwatch.model.alert import Anchor, Triage
+from kernwatch.model.workload import Workload
 from kernwatch.settings import Settings
 from kernwatch.store import checksums
 from kernwatch.store.database import Store
+from kernwatch.store.workloads import read_workloads
 
 _KEPT_STORES = 4
 _kept: dict[Path, "CurrentAlerts"] = {}
@@ -34,7 +38,9 @@ _one_at_a_time = threading.RLock()
 class LineAlerts:
     """`entries` are in the order of history. `listed` leaves out the mere returns."""
 
-    def __init__(self, timeline: Timeline, facts: Facts, cache: FindingsCache) -> None:
+    def __init__(
+        self, timeline: Timeline, facts: Facts, cache: FindingsCache, workloads: list[Workload]
+    ) -> None:
         line, settings = timeline.line, cache.settings
         self.timeline, self.findings = timeline, cache.of_line(timeline)
         self.anchors = LineAnchors(facts, timeline, self.findings, np.log1p(settings.min_change))
@@ -50,9 +56,17 @@ class LineAlerts:
             if not entry.undoes
             or any(e.alert.state == "accepted" for place in entry.undoes for e in made[place])
         ]
-        for draft in list(crept(self.listed, timeline, self.findings, settings)):
+        drifts = list(crept(self.listed, timeline, self.findings, settings))
+        for draft in drifts:
             own = self.decisions.apply(parts.describe(draft, cause=None))
             self.entries += (own := [entry.with_evidence(notices.CREPT) for entry in own])
+            self.listed += own
+        reported = [*self.findings.entries, *drifts]
+        self.workloads = LineWorkloads(workloads, timeline, self.findings, reported, cache)
+        small = replace(self.findings, entries=self.workloads.drafts)
+        for draft in compress(small.entries, since_fork(small, timeline.fork)):
+            own = self.decisions.apply(parts.describe(draft, cause=None))
+            self.entries += (own := [_found_in(entry, draft.alert.found_in) for entry in own])
             self.listed += own
         for entry in self.entries:
             entry.alert = replace(
@@ -95,7 +109,11 @@ class LineAlerts:
         counts, series = [len(entry.rows) for entry in entries], self.findings.series
         rows = np.concatenate([np.zeros(0, ROW), *(entry.rows for entry in entries)], dtype=ROW)
         of = np.repeat(np.arange(len(entries)), counts)
-        order = np.lexsort((rows["back"] < NEVER, of))
+        # Kernels that share one move show their own times, of which some are no slower.
+        shared = np.isfinite(rows["measured_us"])
+        rows["head_us"][shared] = rows["measured_us"][shared]
+        lost = np.where(shared, rows["head_us"] - rows["base_us"], 0)
+        order = np.lexsort((-lost, rows["back"] < NEVER, of))
         if problem is not None:
             order = order[(series["problem"] == problem).to_numpy()[rows["series"][order]]]
         rows, alerts = rows[order], [entry.alert for entry in entries]
@@ -105,6 +123,7 @@ class LineAlerts:
         for name in ("alert", "verdict", "cause", "metric"):
             key = "id" if name == "alert" else name
             texts[name] = np.array([getattr(alert, key) for alert in alerts], object)[of[order]]
+        texts["verdict"][lost[order] < 0] = "same"
         return table.assign(
             **{name: pd.Series(own, dtype=object) for name, own in texts.items()},
             **{name: rows[name] for name in ("base_us", "head_us", "noise", "threshold")},
@@ -117,6 +136,13 @@ class LineAlerts:
         )
 
 
+def _found_in(entry: Entry, workload: str) -> Entry:
+    alert = entry.alert
+    title = notices.small_slowdowns(alert.title, workload)
+    alert = replace(alert, found_in=workload, title=title)
+    return replace(entry, alert=alert).with_evidence(notices.ADDED_UP)
+
+
 class CurrentAlerts:
     """Each line is worked out when it is first asked for. Shared between callers."""
 
@@ -126,6 +152,7 @@ class CurrentAlerts:
             self.history = read_history(connection)
             self.lines = {line.key: line for line in self.history.lines()}
             self.facts = Facts(connection, self.history.runs, self.lines)
+            self._workloads = read_workloads(connection)
             self._checksums = checksums.of_any_version(connection)
         self._done: dict[str, LineAlerts] = {}
 
@@ -133,7 +160,8 @@ class CurrentAlerts:
         with _one_at_a_time:
             if line.key not in self._done:
                 parents = [self.of(self.lines[k]) for k in line.parent_keys if k in self.lines]
-                own = LineAlerts(Timeline(line, self._checksums), self.facts, self.cache)
+                timeline = Timeline(line, self._checksums)
+                own = LineAlerts(timeline, self.facts, self.cache, self._workloads)
                 for parent in parents:
                     own.inherit(parent)
                 self._done[line.key] = own

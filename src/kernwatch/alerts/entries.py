@@ -30,6 +30,7 @@ ROW = np.dtype(
         ("carried", "f8"),  # What shifts of the machine have added to the move since.
         *((name, "O") for name in ("reason", "explanation", "worse_code", "base_codegen")),
         ("checked", "O"),
+        ("measured_us", "f8"),  # Where `head_us` has a move that kernels share, its own time.
     ]
 )
 

@@ -45,7 +45,7 @@ def list_alerts(
     every_branch: bool = False,
     today: datetime | None = None,
 ) -> list[Alert]:
-    """Open and acknowledged alerts first, by kind and then by time lost.
+    """Open and acknowledged alerts first, by kind, by cost to a workload, and by time lost.
 
     Unless `scope` names a branch, these are the alerts of each project's main branch.
     """
@@ -109,6 +109,7 @@ def _shown(own: LineAlerts, entry: Entry) -> Alert:
     if origins := own.origins.get(entry):
         branch, name = origins[-1]
         alert = entry.with_evidence(notices.inherited(branch, name)).alert
+    alert = replace(alert, workloads=own.workloads.costs(entry))
     if alert.state == "recovered" or alert.recovered_at:
         return alert
     evidence = alert.evidence + [UNCONFIRMED] * (not alert.confirmed)
@@ -245,9 +246,10 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
     return [asdict(decision) for decision in all_decisions(store)]
 
 
-def _rank(alert: Alert) -> tuple[bool, int, float, int, str]:
-    closed = alert.state not in ACTIVE_STATES
-    return closed, KINDS.index(alert.kind), -abs(alert.time_lost_us), -alert.kernel_count, alert.id
+def _rank(alert: Alert) -> tuple[bool, int, float, float, int, str]:
+    closed, kind = alert.state not in ACTIVE_STATES, KINDS.index(alert.kind)
+    weight = max((change.weight for change in alert.workloads), default=0)
+    return closed, kind, -weight, -abs(alert.time_lost_us), -alert.kernel_count, alert.id
 
 
 def _require_web_address(link: str) -> None:

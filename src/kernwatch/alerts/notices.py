@@ -10,6 +10,10 @@ CREPT = (
     "No step was seen: it crept up, or changed during a long absence. It is measured from the last "
     "level that was reported."
 )
+ADDED_UP = (
+    "No one kernel moved beyond its noise, so each is given their common move. The table has the "
+    "times that they showed."
+)
 CLOSED = {
     "hidden": "Closed: one of its runs is hidden.",
     "moved": "Closed: one of its runs has moved.",
@@ -49,6 +53,10 @@ def overruled(decision: Triage) -> str:
 
 def no_longer_machine(decision: Triage) -> str:
     return f"Open again: it was {_marked(decision)}, when it seemed to be the machine."
+
+
+def small_slowdowns(title: str, workload: str) -> str:
+    return f"Small slowdowns add up in {workload}: {title}"
 
 
 def inherited(branch: str, alert_id: str) -> str:

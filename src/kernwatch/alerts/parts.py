@@ -19,7 +19,10 @@ from kernwatch.history.results import load_grid, load_sides
 from kernwatch.model.kernel import digest
 
 # What a part keeps of its rows. Two nights' results give the rest.
-_KEPT = ["short_history", "back", "left", "carried", "reason", "worse_code", "base_codegen"]
+_KEPT = [
+    *("short_history", "back", "left", "carried", "reason", "worse_code", "base_codegen"),
+    "measured_us",
+]
 
 
 class Parts:

@@ -45,6 +45,7 @@ def new_suspects(
         for alert in list_alerts(store, scope, settings=settings)
         if alert.state == "open"
         and alert.metric == TIME.name
+        and not alert.found_in
         and (alert.ratio or 0) > 1
         and (alert.run in runs or not alert.confirmed)
         and is_untried(alert)

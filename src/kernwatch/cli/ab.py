@@ -66,8 +66,9 @@ def ab(
     """
     from kernwatch.workflows import ab as workflow
 
+    context = make_context(db)
     request = workflow.Ab(
-        selection=selecting.parse(),
+        selection=selecting.parse(context),
         base=base,
         head=head,
         target=target,
@@ -82,7 +83,7 @@ def ab(
         jobs=jobs,
         workers=workers,
     )
-    comparison = workflow.ab(request, make_context(db))
+    comparison = workflow.ab(request, context)
     print_comparison(comparison, output_format, every or len(comparison.rows) <= _FEW_ROWS)
     if fail_on_regression:
         require_checked(comparison)

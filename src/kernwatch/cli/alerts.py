@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from kernwatch.cli.compare import KERNEL_COLUMNS
+from kernwatch.cli.compare import KERNEL_COLUMNS, workload_lines
 from kernwatch.cli.options import Db, Format, Reading, Selecting, make_context
 from kernwatch.cli.output import (
     Columns,
@@ -18,6 +18,7 @@ from kernwatch.cli.output import (
 )
 from kernwatch.model.alert import TRIAGE_STATES
 from kernwatch.model.metric import count_of, format_time
+from kernwatch.model.workload import ONLY_TRACKED
 
 if TYPE_CHECKING:
     from kernwatch.workflows.alerts import AlertDetail, Inbox
@@ -36,6 +37,7 @@ _ALERT_COLUMNS: Columns = {
     "cause": itemgetter("cause"),
     ">lost": lambda alert: format_time(lost) if (lost := alert["time_lost_us"]) > 0 else None,
     "title": itemgetter("title"),
+    "workload": lambda alert: next((own.sentence for own in alert["workloads"]), None),
     "in the code": itemgetter("explanation"),
 }
 
@@ -60,7 +62,7 @@ def alerts(
         else:
             print_records([detail.record], output_format, _ALERT_COLUMNS)
         return
-    request = workflow.ListAlerts(reading.scope(context.settings), selecting.parse(), every)
+    request = workflow.ListAlerts(reading.scope(context.settings), selecting.parse(context), every)
     if output_format == "table":
         _print_inbox(workflow.inbox(request, context), "alert" if every else "open alert")
     else:
@@ -79,6 +81,8 @@ def _print_inbox(inbox: "Inbox", noun: str) -> None:
     text = f"{count_of(len(rows), noun)}; `kernwatch alerts ID` shows one."
     if not rows:
         text = f"No {noun}s." + " One run has nothing to be compared with." * (inbox.run_count == 1)
+    if any(alert.workloads for alert in inbox.alerts):
+        text += f" {ONLY_TRACKED}"
     if inbox.unknown_fork:
         text += (
             " The branch's fork is unknown, so it inherits no history; --repo on a run shows it."
@@ -92,7 +96,8 @@ def _print_alert(detail: "AlertDetail") -> None:
     alert, record = detail.alert, detail.record
     place = f"{alert.project} {alert.branch} {_commits(record)} on {alert.device}"
     facts = f"{alert.kind}, {_ALERT_COLUMNS['state'](record)}; cause: {alert.cause}"
-    lines = [alert.title, f"{facts}; {place}", "", *alert.evidence]
+    lines = [alert.title, f"{facts}; {place}", *workload_lines(alert.workloads)]
+    lines += ["", *alert.evidence]
     if alert.recovered_count:
         lines.append(f"{alert.recovered_count:,} of {alert.kernel_count:,} kernels have recovered.")
     for decision in detail.decisions:

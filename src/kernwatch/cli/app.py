@@ -23,6 +23,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "backfill": Command(
             "collect:backfill", "Collect with other releases of IREE, Triton or torch."
         ),
+        "workload": Command("workloads:workload", "Track a model, and see what it costs."),
         "pin": Command("pins:pin", "Track a sweep's winners beside the default."),
         "toolchain": Command("doctor:toolchain", "Manage the environments that backends run in."),
         "doctor": Command("doctor:doctor", "Say what this machine can build and measure."),

@@ -23,30 +23,38 @@ from kernwatch.cli.options import Db, Format, Naming, Selecting, make_context
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import JobError
 from kernwatch.model.metric import count_of, format_bytes, three_digits
+from kernwatch.model.workload import format_calls
 from kernwatch.report.run_summary import failure_text
 from kernwatch.secrecy import redact
 from kernwatch.workflows.options import CONFIRM_SECONDS
 
 _PROBLEM_COLUMNS: Columns = {
     "problem": lambda row: row["problem"],
+    ">calls": lambda row: row.get("calls") and format_calls(row["calls"]),
     ">GFLOP": lambda row: row["flops"] and three_digits(row["flops"] / 1e9),
     ">data": lambda row: row["bytes"] and format_bytes(row["bytes"]),
     "tags": lambda row: ", ".join(row["tags"]),
 }
 
 
-def problems(selecting: Selecting, output_format: Format = "table") -> None:
+def problems(selecting: Selecting, db: Db = None, output_format: Format = "table") -> None:
     """List problems; with no selection, those of the nightly suite."""
-    from kernwatch.formats.suites import suite_names
+    from kernwatch.formats.suites import named_calls, suite_names
+    from kernwatch.formats.workloads import about_list, load_problem_list
     from kernwatch.workflows.jobs import selected_problems
 
-    records = [
-        problem.record().columns()
-        | {"tags": list(tags), "flops": problem.flops, "bytes": problem.bytes}
-        for problem, tags in selected_problems(selecting.parse(), make_context()).items()
-    ]
+    selection = selecting.parse(context := make_context(db))
+    chosen, calls, records = selected_problems(selection, context), named_calls(selection), []
+    for problem, tags in chosen.items():
+        own = problem.record()
+        record = own.columns() | {"tags": list(tags), "flops": own.flops, "bytes": own.bytes}
+        if output_format == "json":
+            record |= {"family": own.family, "params": own.params}
+        records.append(record | ({"calls": calls.get(own.id)} if calls else {}))
+    if selection.problems:
+        say(about_list(selection.problems, load_problem_list(selection.problems, selection.step)))
     print_records(records, output_format, _PROBLEM_COLUMNS)
-    if output_format == "table":
+    if output_format == "table" and not calls:
         say(f"{count_of(len(records), 'problem')}. The suites are {', '.join(suite_names())}.")
 
 
@@ -83,7 +91,7 @@ def collect(
 
     context = make_context(db)
     with notifying_of_failure(night, context):
-        selection = selecting.parse()
+        selection = selecting.parse(context)
     request = workflow.Collect(
         selection=selection,
         **vars(naming),
@@ -120,7 +128,7 @@ def build(
 
     context = make_context(db)
     request = workflow.BuildRequest(
-        selection=selecting.parse(),
+        selection=selecting.parse(context),
         **vars(naming),
         building=building,
         workers=workers,
@@ -189,7 +197,7 @@ def backfill(
 
     context = make_context(db)
     request = workflow.Backfill(
-        selection=selecting.parse(),
+        selection=selecting.parse(context),
         **vars(naming),
         building=building,
         workers=workers,

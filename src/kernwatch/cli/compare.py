@@ -1,5 +1,6 @@
 """`kernwatch compare`, and printing and gating a comparison."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
@@ -21,6 +22,7 @@ from kernwatch.cli.output import (
 )
 from kernwatch.errors import JobError
 from kernwatch.model.metric import TIME, count_of
+from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange
 from kernwatch.report import cells
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows.context import Context
@@ -77,12 +79,12 @@ class SideOptions:
         settings = load_settings(checkout_proposal(self.base or "", self.head or ""))
         return Context(settings, db, ConsoleProgress())
 
-    def request(self, selecting: Selecting, reading: Reading) -> "Compare":
+    def request(self, selecting: Selecting, reading: Reading, context: Context) -> "Compare":
         from kernwatch.history.runs import Scope
         from kernwatch.workflows.compare import Compare
 
         scope = Scope(reading.project, reading.branch, reading.device)
-        return Compare(self.base, self.head, self.pr, scope, selecting.parse())
+        return Compare(self.base, self.head, self.pr, scope, selecting.parse(context))
 
 
 def _verdict(row: Record) -> str:
@@ -140,8 +142,9 @@ def compare(
     """
     from kernwatch.workflows.compare import compare
 
-    request = replace(sides.request(selecting, reading), metric=metric)
-    comparison = compare(request, sides.context(reading.db))
+    context = sides.context(reading.db)
+    request = replace(sides.request(selecting, reading, context), metric=metric)
+    comparison = compare(request, context)
     print_comparison(comparison, output_format, every)
     needs_baseline = fail_on_regression if fail_on_no_baseline is None else fail_on_no_baseline
     if fail_on_regression:
@@ -184,12 +187,17 @@ def require_checked(comparison: "ComparisonReport") -> None:
     raise JobError(" ".join(reasons) or "The head ran none of the selected kernels.")
 
 
+def workload_lines(changes: Sequence[WorkloadChange]) -> list[str]:
+    return ["", *cells.workload_sentences(changes), ONLY_TRACKED] if changes else []
+
+
 def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
     from kernwatch.report.markdown import left_out_sentence
     from kernwatch.report.records import row_records
 
     rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
     lines = [comparison.verdict, f"{comparison.head_label} against {comparison.base_label}."]
+    lines += workload_lines(comparison.workloads)
     for finding in comparison.findings:
         where = f" on {finding.device}" if several else ""
         lines += ["", f"{finding.title}{where} (cause: {finding.cause})"]

@@ -133,7 +133,7 @@ def results(
     context = make_context(reading.db)
     store, scope = context.open_store(for_reading=True), reading.scope(context.settings)
     runs, rows = commit_results(
-        store, scope, selecting.parse(), commit, settings=context.settings, best=best
+        store, scope, selecting.parse(context), commit, settings=context.settings, best=best
     )
     varying = as_they_are(
         *(name for name in ("project", "device", "run") if rows[name].nunique() > 1)
@@ -166,7 +166,9 @@ def roofline(
 
     context = make_context(reading.db)
     scope = reading.scope(context.settings)
-    done = draw_roofline(DrawRoofline(plot, files or [], commit, scope, selecting.parse()), context)
+    done = draw_roofline(
+        DrawRoofline(plot, files or [], commit, scope, selecting.parse(context)), context
+    )
     drawn, refused = done.roofline, done.refused_rows
     if drawn.left_out:
         say(f"Left out {count_of(drawn.left_out, 'kernel')} with no usable time or no FLOP count.")

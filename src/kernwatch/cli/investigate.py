@@ -54,10 +54,17 @@ def confirm(
     """
     from kernwatch.workflows import confirm as workflow
 
-    request = workflow.Confirm(
-        alert_id, selecting.parse(), worst, gpus, clock, workers, old_toolchain, find_links or ()
-    )
     context = make_context(db)
+    request = workflow.Confirm(
+        alert_id,
+        selecting.parse(context),
+        worst,
+        gpus,
+        clock,
+        workers,
+        old_toolchain,
+        find_links or (),
+    )
     result = workflow.confirm(request, context)
     record = result.record(context.settings)
     if output_format == "json":
@@ -91,7 +98,7 @@ def diff(
     from kernwatch.workflows.diff import Diff, diff
 
     context = make_context(reading.db)
-    request = Diff(first, head, reading.scope(context.settings), selecting.parse(), bundle)
+    request = Diff(first, head, reading.scope(context.settings), selecting.parse(context), bundle)
     print(printable(diff(request, context) or ""), end="")
 
 
@@ -149,8 +156,9 @@ def bisect(
     from kernwatch.workflows import bisect as workflow
     from kernwatch.workflows.bisect.state import bisect_record, value_text
 
-    request = workflow.Bisect(selection=selecting.parse(), **vars(flags))
-    record = bisect_record(workflow.bisect(request, make_context(db)))
+    context = make_context(db)
+    request = workflow.Bisect(selection=selecting.parse(context), **vars(flags))
+    record = bisect_record(workflow.bisect(request, context))
     if output_format == "json":
         print_json(record)
         return

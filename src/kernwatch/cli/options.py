@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from kernwatch.model.selection import Selection
+from kernwatch.model.workload import Step
 from kernwatch.settings import Settings, load_settings
 from kernwatch.workflows.context import Context
 
@@ -40,8 +41,30 @@ def make_context(db: Path | None = None) -> Context:
     return Context(load_settings(), db, ConsoleProgress())
 
 
+@dataclass(frozen=True, kw_only=True)
+class Stepping:
+    """For a model's `config.json`."""
+
+    phase: Annotated[
+        Literal["prefill", "decode"] | None, Option(help="A config's step. [default: decode]")
+    ] = None
+    batch: Annotated[
+        int | None, Option(metavar="N", help="A config's sequences at once. [default: 1]")
+    ] = None
+    seq: Annotated[
+        int | None, Option(metavar="N", help="A config's tokens in each. [default: 2048]")
+    ] = None
+    tp: Annotated[
+        int | None, Option(metavar="N", help="A config's tensor parallelism. [default: 1]")
+    ] = None
+
+    @property
+    def step(self) -> Step:
+        return Step(self.phase, self.batch, self.seq, self.tp)
+
+
 @dataclass(frozen=True)
-class Selecting:
+class Selecting(Stepping):
     """Each may be repeated or comma-separated."""
 
     suite: Annotated[Names, Option(metavar="NAME", help="Only these suites.")] = None
@@ -51,17 +74,19 @@ class Selecting:
     backend: Annotated[Names, Option(metavar="NAME", help="Only these backends.")] = None
     variant: Annotated[Names, Option(metavar="NAME", help="Only these variants.")] = None
     problem: Annotated[Names, Option(metavar="ID", help="Only these problems.")] = None
+    workload: Annotated[Names, Option(metavar="NAME", help="Only these workloads.")] = None
     problems: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Your own shapes in place of a suite: CSV or test_param.json."),
+        Option(metavar="FILE", help="In place of a suite: a CSV, trace, log or config.json."),
     ] = None
     kernels: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="Your own kernels: a Python or MLIR file, or a folder."),
     ] = None
 
-    def parse(self) -> Selection:
-        return Selection.parse(**vars(self))
+    def parse(self, context: Context) -> Selection:
+        own = {name: value for name, value in vars(self).items() if not hasattr(Stepping, name)}
+        return context.resolved(Selection.parse(step=self.step, **own))
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def pin(
     if listing + remove + bool(commit) > 1:
         raise InputError("Give only one of --list, --remove and --commit.")
     context = make_context(reading.db)
-    scope, selection = reading.scope(context.settings), selecting.parse()
+    scope, selection = reading.scope(context.settings), selecting.parse(context)
     if listing:
         pins = list_pins(context.open_store(for_reading=True), scope, selection)
         summary = f"{count_of(len(pins), 'pin')}."

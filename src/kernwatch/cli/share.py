@@ -172,7 +172,7 @@ def export(
     from kernwatch.workflows.export import Export, export
 
     context = make_context(reading.db)
-    scope, selection = reading.scope(context.settings), selecting.parse()
+    scope, selection = reading.scope(context.settings), selecting.parse(context)
     request = Export(output or sys.stdout, output_format, scope, selection, commit, notes)
     print_records(export(request, context).records, "table", _EXPORT_COLUMNS)
 
@@ -253,8 +253,9 @@ def comment(
     """
     from kernwatch.workflows.comment import Comment, comment
 
-    request = Comment(sides.request(selecting, reading), repository, key, dry_run)
-    print(comment(request, sides.context(reading.db)) or "", end="")
+    context = sides.context(reading.db)
+    request = Comment(sides.request(selecting, reading, context), repository, key, dry_run)
+    print(comment(request, context) or "", end="")
 
 
 def dashboard(

@@ -1,16 +1,19 @@
 """The suites, and the problems that a selection picks."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
 from kernwatch import paths
 from kernwatch.errors import InputError, JobError, KernwatchError, unknown
-from kernwatch.formats.problem_lists import read_problem_list, read_text
+from kernwatch.formats.problem_lists import read_text
 from kernwatch.formats.problem_lists.listed import Listed
 from kernwatch.formats.problem_lists.shapes import read_csv, require_params, warn
+from kernwatch.formats.workloads import for_target, load_problem_list, other_fp8
 from kernwatch.model.problem import Param
 from kernwatch.model.selection import Selection
+from kernwatch.model.workload import Workload
 from kernwatch.ops import Problem, built_in_ops, get_op, make_problem, parse_problem, plugin_faults
 from kernwatch.ops.registry import working_ops
 
@@ -74,24 +77,65 @@ def suite_problems(names: Iterable[str]) -> Problems:
     return _merge(row for row in _suite_rows() if row.suite in wanted)
 
 
-def named_problems(selection: Selection) -> Problems | None:
-    """Those of the selection's file or suites; None if it names neither."""
+def _file_rows(selection: Selection) -> list[Listed]:
     if selection.problems is None:
-        return suite_problems(selection.suite) if selection.suite else None
-    rows = read_problem_list(selection.problems).rows
+        return []
+    rows = load_problem_list(selection.problems, selection.step).rows
     suites = {row.suite for row in rows} - {""}
     if selection.suite and not suites:
         raise InputError("--problems replaces --suite; leave one of them out.")
     if missing := [name for name in selection.suite if name not in suites]:
         raise unknown(f"suite in {selection.problems}:", missing[0], suites)
-    return _merge(row for row in rows if not selection.suite or row.suite in selection.suite)
+    return [row for row in rows if not selection.suite or row.suite in selection.suite]
 
 
-def select_problems(selection: Selection, default_suite: str) -> Problems:
+def _own_suites(selection: Selection) -> Problems:
+    return suite_problems(selection.suite) if selection.suite and not selection.problems else {}
+
+
+def named_ids(selection: Selection) -> set[str]:
+    """Those of the selection's file, suites and workloads, for any device."""
+    rows = _file_rows(selection)
+    twins = filter(None, (other_fp8(row.problem) for row in rows if row.any_fp8))
+    problems = [*_own_suites(selection), *(row.problem for row in rows), *twins]
+    return {problem.id for problem in problems}.union(*(own.ids for own in selection.workloads))
+
+
+def workload_problems(workloads: Iterable[Workload], target: str | None) -> Problems:
+    """With their tags in the suites."""
+    calls = [call for workload in workloads for call in workload.problems]
+    tags = _merge(_suite_rows()) if calls else {}
+    problems = (for_target(parse_problem(call.problem), target) for call in calls)
+    return {problem: tags.get(problem, ()) for problem in problems}
+
+
+def named_calls(selection: Selection) -> Counter[str]:
+    """By id, the calls in the selection's file and workloads."""
+    calls = Counter[str]()
+    for row in _file_rows(selection):
+        calls[row.problem.id] += row.calls
+    for workload in selection.workloads:
+        calls.update({call.problem: call.calls for call in workload.problems})
+    return calls
+
+
+def _named_problems(selection: Selection, target: str | None) -> Problems:
+    rows = (
+        row._replace(problem=for_target(row.problem, target)) if row.any_fp8 else row
+        for row in _file_rows(selection)
+    )
+    listed = _own_suites(selection) | _merge(rows)
+    more = workload_problems(selection.workloads, target)
+    return listed | {problem: tags for problem, tags in more.items() if problem not in listed}
+
+
+def select_problems(
+    selection: Selection, default_suite: str, target: str | None = None
+) -> Problems:
     """At least one problem, or an error that says which filter left none."""
     ops = [get_op(name) for name in selection.op]
     named = [parse_problem(problem) for problem in selection.problem]
-    problems = named_problems(selection)
+    problems = _named_problems(selection, target) if selection.names_lists else None
     if problems is None and named:
         # An id spells its problem, which need not be in any suite.
         tags = _merge(_suite_rows())

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sid
 from kernwatch.backends.registry import BUILT_IN
 from kernwatch.errors import InputError, NotFoundError, unknown
 from kernwatch.formats.kernel_files import file_ops
-from kernwatch.formats.suites import named_problems
+from kernwatch.formats.suites import named_ids
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import LATEST, Scope, in_scope
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, usual_name
@@ -66,13 +66,19 @@ def with_records(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def load_cells(
-    connection: Connection, runs: pd.DataFrame, problem: str | None = None, *, scatter: bool = False
+    connection: Connection,
+    runs: pd.DataFrame,
+    problem: str | Collection[str] | None = None,
+    *,
+    scatter: bool = False,
 ) -> GridCells:
     cells = read_cells(connection, runs["run_key"], problem, scatter=scatter)
     return replace(cells, kernels=with_records(connection, cells.kernels))
 
 
-def load_grid(store: Store, runs: pd.DataFrame, problem: str | None = None) -> Grid:
+def load_grid(
+    store: Store, runs: pd.DataFrame, problem: str | Collection[str] | None = None
+) -> Grid:
     """Some runs of a line, with a point for each night."""
     with store.read() as connection:
         cells = load_cells(connection, runs, problem)
@@ -134,9 +140,8 @@ def select_rows(rows: pd.DataFrame, selection: Selection) -> pd.DataFrame:
             keep &= rows[column].isin(wanted)
     if selection.variant:
         keep &= rows["variant"].isin([usual_name(name) for name in selection.variant])
-    if (problems := named_problems(selection)) is not None or selection.kernels:
-        named = [problem.id for problem in problems or ()]
-        keep &= rows["problem"].isin([*named, *_of_files(rows, selection)])
+    if selection.names_lists or selection.kernels:
+        keep &= rows["problem"].isin([*named_ids(selection), *_of_files(rows, selection)])
     if tags := set(selection.tag):
         keep &= rows["tags"].map(lambda own: not tags.isdisjoint(own)).astype(bool)
     return rows[keep]

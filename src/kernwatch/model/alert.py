@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kernwatch.model.metric import TIME
+from kernwatch.model.workload import WorkloadChange
 
 # In the order in which alerts are listed.
 KINDS = ("failure", "regression", "codegen", "machine", "stale", "improvement")
@@ -83,6 +84,11 @@ class Alert:
     recovered_count: int = 0
     # The commit at which its kernels were back.
     recovered_at: str | None = None
+
+    # What it costs each workload, the most first. Worked out when it is shown.
+    workloads: list[WorkloadChange] = field(default_factory=list)
+    # The workload in whose sum it was found, if no one kernel shows it.
+    found_in: str = ""
 
     # The history that it was found in: see `history.branches.Line`.
     line: str = ""

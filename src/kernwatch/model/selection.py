@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernwatch.errors import InputError
 from kernwatch.model.dtypes import FP8, parse_dtype
 from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.workload import Step, Workload
 
 _ENDS_FLAGS = re.compile(r"\s*(default\s*$|([a-z_]+=[\w.]+\+)*flags=)")
 
@@ -22,14 +24,19 @@ class Selection:
     backend: tuple[str, ...] = ()
     variant: tuple[str, ...] = ()
     problem: tuple[str, ...] = ()
+    workload: tuple[str, ...] = ()
     problems: Path | None = None
     kernels: tuple[Path, ...] = ()
+    step: Step = field(default_factory=Step)
+    # What the names in `workload` stand for: see `history.workloads.resolved`.
+    workloads: tuple[Workload, ...] = field(default=(), repr=False)
 
     @classmethod
     def parse(
         cls,
         problems: Path | None = None,
         kernels: Iterable[Path] | None = None,
+        step: Step | None = None,
         **given: Iterable[str] | None,
     ) -> "Selection":
         """From flags or URL parameters, each repeated or comma-separated.
@@ -43,7 +50,16 @@ class Selection:
             for text in values.get("dtype", ())
             for dtype in (FP8 if text.lower() in ("fp8", "f8") else [parse_dtype(text)])
         )
-        return cls(problems=problems, kernels=tuple(kernels or ()), **values)
+        if (step := step or Step()) != Step() and not problems:
+            raise InputError("--phase, --batch, --seq and --tp go with --problems config.json.")
+        return cls(
+            problems=problems, kernels=tuple(kernels or ()), step=step, workloads=(), **values
+        )
+
+    @property
+    def names_lists(self) -> bool:
+        """Whether it replaces the default suite by other built-in problems."""
+        return bool(self.suite or self.problems or self.workload)
 
     def admits(self, problem: ProblemRecord, tags: Iterable[str]) -> bool:
         return (
@@ -59,9 +75,7 @@ class Selection:
 
 
 # Those that name no file.
-SELECTION_KEYS = tuple(
-    item.name for item in fields(Selection) if item.name not in ("problems", "kernels")
-)
+SELECTION_KEYS = ("suite", "op", "dtype", "tag", "backend", "variant", "problem", "workload")
 
 
 def _split(texts: Iterable[str]) -> tuple[str, ...]:

@@ -1,9 +1,11 @@
 """An A/B comparison in words. It has settings in place of commits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.history.compare import Comparison
+from kernwatch.model.workload import Workload
 from kernwatch.report.comparison import COLLECT_AGAIN, ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
 from kernwatch.store.ab import AbSides
@@ -12,7 +14,9 @@ IDENTICAL_CODE, SAME_DEVICE_CODE = "identical code", "same device code"
 _SEE_REASONS = "Each one's `reason` says why."
 
 
-def describe_ab(comparison: Comparison, sides: AbSides, settings: Settings) -> ComparisonReport:
+def describe_ab(
+    comparison: Comparison, sides: AbSides, settings: Settings, workloads: Sequence[Workload]
+) -> ComparisonReport:
     noise = comparison.rows.groupby("finding")["noise"].median().fillna(0)
     groups = [
         replace(_without_commits(group), noise=float(noise[number]), short_history=False)
@@ -20,7 +24,7 @@ def describe_ab(comparison: Comparison, sides: AbSides, settings: Settings) -> C
     ]
     beside = [(_without_commits(group), fails) for group, fails in comparison.metric_groups]
     comparison = replace(comparison, groups=groups, metric_groups=beside)
-    report = describe_comparison(comparison, settings, sides.notes)
+    report = describe_comparison(comparison, settings, workloads, sides.notes)
     rows = report.rows
     same = rows["code"] == "same"
     words = rows["explanation"].mask(same, SAME_DEVICE_CODE)

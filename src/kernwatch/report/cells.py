@@ -3,7 +3,7 @@
 A missing value is None. Only some rows have a metric's keys, or an interval's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernwatch.model.metric import (
@@ -17,8 +17,10 @@ from kernwatch.model.metric import (
     format_value,
     metric_label,
 )
+from kernwatch.model.workload import WorkloadChange
 
 Row = Mapping[str, Any]
+_FEW_WORKLOADS, _MOST_WORKLOADS = 4, 10
 
 
 def is_of_metric(row: Row) -> bool:
@@ -76,6 +78,18 @@ def metric_moves(row: Row) -> list[str]:
 
 def remark_text(row: Row) -> str:
     return "; ".join([*metric_moves(row), *[NO_REFERENCE] * (row.get("checked") is False)])
+
+
+def workload_sentences(changes: Sequence[WorkloadChange]) -> list[str]:
+    """Those that moved, and as many of the rest as make a few. `ONLY_TRACKED` goes with them."""
+    moved = [change for change in changes if change.verdict != "same"]
+    shown = changes[: max(_FEW_WORKLOADS, min(len(moved), _MOST_WORKLOADS))]
+    several = len({change.device for change in changes}) > 1
+    lines = [f"{own.sentence}{f', on {own.device}' * several}." for own in shown]
+    if rest := len(changes) - len(shown):
+        smaller = "smaller changes" if len(moved) > len(shown) else "no clear change"
+        lines.append(f"And {rest:,} more with {smaller}.")
+    return lines
 
 
 def gate_words(fails: bool) -> str:

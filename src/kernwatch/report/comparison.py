@@ -17,6 +17,7 @@ from kernwatch.analysis import gate
 from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.analysis.compare import JudgingNote
 from kernwatch.analysis.gate import Coverage, GateCounts, Unchecked, UnfinishedJob
+from kernwatch.analysis.workloads import changes_of
 from kernwatch.history.baselines import BaseCaveat, ComparedSides
 from kernwatch.history.compare import Comparison
 from kernwatch.model.metric import (
@@ -28,6 +29,7 @@ from kernwatch.model.metric import (
     format_ratio,
     metric_label,
 )
+from kernwatch.model.workload import Workload, WorkloadChange
 from kernwatch.report.links import page_url
 from kernwatch.settings import Settings
 
@@ -133,6 +135,8 @@ class ComparisonReport:
     metric: Metric = TIME
     # The kernels whose other metrics moved, each group with whether it fails the gate.
     metric_findings: Sequence[tuple[DescribedGroup, bool]] = field(default=(), repr=False)
+    # What it costs each workload, the worst first.
+    workloads: Sequence[WorkloadChange] = ()
 
     @property
     def notable(self) -> pd.Series:
@@ -146,15 +150,19 @@ class ComparisonReport:
 
 
 def describe_comparison(
-    comparison: Comparison, settings: Settings, remarks: Sequence[str] = ()
+    comparison: Comparison,
+    settings: Settings,
+    workloads: Sequence[Workload],
+    remarks: Sequence[str] = (),
 ) -> ComparisonReport:
     """`remarks` are further caveats, about the files or the settings that were read."""
     sides, rows, coverage = comparison.sides, comparison.rows, comparison.coverage
     base, head = (_short(name) if sides.kind == "commits" else name for name in sides.names)
     mean, compared, metric = gate.geomean(rows), int((rows["ratio"] > 0).sum()), comparison.metric
     overall = mean and f"geomean {_change(mean, metric)} over {count_of(compared, 'kernel')}"
+    costs = changes_of(rows, comparison.selection.workloads or workloads) if metric == TIME else []
     if coverage:
-        headline = _headline(rows, coverage, metric)
+        headline = _headline(rows, coverage, costs, metric)
         verdict = f"{headline}; {overall}." if overall else f"{headline}."
         unfinished = [_unfinished(job, base) for job in coverage.unfinished]
         caveats = [*unfinished, *(_caveat(own, sides) for own in comparison.caveats), *remarks]
@@ -195,6 +203,7 @@ def describe_comparison(
         findings=list(map(_finding, comparison.groups)),
         metric=metric,
         metric_findings=[(_finding(group), fails) for group, fails in comparison.metric_groups],
+        workloads=costs,
     )
 
 
@@ -237,10 +246,15 @@ def _rows_in_words(rows: pd.DataFrame) -> pd.DataFrame:
     return with_explanations(rows)
 
 
-def _headline(rows: pd.DataFrame, coverage: Coverage, metric: Metric = TIME) -> str:
+def _headline(
+    rows: pd.DataFrame, coverage: Coverage, costs: list[WorkloadChange], metric: Metric
+) -> str:
     """It says "No regression" only where there is nothing else to say."""
     counts = gate.gate_counts(rows, coverage)
     obstacles = list(_obstacles(rows, coverage, counts, metric))
+    slowed = dict.fromkeys(own.workload for own in costs if own.per and own.verdict == "slower")
+    if slowed and not (rows["verdict"].eq("slower").any() or counts.slower_overall):
+        obstacles.append(f"small slowdowns add up in {', '.join(slowed)}, with no kernel to blame")
     gaps = [f"{count_of(counts.new_failing, 'new kernel')} failing"] * bool(counts.new_failing)
     if counts.no_reference:
         gaps.append(f"{count_of(counts.no_reference, 'kernel')} with {NO_REFERENCE}")

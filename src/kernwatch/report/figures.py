@@ -270,6 +270,34 @@ def trend_figure(trend: pd.DataFrame, op: str, points: pd.DataFrame, against: st
     return figure
 
 
+def cost_figure(costs: pd.DataFrame, points: pd.DataFrame, title: str) -> go.Figure:
+    """`costs` has a row for each backend and point: `time_us`, NaN in a gap, and a `label`."""
+    figure, names = new_figure(height=340), point_names(points)
+    for backend, rows in costs.groupby("backend"):
+        mark, label = backend_mark(backend), plain(rows["label"].iloc[0])
+        figure.add_scatter(
+            x=rows["point"].to_numpy(),
+            y=rows["time_us"].to_numpy(),
+            name=label,
+            mode="lines+markers",
+            line={"color": mark.colour, "width": 1.8},
+            marker={"symbol": mark.symbol, "size": 8 if len(points) < 30 else 5},
+            text=[
+                f"{name}<br>{label}: {format_time(time_us)}"
+                for name, time_us in zip(names, rows["time_us"].fillna(0), strict=True)
+            ],
+            hoverinfo="text",
+            customdata=links(rows),
+        )
+    low, high = costs["time_us"].min() / 1.3, costs["time_us"].max() * 1.3
+    axis = time_axis(plain(title), low, high)
+    if high / low < 5:  # Too narrow for a log axis to have ticks.
+        ticks = np.linspace(low, high, 6)[1:-1]
+        axis |= {"tickvals": ticks.tolist(), "ticktext": list(map(format_time, ticks))}
+    figure.update_layout(xaxis=commit_axis(points), yaxis=axis)
+    return figure
+
+
 def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
     """Rows of `analysis.trends.family_steps`, whose `point` counts the rows of `points`."""
     names = point_names(points)

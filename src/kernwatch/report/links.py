@@ -51,6 +51,10 @@ def reproduce_command(
     return _command("collect", kernel, file, "--device", "cpu" if on_cpu else "gpu")
 
 
+def collect_workload(name: str) -> str:
+    return shlex.join(["kernwatch", "collect", "--workload", name])
+
+
 def reproduce_alert(kernels: pd.DataFrame) -> str | None:
     """The command that runs the worst of an alert's kernels again."""
     if kernels.empty:
@@ -69,10 +73,13 @@ def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[
     """The commands that take an alert further, each under its purpose. `runs` include its own."""
     if alert.kind == "stale" or (runs.loc[runs["run"] == alert.run, "kind"] == "imported").any():
         return {}
-    commands, of_time = {}, alert.metric == TIME.name
-    if not of_time:
+    commands, of_time = {}, alert.metric == TIME.name and not alert.found_in
+    if alert.metric != TIME.name:
         words = ["kernwatch", "compare", alert.base_run, alert.run, "--metric", alert.metric]
         commands["To see every kernel"] = shlex.join(words)
+    if alert.found_in:
+        words = ["kernwatch", "compare", alert.base_run, alert.run, "--workload", alert.found_in]
+        commands["To see every kernel"] = shlex.join([*words, "--all"])
     if alert.ratio and of_time:
         commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
     if alert.blames_commits and of_time:

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -11,6 +11,7 @@ import pandas as pd
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of
+from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange
 from kernwatch.report import cells
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url, narrowed, reproduce_alert
@@ -47,6 +48,7 @@ def comparison_markdown(comparison: ComparisonReport) -> str:
     if comparison.base_label:
         sides += f" against base {inert(comparison.base_label)}"
     lines = [f"### {inert(comparison.verdict)}", "", f"{sides} · {_link(comparison.url)}", ""]
+    lines += _workloads(comparison.workloads)
     failing = set(rows.loc[rows["regression"], "finding"])
     numbers = range(len(comparison.findings))
     lines += _findings(comparison, [number for number in numbers if number in failing], several)
@@ -72,6 +74,7 @@ def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings) -
     facts = [f"{alert.base_commit[:12]}..{alert.commit[:12]}", alert.device, alert.state, sure]
     lines = [f"### {inert(alert.title)}", ""]
     lines += [" · ".join([*map(inert, facts), f"cause: {alert.cause}", _link(url)]), ""]
+    lines += _workloads(alert.workloads)
     lines += _fitting((f"- {inert(line)}" for line in alert.evidence), _BUDGET // 3)
     if (command := reproduce_alert(kernels)) and len(command) < _MAX_URL and command.isprintable():
         lines += ["", "To run the worst kernel again:", "", f"    {command}"]
@@ -90,6 +93,11 @@ def _link(url: str, text: str = "open in kernwatch") -> str:
     if not url or len(url) > _MAX_URL:
         return "`--format csv` lists every kernel"
     return f"[{text}]({quote(url, safe=':/?&=%+#')})"
+
+
+def _workloads(changes: Sequence[WorkloadChange]) -> list[str]:
+    lines = (f"- {inert(line)}" for line in cells.workload_sentences(changes))
+    return ["**Workloads**", "", *lines, "", ONLY_TRACKED, ""] if changes else []
 
 
 def _findings(comparison: ComparisonReport, numbers: list[int], with_device: bool) -> list[str]:

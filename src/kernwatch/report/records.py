@@ -79,6 +79,7 @@ def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
             | {"metric": finding.metric_name, "regression": fails}
             for finding, fails in comparison.metric_findings
         ],
+        "workloads": list(map(vars, comparison.workloads)),
         "rows": row_records(comparison.rows, "gate", "muted"),
     }
 
@@ -96,6 +97,7 @@ def alert_records(store: Store, alerts: list[Alert], *, settings: Settings) -> l
                 "reproduce": reproduce_alert(kernels),
                 "note": alert.note or None,
                 "link": alert.link or None,
+                "workloads": list(map(vars, alert.workloads)),
                 "kernels": row_records(kernels, "recovered"),
             }
         )

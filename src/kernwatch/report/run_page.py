@@ -19,6 +19,7 @@ from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
 from kernwatch.model.run import FAILURES, now
+from kernwatch.model.workload import ONLY_TRACKED
 from kernwatch.report import cells
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url
@@ -79,6 +80,7 @@ def run_page(
         status_names=STATUS_NAMES,
         implementation=implementation,
         cells=cells,
+        only_tracked=ONLY_TRACKED,
         alert_url=partial(alert_url, settings=settings),
     )
 

@@ -25,6 +25,7 @@ from kernwatch.errors import InputError, JobError
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
+from kernwatch.model.workload import ONLY_TRACKED
 from kernwatch.report.links import alert_url, source_url
 from kernwatch.report.style import KIND_WORDS, counted
 from kernwatch.settings import Settings
@@ -33,6 +34,7 @@ Message = dict[str, Any]
 _Link = Callable[[str, str], str]
 
 MOST_SHOWN = 20
+_MOST_WORKLOADS = 2
 # Slack has refused blocks of about 13,000 characters, though it documents 40,000.
 _SLACK_BYTES = 10_000
 # Other chats stop at about 4,000 characters.
@@ -134,6 +136,8 @@ def _entry(alert: Alert, url: str, link: _Link) -> str:
         facts += [f"since {_since(alert, link)}", f"cause: {alert.cause}"]
     if not alert.confirmed:
         facts.append("unconfirmed")
+    if costs := [own.sentence for own in alert.workloads[:_MOST_WORKLOADS]]:
+        lines += [*map(inert, costs), ONLY_TRACKED]
     if alert.remark:
         lines.append(inert(alert.remark))
     if alert.explanation:

@@ -15,11 +15,13 @@ from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError
 from kernwatch.formats.records import describe, from_record, to_record
 from kernwatch.formats.runfile import RunWriter
+from kernwatch.formats.workloads import as_attributes
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import Kernel, digest
 from kernwatch.model.metric import Metric, count_of
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
+from kernwatch.model.workload import Workload
 from kernwatch.runner.build.pool import Backlog, Build, has_source
 from kernwatch.runner.measure.lane import LaneContext
 from kernwatch.runner.progress import NO_LIMIT, Budget, Progress
@@ -45,6 +47,8 @@ class Job:
     metrics: list[Metric] = field(default_factory=list)
     # Those of users' kernel files, by id.
     problems: dict[str, ProblemRecord] = field(default_factory=dict)
+    # Its runs carry them to whichever store they reach.
+    workloads: Sequence[Workload] = ()
     origin: str | None = None
     budget: Budget = NO_LIMIT
     backlog: Backlog | None = None
@@ -92,6 +96,7 @@ class Job:
             origin=self.origin,
             metrics=self.metrics,
             selection=self.selection,
+            attributes=as_attributes(self.workloads),
         )
 
     def owns(self, earlier: Run, machine: Machine) -> bool:
@@ -195,6 +200,7 @@ class _Manifest:
     kernels: list[Measurement]
     selection: dict[str, Any] | None = None
     problems: list[ProblemRecord] = field(default_factory=list)
+    workloads: list[Workload] = field(default_factory=list)
 
 
 def prepare_folder(folder: Path) -> None:
@@ -219,6 +225,7 @@ def write_folder(folder: Path, job: Job) -> None:
         "selection": job.selection,
         "problems": [vars(problem) for problem in job.problems.values()],
         "kernels": [to_record(entry) for entry in build.entries],
+        **as_attributes(job.workloads),
     }
     files.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
 
@@ -253,4 +260,5 @@ def read_folder(folder: Path) -> Job:
         manifest.date,
         manifest.selection,
         problems={problem.id: problem for problem in manifest.problems},
+        workloads=manifest.workloads,
     )

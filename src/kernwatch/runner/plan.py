@@ -12,9 +12,15 @@ from typing import Any
 
 from kernwatch import paths
 from kernwatch.backends.registry import backend_classes, get_backend
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import InputError, KernwatchError, unknown
 from kernwatch.formats.kernel_files import find_kernel_files, read_kernel_file
-from kernwatch.formats.suites import NIGHTLY, Problems, select_problems, suite_problems
+from kernwatch.formats.suites import (
+    NIGHTLY,
+    Problems,
+    select_problems,
+    suite_problems,
+    workload_problems,
+)
 from kernwatch.model.device import vendor_of
 from kernwatch.model.kernel import (
     DEFAULT_VARIANT,
@@ -29,6 +35,7 @@ from kernwatch.model.kernel import (
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Revision
 from kernwatch.model.selection import Selection
+from kernwatch.model.workload import Workload
 from kernwatch.ops import Problem, op_names
 from kernwatch.ops.files import FileProblem
 from kernwatch.runner.kernel_files import Listing, list_files
@@ -50,6 +57,8 @@ class Plan:
     # The options that chose the kernels, as a run records them.
     selection: dict[str, Any]
     listings: Sequence[Listing] = ()
+    # Those that it has kernels of.
+    workloads: Sequence[Workload] = ()
 
     @property
     def file_problems(self) -> dict[str, ProblemRecord]:
@@ -67,6 +76,8 @@ class Additions:
     specs: Sequence[TuningSpec] = ()
     # Tracked beside their problems' defaults.
     pinned: Collection[KernelKey] = ()
+    # They join a night: a selection of the default suite or of `nightly`.
+    workloads: Sequence[Workload] = ()
     # An op's kernels as they were last stored. They fail if its file no longer lists any.
     earlier: Callable[[str], Sequence[tuple[ProblemRecord, KernelKey]]] = lambda _: ()
     timeout: float = 300
@@ -96,7 +107,9 @@ def make_plan(
     additions = additions or Additions()
     listings = _listings(selection, target, toolchains, additions)
     default = _default_suite(target, selection.tag)
-    problems = _built_in_problems(selection, default, listings)
+    standing = additions.workloads if is_a_night(selection) else ()
+    problems = _built_in_problems(selection, default, listings, target)
+    problems |= _of_workloads(standing, problems, selection, target, additions)
     flags = {"flags": shlex.join(compiler_flags)} if compiler_flags else {}
     variants = _Variants(selection, flags, listings, additions)
     backends = selection.backend or _default_backends(target, toolchains)
@@ -120,16 +133,45 @@ def make_plan(
     order = list(dict.fromkeys(kernel.backend for kernel in kernels))
     kernels = sorted(dict.fromkeys(kernels), key=lambda kernel: order.index(kernel.backend))
     index, count = shard
-    named = selection.suite or selection.problems or selection.problem
+    named = selection.names_lists or selection.problem
+    planned = {kernel.problem.id for kernel in kernels}
+    workloads = [own for own in (*selection.workloads, *standing) if own.ids & planned]
     default_suite = default if problems and not named else None
     return Plan(
         [kernel for kernel in kernels if int(digest(kernel.problem.id), 16) % count == index - 1],
         digest(sorted(map(str, kernels))),
         default_suite,
         _options_in_use(selection, default_suite, sweep, compiler_flags)
-        | _tracked(kernels, additions),
+        | _tracked(kernels, additions, workloads),
         listings,
+        workloads,
     )
+
+
+def is_a_night(selection: Selection) -> bool:
+    others = selection.problems or selection.problem or selection.workload
+    return not others and (NIGHTLY in selection.suite or not (selection.suite or selection.kernels))
+
+
+def _of_workloads(
+    workloads: Sequence[Workload],
+    planned: Problems,
+    selection: Selection,
+    target: str,
+    additions: Additions,
+) -> Problems:
+    """One whose op is not installed here must not cost the night."""
+    problems: Problems = {}
+    for workload in workloads:
+        try:
+            problems |= workload_problems([workload], target)
+        except KernwatchError as error:
+            additions.say(f"Left out the workload {workload.name}: {error}")
+    return {
+        problem: tags
+        for problem, tags in problems.items()
+        if problem not in planned and selection.admits(problem.record(), tags)
+    }
 
 
 def list_problems(
@@ -140,7 +182,7 @@ def list_problems(
     listings = _listings(selection, _ANY_GPU, toolchains, additions)
     listed = {
         problem: tags
-        for problem, tags in _built_in_problems(selection, NIGHTLY, listings).items()
+        for problem, tags in _built_in_problems(selection, NIGHTLY, listings, None).items()
         if not backends or any(backend.has_op(problem.op) for backend in backends)
     }
     own = [problem for listing in listings if not listing.fault for problem in listing.problems]
@@ -156,7 +198,10 @@ def _listings(
     """Of the kernel files that the selection may admit, and that run on the target."""
     if additions.listings is not None:
         return list(additions.listings)
-    given = selection.kernels or (() if selection.problems else _standing_files(additions))
+    only_workloads = selection.workload and not selection.suite
+    given = selection.kernels or (
+        () if selection.problems or only_workloads else _standing_files(additions)
+    )
     read, left_out = [], []
     for one in map(read_kernel_file, find_kernel_files(given)):
         file = one.file
@@ -170,7 +215,7 @@ def _listings(
             additions.say(f"Left out: {why}.")
         else:
             read.append(one)
-    if selection.kernels and not (read or selection.suite or selection.problems):
+    if selection.kernels and not (read or selection.names_lists):
         raise InputError(f"No kernel is left: {'; '.join(left_out[:8])}.")
     listings = list_files(read, target, toolchains, additions.timeout) if read else []
     for fault in filter(None, (listing.fault for listing in listings)):
@@ -189,9 +234,11 @@ def _standing_files(additions: Additions) -> list[Path]:
     return files
 
 
-def _built_in_problems(selection: Selection, default: str, listings: Sequence[Listing]) -> Problems:
+def _built_in_problems(
+    selection: Selection, default: str, listings: Sequence[Listing], target: str | None
+) -> Problems:
     """--kernels replaces the default suite. A name that only a file has selects nothing here."""
-    if selection.kernels and not (selection.suite or selection.problems):
+    if selection.kernels and not selection.names_lists:
         return {}
     files = {listing.file.op for listing in listings}
     ids = {problem.id for listing in listings for problem in listing.problems}
@@ -205,7 +252,7 @@ def _built_in_problems(selection: Selection, default: str, listings: Sequence[Li
     )
     if (selection.op and not rest.op) or (selection.problem and not rest.problem):
         return {}
-    return select_problems(rest, default)
+    return select_problems(rest, default, target)
 
 
 def _nothing_selected(listings: Sequence[Listing]) -> InputError:
@@ -303,17 +350,21 @@ def _options_in_use(
         "suite": default_suite and [default_suite],
         "problems": selection.problems and str(selection.problems),
         "kernels": list(map(str, selection.kernels)),
+        **vars(selection.step),
         "sweep": sweep,
         "compiler_flag": list(compiler_flags),
     }
     return options | {name: value for name, value in more.items() if value}
 
 
-def _tracked(kernels: Sequence[Kernel], additions: Additions) -> dict[str, Any]:
-    """Part of the selection, or a spec or a pin that is dropped would leave missing kernels."""
+def _tracked(
+    kernels: Sequence[Kernel], additions: Additions, workloads: Sequence[Workload]
+) -> dict[str, Any]:
+    """Part of the selection, or dropping a spec, pin or workload would leave missing kernels."""
     pins = sorted({kernel.key for kernel in kernels}.intersection(additions.pinned))
     specs = sorted({kernel.spec.name for kernel in kernels if kernel.spec})
     more = {"spec": specs, "pins": pins and digest(pins)[:12]}
+    more["workloads"] = sorted(workload.version for workload in workloads)
     return {name: value for name, value in more.items() if value}
 
 

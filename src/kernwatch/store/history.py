@@ -1,7 +1,7 @@
 """Reading many runs as arrays: a year of nights must not become millions of Python objects."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ _SCATTER = """(list_aggregate(samples_us, 'quantile_cont', 0.9)
 def read_cells(
     connection: Connection,
     run_keys: Iterable[int],
-    problem: str | None = None,
+    problem: str | Collection[str] | None = None,
     *,
     scatter: bool = False,
 ) -> GridCells:
@@ -35,8 +35,9 @@ def read_cells(
     keys = list(run_keys)
     where = runs_in(keys)
     if problem is not None:
-        query = "SELECT kernel_key FROM kernels WHERE problem = ?"
-        own = [str(key) for (key,) in connection.execute(query, [problem]).fetchall()]
+        query = "SELECT kernel_key FROM kernels WHERE problem IN (SELECT unnest(?))"
+        names = [problem] if isinstance(problem, str) else sorted(problem)
+        own = [str(key) for (key,) in connection.execute(query, [names]).fetchall()]
         where += f" AND kernel_key IN ({', '.join(own) or 0})"
     texts = _NAMED | _HASHED | {"code": PROVEN_HASH}
     coded = ", ".join(f"{_code(text)} AS {name}" for name, text in texts.items())

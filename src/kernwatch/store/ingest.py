@@ -18,13 +18,16 @@ import pyarrow as pa
 from kernwatch.errors import InputError
 from kernwatch.formats import format1
 from kernwatch.formats.records import add_metrics, add_problem, describe
+from kernwatch.formats.workloads import workloads_of
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
+from kernwatch.model.workload import Workload
 from kernwatch.store.commits import timestamp
 from kernwatch.store.connecting import insert
 from kernwatch.store.database import Connection, Store
 from kernwatch.store.labels import add_labels
+from kernwatch.store.logbook import add_events, event_of
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
 # Parts that start further apart are taken for different nights.
@@ -101,6 +104,7 @@ class _Batch:
             runs[key].parts.append((started, shard))
 
         self._new_parts: list[tuple[int, Run]] = []
+        self._workloads: list[Workload] = []
         self._grown: dict[int, _Run] = {}
         self._run_rows: dict[int, _Row] = {}
         self._part_rows: dict[str, _Row] = {}
@@ -162,6 +166,7 @@ class _Batch:
             self._grown[run.key] = run
         run.parts.append((timestamp(part.started), part.shard))
         self._new_parts.append((run.key, part))
+        self._workloads += workloads_of(part)
         self._peak_rows += [
             {"run_key": run.key, "dtype": p.dtype, "tflops": p.tflops}
             | {"bandwidth_gbs": p.bandwidth_gbs}
@@ -192,6 +197,8 @@ class _Batch:
 
     def write(self) -> None:
         connection = self._connection
+        if self._workloads:
+            add_events(connection, map(event_of, set(self._workloads)))
         for key, run in self._grown.items():
             if key in self._run_rows:
                 self._run_rows[key]["shards"] = run.shards

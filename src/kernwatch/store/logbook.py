@@ -24,6 +24,7 @@ from kernwatch.model.alert import Anchor, Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.labels import Amendment, Labels
 from kernwatch.model.run import RunData, iso, parse_date
+from kernwatch.model.workload import Workload
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection, insert
 from kernwatch.store.labels import apply_labels
@@ -111,7 +112,7 @@ class Pin:
     time: str
 
 
-Fact = Triage | Confirmation | Hiding | Amendment | Notification | Anchor | Pin
+Fact = Triage | Confirmation | Hiding | Amendment | Notification | Anchor | Pin | Workload
 # The kinds of event that change which runs there are, or their labels.
 CORRECTIONS = ("hiding", "amend")
 # The kind of each event that kernwatch acts on, and the field that is its subject.
@@ -123,6 +124,7 @@ _KINDS: dict[type, tuple[str, str]] = {
     Notification: ("notification", "alert"),
     Anchor: ("anchor", "alert"),
     Pin: ("pin", "problem"),
+    Workload: ("workload", "name"),
 }
 # Format 1 had a table and a file for each.
 FORMAT1_TABLES: dict[str, type[Fact]] = {

@@ -134,8 +134,8 @@ CREATE TABLE events (
     id TEXT NOT NULL,  -- A hash of its time, kind, subject and body
     time TIMESTAMP NOT NULL,
     author TEXT,  -- Who caused it, if known
-    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `anchor`, `hiding`, `amend`, or others
-    subject TEXT NOT NULL,  -- The id of the alert or run that it is about
+    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `anchor`, `hiding`, `amend`, `pin`, `workload`, or others
+    subject TEXT NOT NULL,  -- The alert, run, problem or workload that it is about
     body TEXT NOT NULL  -- JSON: the rest, which depends on the kind
 );
 

@@ -1,7 +1,6 @@
 """The parts of the Alerts page: the list, and the sections of one alert."""
 
 import time
-from dataclasses import asdict
 
 import pandas as pd
 import streamlit as st
@@ -13,7 +12,7 @@ from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, TRIAGE_STATES, Alert
 from kernwatch.model.kernel import KernelKey
-from kernwatch.model.metric import TIME, count_of, format_growth, format_time, metric_label
+from kernwatch.model.metric import TIME, count_of, format_growth, metric_label
 from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.report.style import KIND_WORDS, counted
@@ -43,9 +42,11 @@ from kernwatch.web.tables import (
     change,
     moment,
     number,
+    signed_time,
     source_link,
     table,
     text,
+    workload_changes,
 )
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows import alerts as workflow
@@ -107,7 +108,10 @@ def inbox(view: View) -> None:
         verdict = "No alert fits these filters"
     else:
         verdict = no_alerts(view.runs)
-    headline(view, verdict, states[state], "failures first, then by the time that a change costs")
+    order = "the time that a change costs"
+    if any(alert.workloads for alert in alerts):
+        order = "what a change costs the tracked kernels of a workload"
+    headline(view, verdict, states[state], f"failures first, then by {order}")
     with controls.bar():
         controls.choose("State", "state", states, state)
         kinds = {"": "All", **{key: words.name for key, words in KIND_WORDS.items()}}
@@ -122,7 +126,8 @@ def inbox(view: View) -> None:
 def alert_table(view: View, alerts: list[Alert], first: int) -> None:
     def title(row: Row) -> object:
         why = tag("div", muted(row["explanation"])) if row["explanation"] else ""
-        return link(row["title"], view.to("alerts", id=row["id"])) + why
+        cost = tag("div", row["cost"]) if row["cost"] else ""
+        return link(row["title"], view.to("alerts", id=row["id"])) + cost + why
 
     def since(row: Row) -> object:
         if not row["blames_commits"]:
@@ -140,7 +145,7 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
 
     columns = [
         Column("Kind", lambda row: _kind_label(row["kind"]), ("kind",)),
-        Column("Alert", title, ("title", "id", "ratio", "explanation"), "kw-prose"),
+        Column("Alert", title, ("title", "id", "ratio", "explanation", "cost"), "kw-prose"),
         *(
             text(key.capitalize(), key)
             for key in SCOPE_KEYS
@@ -148,14 +153,11 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
         ),
         Column("Since", since, ("date", "base_commit", "commit")),
         Column("Cause", cause, ("cause",)),
-        number("Time lost", "time_lost_us", _signed_time),
+        number("Time lost", "time_lost_us", signed_time),
         Column("State", state, ("state",)),
     ]
-    table(view, "alerts", pd.DataFrame(map(asdict, alerts)), columns, first)
-
-
-def _signed_time(time_us: float) -> str | None:
-    return ("−" if time_us < 0 else "") + format_time(abs(time_us)) if time_us else None
+    rows = (vars(a) | {"cost": a.workloads[0].sentence if a.workloads else None} for a in alerts)
+    table(view, "alerts", pd.DataFrame(rows), columns, first)
 
 
 def load(view: View, alert_id: str) -> Alert:
@@ -194,7 +196,7 @@ def summary(view: View, alert: Alert) -> None:
     if alert.metric != TIME.name:
         sides["metric"] = alert.metric
     comparison = link("Compare the two runs", view.to("compare", **sides, **_place(alert)))
-    lost = _signed_time(alert.time_lost_us)
+    lost = signed_time(alert.time_lost_us)
     recovered = f"{alert.recovered_count:,} recovered" if alert.recovered_count else None
     items = [
         Tile("Kernels", f"{alert.kernel_count:,}", recovered),
@@ -209,6 +211,10 @@ def summary(view: View, alert: Alert) -> None:
     elif alert.ratio:
         items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in total"))
     cards(items)
+
+
+def workloads(view: View, alert: Alert) -> None:
+    workload_changes(view, alert.workloads, alert.commit)
 
 
 def evidence(view: View, alert: Alert) -> None:

@@ -34,6 +34,7 @@ from kernwatch.web.alerts import chosen_alerts
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.dashboard import UploadTooLarge, health, require_within, store_upload
+from kernwatch.workflows.workloads import workload_cost
 
 _FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
@@ -73,6 +74,12 @@ def _alerts(view: View) -> list[dict[str, Any]]:
     return alert_records(view.store, alerts, settings=view.settings)
 
 
+def _workloads(view: View) -> list[dict[str, Any]]:
+    context, commit = Context(view.settings, view.store.path), view.get("commit")
+    names = view.parameters.get("name") or [own.name for own in context.workloads()]
+    return [vars(own) for name in names for own in workload_cost(name, view.scope, commit, context)]
+
+
 def _is_on(view: View, name: str) -> bool:
     return _SWITCH[view.one_of(name, _SWITCH, "0")]
 
@@ -81,6 +88,7 @@ QUESTIONS = {
     "results": Question(_results, (*_FILTERS, "commit", "best")),
     "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict")),
     "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind")),
+    "workloads": Question(_workloads, (*SCOPE_KEYS, "name", "commit")),
     "health": Question(lambda view: health(view.all_runs, view.settings)),
 }
 

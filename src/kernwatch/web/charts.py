@@ -107,7 +107,7 @@ def metric_chart(
     chart(view, description, lambda: metric_figure(nights, unit, backend, marked))
 
 
-def _window(view: View) -> int:
+def window(view: View) -> int:
     """How many commits the trends cover."""
     return int(view.one_of("last", _WINDOWS, _USUAL_WINDOW))
 
@@ -115,7 +115,7 @@ def _window(view: View) -> int:
 def load_trend_times(view: View, last: pd.DataFrame) -> Times:
     """The history that leads to `last`, the runs of one commit on one device."""
     runs = comparable(view.line_of(last), last)
-    times = view.query(load_times, runs, _window(view))
+    times = view.query(load_times, runs, window(view))
     dates = runs.set_index("run")["commit_date"]
     return replace(times, points=times.points.assign(commit_date=times.points["run"].map(dates)))
 
@@ -123,7 +123,7 @@ def load_trend_times(view: View, last: pd.DataFrame) -> Times:
 def choose_window(view: View) -> None:
     if view.runs["commit"].nunique() > int(_WINDOWS[0]):
         options = {count: f"{count} commits" for count in _WINDOWS}
-        controls.choose("Last", "last", options, str(_window(view)))
+        controls.choose("Last", "last", options, str(window(view)))
 
 
 def trend_charts(

@@ -28,6 +28,7 @@ from kernwatch.web.tables import (
     table,
     text,
     verdict_label,
+    workload_changes,
 )
 from kernwatch.web.view import View
 from kernwatch.workflows.compare import compare_commits
@@ -208,7 +209,8 @@ def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
     return Tile(VERDICT_NAMES[verdict], count, f"up to {most}")
 
 
-def findings(comparison: ComparisonReport) -> None:
+def findings(view: View, comparison: ComparisonReport) -> None:
+    workload_changes(view, comparison.workloads, comparison.head)
     if comparison.findings and comparison.kind in ("commits", "ab"):
         _findings(comparison)
     if comparison.metric_findings:

@@ -7,9 +7,10 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from kernwatch.history.results import filter_names, stored_problems
+from kernwatch.store.workloads import load_workloads
 from kernwatch.web.view import View
 
-_FILTERS = {"op": "Op", "dtype": "Type", "backend": "Backend", "tag": "Tag"}
+_FILTERS = {"op": "Op", "dtype": "Type", "backend": "Backend", "tag": "Tag", "workload": "Workload"}
 
 
 def bar() -> DeltaGenerator:
@@ -87,11 +88,12 @@ def choose_filters(view: View) -> None:
     """A filter shows if there is something to choose, or if the link uses it."""
     selection = view.selection
     names = view.remember("names", lambda: filter_names(view.query(stored_problems)))
+    names = names | {"workload": [own.name for own in view.query(load_workloads)]}
     others = {key: key.capitalize() for key in selection.parameters() if key not in _FILTERS}
     for name, label in (_FILTERS | others).items():
         chosen = list(getattr(selection, name))
         options = sorted({*names.get(name, []), *chosen})
-        if chosen or len(options) > 1:
+        if chosen or len(options) > (name != "workload"):
             key, write = _bound(name, chosen, {})
             width = 190 if chosen else 105
             st.multiselect(label, options, key=key, on_change=write, placeholder="All", width=width)

@@ -15,6 +15,7 @@ from kernwatch.web.view import SCOPE_KEYS, View
 
 PAGES = {
     "": "Overview",
+    "workloads": "Workloads",
     "alerts": "Alerts",
     "compare": "Compare",
     "kernel": "Kernel",

@@ -12,11 +12,12 @@ from markupsafe import Markup
 
 from kernwatch.formats.table import write_csv
 from kernwatch.model.metric import NO_REFERENCE, format_duration, format_ratio, format_time
+from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange
 from kernwatch.report import cells
 from kernwatch.report.links import source_url
 from kernwatch.report.records import to_records
 from kernwatch.report.style import implementation, op_name
-from kernwatch.web.markup import joined, link, muted, outside_link, show, tag
+from kernwatch.web.markup import joined, link, muted, outside_link, section, show, tag
 from kernwatch.web.view import View
 
 Row = Mapping[str, Any]
@@ -136,6 +137,10 @@ def time_column(heading: str, key: str) -> Column:
     return number(heading, key, format_time)
 
 
+def signed_time(time_us: float) -> str | None:
+    return ("−" if time_us < 0 else "") + format_time(abs(time_us)) if time_us else None
+
+
 def sha(commit: str) -> Markup:
     return tag("code", commit[:8])
 
@@ -161,6 +166,38 @@ def change(ratio: float) -> Markup:
         return muted(words)
     sign, css = ("▲ ", "kw-slower") if ratio > 1 else ("▼ ", "kw-faster")
     return tag("span", sign, words, css=css)
+
+
+def workload_changes(view: View, changes: Sequence[WorkloadChange], commit: str) -> None:
+    """What a comparison or an alert costs each workload."""
+
+    def name(row: Row) -> object:
+        place = {"device": row["device"], "backend": row["backend"], "commit": commit}
+        return link(row["workload"], view.to("workloads", name=row["workload"], **place))
+
+    def size(row: Row) -> object:
+        return (
+            change(row["ratio"])
+            if row["verdict"] in ("slower", "faster")
+            else verdict_label(row["verdict"])
+        )
+
+    if changes:
+        section("Workloads", ONLY_TRACKED)
+        rows = pd.DataFrame([vars(own) | {"words": own.words} for own in changes])
+        columns = [
+            Column("Workload", name, ("workload",)),
+            text("Backend", "backend"),
+            *([text("Device", "device")] if rows["device"].nunique() > 1 else []),
+            Column(
+                "Cost",
+                lambda row: row["words"],
+                ("base_us", "head_us", "calls_measured"),
+                "kw-prose",
+            ),
+            Column("Change", size, ("ratio", "verdict")),
+        ]
+        table(view, "workloads", rows, columns, first=4)
 
 
 def plus_minus(noise: float) -> str:

@@ -15,6 +15,7 @@ from kernwatch.history.branches import History, load_history
 from kernwatch.history.references import References, load_references
 from kernwatch.history.results import load_results, require_known_names
 from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest, on_main, tracked_if_any
+from kernwatch.history.workloads import resolved
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
@@ -91,8 +92,10 @@ class View:
     @cached_property
     def selection(self) -> Selection:
         chosen = Selection.parse(
-            None, None, **{key: self.parameters.get(key) for key in SELECTION_KEYS}
+            None, None, None, **{key: self.parameters.get(key) for key in SELECTION_KEYS}
         )
+        if chosen.workload:
+            chosen = self.query(resolved, chosen)
         if chosen.parameters():
             self.query(_require_known, chosen)
         return chosen

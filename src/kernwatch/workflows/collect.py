@@ -54,6 +54,7 @@ from kernwatch.workflows.options import (
 from kernwatch.workflows.pins import with_stored
 from kernwatch.workflows.recording import Recorder
 from kernwatch.workflows.unchanged import skip_unchanged
+from kernwatch.workflows.workloads import say_costs, start_with_built_ins
 
 # With the first, three times: their median ignores one outlier.
 _RETIMINGS = 2
@@ -120,6 +121,7 @@ def collect(request: Collect, context: Context) -> Collected:
                     machine = _open_machine(request, cards, clock, night, held, context)
                     held.enter_context(lock_cpu(machine, context))
                     placer = load_placer(store, context.settings)
+                    start_with_built_ins(store, request.selection, machine.target, context)
                     stored = partial(with_stored, store, machine.device)
                     job = held.enter_context(
                         plan_job(request, machine, context, placer, night.budget, stored=stored)
@@ -144,6 +146,7 @@ def collect(request: Collect, context: Context) -> Collected:
             if request.building.sweep:
                 context.say(_about_the_sweep(job))
             with night.step("alerts"):
+                say_costs(store, job.workloads, recorder.run_ids, context)
                 context.refresh_alerts(store)
                 if request.confirm_seconds and night.budget.left > 0:
                     with night.step("confirm"):

@@ -19,6 +19,7 @@ from kernwatch.report.ab import describe_ab
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
+from kernwatch.store.workloads import read_workloads
 from kernwatch.workflows.context import Context
 
 _FILE_SUFFIXES = (".csv", ".json", ".jsonl", ".gz", ".zip")
@@ -64,18 +65,19 @@ def compare_commits(
     """
     with store.read() as connection:
         matched = match_runs(read_references(connection, settings), scope, base, head)
+        workloads = read_workloads(connection)
         if ab := load_ab(connection, matched, selection):
             result = compare_matches(
                 ab.matched, [ab.data], selection, settings.alerts, metric=metric
             )
-            return describe_ab(result, ab.sides, settings)
+            return describe_ab(result, ab.sides, settings, workloads)
         loaded = load_matches(connection, matched, selection)
     rules, commit = settings, matched.sides.head
     if matched.proposed or is_checked_out(Path.cwd(), commit):
         # A change under review does not set its own gate.
         rules = settings.reviewing(Proposal(matched.asked, commit))
     comparison = compare_matches(matched, loaded, selection, rules.alerts, metric=metric)
-    return describe_comparison(comparison, settings, rules.notes)
+    return describe_comparison(comparison, settings, workloads, rules.notes)
 
 
 def _compare(request: Compare, context: Context) -> ComparisonReport:
@@ -88,9 +90,8 @@ def _compare(request: Compare, context: Context) -> ComparisonReport:
             # The readers of other tools' files take long to import.
             from kernwatch.workflows.result_files import compare_files
 
-            return compare_files(
-                base, head, request.selection, request.scope.device, settings, request.metric
-            )
+            device, metric = request.scope.device, request.metric
+            return compare_files(base, head, request.selection, device, settings, metric)
         if files:
             raise InputError(
                 f"{files[0]} names a file, and the other side does not. Give two files, or store "

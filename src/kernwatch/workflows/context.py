@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from kernwatch import paths
 from kernwatch.errors import InputError, JobError
+from kernwatch.model.selection import Selection
+from kernwatch.model.workload import Workload
 from kernwatch.runner.progress import Progress, raise_if_interrupted
 from kernwatch.settings import Settings
 
@@ -69,6 +71,22 @@ class Context:
                 f"There is no store at {store.path} yet; `kernwatch collect` or `import` makes it."
             )
         return store
+
+    def workloads(self) -> list[Workload]:
+        """Those of the store, if there is one."""
+        from kernwatch.store.database import Store
+        from kernwatch.store.workloads import load_workloads
+
+        return load_workloads(Store(self.store_path))
+
+    def resolved(self, selection: Selection) -> Selection:
+        """With the workloads that it names."""
+        if not selection.workload:
+            return selection
+        from kernwatch.history.workloads import resolved
+        from kernwatch.store.database import Store
+
+        return resolved(Store(self.store_path), selection)
 
     def require_lasting_store(self, *other_outputs: str) -> None:
         """For a job whose results would be only in the store."""

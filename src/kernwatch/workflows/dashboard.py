@@ -21,6 +21,7 @@ from kernwatch.report.records import to_records
 from kernwatch.secrecy import redact
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
+from kernwatch.store.workloads import load_workloads
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.import_reports import Report
 from kernwatch.workflows.importing import Import, import_files
@@ -45,7 +46,7 @@ def compare_at_commit(
     """`kind` says whether the base and the head in `sides` are `devices` or `variants`."""
     compare = compare_devices if kind == "devices" else compare_variants
     comparison = compare(store, scope, selection, commit, sides, settings)
-    return describe_comparison(comparison, settings)
+    return describe_comparison(comparison, settings, load_workloads(store))
 
 
 def health(runs: pd.DataFrame, settings: Settings) -> dict[str, Any]:

@@ -108,6 +108,8 @@ def _adopt_decisions(
             damaged += lines
             if gained["pin"]:
                 context.say(f"Took {count_of(gained['pin'], 'change')} to the pins from {folder}.")
+            if changes := gained["workload"]:
+                context.say(f"Took {count_of(changes, 'change')} to the workloads from {folder}.")
             if gained["triage"] or gained["hiding"] or gained["amend"]:
                 adopted, notes = True, count_of(gained["triage"], "triage note")
                 marks = count_of(gained["hiding"], "hiding mark")

@@ -173,9 +173,7 @@ def selected_problems(selection: Selection, context: Context) -> Problems:
     toolchains = Toolchains(context.settings.toolchains, context.say, context.settings.passed_names)
     additions = Additions(list(map(Path, context.settings.kernels)), say=context.say)
     problems = list_problems(selection, toolchains, additions)
-    in_nightly = not (
-        selection.suite or selection.problems or selection.kernels or selection.backend
-    )
+    in_nightly = not (selection.names_lists or selection.kernels or selection.backend)
     if (
         in_nightly
         and (selection.op or selection.tag)
@@ -230,12 +228,18 @@ def plan_job(
     )
     if stored:
         additions = stored(replace(additions, revision=revision, listings=plan.listings))
-        if additions.pinned or any(listing.fault for listing in plan.listings):
+        if (
+            additions.pinned
+            or additions.workloads
+            or any(listing.fault for listing in plan.listings)
+        ):
             plan = plan_kernels(request.selection, building, machine, additions)
     date = parse_new_date(request.date) if request.date else None
     if plan.default_suite:
         why = "this is a CPU" if plan.default_suite == "quick" else "no suite was named"
         context.say(f"Using the {plan.default_suite} suite, since {why}; --suite chooses another.")
+    if plan.workloads and not request.selection.workload:
+        context.say(f"With the workloads {', '.join(own.name for own in plan.workloads)}.")
     if building.sweep and len({kernel.variant for kernel in plan.kernels}) == 1:
         context.say(f"--sweep adds no variant to this selection for {machine.target}.")
     commit, kernels = revision.commit[:12], count_of(len(plan.kernels), "kernel")
@@ -271,6 +275,7 @@ def plan_job(
             selection=plan.selection,
             metrics=declared_metrics(kernel.backend for kernel in plan.kernels),
             problems=plan.file_problems,
+            workloads=plan.workloads,
             origin=request.origin,
             budget=budget,
             backlog=Backlog(plan.kernels, build_until, budget),

@@ -94,10 +94,15 @@ class Night:
         return replace(workers, toolchain=[*(workers.toolchain or ()), f"{IREE}={nightly.name}"])
 
     def order_kernels(self, job: Job, machine: Machine, store: Store) -> None:
-        """A night that may be cut short starts with the least recently measured kernels."""
+        """A night that may be cut short starts with the least recently measured kernels.
+
+        A workload's come before all, since its cost needs every one of them.
+        """
         if self._options.time_budget:
             self._rotation = Rotation(store, machine.device, partial(card_for, cards=machine.cards))
             job.unbuilt[:] = self._rotation.order(job.revision, job.unbuilt)
+            first = set[str]().union(*(workload.ids for workload in job.workloads))
+            job.unbuilt.sort(key=lambda kernel: kernel.problem.id not in first)
 
     def time_is_up(self) -> None:
         self.budget = Budget(0)

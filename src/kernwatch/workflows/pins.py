@@ -31,6 +31,7 @@ from kernwatch.runner.plan import Additions
 from kernwatch.store.database import Store
 from kernwatch.store.logbook import Pin
 from kernwatch.store.pins import add_pins, read_pins
+from kernwatch.store.workloads import load_workloads
 from kernwatch.workflows.context import Context
 
 WhyNot = Literal["default", "noise", "no_default", "always_run", "cannot_run"]
@@ -53,11 +54,12 @@ def load_pins(store: Store, project: str, device: str) -> list[KernelKey]:
 
 
 def with_stored(store: Store, device: str, additions: Additions) -> Additions:
-    """For `plan_job`: the pins, and the kernels that each file had."""
+    """For `plan_job`: the pins, the workloads, and the kernels that each file had."""
     revision = additions.revision
     assert revision is not None
     pinned = load_pins(store, revision.project, device)
-    return replace(additions, pinned=pinned, earlier=partial(file_kernels, store, revision, device))
+    earlier = partial(file_kernels, store, revision, device)
+    return replace(additions, pinned=pinned, earlier=earlier, workloads=load_workloads(store))
 
 
 def pin_winners(scope: Scope, selection: Selection, commit: str | None, context: Context) -> Pinned:

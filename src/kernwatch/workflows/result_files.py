@@ -18,6 +18,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
+from kernwatch.store.workloads import read_workloads
 from kernwatch.workflows.import_reports import Report, remarks
 from kernwatch.workflows.importing import Importer, scratch_store
 
@@ -98,6 +99,7 @@ def compare_files(
         matched = match_files(old, new, (base, head))
         with files.store.read() as connection:
             paired = [across_flags(data) for data in load_matches(connection, matched, selection)]
+            workloads = read_workloads(connection)
     loaded, variants = [data for data, _ in paired], {pair for _, own in paired for pair in own}
     flags = [f"{head}'s {new} is held against {base}'s {old}." for old, new in sorted(variants)]
     comparison = compare_matches(
@@ -108,4 +110,5 @@ def compare_files(
         head_refused_rows=files.refused[1] > 0,
         metric=metric,
     )
-    return describe_comparison(comparison, settings, [*flags, *files.notes, *settings.notes])
+    remarks = [*flags, *files.notes, *settings.notes]
+    return describe_comparison(comparison, settings, workloads, remarks)

@@ -3,13 +3,13 @@
 import importlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from kernwatch.backends.registry import backend_classes, declared_metrics
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import InputError, KernwatchError, unknown
 from kernwatch.model.metric import TIME
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
@@ -65,7 +65,10 @@ def ab(request: Ab, context: Context) -> "ComparisonReport":
 
     from kernwatch.workflows.ab.outcome import Outcome
 
-    outcome = Outcome(sides, machines[0], pairing.plans, results, notes, started)
+    workloads = request.selection.workloads
+    with suppress(KernwatchError):  # It needs no store, so one that cannot be read costs nothing.
+        workloads = workloads or tuple(context.workloads())
+    outcome = Outcome(sides, machines[0], pairing.plans, results, notes, started, workloads)
     if request.save:
         return outcome.save(request.project, request.metric, context)
     return outcome.compare(request.metric, settings)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.formats.runfile import RunWriter
+from kernwatch.formats.workloads import as_attributes
 from kernwatch.history.projects import load_placer
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import DEFAULT_PROJECT, DIRTY, Revision, RunData, new_run_id, now
 from kernwatch.model.selection import Selection
+from kernwatch.model.workload import Workload
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.runner.build.pool import Build
 from kernwatch.runner.job import Job
@@ -38,6 +40,7 @@ class Outcome:
     results: Sequence[Results]
     notes: list[str]
     started: str
+    workloads: Sequence[Workload]
 
     def compare(self, metric: str, settings: Settings) -> ComparisonReport:
         runs = list(self._runs(DEFAULT_PROJECT))
@@ -86,7 +89,7 @@ class Outcome:
                 id=names[place],
                 started=self.started,
                 origin=f"kernwatch ab, the {side.name}: {side.label}",
-                attributes=described.attributes() if place else {},
+                attributes=described.attributes() | as_attributes(self.workloads) if place else {},
             )
             yield RunData(run, own, finished=now(), complete=True, problems=plan.file_problems)
 

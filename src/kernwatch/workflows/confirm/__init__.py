@@ -99,6 +99,11 @@ def confirm(request: Confirm, context: Context) -> Confirmed:
         (p for p in request.selection.kernels if str(p).isdigit() and not p.exists()), None
     ):
         raise InputError(f"--kernels takes a kernel file. For a count, write --worst {count}.")
+    if alert.found_in:
+        raise InputError(
+            f"The alert {alert.id} is of slowdowns that no one kernel shows, so timing a few "
+            "settles nothing. `kernwatch ab --workload NAME` times them all with two compilers."
+        )
     cards = _cards_for(store, alert, request.gpus, context)
     toolchains = open_toolchains(request.workers, context)
     choose_clock(request.clock, cards[0], settings)  # Refuses a clock that the card lacks.

@@ -1,0 +1,391 @@
+"""The parts of the Workloads page, and the table that the Overview leads with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from kernwatch.errors import NotFoundError, unknown
+from kernwatch.formats.problem_lists.built_in import built_in_names
+from kernwatch.history.runs import is_latest
+from kernwatch.history.trends import comparable, load_roofline
+from kernwatch.history.workloads import (
+    CostSeries,
+    cost_series,
+    find_workload,
+    load_commits,
+    most_to_win,
+    runs_with,
+)
+from kernwatch.model.metric import count_of, format_time
+from kernwatch.model.selection import Selection
+from kernwatch.model.workload import ONLY_TRACKED, Workload, format_calls, partial_words, per_words
+from kernwatch.report.figures import cost_figure
+from kernwatch.report.links import collect_workload
+from kernwatch.report.style import STATUS_NAMES, implementation
+from kernwatch.runner.revision import IREE
+from kernwatch.store.workloads import applying, load_versions
+from kernwatch.web import controls
+from kernwatch.web.charts import chart, choose_window, window
+from kernwatch.web.markup import (
+    Tile,
+    cards,
+    commands,
+    facts,
+    joined,
+    link,
+    muted,
+    section,
+    show,
+    tabs,
+    tag,
+)
+from kernwatch.web.shell import headline
+from kernwatch.web.tables import (
+    OP,
+    PROBLEM,
+    Column,
+    Row,
+    change,
+    number,
+    signed_time,
+    source_link,
+    table,
+    text,
+    time_column,
+)
+from kernwatch.web.view import View, timed_runs
+
+_ADDING = (
+    "kernwatch workload add my-model trace.json.gz --per token",
+    "kernwatch workload add my-model config.json --phase decode --tp 8 --per token",
+)
+_CALLS = number("Calls", "calls", format_calls)
+_FIRST_ON_OVERVIEW = 5
+
+
+def _stored(view: View) -> list[Workload]:
+    return applying(view.query(load_versions))
+
+
+def _timed_runs(view: View, runs: pd.DataFrame, workloads: Sequence[Workload]) -> pd.DataFrame:
+    return timed_runs(runs[runs["run_key"].isin(view.query(runs_with, tuple(workloads)))])
+
+
+def _series(view: View, last: pd.DataFrame, workloads: Sequence[Workload]) -> list[CostSeries]:
+    """Along the history that leads to `last`, the runs of one commit on one device."""
+    runs = comparable(_timed_runs(view, view.line_of(last), workloads), last)
+    # Of the last commit, a link may name one run.
+    runs = runs[(runs["commit"] != last["commit"].iloc[0]) | runs["run"].isin(last["run"])]
+    runs = runs if len(runs) else last
+    runs = runs[runs["commit"].isin(runs["commit"].unique()[-window(view) :])]
+
+    def compute() -> list[CostSeries]:
+        grid, device = load_commits(view.store, runs, workloads), last["device"].iloc[0]
+        return [series for own in workloads for series in cost_series(grid, own, device)]
+
+    return view.remember(("costs", tuple(runs["run_key"]), tuple(workloads)), compute)
+
+
+def _last_change(series: CostSeries) -> object:
+    if not (step := series.last_change()):
+        return None
+    commit = series.grid.points["commit"].iloc[step.head]
+    return change(step.head_us / step.base_us) + muted(f" at {commit[:8]}")
+
+
+def _partial(series: CostSeries) -> object:
+    words = partial_words(series.cost.calls_measured, series.cost.calls)
+    return words and series.cost.time_us and tag("span", f"◐ {words}", css="kw-slower")
+
+
+def _cost_table(view: View, every: list[CostSeries], workloads: list[Workload], first: int) -> None:
+    """A row for each workload, and a column for each backend."""
+    timed = {(s.cost.workload, s.cost.backend): s for s in every if s.cost.time_us}
+    place = {key: getattr(every[0].cost, key) for key in ("device", "commit")} if every else {}
+
+    def name(row: Row) -> object:
+        address = view.to("workloads", name=row["workload"], **place)
+        return link(row["workload"], address) + tag("div", muted(per_words(row["per"])))
+
+    def cost(backend: str, row: Row) -> object:
+        if not (series := timed.get((row["workload"], backend))):
+            return None
+        remarks = (tag("div", own) for own in (_last_change(series), _partial(series)) if own)
+        return joined([tag("b", format_time(row[f"{backend}_us"])), *remarks], "")
+
+    def remark(row: Row) -> object:
+        has_time = any(name == row["workload"] for name, _ in timed)
+        return None if has_time else muted("Not measured at this commit")
+
+    backends = sorted({backend for _, backend in timed})
+    rows = pd.DataFrame(
+        {"workload": own.name, "per": own.per}
+        | {f"{b}_us": s.cost.time_us for (name, b), s in timed.items() if name == own.name}
+        for own in sorted(workloads, key=lambda own: all(own.name != name for name, _ in timed))
+    )
+    columns = [
+        Column("Workload", name, ("workload", "per")),
+        *(Column(own, partial(cost, own), (f"{own}_us",)) for own in backends),
+        Column("", remark, css="kw-prose"),
+    ]
+    table(view, "costs", rows, columns, first)
+
+
+def overview(view: View, runs: pd.DataFrame) -> None:
+    workloads = list(view.selection.workloads) or _stored(view)
+    if not workloads or (runs := _timed_runs(view, runs, workloads)).empty:
+        return
+    last = view.one_device(runs[runs["commit"] == runs["commit"].iloc[-1]])
+    where = f"On {last['device'].iloc[0]} at {last['commit'].iloc[0][:8]}."
+    section("Workloads", f"{where} {ONLY_TRACKED}")
+    _cost_table(view, _series(view, last, workloads), workloads, _FIRST_ON_OVERVIEW)
+
+
+def listing(view: View) -> None:
+    workloads = _stored(view)
+    last = _last_runs(view, workloads) if workloads else view.runs[:0]
+    if last.empty:
+        count = f"{count_of(len(workloads), 'workload')}, not measured here yet"
+        about = "A workload is a model's kernels, each with how often it is called."
+        headline(view, count if workloads else "No workloads yet", about)
+    else:
+        where = last["device"].iloc[0], source_link(*last[["project", "commit"]].iloc[0])
+        headline(view, count_of(len(workloads), "workload"), *where, ONLY_TRACKED)
+        with controls.bar():
+            _choose_place(view, last, workloads)
+    if workloads:
+        _cost_table(view, _series(view, last, workloads) if len(last) else [], workloads, 40)
+    section("Add a workload", "From a torch.profiler trace, a library's log or a config.json.")
+    stored = {own.name for own in workloads}
+    built_in = [name for name in built_in_names() if name not in stored]
+    lines = [*_ADDING, *(f"kernwatch workload add {name}" for name in built_in[:1])]
+    show(
+        commands(lines), (built_in and tag("p", muted(f"Built in: {', '.join(built_in)}."))) or None
+    )
+
+
+def _last_runs(view: View, workloads: Sequence[Workload]) -> pd.DataFrame:
+    """Of the link's commit, or the last that timed any of their kernels, on one device."""
+    runs = _timed_runs(view, view.runs, workloads)
+    if (commit := view.get("commit")) and not is_latest(commit):
+        runs = runs[runs["run"].isin(view.find(view.runs, commit)["run"])]
+    return view.commit_runs(runs) if len(runs) else runs
+
+
+def _choose_place(view: View, last: pd.DataFrame, workloads: Sequence[Workload]) -> None:
+    runs = _timed_runs(view, view.all_runs, workloads)
+    controls.choose_scope(view, last.iloc[-1], clears=["commit", "backend"])
+    controls.choose_commit(view, runs[runs["device"] == view.pins["device"]])
+
+
+@dataclass(frozen=True)
+class WorkloadPage:
+    workload: Workload
+    runs: pd.DataFrame
+    every: list[CostSeries]
+    # That of the backend whose kernels the tables show.
+    chosen: CostSeries
+
+
+def load(view: View, name: str) -> WorkloadPage | None:
+    """None, after saying so, if none of its kernels was timed."""
+    version, versions = view.get("version"), view.query(load_versions)
+    workload = view.remember(
+        ("workload", name, version),
+        lambda: find_workload(versions, f"{name}@{version}" if version else name),
+    )
+    view.pins |= {"name": workload.name, "version": workload.version}
+    last = _last_runs(view, [workload])
+    every = _series(view, last, [workload]) if len(last) else []
+    if not (timed := {own.cost.backend: own for own in every if own.cost.time_us}):
+        headline(view, f"{workload.name} has no time here", "To measure it now:")
+        show(commands([collect_workload(workload.name)]))
+        _about(workload)
+        return None
+    known = {own.cost.backend: own for own in every}
+    backend = view.get("backend") or (IREE if IREE in timed else next(iter(timed)))
+    if backend not in known:
+        raise unknown("backend", backend, known, error=NotFoundError)
+    view.pins["backend"] = backend
+    return WorkloadPage(workload, last, every, known[backend])
+
+
+def summary(view: View, shown: WorkloadPage) -> None:
+    cost, last = shown.chosen.cost, shown.runs.iloc[-1]
+    newest = next((own for own in _stored(view) if own.name == cost.workload), shown.workload)
+    headline(
+        view,
+        f"{cost.workload} on {cost.backend}: {cost.words}",
+        cost.device,
+        source_link(last["project"], cost.commit),
+        newest.version != cost.version and link("A newer version exists", view.here(version=None)),
+        ONLY_TRACKED,
+    )
+    cards(
+        Tile(
+            implementation(own.cost.backend, own.cost.variant),
+            format_time(own.cost.time_us) if own.cost.time_us else "No time",
+            joined([_last_change(own), _partial(own)]),
+        )
+        for own in shown.every
+    )
+    with controls.bar():
+        names = {own.name: own.name for own in _stored(view)}
+        clears = ["version", "commit", "backend"]
+        controls.choose("Workload", "name", names, cost.workload, clears=clears)
+        _choose_place(view, shown.runs, [shown.workload])
+        choose_window(view)
+
+
+def over_time(view: View, shown: WorkloadPage) -> None:
+    points, frames = shown.chosen.grid.points, []
+    for series in shown.every:
+        (times, calls), backend = series.over_time(), series.members.backend
+        part = partial_words(calls, shown.workload.calls)
+        hrefs = [
+            view.here(**view.pins | {"commit": c, "backend": backend}) for c in points["commit"]
+        ]
+        values = {"backend": backend, "point": np.arange(len(times)), "time_us": times}
+        label = f"{backend} ({part})" if part else backend
+        frames += [pd.DataFrame(values | {"label": label, "href": hrefs})] * bool(calls)
+    if len(points) > 1:
+        dates = points["run"].map(view.all_runs.set_index("run")["commit_date"])
+        section("Cost over time", "A commit that lacks one of a line's kernels is a gap.")
+        title = f"Time {per_words(shown.workload.per)}" if shown.workload.per else "Time"
+        draw = partial(cost_figure, pd.concat(frames), points.assign(commit_date=dates), title)
+        chart(view, "The workload's cost at each commit", draw)
+
+
+def backend_tabs(view: View, shown: WorkloadPage) -> None:
+    if len(shown.every) > 1:
+        names = [own.members.backend for own in shown.every]
+        section("Kernels by backend")
+        tabs(
+            (name, view.here(**view.pins | {"backend": name}), name == view.pins["backend"])
+            for name in names
+        )
+
+
+def _linked(view: View, rows: pd.DataFrame) -> pd.DataFrame:
+    return view.with_kernel_links(rows, **view.place)
+
+
+def last_change(view: View, shown: WorkloadPage) -> None:
+    series = shown.chosen
+    if not (step := series.last_change()):
+        if (count := len(series.grid.points)) > 1:
+            section("The last change", f"None stands out in these {count} commits.")
+        return
+    base, head = series.grid.points["commit"].iloc[[step.base, step.head]]
+    rows = series.kernels(step.head).assign(base_us=series.kernels(step.base)["time_us"])
+    rows = rows.dropna(subset=["base_us", "time_us"])
+    rows["added_us"] = rows["calls"] * (rows["time_us"] - rows["base_us"])
+    rows = rows.assign(ratio=rows["time_us"] / rows["base_us"])
+    sides = {"base": base, "head": head, "device": series.device, "backend": series.members.backend}
+    facts = [
+        source_link(shown.runs["project"].iloc[0], head, base),
+        f"{format_time(step.base_us)} → {format_time(step.head_us)} "
+        + per_words(shown.workload.per),
+        partial_words(rows["calls"].sum(), shown.workload.calls),
+        link("See the causes", view.to("compare", workload=shown.workload.name, **sides)),
+    ]
+    section("The last change", joined(facts))
+    columns = [
+        PROBLEM,
+        _CALLS,
+        time_column("Before", "base_us"),
+        time_column("After", "time_us"),
+        number("Change", "ratio", change),
+        number("In all calls", "added_us", signed_time),
+    ]
+    rows = rows.sort_values("added_us", ascending=step.head_us < step.base_us)
+    linked = view.with_kernel_links(rows, device=series.device, commit=head)
+    table(view, "change", linked, columns, first=5)
+
+
+def to_win(view: View, shown: WorkloadPage) -> None:
+    def best(row: Row) -> object:
+        return f"{format_time(row['best_us'])} on {row['best']}" if row["to_best_us"] else None
+
+    if not shown.chosen.cost.time_us:
+        return
+    selection = Selection(workload=(shown.workload.name,), workloads=(shown.workload,))
+    gains = view.query(load_roofline, shown.runs, selection).points
+    rows = most_to_win(shown.chosen, shown.every, gains)
+    savings = {"the best backend's time": "to_best_us", "the roofline": "to_roofline_us"}
+    totals = [
+        f"{format_time(us)} at {at}" for at, key in savings.items() if (us := rows[key].sum())
+    ]
+    if not totals:
+        return
+    section("Most to win", f"What each kernel's calls would save. In all: {', '.join(totals)}.")
+    columns = [
+        PROBLEM,
+        _CALLS,
+        time_column("Each", "time_us"),
+        Column("Best", best, ("best_us", "best"), "kw-number"),
+        number("To the best", "to_best_us", signed_time),
+        number("To the roofline", "to_roofline_us", signed_time),
+    ]
+    table(view, "win", _linked(view, rows), columns, first=8)
+
+
+def breakdown(view: View, shown: WorkloadPage) -> None:
+    def share(value: float) -> object:
+        return f"{value:.1%}" + tag("span", tag("i", style=f"width: {value:.1%}"), css="kw-bar")
+
+    rows = shown.chosen.kernels().dropna(subset="time_us").sort_values("total_us", ascending=False)
+    if rows.empty:
+        return
+    section("Where the time goes")
+    columns = [
+        PROBLEM,
+        OP,
+        _CALLS,
+        time_column("Each", "time_us"),
+        time_column("In all calls", "total_us"),
+        number("Share", "share", share),
+    ]
+    rows = rows.assign(share=rows["total_us"] / rows["total_us"].sum())
+    table(view, "breakdown", _linked(view, rows), columns, first=8)
+
+
+def not_measured(view: View, shown: WorkloadPage) -> None:
+    def problem(row: Row) -> object:
+        if row["status"] == "not_run":
+            return row["problem"]
+        place = {"backend": row["backend"], **view.place}
+        return link(row["problem"], view.to("kernel", problem=row["problem"], **place))
+
+    if len(rows := shown.chosen.not_measured()):
+        section("Not in the cost", "These have no time at this commit.")
+        columns = [
+            Column("Problem", problem, ("problem",), "kw-id"),
+            _CALLS,
+            Column("Status", lambda row: STATUS_NAMES.get(row["status"], "Not run"), ("status",)),
+            text("Reason", "reason", prose=True),
+        ]
+        table(view, "missing", rows.sort_values("calls", ascending=False), columns, first=5)
+
+
+def about(view: View, shown: WorkloadPage) -> None:
+    _about(shown.workload)
+
+
+def _about(workload: Workload) -> None:
+    calls = f"{format_calls(workload.calls)} calls {per_words(workload.per)}"
+    share = workload.device_share
+    section("About this workload")
+    facts(
+        {
+            "From": f"A {workload.source}",
+            "Has": joined([count_of(len(workload.problems), "problem"), workload.per and calls]),
+            "Counts": not workload.per and "None: its source lists shapes, and each counts once",
+            "Covers": share and f"{share:.0%} of the trace's device time",
+            "Version": tag("code", workload.version),
+            "Notes": joined((tag("p", note) for note in workload.notes), ""),
+        }
+    )
