@@ -152,9 +152,11 @@ class Sample:
         self.run("compare", "latest~1", "latest")
         self.run("triage", self.outputs["alerts"][0]["id"], "acknowledged")
         self.run("detect", history)
+        CliRunner().invoke(app, ["workload", "add", "resnet50-train"], env=self.environment)
+        self.run("workload list")
 
     def run(self, command: str, *arguments: object) -> None:
-        words = [command, *map(str, arguments), "--format", "json"]
+        words = [*command.split(), *map(str, arguments), "--format", "json"]
         done = CliRunner().invoke(app, words, env=self.environment, catch_exceptions=False)
         self.outputs[command] = json.loads(done.stdout)
 
