@@ -113,6 +113,7 @@ def scaled_gemm(
     scale_a,
     scale_b,
     out,
+    bias,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -126,12 +127,14 @@ def scaled_gemm(
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
     FLUSH: tl.constexpr,
+    BIAS: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     """A Bᵀ, with one program for each tile of `out`, which is SLICES × M × N.
 
     A scale covers BLOCK values of K where SCALING is "block" or "mx". FORMAT is an MX type's name.
     Unless FLUSH is 0, the matrix unit's sum is moved to an f32 one after every FLUSH steps.
+    With BIAS, the first slice adds `bias`. Without it, `bias` is a constant and so no argument.
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     TILES_M: tl.constexpr = (M + TILE_M - 1) // TILE_M
@@ -190,6 +193,8 @@ def scaled_gemm(
     elif SCALING == "row":
         of_rows, of_columns = tl.load(scale_a + a_rows), tl.load(scale_b + b_rows)
         total = (total + running) * of_rows[:, None] * of_columns[None, :]
+    if BIAS:
+        total += tl.where(part == 0, tl.load(bias + b_rows).to(tl.float32), 0.0)[None, :]
     out_tile = out + part * M * N + (rows[:, None] * N + columns[None, :])
     tl.store(out_tile, total.to(out.dtype.element_ty), (rows < M)[:, None] & (columns < N)[None, :])
 

@@ -55,6 +55,8 @@ INTERPRETED = [
     "scaled_gemm-20x40x2300-row-i8-bf16 default sm_90",
     "scaled_gemm-30x70x160-mx-f8E4M3FN-f32 default gfx950",
     "scaled_gemm-32x64x288-mx-f4E2M1FN-bf16 split_k=2+tile=32x32x64 gfx950",
+    "scaled_gemm-33x70x100-row-f8E4M3FN-f16-bias=1 default gfx950",
+    "scaled_gemm-70x260x384-block-f8E4M3FN-bf16-bias=1 split_k=2+tile=32x64x64 sm_90",
     "grouped_gemm-e6-300x128x128-skewed-f32 default gfx942",
     "grouped_gemm-e3-400x40x40-skewed-f16 tile=16x16x32 sm_90 wide",
     "grouped_gemm-e16-5x24x40-even-bf16 default sm_90",

@@ -117,9 +117,23 @@ def test_parameters_that_do_not_fit_are_refused(problem, error):
         parse_problem(problem)
 
 
+@pytest.mark.parametrize("bias", ["", "-bias=1"])
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
-def test_torch_is_given_the_scales_as_it_reads_them(scaling):
-    assert torch_fault(f"scaled_gemm-16x32x64-{scaling}-f8E4M3FN-bf16", HOPPER) is None
+def test_torch_is_given_the_scales_as_it_reads_them(scaling, bias):
+    assert torch_fault(f"scaled_gemm-16x32x64-{scaling}-f8E4M3FN-bf16{bias}", HOPPER) is None
+
+
+@pytest.mark.parametrize("problem", [BLOCK, MXFP8, ROW, TENSOR, INTEGER])
+def test_a_scaled_product_needs_its_bias(problem):
+    def adding(times):
+        return lambda problem, *inputs: scaled(problem, *inputs[:4]) + times * inputs[4].float()
+
+    assert fault_of(f"{problem}-bias=1", adding(1)) is None
+    assert "values are off" in fault_of(f"{problem}-bias=1", adding(0))
+
+
+def test_torch_widens_a_fused_result():
+    assert torch_fault("fused_gemm-9x20x30-nt-relu-bf16-out_dtype=f32") is None
 
 
 @pytest.mark.parametrize(
@@ -222,6 +236,10 @@ def test_torch_says_when_the_activation_is_a_kernel_of_its_own():
         "scaled_gemm-8x16x64-tensor-f8E4M3FNUZ-f32",
         "scaled_gemm-8x16x64-mx-f8E4M3FN-f32",
         "scaled_gemm-8x16x64-mx-f4E2M1FN-bf16",
+        "scaled_gemm-9x20x100-row-i8-f16-bias=1",
+        "scaled_gemm-9x130x256-block-f8E4M3FN-bf16-bias=1",
+        "scaled_gemm-8x16x64-mx-f8E4M3FN-f32-bias=1",
+        "fused_gemm-9x20x30-nt-none-bf16-out_dtype=f32",
         "fused_gemm-9x20x30-tn-gelu_tanh-f32",
         "fused_gemm-9x20x30-nt-silu-f16-bias=0",
         "fused_gemm-9x20x30-nt-relu-bf16",

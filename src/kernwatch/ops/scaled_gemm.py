@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
@@ -226,7 +226,7 @@ class ScaledGemm(SumOfProducts):
         from torch.nn import functional
 
         a, b, of_a, of_b = inputs[:4]
-        bias = {"bias": inputs[4]} if self.bias else {}
+        bias: dict[str, Any] = {"bias": inputs[4]} if self.bias else {}
         out = torch_dtype(self.out_dtype)
         if self.scaling == "row":
             of_a, of_b = of_a[:, None], of_b[None, :]

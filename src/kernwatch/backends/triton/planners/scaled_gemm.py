@@ -40,9 +40,12 @@ def _scaled_gemm(problem: ScaledGemm, params: Mapping[str, str], target: str) ->
         "STAGES": settings.stages,
         "FLUSH": flush if is_imprecise and problem.k > flush * tile_k * slices else 0,
         "WIDE": needs_wide_offsets(tensors, max(tile_m, tile_n, tile_k * slices)),
+        "BIAS": problem.bias,
     }
     programs = slices * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
-    step = TritonLaunch("scaled_gemm", [0, 1, 2, 3, 4], constants, settings.options, programs)
+    places = [0, 1, 2, 3, 5, 4] if problem.bias else [0, 1, 2, 3, 4]
+    constants |= {} if problem.bias else {"bias": 0}
+    step = TritonLaunch("scaled_gemm", places, constants, settings.options, programs)
     is_emulated = problem.scaling == "mx" and not target.startswith(MX_TARGETS)
     note = f"{target} has no MX instructions, so Triton widens the values to bf16"
     return with_sum_of_slices(TritonPlan(target, tensors, [step], note if is_emulated else None))
@@ -71,4 +74,4 @@ def _settings(problem: ScaledGemm, params: Mapping[str, str], target: str) -> Tr
     return settings
 
 
-PLANNERS = (Planner("scaled_gemm", "gemm", _scaled_gemm),)
+PLANNERS = (Planner("scaled_gemm", "gemm", _scaled_gemm, ("bias",)),)
