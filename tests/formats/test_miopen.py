@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernwatch.errors import InputError, InputWarning
+from kernwatch.errors import InputError
 from kernwatch.formats.problem_lists import read_problem_list
+from kernwatch.formats.problem_lists.listed import CallTally
 from kernwatch.formats.problem_lists.miopen import command_problems
 
 SMALL = "-n 2 -c 8 -H 10 -W 11 -k 12"
@@ -77,8 +78,9 @@ def test_a_transposed_convolution_is_the_three_ops_with_their_roles_swapped():
 
 def test_a_logged_transposed_convolution_gives_its_channels_for_each_group():
     flags = "MIOpenDriver conv -c 8 -m trans -g 2 -u 2"
-    with pytest.warns(InputWarning, match="output padding"):
-        assert ids(f"Command [LogCmdConvolution] ./bin/{flags} -k 6") == ids(f"{flags} -k 12")
+    logged = command_problems(f"[LogCmdConvolution] ./bin/{flags} -k 6", tally := CallTally())
+    assert logged == command_problems(f"{flags} -k 12")
+    assert "output padding" in tally.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -117,8 +119,10 @@ def test_a_log_gives_each_call_once_and_skips_the_rest(tmp_path, cli):
         "stats: name, n, c, ho, wo, x, y, k, flopCnt, bytesRead, bytesWritten, GFLOPs, timeMs",
     ]
     (path := tmp_path / "train.csv").write_text("\r\n".join(lines))
-    with pytest.warns(InputWarning, match="Skipped 1 .*bnormfp16"):
-        listed = [row.problem.id for row in read_problem_list(path).rows]
+    log = read_problem_list(path)
+    assert "Skipped 1 call: bnormfp16 is not a convolution." in log.notes
+    assert [row.calls for row in log.rows] == [2, 1]
+    listed = [row.problem.id for row in log.rows]
     assert listed == [f"{op}-{STEM}-s1p0-nchw-f16-f16" for op in ("conv", "conv_backward_weights")]
     assert listed[1] in cli("problems", "--problems", path).out
 
@@ -140,9 +144,11 @@ def test_searches_are_counted_when_skipped_and_read_when_alone(tmp_path):
     search = "MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv -n 2 -F 1\n"
     (path := tmp_path / "log").write_text(search)
     assert [row.problem.n for row in read_problem_list(path).rows] == [2]
+    assert not read_problem_list(path).counted
     path.write_text(f"{search}conv -n 4 -F 1")
-    with pytest.warns(InputWarning, match="Skipped its 1 LogCmdFindConvolution"):
-        assert [row.problem.n for row in read_problem_list(path).rows] == [4]
+    log = read_problem_list(path)
+    assert [row.problem.n for row in log.rows] == [4]
+    assert "Skipped its 1 LogCmdFindConvolution" in log.notes[0]
 
 
 def test_a_flag_in_the_wrong_case_is_named():

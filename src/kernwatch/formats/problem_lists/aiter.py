@@ -26,13 +26,14 @@ _SCALINGS = {
 
 def is_header(columns: Columns) -> bool:
     names = set(columns) - {""}
-    is_gemm = names >= _GEMM and (names <= {"b", *_GEMM} or bool(names & _TELLING))
-    return is_gemm or names >= _MOE
+    is_bare = "".join(columns) in ("mnk", "bmnk")
+    return names >= _MOE or (names >= _GEMM and (is_bare or bool(names & _TELLING)))
 
 
 def is_kernwatchs(header: str) -> bool:
     """Of a line that `is_header` takes: aiter writes M, N and K, and kernwatch m, n and k."""
-    return set(re.findall(r"\w+", header)) == _GEMM
+    letters = "".join(re.findall(r"\w+", header))
+    return letters.lower() == "mnk" and letters != "MNK"
 
 
 def read_aiter(text: str, path: Path) -> ProblemList:
