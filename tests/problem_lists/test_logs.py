@@ -16,7 +16,8 @@ ROCBLAS = f"./rocblas-bench -f gemm -r f32_r --transposeA N --transposeB T {SIZE
 MIOPEN = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv -n 2 -k 64 -F 1 -t 1"
 PROFILE = "- { function: matmul, M: 64, N: 8, K: 320, transA: T, transB: N, : , call_count: 70 }"
 TUNABLE = "GemmTunableOp_Half_TN,tn_64_8_320_ld_320_320_64"
-LOG = f"""{{"epoch": 1}}
+LOG = f"""{{'epochs': 1,
+ 'rate': 0.1}}
 # {ROCBLAS}
 Running hipblaslt-bench and MIOpenDriver later; convert --all
 [rank0] 12:00:01 {HIPBLASLT}

@@ -63,6 +63,8 @@ def test_an_assumed_type_is_said(read):
     ("text", "words"),
     [
         ("M,N,K\n4,8", "cut short"),
+        ("B,M,N,K\n,4,8,16", "b is empty"),
+        ("M,N,K\n#REF!,4,8", "m must be a number"),
         ("M,N,K\n4,0,8", "n must be at least 1"),
         (f"{FULL},2,{BF16},{BF16},False,False", "bias must be True or False"),
         ("m,n,k,calls\n4,8,16,0", "calls must be at least 1"),

@@ -75,8 +75,10 @@ def _is_json(start: str, *, is_whole: bool) -> bool:
         return False
     try:
         return json.JSONDecoder().raw_decode(text)[1] == len(text)
+    except json.JSONDecodeError as error:
+        return not is_whole and error.pos > len(text) // 2
     except (ValueError, RecursionError):
-        return "}" not in text.partition("\n")[0] or (is_whole and "\n" not in text)
+        return False
 
 
 def _json_object(text: str, path: Path) -> dict[str, Any]:

@@ -18,6 +18,8 @@ _READ = {
     *(*_GEMM, *_MOE, "b", "bias", "dtype", "outdtype", "scaleab", "bpreshuffle", "q_dtype_w"),
     *("q_dtype_a", "q_type", "act_type", "use_g1u1", "doweight_stage1", ""),
 }
+# But not a spreadsheet's #N/A or #REF!.
+_COMMENT = re.compile(r"^[ \t]*#(?!N/A|[A-Z/0]+[!?])[^\r\n]*", re.M)
 _SCALINGS = {
     **{"no": "none", "per_tensor": "tensor", "per_token": "row", "per_1x32": "mx"},
     **{"per_1x128": "block", "per_128x128": "block128x128"},
@@ -26,20 +28,20 @@ _SCALINGS = {
 
 def is_header(columns: Columns) -> bool:
     names = set(columns) - {""}
-    is_bare = "".join(columns) in ("mnk", "bmnk")
+    is_bare = "".join(sorted(columns)) in ("kmn", "bkmn")
     return names >= _MOE or (names >= _GEMM and (is_bare or bool(names & _TELLING)))
 
 
 def is_kernwatchs(header: str) -> bool:
     """Of a line that `is_header` takes: aiter writes M, N and K, and kernwatch m, n and k."""
     letters = "".join(re.findall(r"\w+", header))
-    return letters.lower() == "mnk" and letters != "MNK"
+    return set(letters.lower()) == _GEMM and not letters.isupper()
 
 
 def read_aiter(text: str, path: Path) -> ProblemList:
     tally, place = CallTally("row"), str(path)
     try:
-        for table in read_tables(re.sub(r"(?m)^[ \t]*#[^\r\n]*", "", text), is_header):
+        for table in read_tables(_COMMENT.sub("", text), is_header):
             table.mark = table.mark or mark_among_whole(c for _, row in table.rows for c in row)
             if unread := [name for name in table.columns if name not in _READ]:
                 tally.assume(f"These columns are not read: {', '.join(unread):.300}.")
@@ -49,6 +51,8 @@ def read_aiter(text: str, path: Path) -> ProblemList:
                 if not last_read < len(cells) <= len(table.columns):
                     table.require_width(cells)
                 named = table.named(cells)
+                if empty := sorted(_READ.intersection(table.columns) - {"", *named}):
+                    raise InputError(f"{empty[0]} is empty.")
                 try:
                     is_moe = "token" in table.columns
                     tally.add(_moe(named) if is_moe else _gemm(named, path.name.lower(), tally))

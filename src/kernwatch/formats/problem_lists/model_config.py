@@ -26,8 +26,8 @@ def is_config(data: dict[str, Any]) -> bool:
 def read_config(data: dict[str, Any], path: Path, step: Step) -> ProblemList:
     tally = CallTally()
     if isinstance(nested := data.get("text_config"), dict):
-        shared = {key: data.get(key) for key in ("dtype", "torch_dtype", "quantization_config")}
-        data = shared | {key: value for key, value in nested.items() if value is not None}
+        shared = ("dtype", "torch_dtype", "quantization_config")
+        data = nested | {key: nested.get(key) or data.get(key) for key in shared}
         tally.assume("Only the language model in text_config is read.")
     given = {name: value for name, value in vars(step).items() if value is not None}
     if left := [f"--{name} {value}" for name, value in _DEFAULT_STEP.items() if name not in given]:
@@ -171,7 +171,8 @@ class _Model:
         heads, latent = self.share("num_attention_heads"), self.size("kv_lora_rank")
         plain, rope, v = map(self.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
         layers, bias = self.layers, self.config.get("attention_bias")
-        if rank := self.size("q_lora_rank", 0, least=0):
+        # null means no such projection, while a missing key stands for the model class's default.
+        if rank := self.size("q_lora_rank", 0 if "q_lora_rank" in self.config else None, least=0):
             self.linear(rank, self.hidden, layers, bias)
         self.linear(heads * (plain + rope), rank or self.hidden, layers)
         self.linear(latent + rope, self.hidden, layers, bias)
