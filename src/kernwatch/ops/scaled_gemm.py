@@ -200,7 +200,8 @@ class ScaledGemm(SumOfProducts):
         if self.dtype == FP4:
             codes = torch.stack([values & 15, values >> 4 & 15], dim=2).flatten(1)
             values = scales.new_tensor([*_FP4_VALUES, *(-x for x in _FP4_VALUES)])[codes.int()]
-        return (values.double().unflatten(1, (-1, self.block)) * scales[:, :, None]).flatten(1)
+        blocks: Tensor = values.double().unflatten(1, (-1, self.block))
+        return (blocks * scales[:, :, None]).flatten(1)
 
     def torch_call(self, inputs: Sequence[Tensor], card: Card) -> Launch:
         if self.dtype == "i8":

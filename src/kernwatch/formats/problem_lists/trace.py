@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 from kernwatch.errors import InputError
@@ -137,8 +138,10 @@ def _one_level(spans: _Spans, calls: list[AtenCall]) -> _Spans:
 
     Autocast and DTensor call an operator again, with the types and sizes that really run.
     """
-    order = sorted(range(len(spans.starts)), key=spans.lengths.__getitem__, reverse=True)
-    order.sort(key=spans.starts.__getitem__)
+    order: Iterable[int] = range(len(spans.starts))
+    if any(first >= second for first, second in pairwise(spans.starts)):  # Sorting takes memory.
+        order = sorted(order, key=spans.lengths.__getitem__, reverse=True)
+        order.sort(key=spans.starts.__getitem__)
     kept, last = _Spans(), None
     for at in order:
         span = start, length, label = spans.starts[at], spans.lengths[at], spans.labels[at]
