@@ -88,7 +88,8 @@ def report(name: str, path: Path, store: tuple[str, Path]) -> bool:
     listed, as_json = read_problem_list(path), ("--format", "json", *store)
     (cost,) = json.loads(kernwatch("workload", "cost", name, *as_json))
     results = json.loads(kernwatch("results", "--workload", name, *as_json))
-    times, calls = {row["problem"]: row["time_us"] or 0 for row in results}, Counter()
+    times = {r["problem"]: r["time_us"] or 0 for r in results if r["variant"] == "default"}
+    calls = Counter()
     for row in listed.rows:
         calls[row.problem] += row.calls
     in_model = sum(listed.device_us.values()) or float("nan")

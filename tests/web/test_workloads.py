@@ -49,6 +49,13 @@ def test_a_missing_kernel_is_named_and_is_no_change(store):
     assert page.traces[0][0]["name"] == "iree (in only 81 of its 161 calls)"
 
 
+def test_a_change_of_a_part_is_not_given_as_one_of_the_whole(db):
+    add(store := Store(db))
+    ingest(store, [night(1, {QKV: 1050, MLP: None}), night(2, {MLP: None}), night(3)])
+    assert Visit("").table("costs") == [f"{NAME} a token 31.2 ms 25.0 ms"]
+    assert "85.3 ms → 7.20 ms a token · in only 81 of its 161 calls" in Visit(PAGE).text
+
+
 def test_the_other_pages_lead_with_the_cost(store):
     overview = Visit("")
     assert overview.table("costs") == [
@@ -81,8 +88,8 @@ def test_on_a_phone_a_choice_is_in_the_link(store, serve, page):
         for _ in range(2):
             expect(page.locator("h1")).to_have_text(f"{NAME} on torch: 25.0 ms a token")
             expect(page.get_by_text("About this workload")).to_be_attached()
-            main = page.get_by_test_id("stMain")
-            assert main.evaluate("own => own.scrollWidth <= own.clientWidth")
+            boxes = page.locator("[data-testid=stMain], .kw-table")
+            assert boxes.evaluate_all("all => all.every(own => own.scrollWidth <= own.clientWidth)")
             page.goto(page.url)
         answer = page.request.get(f"{site}/api/workloads", params={"commit": BEFORE}).json()
     assert [(own["backend"], own["time_us"]) for own in answer] == [

@@ -64,6 +64,8 @@ def test_an_alert_says_what_a_token_lost_and_ranks_by_it(cli, store):
         assert SENTENCE in words and ONLY_TRACKED in words
     selected = cli("alerts", "--workload", NAME).out
     assert first["id"] in selected and second["id"] not in selected
+
+
 @pytest.mark.parametrize("form", ["table", "markdown"])
 def test_a_comparison_says_it(cli, store, form):
     add(slowed_store(store))

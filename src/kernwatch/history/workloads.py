@@ -81,6 +81,8 @@ class CostStep:
     head: int
     base_us: float
     head_us: float
+    # Whether those are all that the last point has, so that its ratio is one of that cost.
+    is_whole: bool
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,9 @@ class CostSeries:
         if len(moves) >= _FEWEST_MOVES and not on_host:
             least = np.clip(1.5 * CLEAR_SCORE * np.median(moves), SMALLEST_CHANGE, least)
         for at in np.flatnonzero(moves >= least)[-1:].tolist():
-            return CostStep(int(points[at]), int(points[at + 1]), float(base[at]), float(head[at]))
+            is_whole = bool(both[np.isfinite(times[:, -1]), at].all())
+            ends = points[at : at + 2].tolist()
+            return CostStep(ends[0], ends[1], float(base[at]), float(head[at]), is_whole)
         return None
 
     def kernels(self, point: int = -1) -> pd.DataFrame:

@@ -90,7 +90,7 @@ def _series(view: View, last: pd.DataFrame, workloads: Sequence[Workload]) -> li
 
 
 def _last_change(series: CostSeries) -> object:
-    if not (step := series.last_change()):
+    if not ((step := series.last_change()) and step.is_whole):
         return None
     commit = series.grid.points["commit"].iloc[step.head]
     return change(step.head_us / step.base_us) + muted(f" at {commit[:8]}")
