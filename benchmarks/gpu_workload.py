@@ -95,8 +95,9 @@ def report(name: str, path: Path, store: tuple[str, Path]) -> bool:
     in_model = sum(listed.device_us.values()) or float("nan")
     ratio = cost["time_us"] / in_model
     print(
-        f"{name} on {cost['device']}: {cost['time_us'] / 1e3:.2f} ms, in {cost['calls_measured']} of "
-        f"{cost['calls']} calls, against {in_model / 1e3:.2f} ms in the model: {ratio:.3f}. "
+        f"{name} on {cost['device']}: {cost['time_us'] / 1e3:.2f} ms, in "
+        f"{cost['calls_measured']} of {cost['calls']} calls, "
+        f"against {in_model / 1e3:.2f} ms in the model: {ratio:.3f}. "
         f"These ops are {listed.device_share or 0:.0%} of its device time."
     )
     apart = {p: count * times[p.id] - listed.device_us.get(p, 0) for p, count in calls.items()}

@@ -103,8 +103,8 @@ def remove(name: Name, db: Db = None) -> None:
 
 
 def _calls(row: Record) -> str:
-    partial = row["calls_measured"] < row["calls"]
-    return f"only {format_calls(row['calls_measured'])} of " * partial + format_calls(row["calls"])
+    measured, calls = format_calls(row["calls_measured"]), format_calls(row["calls"])
+    return calls if measured == calls else f"only {measured} of {calls}"
 
 
 _COST_COLUMNS: Columns = {
