@@ -150,3 +150,9 @@ def test_a_bad_call_stops_the_list_and_its_line_is_named(line, words, read):
 def test_a_log_with_no_problem_says_what_it_has(read):
     with pytest.raises(InputError, match=r"lists no problem.*gemv is not a GEMM"):
         read("rocblas-bench -f gemv -m 4\n")
+
+
+@pytest.mark.parametrize("between", ["", " "])
+def test_two_ranks_commands_on_one_line_are_two_calls(calls, between):
+    commands = [HIPBLASLT, HIPBLASLT, MIOPEN, MIOPEN, ROCBLAS]
+    assert calls(between.join(commands) + "\n") == calls("\n".join(commands) + "\n")

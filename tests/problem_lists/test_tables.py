@@ -98,3 +98,9 @@ def test_a_column_of_calls_makes_a_list_counted(read):
 @pytest.mark.parametrize("backend", ["torch", "iree", "triton"])
 def test_no_backend_times_what_is_only_listed(problem, backend):
     assert why_unsupported(Kernel(parse_problem(problem), backend), "sm_90")
+
+
+def test_counts_added_to_aiters_file_leave_its_problems(calls, read):
+    (problem,) = calls("M,N,K\n16,32,64\n")
+    assert calls(text := "M,N,K,calls\n16,32,64,80\n") == {problem: 80} and read(text).counted
+    assert calls(text.lower()) == {"gemm-16x32x64-nn-f16-f32-f16": 80}

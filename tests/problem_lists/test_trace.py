@@ -136,9 +136,10 @@ def mm(ts, own_id, tid=1):
 
 def gpu_trace():
     events = [
-        event("ProfilerStep#1", 0, 50, 1, "user_annotation"),
+        event("ProfilerStep#1", 0, 14, 1, "user_annotation"),
         event("ProfilerStep#1", 0, 50, 1, "gpu_user_annotation"),
-        event("ProfilerStep#2", 50, 50, 2, "user_annotation"),
+        event("ProfilerStep#2", 14, 50, 2, "user_annotation"),
+        event("ProfilerStep#3", 900, 1, 99, "user_annotation"),
         mm(10, 3),
         event("aten::copy_", 11, 2, 4),
         event("aten::mul", 12, 2, 5, tid=2),

@@ -6,6 +6,7 @@ import pytest
 
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from made_up import gemm, result, run
 from nights import compare
 from quiet_main import KERNELS, NEW_CODE, TWENTY, each, made, pull_request, shard
 
@@ -103,3 +104,15 @@ def test_a_changed_kernel_that_fails_in_most_runs_is_unchecked(gate, statuses, c
     ]
     unchecked = gate(*runs, status=status)["unchecked"]
     assert unchecked == ({"failing in most runs": 20} if status else {})
+
+
+@pytest.mark.parametrize(("step_us", "cause"), [(1, "unknown"), (4, "machine")])
+def test_launch_overhead_needs_kernels_of_different_sizes(db, step_us, cause):
+    def night(day):
+        times = (74 + step_us * n + 6 * (day == 12) + (day + n) % 3 / 5 for n in range(40))
+        results = [result(gemm(64 * n), us, clock="imported") for n, us in enumerate(times, 1)]
+        return run(f"c{day}", results, day, kind="imported")
+
+    ingest(Store(db), map(night, range(1, 13)))
+    rows = compare(Store(db), "c11", "c12").rows
+    assert set(rows.loc[rows["verdict"] == "slower", "cause"]) == {cause}

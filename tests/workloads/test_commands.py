@@ -75,6 +75,11 @@ def test_versions_stay_and_come_back(cli, db, counted):
     assert cost("w") == 180
 
 
+def test_a_prefill_is_never_a_token(cli, db):
+    cli("workload", "add", "w", CONFIG, "--phase", "prefill", "--per", "token")
+    assert listed(cli)[0]["per"] == "prompt"
+
+
 def test_a_source_without_counts_gets_no_unit(cli, db, tmp_path):
     (path := tmp_path / "shapes").write_text("GemmTunableOp_Half_TN,tn_64_8_32_ld_32_32_64\n")
     assert "no cost per token" in cli("workload", "add", "w", path, "--per", "token").err

@@ -102,15 +102,29 @@ def test_a_missing_kernel_is_never_a_speed_up(cli, store, missing):
     )
     assert (change["iree"]["ratio"], change["iree"]["calls_measured"]) == (1, 81)
     text = cli("compare", "latest~1", "latest").out
-    assert "in only 81 of its 161 calls" in text
-    assert ("80 of its 161 calls stopped working" in text) == (missing == BROKEN)
+    broken = "80 of its 161 calls stopped working, and took 24.0 ms a token; the rest 7.20 → 7.20"
+    assert (broken if missing == BROKEN else "in only 81 of its 161 calls") in text
+    assert cost["missing"] == [MLP]
     assert not [own for a in regressions(cli) for own in a["workloads"] if own["ratio"]]
+
+
+def test_an_alert_leads_with_the_kernel_that_costs_most(cli, store):
+    add(store)
+    ingest(
+        store, [night(day, {QKV: 1050, UNCALLED: 9000} if day > 8 else {}) for day in range(1, 13)]
+    )
+    (alert,) = regressions(cli)
+    assert [(row["problem"], row["calls"]) for row in alert["kernels"]] == [
+        (QKV, 80),
+        (UNCALLED, None),
+    ]
+    assert QKV in alert["reproduce"]
 
 
 def test_a_failure_says_how_many_calls_it_stops(cli, store):
     add(store)
     ingest(store, [night(1), night(2), night(3, {MLP: BROKEN})])
-    assert "80 of its 161 calls stopped working" in cli("alerts").out
+    assert "80 of its 161 calls stopped working, and took 24.0 ms a token" in cli("alerts").out
 
 
 def test_a_kernel_that_was_skipped_as_identical_keeps_its_time(cli, store):

@@ -71,6 +71,42 @@ def test_a_large_slowdown_neither_hides_them_nor_counts_twice(store):
     assert second.workloads[0].ratio == pytest.approx(1.0127, abs=0.001)
 
 
+def test_what_an_alert_leaves_of_a_change_is_reported_too(store):
+    fill(
+        store,
+        lambda day, k: 1.03 if day >= STEP and k in CALLED[:16] else slightly(day, k),
+        noise=0.002,
+    )
+    ratios = [alert.workloads[0].ratio for alert in alerts(store)]
+    assert ratios == pytest.approx([1 + 0.4 * 0.03, 1 + 0.6 * 0.013], abs=0.001)
+
+
+def test_one_kernel_that_is_most_of_the_cost_counts_too(db):
+    add(store := Store(db), CALLS | {CALLED[0].problem: 10**7})
+    fill(
+        store, lambda day, kernel: slightly(day, kernel) if kernel == CALLED[0] else 1, noise=0.001
+    )
+    (alert,) = alerts(store)
+    rows = alert_kernels(store, [alert], settings=load_settings())
+    assert rows["problem"].iloc[0] == CALLED[0].problem
+
+
+def test_a_faster_kernel_does_not_mask_them_in_a_comparison(store):
+    def factor(day, kernel):
+        return 1 if day < STEP else 0.5 if kernel == CALLED[0] else 1.02 if kernel in CALLED else 1
+
+    fill(store, factor, range(1, STEP + 1), noise=0.004)
+    assert compare(store, f"c{STEP - 1}", f"c{STEP}").workloads[0].verdict == "slower"
+
+
+def test_what_all_kernels_share_from_run_to_run_is_noise(store):
+    shared = np.random.default_rng(0).normal(1, 0.015, 31)
+    fill(store, lambda day, kernel: shared[day], noise=0.003)
+    reports = [compare(store, f"c{day}", f"c{day + 1}") for day in range(24, 30)]
+    assert max(abs(report.workloads[0].ratio - 1) for report in reports) > 0.015
+    assert {report.workloads[0].verdict for report in reports} == {"same"}
+
+
 def test_a_decision_holds_and_a_fix_closes_it(store):
     fill(store, slightly, range(1, STEP + 5), noise=0.002)
     (alert,) = alerts(store)

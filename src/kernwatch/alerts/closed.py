@@ -77,6 +77,7 @@ def closed_kernels(current: CurrentAlerts, alert: Alert) -> pd.DataFrame:
         tags=pd.Series([[] for _ in rows.index], dtype=object),
         explanation=None,
         ratio=rows["head_us"] / rows["base_us"],
+        calls=float("nan"),
         recovered=False,
         short_history=False,
         on_cpu=(runs.loc[runs.index == alert.run, "target"] == "cpu").any(),

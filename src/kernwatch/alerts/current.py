@@ -105,15 +105,20 @@ class LineAlerts:
         return [d for d in decisions if d in entry.decisions or leads.get(d.alert) is entry]
 
     def kernels(self, entries: list[Entry], problem: str | None = None) -> pd.DataFrame:
-        """Those that have not recovered come first in each alert, and then the worst."""
+        """Those that have not recovered come first in each alert, and then the worst.
+
+        `calls` are those in the workload that the alert costs most, by which the worst is chosen.
+        """
         counts, series = [len(entry.rows) for entry in entries], self.findings.series
         rows = np.concatenate([np.zeros(0, ROW), *(entry.rows for entry in entries)], dtype=ROW)
         of = np.repeat(np.arange(len(entries)), counts)
         # Kernels that share one move show their own times, of which some are no slower.
         shared = np.isfinite(rows["measured_us"])
         rows["head_us"][shared] = rows["measured_us"][shared]
-        lost = np.where(shared, rows["head_us"] - rows["base_us"], 0)
-        order = np.lexsort((-lost, rows["back"] < NEVER, of))
+        calls = np.concatenate([[], *map(self.workloads.calls, entries)])
+        lost = np.nan_to_num(rows["head_us"] - rows["base_us"], nan=1)
+        weight = np.nan_to_num(calls) * np.where(shared, lost, np.abs(lost))
+        order = np.lexsort((-weight, rows["back"] < NEVER, of))
         if problem is not None:
             order = order[(series["problem"] == problem).to_numpy()[rows["series"][order]]]
         rows, alerts = rows[order], [entry.alert for entry in entries]
@@ -123,13 +128,14 @@ class LineAlerts:
         for name in ("alert", "verdict", "cause", "metric"):
             key = "id" if name == "alert" else name
             texts[name] = np.array([getattr(alert, key) for alert in alerts], object)[of[order]]
-        texts["verdict"][lost[order] < 0] = "same"
+        texts["verdict"][(shared & (lost < 0))[order]] = "same"
         return table.assign(
             **{name: pd.Series(own, dtype=object) for name, own in texts.items()},
             **{name: rows[name] for name in ("base_us", "head_us", "noise", "threshold")},
             short_history=rows["short_history"],
             tags=table["tags"].map(list),
             ratio=rows["head_us"] / rows["base_us"],
+            calls=calls[order],
             recovered=rows["back"] < NEVER,
             device=self.timeline.line.device,
             on_cpu=(self.timeline.runs["target"] == "cpu").any(),

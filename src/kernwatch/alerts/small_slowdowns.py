@@ -21,6 +21,8 @@ from kernwatch.model.alert import Alert, AlertSettings
 
 OF_MIN_CHANGE = 2 / 3
 """The smallest change of a workload to report, as a share of a kernel's."""
+BESIDE_ALERT = 0.5
+"""The share of that which is enough where an alert has only a part of the change."""
 _LEVEL_POINTS = 20
 
 
@@ -45,7 +47,7 @@ def small_slowdowns(
     grid, kept = whole.grid, np.isfinite(whole.grid.time[own.rows]).any(axis=1)
     kept &= ~muted(grid, settings)[own.rows]
     rows, calls = own.rows[kept], own.calls[kept]
-    if len(rows) < 2:
+    if not len(rows):
         return
     moves, in_alert = _reported_moves(whole, rows, reported)
     times, smallest = grid.time[rows] / moves, OF_MIN_CHANGE * settings.min_change
@@ -54,9 +56,8 @@ def small_slowdowns(
     total = calls @ filled
     total[calls @ np.nan_to_num(times) < total / 2] = np.nan
     hint = [HOST_NOISE if grid.jittery[rows].any() else np.nan]
-    changes = [
-        c for c in detect(Timings(total[None], noise_hint=hint), smallest).changes if c.confirmed
-    ]
+    detection = detect(Timings(total[None], noise_hint=hint), smallest * BESIDE_ALERT)
+    changes = [c for c in detection.changes if c.confirmed]
     noise = MAD_TO_SIGMA * median(np.abs(np.diff(np.log(times)))) / np.sqrt(2)
     for at, change in enumerate(changes):
         if change.ratio < 1:
@@ -70,9 +71,8 @@ def small_slowdowns(
         free = np.isfinite(before * after) & ~in_alert[:, near].any(axis=1)
         free &= ~_unchanged(grid, first, base, head, stop)[rows]
         added, cost = (calls * (after - before))[free], calls @ np.nan_to_num(before)
-        # One kernel alone must move as far as `min_change` says.
-        least = settings.min_change if 2 * added.max(initial=0) > added.sum() else smallest
-        if free.sum() < 2 or added.sum() < max(least * cost, (change.after - change.before) / 2):
+        least = smallest * (BESIDE_ALERT if in_alert[:, near].any() else 1)
+        if not free.any() or added.sum() < max(least * cost, (change.after - change.before) / 2):
             continue
         table = {
             "series": whole.places[rows],

@@ -89,6 +89,14 @@ class LineWorkloads:
             return []
         return sorted(self._costs(entry), key=lambda change: -change.weight)
 
+    def calls(self, entry: Entry) -> Array:
+        """Of each of its kernels, in the workload that it costs most. NaN for none."""
+        calls = np.zeros(len(entry.rows))
+        if (costs := self.costs(entry)) and costs[0].per:
+            own = [group.workload.name == costs[0].workload for group in self._members]
+            calls = self._calls[entry.rows["series"]] @ own
+        return np.where(calls > 0, calls, np.nan)
+
     def _costs(self, entry: Entry) -> Iterator[WorkloadChange]:
         calls = self._calls[entry.rows["series"]]
         for column in np.flatnonzero(calls.any(axis=0)).tolist():
@@ -111,6 +119,9 @@ class LineWorkloads:
                 calls=whole(own.workload.calls),
                 calls_measured=whole(max(measured, counts.sum() * abs(entry.way))),
                 calls_broken=0 if entry.way else whole(counts.sum()),
+                left_out_us=0
+                if entry.way
+                else float(counts @ np.nan_to_num(entry.rows["base_us"])),
             )
 
     def _at_base(self, own: Members, entry: Entry) -> tuple[float, float]:

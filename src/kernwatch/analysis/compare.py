@@ -31,6 +31,7 @@ from kernwatch.analysis.run_noise import (
     TOO_LARGE_FOR_NOISE,
     Past,
     fit_past,
+    shared_noise,
     stated_noise,
     with_noise,
 )
@@ -164,6 +165,7 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
             {1: "same", 2: "changed"}
         ),
         **outcomes,
+        shared_noise=shared_noise(grid, past),
         muted=is_muted,
         regression=(outcomes["gate"] == gate.REGRESSION) & ~is_muted,
         base_status=np.array(STATES)[pairs.base(grid.status)],

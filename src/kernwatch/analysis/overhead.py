@@ -9,6 +9,8 @@ MAX_OVERHEAD_US = 50
 MIN_SMALL_KERNELS = 6
 MIN_SHARE = 0.4
 """Of the kernels that are small enough to show an overhead, the share that must have gained it."""
+MIN_SIZE_RANGE = 2
+"""On kernels that are more alike in time than this factor, an overhead looks like a slowdown."""
 _FITTING, _SMALLEST, _GUESSES = 0.8, 0.01, 32
 _BY_SIZE = ("at_least", "at_most")
 
@@ -37,6 +39,9 @@ def overhead_of(pairs: Pairs, own: Array) -> float:
     overhead = _best_guess(pairs, own)
     shows, followed = own & shown_by(pairs, overhead), own & gained(pairs, overhead)
     if followed.sum() < max(MIN_SMALL_KERNELS, MIN_SHARE * shows.sum()):
+        return 0.0
+    smallest, largest = np.quantile(pairs.base_us[own & pairs.timed], [0.05, 0.95])
+    if largest < MIN_SIZE_RANGE * smallest:
         return 0.0
     if not fits(pairs, own, overhead) or _picked_by_a_trait(pairs, followed, shows):
         return 0.0

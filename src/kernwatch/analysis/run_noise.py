@@ -6,6 +6,7 @@ docs/reference/thresholds.md states the rule. Noise is of the log of the ratio.
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from kernwatch.analysis.arrays import MAD_TO_SIGMA, Array, Packing, filled, median, pick, window
 from kernwatch.analysis.grid import Grid, fit_grid
@@ -52,6 +53,12 @@ class Past:
 def stated_noise(pairs: Pairs) -> Array:
     """The "usual noise" that users see, wherever they see it: of the move between two runs."""
     return np.asarray(np.fmax(np.fmax(pairs.noise, _least_noise(pairs)), pairs.usual_range / 2))
+
+
+def shared_noise(grid: Grid, past: Past) -> Array:
+    """For each series, the part of a move's noise that its backend's kernels have in common."""
+    nightly = pd.DataFrame(past.residuals).groupby(grid.backends).median()
+    return np.asarray(np.sqrt(2 * (nightly**2).mean(axis=1)).reindex(grid.backends), float)
 
 
 def noise_of_fit(grid: Grid, time_us: Array, noise: Array) -> Array:

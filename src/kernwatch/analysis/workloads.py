@@ -109,20 +109,24 @@ def _change(group: Members, device: str, kernels: pd.DataFrame) -> WorkloadChang
         calls=whole(group.workload.calls),
         calls_measured=whole(timed["calls"].sum()),
         calls_broken=whole(broken),
+        left_out_us=float((kernels["calls"] * kernels["base_us"])[~kernels["timed"]].sum()),
     )
 
 
 def _verdict(timed: pd.DataFrame, base: float, head: float) -> str:
-    """It moved if kernels that clearly moved account for it, or if many small moves add up."""
-    word = "slower" if head > base else "faster"
-    added = timed["calls"] * (timed["head_us"] - timed["base_us"]) / (head - base or np.inf)
-    if added[timed["verdict"] == word].sum() >= 0.5:
-        return word
-    changed = timed[timed["code"] != "same"]
-    noise = np.linalg.norm(changed["calls"] * changed["base_us"] * changed["noise"].fillna(0))
-    # With little history, what all kernels share from run to run is not known.
+    """It moved if the kernels that clearly did, and small moves that add up, account for it."""
+    added = timed["calls"] * (timed["head_us"] - timed["base_us"])
+    clear = timed["verdict"].isin(("slower", "faster"))
+    rest = timed[~clear & (timed["code"] != "same")]
+    costs = rest["calls"] * rest["base_us"]
+    # What moves all kernels of a run alike does not average out.
+    shared = (
+        rest["noise"] if timed["clock"].isin(("host", "events")).any() else rest["shared_noise"]
+    )
+    noise = np.hypot(np.linalg.norm(costs * rest["noise"].fillna(0)), (costs * shared).sum())
     least = SLOWER_OVERALL if timed["short_history"].any() else SMALLEST_CHANGE
-    if timed["clock"].isin(("host", "events")).any():
-        noise = np.abs(changed["calls"] * changed["base_us"] * changed["noise"]).sum()
-    size = added[changed.index].sum() * abs(head - base)
-    return word if size >= max(least * base, CLEAR_SCORE * float(noise)) else "same"
+    small = added[rest.index].sum()
+    explained = added[clear].sum() + small * (abs(small) >= max(least * base, CLEAR_SCORE * noise))
+    if explained / (head - base or np.inf) < 0.5:
+        return "same"
+    return "slower" if head > base else "faster"

@@ -22,7 +22,7 @@ from kernwatch.cli.output import (
 )
 from kernwatch.errors import JobError
 from kernwatch.model.metric import TIME, count_of
-from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange
+from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange, format_calls
 from kernwatch.report import cells
 from kernwatch.settings import checkout_proposal, load_settings
 from kernwatch.workflows.context import Context
@@ -105,6 +105,7 @@ def _verdict(row: Record) -> str:
 KERNEL_COLUMNS: Columns = {
     **as_they_are("problem", "backend"),
     "variant": variant_cell,
+    ">calls": lambda row: row.get("calls") and format_calls(row["calls"]),
     ">base": lambda row: cells.side_text(row, "base"),
     ">head": lambda row: cells.side_text(row, "head"),
     ">change": cells.change_text,

@@ -12,6 +12,7 @@ from kernwatch.model.metric import count_of, format_time
 from kernwatch.model.workload import ONLY_TRACKED, Workload, format_calls, per_words
 
 workload = Typer(help="Track a model's kernels, each with its calls.", no_args_is_help=True)
+_NAMED_PROBLEMS = 3
 Name = Annotated[str, Argument(metavar="NAME", help="A workload's name.")]
 
 
@@ -59,6 +60,7 @@ def add(
 
 _LIST_COLUMNS: Columns = {
     **as_they_are("name", "version"),
+    "state": lambda row: None if row["current"] else "replaced or removed",
     ">problems": lambda row: f"{row['problems']:,}",
     ">calls": lambda row: format_calls(row["calls"]),
     "per": lambda row: row["per"] or "(no counts)",
@@ -86,8 +88,9 @@ def list_(
 
     versions = load_versions(make_context(db).open_store(for_reading=True))
     shown = [own for own in versions if own.problems] if every else applying(versions)
-    print_records(list(map(_record, shown)), output_format, _LIST_COLUMNS)
-    stored = {own.name for own in applying(versions)}
+    stored = {own.name: own for own in applying(versions)}
+    records = [_record(own) | {"current": stored.get(own.name) == own} for own in shown]
+    print_records(records, output_format, _LIST_COLUMNS)
     if others := [name for name in built_in_names() if name not in stored]:
         say(f"`kernwatch workload add NAME` adds a built-in one: {', '.join(others)}.")
 
@@ -140,6 +143,7 @@ def cost(
         say(f"None of its kernels has run here. {_collecting(name)} measures them.")
         return
     say(ONLY_TRACKED)
-    if any(own.calls_measured < own.calls for own in costs):
-        shown = shlex.quote(name)
-        say(f"A partial cost lacks some kernels; `kernwatch results --workload {shown}` says why.")
+    for own in (own for own in costs if own.missing):
+        more = len(own.missing) - _NAMED_PROBLEMS
+        names = ", ".join(own.missing[:_NAMED_PROBLEMS]) + f" and {more:,} more" * (more > 0)
+        say(f"{own.backend} on {own.device} has no time for {names}.")

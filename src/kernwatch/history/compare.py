@@ -55,6 +55,7 @@ class Comparison:
     base_us, head_us, ratio   NaN where a side has no time that may be used
     verdict, cause            one of `model.alert.VERDICTS`, and one of `CAUSES`
     noise                     the usual noise of its move between two runs: 0.011 is ±1.1%
+    shared_noise              the part of that which its backend's kernels have in common
     short_history             whether that rests on too few nights
     threshold                 the change that it takes to be slower: 0.05 is 5%
     reason                    why a side has no time, else None

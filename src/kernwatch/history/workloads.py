@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -93,7 +94,7 @@ class CostSeries:
     members: Members
     device: str
 
-    @property
+    @cached_property
     def cost(self) -> WorkloadCost:
         own, now = self.members, self.grid.time[:, -1]
         return WorkloadCost(
@@ -108,6 +109,7 @@ class CostSeries:
             time_us=float(own.total(now)) or None,
             calls=whole(own.workload.calls),
             calls_measured=whole(float(own.measured(now))),
+            missing=self.not_measured()["problem"].tolist(),
         )
 
     def over_time(self) -> tuple[Array, float]:

@@ -81,6 +81,8 @@ class WorkloadCost:
     time_us: float | None
     calls: float
     calls_measured: float
+    # The problems that have no time.
+    missing: list[str]
 
     @property
     def words(self) -> str:
@@ -107,6 +109,8 @@ class WorkloadChange:
     calls_measured: float
     # Those of the kernels that worked on the base and do not on the head.
     calls_broken: float = 0
+    # What the kernels that have no time on the head took on the base.
+    left_out_us: float = 0
 
     @property
     def weight(self) -> float:
@@ -117,19 +121,23 @@ class WorkloadChange:
     @property
     def words(self) -> str:
         """Such as "31.2 → 109 ms a token (77.8 ms more)"."""
-        parts = []
-        if self.base_us and self.head_us:
-            base, head = format_time(self.base_us), format_time(self.head_us)
-            added = self.head_us - self.base_us
-            size = f"{format_time(abs(added))} {'more' if added > 0 else 'less'}"
-            size = size if added and self.verdict != "same" else "no clear change"
-            base = base.removesuffix(f" {head.split()[-1]}")
-            parts += [f"{base} → {head} {per_words(self.per)} ({size})"]
-            parts += [partial_words(self.calls_measured, self.calls)]
+        took = f" took {format_time(self.left_out_us)}" * bool(self.left_out_us)
         if self.calls_broken:
             broken, calls = map(format_calls, (self.calls_broken, self.calls))
-            parts.append(f"{broken} of its {calls} calls stopped working")
-        return ", ".join(filter(None, parts))
+            words = f"{broken} of its {calls} calls stopped working"
+            words += took and f", and{took} {per_words(self.per)}"
+            return words + (f"; the rest {self._move}" if self.head_us else "")
+        added = (self.head_us or 0) - (self.base_us or 0)
+        size = f"{format_time(abs(added))} {'more' if added > 0 else 'less'}"
+        size = size if added and self.verdict != "same" else "no clear change"
+        partial = partial_words(self.calls_measured, self.calls)
+        words = f"{self._move} {per_words(self.per)} ({size})" + (partial and f", {partial}")
+        return words + (took and f"; the others{took} on the base")
+
+    @property
+    def _move(self) -> str:
+        base, head = format_time(self.base_us or 0), format_time(self.head_us or 0)
+        return f"{base.removesuffix(f' {head.split()[-1]}')} → {head}"
 
     @property
     def sentence(self) -> str:

@@ -292,7 +292,9 @@ def cost_figure(costs: pd.DataFrame, points: pd.DataFrame, title: str) -> go.Fig
     low, high = costs["time_us"].min() / 1.3, costs["time_us"].max() * 1.3
     axis = time_axis(plain(title), low, high)
     if high / low < 5:  # Too narrow for a log axis to have ticks.
-        ticks = np.linspace(low, high, 6)[1:-1]
+        power = 10 ** math.floor(math.log10(high - low))
+        step = next(own * power for own in (0.2, 0.5, 1, 2) if high - low <= 6 * own * power)
+        ticks = step * np.arange(math.ceil(low / step), math.floor(high / step) + 1)
         axis |= {"tickvals": ticks.tolist(), "ticktext": list(map(format_time, ticks))}
     figure.update_layout(xaxis=commit_axis(points), yaxis=axis)
     return figure

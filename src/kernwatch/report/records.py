@@ -98,7 +98,7 @@ def alert_records(store: Store, alerts: list[Alert], *, settings: Settings) -> l
                 "note": alert.note or None,
                 "link": alert.link or None,
                 "workloads": list(map(vars, alert.workloads)),
-                "kernels": row_records(kernels, "recovered"),
+                "kernels": row_records(kernels, "recovered", "calls"),
             }
         )
     return records

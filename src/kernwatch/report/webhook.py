@@ -76,7 +76,8 @@ def slack_digest(alerts: list[Alert], inbox_url: str, settings: Settings) -> Mes
     """One message, however many alerts there are: the first are shown and the rest counted."""
     summary = f"kernwatch: {counted(alerts)}"
     parts = [f"*{summary}*", *_entries(alerts, inbox_url, settings, _slack_link, _SLACK_BYTES)]
-    return _slack_message(f"{summary}. {inert(alerts[0].title)}", parts)
+    first = [alerts[0].title, *(own.sentence for own in alerts[0].workloads[:1])]
+    return _slack_message(". ".join([summary, *map(inert, first)]), parts)
 
 
 def text_digest(alerts: list[Alert], inbox_url: str, settings: Settings) -> Message:

@@ -34,6 +34,7 @@ from kernwatch.web.markup import (
 )
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
+    CALLS,
     CAUSE_NAMES,
     CHANGE_COLUMNS,
     METRIC_COLUMNS,
@@ -143,6 +144,7 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
     def cause(row: Row) -> object:
         return None if row["kind"] == "stale" else CAUSE_NAMES[row["cause"]]
 
+    has_costs = any(alert.workloads for alert in alerts)
     columns = [
         Column("Kind", lambda row: _kind_label(row["kind"]), ("kind",)),
         Column("Alert", title, ("title", "id", "ratio", "explanation", "cost"), "kw-prose"),
@@ -153,7 +155,7 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
         ),
         Column("Since", since, ("date", "base_commit", "commit")),
         Column("Cause", cause, ("cause",)),
-        number("Time lost", "time_lost_us", signed_time),
+        number("Lost per call" if has_costs else "Time lost", "time_lost_us", signed_time),
         Column("State", state, ("state",)),
     ]
     rows = (vars(a) | {"cost": a.workloads[0].sentence if a.workloads else None} for a in alerts)
@@ -252,7 +254,7 @@ def kernels(view: View, alert: Alert) -> None:
         back = Column("Since then", lambda row: "Recovered" if row["recovered"] else None)
         linked = view.with_kernel_links(rows, **_place(alert), commit=alert.commit)
         columns = CHANGE_COLUMNS if alert.metric == TIME.name else METRIC_COLUMNS
-        table(view, "kernels", linked, [*columns, back], first=8)
+        table(view, "kernels", linked, [*columns[:2], CALLS, *columns[2:], back], first=8)
 
 
 def code(view: View, alert: Alert) -> None:

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from kernwatch.formats.table import write_csv
 from kernwatch.model.metric import NO_REFERENCE, format_duration, format_ratio, format_time
-from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange
+from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange, format_calls
 from kernwatch.report import cells
 from kernwatch.report.links import source_url
 from kernwatch.report.records import to_records
@@ -128,6 +128,7 @@ def _problem(row: Row) -> object:
 
 PROBLEM = Column("Problem", _problem, ("problem",), "kw-id")
 OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
+CALLS = number("Calls", "calls", format_calls)
 BACKEND = Column(
     "Backend", lambda row: implementation(row["backend"], row["variant"]), ("backend", "variant")
 )

@@ -44,6 +44,7 @@ from kernwatch.web.markup import (
 )
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
+    CALLS,
     OP,
     PROBLEM,
     Column,
@@ -62,8 +63,9 @@ _ADDING = (
     "kernwatch workload add my-model trace.json.gz --per token",
     "kernwatch workload add my-model config.json --phase decode --tp 8 --per token",
 )
-_CALLS = number("Calls", "calls", format_calls)
 _FIRST_ON_OVERVIEW = 5
+# Of the largest kernel's part. A kernel that added less did not make the change.
+_PART_OF_A_CHANGE = 0.02
 
 
 def _stored(view: View) -> list[Workload]:
@@ -102,46 +104,50 @@ def _partial(series: CostSeries) -> object:
 
 
 def _cost_table(view: View, every: list[CostSeries], workloads: list[Workload], first: int) -> None:
-    """A row for each workload, and a column for each backend."""
-    timed = {(s.cost.workload, s.cost.backend): s for s in every if s.cost.time_us}
-    place = {key: getattr(every[0].cost, key) for key in ("device", "commit")} if every else {}
+    """A row for each workload and device, and a column for each backend."""
+    timed = {(s.cost.workload, s.device, s.cost.backend): s for s in every if s.cost.time_us}
 
     def name(row: Row) -> object:
+        place = {key: row.get(key) for key in ("device", "commit")}
         address = view.to("workloads", name=row["workload"], **place)
         return link(row["workload"], address) + tag("div", muted(per_words(row["per"])))
 
     def cost(backend: str, row: Row) -> object:
-        if not (series := timed.get((row["workload"], backend))):
+        if not (series := timed.get((row["workload"], row["device"], backend))):
             return None
         remarks = (tag("div", own) for own in (_last_change(series), _partial(series)) if own)
         return joined([tag("b", format_time(row[f"{backend}_us"])), *remarks], "")
 
-    def remark(row: Row) -> object:
-        has_time = any(name == row["workload"] for name, _ in timed)
-        return None if has_time else muted("Not measured at this commit")
-
-    backends = sorted({backend for _, backend in timed})
-    rows = pd.DataFrame(
-        {"workload": own.name, "per": own.per}
-        | {f"{b}_us": s.cost.time_us for (name, b), s in timed.items() if name == own.name}
-        for own in sorted(workloads, key=lambda own: all(own.name != name for name, _ in timed))
-    )
+    rows: dict[tuple[str, str | None], dict[str, object]] = {}
+    order = [own.name for own in workloads]
+    for own in sorted((s.cost for s in timed.values()), key=lambda own: order.index(own.workload)):
+        facts = {key: getattr(own, key) for key in ("workload", "per", "device", "commit")}
+        rows.setdefault((own.workload, own.device), facts)[f"{own.backend}_us"] = own.time_us
+    for workload in (own for own in workloads if all(own.name != key[0] for key in timed)):
+        rows[workload.name, None] = {"workload": workload.name, "per": workload.per, "device": None}
+    backends = sorted({key[2] for key in timed})
     columns = [
         Column("Workload", name, ("workload", "per")),
+        *([text("Device", "device")] if len({key[1] for key in timed}) > 1 else []),
         *(Column(own, partial(cost, own), (f"{own}_us",)) for own in backends),
-        Column("", remark, css="kw-prose"),
+        Column(
+            "",
+            lambda row: None if row["device"] else muted("Not measured at this commit"),
+            css="kw-prose",
+        ),
     ]
-    table(view, "costs", rows, columns, first)
+    table(view, "costs", pd.DataFrame(rows.values()), columns, first)
 
 
 def overview(view: View, runs: pd.DataFrame) -> None:
     workloads = list(view.selection.workloads) or _stored(view)
     if not workloads or (runs := _timed_runs(view, runs, workloads)).empty:
         return
-    last = view.one_device(runs[runs["commit"] == runs["commit"].iloc[-1]])
-    where = f"On {last['device'].iloc[0]} at {last['commit'].iloc[0][:8]}."
-    section("Workloads", f"{where} {ONLY_TRACKED}")
-    _cost_table(view, _series(view, last, workloads), workloads, _FIRST_ON_OVERVIEW)
+    lasts = [own[own["commit"] == own["commit"].iloc[-1]] for _, own in runs.groupby("device")]
+    every = [series for last in lasts for series in _series(view, last, workloads)]
+    where = ", ".join(f"{last['device'].iloc[0]} at {last['commit'].iloc[0][:8]}" for last in lasts)
+    section("Workloads", f"On {where}. {ONLY_TRACKED}")
+    _cost_table(view, every, workloads, _FIRST_ON_OVERVIEW)
 
 
 def listing(view: View) -> None:
@@ -295,12 +301,13 @@ def last_change(view: View, shown: WorkloadPage) -> None:
     section("The last change", joined(facts))
     columns = [
         PROBLEM,
-        _CALLS,
+        CALLS,
         time_column("Before", "base_us"),
         time_column("After", "time_us"),
         number("Change", "ratio", change),
         number("In all calls", "added_us", signed_time),
     ]
+    rows = rows[rows["added_us"].abs() >= _PART_OF_A_CHANGE * rows["added_us"].abs().max()]
     rows = rows.sort_values("added_us", ascending=step.head_us < step.base_us)
     linked = view.with_kernel_links(rows, device=series.device, commit=head)
     table(view, "change", linked, columns, first=5)
@@ -324,7 +331,7 @@ def to_win(view: View, shown: WorkloadPage) -> None:
     section("Most to win", f"What each kernel's calls would save. In all: {', '.join(totals)}.")
     columns = [
         PROBLEM,
-        _CALLS,
+        CALLS,
         time_column("Each", "time_us"),
         Column("Best", best, ("best_us", "best"), "kw-number"),
         number("To the best", "to_best_us", signed_time),
@@ -344,7 +351,7 @@ def breakdown(view: View, shown: WorkloadPage) -> None:
     columns = [
         PROBLEM,
         OP,
-        _CALLS,
+        CALLS,
         time_column("Each", "time_us"),
         time_column("In all calls", "total_us"),
         number("Share", "share", share),
@@ -364,7 +371,7 @@ def not_measured(view: View, shown: WorkloadPage) -> None:
         section("Not in the cost", "These have no time at this commit.")
         columns = [
             Column("Problem", problem, ("problem",), "kw-id"),
-            _CALLS,
+            CALLS,
             Column("Status", lambda row: STATUS_NAMES.get(row["status"], "Not run"), ("status",)),
             text("Reason", "reason", prose=True),
         ]

@@ -51,6 +51,9 @@ def add_workload(request: AddWorkload, context: Context) -> tuple[Workload, Work
     versions = load_versions(store)
     if request.file:
         per = _word("--per", "step" if request.per is None else request.per, _LONGEST_UNIT)
+        if request.step.phase == "prefill" and per.lower() == "token" and not request.steps:
+            per = "prompt"
+            context.say("A prefill's calls make a prompt, so that is the unit, and not a token.")
         listed = load_problem_list(request.file, request.step)
         context.say(about_list(request.file, listed))
         workload = make_workload(name, listed, per, request.steps)

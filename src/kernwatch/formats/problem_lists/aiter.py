@@ -16,7 +16,7 @@ _MOE = {"token", "model_dim", "inter_dim", "expert", "topk"}
 _TELLING = {"outdtype", "scaleab", "bpreshuffle", "q_dtype_w", "cu_num"}
 _READ = {
     *(*_GEMM, *_MOE, "b", "bias", "dtype", "outdtype", "scaleab", "bpreshuffle", "q_dtype_w"),
-    *("q_dtype_a", "q_type", "act_type", "use_g1u1", "doweight_stage1", ""),
+    *("q_dtype_a", "q_type", "act_type", "use_g1u1", "doweight_stage1", "calls", ""),
 }
 # But not a spreadsheet's #N/A or #REF!.
 _COMMENT = re.compile(r"^[ \t]*#(?!N/A|[A-Z/0]+[!?])[^\r\n]*", re.M)
@@ -28,18 +28,19 @@ _SCALINGS = {
 
 def is_header(columns: Columns) -> bool:
     names = set(columns) - {""}
-    is_bare = "".join(sorted(columns)) in ("kmn", "bkmn")
+    is_bare = "".join(sorted(name for name in columns if name != "calls")) in ("kmn", "bkmn")
     return names >= _MOE or (names >= _GEMM and (is_bare or bool(names & _TELLING)))
 
 
 def is_kernwatchs(header: str) -> bool:
     """Of a line that `is_header` takes: aiter writes M, N and K, and kernwatch m, n and k."""
-    letters = "".join(re.findall(r"\w+", header))
+    letters = "".join(word for word in re.findall(r"\w+", header) if word.lower() != "calls")
     return set(letters.lower()) == _GEMM and not letters.isupper()
 
 
 def read_aiter(text: str, path: Path) -> ProblemList:
     tally, place = CallTally("row"), str(path)
+    counted = False
     try:
         for table in read_tables(_COMMENT.sub("", text), is_header):
             table.mark = table.mark or mark_among_whole(c for _, row in table.rows for c in row)
@@ -53,14 +54,16 @@ def read_aiter(text: str, path: Path) -> ProblemList:
                 named = table.named(cells)
                 if empty := sorted(_READ.intersection(table.columns) - {"", *named}):
                     raise InputError(f"{empty[0]} is empty.")
+                counted |= "calls" in named
                 try:
                     is_moe = "token" in table.columns
-                    tally.add(_moe(named) if is_moe else _gemm(named, path.name.lower(), tally))
+                    row = _moe(named) if is_moe else _gemm(named, path.name.lower(), tally)
+                    tally.add(row, _size(named, "calls") if "calls" in named else 1)
                 except Unstated as why:
                     tally.skip(str(why))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
-    return ProblemList(tally.rows, "CSV of aiter's", counted=False, notes=tally.notes)
+    return ProblemList(tally.rows, "CSV of aiter's", counted=counted, notes=tally.notes)
 
 
 def _gemm(cells: Cells, name: str, tally: CallTally) -> Listed:

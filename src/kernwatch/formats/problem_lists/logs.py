@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,11 @@ _LONGEST_LINE = 1 << 16
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 # As `uniq -c` writes it.
 _COUNT = re.compile(r"[ \t]*(\d{1,9})[ \t]")
+_COMMAND_START = re.compile(
+    r"(?:MIOpen\(\w+\): Command \[\w+\] )?(?:\.?/[\w./]{0,200})?"
+    r"(?:(?:hipblaslt|rocblas)-bench -|MIOpenDriver \w)"
+)
+_Line = tuple[int, str, bool]
 _SEARCH, _TUNABLE_OP = "MIOpen search", "TunableOp"
 _PROFILES = ("hipBLASLt profile", "rocBLAS profile")
 # How a library's own line starts, and what it has near its end.
@@ -109,7 +115,7 @@ class _Log:
 def read_log(texts: Iterable[str], path: Path) -> ProblemList | None:
     """None if no line is a call. One bad call stops the list, as a bad row of a CSV does."""
     log, cut = _Log(), None
-    for number, line, is_ended in _lines(texts):
+    for number, line, is_ended in _one_command_each(_lines(texts)):
         if not (call := _call_in(line)):
             continue
         if not is_ended and log.is_cut_off(line, call):
@@ -122,6 +128,17 @@ def read_log(texts: Iterable[str], path: Path) -> ProblemList | None:
     if cut:
         log.calls.assume(cut)
     return log.result() if log.last else None
+
+
+def _one_command_each(lines: Iterable[_Line]) -> Iterator[_Line]:
+    """Ranks that share a log may write two commands before either's line ends."""
+    for number, line, is_ended in lines:
+        if line.count("-bench ") + line.count("MIOpenDriver ") > 1 and "#" not in line:
+            starts = [found.start() for found in _COMMAND_START.finditer(line)][1:]
+            for start, end in pairwise([0, *starts]):
+                yield number, line[start:end], True
+            line = line[max(starts, default=0) :]
+        yield number, line, is_ended
 
 
 def _call_in(line: str) -> _Call | None:
@@ -139,7 +156,7 @@ def _call_in(line: str) -> _Call | None:
     return None
 
 
-def _lines(texts: Iterable[str]) -> Iterator[tuple[int, str, bool]]:
+def _lines(texts: Iterable[str]) -> Iterator[_Line]:
     """Each with its number, and whether it has an end. A progress bar's return ends a line too.
 
     A line that ends in a backslash goes on in the next, and has the number of its last.

@@ -17,6 +17,13 @@ _DEEPSEEKS = ("deepseek_v2", "deepseek_v3")
 MODEL_TYPES = ("llama", "mistral", "mixtral", "phi3", *_GEMMAS, *_QWENS, *_DEEPSEEKS)
 _DEFAULT_STEP: dict[str, Any] = {"phase": "decode", "batch": 1, "seq": 2048, "tp": 1}
 _MOST_LAYERS = 10_000
+# Those of transformers, for the released configs that leave them out.
+_CLASS_DEFAULTS = {
+    "gemma3_text": {
+        **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+        **{"vocab_size": 262_208, "sliding_window": 4096},
+    }
+}
 
 
 def is_config(data: dict[str, Any]) -> bool:
@@ -56,7 +63,7 @@ class _Model:
                 f"The shapes of the model_type {self.kind!r:.60} are not known; those of "
                 f"{', '.join(MODEL_TYPES)} are. Give a torch.profiler trace of the model instead."
             )
-        self.config, self.tally = config, tally
+        self.config, self.tally = _CLASS_DEFAULTS.get(self.kind, {}) | config, tally
         self.is_decode, self.batch, self.seq, self.tp = phase == "decode", batch, seq, tp
         self.tokens = batch if self.is_decode else batch * seq
         self.hidden, self.layers = self.size("hidden_size"), self.size("num_hidden_layers")

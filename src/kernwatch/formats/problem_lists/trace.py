@@ -1,7 +1,7 @@
 """A `torch.profiler` trace: which operators count, and how much device time each took."""
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
@@ -57,6 +57,8 @@ class _Timeline:
         # Each distinct one, with its label.
         self.calls: dict[AtenCall, int] = {}
         self.names: dict[str, int] = {}
+        # The start and end of each of the profiler's steps.
+        self.steps: list[tuple[float, float]] = []
         # By the operator's id, or else by the launch's, negated.
         self.device_us: defaultdict[int, float] = defaultdict(float)
 
@@ -79,6 +81,8 @@ class _Timeline:
                 inputs = map(bytes, (args.dims, args.types, args.strides, args.values))
                 label = self.calls.setdefault(AtenCall(event.name, *inputs), len(self.calls))
                 thread.calls.add(event.ts, event.dur, label)
+            elif event.name.startswith("ProfilerStep#"):
+                self.steps.append((event.ts, event.ts + event.dur))
         if len(self.calls) > MAX_PROBLEMS:
             raise InputError(f"It is over the limit of {MAX_PROBLEMS:,} shapes; record less.")
 
@@ -117,10 +121,19 @@ def read_trace(chunks: Iterable[bytes], path: Path) -> ProblemList:
         tally.rows,
         "torch.profiler trace",
         counted=True,
-        steps=max(1, sum(name.startswith("ProfilerStep#") for name in timeline.names)),
+        steps=max(1, _steps_with_calls(timeline)),
         device_share=min(1.0, sum(device_us.values()) / total) if total else None,
         notes=tally.notes,
         device_us=device_us,
+    )
+
+
+def _steps_with_calls(timeline: _Timeline) -> int:
+    """A loop that ends while the profiler is active leaves an empty step."""
+    starts = [thread.calls.starts for thread in timeline.threads.values()]
+    return sum(
+        any(bisect_left(own, start) < bisect_right(own, end) for own in starts)
+        for start, end in timeline.steps
     )
 
 
