@@ -72,7 +72,9 @@ def compared(times, ratio, gpu, *, same_code=False, idle=(0, 0)):
     with gpu:
         results = [timing._time_pair(pair, gpu) for pair in pairs]
     sides, plan = [Setup("base", "old"), Setup("head", "new")], Plan([], "", None, {})
-    return Outcome(sides, MACHINE, [plan, plan], results, [], now()).compare("time_us", Settings())
+    return Outcome(sides, MACHINE, [plan, plan], results, [], now(), ()).compare(
+        "time_us", Settings()
+    )
 
 
 EVERY_SIZE = [2 * 1.03**step for step in range(200)]

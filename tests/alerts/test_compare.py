@@ -30,7 +30,7 @@ def pair(store, base, head, **selection):
 
 def at_one_commit(question, store, *names):
     facts = question(store, Scope(), Selection(), "latest", names, Settings())
-    return describe_comparison(facts, Settings())
+    return describe_comparison(facts, Settings(), ())
 
 
 def causes(comparison):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernwatch import paths
+from kernwatch.ops import op_names
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from made_up import gemm
@@ -72,7 +73,7 @@ def test_a_broken_stderr_changes_no_status(arguments, status, closed_pipe, full_
         assert start(*command, stderr=stream).returncode == status
     without = start(*command, preexec_fn=lambda: os.close(2))
     assert without.returncode == status
-    assert all(line.startswith(("problem ", "gemm", "conv", "att")) for line in lines(without))
+    assert all(line.startswith(("problem ", *op_names())) for line in lines(without))
 
 
 def lines(done):

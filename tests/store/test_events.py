@@ -10,7 +10,7 @@ from nights import blank_anchor
 LATER = {
     "time": "2025-03-01T00:00:00Z",
     "author": "é",
-    "kind": "workload",
+    "kind": "budget",
     "subject": "run-c1-1",
     "body": {"hidden": [1, {"a": None}], "state": 2.5},
 }
@@ -28,7 +28,7 @@ def test_an_unknown_kind_is_kept_through_rebuild_backup_and_import(
     before = contents(history)
     with (history.logbook_folder / logbook.EVENTS).open("a") as file:
         file.write(json.dumps(LATER) + "\n")
-    assert cli("check", "--format", "json", status=3).json()[0]["subject"] == "workload"
+    assert cli("check", "--format", "json", status=3).json()[0]["subject"] == "budget"
     cli("rebuild")
     after = contents(history)
     after["FROM events"] = [row for row in after["FROM events"] if LATER["id"] not in row]

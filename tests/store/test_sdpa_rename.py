@@ -10,6 +10,7 @@ import pytest
 
 from kernwatch.formats.format1 import true_variant
 from kernwatch.formats.runfile import RunWriter, read_run_file
+from kernwatch.formats.suites import MODEL_SUITES, suite_problems
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.history.trends import backend_pairs, load_commit_times
 from kernwatch.model.selection import Selection
@@ -173,14 +174,18 @@ def test_another_tools_results_stay_as_they_are(released, tmp_path):
 
 
 def test_the_samples_torch_attention_is_flash():
-    assert {row[2] for row in torch_attention(sample_store().path)} == {"sdpa=flash"}
+    query = """SELECT DISTINCT variant FROM measurements
+               WHERE backend = 'torch' AND op = 'attention' AND device = 'H100-SXM'"""
+    assert rows(sample_store().path, query) == [("sdpa=flash",)]
 
 
 @pytest.mark.parametrize("suite", ["nightly", "quick"])
 def test_every_renamed_series_of_the_suites_is_still_measured(suite):
     chosen = Selection.parse(suite=[suite], backend=["torch"])
     kernels = set(make_plan(chosen, "sm_90", Toolchains({}, print)).kernels)
-    assert {replace(k, variant=true_variant(k.problem.id)) for k in kernels} <= kernels
+    later = suite_problems(MODEL_SUITES)
+    old = (k for k in kernels if k.problem not in later)
+    assert {replace(k, variant=true_variant(k.problem.id)) for k in old} <= kernels
 
 
 def test_backends_are_held_against_torchs_default_where_there_is_one(released):

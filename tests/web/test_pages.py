@@ -92,7 +92,7 @@ def test_a_file_that_is_no_store_is_explained(db):
     [
         ("one run", {"": "No baseline", "compare": "No baseline", "roofline": "no known peak"}),
         ("builds", {"roofline": "Nothing was timed", f"kernel?problem={gemm(64)}": "VGPRs"}),
-        ("imported", {"roofline": "data sheet", "backends": "No kernel here shares"}),
+        ("imported", {"roofline": "data sheet", "backends": "No kernel here can be held against"}),
         (
             "all failed",
             {"": "Partial", "runs": "Wrong answer", f"kernel?problem={gemm(64)}": "off"},

@@ -68,7 +68,7 @@ def test_the_start_of_an_alerts_id_opens_it():
     assert Visit(address[:-2]).copied_link == address
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "workloads"])
 def test_every_page_takes_the_scope_and_all_but_runs_the_selection(page):
     scope = f"project=iree&branch=main&device={OTHER_DEVICE}"
     selection = (

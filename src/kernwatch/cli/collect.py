@@ -39,22 +39,27 @@ _PROBLEM_COLUMNS: Columns = {
 
 def problems(selecting: Selecting, db: Db = None, output_format: Format = "table") -> None:
     """List problems; with no selection, those of the nightly suite."""
+    from kernwatch.formats.problem_lists.shapes import SHAPES
     from kernwatch.formats.suites import named_calls, suite_names
     from kernwatch.formats.workloads import about_list, load_problem_list
     from kernwatch.workflows.jobs import selected_problems
 
     selection = selecting.parse(context := make_context(db))
     chosen, calls, records = selected_problems(selection, context), named_calls(selection), []
+    listed = load_problem_list(selection.problems, selection.step) if selection.problems else None
+    counted = all(own.per for own in selection.workloads) and (not listed or listed.counted)
+    # In a CSV that is read back, the rows of a list of shapes would pass for counts.
+    has_calls = calls and (counted or output_format == "json")
     for problem, tags in chosen.items():
         own = problem.record()
         record = own.columns() | {"tags": list(tags), "flops": own.flops, "bytes": own.bytes}
         if output_format == "json":
             record |= {"family": own.family, "params": own.params}
-        records.append(record | ({"calls": calls.get(own.id)} if calls else {}))
-    if selection.problems:
-        say(about_list(selection.problems, load_problem_list(selection.problems, selection.step)))
+        records.append(record | ({"calls": calls.get(own.id)} if has_calls else {}))
+    if selection.problems and listed and (listed.counted or listed.source != SHAPES):
+        say(about_list(selection.problems, listed))
     print_records(records, output_format, _PROBLEM_COLUMNS)
-    if output_format == "table" and not calls:
+    if output_format == "table" and not has_calls:
         say(f"{count_of(len(records), 'problem')}. The suites are {', '.join(suite_names())}.")
 
 

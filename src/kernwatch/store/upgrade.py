@@ -5,8 +5,9 @@ from pathlib import Path
 
 import duckdb
 
+from kernwatch.errors import InputError
 from kernwatch.formats import format1
-from kernwatch.formats.records import from_json
+from kernwatch.formats.records import describe, from_json, to_json
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.store import checksums, format1_alerts, logbook
 from kernwatch.store.connecting import Connection
@@ -97,6 +98,17 @@ def _copy_problems(connection: Connection) -> None:
     connection.execute(
         f"""INSERT INTO problems (problem, op, family, params, dtype, flops, bytes)
             SELECT problem, op, op, CASE op {params} END, dtype, flops, bytes FROM old.problems"""
+    )
+    # With the parameters that their ops have gained since, as their run files would give them.
+    whole = {}
+    for (name,) in connection.execute("SELECT problem FROM problems").fetchall():
+        with suppress(InputError):
+            whole[name] = to_json(describe(name, {}).params).decode()
+    connection.execute(
+        """UPDATE problems SET params = whole.params
+           FROM (SELECT unnest(?::TEXT[]) AS problem, unnest(?::TEXT[]) AS params) AS whole
+           WHERE problems.problem = whole.problem""",
+        [list(whole), list(whole.values())],
     )
 
 

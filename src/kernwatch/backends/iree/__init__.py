@@ -11,6 +11,7 @@ from kernwatch.backends.iree import compiler, lowerings, specs, tuning
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.ops import sort_ops
+from kernwatch.ops.files import FileProblem
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,8 +55,9 @@ class IreeBackend(Backend):
         try:
             return tuning.compile_checked(kernel, prepared, target, folder)
         except BuildError as error:
-            # A release that is older than an op has no fault. A user's spec may name any op.
-            if (op := compiler.unknown_op(str(error))) and op in source.text:
+            # A release that is older than an op has no fault. A user's file may misspell one.
+            op = compiler.unknown_op(str(error))
+            if op and op in source.text and not isinstance(kernel.problem, FileProblem):
                 raise Unsupported(f"this IREE compiler has no {op}") from error
             raise
 

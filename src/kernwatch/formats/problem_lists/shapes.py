@@ -17,6 +17,7 @@ from kernwatch.ops import Problem, built_in_ops, get_op, make_problem, parse_pro
 from kernwatch.ops.base import ParamRule, param_rules
 from kernwatch.ops.registry import working_ops
 
+SHAPES = "list of shapes"
 _TAG_COLUMNS = ("tags", "tag")
 _READ = ("suite", "op", "problem", "calls", *_TAG_COLUMNS)
 # Any other column may be a misspelt size, or one that would change the problem, and is refused.
@@ -185,7 +186,7 @@ def read_shapes(text: str, path: Path, op: type[Problem] | None = None) -> Probl
         notes.append(f"These columns are not read: {', '.join(unread)}. Labels go into `tags`.")
     if 0 < with_calls < len(rows):
         notes.append(f"calls is empty in {len(rows) - with_calls:,} of the rows; 1 is assumed.")
-    return ProblemList(rows, "list of shapes", counted=with_calls > 0, notes=tuple(notes))
+    return ProblemList(rows, SHAPES, counted=with_calls > 0, notes=tuple(notes))
 
 
 def is_header(columns: Columns) -> bool:
@@ -239,7 +240,7 @@ def read_wave(tests: dict[str, Any], path: Path) -> ProblemList:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     note = f"These are no GEMM or attention tests, and are not read: {', '.join(others):.300}."
-    return ProblemList(rows, "list of shapes", counted=False, notes=(note,) if others else ())
+    return ProblemList(rows, SHAPES, counted=False, notes=(note,) if others else ())
 
 
 def warn(messages: Iterable[str]) -> None:
