@@ -136,3 +136,10 @@ def test_a_manifest_with_a_value_of_the_wrong_type_is_refused(cli, tmp_path, dam
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | damage))
     done = cli("measure", folder, "--output", tmp_path / "run.jsonl", status=2)
     assert "Build the folder again" in done.err and next(iter(damage)) in done.err
+
+
+@pytest.mark.parametrize("backends", ["iree", "iree,torch"])
+def test_a_build_accounts_for_the_kernels_that_it_does_not_store(cli, backends):
+    selection = ["--backend", backends, "--problem", "gemm-8x8x8-nn-f32-f32-f32"]
+    said = cli("build", "--target", "cpu", "--commit", "abcd1234", *selection).err
+    assert ("with no source to compile: 1 kernel." in said) == ("torch" in backends)

@@ -44,6 +44,14 @@ def test_a_command_gives_its_problem(command, problem):
     assert ids(f"{command} -F 1 2>&1 | tee log") == [f"conv-{problem}"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "notes"), [("--in_d 5", 1), ("--fil_d 5", 1), ("--in_d 1", 0), ("-_ 3 --in_d 5", 0)]
+)
+def test_a_depth_that_is_not_read_is_reported(flags, notes):
+    command_problems(f"conv {SMALL} {flags}", tally := CallTally())
+    assert ["--spatial_dim 3" in note for note in tally.notes] == [True] * notes
+
+
 def test_forw_is_a_mask_of_directions():
     forward, data, weights = ids("MIOpenDriver conv")
     assert (data.split("-")[0], weights.split("-")[0]) == (

@@ -1,11 +1,13 @@
 """The ops beyond GEMM, convolution and attention, in lists, imports, exports and alerts."""
 
 import json
+from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
 
 from kernwatch.formats.foreign.sheet import problem_in
+from kernwatch.formats.problem_lists.shapes import read_shapes
 from kernwatch.formats.suites import MODEL_SUITES, suite_problems
 from kernwatch.ops import built_in_ops
 from kernwatch.store.database import Store
@@ -30,6 +32,21 @@ def test_a_lists_columns_say_which_gemm_a_row_is(cli, write):
         "scaled_gemm-64x32x128-mx-f4E2M1FN-bf16",
         "grouped_gemm-e4-64x32x128-even-f16",
     ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "notes"),
+    [
+        ("m,n,k,dtype,scaling\n8,8,64,fp8,row\n8,8,64,fp8,", ["1 scaled_gemm, 1 gemm"]),
+        ("m,n,k,bias,activation\n8,8,8,1,relu\n8,8,8,0,none", ["1 fused_gemm, 1 gemm"]),
+        ("op,m,n,k,experts\ngrouped_gemm,8,8,8,2\ngemm,8,8,8,", []),
+        ("m,n,k,experts\n8,8,8,2\n8,8,8,4", []),
+        ("m,n,k,bias\n8,8,8,0", []),
+    ],
+)
+def test_a_list_says_when_its_cells_chose_several_ops(rows, notes):
+    said = read_shapes(rows, Path("p.csv")).notes
+    assert len(said) == len(notes) and all(map(str.__contains__, said, notes))
 
 
 def test_imported_times_stay_in_their_series_unless_they_name_another_op(load, stored, write):

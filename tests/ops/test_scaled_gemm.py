@@ -107,7 +107,7 @@ def test_scales_and_epilogues_add_bytes_but_no_flops(problem, size):
         ("scaled_gemm-4x4x48-mx-f4E2M1FN-bf16", "multiple of 32"),
         ("scaled_gemm-4x4x64-mx-f8E4M3FNUZ-bf16", "mx scaling takes f8E4M3FN,"),
         ("scaled_gemm-4x4x64-row-f4E2M1FN-bf16", "needs scaling mx"),
-        ("scaled_gemm-4x4x64-row-f16-bf16", "f8E4M3FN"),
+        ("scaled_gemm-4x4x64-row-f16-bf16", "one of .*f8E4M3FN.* for this op"),
         ("gemm-4x4x64-nt-f4E2M1FN-f32-f32", "Only the inputs of scaled_gemm"),
         ("fused_gemm-4x4x4-nt-none-f16-bias=0", "this is the op gemm"),
     ],

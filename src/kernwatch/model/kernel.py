@@ -88,7 +88,7 @@ def parse_variant(name: str) -> dict[str, str]:
         if match is None or match[1] in params:
             raise InputError(
                 f"{name!r} is not a variant. Write `default`, or settings like "
-                "stages=3+tile=128x128x32."
+                "form=named or stages=3+tile=128x128x32."
             )
         params[match[1]] = match[2]
     if has_flags:

@@ -88,6 +88,8 @@ class ParamRule:
             return value + 0.0  # 1 and 1.0 are one problem, and so are 0.0 and -0.0.
         elif value == FP4 and self.is_dtype and FP4 not in self.choices:
             raise InputError(f"Only the inputs of scaled_gemm, with scaling mx, can be {FP4}.")
+        elif self.is_dtype and value in DTYPES and self.choices and value not in self.choices:
+            raise self._refusal(f"one of {', '.join(self.choices)} for this op", value)
         elif self.choices and value not in self.choices:
             raise unknown("type" if self.is_dtype else self.name, str(value), self.choices)
         elif type(value) is not str or not re.fullmatch(r"[\w.]+", value, re.ASCII):

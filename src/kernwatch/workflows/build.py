@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from kernwatch.history.projects import load_placer
+from kernwatch.model.metric import count_of
 from kernwatch.report.run_summary import RunSummary
 from kernwatch.runner.job import built_run, prepare_folder, write_folder
 from kernwatch.workflows.context import Context
@@ -37,6 +38,8 @@ def build(request: BuildRequest, context: Context) -> RunSummary | None:
             write_folder(out, job)
             context.say(f"Wrote {out}; measure it with `kernwatch measure {out} --output FILE`.")
     data = built_run(job, machine)
+    if data.measurements and (left := len(job.build.entries) - len(data.measurements)):
+        context.say(f"Not stored, with no source to compile: {count_of(left, 'kernel')}.")
     # An empty shard is stored all the same, or its run would stay partial.
     if not data.measurements and data.run.shards == 1:
         return None

@@ -72,6 +72,7 @@ _FLAGS = {
     **{name: (short, "") for name, short in _IGNORED.items()},
 }
 _NAMES = {flag: name for name, (short, _) in _FLAGS.items() for flag in (f"-{short}", f"--{name}")}
+_DEPTHS = ("in_d", "fil_d")
 # For the bits 1, 2 and 4 of --forw.
 _OPS = {"conv": CONV_OPS, "trans": TRANSPOSED_CONV_OPS}
 
@@ -99,6 +100,9 @@ def command_problems(line: str, tally: CallTally | None = None) -> list[Problem]
     groups = max(1, _whole(flags, "group_count", 0))
     image, filters, out = (_layout(flags, f"{name}_layout") for name in ("in", "fil", "out"))
     axes = [_axis(flags, name) for name in "dhw"[-rank:]]
+    has_depth = any(flags[name] not in ("0", "1", _FLAGS[name][1]) for name in _DEPTHS)
+    if tally and rank == 2 and has_depth:
+        tally.assume("Without --spatial_dim 3, a command is 2-D, and its depth is not read.")
     if mode == "trans":
         if "LogCmd" in line:
             f *= groups  # The log gives one group's.

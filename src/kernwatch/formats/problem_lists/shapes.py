@@ -3,6 +3,7 @@
 import json
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ _LABELS = (
     *("description", "note", "notes", "comment", "comments", "remark", "remarks"),
     "family",
 )
+_OFF = ("0", "false", "none")
 _WAVE_GEMM = {"trans_b": 1, "out_dtype": "f32"}
 _WAVE_TESTS: dict[str, tuple[str, tuple[str, ...], dict[str, Any]]] = {
     "test_gemm": ("gemm", ("m", "n", "k"), _WAVE_GEMM),
@@ -125,7 +127,7 @@ def _name_the_op(cells: Cells) -> None:
         op for op in built_in_ops().values() if _required(op) <= stated <= {*param_rules(op)}
     )
     more = stated - param_rules(plain).keys()
-    if any(cells[name].lower() not in ("0", "false", "none") for name in more):
+    if any(cells[name].lower() not in _OFF for name in more):
         cells["op"] = next(fitting, plain).op
     else:
         for name in more:
@@ -164,6 +166,7 @@ def read_shapes(text: str, path: Path, op: type[Problem] | None = None) -> Probl
     """One bad row stops the list: a suite that silently lacks a shape would be worse."""
     rows, place, with_calls = [], str(path), 0
     unread: dict[str, None] = {}
+    inferred: Counter[str] = Counter()
     try:
         tables = read_tables(text, is_header)
         if not tables and text.strip():
@@ -176,14 +179,21 @@ def read_shapes(text: str, path: Path, op: type[Problem] | None = None) -> Probl
                 named = table.named(cells)
                 if op:
                     named.setdefault("op", op.op)
+                is_inferred = not {"op", "problem"} & named.keys()
                 rows.append(_listed(named))
+                problem = rows[-1].problem
                 with_calls += "calls" in named
-                unread |= dict.fromkeys(_unread(table.columns, cells, rows[-1].problem))
+                unread |= dict.fromkeys(_unread(table.columns, cells, problem))
+                if is_inferred:
+                    inferred[problem.op] += 1
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
     notes = []
     if unread:
         notes.append(f"These columns are not read: {', '.join(unread)}. Labels go into `tags`.")
+    if "gemm" in inferred and any(op.endswith("_gemm") for op in inferred):
+        ops = ", ".join(f"{count:,} {op}" for op, count in inferred.items())
+        notes.append(f"By their filled cells, the rows are {ops}. A column op names each row's.")
     if 0 < with_calls < len(rows):
         notes.append(f"calls is empty in {len(rows) - with_calls:,} of the rows; 1 is assumed.")
     return ProblemList(rows, SHAPES, counted=with_calls > 0, notes=tuple(notes))
@@ -219,6 +229,8 @@ def _unread(columns: Columns, cells: list[str], problem: Problem) -> Iterator[st
                 raise InputError(
                     f"There are two columns {name}, with {first[name]!r} and {text!r}. Keep one."
                 )
+        elif text.lower() in _OFF and name in shape_columns():
+            continue
         elif text and text != derived.get(name):
             yield name or f"column {number}, which has no name"
 
