@@ -15,7 +15,7 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.workloads import Members, last_timed, members, whole
 from kernwatch.history.results import load_grid
 from kernwatch.model.kernel import digest
-from kernwatch.model.workload import Workload, WorkloadChange
+from kernwatch.model.workload import Workload, WorkloadChange, problem_ids
 
 _TOTALS = ("workload", "backend", "night", "time_us", "calls")
 _VERDICTS = {1: "slower", -1: "faster", 0: "broken"}
@@ -54,8 +54,8 @@ class LineWorkloads:
 
     def _find(self, reported: Sequence[Entry]) -> Findings:
         """With each workload's cost at each point as its `series`."""
-        timeline, ids = self._timeline, set[str]().union(*(own.ids for own in self._workloads))
-        grid = load_grid(self._cache.store, timeline.runs, ids)
+        timeline = self._timeline
+        grid = load_grid(self._cache.store, timeline.runs, problem_ids(self._workloads))
         nights = np.array([timeline.night_of[run] for run in grid.points["run"]])
         line = WorkloadGrid(grid, nights, self._findings.places(grid.kernels))
         drafts: list[Entry] = []

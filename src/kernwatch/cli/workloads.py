@@ -17,7 +17,9 @@ Name = Annotated[str, Argument(metavar="NAME", help="A workload's name.")]
 
 
 def _collecting(name: str) -> str:
-    return f"`kernwatch collect --workload {shlex.quote(name)}`"
+    from kernwatch.report.links import collect_workload
+
+    return f"`{collect_workload(name)}`"
 
 
 @workload.command()
@@ -87,8 +89,8 @@ def list_(
     from kernwatch.store.workloads import applying, load_versions
 
     versions = load_versions(make_context(db).open_store(for_reading=True))
-    shown = [own for own in versions if own.problems] if every else applying(versions)
     stored = {own.name: own for own in applying(versions)}
+    shown = [own for own in versions if own.problems] if every else stored.values()
     records = [_record(own) | {"current": stored.get(own.name) == own} for own in shown]
     print_records(records, output_format, _LIST_COLUMNS)
     if others := [name for name in built_in_names() if name not in stored]:

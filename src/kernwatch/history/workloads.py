@@ -1,6 +1,6 @@
 """Workloads by name, and their costs along history. A cost is worked out from stored times."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,7 +22,7 @@ from kernwatch.formats.problem_lists.built_in import built_in_names, read_built_
 from kernwatch.formats.workloads import make_workload
 from kernwatch.history.results import load_cells
 from kernwatch.model.selection import Selection
-from kernwatch.model.workload import Workload, WorkloadCost
+from kernwatch.model.workload import Workload, WorkloadCost, problem_ids
 from kernwatch.store.database import Store
 from kernwatch.store.workloads import applying, load_versions, read_runs_with
 
@@ -59,17 +59,13 @@ def resolved(store: Store, selection: Selection) -> Selection:
 def runs_with(store: Store, workloads: Iterable[Workload]) -> list[int]:
     """The keys of the runs that have any of their problems."""
     with store.read() as connection:
-        return read_runs_with(connection, _ids(workloads))
-
-
-def _ids(workloads: Iterable[Workload]) -> Collection[str]:
-    return set[str]().union(*(workload.ids for workload in workloads))
+        return read_runs_with(connection, problem_ids(workloads))
 
 
 def load_commits(store: Store, runs: pd.DataFrame, workloads: Iterable[Workload]) -> Grid:
     """Their kernels, with a point for each commit. `runs` are alike, in the order of history."""
     with store.read() as connection:
-        cells = load_cells(connection, runs, _ids(workloads))
+        cells = load_cells(connection, runs, problem_ids(workloads))
     points, commits = pd.factorize(runs["commit"])
     return grid_of_sides(cells, runs, points, len(commits))
 

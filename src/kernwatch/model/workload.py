@@ -1,6 +1,7 @@
 """Workloads: the problems of a model, each with how often it is called."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -142,6 +143,10 @@ class WorkloadChange:
     @property
     def sentence(self) -> str:
         return f"{self.workload} on {self.backend}: {self.words}"
+
+
+def problem_ids(workloads: Iterable[Workload]) -> set[str]:
+    return set[str]().union(*(workload.ids for workload in workloads))
 
 
 def per_words(per: str | None) -> str:

@@ -14,6 +14,7 @@ from kernwatch.history.runs import Scope
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.run import Revision
+from kernwatch.model.workload import problem_ids
 from kernwatch.runner import toolchains
 from kernwatch.runner.job import Job
 from kernwatch.runner.measure.lane import card_for
@@ -101,7 +102,7 @@ class Night:
         if self._options.time_budget:
             self._rotation = Rotation(store, machine.device, partial(card_for, cards=machine.cards))
             job.unbuilt[:] = self._rotation.order(job.revision, job.unbuilt)
-            first = set[str]().union(*(workload.ids for workload in job.workloads))
+            first = problem_ids(job.workloads)
             job.unbuilt.sort(key=lambda kernel: kernel.problem.id not in first)
 
     def time_is_up(self) -> None:

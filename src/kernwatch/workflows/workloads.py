@@ -23,7 +23,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.model.workload import ONLY_TRACKED, Step, Workload, WorkloadCost
 from kernwatch.runner.plan import is_a_night
 from kernwatch.store.database import Store
-from kernwatch.store.workloads import add_workloads, applying, load_versions
+from kernwatch.store.workloads import add_workloads, applying, load_versions, load_workloads
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.options import require_range
 
@@ -85,7 +85,7 @@ def _word(what: str, text: str, longest: int) -> str:
 
 def remove_workload(name: str, context: Context) -> Workload:
     store = context.open_store(for_reading=True)
-    stored = {own.name: own for own in applying(load_versions(store))}
+    stored = {own.name: own for own in load_workloads(store)}
     if name not in stored:
         raise unknown("workload", name, stored, error=NotFoundError)
     context.record_alert_ids(store)
