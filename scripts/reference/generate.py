@@ -114,13 +114,6 @@ def variables() -> set[str]:
     return set(re.findall(r'"((?:KERNWATCH|GITHUB|GH|SLACK|XDG)_[A-Z_]+)"', "".join(texts)))
 
 
-def readers() -> set[str]:
-    """The values of `format` in an import's report."""
-    text = "".join(sources_under("formats").values())
-    named = re.findall(r'(?:^NAME|sheet\.format\b[^=\n]*) = "(.+?)"', text, re.M)
-    return {*named, *code("TOOL_NAMES")}
-
-
 def stored_statistics() -> list[str]:
     return re.findall(r'stats\["(\w+)"\]', "".join(sources_under("backends").values()))
 
@@ -292,7 +285,7 @@ def jinja() -> jinja2.Environment:
     functions = (
         *(api, class_with, code, fields, help_texts, literal_keys, methods, page_parameters),
         *(backends_of, first_id, op_entry),
-        *(has, readers, same, stored_statistics, variables),
+        *(has, same, stored_statistics, variables),
     )
     environment.globals |= {function.__name__: function for function in functions}
     environment.globals |= {

@@ -6,7 +6,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from kernwatch.formats.foreign.sheet import problem_in
+from kernwatch.formats.foreign.cells import problem_in
 from kernwatch.formats.problem_lists.shapes import read_shapes
 from kernwatch.formats.suites import MODEL_SUITES, suite_problems
 from kernwatch.ops import built_in_ops

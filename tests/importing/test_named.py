@@ -104,7 +104,6 @@ def test_a_table_may_label_its_rows_and_loses_none():
         ("name,time_us,time_ms\na,1000,1", "time_us and time_ms. Keep one"),
         ("name,batch,time_ms\na,1,5\na,8,20", "line 2 and line 3, which differ in batch"),
         ("name time_ms\nllama 5\n7 b", "Save it as CSV"),
-        ("name,m,n,k,time_ms\na,1,1,1,5", "time_us and the sizes"),
         (GOOGLE.replace('"executable"', '"dry_run": "true", "executable"'), "dry run"),
         (GOOGLE.replace("./bench", "bin/iree-benchmark-module"), "--problem model-NAME"),
         (PYTEST[:100], "cut short"),

@@ -9,8 +9,11 @@ import pytest
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign import read_sheet
+from kernwatch.formats.foreign.cells import backend_in
+from kernwatch.formats.foreign.checks import checked
+from kernwatch.formats.foreign.devices import usual_device
 from kernwatch.formats.foreign.labels import commit_in, night_in, to_results
-from kernwatch.formats.foreign.sheet import Hints, backend_in, checked, usual_device
+from kernwatch.formats.foreign.sheet import Hints
 from kernwatch.ops import kernel_of
 
 END = "mean_microseconds,arithmetic_intensity,tflops,ok"
@@ -19,7 +22,9 @@ GEMM = "gemm-64x32x16-nt-f16-f32-f16"
 
 def sheet_of(name, *lines, **hints):
     sheet = read_sheet(name, "\n".join(lines).encode(), Hints(**hints))
-    assert sheet.read == len({r.line for r in sheet.rows}) + len(sheet.refused) + sheet.summaries
+    assert sheet.read == len({r.line for r in sheet.rows}) + len(
+        sheet.refused
+    ) + sheet.summaries + len(sheet.omitted)
     return sheet
 
 

@@ -8,7 +8,8 @@ import pytest
 from kernwatch.errors import InputError
 from kernwatch.formats import table
 from kernwatch.formats.foreign import read_sheet
-from kernwatch.formats.foreign.sheet import Hints, read_date
+from kernwatch.formats.foreign.cells import read_date
+from kernwatch.formats.foreign.sheet import Hints
 from kernwatch.formats.problem_lists import read_problem_list
 from kernwatch.formats.table import read_number, read_whole
 

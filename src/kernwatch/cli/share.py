@@ -21,7 +21,10 @@ from kernwatch.model.metric import count_of
 if TYPE_CHECKING:
     from kernwatch.workflows.import_reports import Report
 
-_COUNTS = ("read", "stored", "known", "summaries", "refused", "results", "suspect", "failed")
+_COUNTS = (
+    *("read", "stored", "known", "summaries", "omitted", "refused"),
+    *("results", "suspect", "failed"),
+)
 _IMPORT_COLUMNS: Columns = {
     "file": itemgetter("file"),
     "format": itemgetter("format"),
@@ -29,6 +32,7 @@ _IMPORT_COLUMNS: Columns = {
     ">stored": itemgetter("stored"),
     ">known": lambda row: row["known"] or None,
     ">summaries": lambda row: row["summaries"] or None,
+    ">omitted": lambda row: row["omitted"] or None,
     ">refused": itemgetter("refused"),
     ">suspect": itemgetter("suspect"),
     ">failed": lambda row: row["failed"] or None,
@@ -66,7 +70,8 @@ class Describing:
         bool, Option("--equal-seqlens", help="Triton: thd ran with -equal_seqlens.")
     ] = False
     unit: Annotated[
-        Literal["tflops", "ms"] | None, Option(help="Triton: the unit of a provider's column.")
+        Literal["tflops", "ns", "us", "ms", "s"] | None,
+        Option(help="The unit of a column that names none."),
     ] = None
 
 
@@ -135,6 +140,8 @@ def _import_totals(reports: list["Report"], dry_run: bool) -> str:
         parts.append(f"{total['known']:,} already in the store")
     if total["summaries"]:
         parts.append(f"{total['summaries']:,} that only sum up others")
+    if total["omitted"]:
+        parts.append(f"{total['omitted']:,} omitted")
     files = count_of(sum(not report.error for report in reports), "file")
     text = f"{count_of(total['read'], 'row')} read from {files}: {', '.join(parts)}, "
     text += f"{total['refused']:,} refused."

@@ -108,6 +108,8 @@ _DELIMITERS = (",", ";", "\t", "|", ALIGNED)
 _TEXT_ABOVE = 1 << 19
 _LONGEST_HEADER = 4096
 _STRAY_QUOTES = 20
+_RULE = re.compile(r"[\s>|:+]*+-[\s|:+-]*+")
+_MARKUP = re.compile(r"^[ >]*>|\*\*|`|<br ?/?>")
 _SPLIT_NAMES = {"t_a": "ta", "t_b": "tb"}
 # A version or a date in these says nothing of how the file writes its numbers.
 _TEXT_COLUMNS = {
@@ -131,6 +133,11 @@ class Table:
     above: list[str] = field(default_factory=list)
     # The file's decimal mark, or None if nothing shows it.
     mark: str | None = "."
+    headings: Sequence[str] = ()
+
+    def heading(self, at: int) -> str:
+        """A column's name as the file writes it."""
+        return self.headings[at].strip() if at < len(self.headings) else self.columns[at]
 
     def named(self, cells: list[str]) -> "Cells":
         return Cells(self, cells)
@@ -190,14 +197,16 @@ def split_lines(text: str) -> list[str]:
 
 def read_tables(text: str, is_header: IsHeader) -> list[Table]:
     """Each header starts a table, a repeated one too."""
-    lines = split_lines(text)
+    lines = written = split_lines(text)
     if (found := _first_header(lines, is_header)) is None:
         return []
     start, delimiter = found
     if delimiter == ALIGNED:
         return _completed(_aligned_tables(lines, start, is_header), lines)
-    first = Table(_header(lines[start], delimiter), start + 1, delimiter)
-    return _completed(_tables(lines, first, is_header), lines)
+    if delimiter == "|":
+        lines = _without_markup(lines, start)
+    first = _table(_headings(lines[start], delimiter), start + 1, delimiter)
+    return _completed(_tables(lines, first, is_header), written)
 
 
 def header_line(text: str, is_header: IsHeader) -> str | None:
@@ -217,11 +226,24 @@ def _first_header(lines: list[str], is_header: IsHeader) -> tuple[int, str] | No
     for number, line in enumerate(lines):
         if len(line) < _LONGEST_HEADER and line.strip():
             for delimiter in _DELIMITERS:
-                if (delimiter in line or delimiter == ",") and is_header(_header(line, delimiter)):
+                if (delimiter in line or delimiter == ",") and is_header(
+                    _names(_headings(line, delimiter))
+                ):
                     return number, delimiter
         if (passed := passed + len(line) + 10) > _TEXT_ABOVE:
             break
     return None
+
+
+def _without_markup(lines: list[str], start: int) -> list[str]:
+    """Of a Markdown table: its rule, emphasis and quote marks, and the prose below it."""
+    if not any(map(_RULE.fullmatch, lines[start + 1 : start + 4])):
+        return lines
+    rows = (
+        "\n" if "|" not in line or _RULE.fullmatch(line) else _MARKUP.sub("", line)
+        for line in lines[start:]
+    )
+    return [*lines[:start], *rows]
 
 
 def _completed(tables: list[Table], lines: list[str]) -> list[Table]:
@@ -244,11 +266,15 @@ def _values(tables: list[Table]) -> Iterator[str]:
             yield from compress(cells, numeric)
 
 
-def _header(line: str, delimiter: str) -> Columns:
+def _headings(line: str, delimiter: str) -> list[str]:
     if delimiter == ALIGNED:
         # Such a table is printed by pandas, whose first column is a row number with no heading.
-        return "", *_names(re.findall(r"\S+(?: \(\S+\))*", line))
-    return _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        return ["", *re.findall(r"\S+(?: \(\S+\))*", line)]
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _table(headings: list[str], line: int, delimiter: str) -> Table:
+    return Table(_names(headings), line, delimiter, headings=headings)
 
 
 def _names(cells: list[str]) -> Columns:
@@ -264,8 +290,8 @@ def _tables(lines: list[str], table: Table, is_header: IsHeader) -> list[Table]:
         if not any(map(str.isdecimal, cells)):  # Most rows skip the slower checks.
             if not "".join(cells).strip(_BLANK):
                 continue
-            if is_header(columns := _names(cells)):
-                tables.append(table := Table(columns, number, table.delimiter))
+            if is_header(_names(cells)):
+                tables.append(table := _table(cells, number, table.delimiter))
                 continue
         while len(cells) > len(table.columns) and not cells[-1].strip(_BLANK):
             cells.pop()
@@ -320,8 +346,8 @@ def _aligned_tables(lines: list[str], start: int, is_header: IsHeader) -> list[T
         cells = line.split()
         if tables and cells and cells[0].isdecimal():
             tables[-1].rows.append((number, cells))
-        elif len(line) < _LONGEST_HEADER and is_header(columns := _header(line, ALIGNED)):
-            tables.append(Table(columns, number, ALIGNED))
+        elif len(line) < _LONGEST_HEADER and is_header(_names(own := _headings(line, ALIGNED))):
+            tables.append(_table(own, number, ALIGNED))
     return tables
 
 

@@ -73,7 +73,8 @@ class SumOfProducts(Problem):
         # Rounding errors grow with the root of the sum's length. Matrix units also truncate, which
         # adds up linearly, and hold fewer bits still for fp8.
         terms = self.terms
-        share = 4 * DTYPES[self.acc_dtype].roundoff * math.sqrt(terms) + 2**-24 * terms / 2
+        roundoff = DTYPES[self.acc_dtype].roundoff or 2**-24  # Integer sums are scaled in f32.
+        share = 4 * roundoff * math.sqrt(terms) + 2**-24 * terms / 2
         share += 2**-7 if self.dtype in FP8 else 1e-5
         share += self._transform_error
         if self.out_dtype in FP8:

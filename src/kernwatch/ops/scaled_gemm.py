@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kernwatch.errors import InputError
 from kernwatch.model.device import Card
-from kernwatch.model.dtypes import DTYPES, FP4, FP8, parse_dtype
+from kernwatch.model.dtypes import DTYPES, FP4, FP8, accumulator_of, parse_dtype
 from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops.activations import ACTIVATIONS
 from kernwatch.ops.base import Launch, Unsupported, param
@@ -44,6 +44,7 @@ class ScaledGemm(SumOfProducts):
       one E8M0 byte for each 32 values of a row, which makes MXFP8 or MXFP4.
     - `dtype`: the type of A and B. `mx` takes f8E4M3FN, f8E5M2 and f4E2M1FN, which is packed two
       to a byte. The others take fp8 and i8.
+    - `acc_dtype`: the accumulator's type, which is i32 for i8 and otherwise f32.
     - `out_dtype`: the result's type.
     - `bias`: 1 to add n values of the result's type to each row.
 
@@ -81,10 +82,11 @@ class ScaledGemm(SumOfProducts):
     dtype_b: str = param(lambda gemm: gemm.dtype, choices=SCALED_TYPES)
     scaling_b: str = param(lambda gemm: gemm.scaling, choices=SCALINGS)
     preshuffled: int = param(0, words=("B in plain order", "B preshuffled"))
-
-    acc_dtype: ClassVar[str] = "f32"  # type: ignore[misc]
+    acc_dtype: str = param(lambda gemm: accumulator_of(gemm.dtype), choices=("f32", "i32"))
 
     def validate(self) -> None:
+        if self.acc_dtype != (own := accumulator_of(self.dtype)):
+            raise InputError(f"acc_dtype must be {own} for {self.dtype}, not {self.acc_dtype}.")
         if self.scaling == "mx" and self.dtype not in MX_TYPES:
             alias = ", which is what `fp8` means in a file" * (self.dtype == parse_dtype("fp8"))
             raise InputError(f"mx scaling takes {', '.join(MX_TYPES)}, not {self.dtype}{alias}.")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kernwatch.formats.foreign.sheet import above_peak
+from kernwatch.formats.foreign.devices import above_peak
 from kernwatch.model.labels import LABELS
 from kernwatch.model.run import Revision, Run, same_commit
 from kernwatch.store.commits import (

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kernwatch import git
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.sheet import usual_device
+from kernwatch.formats.foreign.devices import usual_device
 from kernwatch.history.projects import load_placer
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.device import listed_target

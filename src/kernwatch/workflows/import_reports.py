@@ -1,5 +1,6 @@
 """What became of each imported file, and of every row of it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -14,7 +15,7 @@ from kernwatch.store.joining import Placed
 _FAILED = {*FAILURES, "invalid"}
 _RECORD_KEYS = (
     *("file", "format", "read", "stored", "known", "summaries", "refused", "results", "suspect"),
-    *("failed", "runs", "assumptions", "refusals", "replaced"),
+    *("failed", "runs", "assumptions", "refusals", "replaced", "omitted"),
 )
 _SOME_REFUSED = (
     "The rows named above were refused, and only those. Fix them and import again; no row is "
@@ -41,7 +42,7 @@ class SuspectResult(NamedTuple):
 
 @dataclass
 class Report:
-    """What became of one file. Each row read is stored, known, a summary or refused."""
+    """What became of one file. Each row read is stored, known, a summary, omitted or refused."""
 
     file: str
     format: str | None = None
@@ -56,6 +57,8 @@ class Report:
     runs: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     refused_rows: list[Refusal] = field(default_factory=list)
+    # By reason, the sound rows that are not to be stored, such as another device's.
+    omitted_rows: Counter[str] = field(default_factory=Counter)
     suspects: list[SuspectResult] = field(default_factory=list)
     error: KernwatchError | None = None
     # Why it was not read: a file in a folder holds no results, or a published run is already in
@@ -70,6 +73,10 @@ class Report:
     @property
     def suspect(self) -> int:
         return len(self.suspects)
+
+    @property
+    def omitted(self) -> int:
+        return self.omitted_rows.total()
 
     @property
     def refusals(self) -> list[str]:
@@ -188,6 +195,8 @@ def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:
                 f"Skipped {report.file}: it is half uploaded ({why}). An import takes it once "
                 "`kernwatch publish` has finished it."
             )
+        for why, count in report.omitted_rows.most_common(most_refusals):
+            lines.append(f"Omitted {count_of(count, 'row')} of {report.file}: {why.rstrip('.')}.")
         lines += [f"Refused {report.file}, {why}" for why in report.refusals[:most_refusals]]
         if (more := len(report.refusals) - most_refusals) > 0:
             lines.append(f"Refused {count_of(more, 'more row')} of {report.file}.")

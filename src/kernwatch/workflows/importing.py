@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from kernwatch import git, paths
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.foreign import read_sheet
+from kernwatch.formats.foreign.devices import device_in
 from kernwatch.formats.foreign.labels import Labelled, label, night_in
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
@@ -183,7 +185,7 @@ class Importer:
         elif hints.lenient and not file.named:  # A backend then picks among a folder's files.
             hints = replace(hints, backend=None, likely_backend=hints.backend)
         try:
-            sheet = read_sheet(file.name, content, hints)
+            sheet = read_sheet(file.name, content, hints, device_in(near))
             report.format, pending.notes = sheet.format, sheet.notes
             pending.parts = label(sheet, file.path, near, self.any_commit)
         except InputError as error:
@@ -211,6 +213,7 @@ class Importer:
                 "Only its rows are taken. A plain `kernwatch import`, with no flag that relabels "
                 "or replaces, also takes the store's hidden runs, decisions and git ancestry."
             )
+        report.omitted_rows = Counter(why for _, why in sheet.omitted)
         report.refused = len(sheet.refused)
         report.refused_rows = [Refusal(f"{sheet.counting} {n}", why) for n, why in sheet.refused]
         report.assumptions = list(sheet.assumptions)

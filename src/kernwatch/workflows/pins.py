@@ -10,7 +10,7 @@ import pandas as pd
 
 from kernwatch.analysis.compare import judge_variants
 from kernwatch.errors import InputError, NotFoundError
-from kernwatch.formats.foreign.sheet import is_model
+from kernwatch.formats.foreign.cells import is_model
 from kernwatch.history.references import load_references
 from kernwatch.history.results import (
     best_variants,

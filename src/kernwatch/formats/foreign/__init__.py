@@ -2,63 +2,32 @@
 
 import io
 import json
-from collections.abc import Callable
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import (
-    blas_bench,
-    google_benchmark,
-    iree,
-    kernel_benchmark,
-    named,
-    own_columns,
-    pytest_benchmark,
-    triton,
-)
-from kernwatch.formats.foreign.sheet import Hints, Sheet, UnknownFormatError
+from kernwatch.formats.foreign.own_columns import table_of
+from kernwatch.formats.foreign.registry import FORMATS, RUN_FILE, TOOLS
+from kernwatch.formats.foreign.sheet import Hints, Sheet, TableReader, UnknownFormatError
 from kernwatch.formats.runfile import is_run_file, read_runs
 from kernwatch.formats.sources import MAX_FILE_BYTES
 from kernwatch.formats.table import MAX_LINES, Columns, Table, decode, read_tables
 
-
-class _Reader(NamedTuple):
-    fits: Callable[[Columns], bool]
-    read: Callable[[Sheet, list[Table]], None]
-
-
-_TOOLS = (
-    kernel_benchmark.IREE,
-    kernel_benchmark.ROCM,
-    iree.DISPATCH_PROFILER,
-    blas_bench.BENCH,
-    triton.TUNE_GEMM,
+_TABLES = [own.table for own in FORMATS if own.table]
+_JSON_KEYS = (
+    *('"context"', '"benchmarks"', '"machine_info"', '"time_us"', '"BM_', '"kernelType"'),
 )
-_READERS = [
-    *(_Reader(tool.fits, tool.read) for tool in _TOOLS),
-    _Reader(triton.fits_report, triton.read_report),
-    _Reader(named.fits, named.read),
-    _Reader(own_columns.fits, own_columns.read),
-    _Reader(own_columns.fits_notes, own_columns.read_notes),
-]
-# The other tools whose files are read, for the reference.
-TOOL_NAMES = (
-    *(tool.name for tool in _TOOLS),
-    *(triton.PERF_REPORT, iree.BENCHMARK_MODULE, google_benchmark.TOOL, pytest_benchmark.TOOL),
-)
-_JSON_KEYS = ('"context"', '"benchmarks"', '"machine_info"', '"time_us"', '"BM_')
 _UNKNOWN = (
-    "It is in no format that kernwatch reads. A table of your own needs the columns time_us and "
-    "problem, or time_us and the sizes. One with no sizes needs name, and time_us, time_ms or "
-    "time_s. `kernwatch import --help` lists the other tools."
+    "It is in no format that kernwatch reads. A table of your own needs time_us, or another time "
+    "with its unit, and problem or the sizes. One with no sizes needs name, and time_us, time_ms "
+    f"or time_s. The other formats are {', '.join(TOOLS)}."
 )
 
 
-def read_sheet(name: str, data: bytes, hints: Hints) -> Sheet:
-    sheet = Sheet(name, hints)
+def read_sheet(name: str, data: bytes, hints: Hints, named_device: str | None = None) -> Sheet:
+    sheet = Sheet(name, hints, named_device, TOOLS)
     if is_run_file(data[:4096]):
-        sheet.format, sheet.is_run_file = "run file", True
+        sheet.format, sheet.is_run_file = RUN_FILE, True
         sheet.runs = read_runs(io.BytesIO(data), "Run file")
         sheet.read = sum(len(run.measurements) for run in sheet.runs)
         if any(run.verified is False for run in sheet.runs):
@@ -74,26 +43,36 @@ def read_sheet(name: str, data: bytes, hints: Hints) -> Sheet:
     return sheet
 
 
-def _reader_of(columns: Columns) -> _Reader | None:
-    return next((reader for reader in _READERS if reader.fits(columns)), None)
+def _is_header(columns: Columns) -> bool:
+    return any(reader.is_header(columns) for reader in _TABLES)
+
+
+def _reader_of(sheet: Sheet, table: Table) -> TableReader | None:
+    fitting = (reader for reader in _TABLES if reader.is_header(table.columns))
+    return next((reader for reader in fitting if reader.claims(sheet, table)), None)
 
 
 def _read_text(sheet: Sheet, text: str) -> None:
     if not text.strip():
         raise UnknownFormatError("It is empty.")
-    if tables := read_tables(text, _reader_of):
-        for reader, own in groupby(tables, lambda table: _reader_of(table.columns)):
-            assert reader is not None
-            before = sheet.format
-            reader.read(sheet, list(own))
-            if before and before != sheet.format:
-                raise InputError(f"It holds results of {before} and {sheet.format}; split it.")
-    elif tables := iree.headless_profile(text):
-        iree.DISPATCH_PROFILER.read(sheet, tables)
-    elif iree.fits_console(text):
-        iree.read_console(sheet, text)
-    else:
+    tables = read_tables(text, _is_header)
+    groups = [(r, list(own)) for r, own in groupby(tables, lambda table: _reader_of(sheet, table))]
+    found = [own for own in FORMATS if own.table and any(own.table is r for r, _ in groups)]
+    # A table of the user's may quote a log in its cells.
+    is_own = bool(found) and not found[0].is_tool and len(tables[0].above) < 10
+    if not is_own:
+        found += [own for own in FORMATS if own not in found and own.log and own.log.fits(text)]
+    if not found:
         raise _why_unknown(text)
+    if len(found) > 1:
+        raise InputError(f"It holds results of {found[0].name} and {found[1].name}; split it.")
+    if found[0].log and not any(reader for reader, _ in groups):
+        found[0].log.read(sheet, text)
+        return
+    for reader, own in groups:
+        if not reader:
+            raise InputError(f"The table at line {own[0].line} is in no known format; split it.")
+        reader.read(sheet, own)
 
 
 def _why_unknown(text: str) -> InputError:
@@ -111,9 +90,9 @@ def _why_unknown(text: str) -> InputError:
 
 def _nearest(columns: Columns) -> tuple[str, Columns, list[str]] | None:
     layouts = (
-        (tool.name, header, [name for name in header if name not in columns])
-        for tool in _TOOLS
-        for header in tool.headers
+        (own.name, header, [name for name in header if name not in columns])
+        for own in FORMATS
+        for header in (own.table.headers if own.table else ())
     )
     near = (layout for layout in layouts if len(layout[2]) <= len(layout[1]) // 3)
     return min(near, key=lambda layout: len(layout[2]), default=None)
@@ -130,22 +109,16 @@ def _json(text: str) -> Any:
 
 
 def _read_json(sheet: Sheet, value: Any) -> None:
-    if pytest_benchmark.fits(value):
-        pytest_benchmark.read(sheet, value)
-    elif iree.fits_json(sheet, value):
-        iree.read_json(sheet, value)
-    elif google_benchmark.fits(value):
-        google_benchmark.read(sheet, value)
-    else:
-        _read_records(sheet, value)
-
-
-def _read_records(sheet: Sheet, value: Any) -> None:
+    for own in FORMATS:
+        if own.json and own.json.fits(sheet, value):
+            own.json.read(sheet, value)
+            return
     first = value[0] if isinstance(value, list) and value else None
-    if not isinstance(first, dict) or not (reader := _reader_of(tuple(first))):
+    table = table_of(value) if isinstance(first, dict) and _is_header(tuple(first)) else None
+    if not table or not (reader := _reader_of(sheet, table)):
         raise UnknownFormatError(_UNKNOWN if value else "It is empty.")
     sheet.counting = "entry"
-    reader.read(sheet, [own_columns.table_of(value)])
+    reader.read(sheet, [table])
 
 
 def _parquet_records(data: bytes) -> list[Any]:

@@ -4,15 +4,9 @@ import re
 from dataclasses import dataclass, replace
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.sheet import (
-    Row,
-    Sheet,
-    ToolFormat,
-    ceilings,
-    column_major_gemm,
-    optional_number,
-    usual_device,
-)
+from kernwatch.formats.foreign.cells import column_major_gemm, optional_number
+from kernwatch.formats.foreign.devices import ceilings, usual_device
+from kernwatch.formats.foreign.sheet import Format, Row, Sheet, TableReader
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.dtypes import parse_dtype
 from kernwatch.model.kernel import variant_name
@@ -141,4 +135,19 @@ def _variant(cells: Cells, call: _Call) -> str:
     return variant_name(settings)
 
 
-BENCH = ToolFormat("rocblas-bench or hipblaslt-bench", _HEADERS, _read)
+FORMATS = [
+    Format(
+        "rocblas-bench",
+        about="""Column-major. The banner gives the device. Types come from the columns, a command
+        line in the log or `--dtype`, and are otherwise f32. Later solutions become the variants
+        `solution=1` and so on. An activation, a bias or a non-zero beta also makes a variant.""",
+        table=TableReader.of([_HEADERS[0]], _read),
+    ),
+    Format(
+        "hipblaslt-bench",
+        about="""Column-major. The banner gives the device. Types come from the columns, a command
+        line in the log or `--dtype`, and are otherwise f32. Later solutions become the variants
+        `solution=1` and so on. An activation, a bias or a non-zero beta also makes a variant.""",
+        table=TableReader.of([_HEADERS[1]], _read),
+    ),
+]

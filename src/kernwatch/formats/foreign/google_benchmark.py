@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from kernwatch.errors import InputError
+from kernwatch.formats.foreign.cells import microseconds
 from kernwatch.formats.foreign.named import backend_of, clean_text, named_problem
-from kernwatch.formats.foreign.sheet import Row, Sheet, microseconds
+from kernwatch.formats.foreign.sheet import Format, JsonReader, Row, Sheet
 from kernwatch.model.run import parse_date
 
 TOOL = "google-benchmark"
@@ -16,7 +17,7 @@ _OLD_NAME = re.compile(r"(.*?)(?:_(mean|median|stddev|BigO|RMS))?", re.S)
 PREFERRED = (None, "median", "mean")
 
 
-def fits(value: Any) -> bool:
+def fits(_sheet: Sheet, value: Any) -> bool:
     if not (isinstance(value, dict) and isinstance(entries := value.get("benchmarks"), list)):
         return False
     return "context" in value or any(isinstance(e, dict) and "real_time" in e for e in entries)
@@ -82,3 +83,15 @@ def _row(row: Row, entry: dict[str, Any]) -> Row:
     # With manual timing, `real_time` is the manual time.
     time, unit = (str(entry.get(key, "")) for key in ("real_time", "time_unit"))
     return row._replace(time_us=microseconds(time, unit))
+
+
+FORMATS = [
+    Format(
+        TOOL,
+        about="""JSON. The name is `run_name`, and the time is the median `real_time` of the
+        repetitions; without them, the aggregate `median`, or else `mean`. An error is `run_failed`,
+        and a skip `unsupported`. A dry run is refused. With a kernel's id in `--problem` or in its
+        name, the file is read as `iree-benchmark-module`'s.""",
+        json=JsonReader(fits, read),
+    ),
+]

@@ -9,18 +9,23 @@ from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign import google_benchmark
-from kernwatch.formats.foreign.named import named_problem
-from kernwatch.formats.foreign.sheet import (
-    MissingFlagError,
-    Row,
-    Sheet,
-    ToolFormat,
+from kernwatch.formats.foreign.cells import (
     is_absent,
     is_model,
     microseconds,
     optional_number,
     problem_in,
     rounding_of,
+)
+from kernwatch.formats.foreign.named import named_problem
+from kernwatch.formats.foreign.sheet import (
+    Format,
+    JsonReader,
+    LogReader,
+    MissingFlagError,
+    Row,
+    Sheet,
+    TableReader,
 )
 from kernwatch.formats.table import Cells, Table, read_headless, split_lines
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
@@ -29,6 +34,7 @@ from kernwatch.model.problem import MODEL, ProblemRecord
 from kernwatch.ops import Problem, make_problem, parse_problem
 
 BENCHMARK_MODULE = "iree-benchmark-module"
+DISPATCH_PROFILER = "dispatch_profiler"
 _OWN_NAME = re.compile(r"BM_[^/]+/process_time/real_time\w*")
 _CONSOLE_ROW = re.compile(r"^BM_\S{1,500}/real_time\S{0,20} ", re.M)
 _AGGREGATE = re.compile(r"_(mean|median|stddev|cv)$")
@@ -61,7 +67,7 @@ def _is_own(value: dict[str, Any]) -> bool:
 
 
 def fits_console(text: str) -> bool:
-    return _CONSOLE_ROW.search(text) is not None
+    return "BM_" in text and _CONSOLE_ROW.search(text) is not None
 
 
 def read_json(sheet: Sheet, value: Any) -> None:
@@ -166,16 +172,20 @@ _PROFILE_ROW = re.compile(
 _USUAL = {"core_class": "tensorcore", "instruction_class": "mmasync", "split_k_mode": "parallel"}
 
 
-def headless_profile(text: str) -> list[Table]:
+def _fits_headless(text: str) -> bool:
     """`--append` writes no header, not even into a new file."""
-    if (start := _PROFILE_ROW.search(text[:4096])) is None:
-        return []
+    return _PROFILE_ROW.search(text[:4096]) is not None
+
+
+def _read_headless(sheet: Sheet, text: str) -> None:
+    start = _PROFILE_ROW.search(text[:4096])
+    assert start
     tags = tuple(f"tag{number}" for number in range(start[1].count(start[2])))
-    return read_headless(text, (*tags, *_PROFILE_COLUMNS), start[2])
+    _read_profile(sheet, read_headless(text, (*tags, *_PROFILE_COLUMNS), start[2]))
 
 
 def _read_profile(sheet: Sheet, tables: list[Table]) -> None:
-    sheet.written_by(DISPATCH_PROFILER.name)
+    sheet.written_by(DISPATCH_PROFILER)
     backend = sheet.backend("iree")
     for table in tables:
         sheet.read_rows(table, lambda line, cells: [_profile_row(line, cells, backend)])
@@ -240,6 +250,22 @@ def _variant(cells: Cells) -> str:
     return variant_name(settings)
 
 
-DISPATCH_PROFILER = ToolFormat(
-    "dispatch_profiler", [("runtime_ms", "m", "n", "k", "lhs", "rhs", "result")], _read_profile
-)
+FORMATS = [
+    Format(
+        DISPATCH_PROFILER,
+        about="""With or without a header. Tiles become variants, and leading columns become tags. A
+        row that was not profiled is `built`, and one that failed verification is `wrong`.""",
+        table=TableReader.of(
+            [("runtime_ms", "m", "n", "k", "lhs", "rhs", "result")], _read_profile
+        ),
+        log=LogReader(_fits_headless, _read_headless),
+    ),
+    Format(
+        BENCHMARK_MODULE,
+        about="""JSON, console rows, and the lists that Wave's tests write. Give `--problem ID`, or
+        name the file after the id. The time is the median of the repetitions. For a whole model,
+        give `--problem model-NAME`.""",
+        log=LogReader(fits_console, read_console),
+        json=JsonReader(fits_json, read_json),
+    ),
+]

@@ -11,10 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.sheet import (
-    Row,
-    Sheet,
-    ToolFormat,
+from kernwatch.formats.foreign.cells import (
     backend_in,
     column_major_gemm,
     is_absent,
@@ -23,11 +20,13 @@ from kernwatch.formats.foreign.sheet import (
     rounding_of,
     words_in,
 )
+from kernwatch.formats.foreign.sheet import Format, Row, Sheet, TableReader
 from kernwatch.formats.table import Cells, Columns, Table, read_number, read_whole
 from kernwatch.model.dtypes import DTYPES, accumulator_of, parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT, variant_name
 from kernwatch.ops import LAYOUTS, Problem, make_problem
 
+IREE, ROCM = "iree-kernel-benchmark", "rocm-gemm-benchmark"
 TIME = "mean_microseconds"
 _OF_ONE_NIGHT = (
     *("", "index", "vmfb_hash", TIME, "arithmetic_intensity", "tflops", "ok"),
@@ -65,7 +64,7 @@ class _File(NamedTuple):
 
 
 def _read_iree(sheet: Sheet, tables: list[Table]) -> None:
-    sheet.written_by(IREE.name)
+    sheet.written_by(IREE)
     words = words_in(sheet.file_name)
     for table in tables:
         parse = next(parse for header, parse in _IREE_PARSERS.items() if _has(table, header))
@@ -133,7 +132,7 @@ def _attention(cells: Cells, file: _File) -> _Parsed:
 
 
 def _read_rocm(sheet: Sheet, tables: list[Table]) -> None:
-    sheet.written_by(ROCM.name)
+    sheet.written_by(ROCM)
     sheet.used.add("backend")
     for table in tables:
         if not _has(table, _ROCM_GEMM):
@@ -240,5 +239,20 @@ _IREE_PARSERS: dict[Columns, Callable[[Cells, _File], _Parsed]] = {
 _ROCM_GEMM = (TIME, "m", "n", "k", "dtype", "a", "b")
 _ROCM_ATTENTION = (TIME, "batch", "nh", "seq_q", "seq_kv", "d_head", "dtype")
 
-IREE = ToolFormat("iree-kernel-benchmark", [*_IREE_PARSERS], _read_iree)
-ROCM = ToolFormat("rocm-gemm-benchmark", [_ROCM_GEMM, _ROCM_ATTENTION], _read_rocm)
+
+FORMATS = [
+    Format(
+        IREE,
+        about="""GEMM, convolution, attention and GQA files of 2024 and 2025. A convolution's H and
+        W are output sizes. `_raw_accumulators` or `_tk` in the file's name gives a GEMM's result
+        the accumulator's type. A dynamic M is the variant `dynamic=m`. `vmfb_hash` becomes
+        `code_hash`.""",
+        table=TableReader.of([*_IREE_PARSERS], _read_iree),
+    ),
+    Format(
+        ROCM,
+        about="""A GEMM's backend is its `name`. Rows are column-major, except IREE's. Attention
+        takes its backend from the file's name.""",
+        table=TableReader.of([_ROCM_GEMM, _ROCM_ATTENTION], _read_rocm),
+    ),
+]

@@ -12,18 +12,10 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.sheet import (
-    Hints,
-    MissingFlagError,
-    Row,
-    Sheet,
-    Stated,
-    ceilings,
-    checked,
-    usual_device,
-)
+from kernwatch.formats.foreign.checks import checked
+from kernwatch.formats.foreign.devices import ceilings, device_in, usual_device
+from kernwatch.formats.foreign.sheet import Hints, MissingFlagError, Row, Sheet, Stated
 from kernwatch.formats.records import add_problem
-from kernwatch.model.device import listed_devices
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import (
@@ -148,16 +140,6 @@ def night_in(path: str) -> Stated | None:
     commit, epoch = found[-1]
     seconds = int(epoch) // (1000 if len(epoch) > 10 else 1)
     return Stated(commit=parse_commit(commit), date=iso(datetime.fromtimestamp(seconds, UTC)))
-
-
-def device_in(path: str) -> str | None:
-    """The listed device that the file's name, or else its nearest folder's, spells."""
-    for part in reversed(path.lower().split("/")):
-        for device in listed_devices():
-            spelling = device.lower().replace("-", "[-_ ]?")
-            if re.search(rf"(?<![a-z0-9]){spelling}(?![a-z0-9])", part):
-                return device
-    return None
 
 
 def _chosen(sheet: Sheet, name: str, stated: Stated, named: Stated) -> str | None:

@@ -5,15 +5,15 @@ import unicodedata
 from functools import lru_cache
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.formats.foreign.cells import MICROSECONDS, optional_number, read_date
 from kernwatch.formats.foreign.own_columns import CLOCK
 from kernwatch.formats.foreign.sheet import (
-    MICROSECONDS,
+    Format,
     Row,
     Sheet,
     Stated,
+    TableReader,
     UnknownFormatError,
-    optional_number,
-    read_date,
 )
 from kernwatch.formats.problem_lists.shapes import names_problems, tags_of
 from kernwatch.formats.table import ALIGNED, Cells, Columns, Table, unguarded
@@ -131,3 +131,16 @@ def _require_true_repeats(sheet: Sheet, tables: list[Table], unread: list[str]) 
                     f"{sheet.counting} {row.line}, which differ in {name}. Make {name} a part of "
                     "the name, or delete that column if the rows are repeats."
                 )
+
+
+FORMATS = [
+    Format(
+        NAME,
+        about="""A table with `name` and one of `time_us`, `time_ms` and `time_s`, as CSV, JSON or
+        Parquet. It may have `backend`, `variant`, `tags`, `status`, `reason`, `commit`, `date`,
+        `device`, `project` and `branch`. With `problem` or an op's sizes, it is a table of
+        kernels.""",
+        table=TableReader(fits, read),
+        is_tool=False,
+    ),
+]

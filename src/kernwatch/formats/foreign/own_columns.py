@@ -13,16 +13,14 @@ from typing import Any
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats import format1, store_data
+from kernwatch.formats.foreign.cells import optional_number, read_date, read_truth, rounding_of
+from kernwatch.formats.foreign.checks import why_no_time, why_suspect
 from kernwatch.formats.foreign.sheet import (
+    Format,
     Row,
     Sheet,
     Stated,
-    optional_number,
-    read_date,
-    read_truth,
-    rounding_of,
-    why_no_time,
-    why_suspect,
+    TableReader,
 )
 from kernwatch.formats.problem_lists.shapes import (
     names_problems,
@@ -52,6 +50,7 @@ from kernwatch.model.run import (
 from kernwatch.ops import built_in_ops, op_names
 
 NAME = "kernwatch"
+NOTES = "triage notes"
 CLOCK = "imported"
 _RUN_COLUMNS = ("run", "date", "project", "branch", "commit", "device")
 _OF_A_RUN = (*_RUN_COLUMNS, "clock", "backend", "status")
@@ -64,7 +63,6 @@ _JSON = ("tags", "toolchain", "codegen", "samples_us", "device_kernels", "metric
 _TRUTHS = ("settled", "checked", "cached")
 _MAX_COLUMNS = 500
 _FIELDS = [item.name for item in fields(Measurement)]
-_TOOL_CLOCKS = ("iree-", "rocm-", "triton-", "dispatch_", "rocblas-", "hipblaslt-", CLOCK)
 
 
 def fits(columns: Columns) -> bool:
@@ -129,7 +127,7 @@ def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
         cells["dtype"] = sheet.dtype("f16")
     clock = cells.get("clock", CLOCK)
     stated = Stated(
-        clock=clock if clock.startswith(_TOOL_CLOCKS) else f"{CLOCK}-{clock}",
+        clock=clock if _is_imported(clock, sheet) else f"{CLOCK}-{clock}",
         commit=parse_commit(cells["commit"]) if "commit" in cells else None,
         date=read_date(cells["date"]) if "date" in cells else None,
         **{name: cells.get(name) for name in ("project", "branch", "device")},
@@ -179,7 +177,7 @@ def _restore(sheet: Sheet, table: Table) -> list[RunData]:
         runs[name].measurements.append(result)
 
     sheet.each_row(table, take)
-    return [_with_kind(data) for data in runs.values()]
+    return [_with_kind(data, sheet) for data in runs.values()]
 
 
 def _read_store_data(sheet: Sheet, table: Table, *, alone: bool) -> None:
@@ -306,10 +304,14 @@ def _run(cells: Cells, exact: dict[str, str]) -> RunData:
     return RunData(run, finished=date, complete=cells.get("state") != "partial")
 
 
-def _with_kind(data: RunData) -> RunData:
+def _is_imported(clock: str, sheet: Sheet) -> bool:
+    return clock in sheet.tool_clocks or clock.startswith(CLOCK)
+
+
+def _with_kind(data: RunData, sheet: Sheet) -> RunData:
     """`results` does not print a run's kind, so it is inferred from the clocks."""
     clocks = {result.clock for result in data.measurements if result.clock}
-    if any(clock.startswith(_TOOL_CLOCKS) for clock in clocks):
+    if any(_is_imported(clock, sheet) for clock in clocks):
         kind = "imported"
     else:
         statuses = {result.status for result in data.measurements}
@@ -348,7 +350,7 @@ def fits_notes(columns: Columns) -> bool:
 
 
 def read_notes(sheet: Sheet, tables: list[Table]) -> None:
-    sheet.format = "triage notes"
+    sheet.format = NOTES
     for table in tables:
         sheet.each_row(table, partial(_add_note, sheet, table))
 
@@ -362,3 +364,23 @@ def _add_note(sheet: Sheet, table: Table, _line: int, row: list[str]) -> None:
         raise InputError(f"link must be an http or https address, not {link[:80]!r}.")
     note = unguarded(row[table.columns.index("note")])
     sheet.notes.append(Triage(cells["alert"], parse_date(cells["time"]), state, note, link))
+
+
+FORMATS = [
+    Format(
+        NAME,
+        about="""The output of `export`, `results` and `collect --output`, or a table of your own as
+        CSV, JSON or Parquet. Yours needs `time_us`, and `problem` or [an op's columns](ops.md). It
+        may have `backend`, `variant`, `tags`, `status`, `reason`, `tflops`, `code_hash`, `metrics`,
+        `checked`, `cached`, `commit`, `date`, `device`, `project` and `branch`.""",
+        table=TableReader(fits, read),
+        is_tool=False,
+    ),
+    Format(
+        NOTES,
+        about="""What `export --notes` writes. It lacks what each author saw and what was sent, so
+        move a store with `backup` or a whole export.""",
+        table=TableReader(fits_notes, read_notes),
+        is_tool=False,
+    ),
+]

@@ -4,15 +4,23 @@ import contextlib
 from typing import Any
 
 from kernwatch.errors import InputError
+from kernwatch.formats.foreign.cells import MICROSECONDS
 from kernwatch.formats.foreign.named import backend_of, clean_text, named_problem
-from kernwatch.formats.foreign.sheet import MICROSECONDS, MissingFlagError, Row, Sheet, Stated
+from kernwatch.formats.foreign.sheet import (
+    Format,
+    JsonReader,
+    MissingFlagError,
+    Row,
+    Sheet,
+    Stated,
+)
 from kernwatch.formats.table import read_number
 from kernwatch.model.run import parse_commit, parse_date, same_commit
 
 TOOL = "pytest-benchmark"
 
 
-def fits(value: Any) -> bool:
+def fits(_sheet: Sheet, value: Any) -> bool:
     if not (isinstance(value, dict) and isinstance(entries := value.get("benchmarks"), list)):
         return False
     return "machine_info" in value or any(isinstance(e, dict) and "stats" in e for e in entries)
@@ -67,3 +75,15 @@ def _date(value: object) -> str | None:
     with contextlib.suppress(InputError):
         return parse_date(str(value))
     return None
+
+
+FORMATS = [
+    Format(
+        TOOL,
+        about="""JSON. The name is `fullname`, the time is the median, and the group is a tag.
+        `commit_info` gives the commit, its date and its branch, unless `--commit` names another. A
+        dirty checkout needs `--commit`. The file lacks a test whose timed call raised, but has one
+        that failed afterwards.""",
+        json=JsonReader(fits, read),
+    ),
+]

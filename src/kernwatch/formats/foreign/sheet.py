@@ -1,176 +1,40 @@
-"""Every reader's input and output, the cells that tools write alike, and checks of a row's time."""
+"""Every reader's input and output, and how a format is declared."""
 
-import contextlib
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, tzinfo
-from functools import lru_cache
-from typing import NamedTuple
-
-import dateutil.parser
+from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.formats.foreign.cells import MICROSECONDS, backend_in, is_model
+from kernwatch.formats.foreign.devices import has_fnuz, usual_device
+from kernwatch.formats.problem_lists.listed import Listed, Unstated
 from kernwatch.formats.store_data import StoreData
-from kernwatch.formats.table import Cells, Columns, Table, read_number
+from kernwatch.formats.table import Cells, Columns, Table
+from kernwatch.formats.workloads import other_fp8
 from kernwatch.model.alert import Triage
-from kernwatch.model.device import listed_devices, listed_peaks
-from kernwatch.model.dtypes import parse_dtype
+from kernwatch.model.device import listed_target
+from kernwatch.model.dtypes import FP8, parse_dtype
 from kernwatch.model.kernel import DEFAULT_VARIANT
-from kernwatch.model.problem import MODEL, ProblemRecord
-from kernwatch.model.run import (
-    NOW,
-    RunData,
-    is_now,
-    iso,
-    parse_date,
-    parse_new_commit,
-    parse_new_date,
-)
-from kernwatch.ops import Problem, make_problem, op_names, parse_problem
+from kernwatch.model.problem import ProblemRecord
+from kernwatch.model.run import NOW, RunData, is_now, parse_new_commit, parse_new_date
+from kernwatch.ops import Problem, parse_problem
 
-MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
-# The first that fits wins: `iree_gemm_tk` is Wave, which was called TK.
-_BACKENDS = {
-    "wave": "wave|wavegqa|tk|tkw",
-    "hipblaslt": "hipblaslt",
-    "rocblas": "rocblas",
-    "cublaslt": "cublaslt",
-    "cublas": "cublas",
-    "triton": "triton",
-    "torch": "torch|pytorch",
-    "iree": "iree|sharkfa|amdsharkfa",
+UNITS = ("tflops", *MICROSECONDS)
+# These name no family, so the device decides between each one's OCP type and its FNUZ twin.
+_ANY_FP8 = {
+    **dict.fromkeys(("fp8", "f8", "float8", "e4m3", "fp8e4m3", "fp8_e4m3"), "f8E4M3FN"),
+    **dict.fromkeys(("bf8", "bfp8", "e5m2", "fp8e5m2", "fp8_e5m2"), "f8E5M2"),
 }
-_MAKERS = re.compile(r"\b(amd|instinct|radeon instinct|nvidia|tesla|oam|vf)\b|\((tm|r)\)", re.I)
-# Cards whose reported name is not their listed one.
-_MODELS = {
-    r"h100.*pcie.*": "H100-PCIe",
-    r"h100(.*sxm.*|80gbhbm3)": "H100-SXM",
-    r"a100.*40gb.*": "A100-40GB",
-    r"a100.*80gb.*": "A100-80GB",
-    r"mi250x/?mi250": "MI250X",
-    r"mi350x?(oam)?": "MI350X",
-    r"mi355x?(oam)?": "MI355X",
-}
+_FNUZ = {"f8E4M3FN": "f8E4M3FNUZ", "f8E5M2": "f8E5M2FNUZ"}
+# Columns that people add to any table, and that say nothing of the problem.
+REMARKS = frozenset(
+    ("", "index", "id", "no", "unnamed_0", "note", "notes", "comment", "comments", "remark")
+) | {"remarks", "description"}
 
 
-def words_in(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", name.lower()))
-
-
-def backend_in(name: str) -> str | None:
-    words = words_in(name)
-    fits = (name for name, spellings in _BACKENDS.items() if words & set(spellings.split("|")))
-    return next(fits, None)
-
-
-def is_model(problem: str) -> bool:
-    return problem.startswith(f"{MODEL}-")
-
-
-def problem_in(name: str) -> Problem | None:
-    """From a file that is named after a problem's id."""
-    for found in re.findall(rf"(?=((?:{'|'.join(map(re.escape, op_names()))})-[\w=-]+))", name):
-        with contextlib.suppress(InputError):
-            return parse_problem(found)
-    return None
-
-
-@lru_cache(maxsize=256)
-def usual_device(name: str) -> str:
-    """`AMD Instinct MI300X` is MI300X. A device that is not listed keeps its name."""
-    model = _squeezed(_MAKERS.sub("", name[:200]))
-    listed = {_squeezed(device): device for device in listed_devices()}
-    renamed = (device for pattern, device in _MODELS.items() if re.fullmatch(pattern, model))
-    return listed.get(model) or next(renamed, name.strip())
-
-
-def _squeezed(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
-
-
-_TRUTHS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai", "verdadero"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux", "falso"), False),
-}
-_NO_VALUE = ("", "-", "--", "n/a", "na", "#n/a", "none", "null")
-
-
-def read_truth(text: str, name: str) -> bool:
-    truth = _TRUTHS.get(text.strip().lower())
-    if truth is None:
-        raise InputError(f"{name} must be True or False, not {text.strip()[:40]!r}.")
-    return truth
-
-
-def read_date(text: str) -> str:
-    """ISO 8601, or a date in UTC that has only one reading, as `03/04/2025` does not."""
-    try:
-        return parse_date(text)
-    except InputError:
-        with contextlib.suppress(ValueError, ArithmeticError):
-            (moment,) = _date_readings(text.strip())
-            if f"{moment.year:04}" in text:
-                return iso(moment)
-        raise
-
-
-def _date_readings(text: str) -> set[datetime]:
-    """Two defaults expose a missing part.
-
-    `2025/03/04` is in March, and `03.04.2025` in April; any other order is open.
-    """
-    orders = [False] if text[:4].isdecimal() else [True] if text.count(".") == 2 else [False, True]
-    return {
-        dateutil.parser.parse(text, default=default, dayfirst=day_first, tzinfos=_only_utc)
-        for default in (datetime(2000, 1, 1), datetime(2004, 3, 20))
-        for day_first in orders
-    }
-
-
-def _only_utc(name: str | None, offset: int | None) -> tzinfo:
-    """dateutil would drop a zone that it does not know, and reads UTC+2 as two hours behind."""
-    if offset or name not in (None, "UTC", "GMT"):
-        raise ValueError(name)
-    return UTC
-
-
-def is_absent(text: str) -> bool:
-    return text.strip().lower() in _NO_VALUE
-
-
-def optional_number(cells: Cells, name: str) -> float | None:
-    return None if is_absent(cells.get(name, "")) else cells.number(name)
-
-
-def microseconds(real_time: str, unit: str) -> float:
-    if unit not in MICROSECONDS:
-        raise InputError(f"The time's unit must be ns, us, ms or s, not {unit[:20]!r}.")
-    return read_number(real_time, "real_time") * MICROSECONDS[unit]
-
-
-def is_transposed(text: str, name: str) -> int:
-    """BLAS's letters. C, the conjugate, is T for real numbers."""
-    if text.upper() not in ("N", "T", "C"):
-        raise InputError(f"{name} must be N or T, not {text[:40]!r}.")
-    return int(text.upper() != "N")
-
-
-def column_major_gemm(cells: Cells, flags: tuple[str, str], **others: object) -> Problem:
-    """A column-major C = A·B is the row-major Cᵀ = Bᵀ·Aᵀ, on the same memory."""
-    trans_b, trans_a = (is_transposed(cells[name], name) for name in flags)
-    sizes = {"m": cells.whole("n"), "n": cells.whole("m"), "k": cells.whole("k")}
-    return make_problem("gemm", {**sizes, "trans_a": trans_a, "trans_b": trans_b, **others})
-
-
-def rounding_of(text: str) -> float:
-    """How far a printed number may lie from the true one."""
-    digits = text.strip().replace(",", ".").partition(".")[2]
-    return 0.5 * 10.0 ** -len(digits) if digits.isdecimal() else 0.0
-
-
-UNITS = ("tflops", "ms")
+def is_any_fp8(text: str) -> bool:
+    return text.strip().lower() in _ANY_FP8
 
 
 @dataclass(frozen=True)
@@ -207,7 +71,8 @@ class Hints:
             self,
             commit=self.commit and parse_new_commit(self.commit),
             date=NOW if is_now(self.date) else self.date and parse_new_date(self.date),
-            dtype=self.dtype and parse_dtype(self.dtype),
+            dtype=self.dtype
+            and (self.dtype if is_any_fp8(self.dtype) else parse_dtype(self.dtype)),
         )
 
 
@@ -240,6 +105,8 @@ class Row(NamedTuple):
     rounding: float = 0.0
     suspect: str | None = None
     stated: Stated | None = None
+    # The file's own number, where `time_us` was computed from a rate or a guessed unit.
+    printed: float | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -254,12 +121,22 @@ class MissingFlagError(InputError):
     """No row of the file can be read until the user says more."""
 
 
+class OmittedError(InputError):
+    """A sound row that is not to be stored, as one of another device. The message is a clause."""
+
+
 @dataclass
 class Sheet:
     """One file. Another tool's gives `rows`; kernwatch's own give whole `runs`."""
 
     name: str
     hints: Hints
+    # The device that the name of the file or of its folder gives.
+    named_device: str | None = None
+    # The clocks of other tools' times.
+    tool_clocks: Collection[str] = ()
+    # Such as gfx950, where the file says that it ran on one.
+    stated_target: str | None = None
     format: str = ""
     is_run_file: bool = False
     is_export: bool = False
@@ -274,6 +151,7 @@ class Sheet:
     read: int = 0
     # Rows that only sum up other rows.
     summaries: int = 0
+    omitted: list[tuple[int, str]] = field(default_factory=list)
     refused: list[tuple[int, str]] = field(default_factory=list)
     assumptions: dict[str, None] = field(default_factory=dict)
     # The hints that the reader used.
@@ -282,6 +160,29 @@ class Sheet:
     @property
     def file_name(self) -> str:
         return self.name.rpartition("/")[2].lower()
+
+    @property
+    def device(self) -> str:
+        """Empty if nothing names it."""
+        flag, own = self.hints.device, self.stated.device
+        name = (own or flag) if self.hints.lenient else (flag or own)
+        return usual_device(name) if name else self.named_device or ""
+
+    @property
+    def target(self) -> str | None:
+        return self.stated_target or listed_target(self.device)
+
+    def ran_on(self, target: str) -> None:
+        """The file names its target, such as `gfx942:sramecc+:xnack-`."""
+        target = target.partition(":")[0].strip().lower()
+        if self.stated_target not in (None, target):
+            raise InputError(f"It has results of {self.stated_target} and {target}; split it.")
+        if (listed := listed_target(self.device)) and listed[:5] != target[:5]:
+            raise MissingFlagError(
+                f"It ran on {target[:40]}, but {self.device} is {listed}. Give the --device that "
+                "ran it."
+            )
+        self.stated_target = target
 
     def written_by(self, tool: str) -> None:
         self.format, self.stated = tool, self.stated._replace(clock=tool)
@@ -317,7 +218,49 @@ class Sheet:
         self.used.add("dtype")
         if not self.hints.dtype:
             self.assume(f"The type is {default}, the tool's default; --dtype names another.")
-        return self.hints.dtype or default
+        return self.parse_dtype(self.hints.dtype or default)
+
+    def parse_dtype(self, text: str, device: str | None = None) -> str:
+        """A plain `fp8` or `bf8` is in the device's family. `device` is a row's own."""
+        if not (ocp := _ANY_FP8.get(text.strip().lower())):
+            return parse_dtype(text)
+        return _FNUZ[ocp] if self._has_fnuz(device) else ocp
+
+    def on_device(self, listed: Listed) -> Problem:
+        """The problem of a call that a reader of problem lists has parsed."""
+        problem = listed.problem
+        if listed.any_fp8:
+            is_fnuz = any(str(value).endswith("FNUZ") for value in problem.params.values())
+            if is_fnuz != self._has_fnuz():
+                return other_fp8(problem) or problem
+        return problem
+
+    def _has_fnuz(self, device: str | None = None) -> bool:
+        name = usual_device(device) if device and not self.hints.device else self.device
+        is_fnuz, source = has_fnuz(self.stated_target or name), self.stated_target or name
+        if is_fnuz is None and self.hints.dtype in FP8:
+            self.used.add("dtype")
+            is_fnuz, source = self.hints.dtype.endswith("FNUZ"), "--dtype"
+        if is_fnuz is None and not self.hints.lenient:
+            fix = "--dtype f8E4M3FNUZ for gfx942's, or --dtype f8E4M3FN for any other card's"
+            raise MissingFlagError(
+                "It does not say which family its fp8 is of. Give "
+                f"{fix if name else '--device NAME, such as --device MI300X'}."
+            )
+        if is_fnuz is None:
+            is_fnuz, source = True, "the MI300X"
+        self.assume(f"fp8 is of the {'FNUZ' if is_fnuz else 'OCP'} family, as for {source}.")
+        return is_fnuz
+
+    def require_known(self, table: Table, known: Collection[str]) -> None:
+        """A column that is not understood may make another problem of a row, so none is ignored."""
+        filled = (
+            table.heading(at)
+            for at, name in enumerate(table.columns)
+            if name not in known and name not in REMARKS
+            if any("".join(cells[at : at + 1]).strip() for _, cells in table.rows)
+        )
+        refuse_columns(filled)
 
     def read_rows(self, table: Table, read_row: Callable[[int, Cells], Sequence[Row]]) -> None:
         self.each_row(table, lambda line, row: self.rows.extend(read_row(line, table.named(row))))
@@ -329,74 +272,74 @@ class Sheet:
             try:
                 table.require_width(cells)
                 take(line, cells)
-            except MissingFlagError:
-                raise
             except InputError as error:
-                self.refuse(line, error)
+                self._leave_out(line, error)
+
+    @contextmanager
+    def reading(self, line: int) -> Iterator[None]:
+        """As `each_row`, for one entry of a log or of JSON."""
+        self.read += 1
+        try:
+            yield
+        except InputError as error:
+            self._leave_out(line, error)
+
+    def _leave_out(self, line: int, error: InputError) -> None:
+        if isinstance(error, MissingFlagError):
+            raise error
+        if isinstance(error, OmittedError):
+            self.omitted.append((line, str(error)))
+        elif isinstance(error, Unstated):
+            self.refuse(line, f"It cannot be stored: {str(error).rstrip('.')}.")
+        else:
+            self.refuse(line, error)
 
 
-class ToolFormat(NamedTuple):
-    """A tool's table, which is recognised by its columns."""
+def refuse_columns(headings: Iterable[str]) -> None:
+    if names := [repr(heading[:60]) for heading in dict.fromkeys(headings)]:
+        raise InputError(
+            f"kernwatch does not know the column{'s' * (len(names) > 1)} {', '.join(names[:20])}, "
+            "which may change what was measured. If that is not so, delete it and import again."
+        )
 
-    name: str
-    # The columns that each of its layouts needs, that of the time first.
-    headers: Sequence[Columns]
+
+class TableReader(NamedTuple):
+    is_header: Callable[[Columns], bool]
     read: Callable[[Sheet, list[Table]], None]
+    # Where another format has the same columns: whether the title or the name makes it this one.
+    claims: Callable[[Sheet, Table], bool] = lambda _sheet, _table: True
+    # The columns that each layout needs, that of the time first, to name one that a file has lost.
+    headers: Sequence[Columns] = ()
 
-    def fits(self, columns: Columns) -> bool:
-        return any(map(set(columns).issuperset, self.headers))
-
-
-# Checking the time that a row states.
-
-# Times are often printed with three digits, which alone can be 0.5% off.
-TOLERANCE = 0.01
-SHORTEST_US, LONGEST_US = 1e-6, 1e15
-
-
-@lru_cache(maxsize=64)
-def ceilings(device: str) -> dict[str, float]:
-    """The most TFLOP/s that the device can do in each type. f32 may have been run as tf32."""
-    peaks = {peak.dtype: peak.tflops for peak in listed_peaks(device)}
-    if "tf32" in peaks:
-        peaks["f32"] = peaks["tf32"]
-    for dtype in [dtype for dtype in peaks if dtype.startswith("f8")]:
-        peaks["f8"] = peaks[dtype]
-    return peaks
+    @classmethod
+    def of(
+        cls, headers: Sequence[Columns], read: Callable[[Sheet, list[Table]], None]
+    ) -> "TableReader":
+        """For tables that have all the columns of one of the headers."""
+        return cls(lambda own: any(map(set(own).issuperset, headers)), read, headers=headers)
 
 
-def why_suspect(
-    problem: Problem, time_us: float, stated: float | None, device: str, rounding: float = 0.0
-) -> str | None:
-    """Why a time should not be trusted, if there is a reason."""
-    if (flops := problem.flops) is None:
-        return None
-    tflops, why = flops / 1e6 / time_us, None
-    if stated is not None and not abs(stated - tflops) <= TOLERANCE * tflops + rounding:
-        why = f"the file says {stated:.4g} TFLOP/s, but its shape and time give {tflops:.4g}"
-    above = above_peak(tflops, problem.dtype, device)
-    return f"{why}; {above}" if why and above else why or above
+class LogReader(NamedTuple):
+    """For text with no header. `fits` sees every file that is imported, so it must be quick."""
+
+    fits: Callable[[str], bool]
+    read: Callable[[Sheet, str], None]
 
 
-def above_peak(tflops: float, dtype: str, device: str) -> str | None:
-    peaks = ceilings(device)
-    if tflops > (peak := peaks.get(dtype) or peaks.get(dtype[:2], math.inf)):
-        return f"{tflops:.5g} TFLOP/s is above {device}'s peak of {peak:.5g} for {dtype}"
-    return None
+class JsonReader(NamedTuple):
+    fits: Callable[[Sheet, Any], bool]
+    read: Callable[[Sheet, Any], None]
 
 
-def why_no_time(time_us: float | None) -> str | None:
-    if time_us is None:
-        return "the row has no time"
-    return None if SHORTEST_US < time_us < LONGEST_US else f"{time_us:g} µs cannot be a time"
+class Format(NamedTuple):
+    """A tool's files. Its module lists it in `FORMATS`."""
 
-
-def checked(row: Row, device: str) -> Row:
-    if row.status != "ok":
-        return row
-    if (why := why_no_time(row.time_us)) or row.time_us is None:
-        return row._replace(status="invalid", reason=why, time_us=None)
-    if isinstance(row.problem, ProblemRecord):
-        return row
-    why = why_suspect(row.problem, row.time_us, row.tflops, device, row.rounding)
-    return row._replace(suspect=why) if why and not row.suspect else row
+    # In an import's report, and as the clock of its times.
+    name: str
+    # Its row of the reference, in Markdown.
+    about: str
+    table: TableReader | None = None
+    log: LogReader | None = None
+    json: JsonReader | None = None
+    # False for tables that people write, whose cells may quote any tool's output.
+    is_tool: bool = True

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 
 from kernwatch.errors import InputError
+from kernwatch.formats.foreign.cells import backend_in, optional_number, rounding_of
 from kernwatch.formats.foreign.sheet import (
+    Format,
     MissingFlagError,
     Row,
     Sheet,
-    ToolFormat,
-    backend_in,
-    optional_number,
-    rounding_of,
+    TableReader,
 )
 from kernwatch.formats.table import Cells, Columns, Table
 from kernwatch.model.kernel import variant_name
 from kernwatch.ops import make_problem
 
 PERF_REPORT = "triton-perf-report"
+TUNE_GEMM = "triton-tune-gemm"
 _SIZES = {
     "batch": "batch",
     "hq": "heads_q",
@@ -132,7 +132,7 @@ def _report_rows(line: int, cells: Cells, plot: _Plot) -> list[Row]:
 
 
 def _read_tune_gemm(sheet: Sheet, tables: list[Table]) -> None:
-    sheet.written_by(TUNE_GEMM.name)
+    sheet.written_by(TUNE_GEMM)
     backend, dtype = sheet.backend("triton"), sheet.dtype("f16")
     for table in tables:
         sheet.read_rows(table, lambda line, cells: [_tune_gemm_row(line, cells, backend, dtype)])
@@ -151,4 +151,19 @@ def _tune_gemm_row(line: int, cells: Cells, backend: str, dtype: str) -> Row:
     return Row(line, problem, backend, time_us, tflops, rounding=rounding)
 
 
-TUNE_GEMM = ToolFormat("triton-tune-gemm", [("us", "trans", "m", "n", "k")], _read_tune_gemm)
+FORMATS = [
+    Format(
+        TUNE_GEMM,
+        about="""Taken as f16, unless you give `--dtype`.""",
+        table=TableReader.of([("us", "trans", "m", "n", "k")], _read_tune_gemm),
+    ),
+    Format(
+        PERF_REPORT,
+        about="""The CSV or the printed table. The time is computed from TFLOP/s. The head size
+        comes from the report's name or `--head-dim`. It is taken as f16, not causal and in TFLOP/s,
+        unless you give `--dtype`, `--causal` or `--unit ms`. The layouts `bshd` and `thd` are
+        variants. `thd` draws random lengths, so its times are suspect without `--equal-
+        seqlens`.""",
+        table=TableReader(fits_report, read_report),
+    ),
+]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kernwatch.errors import InputError
 from kernwatch.ops import Problem
@@ -41,6 +41,12 @@ class ProblemList:
 
 class Unstated(InputError):
     """A well-formed call that no problem states. The message is a clause that says why."""
+
+
+class Assuming(Protocol):
+    """Whatever collects a parser's assumptions: a `CallTally`, or an import's `Sheet`."""
+
+    def assume(self, sentence: str) -> None: ...
 
 
 @dataclass

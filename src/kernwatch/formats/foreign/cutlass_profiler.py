@@ -1,0 +1,5 @@
+"""Not yet read."""
+
+from kernwatch.formats.foreign.sheet import Format
+
+FORMATS: list[Format] = []
