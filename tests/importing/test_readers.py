@@ -8,30 +8,15 @@ import json
 import pytest
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.cells import backend_in
 from kernwatch.formats.foreign.checks import checked
 from kernwatch.formats.foreign.devices import usual_device
-from kernwatch.formats.foreign.labels import commit_in, night_in, to_results
-from kernwatch.formats.foreign.sheet import Hints
+from kernwatch.formats.foreign.labels import commit_in, night_in
 from kernwatch.ops import kernel_of
+from reading import results_of, sheet_of
 
 END = "mean_microseconds,arithmetic_intensity,tflops,ok"
 GEMM = "gemm-64x32x16-nt-f16-f32-f16"
-
-
-def sheet_of(name, *lines, **hints):
-    sheet = read_sheet(name, "\n".join(lines).encode(), Hints(**hints))
-    assert sheet.read == len({r.line for r in sheet.rows}) + len(
-        sheet.refused
-    ) + sheet.summaries + len(sheet.omitted)
-    return sheet
-
-
-def results_of(name, *lines, **hints):
-    sheet = sheet_of(name, *lines, **hints)
-    assert not sheet.refused
-    return to_results([checked(row, "MI300X") for row in sheet.rows], sheet.stated.clock)
 
 
 @pytest.mark.parametrize(
