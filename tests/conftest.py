@@ -165,3 +165,12 @@ def faulty(monkeypatch):
     backend_classes.cache_clear()
     yield
     backend_classes.cache_clear()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fuzz-rounds",
+        type=int,
+        default=150,
+        help="Damaged copies of each import format's example.",
+    )

@@ -49,10 +49,9 @@ def test_a_list_says_when_its_cells_chose_several_ops(rows, notes):
     assert len(said) == len(notes) and all(map(str.__contains__, said, notes))
 
 
-def test_imported_times_stay_in_their_series_unless_they_name_another_op(load, stored, write):
-    rows = "op,m,n,k,bias,tokens,time_us\n,64,32,16,1,9,5\nfused_gemm,64,32,16,1,,6\n"
-    (report,) = load(write("t.csv", rows), "--backend", "own", "--date", "2025-01-01")
-    assert "not read: bias, tokens" in str(report)
+def test_an_imported_row_with_a_bias_is_no_plain_gemm(load, stored, write):
+    rows = "op,m,n,k,bias,tokens,time_us\n,64,32,16,0,9,5\n,64,32,16,1,,6\n"
+    load(write("t.csv", rows), "--backend", "own", "--date", "2025-01-01")
     assert {row["problem"]: row["time_us"] for row in stored()} == {
         "gemm-64x32x16-nn-f16-f32-f16": 5,
         "fused_gemm-64x32x16-nn-none-f16": 6,

@@ -230,8 +230,8 @@ def test_what_is_unknown_is_asked_for_by_name(text, flag):
 
 
 def test_a_plain_table_says_which_columns_it_does_not_read():
-    sheet = sheet_of("iree.csv", "m,n,k,precision,time_us", "1,1,1,f32,5")
-    assert "These columns are not read: precision." in sheet.assumptions
+    sheet = sheet_of("iree.csv", "m,n,k,host,time_us", "1,1,1,lab3,5")
+    assert "These columns are not read: host." in sheet.assumptions
 
 
 def test_names():

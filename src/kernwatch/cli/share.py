@@ -14,9 +14,18 @@ from typer import Argument, Option
 from kernwatch import paths
 from kernwatch.cli.compare import SideOptions
 from kernwatch.cli.options import Db, Format, Names, Naming, Reading, Selecting, make_context
-from kernwatch.cli.output import Columns, print_json, print_records, say
+from kernwatch.cli.output import (
+    Columns,
+    as_they_are,
+    print_json,
+    print_records,
+    print_table,
+    printable,
+    say,
+    variant_cell,
+)
 from kernwatch.errors import InputError, JobError
-from kernwatch.model.metric import count_of
+from kernwatch.model.metric import count_of, format_time, three_digits
 
 if TYPE_CHECKING:
     from kernwatch.workflows.import_reports import Report
@@ -38,7 +47,16 @@ _IMPORT_COLUMNS: Columns = {
     ">failed": lambda row: row["failed"] or None,
     "run": lambda row: "".join(row["runs"]) if len(row["runs"]) < 2 else f"{len(row['runs'])} runs",
 }
+_RESULT_COLUMNS: Columns = {
+    **as_they_are("problem", "backend"),
+    "variant": variant_cell,
+    "status": itemgetter("status"),
+    ">time": lambda row: row["time_us"] and format_time(row["time_us"]),
+    ">TFLOP/s": lambda row: row["tflops"] and three_digits(row["tflops"]),
+    "suspect": itemgetter("suspect"),
+}
 _LONGEST_TABLE = 50
+_MOST_FILES_SHOWN = 20
 _EXPORT_COLUMNS: Columns = {
     name: itemgetter(name)
     for name in ("run", "commit", "device", "problem", "backend", "variant", "status", "time_us")
@@ -85,7 +103,9 @@ def import_(
         Path | None,
         Option(metavar="DIR", help="A checkout, for each commit's date, ancestry and branch."),
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be stored.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Store nothing, and show the first results.")
+    ] = False,
     replace: Annotated[
         bool, Option("--replace", help="Store the files anew, and hide what they gave before.")
     ] = False,
@@ -94,10 +114,10 @@ def import_(
 ) -> None:
     """Store run files and other tools' results. Importing them again changes nothing.
 
-    It reads iree-kernel-benchmark, rocm-gemm-benchmark, dispatch_profiler, Triton's perf_report
-    and tune_gemm, iree-benchmark-module, rocblas-bench, hipblaslt-bench, and tables in the columns
-    of `kernwatch export`. Times with no shape, such as a whole model's, may be Google Benchmark's
-    or pytest-benchmark's JSON, or a CSV with name and one of time_us, time_ms and time_s.
+    It knows each format by its content: the output of benchmark tools for IREE, Triton, PyTorch,
+    ROCm and CUDA, which docs/reference/import.md lists, and tables of your own as CSV or Markdown.
+    Those have sizes and a time with its unit; or, for a whole model, name and one of time_us,
+    time_ms and time_s. Try --dry-run first, to see how a file is understood.
 
     A folder named DATE.sha_SHA.timestamp_EPOCH gives its commit and date.
     Of what `kernwatch publish` wrote, it fetches only the runs that are new and whole. If it
@@ -122,11 +142,25 @@ def _print_import(reports: list["Report"], output_format: str, dry_run: bool) ->
         if len(shown) > _LONGEST_TABLE:
             shown = [report for report in shown if report.refused]
     print_records([report.record() for report in shown], output_format, _IMPORT_COLUMNS)
+    if dry_run and output_format == "table":
+        _print_first_results(files)
     if any(report.read for report in files):
         say(_import_totals(files, dry_run))
     elif not files and any(report.is_skipped_upload for report in reports):
         taken = any(report.correction == "new" for report in reports)
         say("No new results to store." if taken else "Nothing new to store.")
+
+
+def _print_first_results(reports: list["Report"]) -> None:
+    """Each night's folder has the same files, so only the first of each name and format."""
+    kinds: dict[object, Report] = {}
+    for report in (report for report in reports if report.first_results):
+        kinds.setdefault((Path(report.file).name, report.format), report)
+    for report in list(kinds.values())[:_MOST_FILES_SHOWN]:
+        print(printable(f"\nThe first results of {report.file}, as understood:"))
+        print_table([result._asdict() for result in report.first_results], _RESULT_COLUMNS)
+    if (more := len(kinds) - _MOST_FILES_SHOWN) > 0:
+        say(f"--format json has those of {count_of(more, 'more file')}.")
 
 
 def _import_totals(reports: list["Report"], dry_run: bool) -> str:

@@ -17,6 +17,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
+from kernwatch.formats.foreign.devices import usual_device
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement, RunData, key_of, same_commit
 from kernwatch.store.commits import GitParents, from_timestamp, timestamp
@@ -27,9 +28,12 @@ from kernwatch.store.joining import SAME_TIME, UNDATED
 from kernwatch.store.labels import StatedLabels, read_corrections, read_stated
 from kernwatch.store.logbook import add_events
 from kernwatch.store.queries import INTO
+from kernwatch.store.rereading import Difference, Reading, doubtful_runs, other_reading, same_file
 from kernwatch.store.stored_runs import read_run
 
-_OUTCOME = attrgetter("status", "time_us", "reason", "clock", "tags", "code_hash", "note")
+_OUTCOME = attrgetter(
+    "status", "time_us", "reason", "suspect", "clock", "tags", "code_hash", "note"
+)
 # Enough to find the runs that have a file's times under another commit.
 _SAMPLED_TIMES = 5
 
@@ -47,6 +51,8 @@ class Arriving:
     keeps_date: bool = False
     # Whether the user named this very file.
     named: bool = True
+    # Of another tool's results.
+    reading: Reading | None = None
 
 
 class Replacement(NamedTuple):
@@ -121,7 +127,8 @@ class Replacer:
 
     def plan(self) -> list[Replacement]:
         earlier = [
-            self._by_id(new) if new.has_id else self._by_likeness(new) for new in self._arriving
+            self._by_id(new) if new.has_id else self._by_likeness(new, [*misread])
+            for new, misread in zip(self._arriving, self._misread, strict=True)
         ]
         arriving = [*map(self._with_date, self._arriving, earlier)]
         kept = [*map(self._unchanged, arriving, earlier)]
@@ -146,7 +153,7 @@ class Replacer:
             {
                 part.run
                 for part in parts
-                if _same_file(part.origin, file)
+                if same_file(part.origin, file)
                 and part not in self._gone.get(part.run, ())
                 and not any(same_commit(part.first.commit, commit) for commit in commits)
             }
@@ -188,7 +195,43 @@ class Replacer:
             or (_root(part.run) == run and kernels & set(map(key_of, self._results(part))))
         ]
 
-    def _by_likeness(self, new: Arriving) -> list[_Part]:
+    def other_readings(self) -> list[dict[str, Difference]]:
+        """For each arrival, by run: what the store made of its rows, if they now give otherwise."""
+        return [{part.run: one for part, one in own.items()} for own in self._misread]
+
+    @cached_property
+    def _misread(self) -> list[dict[_Part, Difference]]:
+        near = [*map(self._of_its_night, self._arriving)]
+        readings: dict[int, list[Reading]] = defaultdict(list)
+        for new, parts in zip(self._arriving, near, strict=True):
+            for key in {part.first.run_key for part in parts}:
+                readings[key] += filter(None, [new.reading])
+        doubtful = doubtful_runs(self._connection, readings)
+        return [
+            {
+                part: difference
+                for part in parts
+                if new.reading and part.first.run_key in doubtful
+                if (difference := other_reading(self._data(part), new.reading))
+            }
+            for new, parts in zip(self._arriving, near, strict=True)
+        ]
+
+    def _of_its_night(self, new: Arriving) -> list[_Part]:
+        run, revision = new.data.run, new.data.run.revision
+        return [
+            part
+            for part in dict.fromkeys(self._index[revision.commit[:4]] if new.reading else ())
+            if part.kind == "imported" and _same_night(part, new)
+            if any(
+                same_commit(one.commit, revision.commit)
+                and (one.project, one.branch) == (revision.project, revision.branch)
+                and usual_device(one.device) == run.device
+                for one in (part.first, part.labels)
+            )
+        ]
+
+    def _by_likeness(self, new: Arriving, misread: list[_Part]) -> list[_Part]:
         """A name alone proves nothing, since each night's file may have the same."""
         commit, name = new.data.run.revision.commit, os.path.basename(new.file)  # noqa: PTH119
         near = [part for part in self._index[name] if _same_night(part, new)]
@@ -201,10 +244,10 @@ class Replacer:
             corrected = [m for m in corrected if m.times > 0.5]
         else:
             whole, corrected = ([m for m in own if m.name] for own in (whole, corrected))
-        if found := whole + corrected:
+        if (found := whole + corrected) or misread:
             moved = [m for m in matches if not m.commit and m.name and m.times == 1]
             found += moved if len({m.part.run for m in moved}) == 1 else []
-            return list(dict.fromkeys(m.part for m in found))
+            return list(dict.fromkeys([*misread, *(m.part for m in found)]))
         # It was imported under other labels, and may have been corrected too.
         found = [m for m in matches if m.name and (m.times > 0.5 or (m.commit and m.line))]
         if not any(m.commit for m in found):
@@ -229,7 +272,7 @@ class Replacer:
         by_kernel, times = {key_of(r): r for r in results}, {r.time_us for r in results}
         matches = []
         for part in dict.fromkeys(part for part in parts if part.kind == "imported"):
-            own, name = self._results(part), _same_file(part.origin, new.file)
+            own, name = self._results(part), same_file(part.origin, new.file)
             timed = [result for result in own if result.time_us]
             # A flag such as --backend or --dtype may have made other kernels of the same rows.
             same = sum(
@@ -278,7 +321,7 @@ class Replacer:
             parts = [part for part in earlier if part.run == run]
             stored = {key_of(r): _OUTCOME(r) for part in parts for r in self._results(part)}
             # Such a file may be a longer or shorter copy of the run.
-            is_copy = new.has_id and not any(_same_file(part.origin, new.file) for part in parts)
+            is_copy = new.has_id and not any(same_file(part.origin, new.file) for part in parts)
             agrees = all(stored[kernel] == given[kernel] for kernel in stored.keys() & given.keys())
             if all(_same_labels(part, new.data) for part in parts) and (
                 agrees if is_copy else stored == given
@@ -341,12 +384,6 @@ def _renamed(data: RunData, mark: str) -> RunData:
     else:
         run = replace(run, id=name, group=run.group and f"{_root(run.group)}-{mark}")
     return replace(data, run=run)
-
-
-def _same_file(one: str, other: str) -> bool:
-    """The same path, as it is written from one folder or from another above it."""
-    shorter, longer = sorted((f"/{os.path.normpath(n).lstrip('/')}" for n in (one, other)), key=len)
-    return longer.endswith(shorter)
 
 
 def _same_night(part: _Part, new: Arriving) -> bool:

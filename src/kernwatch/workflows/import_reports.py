@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.foreign.labels import Labelled
 from kernwatch.model.metric import count_of
-from kernwatch.model.run import FAILURES
+from kernwatch.model.run import FAILURES, Measurement
 from kernwatch.store.ingest import Ingested
 from kernwatch.store.joining import Placed
 
+FIRST_RESULTS = 5
 _FAILED = {*FAILURES, "invalid"}
 _RECORD_KEYS = (
     *("file", "format", "read", "stored", "known", "summaries", "refused", "results", "suspect"),
@@ -40,6 +41,18 @@ class SuspectResult(NamedTuple):
     reason: str
 
 
+class FirstResult(NamedTuple):
+    """One of a file's first results, by which a person can see that it was read right."""
+
+    problem: str
+    backend: str
+    variant: str
+    status: str
+    time_us: float | None
+    tflops: float | None
+    suspect: str | None
+
+
 @dataclass
 class Report:
     """What became of one file. Each row read is stored, known, a summary, omitted or refused."""
@@ -60,6 +73,7 @@ class Report:
     # By reason, the sound rows that are not to be stored, such as another device's.
     omitted_rows: Counter[str] = field(default_factory=Counter)
     suspects: list[SuspectResult] = field(default_factory=list)
+    first_results: list[FirstResult] = field(default_factory=list)
     error: KernwatchError | None = None
     # Why it was not read: a file in a folder holds no results, or a published run is already in
     # the store, or only half uploaded.
@@ -89,7 +103,8 @@ class Report:
     def record(self) -> dict[str, Any]:
         """As in JSON output."""
         values = {key: getattr(self, key) for key in _RECORD_KEYS}
-        return values | {"error": self.error and str(self.error)}
+        first = [result._asdict() for result in self.first_results]
+        return values | {"error": self.error and str(self.error), "first_results": first}
 
 
 @dataclass
@@ -150,6 +165,8 @@ def account(
         for one in results
         if one.suspect
     ]
+    shown = results[: FIRST_RESULTS - len(report.first_results)]
+    report.first_results += (_first_result(result, part) for result in shown)
     report.failed += len([result for result in results if result.status in _FAILED])
     if run not in report.runs:
         report.runs.append(run)
@@ -165,6 +182,13 @@ def account(
         report.assumptions.append(
             "It has new times for kernels that its commit already has, so it is a further run."
         )
+
+
+def _first_result(result: Measurement, part: Labelled) -> FirstResult:
+    problem = next((row.problem for row in part.rows if row.key == result.key), None)
+    problem = problem or part.data.problems.get(result.problem)
+    tflops = (problem.flops or 0) / result.time_us / 1e6 if problem and result.time_us else None
+    return FirstResult(*result.key, result.status, result.time_us, tflops or None, result.suspect)
 
 
 def remarks(reports: Sequence[Report], most_refusals: int = 20) -> list[str]:

@@ -29,6 +29,7 @@ from kernwatch.store.events import add_triage, adopt_decisions, read_triage
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
 from kernwatch.store.replacing import Arriving, Replacer
+from kernwatch.store.rereading import Reading
 from kernwatch.store.transfer import add_contents
 from kernwatch.store.upgrade import FORMAT
 from kernwatch.workflows.context import Context
@@ -284,6 +285,8 @@ class Importer:
         return [pending.report for pending in batch]
 
     def _add_results(self, connection: Connection, batch: list[_Pending]) -> None:
+        if not self.hints.lenient:
+            self._refuse_second_readings(connection, batch)
         joiner = Joiner(connection, self.closed)
         placed = [
             (pending, part, _place(joiner, part, pending.is_run_file))
@@ -294,6 +297,20 @@ class Importer:
         for pending in batch:
             if pending.contents:
                 add_contents(connection, pending.contents)
+
+    def _refuse_second_readings(self, connection: Connection, batch: list[_Pending]) -> None:
+        parts = [(pending, part) for pending in batch for part in pending.parts if part.rows]
+        if not parts:
+            return
+        replacer = Replacer(connection, [_arriving(*pair, self.hints) for pair in parts])
+        for (pending, _), others in zip(parts, replacer.other_readings(), strict=True):
+            for run, difference in others.items():
+                error = InputError(
+                    f"The run {run} has its rows as an earlier release or other flags read them: "
+                    f"{difference}. Give --replace to store this reading and hide that one."
+                )
+                report, pending.parts = pending.report, []
+                pending.report = Report(report.file, report.format, error=error)
 
     def _replace(self, connection: Connection, batch: list[_Pending]) -> None:
         """A published run is its publisher's to correct, so it is only added."""
@@ -354,8 +371,12 @@ class Importer:
 
 def _arriving(pending: _Pending, part: Labelled, hints: Hints) -> Arriving:
     named = bool(pending.file and pending.file.named)
+    report, reading = pending.report, None
+    if part.rows:
+        has_other_rows = bool(report.refused or report.omitted)
+        reading = Reading(part.data, report.file, part.rows, has_other_rows, bool(hints.backend))
     return Arriving(
-        part.data, pending.report.file, not part.rows, part.dated, not hints.date, named
+        part.data, report.file, not part.rows, part.dated, not hints.date, named, reading
     )
 
 

@@ -41,6 +41,12 @@ def backend_in(name: str) -> str | None:
     return next(fits, None)
 
 
+def backend_named(label: str) -> str | None:
+    """Only if that is all that the label says."""
+    others = ("aiter", "ck", "cutlass", "cudnn", "miopen")
+    return label if label in others else backend_in(label) if label.isalpha() else None
+
+
 def is_model(problem: str) -> bool:
     return problem.startswith(f"{MODEL}-")
 

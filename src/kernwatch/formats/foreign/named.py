@@ -5,21 +5,21 @@ import unicodedata
 from functools import lru_cache
 
 from kernwatch.errors import InputError, unknown
-from kernwatch.formats.foreign.cells import MICROSECONDS, optional_number, read_date
-from kernwatch.formats.foreign.own_columns import CLOCK
+from kernwatch.formats.foreign.cells import MICROSECONDS, optional_number
+from kernwatch.formats.foreign.headings import COUNTERS
 from kernwatch.formats.foreign.sheet import (
     Format,
     Row,
     Sheet,
-    Stated,
     TableReader,
     UnknownFormatError,
 )
+from kernwatch.formats.foreign.sizes import CLOCK, require_true_repeats, stated_by
 from kernwatch.formats.problem_lists.shapes import names_problems, tags_of
 from kernwatch.formats.table import ALIGNED, Cells, Columns, Table, unguarded
 from kernwatch.model.kernel import DEFAULT_VARIANT, digest
 from kernwatch.model.problem import MODEL, ProblemRecord
-from kernwatch.model.run import STATUSES, parse_commit
+from kernwatch.model.run import STATUSES
 from kernwatch.ops.base import param_rules
 from kernwatch.ops.registry import working_ops
 
@@ -31,8 +31,6 @@ _READ = {
     *("name", *_TIMES, "backend", "variant", "tag", "tags", "status", "reason"),
     *("project", "commit", "branch", "date", "device"),
 }
-# The repeats of one benchmark may differ in these.
-_COUNTERS = ("", "index", "run", "repeat", "repetition", "iteration", "trial", "sample")
 
 
 @lru_cache(maxsize=65536)
@@ -90,7 +88,8 @@ def read(sheet: Sheet, tables: list[Table]) -> None:
     columns = dict.fromkeys(name for table in tables for name in table.columns)
     if unread := [name for name in columns if name and name not in _READ]:
         sheet.assume(f"These columns are not read: {', '.join(unread[:20])}.")
-        _require_true_repeats(sheet, tables, [name for name in unread if name not in _COUNTERS])
+        telling = [name for name in unread if name not in COUNTERS]
+        require_true_repeats(sheet, tables, sheet.rows, telling, "name")
 
 
 def _row(sheet: Sheet, line: int, cells: Cells) -> Row:
@@ -109,28 +108,8 @@ def _row(sheet: Sheet, line: int, cells: Cells) -> Row:
         tags=tags_of(cells),
         status=status,
         reason=cells.get("reason"),
-        stated=Stated(
-            clock=CLOCK,
-            commit=parse_commit(cells["commit"]) if "commit" in cells else None,
-            date=read_date(cells["date"]) if "date" in cells else None,
-            **{name: cells.get(name) for name in ("project", "branch", "device")},
-        ),
+        stated=stated_by(cells, CLOCK),
     )
-
-
-def _require_true_repeats(sheet: Sheet, tables: list[Table], unread: list[str]) -> None:
-    """Rows of one name become their median, which would be no time of either of two batch sizes."""
-    cells = {line: table.named(row) for table in tables for line, row in table.rows}
-    first_lines: dict[object, int] = {}
-    for row in sheet.rows:
-        first = first_lines.setdefault((row.key, row.stated), row.line)
-        for name in unread:
-            if cells[first].get(name) != cells[row.line].get(name):
-                raise InputError(
-                    f"The name {cells[first]['name'][:80]!r} is in {sheet.counting} {first} and "
-                    f"{sheet.counting} {row.line}, which differ in {name}. Make {name} a part of "
-                    "the name, or delete that column if the rows are repeats."
-                )
 
 
 FORMATS = [

@@ -13,25 +13,21 @@ from typing import Any
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats import format1, store_data
+from kernwatch.formats.foreign import sizes
 from kernwatch.formats.foreign.cells import optional_number, read_date, read_truth, rounding_of
 from kernwatch.formats.foreign.checks import why_no_time, why_suspect
 from kernwatch.formats.foreign.sheet import (
     Format,
-    Row,
     Sheet,
-    Stated,
     TableReader,
 )
 from kernwatch.formats.problem_lists.shapes import (
     names_problems,
     problem_of,
-    shape_columns,
-    tags_of,
 )
 from kernwatch.formats.records import add_metrics, add_problem, from_record, read_problem
 from kernwatch.formats.table import MAX_LINES, Cells, Columns, Table, guarded, unguarded
 from kernwatch.model.alert import TRIAGE_STATES, Triage
-from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import (
@@ -51,13 +47,8 @@ from kernwatch.ops import built_in_ops, op_names
 
 NAME = "kernwatch"
 NOTES = "triage notes"
-CLOCK = "imported"
 _RUN_COLUMNS = ("run", "date", "project", "branch", "commit", "device")
 _OF_A_RUN = (*_RUN_COLUMNS, "clock", "backend", "status")
-_PLAIN = {
-    *(*Stated._fields, "problem", "op", "backend", "variant", "tag", "tags"),
-    *("status", "reason", "time_us", "tflops", "suspect", "code_hash"),
-}
 _NUMBERS = ("time_us", "noise", "check_error", "span_us")
 _JSON = ("tags", "toolchain", "codegen", "samples_us", "device_kernels", "metrics")
 _TRUTHS = ("settled", "checked", "cached")
@@ -93,61 +84,13 @@ def _text(value: Any) -> str:
 def read(sheet: Sheet, tables: list[Table]) -> None:
     sheet.format = NAME
     for table in tables:
-        table.rows = [(line, list(map(unguarded, cells))) for line, cells in table.rows]
         if set(_OF_A_RUN).issubset(table.columns):
+            table.rows = [(line, list(map(unguarded, cells))) for line, cells in table.rows]
             sheet.runs += _restore(sheet, table)
             _read_store_data(sheet, table, alone=len(tables) == 1)
             sheet.is_export = "order_source" in table.columns
         else:
-            _read_plain(sheet, table)
-
-
-def _read_plain(sheet: Sheet, table: Table) -> None:
-    shapes = shape_columns()
-    unused = dict.fromkeys(name for name in table.columns if name and name not in _PLAIN | shapes)
-
-    def rows(line: int, cells: Cells) -> list[Row]:
-        row = _plain_row(sheet, line, cells)
-        of_other_ops = (name for name in cells if name in shapes and not hasattr(row.problem, name))
-        unused.update(dict.fromkeys(of_other_ops))
-        return [row]
-
-    sheet.read_rows(table, rows)
-    if unused:
-        sheet.assume(f"These columns are not read: {', '.join(list(unused)[:20])}.")
-
-
-def _plain_row(sheet: Sheet, line: int, cells: Cells) -> Row:
-    if "pull_request" in cells:
-        raise InputError(
-            f"A pull request's row needs the columns {', '.join(_OF_A_RUN)}, or it would enter a "
-            "branch's history."
-        )
-    if "problem" not in cells and "dtype" not in cells:
-        cells["dtype"] = sheet.dtype("f16")
-    clock = cells.get("clock", CLOCK)
-    stated = Stated(
-        clock=clock if _is_imported(clock, sheet) else f"{CLOCK}-{clock}",
-        commit=parse_commit(cells["commit"]) if "commit" in cells else None,
-        date=read_date(cells["date"]) if "date" in cells else None,
-        **{name: cells.get(name) for name in ("project", "branch", "device")},
-    )
-    status = _choice(cells.get("status", "ok").lower(), "status", STATUSES)
-    return Row(
-        line,
-        problem_of(cells),
-        cells.get("backend") or sheet.backend(),
-        optional_number(cells, "time_us") if status == "ok" else None,
-        optional_number(cells, "tflops"),
-        cells.get("variant", DEFAULT_VARIANT),
-        tags_of(cells),
-        cells.get("code_hash"),
-        status,
-        cells.get("reason"),
-        rounding=rounding_of(cells.get("tflops", "")),
-        suspect=cells.get("suspect"),
-        stated=stated,
-    )
+            sizes.read_table(sheet, table)
 
 
 def _restore(sheet: Sheet, table: Table) -> list[RunData]:
@@ -304,14 +247,10 @@ def _run(cells: Cells, exact: dict[str, str]) -> RunData:
     return RunData(run, finished=date, complete=cells.get("state") != "partial")
 
 
-def _is_imported(clock: str, sheet: Sheet) -> bool:
-    return clock in sheet.tool_clocks or clock.startswith(CLOCK)
-
-
 def _with_kind(data: RunData, sheet: Sheet) -> RunData:
     """`results` does not print a run's kind, so it is inferred from the clocks."""
     clocks = {result.clock for result in data.measurements if result.clock}
-    if any(_is_imported(clock, sheet) for clock in clocks):
+    if any(sizes.is_imported(clock, sheet) for clock in clocks):
         kind = "imported"
     else:
         statuses = {result.status for result in data.measurements}
@@ -369,10 +308,8 @@ def _add_note(sheet: Sheet, table: Table, _line: int, row: list[str]) -> None:
 FORMATS = [
     Format(
         NAME,
-        about="""The output of `export`, `results` and `collect --output`, or a table of your own as
-        CSV, JSON or Parquet. Yours needs `time_us`, and `problem` or [an op's columns](ops.md). It
-        may have `backend`, `variant`, `tags`, `status`, `reason`, `tflops`, `code_hash`, `metrics`,
-        `checked`, `cached`, `commit`, `date`, `device`, `project` and `branch`.""",
+        about="""The output of `export`, `results` and `collect --output`, or [a table of your
+        own](#tables-of-your-own) with the column `time_us`, as CSV, JSON or Parquet.""",
         table=TableReader(fits, read),
         is_tool=False,
     ),

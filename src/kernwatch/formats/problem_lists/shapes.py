@@ -120,8 +120,8 @@ def _op(cells: Cells) -> type[Problem]:
     return (fitting + keyed)[0]
 
 
-def _name_the_op(cells: Cells) -> None:
-    """A list's row with m, n and k is no plain GEMM if it has an activation, scaling or experts."""
+def name_the_op(cells: Cells) -> None:
+    """A row with m, n and k is no plain GEMM if it has an activation, scaling or experts."""
     plain, stated = _op(cells), shape_columns().intersection(cells)
     fitting = (
         op for op in built_in_ops().values() if _required(op) <= stated <= {*param_rules(op)}
@@ -209,7 +209,7 @@ def _listed(cells: Cells) -> Listed:
     if next(iter(cells.values()), "").lower() in ("total", "sum"):
         raise InputError("This row adds up the others, and is no problem. Delete it.")
     if not {"op", "problem"} & cells.keys():
-        _name_the_op(cells)
+        name_the_op(cells)
     # Beside an id, another op's column may repeat what the id implies, such as conv's acc_dtype.
     implied = {"dtype", *_built_in_rules()} if "problem" in cells else set()
     require_params(_op(cells), (name for name in cells if name not in {"", *_LABELS, *implied}))
