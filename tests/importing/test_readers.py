@@ -32,7 +32,7 @@ GEMM = "gemm-64x32x16-nt-f16-f32-f16"
         ("gemm_iree.csv", "M,N,K,dtype,tA,tB,runtime_dim", "x,-9.22337E+18,32,16,f16,N,T,D=64", f"{GEMM} on iree dynamic=m"),
         ("iree_conv.csv", "B,H,W,C,P,Q,F,S,input_dtype,output_dtype", "conv_2d_nchw_fchw_1,2,14,7,8,3,1,4,2,f32,f32", "conv-2x30x14x8-3x1x4-s2p0-nchw-f32-f32 on iree"),
         ("iree_conv.csv", "B,H,W,C,P,Q,F,S,dtype,output_dtype", "conv_2d_nhwc_hwcf_q_1,1,7,7,8,3,3,4,1,i8,i32", "conv-1x9x9x8-3x3x4-s1p0-nhwc-i8-i32 on iree"),
-        ("triton_attention.csv", "B,M,N,K1,K2,dtype", "x,6,100,32,64,200,fp8", "attention-b6-h1x1-s100x200-d64x32-f8E4M3FNUZ on triton"),
+        ("triton_attention.csv", "B,M,N,K1,K2,dtype", "x,6,100,32,64,200,f8E4M3FNUZ", "attention-b6-h1x1-s100x200-d64x32-f8E4M3FNUZ on triton"),
         ("attention_wavegqa.csv", "B,H,H_KV,N_Q,D_KV,D_Q,N_KV,dtype", "x,2,8,1,100,32,64,200,f16", "attention-b2-h8x1-s100x200-d64x32-f16 on wave"),
         ("any.csv", "M,N,K,dtype,A,B", "rocblas,32,64,16,fp16,T,N", f"{GEMM} on rocblas"),
         ("any.csv", "M,N,K,dtype,A,B", "iree,32,64,16,fp16,T,N", "gemm-32x64x16-tn-f16-f32-f16 on iree"),

@@ -5,6 +5,7 @@ None of those names its problem.
 """
 
 import re
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
@@ -27,7 +28,8 @@ from kernwatch.formats.foreign.sheet import (
     Sheet,
     TableReader,
 )
-from kernwatch.formats.table import Cells, Table, read_headless, split_lines
+from kernwatch.formats.problem_lists.logs import log_lines
+from kernwatch.formats.table import Cells, Table, read_headless
 from kernwatch.model.dtypes import accumulator_of, parse_dtype
 from kernwatch.model.kernel import variant_name
 from kernwatch.model.problem import MODEL, ProblemRecord
@@ -36,8 +38,10 @@ from kernwatch.ops import Problem, make_problem, parse_problem
 BENCHMARK_MODULE = "iree-benchmark-module"
 DISPATCH_PROFILER = "dispatch_profiler"
 _OWN_NAME = re.compile(r"BM_[^/]+/process_time/real_time\w*")
-_CONSOLE_ROW = re.compile(r"^BM_\S{1,500}/real_time\S{0,20} ", re.M)
-_AGGREGATE = re.compile(r"_(mean|median|stddev|cv)$")
+_CONSOLE_ROW = re.compile(r"(?<![^\s|`\]])BM_\S{1,500}/real_time[^\s|`]{0,20}+[\s|`]", re.I)
+_AGGREGATE = re.compile(r"_(mean|median|stddev|cv)$", re.I)
+# The parts of a name that say how it was timed. Any other is an argument, such as a size.
+_TIMING = re.compile(r"(process|real|manual)_time|(iterations|repeats|min_\w*time):.*", re.I)
 
 
 class _Entry(NamedTuple):
@@ -67,7 +71,17 @@ def _is_own(value: dict[str, Any]) -> bool:
 
 
 def fits_console(text: str) -> bool:
-    return "BM_" in text and _CONSOLE_ROW.search(text) is not None
+    return "/real_time" in text.lower() and bool(_console_rows(text))
+
+
+def _console_rows(text: str) -> list[tuple[int, Any]]:
+    """Each one's name and the rest, without colours, a log's prefix or a Markdown table's bars."""
+    found = ((number, _CONSOLE_ROW.search(line)) for number, line, _ in log_lines([text]))
+    return [
+        (number, re.sub(r"[|`]", " ", row.string[row.start() :]).split(None, 1))
+        for number, row in found
+        if row
+    ]
 
 
 def read_json(sheet: Sheet, value: Any) -> None:
@@ -79,10 +93,7 @@ def read_json(sheet: Sheet, value: Any) -> None:
 
 
 def read_console(sheet: Sheet, text: str) -> None:
-    lines = enumerate(split_lines(text), 1)
-    _read_benchmarks(
-        sheet, [(n, line.split(None, 1)) for n, line in lines if _CONSOLE_ROW.match(line)]
-    )
+    _read_benchmarks(sheet, _console_rows(text))
 
 
 def _read_benchmarks(sheet: Sheet, records: list[tuple[int, Any]]) -> None:
@@ -130,7 +141,9 @@ def _benchmarked_problem(sheet: Sheet) -> Problem | ProblemRecord:
 
 
 def _function(name: object) -> str:
-    return re.sub(r"\W+", "_", str(name).split("/")[0].removeprefix("BM_"), flags=re.ASCII)
+    function, *parts = re.sub("(?i)^BM_", "", str(name)).split("/")
+    arguments = (part for part in parts if not _TIMING.fullmatch(_AGGREGATE.sub("", part)))
+    return re.sub(r"\W+", "_", "_".join([function, *arguments]), flags=re.ASCII)
 
 
 def _from_json(line: int, record: Any) -> _Entry:
@@ -149,14 +162,15 @@ def _from_json(line: int, record: Any) -> _Entry:
 
 def _from_console(line: int, record: list[Any]) -> _Entry:
     name, rest = ([*map(str, record[:2]), "", ""])[:2]
-    aggregate = found[1] if (found := _AGGREGATE.search(name)) else None
-    if rest.startswith("ERROR OCCURRED"):
+    aggregate = found[1].lower() if (found := _AGGREGATE.search(name)) else None
+    if " ".join(rest.upper().split()).startswith("ERROR OCCURRED"):
         return _Entry(
             line, _function(name), None, None, rest.encode(errors="replace").decode().strip()
         )
     if aggregate in ("stddev", "cv"):
         return _Entry(line, _function(name), aggregate, None)
-    value, unit = [*rest.split(), "", ""][:2]
+    # It prints no thousands separators, so a comma is a decimal mark.
+    value, unit = [*rest.lower().replace(",", ".").split(), "", ""][:2]
     return _Entry(line, _function(name), aggregate, microseconds(value, unit))
 
 
@@ -168,6 +182,7 @@ _PROFILE_COLUMNS = (
 _PROFILE_ROW = re.compile(
     r'^(.{0,1000}?)"?IREE Codegen"?([,;\t]) *"?(?:batch_)?matmul', re.I | re.M
 )
+_KINDS = {"provider": ("iree codegen",), "op_kind": ("matmul", "batch_matmul", "matmul_splitk")}
 # Settings that are no part of a variant's name while they have these values.
 _USUAL = {"core_class": "tensorcore", "instruction_class": "mmasync", "split_k_mode": "parallel"}
 
@@ -188,18 +203,25 @@ def _read_profile(sheet: Sheet, tables: list[Table]) -> None:
     sheet.written_by(DISPATCH_PROFILER)
     backend = sheet.backend("iree")
     for table in tables:
+        tags = takewhile(lambda name: name not in _PROFILE_COLUMNS, table.columns)
+        sheet.require_known(table, {*tags, *_PROFILE_COLUMNS})
         sheet.read_rows(table, lambda line, cells: [_profile_row(line, cells, backend)])
 
 
 def _profile_row(line: int, cells: Cells, backend: str) -> Row:
+    for name, known in _KINDS.items():
+        if cells.get(name, known[0]).lower() not in known:
+            raise InputError(f"{name} must be {' or '.join(known)}, not {cells[name][:40]!r}.")
     tags = tuple(text for name, text in cells.items() if name and name not in _PROFILE_COLUMNS)
     row = Row(line, _profiled_gemm(cells), backend, None, variant=_variant(cells), tags=tags)
     verdict = cells.get("verification", "success")
+    is_timed = cells.get("runtime_ms", "not run").lower() != "not run"
+    time_us = cells.number("runtime_ms") * 1000 if is_timed else None
     if verdict.lower() not in ("success", "not verified", "not run"):
-        return row._replace(status="wrong", reason=f"Verification says {verdict}")
-    if cells.get("runtime_ms", "not run").lower() == "not run":
+        return row._replace(status="wrong", reason=f"Verification says {verdict}", printed=time_us)
+    if time_us is None:
         return row._replace(status="built", reason="not profiled")
-    row = row._replace(time_us=cells.number("runtime_ms") * 1000)
+    row = row._replace(time_us=time_us)
     gflops = optional_number(cells, "gflops")
     if gflops is None:
         return row
@@ -253,8 +275,9 @@ def _variant(cells: Cells) -> str:
 FORMATS = [
     Format(
         DISPATCH_PROFILER,
-        about="""With or without a header. Tiles become variants, and leading columns become tags. A
-        row that was not profiled is `built`, and one that failed verification is `wrong`.""",
+        about="""With or without a header. Tiles become variants, and the columns before
+        `Provider` become tags. A row that was not profiled is `built`, and one that failed
+        verification is `wrong`.""",
         table=TableReader.of(
             [("runtime_ms", "m", "n", "k", "lhs", "rhs", "result")], _read_profile
         ),

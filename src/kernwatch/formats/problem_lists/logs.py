@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kernwatch.errors import InputError
 from kernwatch.formats.problem_lists import blas, miopen, tunable_op
 from kernwatch.formats.problem_lists.listed import CallTally, Listed, ProblemList, Unstated
+from kernwatch.model.dtypes import FP8
 
 _LONGEST_LINE = 1 << 16
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
@@ -70,7 +71,8 @@ class _Log:
         tally = self.shapes.get(call.tool, self.calls)
         try:
             if call.tool in ("MIOpen", _SEARCH):
-                return list(map(Listed, miopen.command_problems(call.text, tally)))
+                problems = miopen.command_problems(call.text, tally)
+                return [Listed(problem, any_fp8=problem.dtype in FP8) for problem in problems]
             if call.tool == _TUNABLE_OP:
                 return [tunable_op.tunable_call(call.text, tally)]
             read = blas.profile_call if call.tool in _PROFILES else blas.bench_call
@@ -115,7 +117,7 @@ class _Log:
 def read_log(texts: Iterable[str], path: Path) -> ProblemList | None:
     """None if no line is a call. One bad call stops the list, as a bad row of a CSV does."""
     log, cut = _Log(), None
-    for number, line, is_ended in _one_command_each(_lines(texts)):
+    for number, line, is_ended in _one_command_each(log_lines(texts)):
         if not (call := _call_in(line)):
             continue
         if not is_ended and log.is_cut_off(line, call):
@@ -156,7 +158,7 @@ def _call_in(line: str) -> _Call | None:
     return None
 
 
-def _lines(texts: Iterable[str]) -> Iterator[_Line]:
+def log_lines(texts: Iterable[str]) -> Iterator[_Line]:
     """Each with its number, and whether it has an end. A progress bar's return ends a line too.
 
     A line that ends in a backslash goes on in the next, and has the number of its last.

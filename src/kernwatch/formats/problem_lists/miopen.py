@@ -9,16 +9,16 @@ from kernwatch.formats.problem_lists.calls import (
     axis_params,
     untransposed,
 )
-from kernwatch.formats.problem_lists.listed import CallTally, Unstated
+from kernwatch.formats.problem_lists.listed import Assuming, Unstated
 from kernwatch.model.problem import Param
 from kernwatch.ops import Problem, make_problem
 from kernwatch.ops.conv_base import ConvAxis
 
-_DRIVER = re.compile(r"MIOpenDriver(?:\.exe)?[ \t]+(?=conv(?!olution|er)|\w+[ \t]+-)")
+_DRIVER = re.compile(r"MIOpenDriver(?:\.exe|:)?[ \t]+(?=conv(?!olution|er)|\w+[ \t]+-)")
 # At the start of a line, which `uniq -c` may have numbered.
 _BARE = re.compile(r"[ \t\d]*(?=conv(?:\w*\d)?[ \t]+--?[^\s-])")
 SEARCH = "LogCmdFindConvolution"
-# The types of the inputs and of the output. fp8 is the MI300's, as in every other list.
+# The types of the inputs and of the output. fp8 is in the family of the device that runs it.
 _TYPES = {
     "conv": ("f32", "f32"),
     "convfp16": ("f16", "f16"),
@@ -49,7 +49,8 @@ _IGNORED = {
     **{"iter": "i", "verify": "V", "verification_cache": "C", "time": "t", "wall": "w"},
     **{"search": "s", "printconv": "P", "dump_output": "o", "solution": "S", "gpualloc": "G"},
     **{"in_data": "d", "weights": "e", "dout_data": "D", "bias": "b", "in_bias": "a"},
-    "pad_val": "r",
+    **{"pad_val": "r", "init_output_nan": "N", "tuning_policy": "&", "gpubuffer_check": "~"},
+    **{"math_type": "M", "use_hip_graph": "J"},
 }
 _FLAGS = {
     "batchsize": ("n", "100"),
@@ -72,6 +73,7 @@ _FLAGS = {
     **{name: (short, "") for name, short in _IGNORED.items()},
 }
 _NAMES = {flag: name for name, (short, _) in _FLAGS.items() for flag in (f"-{short}", f"--{name}")}
+_NAMES["-Q"] = "use_hip_graph"  # In some builds.
 _DEPTHS = ("in_d", "fil_d")
 # For the bits 1, 2 and 4 of --forw.
 _OPS = {"conv": CONV_OPS, "trans": TRANSPOSED_CONV_OPS}
@@ -84,15 +86,26 @@ def command_in(line: str) -> str | None:
     return f"{'LogCmd ' * ('LogCmd' in line)}MIOpenDriver {line[found.end() :]}"
 
 
-def command_problems(line: str, tally: CallTally | None = None) -> list[Problem]:
+def command_problems(line: str, tally: Assuming | None = None) -> list[Problem]:
     """The problems of one command, one for each direction. Any prefix may come first."""
+    return list(conv_problems(*read_command(line), tally, is_logged="LogCmd" in line).values())
+
+
+def read_command(line: str) -> tuple[str, dict[str, str]]:
+    """The operator, and the flags by their long names, with defaults."""
     if not (found := _DRIVER.search(line) or _BARE.match(line)):
         raise InputError("This is no command such as `MIOpenDriver convfp16 -n 8 -c 64`.")
     operator, *rest = line[found.end() :].split(maxsplit=1)
     if not operator.startswith("conv"):
         raise Unstated(f"{operator:.40} is not a convolution")
-    dtype, out_dtype = _TYPES[_chosen("convolution", operator, *_TYPES)]
-    flags = _flags("".join(rest))
+    return _chosen("convolution", operator, *_TYPES), _flags("".join(rest))
+
+
+def conv_problems(
+    operator: str, flags: dict[str, str], tally: Assuming | None = None, *, is_logged: bool = False
+) -> dict[int, Problem]:
+    """By direction: 0 is forward, 1 backward for the data, and 2 backward for the weights."""
+    dtype, out_dtype = _TYPES[operator]
     mode = _chosen("--mode", flags["mode"], *_OPS)
     rank = int(_chosen("--spatial_dim", flags["spatial_dim"], "2", "3"))
     directions = int(_chosen("--forw", flags["forw"], *"01234567")) or 7
@@ -104,7 +117,7 @@ def command_problems(line: str, tally: CallTally | None = None) -> list[Problem]
     if tally and rank == 2 and has_depth:
         tally.assume("Without --spatial_dim 3, a command is 2-D, and its depth is not read.")
     if mode == "trans":
-        if "LogCmd" in line:
+        if is_logged:
             f *= groups  # The log gives one group's.
             if tally and any(axis.stride > 1 for axis in axes):
                 tally.assume(
@@ -120,14 +133,15 @@ def command_problems(line: str, tally: CallTally | None = None) -> list[Problem]
         **{"dtype": dtype, "out_dtype": out_dtype},
         **axis_params(axes),
     }
-    return [make_problem(op, params) for bit, op in enumerate(_OPS[mode]) if directions >> bit & 1]
+    ops = enumerate(_OPS[mode])
+    return {bit: make_problem(op, params) for bit, op in ops if directions >> bit & 1}
 
 
 def _flags(text: str) -> dict[str, str]:
-    """By their long names, with defaults. A comment, a pipe or a redirection ends the command."""
+    """A comment, a pipe or a redirection ends the command."""
     words = [
         word.strip("'\"").replace("\\", "")
-        for word in re.split(r"\s#|\s\d?>|[|;&]", text)[0].split()
+        for word in re.split(r"\s#|\s\d?>|[|;]|(?<![-\\])&", text)[0].split()
     ]
     flags = {name: default for name, (_, default) in _FLAGS.items()}
     for at in range(0, len(words), 2):
