@@ -5,8 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.problem_lists.calls import gemm_problem, known_dtype, stated
-from kernwatch.formats.problem_lists.listed import CallTally, Listed, ProblemList, Unstated
+from kernwatch.formats.problem_lists.calls import UnknownWord, gemm_problem, library_dtype, stated
+from kernwatch.formats.problem_lists.listed import (
+    Assuming,
+    CallTally,
+    Listed,
+    ProblemList,
+    Unstated,
+)
 from kernwatch.formats.table import Cells, Columns, mark_among_whole, read_tables
 from kernwatch.model.dtypes import FP4, WIDE_FLOATS
 
@@ -14,10 +20,14 @@ _GEMM = {"m", "n", "k"}
 _MOE = {"token", "model_dim", "inter_dim", "expert", "topk"}
 # No list of kernwatch's has these.
 _TELLING = {"outdtype", "scaleab", "bpreshuffle", "q_dtype_w", "cu_num"}
-_READ = {
+# The columns that state a problem.
+COLUMNS = {
     *(*_GEMM, *_MOE, "b", "bias", "dtype", "outdtype", "scaleab", "bpreshuffle", "q_dtype_w"),
-    *("q_dtype_a", "q_type", "act_type", "use_g1u1", "doweight_stage1", "calls", ""),
+    *("q_dtype_a", "q_type", "act_type", "use_g1u1", "doweight_stage1"),
 }
+_READ = {*COLUMNS, "calls", ""}
+# The bits of the activations and the weights, as in a8w8.
+WIDTHS = re.compile(r"(?<![a-z\d])a\d{1,2}w\d{1,2}(?!\d)")
 # But not a spreadsheet's #N/A or #REF!.
 _COMMENT = re.compile(r"^[ \t]*#(?!N/A|[A-Z/0]+[!?])[^\r\n]*", re.M)
 _SCALINGS = {
@@ -56,8 +66,7 @@ def read_aiter(text: str, path: Path) -> ProblemList:
                     raise InputError(f"{empty[0]} is empty.")
                 counted |= "calls" in named
                 try:
-                    is_moe = "token" in table.columns
-                    row = _moe(named) if is_moe else _gemm(named, path.name.lower(), tally)
+                    row = row_call(named, path.name.lower(), tally)
                     tally.add(row, _size(named, "calls") if "calls" in named else 1)
                 except Unstated as why:
                     tally.skip(str(why))
@@ -66,16 +75,24 @@ def read_aiter(text: str, path: Path) -> ProblemList:
     return ProblemList(tally.rows, "CSV of aiter's", counted=counted, notes=tally.notes)
 
 
-def _gemm(cells: Cells, name: str, tally: CallTally) -> Listed:
+def row_call(cells: Cells, name: str, tally: Assuming) -> Listed:
+    """`name` is the file's, which says which tuner the row is for."""
+    return _moe(cells) if "token" in cells else _gemm(cells, name, tally)
+
+
+def _gemm(cells: Cells, name: str, tally: Assuming) -> Listed:
     params: dict[str, Any] = {size: _size(cells, size) for size in "mnk"}
     params |= {"batch": _size(cells, "b") if "b" in cells else 1, "trans_b": 1}
     params |= {"bias": _switch(cells, "bias"), "preshuffled": _switch(cells, "bpreshuffle")}
     if "outdtype" in cells:
-        params["out_dtype"] = known_dtype(cells["outdtype"])
+        params["out_dtype"] = library_dtype(cells["outdtype"])
     if "q_dtype_w" in cells:
-        params |= {"dtype": known_dtype(cells["q_dtype_w"]), "scaling": "row"}
+        params |= {"dtype": library_dtype(cells["q_dtype_w"]), "scaling": _named_scaling(name)}
+        if "bpreshuffle" not in cells and _is_preshuffled(name):
+            tally.assume("By the file's name, the weights are preshuffled.")
+            params["preshuffled"] = 1
     elif "dtype" in cells:
-        params["dtype"] = known_dtype(cells["dtype"])
+        params["dtype"] = library_dtype(cells["dtype"])
         if _switch(cells, "scaleab"):
             params["scaling"] = "mx" if params["dtype"] == FP4 else "row"
             tally.assume("scaleAB does not say how inputs are scaled; by row is assumed.")
@@ -83,19 +100,20 @@ def _gemm(cells: Cells, name: str, tally: CallTally) -> Listed:
                 raise Unstated(f"no problem scales {params['dtype']} inputs")
     else:
         params |= _named_type(name, tally)
-        return Listed(gemm_problem(**params), any_fp8=params["dtype"] == "f8E4M3FN")
+        any_fp8 = params["dtype"] == "f8E4M3FN" and params["scaling"] != "mx"
+        return Listed(gemm_problem(**params), any_fp8=any_fp8)
     return Listed(gemm_problem(**params))
 
 
-def _named_type(name: str, tally: CallTally) -> dict[str, Any]:
+def _named_type(name: str, tally: Assuming) -> dict[str, Any]:
     """As aiter's tuner of the file of that name has it."""
-    preshuffled = "preshuffle" in name
     if "a4w4" in name:
         dtype, scaling = FP4, "mx"
-    elif "a8w8" in name and "blockscale" in name:
-        dtype, scaling = "f8E4M3FN", "block"
     elif "a8w8" in name:
-        dtype, scaling = "f8E4M3FN" if preshuffled else "i8", "row"
+        scaling = _named_scaling(name)
+        dtype = "i8" if scaling == "row" and "preshuffle" not in name else "f8E4M3FN"
+    elif (widths := WIDTHS.search(name)) and widths[0] != "a16w16":
+        raise Unstated(f"no problem has the types of {widths[0]}")
     else:
         tally.assume(
             "Its columns are aiter's and name no type, so bf16 with B transposed is assumed. For "
@@ -104,18 +122,30 @@ def _named_type(name: str, tally: CallTally) -> dict[str, Any]:
         return {"dtype": "bf16"}
     shown = "fp8" if dtype == "f8E4M3FN" else dtype
     tally.assume(f"By the file's name, the inputs are {shown} with {scaling} scaling.")
-    return {"dtype": dtype, "scaling": scaling, "preshuffled": int(preshuffled)}
+    return {"dtype": dtype, "scaling": scaling, "preshuffled": int(_is_preshuffled(name))}
+
+
+def _named_scaling(name: str) -> str:
+    if "a4w4" in name or "mxfp8" in name:
+        return "mx"
+    if other := re.search(r"mxscale|group\d+", name):
+        raise Unstated(f"no problem has the scaling of {other[0]}")
+    return "block" if "blockscale" in name else "row"
+
+
+def _is_preshuffled(name: str) -> bool:
+    return "preshuffle" in name or "asm_a8w8_gemm" in name
 
 
 def _moe(cells: Cells) -> Listed:
     scaling = _member(cells.get("q_type", "no"))
     if scaling not in _SCALINGS:
-        raise Unstated(f"no problem has q_type {scaling:.40}")
-    types = {"dtype": known_dtype(cells.get("dtype", "bf16"))}
+        raise UnknownWord(f"no problem has q_type {scaling:.40}")
+    types = {"dtype": library_dtype(cells.get("dtype", "bf16"))}
     for name, column in (("in_dtype", "q_dtype_a"), ("weight_dtype", "q_dtype_w")):
         if column in cells:
             is_int4 = cells[column].lower() in ("torch.int4", "torch.uint4", "i4x2")
-            types[name] = "i4" if is_int4 else known_dtype(cells[column])
+            types[name] = "i4" if is_int4 else library_dtype(cells[column])
     problem = stated(
         "moe",
         **{name: _size(cells, name) for name in ("model_dim", "inter_dim", "topk")},

@@ -3,8 +3,8 @@
 import re
 
 from kernwatch.errors import InputError
-from kernwatch.formats.problem_lists.calls import column_major_problem, known_dtype
-from kernwatch.formats.problem_lists.listed import CallTally, Listed, Unstated
+from kernwatch.formats.problem_lists.calls import UnknownWord, column_major_problem, library_dtype
+from kernwatch.formats.problem_lists.listed import Assuming, Listed, Unstated
 
 BENCH = re.compile(r"\b(hipblaslt|rocblas)-bench(?:\.exe)?[ \t]+(?=--?\w)")
 PROFILE = re.compile(
@@ -27,6 +27,7 @@ _TYPES = {
 _SCALINGS = {
     **{"0": "", "1": "tensor", "s": "tensor", "true": "tensor", "false": ""},
     **{"2": "row", "v": "row", "3": "mx", "1001": "mx"},
+    **{"none": "", "scalar": "tensor", "vector": "row"},
 }
 # hipBLASLt's GELU is the tanh approximation.
 _ACTIVATIONS = {
@@ -36,12 +37,13 @@ _ACTIVATIONS = {
     "swish": "silu",
     "silu": "silu",
 }
+DEFAULT_PRECISION = {"hipblaslt": "f16_r", "rocblas": "f32_r"}
 _IGNORED = ("gradient", "use_e", "scalealpha_vector", "scalec", "scaled", "amaxd")
 
 
-def bench_call(command: str, tally: CallTally) -> Listed:
+def bench_flags(command: str) -> dict[str, str]:
     """`command` starts at the tool's name. A comment, a pipe or a redirection ends it."""
-    tool, *words = re.split(r"\s#|\s\d?>|[|;&]", command)[0].replace("=", " ").split()
+    _, *words = re.split(r"\s#|\s\d?>|[|;&]", command)[0].replace("=", " ").split()
     flags: dict[str, str] = {}
     name = ""
     for word in (word.strip("'\",") for word in words):
@@ -51,11 +53,19 @@ def bench_call(command: str, tally: CallTally) -> Listed:
             flags[name := _NAMES.get(key, key)] = "true"
         elif name:
             flags[name], name = word.lower(), ""
-    if flags.keys() & {"yaml", "data", "help", "h", "version"}:
+    return flags
+
+
+def names_problem(flags: dict[str, str]) -> bool:
+    return not flags.keys() & {"yaml", "data", "help", "h", "version"}
+
+
+def bench_call(command: str, tally: Assuming) -> Listed:
+    if not names_problem(flags := bench_flags(command)):
         raise Unstated("the command names no problem of its own")
     defaults = {"m": "128", "n": "128", "k": "128"}
-    defaults["precision"] = "f16_r" if tool.startswith("hipblaslt") else "f32_r"
-    return _gemm(defaults | flags, tally)
+    defaults["precision"] = DEFAULT_PRECISION[command.partition("-")[0]]
+    return _listed(defaults | flags, tally)
 
 
 def profile_entry(entry: str) -> tuple[str, int]:
@@ -67,55 +77,67 @@ def profile_entry(entry: str) -> tuple[str, int]:
     return entry.replace(found[0], ""), _whole("call_count", found[1].strip())
 
 
-def profile_call(entry: str, tally: CallTally) -> Listed:
+def profile_call(entry: str, tally: Assuming) -> Listed:
     """Split by hand, since some releases write empty pairs, which are not YAML."""
     pairs = (pair.partition(":") for pair in entry.lower().strip("-{} \t").split(","))
     flags = {_NAMES.get(key.strip(), key.strip()): value.strip("'\" \t") for key, _, value in pairs}
-    return _gemm({"precision": "f16_r"} | flags, tally)
+    return _listed({"precision": "f16_r"} | flags, tally)
 
 
-def _gemm(flags: dict[str, str], tally: CallTally) -> Listed:
+def _listed(flags: dict[str, str], tally: Assuming) -> Listed:
+    listed = flagged_gemm(flags, tally)
+    _note_ignored(flags, _precision(flags), tally)
+    return listed
+
+
+def _precision(flags: dict[str, str]) -> str:
+    gemm = _GEMM.fullmatch(flags.get("function", "gemm"))
+    return (gemm and gemm[1]) or flags["precision"]
+
+
+def flagged_gemm(flags: dict[str, str], tally: Assuming, acc_dtype: str | None = None) -> Listed:
+    """`flags` are named as `bench_flags` names them, and have the sizes and `precision`."""
     function = flags.get("function", "gemm")
-    if not (gemm := _GEMM.fullmatch(function)):
+    if not _GEMM.fullmatch(function):
         raise Unstated(f"{function.removeprefix('rocblas_'):.40} is not a GEMM")
-    if _is_set(flags, "grouped_gemm"):
+    if is_set(flags, "grouped_gemm"):
         raise Unstated("hipBLASLt's grouped GEMM has sizes of its own for each group")
     sizes = {name: _whole(name, flags.get(name, "")) for name in "mnk"}
     sizes["batch"] = _whole("batch_count", flags.get("batch_count", "1"))
     if not all(sizes.values()):
         raise Unstated("a size is 0")
-    precision = gemm[1] or flags["precision"]
+    precision = _precision(flags)
     a, b, out = (flags.get(f"{name}_type", precision).removesuffix("_r") for name in "abd")
     scalings = [_chosen(flags, f"scale{name}", _SCALINGS, "0") for name in "ab"]
     if any(scalings) and not all(scalings):
         tally.assume("Where only one input is scaled, the other is given one scale too.")
         scalings = [scaling or "tensor" for scaling in scalings]
-    _note_ignored(flags, precision, tally)
     problem = column_major_problem(
         **sizes,
         **{f"trans_{name}": _transposed(flags, f"trans{name}") for name in "ab"},
         **{"dtype": _dtype(a), "dtype_b": _dtype(b), "out_dtype": _dtype(out)},
         **{"scaling": scalings[0], "scaling_b": scalings[1]},
-        bias=int(_is_set(flags, "bias_vector")),
+        acc_dtype=acc_dtype,
+        bias=int(is_set(flags, "bias_vector")),
         activation=_chosen(flags, "activation_type", _ACTIVATIONS, "none"),
-        preshuffled=int(_is_set(flags, "swizzlea")),
+        preshuffled=int(is_set(flags, "swizzlea")),
     )
     # Only the OCP family has mx scaling.
     return Listed(problem, any_fp8=bool(_ANY_FP8.keys() & {a, b}) and "mx" not in scalings)
 
 
-def _note_ignored(flags: dict[str, str], precision: str, tally: CallTally) -> None:
+def _note_ignored(flags: dict[str, str], precision: str, tally: Assuming) -> None:
     compute = flags.get("compute_type", precision).removeprefix("c_").removesuffix("_r")
     if compute in ("xf32", "f32_bf16", "f32_f16") or (
         compute in ("f16", "h") and flags.get("function", "matmul") != "matmul"
     ):
         tally.assume("Calls that compute in less than f32 are listed as summing in f32.")
     for name in (*_IGNORED, "swizzleb"):
-        if _is_set(flags, name):
+        if is_set(flags, name):
             tally.assume(f"The option {name} is no part of a problem, and is left out.")
 
 
-def _is_set(flags: dict[str, str], name: str) -> bool:
+def is_set(flags: dict[str, str], name: str) -> bool:
     return flags.get(name, "0") not in ("0", "false", "")
 
 
@@ -134,9 +156,10 @@ def _transposed(flags: dict[str, str], name: str) -> int:
 
 def _chosen(flags: dict[str, str], name: str, choices: dict[str, str], default: str) -> str:
     if (text := flags.get(name) or default) not in choices:
-        raise Unstated(f"no problem has {name} {text:.40}")
+        is_known = text.isdecimal() or text in ("clamp", "sigmoid")
+        raise (Unstated if is_known else UnknownWord)(f"no problem has {name} {text:.40}")
     return choices[text]
 
 
 def _dtype(name: str) -> str:
-    return known_dtype(_TYPES.get(name, name))
+    return library_dtype(_TYPES.get(name, name))

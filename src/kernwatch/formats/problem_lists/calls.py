@@ -1,5 +1,6 @@
 """The problem that states a call, whichever tool recorded it."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,15 @@ from kernwatch.ops.conv_base import ConvAxis
 CONV_OPS = ("conv", "conv_backward_data", "conv_backward_weights")
 TRANSPOSED_CONV_OPS = ("conv_backward_data", "conv", "conv_backward_weights")
 _SWAPS = (("m", "n"), ("trans_a", "trans_b"), ("dtype", "dtype_b"), ("scaling", "scaling_b"))
+# Types that the libraries compute in, and no op does.
+_OTHER_TYPES = re.compile(
+    r"(torch\.)?(f64|f(16|32|64)_c|bf16_c|b?f6|u?i(nt)?(4|8)|double|float64|c10::complex<\w+>)",
+    re.I,
+)
+
+
+class UnknownWord(Unstated):
+    """A type or a mode that its tool is not known to write, so the file may be damaged."""
 
 
 def known_dtype(name: str) -> str:
@@ -22,6 +32,14 @@ def known_dtype(name: str) -> str:
         return parse_dtype(name)
     except InputError:
         raise Unstated(f"no problem has the type {name:.40}") from None
+
+
+def library_dtype(name: str) -> str:
+    """As `known_dtype`, but it tells a type that no op has from a word that is no type."""
+    try:
+        return known_dtype(name)
+    except Unstated as why:
+        raise why if _OTHER_TYPES.fullmatch(name) else UnknownWord(str(why)) from None
 
 
 def stated(op: str, **params: Any) -> Problem:
