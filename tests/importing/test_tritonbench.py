@@ -100,10 +100,15 @@ def test_the_command_or_the_kernels_name_the_problem(kernel, command, problem):
     assert one(kernel, above).problem == problem.format("640x1280x896")
 
 
-def test_a_command_is_for_the_next_table_only():
-    table = printed(HEADER[:2], ROW[:2])
-    results = results_of("run.log", "python run.py --op gemm --cudagraph", *table, *table)
-    assert [result.variant for result in results] == ["cudagraph=1", "default"]
+def test_a_command_is_also_for_a_next_table_of_the_same_columns():
+    table, other = printed(HEADER[:2], ROW[:2]), printed(HEADER[:3], ROW[:3])
+    rows = sheet_of("run.log", "python run.py --op gemm --cudagraph", *table, *table, *other).rows
+    assert [row.variant for row in rows] == ["cudagraph=1", "cudagraph=1", "default"]
+
+
+def test_a_run_configs_name_stands_in_for_the_command():
+    above = "TRITONBENCH_RUN_CONFIG=configs/fp8_gemm_rowwise_1.yaml python run.py"
+    assert "-row-" in one("pt2_fp8_gemm", above, label="x_val").problem
 
 
 def test_the_log_between_two_tables_is_skipped():
@@ -167,6 +172,13 @@ def test_a_mask_after_the_sizes_and_a_version_after_the_kernel():
     result = one("cudnn-91002", label=label, sizes="(2, 6, 3, 768, 768, 64) Local 127,0")
     assert result.problem == "attention-b2-h6x3-s768x768-d64x64-causal-bf16-window=128"
     assert (result.backend, result.variant) == ("cudnn", "default")
+
+
+def test_a_pass_after_the_sizes():
+    result = one("sdpa", label=HEADS, sizes="(2, 6, 768, 768, 64) Causal bwd")
+    assert result.problem == "attention_backward-b2-h6x6-s768x768-d64x64-causal-bf16"
+    sheet = sheet_of("run.log", *printed(HEADER[:2], (f"{SIZES} sparse", "0.125")))
+    assert "sparse" in sheet.refused[0][1]
 
 
 def test_a_cut_line_gives_no_wrong_time():

@@ -30,7 +30,7 @@ _SPLIT = re.compile(r", (?:kbatch|splitk) (\d{1,9})")
 _PARAMETER = re.compile(r"(?<!\S)(name|avg_time|tflops|gb/s): ?(.*)")
 _ERRORS = ("incorrect results", "max err:", "fail info:")
 # Whether an instance's errors come before its Perf line, or after it. Of the others, either may.
-_CHECKS_BEFORE = ("gemm_universal", "gemm_ab_scale")
+_CHECKS_BEFORE = ("gemm_universal", "gemm_streamk", "gemm_ab_scale")
 _CHECKS_AFTER = ("gemm", "batched_gemm")
 
 

@@ -9,7 +9,7 @@ import re
 import statistics
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
@@ -47,7 +47,8 @@ _LABEL = re.compile(r"(\([a-z]\w{0,30} ?,[\w ,|]{1,120}\)|\bx_val\b)[\"*`]*")
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 _DELIMITER = re.compile(rf"{_MARK} *([;,|\t])|([;,|\t])[ \"*`]*{_MARK}$")
 _SIZES = re.compile(
-    r"\((\d{1,12}(?:, {0,3}\d{1,12}){1,9})\)((?: local -?\d{1,9}, ?-?\d{1,9})?(?: causal)?)[\"*`]*"
+    r"\((\d{1,12}(?:, {0,3}\d{1,12}){1,9})\)"
+    r"((?: local -?\d{1,9}, ?-?\d{1,9}| causal| (?:fwd|bwd)\w*){0,3})[\"*`]*"
 )
 _SUMMARY = re.compile(
     r"(?<![\w-])(average|geomean|hashes|min|max)\b[\"*`]*(?=$| ?[;,|\t]| +\d| {2})"
@@ -158,19 +159,29 @@ def _tables(sheet: Sheet, text: str) -> Iterator[_Table]:
         if header := _header(line):
             if table:
                 yield table
-            table, header.command, header.title, title = header, command, title, ""
-            # One command prints one table for each of its operators.
-            command = command if command and "," in command["op"] else None
+            header.command, header.title = command, title
+            if not command and table and table.command and _may_share(table, header):
+                sheet.assume("A table with no command of its own is of the command before it.")
+                header.command = table.command
+            table, command, title = header, None, ""
         elif flags := command_flags(line[:_LONGEST]):
             command = flags
         elif table and (row := _line(table, number, line, is_ended)):
             table.lines.append(row)
         elif table and _SUMMARY.search(line[:200]):
             sheet.read, sheet.summaries = sheet.read + 1, sheet.summaries + 1
+        elif config := re.search(r"run_config=(\S{1,300})", line):
+            title = config[1].rpartition("/")[2]
         elif _WORD.search(line) and not _NOISE.search(line) and not _SIZES.search(line[:400]):
             title = line.strip() if len(line) < 100 else ""
     if table:
         yield table
+
+
+def _may_share(first: _Table, second: _Table) -> bool:
+    """As the tables before and after a change do, or those of one command's operators."""
+    is_same = (first.label, first.headings) == (second.label, second.headings)
+    return is_same or "," in (first.command or {}).get("op", "")
 
 
 def _line(table: _Table, number: int, line: str, is_ended: bool) -> _Line | None:
@@ -213,6 +224,8 @@ def _delimited(table: _Table, marked: str) -> list[str]:
 
 def _printed(table: _Table, rest: str) -> list[str]:
     """A cell may be empty, so its place tells its column, unless the spaces were collapsed."""
+    if re.match(r" [a-z]\S*+ {2}", rest):
+        raise InputError(f"kernwatch does not know {rest.split()[0][:40]!r} after the sizes.")
     found, width = list(_CELL.finditer(rest)), len(table.headings)
     texts = [cell[0] for cell in found]
     if len(texts) == width:
@@ -289,7 +302,7 @@ def _read_table(sheet: Sheet, table: _Table) -> None:
 
 def _shares(table: _Table, line: _Line, cells: list[str]) -> Iterator[float]:
     """The FLOPs that a row shows, over those of an unmasked forward pass."""
-    for metrics in table.by_kernel(cells).values() if not line.mask else ():
+    for metrics in () if line.mask else table.by_kernel(cells).values():
         with contextlib.suppress(InputError, KeyError):
             dense = dense_flops(table.named(line.sizes))
             if "flops" in metrics:
@@ -307,6 +320,8 @@ def _number(table: _Table, metrics: dict[str, str], name: str) -> float:
 
 
 def _rows(sheet: Sheet, table: _Table, setup: Setup, line: _Line) -> list[Row]:
+    if mode := re.search(r"(fwd|bwd)\w*", line.mask):
+        setup = replace(setup, flags=setup.flags | {"mode": mode[0]})
     with omitting_unstated():
         counted = counted_problem(sheet, setup, table.named(line.sizes), line.mask)
     if isinstance(line.cells, InputError):

@@ -134,6 +134,8 @@ def _named_flags(names: str) -> dict[str, str]:
     words = set(re.findall(r"[a-z0-9]+", names))
     named = [name for name in _PRECISIONS if name in words]
     flags = {"precision": " or ".join(named)} if named else {}
+    if "rowwise" in words:
+        flags["scaling_rowwise"] = "1"
     if words & {"bwd", "backward"}:
         flags["mode"] = "fwd_bwd" if words & {"fwd", "forward"} else "bwd"
     if "causal" in words and not re.search(r"(non?|not)_causal|causal[_=:]+(false|0)", names):
@@ -146,6 +148,8 @@ def _likely_op(sizes: list[str], kernels: Collection[str], named: str) -> str:
         return any(re.search(pattern, kernel) for kernel in kernels)
 
     if "seqlen" in sizes and _SIZES.keys() >= set(sizes):
+        if has("fp8|fp4"):
+            return "attention in fp8 or fp4"
         if named.endswith(("attention", "attentions")) or has(
             "sdpa|flash|xformers|cudnn|blackwell"
         ):
