@@ -36,7 +36,7 @@ def read_boo_command(text: str, notes: Assuming) -> Command:
     if len(text) > _LONGEST:
         raise InputError(f"The command is over the limit of {_LONGEST:,} characters.")
     try:
-        given = shlex.split(text)
+        given = shlex.split(" ".join(text.strip("`*").split()))
     except ValueError:
         raise InputError("The command has a quote that is never closed.") from None
     parts = (part for word in given for part in word.split("=", int(word.startswith("-"))))

@@ -8,7 +8,7 @@ import re
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from kernwatch.errors import InputError
+from kernwatch.errors import InputError, unknown
 from kernwatch.formats.foreign import google_benchmark
 from kernwatch.formats.foreign.cells import (
     is_absent,
@@ -182,7 +182,7 @@ _PROFILE_COLUMNS = (
 _PROFILE_ROW = re.compile(
     r'^(.{0,1000}?)"?IREE Codegen"?([,;\t]) *"?(?:batch_)?matmul', re.I | re.M
 )
-_KINDS = {"provider": ("iree codegen",), "op_kind": ("matmul", "batch_matmul", "matmul_splitk")}
+_KINDS = ("matmul", "batch_matmul", "matmul_splitk")
 # Settings that are no part of a variant's name while they have these values.
 _USUAL = {"core_class": "tensorcore", "instruction_class": "mmasync", "split_k_mode": "parallel"}
 
@@ -209,9 +209,10 @@ def _read_profile(sheet: Sheet, tables: list[Table]) -> None:
 
 
 def _profile_row(line: int, cells: Cells, backend: str) -> Row:
-    for name, known in _KINDS.items():
-        if cells.get(name, known[0]).lower() not in known:
-            raise InputError(f"{name} must be {' or '.join(known)}, not {cells[name][:40]!r}.")
+    if "iree" not in cells.get("provider", "iree").lower():
+        raise InputError(f"Provider must be IREE Codegen, not {cells['provider'][:40]!r}.")
+    if cells.get("op_kind", "matmul").lower() not in _KINDS:
+        raise unknown("op_kind", cells["op_kind"], _KINDS)
     tags = tuple(text for name, text in cells.items() if name and name not in _PROFILE_COLUMNS)
     row = Row(line, _profiled_gemm(cells), backend, None, variant=_variant(cells), tags=tags)
     verdict = cells.get("verification", "success")

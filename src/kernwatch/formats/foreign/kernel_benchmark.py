@@ -75,7 +75,7 @@ def _read_iree(sheet: Sheet, tables: list[Table]) -> None:
             and "causal" not in table.columns
         ):
             sheet.used.add("causal")
-        is_named = "backend" in table.columns and "" not in _column(table, "backend")
+        is_named = "backend" in table.columns and set(_column(table, "backend")) != {""}
         file = File(
             "" if is_named else sheet.backend(), label, raw, may_mask and sheet.hints.causal
         )

@@ -47,7 +47,7 @@ class Parsed(NamedTuple):
 class File(NamedTuple):
     """What the flags and the file's name say."""
 
-    # The backend of a row that names none, and the user's name for any row's.
+    # The backend where no row names one, and the user's name for any row's.
     backend: str
     label: str | None
     # Whether a GEMM's result has the accumulator's type.
@@ -68,7 +68,7 @@ def _ran(cells: Cells, file: File, *kinds: str) -> str:
             f"kernwatch does not know the kernel_type {kind[:40]!r}. If it is a plain {kinds[0]}, "
             "write that."
         )
-    return named_backend(cells["backend"]) if "backend" in cells else file.backend
+    return file.backend or named_backend(cells["backend"])
 
 
 def _gemm(cells: Cells, file: File) -> Parsed:
