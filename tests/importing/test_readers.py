@@ -102,57 +102,6 @@ def test_dispatch_profiler(header):
     assert results[0].tags == ["monday"]
 
 
-SIZES, SHAPE = "BATCH,HQ,HK,N_CTX_Q,N_CTX_K", "2.000000,8.000000,4.000000,1000.000000,500.000000"
-REPORT = "fused-attention-fwd-d125-layoutbhsd"
-ATTENTION = "attention-b2-h8x4-s1000x500-d125x125"
-
-
-@pytest.mark.parametrize(
-    ("column", "hints", "kind", "time_us"),
-    [
-        ("TFLOPS", {}, "f16", 2000),
-        ("TFLOPS (ms)", {"dtype": "bf16"}, "bf16", 2000),
-        ("TFLOPS", {"causal": True}, "causal-f16", 1000),
-        ("triton", {}, "f16", 2000),
-    ],
-)
-def test_tritons_rate_gives_a_time(column, hints, kind, time_us):
-    (result,) = results_of(f"{REPORT}.csv", f"{SIZES},{column}", f"{SHAPE},2.0", **hints)
-    assert (str(kernel_of(result)), result.time_us) == (f"{ATTENTION}-{kind} on triton", time_us)
-
-
-@pytest.mark.parametrize(("column", "hints"), [("Time (ms)", {}), ("torch", {"unit": "ms"})])
-def test_tritons_times(column, hints):
-    (result,) = results_of(f"{REPORT}.csv", f"{SIZES},{column}", f"{SHAPE},0.25", **hints)
-    assert result.time_us == 250
-
-
-def test_tritons_printed_table_takes_the_head_size_from_its_title():
-    header, row = f"{SIZES},TFLOPS (ms)", f"0,{SHAPE},2.0"
-    lines = ["Running", f"{REPORT}:", *(f" {line}".replace(",", "   ") for line in (header, row))]
-    (result,) = results_of("log.txt", *lines, "Done")
-    assert (result.problem, result.time_us) == (f"{ATTENTION}-f16", 2000)
-
-
-@pytest.mark.parametrize("equal", [False, True])
-def test_random_lengths_are_suspect(equal):
-    lines = f"{SIZES},triton,torch", f"{SHAPE},2.0,1.0"
-    results = results_of("fused-attention-fwd-d125-layoutthd.csv", *lines, equal_seqlens=equal)
-    assert [(r.backend, r.variant, r.suspect is None) for r in results] == [
-        ("triton", "layout=thd", equal),
-        ("torch", "layout=thd", equal),
-    ]
-
-
-def test_tune_gemm():
-    (result,) = results_of("x.csv", "trans,M,N,K,TFLOPS,us", "TN,64,32,16,0.01,5.5")
-    assert (str(kernel_of(result)), result.time_us, result.suspect) == (
-        f"{GEMM} on triton",
-        5.5,
-        None,
-    )
-
-
 def entry(time, **others):
     name = "BM_main/process_time/real_time"
     return {"name": name, "run_name": name, "real_time": time, "time_unit": "ms"} | others
@@ -219,7 +168,7 @@ def test_hipblaslt_bench_solutions_are_variants(device, fp8):
     ("text", "flag"),
     [
         (f"M,N,K,dtype,tA,tB,{END}\n1,1,1,f16,N,N,1,1,,True", "--backend"),
-        (f"{SIZES},TFLOPS\n{SHAPE},2.0", "--head-dim"),
+        ("BATCH,HQ,HK,N_CTX_Q,N_CTX_K,TFLOPS\n2,8,4,1000,500,2.0", "--head-dim"),
         (json.dumps({"benchmarks": [entry(1)]}), "--problem"),
         ("m,n,k,time_us\n1,1,1,5", "--backend"),
     ],

@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import compress, islice
+from itertools import compress, islice, pairwise
 from typing import IO, Any
 
 from kernwatch.errors import InputError
+from kernwatch.formats import aligned
 
 # Numbers as people and spreadsheets write them: `1,024`, `16.000000`, `1.234,5`, `2 048`.
 _OTHER = {".": ",", ",": "."}
@@ -110,6 +111,7 @@ _LONGEST_HEADER = 4096
 _STRAY_QUOTES = 20
 _RULE = re.compile(r"[\s>|:+]*+-[\s|:+-]*+")
 _MARKUP = re.compile(r"^[ >]*>|\*\*|`|<br ?/?>")
+_WRAPPED = re.compile(r" \\ *[\r\n]")
 _SPLIT_NAMES = {"t_a": "ta", "t_b": "tb"}
 # A version or a date in these says nothing of how the file writes its numbers.
 _TEXT_COLUMNS = {
@@ -134,6 +136,10 @@ class Table:
     # The file's decimal mark, or None if nothing shows it.
     mark: str | None = "."
     headings: Sequence[str] = ()
+    # The lines from its header to the next one, or to the end of the file.
+    below: list[str] = field(default_factory=list)
+    # Of an aligned table, the lines among those where a table with an unknown header starts.
+    unknown_below: list[int] = field(default_factory=list)
 
     def heading(self, at: int) -> str:
         """A column's name as the file writes it."""
@@ -159,7 +165,7 @@ class Cells(dict[str, str]):
     """One row's cells that are not empty, by column. Of a repeated column, the first counts."""
 
     def __init__(self, table: Table, cells: list[str]) -> None:
-        self._mark = table.mark
+        self._mark, self.columns = table.mark, table.columns
         for name, cell in zip(table.columns, cells, strict=False):
             if text := cell.strip():
                 self.setdefault(name, text)
@@ -198,11 +204,12 @@ def split_lines(text: str) -> list[str]:
 def read_tables(text: str, is_header: IsHeader) -> list[Table]:
     """Each header starts a table, a repeated one too."""
     lines = written = split_lines(text)
-    if (found := _first_header(lines, is_header)) is None:
+    unwrapped = aligned.unwrapped(lines) if _WRAPPED.search(text) else lines
+    if (found := _first_header(unwrapped, is_header)) is None:
         return []
     start, delimiter = found
     if delimiter == ALIGNED:
-        return _completed(_aligned_tables(lines, start, is_header), lines)
+        return _completed(_aligned_tables(unwrapped, start, is_header), written)
     if delimiter == "|":
         lines = _without_markup(lines, start)
     first = _table(_headings(lines[start], delimiter), start + 1, delimiter)
@@ -256,6 +263,9 @@ def _completed(tables: list[Table], lines: list[str]) -> list[Table]:
     for table in tables:
         table.mark = mark
         table.above, previous = lines[previous : max(table.line - 1, 0)], table.line
+    for table, after in pairwise(tables):
+        table.below = after.above
+    tables[-1].below = lines[previous:]
     return tables
 
 
@@ -268,8 +278,7 @@ def _values(tables: list[Table]) -> Iterator[str]:
 
 def _headings(line: str, delimiter: str) -> list[str]:
     if delimiter == ALIGNED:
-        # Such a table is printed by pandas, whose first column is a row number with no heading.
-        return ["", *re.findall(r"\S+(?: \(\S+\))*", line)]
+        return aligned.headings_in(aligned.bare(line))
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
@@ -340,14 +349,13 @@ def _well_quoted(lines: list[str], delimiter: str) -> bool:
 
 
 def _aligned_tables(lines: list[str], start: int, is_header: IsHeader) -> list[Table]:
-    """These appear in logs, so only lines that start with a number are rows."""
     tables: list[Table] = []
-    for number, line in enumerate(islice(lines, start, None), start + 1):
-        cells = line.split()
-        if tables and cells and cells[0].isdecimal():
-            tables[-1].rows.append((number, cells))
-        elif len(line) < _LONGEST_HEADER and is_header(_names(own := _headings(line, ALIGNED))):
-            tables.append(_table(own, number, ALIGNED))
+    for block in aligned.blocks(lines, start, lambda headings: is_header(_names(headings))):
+        if block.is_known:
+            tables.append(_table(block.headings, block.line, ALIGNED))
+            tables[-1].rows = block.rows
+        else:
+            tables[-1].unknown_below.append(block.line)
     return tables
 
 
