@@ -71,7 +71,7 @@ def _is_own(value: dict[str, Any]) -> bool:
 
 
 def fits_console(text: str) -> bool:
-    return "/real_time" in text.lower() and bool(_console_rows(text))
+    return "/" in text and "/real_time" in text.lower() and bool(_console_rows(text))
 
 
 def _console_rows(text: str) -> list[tuple[int, Any]]:
@@ -189,7 +189,7 @@ _USUAL = {"core_class": "tensorcore", "instruction_class": "mmasync", "split_k_m
 
 def _fits_headless(text: str) -> bool:
     """`--append` writes no header, not even into a new file."""
-    return _PROFILE_ROW.search(text[:4096]) is not None
+    return "codegen" in text[:4096].lower() and _PROFILE_ROW.search(text[:4096]) is not None
 
 
 def _read_headless(sheet: Sheet, text: str) -> None:

@@ -165,6 +165,8 @@ def _words(command: str) -> list[str]:
 
 
 def _fits(text: str) -> bool:
+    if ":" not in text and "(" not in text:
+        return False
     lower = text.lower()
     is_named = "miopendriver" in lower or "conv. " in lower or "-conv" in lower
     return is_named and _OUTPUT.search(lower) is not None
