@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from kernwatch.formats.foreign.devices import above_peak
+from kernwatch.formats.foreign.devices import above_peak, computes_in
 from kernwatch.model.labels import LABELS
 from kernwatch.model.run import Revision, Run, same_commit
 from kernwatch.store.commits import (
@@ -246,13 +246,14 @@ def _set_details(connection: Connection, corrections: dict[int, dict[str, Any]])
 def _check_peaks(connection: Connection, key: int, device: str, earlier: set[str]) -> None:
     """An imported time is suspect if it is above its device's peak, and the device has changed."""
     rows = connection.execute(
-        f"""SELECT kernel_key, suspect, flops, dtype, time_us FROM results
+        f"""SELECT kernel_key, suspect, flops, dtype, params, time_us FROM results
             JOIN runs USING (run_key) JOIN kernels USING (kernel_key) JOIN problems USING (problem)
             WHERE run_key = {key} AND kind = 'imported' AND status = 'ok' AND time_us > 0
                 AND flops IS NOT NULL AND dtype IS NOT NULL"""
     ).fetchall()
     changed = []
-    for kernel, suspect, flops, dtype, time_us in rows:
+    for kernel, suspect, flops, own_dtype, params, time_us in rows:
+        dtype = computes_in(json.loads(params), own_dtype)
         tflops, others = flops / 1e6 / time_us, suspect or ""
         for name in (device, *earlier):
             if above := above_peak(tflops, dtype, name):

@@ -9,6 +9,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats.foreign.own_columns import table_of
 from kernwatch.formats.foreign.registry import FORMATS, RUN_FILE, TOOLS
 from kernwatch.formats.foreign.sheet import Hints, Sheet, TableReader, UnknownFormatError
+from kernwatch.formats.foreign.sizes import NAME as SIZES
 from kernwatch.formats.runfile import is_run_file, read_runs
 from kernwatch.formats.sources import MAX_FILE_BYTES
 from kernwatch.formats.table import MAX_LINES, Columns, Table, decode, read_tables
@@ -59,9 +60,13 @@ def _read_text(sheet: Sheet, text: str) -> None:
     groups = [(r, list(own)) for r, own in groupby(tables, lambda table: _reader_of(sheet, table))]
     found = [own for own in FORMATS if own.table and any(own.table is r for r, _ in groups)]
     # A table of the user's may quote a log in its cells.
-    is_own = bool(found) and not found[0].is_tool and len(tables[0].above) < 10
-    if not is_own:
-        found += [own for own in FORMATS if own not in found and own.log and own.log.fits(text)]
+    is_own = bool(found) and not found[0].is_tool and found[0].name != SIZES
+    if not (is_own and len(tables[0].above) < 10):
+        logs = [own for own in FORMATS if own not in found and own.log and own.log.fits(text)]
+        # And a log may have lines that look like a table of sizes.
+        if logs and [own.name for own in found] == [SIZES] and tables[0].delimiter != "|":
+            found, groups = [], []
+        found += logs
     if not found:
         raise _why_unknown(text)
     if len(found) > 1:

@@ -1,6 +1,6 @@
 """Checking the time that a row states."""
 
-from kernwatch.formats.foreign.devices import above_peak
+from kernwatch.formats.foreign.devices import above_peak, computes_in
 from kernwatch.formats.foreign.sheet import Row
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.ops import Problem
@@ -19,7 +19,7 @@ def why_suspect(
     tflops, why = flops / 1e6 / time_us, None
     if stated is not None and not abs(stated - tflops) <= TOLERANCE * tflops + rounding:
         why = f"the file says {stated:.4g} TFLOP/s, but its shape and time give {tflops:.4g}"
-    above = above_peak(tflops, problem.dtype, device)
+    above = above_peak(tflops, computes_in(problem.params, problem.dtype), device)
     return f"{why}; {above}" if why and above else why or above
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import cache, lru_cache
 
 from kernwatch.model.device import listed_devices, listed_peaks, listed_target
@@ -71,6 +72,11 @@ def ceilings(device: str) -> dict[str, float]:
 @cache
 def _most_of_any(dtype: str) -> float:
     return max(peak_of(dtype, device) or 0 for device in listed_devices()) or math.inf
+
+
+def computes_in(params: Mapping[str, object], dtype: str) -> str:
+    """A quantised MoE or grouped GEMM multiplies in a narrower type than its `dtype`."""
+    return str(params.get("in_dtype") or dtype)
 
 
 def peak_of(dtype: str, device: str) -> float | None:

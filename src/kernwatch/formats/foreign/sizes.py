@@ -70,7 +70,8 @@ def fits(columns: Columns) -> bool:
     usual = headings.usual_columns(columns)
     if set(SHAPES).isdisjoint(usual) and not names_problems(usual):
         return False
-    if not _OF_TOOLS.isdisjoint(usual):
+    # A log's sentence may have an M, an N and a unit too.
+    if not _OF_TOOLS.isdisjoint(usual) or any(name[:1].isdecimal() for name in usual):
         return False
     rates = (headings.rate_in(name) for name in usual)
     return any(map(headings.time_in, usual)) or any(rate and not rate.label for rate in rates)
