@@ -225,8 +225,9 @@ def test_joined_csvs_keep_their_titles():
         (printed(f"{TUTORIAL}-fwd", "N_CTX,Triton,Mine", "64.0,1.0,2.0"), "column 'Mine'"),
         (printed(f"{TUTORIAL}-fwd", "N_CTX,Triton,Triton (mask)", "64.0,1.0,2.0"), "mask"),
         (printed(f"{TUTORIAL}-fwd", "N_CTX,Triton", "4000.0,400.0") * 2, "comes twice"),
+        (printed(REPORT, f"{SIZES},fused,TFLOPS", f"{SHAPE},True,1.0"), "lacks the column"),
         (printed("", "N_CTX,Triton", "64.0,1.0"), "Put its title back"),
-        (printed(REPORT, f"{SIZES},...,torch", f"{SHAPE},...,1.0"), "left out columns"),
+        (printed(REPORT, "BATCH,HQ,...,torch", "2.0,8.0,...,1.0"), "left out columns"),
         (printed(REPORT, f"{SIZES},sink,TFLOPS", f"{SHAPE},True,1.0"), "column 'sink'"),
         (
             printed(REPORT, f"{SIZES},TFLOPS", f"{SHAPE},1.0")

@@ -98,6 +98,12 @@ def test_aiters_metrics(column, value):
     assert timed("a.log", *log) == {f"{PLAIN} on triton": 100}
 
 
+def test_bare_bandwidths_are_not_taken_for_a_rate():
+    rows = (f"{m},4000,9000,tiny,{gbs}" for m, gbs in ((1, 3000.5), (2048, 500.5), (4096, 300.5)))
+    with pytest.raises(InputError, match="names no unit"):
+        timed("bench_gemm_a16w16.csv", "M,hidden_dim,intermediate_dim,model_name,fc1", *rows)
+
+
 def test_aiters_batches():
     lines = "batch,M,N,K,TFLOPS", f"4,{SHAPE},256.0"
     assert timed("bench_batched_gemm_a8w8_monday.csv", *lines) == {

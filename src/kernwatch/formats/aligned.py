@@ -17,6 +17,7 @@ _NUMBER = re.compile(r"[+-]?\d(?:[\d.,]{0,40}\d)?(?:e[+-]?\d{1,3})?|-?inf|nan|no
 _NO_HEADING = re.compile(r"(?<!\S)(?:--?[a-zA-Z]|(?:=|\d[\d.,]*)(?!\S))")
 _WORD = re.compile(r"\S+")
 _LONGEST_LINE = 4096
+_MOST_PARTS = 20
 
 
 class Block(NamedTuple):
@@ -167,7 +168,7 @@ def _wrapped_parts(lines: list[str]) -> Iterator[list[list[int]]]:
             numbers[-1].append(first)
             continue
         if not goes_on:
-            if len(parts) > 1 and all(own == numbers[0] != [] for own in numbers):
+            if 1 < len(parts) <= _MOST_PARTS and all(own == numbers[0] != [] for own in numbers):
                 yield parts
             parts, numbers = [], []
         if goes_on or text.endswith(" \\"):

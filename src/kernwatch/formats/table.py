@@ -151,10 +151,10 @@ class Table:
     def require_width(self, cells: list[str]) -> None:
         width = len(self.columns)
         if len(cells) > width:
-            raise InputError(
-                f"The row has {len(cells)} cells and the header {width}. Put quotes around a cell "
-                f"that holds {self.delimiter!r}."
-            )
+            fix = f"Put quotes around a cell that holds {self.delimiter!r}"
+            if self.delimiter == ALIGNED:
+                fix = "If a cell holds spaces, save the table as CSV"
+            raise InputError(f"The row has {len(cells)} cells and the header {width}. {fix}.")
         if len(cells) < width:
             raise InputError(
                 f"The row has {len(cells)} of the header's {width} cells; it may be cut short."

@@ -30,6 +30,12 @@ _COLUMNS = (
     *("model", "batch", "h", "hq", "hk", "n_ctx", "n_ctx_q", "n_ctx_k", "d_head", "causal"),
     *("dtype", "backend", *_AITERS),
 )
+# Columns that the scripts print only together.
+_NEEDS = {
+    "hq": {"hk", "n_ctx_q", "n_ctx_k"},
+    "fused": {"function", "causal", "dtype"},
+    "window_right": {"window_left"},
+}
 _TYPE = "(?:fp16|f16|bf16|fp32|f32|fp8)"
 _WORDS = (
     ("", r"(?:bias|dropout|alibi|varlen)-(?:false|0-0|0)(?!-\d)"),
@@ -72,7 +78,9 @@ class _Plot:
 
 def fits(columns: Columns) -> bool:
     has_lengths = "n_ctx" in columns or ("n_ctx_q" in columns and "n_ctx_k" in columns)
-    return has_lengths and bool(lines_in(columns))
+    # pandas prints `...` for the columns that it leaves out.
+    is_elided = "hq" in columns and "" in columns[1:]
+    return (has_lengths or is_elided) and bool(lines_in(columns))
 
 
 def claims(table: Table, caption: Caption) -> bool:
@@ -99,7 +107,14 @@ def read(sheet: Sheet, table: Table, caption: Caption, is_repeat: bool) -> str:
 
 
 def _plot(sheet: Sheet, table: Table, caption: Caption, lines: list[Line]) -> _Plot:
-    columns, settings = set(table.columns), caption.settings(_WORDS, _FLAGS)
+    columns = set(table.columns)
+    for name, needed in _NEEDS.items():
+        if name in columns and (lacking := sorted(needed - columns)):
+            raise InputError(f"Line {table.line} lacks the column {lacking[0]}. Put that back.")
+    if "function" in columns and not caption.is_printed and "sink" not in caption.title:
+        settings = caption.known_flags(_FLAGS)
+    else:
+        settings = caption.settings(_WORDS, _FLAGS)
     script = _script(table, caption, lines)
     if not ("batch" in {*columns, *settings} and {*columns, *settings} & {"h", "hq"}):
         raise InputError(
@@ -177,6 +192,8 @@ def _call(cells: Cells, line: Line, plot: _Plot) -> Call:
         sizes |= {name: sizes[name] // max(sizes["batch"], 1) for name in ("seq_q", "seq_kv")}
     forward = _windowed(cells, sizes)
     pairs: float = forward.pairs(forward.window)
+    if forward.window and line.unit == TFLOPS:
+        plot.sheet.assume("With a window, its TFLOP/s count only the pairs within the window.")
     if not forward.window and (plot.halves or function == "fwd_kvcache"):
         pairs = forward.batch * forward.heads_q * forward.seq_q * forward.seq_kv
         pairs /= 2 if plot.halves and forward.causal else 1

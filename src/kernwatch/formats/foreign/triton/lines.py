@@ -158,14 +158,15 @@ def _likely_unit(
     odd = {unit: sum(_is_odd(*one, sheet.device) for one in own) for unit, own in times.items()}
     best, other = sorted(odd, key=odd.__getitem__)
     names = {TFLOPS: "TFLOP/s", "ms": "milliseconds"}
-    if 2 * odd[best] < odd[other] and best != usual:
+    if 2 * odd[best] < odd[other] and 8 * odd[best] <= len(values) and best != usual:
         sheet.assume(
             f"The values are {names[best]}, since as {names[other]} they do not fit the device; "
             "--unit names another unit."
         )
         return best
     pairs = zip(times[TFLOPS], times["ms"], strict=True)
-    if usual or sheet.hints.lenient or all(math.isclose(a[1], b[1]) for a, b in pairs):
+    is_usual = usual and odd[usual] == odd[best]
+    if is_usual or sheet.hints.lenient or all(math.isclose(a[1], b[1]) for a, b in pairs):
         sheet.assume("The values are TFLOP/s, the tool's default; --unit ms says they are times.")
         return TFLOPS
     call, value = values[0]

@@ -39,7 +39,7 @@ def read_tables(sheet: Sheet, tables: list[Table]) -> None:
         types = _types(sheet, caption, table.above[-50:])
         first = len(sheet.rows)
         sheet.each_row(table, partial(_take, sheet, table, backend, types))
-        _mark_wrong(sheet, first, table.below, table.line)
+        _mark_wrong(sheet, first, table.below, table.line, {line for line, _ in table.rows})
 
 
 def _types(sheet: Sheet, caption: Caption, above: Iterable[str]) -> dict[str, Any]:
@@ -71,12 +71,14 @@ def _row(line: int, cells: Cells, backend: str, types: dict[str, Any]) -> Row:
     return Row(line, problem, backend, optional_number(cells, "us"), tflops, rounding=rounding)
 
 
-def _mark_wrong(sheet: Sheet, first: int, lines: list[str], lines_above: int) -> None:
+def _mark_wrong(
+    sheet: Sheet, first: int, lines: list[str], lines_above: int, starts: set[int]
+) -> None:
     """With --compare, a verdict follows each row."""
     places = {row.line: at for at, row in enumerate(sheet.rows[first:], first)}
-    refused, at = {line for line, _ in sheet.refused}, None
+    at = None
     for number, line in enumerate(lines, lines_above + 1):
-        at = None if number in refused else places.get(number, at)
+        at = places.get(number) if number in starts else at
         if at is not None and _WRONG.search(line) and (row := sheet.rows[at]).status == "ok":
             why = "tune_gemm's comparison with torch failed"
             sheet.rows[at] = row._replace(
@@ -104,7 +106,7 @@ def read_log(sheet: Sheet, text: str) -> None:
                 raise InputError("No TFLOPS and time follow its sizes; it may be cut short.")
             cells = table.named([*(_sizes_in(lines[start]) or ()), *timed.groups()])
             sheet.rows.append(_row(start + 1, cells, backend, types))
-    _mark_wrong(sheet, 0, lines, 0)
+    _mark_wrong(sheet, 0, lines, 0, {start + 1 for start in starts})
 
 
 def _sizes_in(line: str) -> list[str] | None:
