@@ -32,7 +32,7 @@ def unknown(
     kind: str, name: str, known: Iterable[str], *, error: type[InputError] = InputError
 ) -> InputError:
     """The error for a name that is not among `known`, offering the nearest ones."""
-    choices = sorted(set(known))
+    choices, name = sorted(set(known)), name[:200]
     if not choices:
         return error(f"Unknown {kind} {name!r}: there is none yet.")
     if len(choices) <= 20:

@@ -92,9 +92,10 @@ ANY_TEXT = {
 NOT_JSON = {
     "a title": lambda text: f"Nightly results, lab 3\n\n{text}",
     "a code fence": lambda text: f"```\n{text}```\n",
-    "lower case": str.lower,
-    "upper case": str.upper,
 }
+CASES = {"lower case": str.lower, "upper case": str.upper}
+# In their commands, -f and -F are different flags.
+CASE_SENSITIVE = ("MIOpenDriver", "iree-boo-driver")
 CSV_ONLY = {
     "semicolons and decimal commas": resaved(";", with_decimal_comma),
     "tabs": resaved("\t"),
@@ -107,8 +108,14 @@ CSV_ONLY = {
 @each(EXAMPLES)
 def test_it_reads_the_same_as_people_save_it(path):
     text, clean = path.read_text(), meaning(read(path))
-    saves = ANY_TEXT | ({} if path.suffix == ".json" else NOT_JSON)
+    saves = ANY_TEXT | ({} if path.suffix == ".json" else NOT_JSON | CASES)
     saves |= CSV_ONLY if path.suffix == ".csv" and text.count(";") < text.count(",") else {}
+    if re.search(r"\d\.\d", text.partition("\n")[0]):  # Markdown needs a header.
+        saves.pop("Markdown", None)
+    if path.parent.name in CASE_SENSITIVE:
+        for name in CASES:
+            sheet = read(path, saves.pop(name)(text).encode())
+            assert sheet.refused and not sheet.rows
     differing = {}
     for name, save in saves.items():
         saved = save(text)

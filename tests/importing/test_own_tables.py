@@ -162,6 +162,6 @@ def test_a_dry_run_shows_what_it_understood(cli, write, db):
     file = write("pr.md", "\n".join(markdown("M | N | K | Time (ms)", *rows)))
     command = "import", file, "--commit", "abc1234", "--device", "MI300X", "--backend", "own"
     shown = [line.split() for line in cli(*command, "--dry-run").out.splitlines()]
-    assert shown[-5] == [GEMM, "own", "ok", "20.0", "µs", "107"]
+    assert shown[-6] == [GEMM, "own", "ok", "20.0", "µs", "107"]
     assert not db.exists()
     assert GEMM not in cli(*command).out

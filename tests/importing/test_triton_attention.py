@@ -33,6 +33,8 @@ def timed(name, *lines, **hints):
         ("torch (TFLOPS)", 400, {}, "f16 on torch", ALL_US),
         ("Time (ms)", 0.25, {"unit": "tflops"}, "f16 on triton", 250),
         ("Time (ms) (ms)", 0.25, {"backend": "mine"}, "f16 on mine", 250),
+        ("triton (ms)", 400, {}, "f16 on triton", ALL_US),
+        ("triton (ms)", 0.25, {}, "f16 on triton", 250),
         ("triton (Time (ms))", 40, {}, "f16 on triton", 40_000),
         ("triton", 0.42, {}, "f16 on triton", 420),
         ("triton", 14, {"unit": "ms"}, "f16 on triton", 14_000),

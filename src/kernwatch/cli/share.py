@@ -159,6 +159,7 @@ def _print_first_results(reports: list["Report"]) -> None:
     for report in list(kinds.values())[:_MOST_FILES_SHOWN]:
         print(printable(f"\nThe first results of {report.file}, as understood:"))
         print_table([result._asdict() for result in report.first_results], _RESULT_COLUMNS)
+    print(flush=True)
     if (more := len(kinds) - _MOST_FILES_SHOWN) > 0:
         say(f"--format json has those of {count_of(more, 'more file')}.")
 

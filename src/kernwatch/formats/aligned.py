@@ -29,10 +29,13 @@ class Block(NamedTuple):
     is_known: bool
 
 
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
 def bare(line: str) -> str:
     """Without colours, a timestamp or a rank."""
-    line = _COLOUR.sub("", line) if "\x1b" in line else line
-    return _PREFIX.sub("", line, count=1).rstrip(" \t\r\n\x1a\x00")
+    return _PREFIX.sub("", without_colours(line), count=1).rstrip(" \t\r\n\x1a\x00")
 
 
 def is_numbered(line: str) -> bool:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kernwatch.formats import format1, store_data
-from kernwatch.formats.foreign.kernel_benchmark import ATTENTION, GROUPED_ATTENTION
+from kernwatch.formats.foreign.kernel_benchmark.rows import ATTENTION, GROUPED_ATTENTION
 from kernwatch.formats.table import write_rows
 from kernwatch.model.run import iso
 from kernwatch.ops import Attention, Conv, Gemm, Problem, parse_problem

@@ -62,7 +62,8 @@ def _read_text(sheet: Sheet, text: str) -> None:
     # A table of the user's may quote a log in its cells.
     is_own = bool(found) and not found[0].is_tool and found[0].name != SIZES
     if not (is_own and len(tables[0].above) < 10):
-        logs = [own for own in FORMATS if own not in found and own.log and own.log.fits(text)]
+        lower = text.lower()
+        logs = [own for own in FORMATS if own not in found and own.log and own.log.fits(lower)]
         # And a log may have lines that look like a table of sizes.
         if logs and [own.name for own in found] == [SIZES] and tables[0].delimiter != "|":
             found, groups = [], []
@@ -78,6 +79,8 @@ def _read_text(sheet: Sheet, text: str) -> None:
         if not reader:
             raise InputError(f"The table at line {own[0].line} is in no known format; split it.")
         reader.read(sheet, own)
+    for line in [line for table in tables for line in table.unknown_below][:10]:
+        sheet.assume(f"The table at line {line} is in no known format, and is not read.")
 
 
 def _why_unknown(text: str) -> InputError:

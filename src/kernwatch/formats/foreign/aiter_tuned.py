@@ -20,7 +20,6 @@ from kernwatch.formats.foreign.tuned import (
     Chip,
     chip_in,
     named_variant,
-    omitting_unstated,
     own_chip,
     require_own,
     require_whole_time,
@@ -91,7 +90,7 @@ def _read(sheet: Sheet, tables: list[Table]) -> None:
     for table in tables:
         tuner = _tuner(sheet, table)
         for line, cells in table.rows:
-            with sheet.reading(line), omitting_unstated():
+            with sheet.reading(line):
                 table.require_width(cells)
                 named = table.named(cells)
                 if line == unended and table.columns[-1] in _TIMES:

@@ -71,7 +71,7 @@ def _is_own(value: dict[str, Any]) -> bool:
 
 
 def fits_console(text: str) -> bool:
-    return "/" in text and "/real_time" in text.lower() and bool(_console_rows(text))
+    return "/real_time" in text and bool(_console_rows(text))
 
 
 def _console_rows(text: str) -> list[tuple[int, Any]]:
@@ -189,14 +189,16 @@ _USUAL = {"core_class": "tensorcore", "instruction_class": "mmasync", "split_k_m
 
 def _fits_headless(text: str) -> bool:
     """`--append` writes no header, not even into a new file."""
-    return "codegen" in text[:4096].lower() and _PROFILE_ROW.search(text[:4096]) is not None
+    return "codegen" in text[:4096] and _PROFILE_ROW.search(text[:4096]) is not None
 
 
 def _read_headless(sheet: Sheet, text: str) -> None:
     start = _PROFILE_ROW.search(text[:4096])
     assert start
     tags = tuple(f"tag{number}" for number in range(start[1].count(start[2])))
-    _read_profile(sheet, read_headless(text, (*tags, *_PROFILE_COLUMNS), start[2]))
+    title = re.sub(r"[^\r\n]", "", text[: start.start()])  # Its lines keep their numbers.
+    rows = title + text[start.start() :]
+    _read_profile(sheet, read_headless(rows, (*tags, *_PROFILE_COLUMNS), start[2]))
 
 
 def _read_profile(sheet: Sheet, tables: list[Table]) -> None:

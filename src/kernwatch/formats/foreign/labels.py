@@ -90,7 +90,9 @@ def _account_for_flags(sheet: Sheet) -> None:
                     f"{_flag(name)} cannot relabel a run of kernwatch's, whose rows say that "
                     "themselves. Import it without that flag."
                 )
-            sheet.assume(f"{_flag(name)} does not apply to this kind of file.")
+            sheet.assume(
+                f"{_flag(name)} is not used: the file states that itself, or has no use for it."
+            )
 
 
 def _flag(name: str) -> str:

@@ -117,16 +117,11 @@ class _Log:
         elif found := _CRASH.search(line):
             run.crash = run.crash or written[:200]
         elif found := _BANNER.search(written):
-            self._device(usual_device(found[1]))
+            self.sheet.ran_on_device(usual_device(found[1]))
         elif found := _TARGET.search(line):
             self.sheet.ran_on(found[1])
         if line:
             self.last_line = number
-
-    def _device(self, name: str) -> None:
-        if (earlier := self.sheet.stated.device) not in (None, name):
-            raise InputError(f"It has results of {earlier} and {name}; split it.")
-        self.sheet.stated = self.sheet.stated._replace(device=name)
 
     def _start(self, run: _Run) -> None:
         before = self.runs[-1]
@@ -164,10 +159,9 @@ def _words(command: str) -> list[str]:
     return re.sub(r"""['"\\]""", "", re.split(r" \d?>| [|;#]| &", command)[0]).split()
 
 
-def _fits(text: str) -> bool:
-    if ":" not in text and "(" not in text:
+def _fits(lower: str) -> bool:
+    if ":" not in lower and "(" not in lower:
         return False
-    lower = text.lower()
     is_named = "miopendriver" in lower or "conv. " in lower or "-conv" in lower
     return is_named and _OUTPUT.search(lower) is not None
 
@@ -177,8 +171,7 @@ def _read(sheet: Sheet, text: str) -> None:
     log = _Log(sheet)
     for number, line, _ in log_lines([text]):
         log.add(number, line)
-    backend = sheet.hints.backend or "miopen"
-    sheet.used.add("backend")
+    backend = sheet.tools_backend("miopen")
     for run in log.runs:
         _read_run(sheet, run, backend)
 
@@ -188,7 +181,7 @@ def _read_run(sheet: Sheet, run: _Run, backend: str) -> None:
     try:
         flags, problems = _command(sheet, run)
     except InputError as error:
-        is_untimed = run.is_silent and not isinstance(error, OmittedError)
+        is_untimed = run.is_silent and not isinstance(error, Unstated)
         why = OmittedError(_NO_TIME) if is_untimed else error
         lines = [own.line for own in run.passes.values()] or [run.line] * bool(run.command)
         for line in lines:
@@ -228,10 +221,7 @@ def _command(sheet: Sheet, run: _Run) -> tuple[dict[str, str], dict[int, Problem
             "No command says what this time is of, and the stats line lacks the type, padding "
             "and layout. Put the line `MIOpenDriver conv ...` above each run's output."
         )
-    try:
-        operator, flags = read_command(run.command)
-    except Unstated as why:
-        raise OmittedError(str(why)) from None
+    operator, flags = read_command(run.command)
     problems = conv_problems(operator, flags, sheet, is_logged=run.is_logged)
     if flags["bias"] not in ("", "0"):
         sheet.assume("The driver adds a bias with a kernel of its own, whose time is not read.")
@@ -263,7 +253,7 @@ def _timed(row: Row, own: _Pass) -> Row:
         raise InputError("The line is cut off before its time in ms ends. Copy it again.")
     time_us = microseconds(value.replace(",", "."), unit)
     if own.wrong:
-        return row._replace(status="wrong", reason=own.wrong, printed=time_us)
+        return row._replace(time_us=time_us).as_wrong(own.wrong)
     if not own.stats or not isinstance(row.problem, ConvProblem):
         return row._replace(time_us=time_us)
     count, gflops = own.stats

@@ -1,5 +1,6 @@
 """Every reader's input and output, and how a format is declared."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.foreign.cells import MICROSECONDS, backend_in, is_model
 from kernwatch.formats.foreign.devices import has_fnuz, usual_device
+from kernwatch.formats.problem_lists.calls import UnknownWord
 from kernwatch.formats.problem_lists.listed import Listed, Unstated
 from kernwatch.formats.store_data import StoreData
 from kernwatch.formats.table import Cells, Columns, Table
@@ -112,6 +114,9 @@ class Row(NamedTuple):
     def key(self) -> tuple[str, str, str]:
         return self.problem.id, self.backend, self.variant
 
+    def as_wrong(self, reason: str) -> "Row":
+        return self._replace(status="wrong", reason=reason, time_us=None, printed=self.time_us)
+
 
 class UnknownFormatError(InputError):
     """In a folder, such a file is skipped."""
@@ -177,12 +182,19 @@ class Sheet:
         target = target.partition(":")[0].strip().lower()
         if self.stated_target not in (None, target):
             raise InputError(f"It has results of {self.stated_target} and {target}; split it.")
-        if (listed := listed_target(self.device)) and listed[:5] != target[:5]:
+        if (listed := listed_target(self.device)) and listed != re.sub(
+            "gfx94[01]", "gfx942", target
+        ):
             raise MissingFlagError(
                 f"It ran on {target[:40]}, but {self.device} is {listed}. Give the --device that "
                 "ran it."
             )
         self.stated_target = target
+
+    def ran_on_device(self, name: str) -> None:
+        if (before := self.stated.device) and usual_device(before) != usual_device(name):
+            raise InputError(f"It has results of {before} and {name}; split it.")
+        self.stated = self.stated._replace(device=name)
 
     def written_by(self, tool: str) -> None:
         self.format, self.stated = tool, self.stated._replace(clock=tool)
@@ -212,6 +224,11 @@ class Sheet:
         backend = default or self.hints.likely_backend or likely
         self.assume(f"The backend is {backend}; --backend names another.")
         return backend
+
+    def tools_backend(self, library: str) -> str:
+        """For a tool that runs only its library, whatever the file's name says."""
+        self.used.add("backend")
+        return self.hints.backend or library
 
     def dtype(self, default: str) -> str:
         """For a file that names no type."""
@@ -287,10 +304,10 @@ class Sheet:
     def _leave_out(self, line: int, error: InputError) -> None:
         if isinstance(error, MissingFlagError):
             raise error
-        if isinstance(error, OmittedError):
-            self.omitted.append((line, str(error)))
-        elif isinstance(error, Unstated):
+        if isinstance(error, UnknownWord):
             self.refuse(line, f"It cannot be stored: {str(error).rstrip('.')}.")
+        elif isinstance(error, OmittedError | Unstated):
+            self.omitted.append((line, str(error).rstrip(".")))
         else:
             self.refuse(line, error)
 
@@ -320,7 +337,7 @@ class TableReader(NamedTuple):
 
 
 class LogReader(NamedTuple):
-    """For text with no header. `fits` sees every file that is imported, so it must be quick."""
+    """For text with no header. `fits` sees every file, in lower case, so it must be quick."""
 
     fits: Callable[[str], bool]
     read: Callable[[Sheet, str], None]

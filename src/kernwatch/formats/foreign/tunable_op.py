@@ -6,13 +6,12 @@ import re
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
+from kernwatch.formats.aligned import without_colours
 from kernwatch.formats.foreign.cells import is_absent
 from kernwatch.formats.foreign.sheet import Format, LogReader, OmittedError, Row, Sheet
 from kernwatch.formats.foreign.tuned import (
-    COLOUR,
     Settings,
     named_variant,
-    omitting_unstated,
     padding,
     require_whole_time,
     told_apart,
@@ -49,25 +48,25 @@ class _Entry(NamedTuple):
 
 
 def _fits(text: str) -> bool:
-    return "tunableop_" in text.lower() and bool(_TIMED.search(COLOUR.sub("", text)))
+    return "tunableop_" in text and bool(_TIMED.search(without_colours(text)))
 
 
 def _read(sheet: Sheet, text: str) -> None:
     sheet.written_by(NAME)
     sheet.used.add("backend")
-    lines = split_lines(text := COLOUR.sub("", text))
+    lines = split_lines(text := without_colours(text))
     for target in (targets := dict.fromkeys(_TARGET.findall(text))):
         sheet.ran_on(target)
     entries = [entry for at, line in enumerate(lines, 1) if (entry := _entry(at, line))]
     mark = decimal_mark(entry.time for entry in entries)
     rows = []
     for entry in entries:
-        with sheet.reading(entry.line), omitting_unstated():
+        with sheet.reading(entry.line):
             if entry.line == len(lines) and lines[-1][-1:].strip() and not entry.rest:
                 # torch writes six digits, less the zeros at their end.
                 require_whole_time([one.time for one in entries], usual=5 * bool(targets))
             rows.append(_row(sheet, entry, mark))
-    sheet.rows += told_apart(rows)
+    sheet.rows += told_apart(sheet, rows)
     sheet.assume("TunableOp is column-major, so M and N, and the transposes, change places.")
 
 

@@ -2,20 +2,16 @@
 
 import re
 import statistics
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.cells import is_absent
 from kernwatch.formats.foreign.sheet import MissingFlagError, OmittedError, Row, Sheet
-from kernwatch.formats.problem_lists.calls import UnknownWord
-from kernwatch.formats.problem_lists.listed import Unstated
 from kernwatch.formats.table import Cells, Table
 from kernwatch.model.device import listed_target
 from kernwatch.model.kernel import parse_variant, variant_name
 
-COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 Settings = Mapping[str, object]
 CUT_SHORT = "The file ends inside this row, so it may be cut short. If it is whole, end the line."
 
@@ -75,17 +71,6 @@ def _fits(chip: Chip, own: Chip) -> bool:
     return all(not one or not other or one == other for one, other in zip(chip, own, strict=True))
 
 
-@contextmanager
-def omitting_unstated() -> Iterator[None]:
-    """A call that no op states is sound, unless a word of it is not understood."""
-    try:
-        yield
-    except UnknownWord:
-        raise
-    except Unstated as why:
-        raise OmittedError(str(why).rstrip(".")) from None
-
-
 def named_variant(settings: Settings) -> str:
     return variant_name({name: _word(value) for name, value in settings.items()})
 
@@ -94,7 +79,7 @@ def _word(value: object) -> str:
     return re.sub(r"[^\w.]", "_", str(value)[:60], flags=re.ASCII)
 
 
-def told_apart(rows: list[tuple[Row, Settings]]) -> list[Row]:
+def told_apart(sheet: Sheet, rows: list[tuple[Row, Settings]]) -> list[Row]:
     """A setting enters a variant's name only where rows with one key differ in it.
 
     A series then goes on whatever padding or solution its one call has. `Settings` leave out
@@ -104,6 +89,11 @@ def told_apart(rows: list[tuple[Row, Settings]]) -> list[Row]:
     for row, settings in rows:
         groups.setdefault(row.key, []).append(settings)
     shared = {key: set.intersection(*(set(s.items()) for s in own)) for key, own in groups.items()}
+    if unnamed := sorted({name for own in shared.values() for name, _ in own}):
+        sheet.assume(
+            f"Its {', '.join(unnamed)} made no variant, since no two rows of one kernel differ in "
+            "that. Import calls that do differ as one file."
+        )
     named = []
     for row, settings in rows:
         if own := dict(settings.items() - shared[row.key]):

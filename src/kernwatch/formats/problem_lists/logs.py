@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernwatch.errors import InputError
+from kernwatch.formats.aligned import without_colours
 from kernwatch.formats.problem_lists import blas, miopen, tunable_op
 from kernwatch.formats.problem_lists.listed import CallTally, Listed, ProblemList, Unstated
 from kernwatch.model.dtypes import FP8
 
 _LONGEST_LINE = 1 << 16
-_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 # As `uniq -c` writes it.
 _COUNT = re.compile(r"[ \t]*(\d{1,9})[ \t]")
 _COMMAND_START = re.compile(
@@ -167,7 +167,7 @@ def log_lines(texts: Iterable[str]) -> Iterator[_Line]:
     number, rest, begun = 0, "", ""
     for text in texts:
         text = rest + newlines.decode(text).replace("\ufeff", "")
-        *lines, rest = (_COLOUR.sub("", text) if "\x1b" in text else text).split("\n")
+        *lines, rest = without_colours(text).split("\n")
         rest = rest[-_LONGEST_LINE:]
         for line in lines:
             number += 1

@@ -55,8 +55,6 @@ def _read(sheet: Sheet, tables: list[Table]) -> None:
         is_repeat = caption.is_printed and caption is not repeated and caption.title in titles
         before, first = (table.columns, caption), len(sheet.rows)
         titles.add(caption.title)
-        for line in table.unknown_below[:10]:
-            sheet.assume(f"The table at line {line} is in no known format, and is not read.")
         try:
             script = _read_table(sheet, table, caption, is_repeat)
         except UnknownFormatError as why:

@@ -94,8 +94,9 @@ def read(sheet: Sheet, table: Table, caption: Caption, is_repeat: bool) -> str:
     lines = lines_of(sheet, table, _COLUMNS)
     plot = _plot(sheet, table, caption, lines)
     usual = TFLOPS if plot.script == TUTORIAL and plot.causal is not None else None
-    if plot.script == TUTORIAL and all(line.backend and line.unit == "ms" for line in lines):
-        # Its y label said ms long after its values had become TFLOP/s.
+    says_ms = (line.backend and line.unit == "ms" and "time" not in line.column for line in lines)
+    if plot.script != AITER and all(says_ms):
+        # Triton appends the y label, which in these scripts may say ms of TFLOP/s too.
         lines, usual = [replace(line, unit=None) for line in lines], None
     lines = with_units(
         sheet, table, lines, partial(_call, plot=plot), unit_in(plot.settings), usual

@@ -86,8 +86,7 @@ def _mark_wrong(
             )
 
 
-def fits_log(text: str) -> bool:
-    lower = text[:1_000_000].lower()
+def fits_log(lower: str) -> bool:
     return "time(us):" in lower and ("nconfigs" in lower or "'rowmajora'" in lower)
 
 

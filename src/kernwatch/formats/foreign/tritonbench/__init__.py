@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.cells import is_absent, read_truth, rounding_of
-from kernwatch.formats.foreign.profilers import as_wrong, omitting_unstated
 from kernwatch.formats.foreign.sheet import (
     REMARKS,
     Format,
@@ -25,7 +24,7 @@ from kernwatch.formats.foreign.sheet import (
     Sheet,
     refuse_columns,
 )
-from kernwatch.formats.foreign.tritonbench_operators import (
+from kernwatch.formats.foreign.tritonbench.operators import (
     Counted,
     Setup,
     command_flags,
@@ -41,7 +40,8 @@ from kernwatch.formats.table import column_name, decimal_mark, read_number
 
 TRITONBENCH = "tritonbench"
 _LONGEST = 20_000
-_METRIC = re.compile(r"\w-(?:latency|tflops|speedup|accuracy|gbps)\b")
+_METRICS = ("latency", "tflops", "speedup", "accuracy", "gbps")
+_METRIC = re.compile(rf"\w-(?:{'|'.join(_METRICS)})\b")
 _LABEL = re.compile(r"(\([a-z]\w{0,30} ?,[\w ,|]{1,120}\)|\bx_val\b)[\"*`]*")
 # Stands in for the sizes, whose commas separate no cells.
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -113,9 +113,9 @@ class _Table:
         return re.findall(r"\w+", self.label)
 
 
-def _fits(text: str) -> bool:
-    lower = text.lower()
-    return bool(_METRIC.search(lower)) and any(_header(line) for _, line, _ in log_lines([lower]))
+def _fits(lower: str) -> bool:
+    is_named = any(f"-{metric}" in lower for metric in _METRICS)
+    return is_named and any(_header(line) for _, line, _ in log_lines([lower]))
 
 
 def _header(line: str) -> _Table | None:
@@ -322,8 +322,7 @@ def _number(table: _Table, metrics: dict[str, str], name: str) -> float:
 def _rows(sheet: Sheet, table: _Table, setup: Setup, line: _Line) -> list[Row]:
     if mode := re.search(r"(fwd|bwd)\w*", line.mask):
         setup = replace(setup, flags=setup.flags | {"mode": mode[0]})
-    with omitting_unstated():
-        counted = counted_problem(sheet, setup, table.named(line.sizes), line.mask)
+    counted = counted_problem(sheet, setup, table.named(line.sizes), line.mask)
     if isinstance(line.cells, InputError):
         raise line.cells
     kernels = table.by_kernel(line.cells)
@@ -356,7 +355,7 @@ def _row(
     else:
         return None
     if not read_truth(re.sub(r"[.,]0+$", "", metrics.get("accuracy", "1")[:40]), "accuracy"):
-        return as_wrong(row, "its output differs from the baseline's")
+        return row.as_wrong("its output differs from the baseline's")
     return row
 
 

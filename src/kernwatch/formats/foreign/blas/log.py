@@ -3,11 +3,9 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from kernwatch.errors import InputError
+from kernwatch.formats.aligned import without_colours
 from kernwatch.formats.foreign.cells import is_absent
-from kernwatch.formats.foreign.devices import usual_device
 from kernwatch.formats.foreign.sheet import Sheet
-from kernwatch.formats.foreign.tuned import COLOUR
 from kernwatch.formats.problem_lists.blas import bench_flags, names_problem
 from kernwatch.formats.table import Table, column_name
 
@@ -58,7 +56,7 @@ class _Log:
 
     def see(self, number: int, line: str) -> None:
         """A line that is neither the names nor the values of a GEMM."""
-        line, self.begun = (self.begun + COLOUR.sub("", line).rstrip())[:_LONGEST_LINE], ""
+        line, self.begun = (self.begun + without_colours(line).rstrip())[:_LONGEST_LINE], ""
         lower = line.lower()
         if "-BENCH" in line:
             line = lower
@@ -97,9 +95,7 @@ class _Log:
         name, *target = re.split(r"\b(gfx\w+)", banner, maxsplit=1, flags=re.I)
         # The second is what ROCm calls a card that it has no name for.
         if (name := name.strip()).lower() not in ("", "amd radeon graphics"):
-            if (before := self.sheet.stated.device) and usual_device(before) != usual_device(name):
-                raise InputError(f"It has results of {before} and {name}; split it.")
-            self.sheet.stated = self.sheet.stated._replace(device=name)
+            self.sheet.ran_on_device(name)
         if target:
             self.sheet.ran_on(target[0])
 
@@ -134,7 +130,7 @@ def results_in(sheet: Sheet, tables: list[Table], library: str) -> list[Result]:
 
 def _without_prefix(table: Table) -> tuple[Table, int, int]:
     """Its header alone, how many cells come before it, and the solution's number."""
-    headings = [COLOUR.sub("", table.heading(at)) for at in range(len(table.columns))]
+    headings = [without_colours(table.heading(at)) for at in range(len(table.columns))]
     # Python's logging has a comma after the seconds.
     skipped = int(bool(_CLOCK.search(headings[0])) and not _FIRST.search(headings[0]))
     headings, solution = headings[skipped:], 0
@@ -148,7 +144,7 @@ def _values(cells: list[str], table: Table) -> list[str] | None:
     """None for a line of other output."""
     if not cells:
         return None
-    cells = [COLOUR.sub("", cell) for cell in cells]
+    cells = [without_colours(cell) for cell in cells]
     if table.columns[0] in ("transa", "function", "a_type"):
         first = re.split(r"[\s:\]>]", cells[0].strip()[-200:])[-1]
         if _FIRST_VALUE.fullmatch(first) and (len(cells) > 1 or first == cells[0].strip()):

@@ -10,12 +10,10 @@ from operator import itemgetter
 from typing import Any
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign import kernel_benchmark_json
 from kernwatch.formats.foreign.cells import backend_in, is_absent, read_truth, rounding_of, words_in
 from kernwatch.formats.foreign.devices import usual_device
-from kernwatch.formats.foreign.kernel_benchmark_rows import (
-    ATTENTION,
-    GROUPED_ATTENTION,
+from kernwatch.formats.foreign.kernel_benchmark import records
+from kernwatch.formats.foreign.kernel_benchmark.rows import (
     IREE_LAYOUTS,
     ROCM_ATTENTION,
     ROCM_GEMM,
@@ -28,7 +26,6 @@ from kernwatch.formats.foreign.sheet import Format, JsonReader, Row, Sheet, Tabl
 from kernwatch.formats.table import Columns, Table, read_number
 
 IREE, ROCM = "iree-kernel-benchmark", "rocm-gemm-benchmark"
-__all__ = ["ATTENTION", "FORMATS", "GROUPED_ATTENTION"]
 TIME = "mean_microseconds"
 # A tuner's or a library's choice may change from night to night, and the kernel stays the same.
 _OF_ONE_NIGHT = (
@@ -50,7 +47,7 @@ def _layout(columns: Columns) -> Layout | None:
 
 def _read_json(sheet: Sheet, value: Any) -> None:
     sheet.counting = "entry"
-    _read_iree(sheet, kernel_benchmark_json.tables_of(sheet, value))
+    _read_iree(sheet, records.tables_of(sheet, value))
 
 
 def _read_iree(sheet: Sheet, tables: list[Table]) -> None:
@@ -225,7 +222,7 @@ FORMATS = [
         table=TableReader(
             _is_header, _read_iree, headers=[(TIME, *own.needs) for own in IREE_LAYOUTS]
         ),
-        json=JsonReader(kernel_benchmark_json.fits, _read_json),
+        json=JsonReader(records.fits, _read_json),
     ),
     Format(
         ROCM,

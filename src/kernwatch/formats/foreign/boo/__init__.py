@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.boo_commands import Command, read_boo_command
+from kernwatch.formats.foreign.boo.commands import Command, read_boo_command
 from kernwatch.formats.foreign.cells import is_absent
 from kernwatch.formats.foreign.sheet import Format, LogReader, OmittedError, Row, Sheet, TableReader
 from kernwatch.formats.problem_lists.logs import log_lines
@@ -185,10 +185,9 @@ class _Output:
     wrong: str | None = None
 
 
-def _fits_console(text: str) -> bool:
-    if ">>>" not in text:
+def _fits_console(lower: str) -> bool:
+    if ">>>" not in lower:
         return False
-    lower = text.lower()
     return "per-launch" in lower or ("us stddev=" in lower and "conv" in lower)
 
 

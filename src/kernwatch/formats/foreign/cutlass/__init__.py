@@ -6,15 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kernwatch.errors import InputError
+from kernwatch.formats.aligned import without_colours
 from kernwatch.formats.foreign.cells import optional_number, rounding_of
-from kernwatch.formats.foreign.cutlass_problems import ARGUMENTS, counted_problem
-from kernwatch.formats.foreign.profilers import (
-    as_wrong,
-    omitting_unstated,
-    own_backend,
-    plain,
-    plain_lines,
-)
+from kernwatch.formats.foreign.cutlass.problems import ARGUMENTS, counted_problem
 from kernwatch.formats.foreign.sheet import (
     Format,
     LogReader,
@@ -24,7 +18,7 @@ from kernwatch.formats.foreign.sheet import (
     TableReader,
     refuse_columns,
 )
-from kernwatch.formats.table import Cells, Table, column_name
+from kernwatch.formats.table import Cells, Table, column_name, split_lines
 from kernwatch.model.kernel import variant_name
 
 CUTLASS_PROFILER = "cutlass_profiler"
@@ -70,6 +64,10 @@ class _Block:
     arguments: list[tuple[str, str]] = field(default_factory=list)
 
 
+def _plain(text: str) -> str:
+    return without_colours(text).replace("\N{NO-BREAK SPACE}", " ")
+
+
 def _read_tables(sheet: Sheet, tables: list[Table]) -> None:
     """The console ends with the same results as CSV, unless they went to a file."""
     sheet.written_by(CUTLASS_PROFILER)
@@ -82,7 +80,7 @@ def _read_tables(sheet: Sheet, tables: list[Table]) -> None:
             table.rows.append((line, cells)) if is_row else printed.append((line, text))
         _read_table(sheet, table)
     listed = Counter(map(_result, sheet.rows))
-    _read_blocks(sheet, ((line, plain(text)) for line, text in printed), listed)
+    _read_blocks(sheet, ((line, _plain(text)) for line, text in printed), listed)
 
 
 def _starts_as_row(table: Table, cells: list[str]) -> bool:
@@ -102,21 +100,20 @@ def _read_table(sheet: Sheet, table: Table) -> None:
     sheet.require_known(table, {*_KNOWN, *tags, *first})
 
     def take(line: int, texts: list[str]) -> None:
-        written, cells = table.named(texts), table.named([plain(text).lower() for text in texts])
+        written, cells = table.named(texts), table.named([_plain(text).lower() for text in texts])
         labels = tuple(written[name] for name in tags if name in written)
         sheet.rows.append(_row(sheet, line, cells)._replace(tags=labels))
 
     sheet.each_row(table, take)
 
 
-def _fits(text: str) -> bool:
-    lower = text.lower()
+def _fits(lower: str) -> bool:
     return all(word in lower for word in ("problem id:", "disposition:", "provider:"))
 
 
 def _read_log(sheet: Sheet, text: str) -> None:
     sheet.written_by(CUTLASS_PROFILER)
-    _read_blocks(sheet, plain_lines(text), Counter())
+    _read_blocks(sheet, enumerate(split_lines(_plain(text)), 1), Counter())
 
 
 def _read_blocks(
@@ -176,12 +173,11 @@ def _row(sheet: Sheet, line: int, cells: Cells) -> Row:
         raise OmittedError("it is a reference that results are checked against")
     if provider not in ("cutlass", "cublas", "cudnn"):
         raise InputError(f"Provider must be CUTLASS, cuBLAS or cuDNN, not {provider[:40]!r}.")
-    with omitting_unstated():
-        problem, flops = counted_problem(cells)
+    problem, flops = counted_problem(cells)
     if problem.dtype == "f32" and cells.get("op_class", "simt") != "simt":
         sheet.assume("Kernels that run f32 on tensor cores, as in tf32, are stored as f32.")
     is_own = provider == "cutlass"
-    backend = own_backend(sheet, provider) if is_own else provider
+    backend = sheet.tools_backend(provider) if is_own else provider
     row = Row(line, problem, backend, None, variant=_variant(cells, is_own))
     verdict = column_name(cells["disposition"])
     status = column_name(cells["status"]).removeprefix("error_")
@@ -192,7 +188,7 @@ def _row(sheet: Sheet, line: int, cells: Cells) -> Row:
     ms = optional_number(cells, "runtime")
     row = row._replace(time_us=ms * 1e3 if ms else None)
     if verdict == "incorrect":
-        return as_wrong(row, "its output failed the profiler's check")
+        return row.as_wrong("its output failed the profiler's check")
     why = verdict if status == "success" else status
     if status != "success" or why in ("failed", "invalid") or (why in _UNSUPPORTED and not ms):
         outcome = "unsupported" if why in _UNSUPPORTED else "run_failed"

@@ -8,12 +8,7 @@ from typing import NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.cells import rounding_of
-from kernwatch.formats.foreign.ck_problems import Call, Search, Tensor, search_of
-from kernwatch.formats.foreign.profilers import (
-    as_wrong,
-    omitting_unstated,
-    own_backend,
-)
+from kernwatch.formats.foreign.ck.problems import Call, Search, Tensor, search_of
 from kernwatch.formats.foreign.sheet import Format, LogReader, OmittedError, Row, Sheet
 from kernwatch.formats.problem_lists.logs import log_lines
 from kernwatch.formats.table import read_number
@@ -58,8 +53,7 @@ class _Result(NamedTuple):
     winning_split: int
 
 
-def _fits(text: str) -> bool:
-    lower = text.lower()
+def _fits(lower: str) -> bool:
     if "best perf for datatype" in lower or ("lengths {" in lower and " instances" in lower):
         return True
     has_best = "best perf:" in lower or "best configuration parameters:" in lower
@@ -162,14 +156,13 @@ def _result(sheet: Sheet, output: _Output) -> _Result:
         raise OmittedError("no instance was timed")
     tflops, rate = (read_number(text, "A rate") for text in output.rates[1:])
     call.bytes = rate * ms * 1e6
-    with omitting_unstated():
-        search = search_of(sheet, call)
+    search = search_of(sheet, call)
     winning = 0
     if search.split is None and len(output.splits) == 1:
         search = search._replace(split=min(output.splits))
     elif search.split is None and not output.splits and "kbatch" in call.fields:
         winning = int(found[0]) if (found := re.match(r"\d{1,9}", call.fields["kbatch"])) else 0
-    row = Row(output.end, search.problem, own_backend(sheet, "ck"), None)
+    row = Row(output.end, search.problem, sheet.tools_backend("ck"), None)
     if not ms:
         row = row._replace(status="unsupported", reason="no instance supports the problem")
         return _Result(row, search, winning)
@@ -180,7 +173,7 @@ def _result(sheet: Sheet, output: _Output) -> _Result:
         suspect=search.suspect,
     )
     if _winner_failed(output, search.op):
-        row = as_wrong(row, "the fastest instance's output failed ckProfiler's check")
+        row = row.as_wrong("the fastest instance's output failed ckProfiler's check")
     elif output.errors:
         sheet.assume("Some instances failed their check, but not the fastest, whose time is kept.")
     return _Result(row, search, winning)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.blas_log import Flags, Result, results_in
+from kernwatch.formats.foreign.blas.log import Flags, Result, results_in
 from kernwatch.formats.foreign.cells import optional_number
 from kernwatch.formats.foreign.sheet import (
     REMARKS,
@@ -25,7 +25,6 @@ from kernwatch.formats.foreign.tuned import (
     Settings,
     chip_in,
     named_variant,
-    omitting_unstated,
     own_chip,
     padding,
     require_own,
@@ -106,7 +105,7 @@ def _read(library: str, sheet: Sheet, tables: list[Table]) -> None:
     tried: set[tuple[int, str, float | None]] = set()
     calls: set[tuple[int, str]] = set()
     for result in results:
-        with sheet.reading(result.line), omitting_unstated():
+        with sheet.reading(result.line):
             require_own(sheet, _chip(result), own)
             row, settings = _row(sheet, library, result)
             if result.line == unended and result.table:
@@ -121,7 +120,7 @@ def _read(library: str, sheet: Sheet, tables: list[Table]) -> None:
                 tried.add(timed)
                 calls.add(timed[:2])
             rows.append((row, settings))
-    sheet.rows += told_apart(rows)
+    sheet.rows += told_apart(sheet, rows)
     sheet.assume("The library is column-major, so M and N, and transA and transB, change places.")
 
 
@@ -186,7 +185,7 @@ def _row(sheet: Sheet, library: str, result: Result) -> tuple[Row, Settings]:
         return row._replace(status="run_failed", reason="the library found no solution"), {}
     row = _timed(row._replace(suspect=suspect), cells, library)
     if why := _why_wrong(cells, flags, problem, is_rough=bool(compute)):
-        row = row._replace(status="wrong", reason=why, time_us=None, printed=row.time_us)
+        row = row.as_wrong(why)
     return row, _choices(flags, cells)
 
 
@@ -371,7 +370,7 @@ def _why_wrong(cells: Cells, flags: Flags, problem: Problem, *, is_rough: bool) 
 
 
 def _has_unnamed_rows(text: str) -> bool:
-    return "_r" in (start := text[:4096]).lower() and bool(_UNNAMED_ROW.search(start))
+    return "_r" in (start := text[:4096]) and bool(_UNNAMED_ROW.search(start))
 
 
 def _read_unnamed(sheet: Sheet, text: str) -> None:
