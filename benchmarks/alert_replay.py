@@ -20,7 +20,7 @@ from kernwatch.alerts.findings import Findings, with_block
 from kernwatch.alerts.timeline import NightBlock
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import CODED, OK, Grid, fit_grid
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.ops import parse_problem
 
 TARGET = 2

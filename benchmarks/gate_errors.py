@@ -22,7 +22,7 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.compare import judge_sides
 from kernwatch.analysis.gate import Coverage, gate_of
 from kernwatch.analysis.grid import CODED, OK, Grid
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.ops import parse_problem
 
 KERNELS = 165

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.metric import format_ratio
 from kernwatch.runner.job import read_folder
 from kernwatch.runner.measure.cards import choose_cards, lock_cards

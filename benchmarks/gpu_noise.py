@@ -21,7 +21,7 @@ from kernwatch.analysis.compare import judge_sides
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights, grid_of_sides
 from kernwatch.formats.runfile import read_run_file
 from kernwatch.history.results import load_cells
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 

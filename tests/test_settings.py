@@ -2,9 +2,11 @@ from dataclasses import fields
 
 import pytest
 
+from kernwatch import secrecy
 from kernwatch.errors import InputError
 from kernwatch.github import Proposal
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
+from kernwatch.model.owners import Owner
 from kernwatch.settings import ALERT_KEYS, KEYS, Settings, load_settings
 
 
@@ -39,9 +41,26 @@ def test_paths_start_at_the_file_and_lists_of_alerts_can_be_hashed(load, tmp_pat
     assert {settings.alerts} == {AlertSettings(mute=("a",))}
 
 
+def test_owners_keep_their_order_and_their_webhooks_are_secret(load, monkeypatch):
+    monkeypatch.setenv("B_HOOK", "https://example.com/of-team-b")
+    settings = load(
+        "[[owners]]\nname = 'a'\nkernels = ['*']\n"
+        "[[owners]]\nname = 'b'\nkernels = ['conv-*']\nwebhook_env = 'B_HOOK'"
+    )
+    assert settings.owners == [Owner("a", ("*",)), Owner("b", ("conv-*",), "B_HOOK")]
+    assert secrecy.redact("to https://example.com/of-team-b") == "to ***"
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("[owners]\nname = 'a'", 'owners = [{ name = "attention-team"'),
+        ("owners = ['a']", "entry 1: name is missing"),
+        ("[[owners]]\nname = 'a'", "kernels is missing"),
+        ("owners = [{ name = ' ', kernels = ['*'] }]", 'name = "attention-team"'),
+        ("owners = [{ name = 'a', kernels = [] }]", 'kernels = ["attention-*"]'),
+        ("owners = [{ name = 'a', kernel = ['*'] }]", "Choose from: kernels."),
+        ("[[owners]]\nwebhook_env = 'https://example.com/made-up-secret'", "not its address"),
         ("wehbook = 'x'", "'wehbook'. Choose from: webhook."),
         ("loaded = true", "Unknown setting 'loaded'"),
         ("alerts.minchange = 0.1", "Choose from: min_change."),

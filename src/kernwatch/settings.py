@@ -4,25 +4,27 @@ import os
 import sys
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
 from kernwatch.github import Proposal, of_checkout, of_workflow
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
+from kernwatch.model.owners import Owner
 
 ClockName = Literal["profiler", "events", "host"]
 CLOCKS = get_args(ClockName)
 
 _FILE_NAME = "kernwatch.toml"
+_Entry = TypeVar("_Entry")
 
 
-def _about(description: str, example: str, variable: str = "", **limits: float) -> dict[str, Any]:
+def _about(description: str, example: str, variable: str = "", **limits: Any) -> dict[str, Any]:
     """For the manual's reference and for errors. `variable` overrides the file."""
     return {"description": description, "example": example, "variable": variable, "limits": limits}
 
@@ -85,6 +87,12 @@ class Settings:
         default_factory=AlertSettings,
         metadata=_about("What counts as a change.", "{ min_change = 0.02 }"),
     )
+    owners: list[Owner] = field(
+        default_factory=list,
+        metadata=_about(
+            "Whose kernels are whose.", '[{ name = "attention-team", kernels = ["attention-*"] }]'
+        ),
+    )
 
     # Whether they come from `load_settings`.
     loaded: bool = field(default=False, compare=False)
@@ -139,6 +147,16 @@ ALERT_KEYS = {
         "Metrics that fail the gate, besides time and idle time.", '["binary_bytes"]'
     ),
 }
+_KERNELS = _about("Patterns for PROBLEM or BACKEND:PROBLEM.", '["attention-*"]', min_length=1)
+OWNER_KEYS = {
+    "name": _about("A team or a person.", '"attention-team"', pattern=r"\S"),
+    "kernels": _KERNELS,
+    "webhook_env": _about(
+        "The name of the variable that holds their webhook, not its address.",
+        '"ATTENTION_HOOK"',
+        pattern=r"^[A-Za-z_]\w*$",
+    ),
+}
 
 
 def _variable(key: str) -> str:
@@ -176,7 +194,11 @@ def _read(path: Path, content: bytes | None) -> Settings:
     secrecy.hide(str(table.get("webhook", "")))
     if isinstance(alerts := table.get("alerts"), dict):
         table["alerts"] = _converted(alerts, AlertSettings, ALERT_KEYS, f"{path}, in [alerts]")
+    if isinstance(owners := table.get("owners"), list):
+        table["owners"] = _entries(owners, Owner, OWNER_KEYS, f"{path}, in [[owners]]")
     values = _converted(table, Settings, KEYS, str(path))
+    for owner in values.get("owners", ()):
+        secrecy.hide(os.environ.get(owner.webhook_env, ""))
 
     def beside(name: str) -> str:
         return str(path.parent / Path(name).expanduser())
@@ -187,6 +209,21 @@ def _read(path: Path, content: bytes | None) -> Settings:
     named = values.get("toolchains", {})
     named |= {backend: beside(name) for backend, name in named.items() if "/" in name}
     return Settings(**values)
+
+
+def _entries(
+    tables: list[Any], kind: type[_Entry], keys: Mapping[str, Mapping[str, Any]], where: str
+) -> list[_Entry]:
+    needed = [item.name for item in fields(kind) if item.default is MISSING]  # type: ignore[arg-type]
+    example = ", ".join(f"{key} = {keys[key]['example']}" for key in needed)
+    entries = []
+    for number, table in enumerate(tables, 1):
+        place = f"{where}, entry {number}"
+        values = _converted(table, kind, keys, place) if isinstance(table, dict) else {}
+        if missing := [key for key in needed if key not in values]:
+            raise InputError(f"{place}: {missing[0]} is missing. Write it like {{ {example} }}.")
+        entries.append(kind(**values))
+    return entries
 
 
 def _converted(

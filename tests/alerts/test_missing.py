@@ -7,7 +7,7 @@ import pytest
 
 from kernwatch.alerts.listing import alert_kernels, list_alerts, set_triage
 from kernwatch.history.runs import Scope
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.run import iso
 from kernwatch.settings import Settings
 from kernwatch.store.ingest import ingest

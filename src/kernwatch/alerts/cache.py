@@ -29,7 +29,8 @@ from kernwatch.analysis.earlier_results import with_unreadable_files
 from kernwatch.analysis.grid import fit_grid
 from kernwatch.formats.records import from_json, to_json
 from kernwatch.history.results import load_grid
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import Alert
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.kernel import digest
 from kernwatch.store.database import Store
 

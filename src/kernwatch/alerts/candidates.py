@@ -20,7 +20,8 @@ from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, Grid, muted
 from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.thresholds import HOST_THRESHOLD
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import Alert
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.run import iso
 
 

@@ -11,7 +11,8 @@ import pandas as pd
 from kernwatch.alerts.entries import NEVER, Entry, to_rows
 from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import Alert
+from kernwatch.model.alert_settings import AlertSettings
 
 CREEP, CREEP_NOISE = 0.1, 3
 """How far above it must stay: as a share, and in times its noise."""

@@ -26,7 +26,8 @@ from kernwatch.alerts.metric_changes import MetricTracker
 from kernwatch.alerts.recovery import Recovery, tolerance
 from kernwatch.analysis.arrays import Array, median, pick
 from kernwatch.analysis.grid import NOT_RUN, SERIES
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import Alert
+from kernwatch.model.alert_settings import AlertSettings
 
 STAYING_NIGHTS, UNSTABLE_NIGHTS = 5, 30
 """For how many nights a kernel must stay at a level, and one that flips between two levels."""

@@ -31,7 +31,7 @@ from kernwatch.analysis.metrics import (
     worst_first,
 )
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.metric import Metric
 
 LEVEL_NIGHTS, SAME_LEVEL = 5, 0.5

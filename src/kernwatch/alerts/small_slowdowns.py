@@ -17,7 +17,8 @@ from kernwatch.analysis.detect.types import Change, Timings
 from kernwatch.analysis.grid import HOST_NOISE, Grid, muted
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.workloads import Members
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import Alert
+from kernwatch.model.alert_settings import AlertSettings
 
 OF_MIN_CHANGE = 2 / 3
 """The smallest change of a workload to report, as a share of a kernel's."""

@@ -7,7 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pandas as pd
 
 from kernwatch.history.runs import main_branches
-from kernwatch.model.alert import ACTIVE_STATES, Alert, AlertSettings, Triage
+from kernwatch.model.alert import ACTIVE_STATES, Alert, Triage
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import format_duration
 from kernwatch.model.run import iso

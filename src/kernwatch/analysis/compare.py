@@ -36,7 +36,7 @@ from kernwatch.analysis.run_noise import (
     with_noise,
 )
 from kernwatch.analysis.thresholds import thresholds
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 
 UNCLEAR_SCORE = 3.5
 """A move of this many times the noise is `unclear`, not `same`; so is any move of 10%."""

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from kernwatch.analysis.grid import Grid
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.occupancy import LDS_GRANULARITY, comparable
 
 Versions = Mapping[str, str]

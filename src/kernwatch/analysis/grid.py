@@ -15,7 +15,7 @@ from kernwatch.analysis.arrays import Array, median, members
 from kernwatch.analysis.detect import detect
 from kernwatch.analysis.detect.types import Detection, Timings
 from kernwatch.analysis.traits import Traits
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.kernel import runtime_of
 from kernwatch.model.metric import Metric
 from kernwatch.model.run import FAILURES, STATUSES

@@ -21,7 +21,7 @@ from kernwatch.analysis.metrics import (
     ratios,
     untouched,
 )
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.metric import IDLE_TIME, Metric
 
 _CHANGE_KEYS = [

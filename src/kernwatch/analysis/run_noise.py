@@ -11,7 +11,7 @@ import pandas as pd
 from kernwatch.analysis.arrays import MAD_TO_SIGMA, Array, Packing, filled, median, pick, window
 from kernwatch.analysis.grid import Grid, fit_grid
 from kernwatch.analysis.pairs import Pairs
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 
 MIN_NIGHTS = 6
 PRIOR_NIGHTS = 6

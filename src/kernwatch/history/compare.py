@@ -35,7 +35,8 @@ from kernwatch.history.baselines import (
 from kernwatch.history.references import read_references
 from kernwatch.history.results import load_cells, load_sides, require_stored_names, select_rows
 from kernwatch.history.runs import ALIKE, Scope
-from kernwatch.model.alert import VERDICTS, AlertSettings
+from kernwatch.model.alert import VERDICTS
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.kernel import without_flags
 from kernwatch.model.metric import TIME, Metric
 from kernwatch.model.selection import Selection

@@ -16,7 +16,8 @@ from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
 from kernwatch.history.branches import History, Line
 from kernwatch.history.results import load_grid
 from kernwatch.history.runs import Scope, in_scope, main_branches
-from kernwatch.model.alert import Alert, AlertSettings
+from kernwatch.model.alert import Alert
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.store.database import Store
 
 MIN_NIGHTS = 3

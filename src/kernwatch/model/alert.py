@@ -1,7 +1,6 @@
-"""Alerts, their triage, and the settings that control them."""
+"""Alerts and their triage."""
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kernwatch.model.metric import TIME
@@ -16,26 +15,6 @@ DISMISSED_STATES = ("accepted", "false_alarm")
 CAUSES = ("code", "machine", "noise", "unknown")
 # In the order in which rows are listed. `worse` is of code that was only built.
 VERDICTS = ("broken", "worse", "slower", "faster", "fixed", "unclear", "removed", "added", "same")
-
-
-@dataclass(frozen=True)
-class AlertSettings:
-    """The `[alerts]` table of kernwatch.toml."""
-
-    # The smallest change to report: 0.015 is 1.5%.
-    min_change: float = 0.015
-    # Shell patterns for a problem id, or for BACKEND:PROBLEM.
-    mute: tuple[str, ...] = ()
-    # After how long a run is overdue. Zero learns it from the runs so far.
-    overdue_hours: float = 0
-    # Shell patterns for tools whose versions the project's commits set, where no run shows that.
-    own_tools: tuple[str, ...] = ()
-    # The metrics that fail the gate, besides the time and the idle time.
-    gate_metrics: tuple[str, ...] = ()
-
-    def mutes(self, problem: str, backend: str) -> bool:
-        names = problem, f"{backend}:{problem}"
-        return any(fnmatchcase(name, pattern) for pattern in self.mute for name in names)
 
 
 @dataclass(frozen=True, kw_only=True)

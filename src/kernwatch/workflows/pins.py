@@ -22,7 +22,7 @@ from kernwatch.history.results import (
     stored_problems,
 )
 from kernwatch.history.runs import ALIKE, LATEST, Scope, one_project
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.device import listed_target
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, parse_variant
 from kernwatch.model.run import now

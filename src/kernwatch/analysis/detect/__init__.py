@@ -19,7 +19,7 @@ from kernwatch.analysis.detect.shifts import (
     take_out_shifts,
 )
 from kernwatch.analysis.detect.types import Change, Detection, Timings, prepare
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 
 STAIRS_NOISE = 1.3
 """Noise around the levels of over this many times that between nights may be a drift's stairs."""

@@ -9,7 +9,7 @@ from kernwatch.analysis.arrays import Array, pick
 from kernwatch.analysis.detect import detect
 from kernwatch.analysis.detect.types import Timings
 from kernwatch.errors import InputError
-from kernwatch.model.alert import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings
 
 REQUIRED = ("series", "position", "value")
 MAX_CELLS = 50_000_000
