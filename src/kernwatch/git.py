@@ -1,12 +1,15 @@
 """Asking git about a checkout."""
 
+import getpass
 import os
 import re
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from kernwatch.errors import InputError, JobError
+from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.model.commit import MAX_TEXT, Commit, web_address
 from kernwatch.model.run import COMMIT_DIGITS, parse_commit, parse_date, parse_new_commit
 from kernwatch.secrecy import redact
 
@@ -16,6 +19,18 @@ _OF_ONE_REPOSITORY = (
     *("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"),
     *("GIT_SHALLOW_FILE", "GIT_PREFIX"),
 )
+# A partial clone would ask its remote for every object that it lacks.
+OFFLINE = {"GIT_ALLOW_PROTOCOL": "none"}
+# How GitHub, bors, Gitea and GitLab word the commit of a pull request, merged or squashed.
+_PULL_REQUESTS = [
+    re.compile(pattern, re.ASCII | re.MULTILINE)
+    for pattern in (
+        r"\A(?:Merge pull request|Auto merge of) #(?P<number>\d{1,9}) .*\n+(?P<title>.*)",
+        r"\AMerge pull request '(?P<title>.*)' \(#(?P<number>\d{1,9})\)",
+        r"\AMerge branch .*\n+(?P<title>.*)\n(?s:.*)^See merge request \S*!(?P<number>\d{1,9})$",
+        r"\A(?P<title>.*\([#!](?P<number>\d{1,9})\))$",
+    )
+]
 
 
 def environment() -> dict[str, str]:
@@ -113,6 +128,57 @@ def as_text(output: str) -> str:
 def _describe(repo: Path, commit: str, form: str) -> str:
     """Not with `git show`, which would fetch the trees that a partial clone lacks."""
     return run_git(repo, "log", "-1", "--no-show-signature", f"--format={form}", commit, "--")
+
+
+def describe_commits(repo: Path, commits: Sequence[str]) -> list[Commit]:
+    """A pull request's merge commit has its title, and the author of its last commit."""
+    rows = _log(repo, commits, "%H", "%P", "%aN", "%s", "%b")
+    merged = {name: parents.split()[-1] for name, parents, *_ in rows if " " in parents}
+    authors = dict(_log(repo, [*merged.values()], "%H", "%aN"))
+    described = []
+    for name, _, author, subject, body in rows:
+        number = None
+        matches = (form.search(f"{subject}\n{body}") for form in _PULL_REQUESTS)
+        if pull := next(filter(None, matches), None):
+            number, subject = int(pull["number"]), pull["title"].strip() or subject
+        author = authors.get(merged.get(name, ""), author)
+        described.append(Commit(name, subject[:MAX_TEXT], author[:MAX_TEXT], number))
+    return described
+
+
+def _log(repo: Path, commits: Sequence[str], *fields: str) -> list[tuple[str, ...]]:
+    if not commits:
+        return []
+    flags = "--no-walk=unsorted", "--stdin", "--ignore-missing", "--no-show-signature", "-z"
+    form = "--encoding=UTF-8", f"--format={'%x00'.join(fields)}"
+    given = "".join(f"{commit}\n" for commit in commits)
+    listed = run_git(repo, "log", *flags, *form, given=given, variables=OFFLINE, strip=False)
+    return list(zip(*[iter(as_text(listed).split("\0"))] * len(fields), strict=False))
+
+
+def count_first_parents(repo: Path, commit: str) -> int:
+    return int(run_git(repo, "rev-list", "--first-parent", "--count", commit, "--"))
+
+
+def repository_address(repo: Path) -> str | None:
+    """A fork's `upstream` is the project itself. `insteadOf` may give a mirror, or a short name."""
+    remotes = run_git(repo, "remote").split()
+    for name in [own for own in ("upstream", "origin") if own in remotes] or remotes[:1]:
+        written = run_git(repo, "config", "--get", f"remote.{name}.url", may_lack=True)
+        used = run_git(repo, "ls-remote", "--get-url", "--", name)
+        if address := web_address(written) or web_address(used):
+            return address
+    return None
+
+
+def user_name() -> str:
+    """Whoever started the workflow, or else git's user, or else the system's."""
+    name = os.environ.get("GITHUB_ACTOR", "")
+    with suppress(KernwatchError):
+        name = name or run_git(Path(), "config", "--get", "user.name", may_lack=True)
+    with suppress(OSError, KeyError):  # A container's user may have no name.
+        name = name or getpass.getuser()
+    return "".join(filter(str.isprintable, as_text(name)))[:MAX_TEXT]
 
 
 def is_shallow(repo: Path) -> bool:

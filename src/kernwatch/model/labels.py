@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernwatch.errors import InputError
+from kernwatch.model.commit import Commit
 from kernwatch.model.run import ORDER_SOURCES, Run, parse_commit, parse_date
 
 # What `amend` takes a flag for.
@@ -25,6 +26,8 @@ class Labels:
     order_source: str | None = None
     ancestors: list[str] | None = None
     git_tags: dict[str, str] | None = None
+    log: list[Commit] | None = None
+    repository: str | None = None
 
     def __post_init__(self) -> None:
         """A correction may come from another store."""

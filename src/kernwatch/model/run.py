@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from kernwatch.errors import InputError
+from kernwatch.model.commit import Commit
 from kernwatch.model.device import Card, Peak
 from kernwatch.model.kernel import DEFAULT_VARIANT, Kernel, KernelKey
 from kernwatch.model.metric import Metric
@@ -52,6 +53,10 @@ class Revision:
     base_line: list[str] = field(default_factory=list)
     # The git tags of the commit and its ancestors, each with its SHA.
     git_tags: dict[str, str] = field(default_factory=dict)
+    # The commit and its ancestors: the nearest, and any others that the store lacked.
+    log: list[Commit] = field(default_factory=list)
+    # The web address of the checkout's remote.
+    repository: str | None = None
 
     @property
     def is_dirty(self) -> bool:

@@ -1,7 +1,7 @@
-"""What a git checkout says of a commit's place: its date, ancestors and branches."""
+"""What a git checkout says of a commit's place: its date, ancestors, authors and branches."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -9,12 +9,11 @@ from pathlib import Path
 
 from kernwatch import git
 from kernwatch.errors import KernwatchError
+from kernwatch.model.commit import REPEATED, Commit
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import COMMIT_DIGITS, Revision, parse_new_date
 
 _OWN_REMOTES = ("origin", "upstream")
-# A partial clone would ask its remote for every object that it lacks.
-_OFFLINE = {"GIT_ALLOW_PROTOCOL": "none"}
 
 
 class Checkout:
@@ -23,12 +22,13 @@ class Checkout:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lines: dict[str, set[str]] = {}
+        self._log: dict[str, Commit] = {}
 
     def find(self, commit: str) -> str:
         """The full SHA; empty if the checkout lacks it, or cannot be read."""
         with suppress(KernwatchError):
             name = f"{commit}^{{commit}}"
-            found = git.run_git(self.folder, "rev-parse", "--verify", name, variables=_OFFLINE)
+            found = git.run_git(self.folder, "rev-parse", "--verify", name, variables=git.OFFLINE)
             return found if found.startswith(commit) else ""
         return ""
 
@@ -46,8 +46,11 @@ class Checkout:
             commits[commit[:COMMIT_DIGITS]].append(commit)
         return commits
 
-    def with_history(self, revision: Revision) -> Revision:
-        """With the date, ancestors and tags of its commit, which is a full SHA of this checkout."""
+    def with_history(self, revision: Revision, described: Collection[str] = ()) -> Revision:
+        """With all that git says of its commit, which is a full SHA of this checkout.
+
+        `described` are the commits whose subjects the store has.
+        """
         commit = revision.commit
         line, date = git.first_parents(self.folder, commit), git.commit_date(self.folder, commit)
         return replace(
@@ -56,7 +59,29 @@ class Checkout:
             order_source="git",
             ancestors=line[1:],
             git_tags=git.tags_on(self.folder, line),
+            log=self.log(line, {*line[REPEATED:]}.intersection(described)),
+            repository=self.repository,
         )
+
+    def log(self, line: list[str], but: Collection[str] = ()) -> list[Commit]:
+        """`line` is a commit and its first parents."""
+        wanted = {name: place for place, name in enumerate(line) if name not in but}
+        if new := [name for name in wanted if name not in self._log]:
+            top = self._depth(line)
+            for one in git.describe_commits(self.folder, new):
+                self._log[one.commit] = replace(one, depth=top and top - wanted[one.commit])
+        return [self._log[name] for name in wanted if name in self._log]
+
+    def _depth(self, line: list[str]) -> int | None:
+        for place, name in enumerate(line):
+            if known := self._log.get(name):
+                return known.depth and known.depth + place
+        folder = self.folder
+        return None if git.is_shallow(folder) else git.count_first_parents(folder, line[0])
+
+    @cached_property
+    def repository(self) -> str | None:
+        return git.repository_address(self.folder)
 
     @cached_property
     def _refs(self) -> list[tuple[str, str, str]]:

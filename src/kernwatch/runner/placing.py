@@ -60,6 +60,8 @@ class Placer:
     # From the settings.
     usual_project: str = ""
     usual_branch: str = ""
+    # The commits whose subjects and authors the store has.
+    described: set[str] = field(default_factory=set)
 
     def known(self, project: str) -> KnownProject:
         return self.projects.get(project) or KnownProject()

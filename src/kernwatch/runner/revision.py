@@ -85,7 +85,7 @@ def resolve_revision(
     # A workflow may edit its own checkout to build it, so only a named one can be dirty.
     folder = repo or (checkout_with(name, None, event) if event and not flags.commit else None)
     checkout = Checkout(folder) if folder else None
-    revision = _dated(flags, name, checkout)
+    revision = _dated(flags, placer, name, checkout)
     revision = replace(revision, project=placer.project(flags.project, revision.commit, checkout))
     changes, why = _changes(repo, revision.commit), _UNCOMMITTED
     for tool in _tools(folder, versions_of, backends):
@@ -115,11 +115,11 @@ def checkout_with(commit: str, repo: Path | None, event: WorkflowEvent | None) -
 def of_commit(flags: RevisionFlags, placer: Placer, project: str, name: str) -> Revision:
     """For what was installed from a wheel, so that no checkout's files were built."""
     checkout = Checkout(flags.repo) if flags.repo else None
-    revision = replace(_dated(flags, name, checkout), project=project)
+    revision = replace(_dated(flags, placer, name, checkout), project=project)
     return replace(revision, branch=_branch(flags, placer, revision, checkout, None))
 
 
-def _dated(flags: RevisionFlags, name: str, checkout: Checkout | None) -> Revision:
+def _dated(flags: RevisionFlags, placer: Placer, name: str, checkout: Checkout | None) -> Revision:
     """With no project and no branch yet."""
     dated = flags.date and not is_now(flags.date)
     revision = Revision(
@@ -129,7 +129,7 @@ def _dated(flags: RevisionFlags, name: str, checkout: Checkout | None) -> Revisi
         commit_date=parse_new_date(flags.date) if flags.date else now(),
         order_source="date" if dated else "measured",
     )
-    return checkout.with_history(revision) if checkout else revision
+    return checkout.with_history(revision, placer.described) if checkout else revision
 
 
 def _branch(
@@ -203,6 +203,7 @@ def _kept_out(revision: Revision, changes: str, why: str) -> tuple[Revision, str
         ancestors=line,
         pull_request=0,
         base_line=line,
+        log=[],
     ), f"which stands for {revision.commit[:12]} with {why}, and joins no history"
 
 
@@ -265,7 +266,7 @@ def of_wheel(
     in_usual = usual and placer.is_usual(flags.project) and Checkout(usual).find(commit)
     folder = flags.repo or (usual if in_usual else None)
     checkout = Checkout(folder) if folder else None
-    revision = _dated(flags, commit, checkout)
+    revision = _dated(flags, placer, commit, checkout)
     for tool in _tools(folder, lambda _: versions, [IREE]):
         if tool.commit != revision.commit:
             raise _mismatch(tool, revision.commit)
@@ -298,7 +299,7 @@ def _of_pull_request(
     commit = name if name and name != merge else event.commit
     repo = checkout_with(commit, repo, event)
     checkout = Checkout(repo) if repo else None
-    revision = _dated(flags, commit, checkout)
+    revision = _dated(flags, placer, commit, checkout)
     base = pull.base_commit or f"origin/{pull.base_branch}"
     line = git.fork_line(repo, base, revision.commit) if repo else []
     fork = line[0] if line else pull.base_commit
@@ -307,7 +308,7 @@ def _of_pull_request(
     revision = replace(revision, project=project)
     if commit != event.commit and (fork or base).startswith(revision.commit):
         if pull.queued:  # Its base may be another entry, which may never be merged.
-            base_run = replace(revision, branch=pull.branch, pull_request=pull.number)
+            base_run = replace(revision, branch=pull.branch, pull_request=pull.number, log=[])
             return base_run, "the base of the merge queue's entry"
         on_base = replace(event, commit=revision.commit, branch=pull.base_branch or DEFAULT_BRANCH)
         branch = _branch(flags, placer, revision, checkout, on_base)
@@ -325,4 +326,5 @@ def _of_pull_request(
         branch=flags.branch if flags.branch and flags.branch not in MAIN_BRANCHES else pull.branch,
         pull_request=pull.number,
         base_line=line or list(filter(None, [pull.base_commit])),
+        log=[],
     ), source

@@ -12,7 +12,7 @@ import duckdb
 from kernwatch.store.connecting import Connection
 
 # A run's checksum covers what its run files say. These tables hold what follows from them.
-_TABLES = ("runs", "commits", "ancestry", "git_parents", "problems", "metrics")
+_TABLES = ("runs", "commits", "ancestry", "git_parents", "git_commits", "problems", "metrics")
 _OF_TABLES = " UNION ALL ".join(
     f"SELECT '{name}', coalesce(sum(hash(*COLUMNS(*))), 0) FROM {name}" for name in _TABLES
 )

@@ -19,6 +19,7 @@ from kernwatch.errors import InputError
 from kernwatch.formats import format1
 from kernwatch.formats.records import add_metrics, add_problem, describe
 from kernwatch.formats.workloads import workloads_of
+from kernwatch.model.commit import web_address
 from kernwatch.model.metric import Metric
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import FAILURES, Measurement, Run, RunData
@@ -26,6 +27,7 @@ from kernwatch.model.workload import Workload
 from kernwatch.store.commits import timestamp
 from kernwatch.store.connecting import insert
 from kernwatch.store.database import Connection, Store
+from kernwatch.store.git_log import add_logs
 from kernwatch.store.labels import add_labels
 from kernwatch.store.logbook import add_events, event_of
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
@@ -225,6 +227,7 @@ class _Batch:
             connection.execute("INSERT INTO metrics VALUES (?, ?, ?, ?)", astuple(metric))
         if self._results:
             _add_results(connection, self._keys, self._results, self._hash_kinds)
+        add_logs(connection, ((part.id, part.revision.log) for _, part in self._new_parts))
         if self._part_rows:
             grown = {row["run_key"] for row in self._part_rows.values()}
             add_labels(connection, self._new_parts, grown)
@@ -249,6 +252,7 @@ def _run_row(run: _Run, part: Run) -> _Row:
         "merge_base": next(iter(part.revision.base_line), None),
         "selection": None if part.selection is None else json.dumps(part.selection),
         "attributes": json.dumps(part.attributes | tags),
+        "repository": web_address(part.revision.repository or ""),
     }
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from kernwatch.formats.foreign.devices import above_peak, computes_in
+from kernwatch.formats.records import from_json
+from kernwatch.model.commit import Commit, web_address
 from kernwatch.model.labels import LABELS
 from kernwatch.model.run import Revision, Run, same_commit
 from kernwatch.store.commits import (
@@ -27,6 +29,7 @@ from kernwatch.store.commits import (
     timestamp,
 )
 from kernwatch.store.connecting import Connection, insert
+from kernwatch.store.git_log import add_logs
 
 _Row = tuple[Any, ...]
 
@@ -78,16 +81,11 @@ class StatedLabels(NamedTuple):
             | {"ancestors": git.line(self.ancestors, self.ancestor_count)}
         )
 
-    def header(
-        self, git: GitParents, pull_request: int | None, git_tags: dict[str, str]
-    ) -> dict[str, Any]:
-        """As the fields of `Run`."""
+    def header(self, git: GitParents, **rest: Any) -> dict[str, Any]:
+        """As the fields of `Run`. `rest` are the other fields of `Revision`."""
         own, base_line = self.record(git), git.line(self.base_line, self.base_count)
         header = {name: own.pop(name) for name in ("date", "device")}
-        revision = Revision(
-            **own, pull_request=pull_request, base_line=base_line, git_tags=git_tags
-        )
-        return header | {"revision": revision}
+        return header | {"revision": Revision(**rest | own | {"base_line": base_line})}
 
 
 _DATES = ("date", "commit_date")
@@ -231,10 +229,15 @@ def _set_labels(connection: Connection, firsts: dict[int, StatedLabels]) -> dict
 
 
 def _set_details(connection: Connection, corrections: dict[int, dict[str, Any]]) -> None:
-    """The git tags and the start, which only an amendment changes."""
+    """The git tags, log and repository, and the start, which only an amendment changes."""
+    logs = connection.execute("SELECT labels ->> 'log' FROM amendments ORDER BY time, id")
+    texts = [text for (text,) in logs.fetchall() if text]
+    add_logs(connection, ((None, from_json(list[Commit], text)) for text in texts))
     query = "SELECT run_key, attributes, amended_start FROM runs SEMI JOIN amendments USING (run)"
     for key, text, start in connection.execute(query).fetchall():
         own, attributes = corrections[key], json.loads(text)
+        if address := web_address(own.get("repository", "")):
+            connection.execute("UPDATE runs SET repository = ? WHERE run_key = ?", [address, key])
         tags = own.get("git_tags", stored_tags := attributes.pop("git_tags", {}))
         started = timestamp(own["started"]) if "started" in own else None
         if (tags, started) != (stored_tags, start):

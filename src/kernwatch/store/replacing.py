@@ -165,8 +165,7 @@ class Replacer:
         for run, gone in self._gone.items():
             for part in (part for part in self._runs[run] if part not in gone):
                 data = self._data(part)
-                old = data.run.revision
-                header = part.labels.header(git, old.pull_request, old.git_tags)
+                header = part.labels.header(git, **vars(data.run.revision))
                 data = replace(data, run=replace(data.run, **header))
                 copies.append((run, _renamed(data, self._mark(run))))
         return copies

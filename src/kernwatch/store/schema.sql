@@ -22,6 +22,15 @@ CREATE TABLE ancestry (
 -- Every first parent that any run has given, for the lines in `stated_labels`.
 CREATE TABLE git_parents (commit TEXT NOT NULL, parent TEXT NOT NULL);
 
+-- Each commit that a run's `--repo` has described, measured or not.
+CREATE TABLE git_commits (
+    commit TEXT NOT NULL,
+    subject TEXT NOT NULL, author TEXT NOT NULL,  -- Of a merge commit, the pull request's own
+    pull_request INTEGER,  -- The number in its message
+    depth INTEGER,  -- How many commits its line of first parents has; unknown in a shallow clone
+    part TEXT  -- The run file that described it
+);
+
 -- Each run, with its labels as amended.
 CREATE TABLE runs (
     run_key INTEGER NOT NULL,  -- The number by which other tables refer to a run
@@ -36,6 +45,7 @@ CREATE TABLE runs (
     pull_request BIGINT, merge_base TEXT,  -- A pull request's number, and the SHA it branches from
     selection TEXT,  -- JSON: the options that chose its kernels, if known
     attributes TEXT NOT NULL DEFAULT '{}',  -- JSON: whatever else describes it
+    repository TEXT,  -- The web address of its checkout's remote
     amended_start TIMESTAMP  -- Its start, where that was as wrong as the date that was amended
 );
 
@@ -134,7 +144,7 @@ CREATE TABLE events (
     id TEXT NOT NULL,  -- A hash of its time, kind, subject and body
     time TIMESTAMP NOT NULL,
     author TEXT,  -- Who caused it, if known
-    kind TEXT NOT NULL,  -- `triage`, `confirmation`, `notification`, `anchor`, `hiding`, `amend`, `pin`, `workload`, or others
+    kind TEXT NOT NULL,  -- `triage`, `assignment`, `bisection`, `confirmation`, `notification`, `anchor`, `hiding`, `amend`, `pin`, `workload`, or others
     subject TEXT NOT NULL,  -- The alert, run, problem or workload that it is about
     body TEXT NOT NULL  -- JSON: the rest, which depends on the kind
 );
@@ -152,7 +162,7 @@ CREATE TABLE checksums (
 CREATE VIEW triage AS
 SELECT
     subject AS alert, time, body ->> 'state' AS state, body ->> 'note' AS note,
-    body ->> 'link' AS link
+    body ->> 'link' AS link, coalesce(body ->> 'by', '') AS "by"
 FROM events WHERE kind = 'triage' ORDER BY epoch(time) <= epoch(now()) + 86400, time, rowid;
 
 -- Each finding of `confirm`, in order of arrival. The newest applies, and triage overrides it.

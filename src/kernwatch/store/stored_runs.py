@@ -14,6 +14,7 @@ from kernwatch.model.device import Card, Peak
 from kernwatch.model.run import Checkpoint, Measurement, Run, RunData
 from kernwatch.store.commits import GitParents, from_timestamp
 from kernwatch.store.connecting import Connection
+from kernwatch.store.git_log import read_log
 from kernwatch.store.labels import read_stated
 from kernwatch.store.queries import INTO, read_metrics, read_problem_records
 
@@ -49,14 +50,18 @@ def read_run(connection: Connection, name: str, files: Sequence[RunData] = ()) -
     tags = run["attributes"].pop("git_tags", {})
     # An import adds parts to a run under such ids, and each counts as a shard.
     added = {part["part"] for part in parts if part["part"].startswith(f"{name}.")}
+    rest = {name: run[name] for name in ("pull_request", "repository")} | {"git_tags": tags}
     whole = []
     for part in parts:
         joins, own = part["part"] in added, results[part["part"]]
         used = {metric for result in own for metric in result.metrics}
+        labels = stated[part["part"]]
+        line = [labels.commit, *git.line(labels.ancestors, labels.ancestor_count)]
+        log = read_log(connection, part["part"], line) if run["pull_request"] is None else []
         header = Run(
             **{item: run[item] for item in ("kind", "target", "method", "selection", "attributes")},
             **{item: part[item] for item in ("started", "host", "planned", "shard", "origin")},
-            **stated[part["part"]].header(git, run["pull_request"], tags),
+            **labels.header(git, **rest, log=log),
             id=part["part"],
             group=INTO + name if joins else run["run_group"],
             shards=1 if joins else max(part["shard"], run["shards"] - len(added)),

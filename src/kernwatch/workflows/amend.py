@@ -88,6 +88,7 @@ def amend(request: Amend, context: Context) -> Amended:
         _require_on_branch(
             request.repo or context.settings.checkout, given["commit"], own["branch"]
         )
+    from_git = _descriptions(request.repo or context.settings.checkout, given, placer)
     context.record_alert_ids(store)
     with store.write() as connection:
         before = read_run_labels(connection, name)
@@ -98,8 +99,9 @@ def amend(request: Amend, context: Context) -> Amended:
         changes = _changes(before.own, wanted)
         if request.commit and _may_be_merged(connection, before):
             changes.setdefault("commit", wanted["commit"])
-        if changes:
-            add_amendment(connection, name, changes, {key: before.own[key] for key in changes})
+        was = {key: before.own[key] for key in changes}
+        if changes := changes | from_git:
+            add_amendment(connection, name, changes, was)
         after = read_run_labels(connection, name).shown
     if request.date and after["commit_date"] != given["date"]:
         context.say(_why_commit_stays(after))
@@ -111,7 +113,7 @@ def amend(request: Amend, context: Context) -> Amended:
     if changes:
         say_if_unpublished(store, context)
         context.refresh_alerts(store)
-    return Amended(name, wanted != before.own, before.shown, after)
+    return Amended(name, wanted != before.own or bool(from_git), before.shown, after)
 
 
 def _given(request: Amend) -> Record:
@@ -175,6 +177,15 @@ def _from_git(repo: Path, commit: str) -> Record:
         "ancestors": line[1:],
         "git_tags": git.tags_on(repo, line),
     }
+
+
+def _descriptions(repo: Path | None, given: Record, placer: Placer) -> Record:
+    """Of the commits that the store lacks. With none of those, it is no correction."""
+    if not repo or "ancestors" not in given:
+        return {}
+    checkout = Checkout(repo)
+    log = checkout.log([given["commit"], *given["ancestors"]], placer.described)
+    return {"log": [*map(vars, log)], "repository": checkout.repository} if log else {}
 
 
 def _placed(connection: Connection, run: RunLabels, given: Record) -> Record:

@@ -140,13 +140,16 @@ class Labeller:
     def _with_history(self, revision: Revision, commit: str) -> Revision:
         assert self._checkout
         if commit not in self._histories:
-            found = self._checkout.with_history(replace(revision, commit=commit))
+            described = self._placer.described
+            found = self._checkout.with_history(replace(revision, commit=commit), described)
+            described.update(one.commit for one in found.log)
             line = found.ancestors
             ends = (n for n in range(_REPEATED_ANCESTORS, len(line)) if line[n] in self._linked)
             line = line[: next(ends, len(line)) + 1]
             self._linked.update([commit, *line[:-1]])
             self._histories[commit] = replace(found, ancestors=line)
-        names = "commit", "commit_date", "order_source", "ancestors", "git_tags"
+        names = "commit", "commit_date", "order_source", "ancestors", "git_tags", "log"
+        revision = replace(revision, repository=self._checkout.repository or revision.repository)
         return replace(revision, **{name: getattr(self._histories[commit], name) for name in names})
 
     def _require_past(self, run: Run) -> None:

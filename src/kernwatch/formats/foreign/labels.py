@@ -219,6 +219,7 @@ def _relabelled(sheet: Sheet, data: RunData) -> RunData:
             order_source="measured",
             ancestors=[],
             git_tags={},
+            log=[],
         )
     if date := hints.date and parse_new_date(hints.date):
         source = "measured" if is_now(hints.date) else "date"
