@@ -5,7 +5,7 @@ import pytest
 from kernwatch import secrecy
 from kernwatch.errors import InputError
 from kernwatch.github import Proposal
-from kernwatch.model.alert_settings import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings, Mute
 from kernwatch.model.owners import Owner
 from kernwatch.settings import ALERT_KEYS, KEYS, Settings, load_settings
 
@@ -22,7 +22,7 @@ def load(tmp_path, monkeypatch):
 
 
 def test_every_example_is_valid_and_changes_its_setting(load):
-    assert list(ALERT_KEYS) == [item.name for item in fields(AlertSettings)]
+    assert [*ALERT_KEYS, "min_changes"] == [item.name for item in fields(AlertSettings)]
     for prefix, keys in (("", KEYS), ("alerts.", ALERT_KEYS)):
         for key, about in keys.items():
             assert load(f"{prefix}{key} = {about['example']}") != Settings()
@@ -38,7 +38,7 @@ def test_paths_start_at_the_file_and_lists_of_alerts_can_be_hashed(load, tmp_pat
     )
     assert settings.db == str(tmp_path / "a.duckdb")
     assert settings.toolchains == {"iree": str(tmp_path / "env"), "wave": "w"}
-    assert {settings.alerts} == {AlertSettings(mute=("a",))}
+    assert {settings.alerts} == {AlertSettings(mute=(Mute(("a",)),))}
 
 
 def test_owners_keep_their_order_and_their_webhooks_are_secret(load, monkeypatch):

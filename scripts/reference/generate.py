@@ -143,6 +143,7 @@ class Sample:
         for command in ("problems", "runs", "results", "export", "alerts"):
             self.run(command)
         self.run("compare", "latest~1", "latest")
+        self.run("report", "--since", "2000-01-01")
         self.run("triage", self.outputs["alerts"][0]["id"], "acknowledged")
         self.run("detect", history)
         CliRunner().invoke(app, ["workload", "add", "resnet50-train"], env=self.environment)

@@ -14,7 +14,7 @@ import msgspec
 from kernwatch import paths, secrecy
 from kernwatch.errors import InputError, unknown
 from kernwatch.github import Proposal, of_checkout, of_workflow
-from kernwatch.model.alert_settings import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings, Mute
 from kernwatch.model.owners import Owner
 
 ClockName = Literal["profiler", "events", "host"]
@@ -135,9 +135,15 @@ class Settings:
 # The keys of the file, and of its `[alerts]` table.
 KEYS = {item.name: item.metadata for item in fields(Settings) if item.metadata}
 ALERT_KEYS = {
-    "min_change": _about("The smallest change to report, as a share.", "0.02", ge=0, lt=1),
+    "min_change": _about(
+        "The smallest change to report, as a share, or a table of those by pattern.",
+        "0.02",
+        ge=0,
+        lt=1,
+    ),
     "mute": _about(
-        "Patterns for kernels that raise no alert and fail no gate.", '["torch:conv-*"]'
+        "Kernels that raise no alert and fail no gate: patterns, or tables with a reason.",
+        '["torch:conv-*"]',
     ),
     "overdue_hours": _about(
         "How long a device may go without a run.", "36", ge=0, le=sys.float_info.max
@@ -148,6 +154,11 @@ ALERT_KEYS = {
     ),
 }
 _KERNELS = _about("Patterns for PROBLEM or BACKEND:PROBLEM.", '["attention-*"]', min_length=1)
+MUTE_KEYS = {
+    "kernels": _KERNELS,
+    "reason": _about("Why they are muted.", '"flaky on the new driver"'),
+    "until": _about("The mute's last day.", "2030-01-31"),
+}
 OWNER_KEYS = {
     "name": _about("A team or a person.", '"attention-team"', pattern=r"\S"),
     "kernels": _KERNELS,
@@ -193,7 +204,7 @@ def _read(path: Path, content: bytes | None) -> Settings:
         raise InputError(f"Cannot read the settings in {path}: {error}") from error
     secrecy.hide(str(table.get("webhook", "")))
     if isinstance(alerts := table.get("alerts"), dict):
-        table["alerts"] = _converted(alerts, AlertSettings, ALERT_KEYS, f"{path}, in [alerts]")
+        table["alerts"] = _alert_settings(alerts, f"{path}, in [alerts]")
     if isinstance(owners := table.get("owners"), list):
         table["owners"] = _entries(owners, Owner, OWNER_KEYS, f"{path}, in [[owners]]")
     values = _converted(table, Settings, KEYS, str(path))
@@ -209,6 +220,23 @@ def _read(path: Path, content: bytes | None) -> Settings:
     named = values.get("toolchains", {})
     named |= {backend: beside(name) for backend, name in named.items() if "/" in name}
     return Settings(**values)
+
+
+def _alert_settings(table: dict[str, Any], where: str) -> AlertSettings:
+    def checked(values: dict[str, Any], place: str) -> dict[str, Any]:
+        return _converted(values, AlertSettings, ALERT_KEYS, place)
+
+    shares = {}
+    if isinstance(table.get("min_change"), dict):
+        for pattern, share in table.pop("min_change").items():
+            place = f"{where}, for {pattern!r}"
+            shares[pattern] = checked({"min_change": share}, place)["min_change"]
+        # Wherever it stands, so that it cannot quietly undo a stricter pattern before it.
+        table["min_change"] = shares.pop("*", AlertSettings.min_change)
+    if isinstance(mutes := table.get("mute"), list):
+        mutes = [{"kernels": [own]} if isinstance(own, str) else own for own in mutes]
+        table["mute"] = _entries(mutes, Mute, MUTE_KEYS, f"{where}, in mute")
+    return AlertSettings(**checked(table, where), min_changes=tuple(shares.items()))
 
 
 def _entries(

@@ -21,7 +21,7 @@ def joined(ratios, nights, seed, code=0):
     steps, changed = list(found.changes), np.zeros(times.shape, bool)
     for step in steps:
         changed[step.series, step.position] = True
-    steps += followers(grid, steps, START, found.noise, changed, 0.015)
+    steps += followers(grid, steps, START, found.noise, changed, np.full(len(changed), 0.015))
     return {step.series for step in steps}
 
 

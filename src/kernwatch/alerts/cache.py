@@ -53,9 +53,14 @@ class FindingsCache:
     def __init__(self, store: Store, settings: AlertSettings) -> None:
         self.store, self.settings = store, settings
         self._folder = paths.cache_folder() / "alerts" / digest(str(store.path))[:16]
-        self._rules = digest(_method(), settings.min_change, settings.mute, settings.own_tools)
+        self._muted = settings.muted_patterns
+        shares = settings.min_change, settings.min_changes
+        self._rules = digest(_method(), shares, self._muted, settings.own_tools)
         # Each line's last two blocks by key, for a dashboard whose cache folder is read-only.
         self._held: dict[str, dict[str, Findings]] = {}
+
+    def is_for(self, settings: AlertSettings) -> bool:
+        return (settings, settings.muted_patterns) == (self.settings, self._muted)
 
     def of_line(self, timeline: Timeline) -> Findings:
         """A block's key covers all before it. So a branch goes on from its parent's blocks."""

@@ -16,7 +16,7 @@ from kernwatch.analysis import cause
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.detect.levels import MIN_RUN
 from kernwatch.analysis.detect.types import Detection
-from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, Grid, muted
+from kernwatch.analysis.grid import BUILT, FAILED, NOT_RUN, OK, Grid, min_changes, muted
 from kernwatch.analysis.machine import MachineMove, machine_move
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.thresholds import HOST_THRESHOLD
@@ -65,7 +65,7 @@ class Candidate:
 
 def candidates(window: Window, settings: AlertSettings) -> list[Candidate]:
     """In the order of history, from just before the block on."""
-    grid, smallest = window.grid, float(np.log1p(settings.min_change))
+    grid, smallest = window.grid, np.log1p(min_changes(window.grid.kernels, settings))
     unmuted, found, noise = ~muted(grid, settings), list[Candidate](), window.detection.noise
     first = window.nights.searchsorted(window.block.start - SAME_EVENT)
     for event in timing_events(grid, window.detection, smallest):
@@ -88,7 +88,7 @@ def _marks(pairs: Pairs, event: RangeChanges) -> tuple[Array, Array]:
 
 
 def _of_timing(
-    pairs: Pairs, event: RangeChanges, unmuted: Array, smallest: float
+    pairs: Pairs, event: RangeChanges, unmuted: Array, smallest: Array
 ) -> Iterator[Candidate]:
     grid, (moved, confirmed) = pairs.grid, _marks(pairs, event)
     before = grid.canaries[max(event.base + 1 - SIDE_NIGHTS, 0) : event.base + 1]
@@ -127,7 +127,7 @@ def _of_new_code(pairs: Pairs, event: RangeChanges, unmuted: Array) -> Iterator[
 
 
 def between_sides(
-    pairs: Pairs, rows: Array, like: Alert, smallest: float
+    pairs: Pairs, rows: Array, like: Alert, smallest: Array
 ) -> tuple[Candidate, Array]:
     """For series that are known to have changed between points 0 and 1, with each one's cause."""
     moved, canaries = np.isin(np.arange(len(pairs.move)), rows), pairs.grid.canaries

@@ -11,6 +11,7 @@ import pandas as pd
 from kernwatch.alerts.entries import NEVER, Entry, to_rows
 from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
+from kernwatch.analysis.grid import min_changes
 from kernwatch.model.alert import Alert
 from kernwatch.model.alert_settings import AlertSettings
 
@@ -32,7 +33,8 @@ def crept(
             seen_us = entry.rows["head_us"] if entry.seen_us is None else entry.seen_us
             own = seen_us if entry.way > 0 else np.minimum(level[rows], entry.rows["head_us"])
             level[rows[is_open]] = own[is_open]
-    least = np.fmax(np.log1p(max(CREEP, settings.min_change)), CREEP_NOISE * series["noise"])
+    share = min_changes(series, settings).clip(CREEP)
+    least = np.fmax(np.log1p(share), CREEP_NOISE * series["noise"])
     table = pd.DataFrame(
         {
             "series": series.index,

@@ -22,6 +22,7 @@ from kernwatch.alerts.ids import Ids
 from kernwatch.alerts.parts import Parts
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.alerts.workload_costs import LineWorkloads
+from kernwatch.analysis.grid import min_changes
 from kernwatch.history.branches import Line, read_history
 from kernwatch.model.alert import Anchor, Triage
 from kernwatch.model.workload import Workload
@@ -43,7 +44,8 @@ class LineAlerts:
     ) -> None:
         line, settings = timeline.line, cache.settings
         self.timeline, self.findings = timeline, cache.of_line(timeline)
-        self.anchors = LineAnchors(facts, timeline, self.findings, np.log1p(settings.min_change))
+        smallest = np.log1p(min_changes(self.findings.series, settings))
+        self.anchors = LineAnchors(facts, timeline, self.findings, smallest)
         parts = Parts(timeline, self.findings, cache)
         self.decisions = Decisions(timeline, self.findings, self.anchors, parts)
         found = zip(self.findings.entries, since_fork(self.findings, timeline.fork), strict=True)
@@ -202,7 +204,7 @@ class CurrentAlerts:
 def current_alerts(store: Store, *, settings: Settings) -> CurrentAlerts:
     with _one_at_a_time:
         kept = _kept.pop(store.path, None)
-        if kept is None or kept.settings != settings.alerts:
+        if kept is None or not kept.cache.is_for(settings.alerts):
             kept = CurrentAlerts(FindingsCache(store, settings.alerts))
         elif kept.revision != store.revision:
             kept = CurrentAlerts(kept.cache)

@@ -127,7 +127,7 @@ def may_overlap(one: Entry, other: Entry) -> bool:
     return is_alike and gap(one, other) <= SAME_EVENT * abs(one.way)
 
 
-def overlap(entry: Entry, other: Entry, smallest: float) -> Overlap | None:
+def overlap(entry: Entry, other: Entry, smallest: Array) -> Overlap | None:
     """Where the two have the same series, the same way, at about the same nights and levels."""
     if not (may_overlap(entry, other) and len(other.rows)):
         return None
@@ -148,11 +148,13 @@ def overlap(entry: Entry, other: Entry, smallest: float) -> Overlap | None:
     return Overlap(shared, low, high) if shared.any() else None
 
 
-def slack(entry: Entry, smallest: float, times_noise: float) -> Array:
-    return np.asarray(np.fmax(times_noise * entry.rows["noise"], 2 * smallest))
+def slack(entry: Entry, smallest: Array, times_noise: float) -> Array:
+    """`smallest` is the log of `min_change`, for each of the line's series."""
+    least = 2 * smallest[entry.rows["series"]]
+    return np.asarray(np.fmax(times_noise * entry.rows["noise"], least))
 
 
-def beyond(entry: Entry, covered: Array, high: Array, smallest: float) -> Array:
+def beyond(entry: Entry, covered: Array, high: Array, smallest: Array) -> Array:
     """Which of the `covered` kernels have moved further than `high`, by more than noise."""
     excess = np.where(covered, entry.size - high, 0)
     far = excess > slack(entry, smallest, BEYOND_KERNEL)

@@ -19,13 +19,14 @@ from kernwatch.alerts.entries import (
     empty_rows,
     may_overlap,
     overlap,
+    slack,
     to_rows,
 )
 from kernwatch.alerts.grouping import SHARP
 from kernwatch.alerts.metric_changes import MetricTracker
 from kernwatch.alerts.recovery import Recovery, tolerance
 from kernwatch.analysis.arrays import Array, median, pick
-from kernwatch.analysis.grid import NOT_RUN, SERIES
+from kernwatch.analysis.grid import NOT_RUN, SERIES, min_changes
 from kernwatch.model.alert import Alert
 from kernwatch.model.alert_settings import AlertSettings
 
@@ -62,8 +63,8 @@ class Findings:
 
 
 def with_block(before: Findings, window: Window, settings: AlertSettings) -> Findings:
-    smallest = float(np.log1p(settings.min_change))
     series, places = _with_series(before, window)
+    smallest = np.log1p(min_changes(series, settings))
     recovery = Recovery(window, series, smallest)
     entries = [entry if entry.is_of_metric else recovery.follow(entry) for entry in before.entries]
     at_edge = [entry for entry in entries if entry.head >= window.block.start - 3 * SAME_EVENT]
@@ -111,7 +112,7 @@ def _is_judged(found: Candidate, window: Window) -> bool:
 
 
 def _not_yet_found(
-    found: Candidate, entry: Entry, earlier: list[Entry], smallest: float
+    found: Candidate, entry: Entry, earlier: list[Entry], smallest: Array
 ) -> Candidate | None:
     """Without what the block before has reported, such as the first part of a long drift."""
     others = [other for other in earlier if may_overlap(entry, other)]
@@ -133,7 +134,7 @@ def _not_yet_found(
 
 
 def _apart_from_returns(
-    entry: Entry, returning: list[int], earlier: list[Entry], smallest: float
+    entry: Entry, returning: list[int], earlier: list[Entry], smallest: Array
 ) -> Iterator[tuple[Array, tuple[int, ...]]]:
     """Splits off the kernels that only came back from earlier alerts, with the places of those.
 
@@ -153,7 +154,7 @@ def _apart_from_returns(
         )
         other, returned = other.only(theirs), np.zeros(len(left), bool)
         off = other.progress(entry.rows["head_us"][ours]) - other.rows["carried"].clip(0)
-        near = np.maximum(tolerance(other, smallest), np.fmax(2 * other.rows["noise"], smallest))
+        near = np.maximum(tolerance(other, smallest), slack(other, smallest, 4) / 2)
         returned[ours] = left[ours] & (np.abs(off) <= near)
         if returned.any():
             undone.append(place)

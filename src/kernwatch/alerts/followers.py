@@ -29,7 +29,7 @@ def drop_weak_changes(changes: list[Change]) -> list[Change]:
 
 
 def followers(
-    grid: Grid, steps: list[Change], night: int, noise: Array, changed: Array, smallest: float
+    grid: Grid, steps: list[Change], night: int, noise: Array, changed: Array, smallest: Array
 ) -> list[Change]:
     """The steps of the siblings that probably moved too, though too little to show it alone.
 
@@ -45,7 +45,7 @@ def followers(
 
 
 def _followers(
-    grid: Grid, leaders: list[Change], night: int, noise: Array, changed: Array, smallest: float
+    grid: Grid, leaders: list[Change], night: int, noise: Array, changed: Array, smallest: Array
 ) -> list[Change]:
     led, way = [step.series for step in leaders], np.sign(np.log(leaders[0].ratio))
     old, new = _sides(grid, led, night, changed)
@@ -83,7 +83,7 @@ def _followers(
             evidence=float((move[row] / error[row]) ** 2 / 2),
             confirmed=confirmed,
         )
-        for row in rows[way * (after - before)[rows] >= smallest].tolist()
+        for row in rows[way * (after - before)[rows] >= smallest[rows]].tolist()
     ]
 
 

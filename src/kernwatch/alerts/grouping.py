@@ -164,7 +164,7 @@ class RangeChanges:
     """The steps of other events nearby, which say nothing about this one."""
 
 
-def timing_events(grid: Grid, detection: Detection, smallest: float) -> list[RangeChanges]:
+def timing_events(grid: Grid, detection: Detection, smallest: Array) -> list[RangeChanges]:
     """In the order of history."""
     changes = _with_shifts(steps_as_drifts(grid, detection), detection, smallest)
     common = np.nan_to_num(median(np.log(grid.time / detection.levels).T))
@@ -223,17 +223,17 @@ def _event(head: int, changes: list[Change]) -> RangeChanges:
     return RangeChanges(max(c.previous for c in changes if c.previous < head), head, changes)
 
 
-def _with_shifts(changes: list[Change], detection: Detection, smallest: float) -> list[Change]:
+def _with_shifts(changes: list[Change], detection: Detection, smallest: Array) -> list[Change]:
     """With the moves that whole machines made: their cause is for the evidence to say."""
-    changes = [c for c in changes if c.end is None or abs(np.log(c.ratio)) >= smallest]
+    changes = [c for c in changes if c.end is None or abs(np.log(c.ratio)) >= smallest[c.series]]
     own = {(change.series, change.position) for change in detection.changes}
     for shift in detection.shifts:
         common = np.log(shift.ratio)
         for change in shift.changes:
-            size = np.log(change.ratio)
-            along = abs(common) >= smallest and size * common > 0
+            size, least = np.log(change.ratio), smallest[change.series]
+            along = abs(common) >= least and size * common > 0
             apart = shift.swap and abs(size) >= SWAP_SCORE * np.sqrt(2) * change.noise
-            if (along or apart) and abs(size) >= smallest:
+            if (along or apart) and abs(size) >= least:
                 changes += [change] if (change.series, change.position) not in own else []
     return changes
 

@@ -11,6 +11,7 @@ from kernwatch.alerts.anchors import LineAnchors, PlacedAnchor
 from kernwatch.alerts.entries import SAME_EVENT, Entry, gap, overlap
 from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
+from kernwatch.analysis.arrays import Array
 from kernwatch.formats.format1 import variant_in_alert_id
 from kernwatch.model.kernel import digest
 
@@ -64,7 +65,7 @@ class Ids:
         return digest(self._timeline.line.key, *about, date[:10], *metric)[:LENGTH]
 
     def _best(
-        self, anchors: list[PlacedAnchor], among: list[Entry], smallest: float
+        self, anchors: list[PlacedAnchor], among: list[Entry], smallest: Array
     ) -> tuple[tuple[bool, int], Entry] | None:
         """Whether their ranges overlap and how many kernels they share, and the entry.
 

@@ -16,7 +16,7 @@ from kernwatch.alerts.entries import NEVER, Entry, to_rows
 from kernwatch.alerts.timeline import BEFORE_NIGHTS
 from kernwatch.alerts.wording import explain
 from kernwatch.analysis.arrays import Array, Packing, median, pick, window
-from kernwatch.analysis.grid import Grid, muted
+from kernwatch.analysis.grid import Grid, min_changes, muted
 from kernwatch.analysis.metrics import (
     PAST_POINTS,
     MetricMoves,
@@ -75,7 +75,7 @@ class MetricTracker:
     def __init__(
         self, metric: Metric, block: Window, places: Array, levels: Array, settings: AlertSettings
     ) -> None:
-        self._metric, self._block, self._places, self._settings = metric, block, places, settings
+        self._metric, self._block, self._places = metric, block, places
         self._grid, self.levels = block.grid, levels.copy()
         self._values = measurements(block.grid, metric)
         self._latest = latest_points(block.grid.values_of(metric))
@@ -83,6 +83,7 @@ class MetricTracker:
         self._packed, self._count = packing.pack(self._values), packing.count
         self._cell = packing.measured.cumsum(axis=1) - 1
         self._unmuted = ~muted(block.grid, settings)
+        self._least = min_changes(block.grid.kernels, settings)
 
     def follow(self, entries: list[Entry]) -> list[Entry]:
         """`entries` with the recoveries of this metric's, and then its new ones."""
@@ -153,8 +154,7 @@ class MetricTracker:
         )
         pairs = Pairs(grid, base_at, head_at, *times, np.zeros(len(values)))
         past = self._values[:, max(point - PAST_POINTS, 0) : max(point, 1)]
-        least = self._settings.min_change
-        return judge_metric(self._metric, pairs, self.levels.copy(), values, past, least)
+        return judge_metric(self._metric, pairs, self.levels.copy(), values, past, self._least)
 
     def _changes(self, now: Array, point: int) -> Iterator[Entry]:
         moves = self._judge(now, point)

@@ -13,6 +13,7 @@ from kernwatch.alerts.metric_changes import part_of
 from kernwatch.alerts.timeline import BLOCK_NIGHTS, Timeline
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.earlier_results import with_unreadable_files
+from kernwatch.analysis.grid import min_changes
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.run_noise import MIN_NIGHTS
 from kernwatch.history.results import load_grid, load_sides
@@ -73,7 +74,7 @@ class Parts:
         nights = np.full(len(noise), MIN_NIGHTS)
         nights[rows[known["short_history"]]] = 0
         pairs = replace(Pairs.between(grid, 0, 1), base_us=base_us, head_us=head_us)
-        smallest = float(np.log1p(self._cache.settings.min_change))
+        smallest = np.log1p(min_changes(grid.kernels, self._cache.settings))
         found, causes = between_sides(
             replace(pairs, noise=noise, nights=nights), rows, draft.alert, smallest
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.alerts.candidates import Window
-from kernwatch.alerts.entries import NEVER, SAME_EVENT, Entry
+from kernwatch.alerts.entries import NEVER, SAME_EVENT, Entry, slack
 from kernwatch.alerts.grouping import NEAR
 from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.differences import fault_of
@@ -19,9 +19,9 @@ ABSENT_NIGHTS = 7
 _NEARER = 0.005
 
 
-def tolerance(entry: Entry, smallest: float) -> Array:
+def tolerance(entry: Entry, smallest: Array) -> Array:
     """How near its old level, as a log ratio, a kernel must be to count as back."""
-    size, noise = entry.size, np.fmax(3 * entry.rows["noise"], 2 * smallest)
+    size, noise = entry.size, slack(entry, smallest, 3)
     near = np.minimum(np.maximum(size / 3, np.minimum(size / 2, noise / 3)), noise)
     return np.asarray(np.minimum(near, np.log1p(MOST_LEFT)))
 
@@ -29,7 +29,7 @@ def tolerance(entry: Entry, smallest: float) -> Array:
 class Recovery:
     """Follows alerts through one block. `series` are those of the line, the block's among them."""
 
-    def __init__(self, window: Window, series: pd.DataFrame, smallest: float) -> None:
+    def __init__(self, window: Window, series: pd.DataFrame, smallest: Array) -> None:
         grid, block = window.grid, window.block
         self._grid, self._smallest = grid, smallest
         # A step near an edge may be dated on either side of it.

@@ -14,7 +14,7 @@ from kernwatch.alerts.entries import NEVER, SAME_EVENT, Entry, to_rows
 from kernwatch.analysis.arrays import MAD_TO_SIGMA, Array, median
 from kernwatch.analysis.detect import detect
 from kernwatch.analysis.detect.types import Change, Timings
-from kernwatch.analysis.grid import HOST_NOISE, Grid, muted
+from kernwatch.analysis.grid import HOST_NOISE, Grid, min_changes, muted
 from kernwatch.analysis.pairs import Pairs
 from kernwatch.analysis.workloads import Members
 from kernwatch.model.alert import Alert
@@ -51,7 +51,8 @@ def small_slowdowns(
     if not len(rows):
         return
     moves, in_alert = _reported_moves(whole, rows, reported)
-    times, smallest = grid.time[rows] / moves, OF_MIN_CHANGE * settings.min_change
+    times, shares = grid.time[rows] / moves, min_changes(grid.kernels.iloc[rows], settings)
+    smallest = OF_MIN_CHANGE * float(np.average(shares, weights=calls * median(times)))
     # A missing kernel keeps its last time. A point that lacks most of the cost is a gap.
     filled = pd.DataFrame(times.T).ffill().bfill().to_numpy().T
     total = calls @ filled

@@ -22,6 +22,7 @@ from kernwatch.analysis.grid import (
     SUSPECT,
     UNSUPPORTED,
     Grid,
+    min_changes,
     muted,
 )
 from kernwatch.analysis.machine import MachineEvidence, MachineMove, canary_ratios, machine_move
@@ -97,6 +98,7 @@ def change_groups(
     """The groups among the `selected` rows, each with its rows."""
     pairs, every = judged.pairs, judged.rows.reindex(range(len(judged.pairs.move)))
     verdicts, causes = every["verdict"].to_numpy(), every["cause"].to_numpy()
+    accepted = every["standing"].eq(gate.ACCEPTED).to_numpy(bool)
     among = np.zeros(len(verdicts), bool)
     among[selected] = True
     among &= ~np.isin(verdicts, ("added", "removed"))
@@ -104,15 +106,16 @@ def change_groups(
         among & np.isin(verdicts, ["broken"] if "metric" in every else _GROUPED)
     )
     for rows in cause.groups_of(pairs, grouped, verdicts, causes):
-        verdict = verdicts[rows[0]]
+        verdict, why = verdicts[rows[0]], causes[rows[0]]
         peers = among & pairs.timed if verdict in ("slower", "faster") else among
-        group = cause.change_group(pairs, rows, verdict, causes[rows[0]], judged.machine, peers)
-        yield replace(group, device=device), rows
+        for own in filter(len, (rows[~accepted[rows]], rows[accepted[rows]])):
+            group = cause.change_group(pairs, own, verdict, why, judged.machine, peers)
+            yield replace(group, device=device), own
 
 
 def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) -> Judged:
     """Between devices or variants the cause is given, and a common move is the answer itself."""
-    grid, smallest = pairs.grid, float(np.log1p(settings.min_change))
+    grid, smallest = pairs.grid, np.log1p(min_changes(pairs.grid.kernels, settings))
     pairs = with_noise(pairs, past)
     threshold = thresholds(pairs, past, smallest)
     moved = np.abs(pairs.move) >= threshold
@@ -136,7 +139,7 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
         causes = cause.causes_of(pairs, moved, repeated, beyond, machine)
         unexcused = gate.unexcused(pairs, machine, beyond)
         causes = np.where(moved & unexcused, np.where(pairs.new_code, "code", "unknown"), causes)
-        too_noisy = unexcused & ~moved & (pairs.move >= max(TOO_LARGE_FOR_NOISE, smallest))
+        too_noisy = unexcused & ~moved & (pairs.move >= np.maximum(TOO_LARGE_FOR_NOISE, smallest))
         # With nothing known to have changed, a history of such jumps is evidence.
         by_history = grid.imported & (pairs.noise < 2 * past.noise)
         too_noisy &= pairs.new_code | pairs.new_runtime | ~by_history
@@ -174,11 +177,11 @@ def _judge(pairs: Pairs, past: Past, settings: AlertSettings, given_cause: str) 
     return Judged(pairs, machine, rows[~spare], list(_notes(pairs, past, machine)))
 
 
-def _verdicts(pairs: Pairs, moved: Array, smallest: float) -> Array:
+def _verdicts(pairs: Pairs, moved: Array, smallest: Array) -> Array:
     base, head = pairs.base(pairs.grid.status), pairs.head(pairs.grid.status)
     worked, works = np.isin(base, (OK, BUILT, SUSPECT)), np.isin(head, (OK, BUILT))
     failed, fails = np.isin(base, FAILED), np.isin(head, FAILED)
-    unclear = np.clip(UNCLEAR_SCORE * stated_noise(pairs), smallest, max(_UNCLEAR_MOVE, smallest))
+    unclear = np.maximum(np.minimum(UNCLEAR_SCORE * stated_noise(pairs), _UNCLEAR_MOVE), smallest)
     cases = {
         "slower": moved & (pairs.move > 0),
         "faster": moved & (pairs.move < 0),

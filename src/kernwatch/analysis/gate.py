@@ -29,6 +29,8 @@ from kernwatch.analysis.pairs import Pairs
 from kernwatch.model.run import FAILURES
 
 PASSED, REGRESSION, UNCHECKED, NO_BASELINE = "passed", "regression", "unchecked", "no_baseline"
+STANDINGS = NEW, KNOWN, ACCEPTED = "new", "known", "accepted"
+"""What a regression is, by the alerts between the two sides. Only an accepted one passes."""
 IDENTICAL = "identical"
 """The status shown for a kernel that was not timed, because its code had not changed."""
 
@@ -244,6 +246,8 @@ class GateCounts:
     regressions: Counter[str]
     # By metric.
     metric_regressions: Counter[str]
+    # Those, and the accepted ones, by their standing.
+    standings: Counter[str]
     muted_regressions: int
     muted_unchecked: int
     none_ran: bool
@@ -294,10 +298,11 @@ def gate_counts(rows: pd.DataFrame, coverage: Coverage) -> GateCounts:
     return GateCounts(
         regressions=Counter(verdict[rows["regression"] & by_verdict]),
         metric_regressions=Counter(name for own in failed_metrics(rows) for name in own),
+        standings=Counter(rows["standing"].dropna()),
         none_ran=bool(gate.isna().all()),
         slower_overall="metric" not in rows
         and not gate.eq(REGRESSION).any()
-        and _is_slower_overall(rows),
+        and _is_slower_overall(rows[rows["standing"] != ACCEPTED]),
         **{name: int(own.sum()) for name, own in marks.items()},
     )
 

@@ -301,7 +301,7 @@ def fit_grid(grid: Grid, settings: AlertSettings, rows: slice = slice(None)) -> 
         runtime=_runtimes(grid.setup[rows], grid.names),
         canaries=grid.canaries.to_numpy(float).T,
     )
-    return detect(history, settings.min_change)
+    return detect(history, min_changes(grid.kernels[rows], settings))
 
 
 def _runtimes(setup: Array, names: dict[int, Any]) -> Array:
@@ -311,6 +311,14 @@ def _runtimes(setup: Array, names: dict[int, Any]) -> Array:
     numbers = {runtime: number for number, runtime in enumerate(runtimes, 1) if runtime}
     cells: Array = np.array([numbers.get(runtime, 0) for runtime in runtimes], np.int32)[index]
     return cells.reshape(setup.shape)
+
+
+def min_changes(kernels: pd.DataFrame, settings: AlertSettings) -> Array:
+    """For each row of a table with `problem` and `backend`."""
+    if not settings.min_changes:
+        return np.full(len(kernels), settings.min_change)
+    names = kernels["problem"].tolist(), kernels["backend"].tolist()
+    return np.array(list(map(settings.min_change_of, *names)), float)
 
 
 def muted(grid: Grid, settings: AlertSettings) -> Array:

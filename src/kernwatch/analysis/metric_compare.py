@@ -11,7 +11,7 @@ from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.analysis.compare import Judged
 from kernwatch.analysis.gate import IDENTICAL, PASSED, REGRESSION, UNCHECKED, Unchecked
-from kernwatch.analysis.grid import Grid
+from kernwatch.analysis.grid import Grid, min_changes
 from kernwatch.analysis.metrics import (
     MetricMoves,
     judge_metric,
@@ -67,7 +67,8 @@ def _moves(
     grid = judged.pairs.grid
     (base, head), fresh = grid.values_of(metric).T, measurements(grid, metric)[:, 1]
     earlier = past_of(grid, past, metric)
-    moves = judge_metric(metric, judged.pairs, base, fresh, earlier, settings.min_change)
+    least = min_changes(grid.kernels, settings)
+    moves = judge_metric(metric, judged.pairs, base, fresh, earlier, least)
     once = (grid.repeats.min(axis=1) < 2) & untouched(judged.pairs) & moves.may_be_a_busy_host
     once &= ~moves.by_machine
     return replace(moves, head=head, ignored=moves.ignored | np.isnan(fresh) | once)

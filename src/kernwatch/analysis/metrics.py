@@ -127,7 +127,7 @@ def may_have_moved(metric: Metric, base: Array, head: Array) -> bool:
 
 
 def judge_metric(
-    metric: Metric, pairs: Pairs, base: Array, head: Array, past: Array, min_change: float
+    metric: Metric, pairs: Pairs, base: Array, head: Array, past: Array, min_change: Array
 ) -> MetricMoves:
     """`past` has each series' `measurements` before the head. A repeat is NaN in `head` too."""
     past = past[:, -PAST_POINTS:]
@@ -166,11 +166,11 @@ def _new_tools(pairs: Pairs) -> Array:
 
 
 def _thresholds(
-    metric: Metric, pairs: Pairs, base: Array, head: Array, past: Array, min_change: float
+    metric: Metric, pairs: Pairs, base: Array, head: Array, past: Array, min_change: Array
 ) -> Array:
     floor = floor_of(metric)
     if metric.exact:
-        return np.asarray(max(floor.share, min_change) * np.abs(base))
+        return np.asarray(np.maximum(floor.share, min_change) * np.abs(base))
     before = np.take_along_axis(past, latest_points(past), axis=1)[:, :-1]
     own, count = _third_largest(past[:, 1:] - before)
     has_history, falls = count >= MIN_MOVES, head < base

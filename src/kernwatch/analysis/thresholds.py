@@ -67,7 +67,7 @@ class Tail:
 _TAILS = [Tail(degrees) for degrees in (30, 12, 8, 6, 5, 4, 3.5, 3)]
 
 
-def thresholds(pairs: Pairs, past: Past, smallest: float) -> Array:
+def thresholds(pairs: Pairs, past: Past, smallest: Array) -> Array:
     """Each kernel's threshold, on the side to which it moved."""
     jittery, way = pairs.grid.jittery, np.where(pairs.move < 0, -1, 1)
     # A series that often visits another level answers for that itself.
@@ -169,11 +169,11 @@ def _beyond_usual_range(pairs: Pairs, past: Past, way: Array) -> Array:
 
 
 def _moved_groups(
-    pairs: Pairs, moves: Array, past: Past, tail: Tail, steady: Array, smallest: float
+    pairs: Pairs, moves: Array, past: Past, tail: Tail, steady: Array, smallest: Array
 ) -> Iterator[tuple[Array, float]]:
     """Kernels that moved one way in greater numbers than noise gives, and the score they need."""
     scores = moves / pairs.noise
-    least_move = np.where(np.isnan(past.noise), max(MIN_GROUP_MOVE, smallest), smallest)
+    least_move = np.where(np.isnan(past.noise), np.maximum(MIN_GROUP_MOVE, smallest), smallest)
     # Very short kernels tend to settle at their other level together.
     short = (pairs.base_us < SHORT_US) & (not pairs.grid.imported)
     least_move = np.maximum(least_move, short * np.log1p(1.5 * JUMP_US / pairs.base_us))

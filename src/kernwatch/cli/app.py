@@ -34,6 +34,7 @@ COMMANDS: dict[str, dict[str, Command]] = {
         "compare": Command("compare:compare", "Compare two commits, or two result files."),
         "ab": Command("ab:ab", "Compare two set-ups here and now, with no store."),
         "alerts": Command("alerts:alerts", "List the alerts, or show one."),
+        "report": Command("report:report", "Report on the week, or another period."),
         "roofline": Command("inspect:roofline", "Draw a roofline."),
         "detect": Command("inspect:detect", "Find the changes in a history of times."),
         "dashboard": Command("share:dashboard", "Serve the pages and their JSON."),

@@ -11,7 +11,6 @@ from typer import Argument, Exit, Option
 from kernwatch.cli.options import Reading, Selecting
 from kernwatch.cli.output import (
     Columns,
-    Record,
     as_they_are,
     print_json,
     print_records,
@@ -51,8 +50,8 @@ FailOnRegression = Annotated[
 ]
 Every = Annotated[bool, Option("--all", help="List every kernel in the table.")]
 ComparisonFormat = Annotated[
-    Literal["table", "json", "csv", "markdown"],
-    Option("--format", help="How to print it. Markdown fits a pull request's comment."),
+    Literal["table", "json", "csv", "markdown", "html"],
+    Option("--format", help="Markdown fits a pull request's comment; HTML is one offline file."),
 ]
 
 
@@ -87,21 +86,6 @@ class SideOptions:
         return Compare(self.base, self.head, self.pr, scope, selecting.parse(context))
 
 
-def _verdict(row: Record) -> str:
-    if row.get("recovered"):
-        return "recovered"
-    if row["verdict"] == "worse":
-        return "worse code"
-    if row.get("gate") == "unchecked":
-        return "unchecked"
-    if words := cells.metric_verdict(row):
-        return words
-    only_built = not (row["clock"] or cells.is_of_metric(row))
-    if row["verdict"] == "unclear" and row["explanation"] and only_built:
-        return "new code"
-    return str(row["verdict"])
-
-
 KERNEL_COLUMNS: Columns = {
     **as_they_are("problem", "backend"),
     "variant": variant_cell,
@@ -112,7 +96,7 @@ KERNEL_COLUMNS: Columns = {
     ">noise": cells.noise_text,
     ">95% interval": cells.interval_text,
     ">threshold": cells.threshold_text,
-    "verdict": _verdict,
+    "verdict": cells.verdict_text,
     "cause": lambda row: row["cause"] if row["verdict"] in ("slower", "faster", "broken") else None,
     "reason": itemgetter("reason"),
     "in the code": itemgetter("explanation"),
@@ -163,6 +147,12 @@ def print_comparison(comparison: "ComparisonReport", output_format: str, every: 
 
     if output_format == "markdown":
         print(comparison_markdown(comparison), end="")
+    elif output_format == "html":
+        from kernwatch.report.documents import comparison_document
+        from kernwatch.report.offline import offline_html
+
+        print(offline_html(comparison_document(comparison)))
+        say(comparison.verdict)
     elif output_format == "table":
         _print_summary(comparison, every)
     else:
@@ -198,10 +188,14 @@ def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
 
     rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
     lines = [comparison.verdict, f"{comparison.head_label} against {comparison.base_label}."]
+    lines += [""] * bool(comparison.standings)
+    for own in comparison.standings:
+        about = f"{own.heading} {own.lead} {own.alert or ''} {own.details} {own.link or ''}"
+        lines.append(" ".join(about.split()))
     lines += workload_lines(comparison.workloads)
-    for finding in comparison.findings:
+    for number, finding in enumerate(comparison.findings):
         where = f" on {finding.device}" if several else ""
-        lines += ["", f"{finding.title}{where} (cause: {finding.cause})"]
+        lines += ["", f"{finding.title}{where} ({comparison.cause_words(number)})"]
         lines += [f"  {sentence}" for sentence in finding.evidence]
     lines += ["", "Other metrics:"] * bool(comparison.metric_findings)
     for finding, fails in comparison.metric_findings:
@@ -213,7 +207,7 @@ def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
     if len(shown):
         print()
         columns = {**(as_they_are("device") if several else {}), **KERNEL_COLUMNS}
-        print_table(row_records(shown, "gate"), columns)
+        print_table(row_records(shown, "gate", "alert", "decision", "beyond"), columns)
     hidden = rows.drop(shown.index)["verdict"].value_counts()
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in hidden.items())
     more = (

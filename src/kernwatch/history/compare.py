@@ -1,7 +1,8 @@
 """Comparing two commits, two devices or two variants. `report.comparison` adds the words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,14 @@ from kernwatch.analysis.compare import (
     judge_sides,
     judge_variants,
 )
+from kernwatch.analysis.decided import COLUMNS, KnownStep, may_be_known, with_standings
 from kernwatch.analysis.earlier_results import (
     filled_sides,
     missing_on_base,
     without_bad_night,
     without_base_times,
 )
-from kernwatch.analysis.gate import Coverage, UnfinishedJob, failed_metrics
+from kernwatch.analysis.gate import ACCEPTED, KNOWN, Coverage, UnfinishedJob, failed_metrics
 from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
 from kernwatch.analysis.interleaved import by_intervals
 from kernwatch.analysis.metric_compare import by_metric, metric_groups, with_metrics
@@ -36,7 +38,7 @@ from kernwatch.history.references import read_references
 from kernwatch.history.results import load_cells, load_sides, require_stored_names, select_rows
 from kernwatch.history.runs import ALIKE, Scope
 from kernwatch.model.alert import VERDICTS
-from kernwatch.model.alert_settings import AlertSettings
+from kernwatch.model.alert_settings import AlertSettings, Mute
 from kernwatch.model.kernel import without_flags
 from kernwatch.model.metric import TIME, Metric
 from kernwatch.model.selection import Selection
@@ -67,7 +69,10 @@ class Comparison:
     gate                      "passed", "regression" or "unchecked"; None if the head lacks it
     unchecked                 why, as a `gate.Unchecked`, else None
     muted                     whether the settings keep it from failing the gate
-    regression                whether it regressed and is not muted
+    regression                whether it regressed, and is neither muted nor accepted
+    standing                  of a regression or an accepted one, one of `gate.STANDINGS`
+    alert, decision           the id and state of the alert that has it, else None
+    beyond                    of a new regression, the alert that has only a part of it
     finding                   its index in `groups`, else -1
     checked                   False if the head ran it with no reference
     metric_changes            the other metrics that clearly moved, as in the JSON
@@ -88,6 +93,7 @@ class Comparison:
     metric: Metric = TIME
     # The kernels whose other metrics moved, each group with whether it fails the gate.
     metric_groups: Sequence[tuple[ChangeGroup, bool]] = ()
+    mutes: tuple[Mute, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -199,6 +205,7 @@ def compare_matches(
     *,
     head_refused_rows: bool = False,
     metric: str = TIME.name,
+    known_steps: Callable[[Match, Grid], list[KnownStep]] = lambda match, grid: [],
 ) -> Comparison:
     """Of commits, of files, or of the sides of an A/B comparison."""
     sides, parts, caveats = matched.sides, [], list(matched.caveats)
@@ -207,14 +214,10 @@ def compare_matches(
     chosen, *_ = [_metric_named(name, loaded) for name in (metric, *gated)]
     for data in loaded:
         grid, past, nights, count = _grids_of(_across_backends(data))
-        judged = judge_sides(grid, past, settings)
-        if sides.kind == "ab":
-            judged = by_intervals(judged)
-        # Runs that only build have no `past`.
-        if chosen == TIME:
-            judged = with_metrics(judged, past or nights, settings)
-        else:
-            judged = by_metric(judged, past or nights, chosen, settings)
+        judge = partial(_judge, past, nights, settings, chosen, sides.kind == "ab")
+        judged = judge(grid, pd.Series(dtype=float))
+        if may_be_known(judged.rows):
+            judged = with_standings(judged, known_steps(data.match, judged.pairs.grid), judge)
         parts.append((data.match.device, judged))
         if count:
             caveats.append(BaseCaveat("earlier_results", data.match.device, count=count))
@@ -226,7 +229,32 @@ def compare_matches(
     no_baseline = sorted({match.device for match in matched.matches if match.base.empty})
     coverage = Coverage(unfinished, no_baseline, matched.only_base)
     comparison = _selected(sides, selection, parts)
-    return replace(comparison, coverage=coverage, caveats=caveats, metric=chosen)
+    return replace(
+        comparison, coverage=coverage, caveats=caveats, metric=chosen, mutes=settings.mute
+    )
+
+
+def _judge(
+    past: Grid | None,
+    nights: Grid | None,
+    settings: AlertSettings,
+    metric: Metric,
+    is_ab: bool,
+    grid: Grid,
+    raised: pd.Series,
+) -> Judged:
+    """Where a base time was `raised` by a factor, so are the times that lead up to it."""
+    if past and len(raised):
+        rows, time = past.rows_of(grid.kernels.iloc[raised.index]), past.time.copy()
+        time[rows[rows >= 0]] *= raised.to_numpy()[rows >= 0, None]
+        past = replace(past, time=time)
+    judged = judge_sides(grid, past, settings)
+    if is_ab:
+        judged = by_intervals(judged)
+    # Runs that only build have no `past`.
+    if metric == TIME:
+        return with_metrics(judged, past or nights, settings)
+    return by_metric(judged, past or nights, metric, settings)
 
 
 def compare_devices(
@@ -310,6 +338,8 @@ def _selected(
     frames, groups, notes = [], list[ChangeGroup](), list[JudgingNote]()
     beside = []
     for device, judged in parts:
+        if "standing" not in judged.rows:
+            judged = replace(judged, rows=judged.rows.assign(**dict.fromkeys(COLUMNS)))
         rows = select_rows(judged.rows, selection).assign(device=device, finding=-1)
         own = list(change_groups(judged, rows.index.to_numpy(), device))
         if "metric" in rows:
@@ -324,7 +354,8 @@ def _selected(
         frames.append(rows)
         notes += judged.notes if len(rows) else ()
     rows = pd.concat(frames, ignore_index=True).drop(columns="base_codegen")
-    order = sorted(range(len(groups)), key=lambda index: groups[index].rank)
+    accepted = set(rows.loc[rows["standing"] == ACCEPTED, "finding"])
+    order = sorted(range(len(groups)), key=lambda at: (at in accepted, groups[at].rank))
     rows["finding"] = np.append(np.argsort(order), -1).astype(int)[rows["finding"].to_numpy(int)]
     groups = [groups[at] for at in order]
     beside.sort(key=lambda pair: (not pair[1], pair[0].rank))
@@ -336,7 +367,8 @@ def _worst_first(rows: pd.DataFrame) -> pd.DataFrame:
     lost = (rows[f"head_{unit}"] - rows[f"base_{unit}"]).abs().fillna(0).to_numpy(float)
     verdict = rows["verdict"].map(VERDICTS.index).to_numpy(int)
     checked = (rows["unchecked"].isna() | rows["muted"]).to_numpy(bool)
-    order = np.lexsort((-lost, verdict, checked, ~rows["regression"].to_numpy(bool)))
+    known = rows["standing"].eq(KNOWN).to_numpy(bool)
+    order = np.lexsort((-lost, verdict, known, checked, ~rows["regression"].to_numpy(bool)))
     return rows.iloc[order].reset_index(drop=True)
 
 

@@ -69,6 +69,21 @@ def metric_verdict(row: Row) -> str:
     return ""
 
 
+def verdict_text(row: Row) -> str:
+    if row.get("recovered"):
+        return "recovered"
+    if row["verdict"] == "worse":
+        return "worse code"
+    if row.get("gate") == "unchecked":
+        return "unchecked"
+    if words := metric_verdict(row):
+        return words
+    only_built = not (row["clock"] or is_of_metric(row))
+    if row["verdict"] == "unclear" and row["explanation"] and only_built:
+        return "new code"
+    return str(row["verdict"])
+
+
 def metric_moves(row: Row) -> list[str]:
     return [
         format_move(one["metric"], one["base_value"], one["head_value"], one["unit"])
@@ -76,8 +91,18 @@ def metric_moves(row: Row) -> list[str]:
     ]
 
 
+def decision_text(row: Row) -> str:
+    """Of a comparison's row that an alert bears on."""
+    if row.get("beyond"):
+        return f"new, worse than in alert {row['beyond']}"
+    return (
+        f"alert {row['alert']}, {row['decision'].replace('_', ' ')}" if row.get("decision") else ""
+    )
+
+
 def remark_text(row: Row) -> str:
-    return "; ".join([*metric_moves(row), *[NO_REFERENCE] * (row.get("checked") is False)])
+    remarks = [decision_text(row), *metric_moves(row), NO_REFERENCE * (row.get("checked") is False)]
+    return "; ".join(filter(None, remarks))
 
 
 def workload_sentences(changes: Sequence[WorkloadChange]) -> list[str]:

@@ -1,11 +1,12 @@
 """A comparison in words."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from kernwatch.alerts.known import KnownAlert
 from kernwatch.alerts.wording import (
     DescribedGroup,
     describe,
@@ -31,6 +32,7 @@ from kernwatch.model.metric import (
 )
 from kernwatch.model.workload import Workload, WorkloadChange
 from kernwatch.report.links import page_url
+from kernwatch.report.release import STANDING_NAMES, Standing, mute_notes, standings_of
 from kernwatch.settings import Settings
 
 _MOST_SHARDS = 8
@@ -137,15 +139,33 @@ class ComparisonReport:
     metric_findings: Sequence[tuple[DescribedGroup, bool]] = field(default=(), repr=False)
     # What it costs each workload, the worst first.
     workloads: Sequence[WorkloadChange] = ()
+    # The regressions as new, known and accepted. Empty if no alert bears on any.
+    standings: Sequence[Standing] = ()
+    # Of commits: their project, and the tag or branch that each side was given by, if any.
+    project: str = ""
+    given_names: tuple[str, str] = ("", "")
 
     @property
     def notable(self) -> pd.Series:
         """Which rows a report lists unasked."""
-        return (self.rows["verdict"] != "same") | self.rows["regression"]
+        return (self.rows["verdict"] != "same") | self.rows["standing"].notna()
+
+    def standing_of(self, number: int) -> str:
+        """Of one of `findings`, in words. Empty if no alert bears on any."""
+        counts = self.rows.loc[self.rows["finding"] == number, "standing"].value_counts()
+        return ", ".join(
+            f"{counts[key]:,} " * (len(counts) > 1) + name.lower()
+            for key, name in STANDING_NAMES.items()
+            if key in counts and self.standings
+        )
+
+    def cause_words(self, number: int) -> str:
+        words = f"cause: {self.findings[number].cause}", self.standing_of(number)
+        return "; ".join(filter(None, words))
 
     @property
     def has_regression(self) -> bool:
-        """A real slowdown, worse code or a newly broken kernel: not noise, and not the machine."""
+        """A real slowdown, worse code or a newly broken kernel, that nobody has accepted."""
         return bool(self.rows["regression"].any())
 
 
@@ -154,6 +174,7 @@ def describe_comparison(
     settings: Settings,
     workloads: Sequence[Workload],
     remarks: Sequence[str] = (),
+    alerts: Mapping[str, KnownAlert] | None = None,
 ) -> ComparisonReport:
     """`remarks` are further caveats, about the files or the settings that were read."""
     sides, rows, coverage = comparison.sides, comparison.rows, comparison.coverage
@@ -167,6 +188,7 @@ def describe_comparison(
         unfinished = [_unfinished(job, base) for job in coverage.unfinished]
         caveats = [*unfinished, *(_caveat(own, sides) for own in comparison.caveats), *remarks]
         caveats += [_FIXES[why] for why in gate.unchecked_counts(rows) if why in _FIXES]
+        caveats += mute_notes(rows, comparison.mutes)
         if coverage.only_base:
             caveats.append(f"Only the base ran on {', '.join(coverage.only_base)}.")
     else:
@@ -204,6 +226,7 @@ def describe_comparison(
         metric=metric,
         metric_findings=[(_finding(group), fails) for group, fails in comparison.metric_groups],
         workloads=costs,
+        standings=standings_of(rows, alerts or {}, settings),
     )
 
 
@@ -290,7 +313,9 @@ def _obstacles(
     failing = [(counts.regressions[verdict], words[verdict]) for verdict in words]
     failing += [(count, _with_worse(name)) for name, count in counts.metric_regressions.items()]
     if counted := [f"{count_of(count, 'kernel')} {what}" for count, what in failing if count]:
-        yield f"regression: {' and '.join(counted)}"
+        new, known = counts.standings[gate.NEW], counts.standings[gate.KNOWN]
+        split = f" ({new:,} new, {known:,} known and open)" * bool(new and known)
+        yield f"regression: {' and '.join(counted)}{split}"
     unchecked = gate.unchecked_counts(rows).items()
     gaps = [f"{count_of(count, 'kernel')} {_UNCHECKED[why]}" for why, count in unchecked]
     if coverage.unfinished:
@@ -305,6 +330,9 @@ def _obstacles(
     elif not gaps and not gate.has_baseline(rows, coverage):
         had = "worked" if metric == TIME else f"a value of {metric.name}"
         yield f"no baseline: no kernel that the head ran has {had} on the base"
+    if accepted := counts.standings[gate.ACCEPTED]:
+        passes = gate.gate_of(rows, coverage) == gate.PASSED
+        yield "passes with " * passes + count_of(accepted, "accepted regression")
     if counts.muted_regressions:
         yield count_of(counts.muted_regressions, "muted regression")
     if counts.muted_unchecked:

@@ -1,23 +1,17 @@
 """One run as an HTML page that needs no other file, no script and no network."""
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import jinja2
 import pandas as pd
 from markupsafe import Markup
-from PIL import Image
 
 from kernwatch.alerts.listing import list_alerts
 from kernwatch.history.results import reason_patterns
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
-from kernwatch.model.metric import count_of, format_noise, format_ratio, format_time
 from kernwatch.model.run import FAILURES, now
 from kernwatch.model.workload import ONLY_TRACKED
 from kernwatch.report import cells
@@ -26,12 +20,11 @@ from kernwatch.report.links import alert_url
 from kernwatch.report.markdown import left_out_sentence
 from kernwatch.report.records import to_records
 from kernwatch.report.style import STATUS_NAMES, implementation
-from kernwatch.secrecy import redact
+from kernwatch.report.templates import png_address, template
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 
-_TEMPLATE = Path(__file__).with_name("run_page.html")
-_MOST_ROWS, _MOST_GROUPS, _LONGEST_TEXT = 100, 20, 600
+_MOST_ROWS, _MOST_GROUPS = 100, 20
 _SIGNS = {
     **dict.fromkeys(("slower", "regression"), "▲"),
     **dict.fromkeys(("faster", "improvement"), "▼"),
@@ -49,10 +42,7 @@ class Chart:
 
     @property
     def address(self) -> Markup:
-        """With fewer colours it takes a third of the bytes."""
-        image = Image.open(io.BytesIO(self.png)).convert("RGB")
-        image.quantize(128, Image.Quantize.FASTOCTREE).save(small := io.BytesIO(), "png")
-        return Markup(f"data:image/png;base64,{base64.b64encode(small.getvalue()).decode()}")
+        return png_address(self.png)
 
 
 def run_page(
@@ -66,7 +56,7 @@ def run_page(
     """`own` is the run's row of `list_runs`."""
     (run,) = to_records(own)
     statuses = results["status"].mask(results["suspect"].notna(), "suspect")
-    return _template().render(
+    return template("run_page.html").render(
         run=run,
         comparison=comparison,
         **_changes(comparison),
@@ -83,27 +73,6 @@ def run_page(
         only_tracked=ONLY_TRACKED,
         alert_url=partial(alert_url, settings=settings),
     )
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_shown,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"count_of": count_of, "time": format_time, "ratio": format_ratio}
-    environment.filters["noise"] = format_noise
-    return environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
-
-
-def _shown(value: Any) -> Any:
-    if type(value) is not str:
-        return value
-    text = redact(value)
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 
 
 def _changes(comparison: ComparisonReport | None) -> dict[str, Any]:

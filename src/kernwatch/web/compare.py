@@ -13,17 +13,22 @@ from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import TIME, count_of, format_ratio, metric_label
 from kernwatch.report.cells import gate_words
 from kernwatch.report.comparison import ComparisonReport
+from kernwatch.report.documents import comparison_document, standing_sections
 from kernwatch.report.figures import change_by_size, spread_figure
 from kernwatch.report.links import page_path
 from kernwatch.report.markdown import comparison_markdown
+from kernwatch.report.offline import offline_html
 from kernwatch.web import controls
 from kernwatch.web.charts import chart
+from kernwatch.web.documents import save_html, show_sections
 from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tabs, tag
 from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CHANGE_COLUMNS,
     METRIC_COLUMNS,
     VERDICT_NAMES,
+    Column,
+    Row,
     source_link,
     table,
     text,
@@ -104,6 +109,7 @@ def choices(view: View, comparison: ComparisonReport) -> None:
         with controls.bar():
             _choose_metric(view, comparison)
             controls.choose_filters(view)
+            _save(comparison)
         return
     at_head = _at_head(view, comparison)
     runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
@@ -124,6 +130,12 @@ def choices(view: View, comparison: ComparisonReport) -> None:
         if comparison.kind != "devices":
             controls.choose_scope(view, clears=["base", "head"])
         controls.choose_filters(view)
+        _save(comparison)
+
+
+def _save(comparison: ComparisonReport) -> None:
+    name = f"compare-{comparison.head[:8]}"
+    save_html(name, lambda: offline_html(comparison_document(comparison)))
 
 
 def _choose_metric(view: View, comparison: ComparisonReport) -> None:
@@ -210,6 +222,7 @@ def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
 
 
 def findings(view: View, comparison: ComparisonReport) -> None:
+    show_sections(standing_sections(comparison))
     workload_changes(view, comparison.workloads, comparison.head)
     if comparison.findings and comparison.kind in ("commits", "ab"):
         _findings(comparison)
@@ -219,13 +232,15 @@ def findings(view: View, comparison: ComparisonReport) -> None:
 
 
 def _findings(comparison: ComparisonReport) -> None:
+    if comparison.standings:
+        section("What changed")
     lines = [
         tag(
             "details",
-            tag("summary", joined([_label(finding), finding.title, _why(finding)])),
+            tag("summary", joined([_label(finding), finding.title, _why(comparison, number)])),
             tag("p", muted(" ".join(finding.evidence))),
         )
-        for finding in comparison.findings[:_MOST_FINDINGS]
+        for number, finding in enumerate(comparison.findings[:_MOST_FINDINGS])
     ]
     if (rest := len(comparison.findings) - _MOST_FINDINGS) > 0:
         lines.append(
@@ -249,8 +264,9 @@ def _metric_finding(comparison: ComparisonReport, finding: DescribedGroup, fails
     )
 
 
-def _why(finding: DescribedGroup) -> object:
-    return finding.explanation and muted(finding.explanation)
+def _why(comparison: ComparisonReport, number: int) -> object:
+    words = joined([comparison.standing_of(number), comparison.findings[number].explanation])
+    return words and muted(words)
 
 
 def _linked(view: View, comparison: ComparisonReport) -> pd.DataFrame:
@@ -285,7 +301,7 @@ def kernels(view: View, comparison: ComparisonReport) -> None:
         group = group.mask((group == "unclear") & only_built, "rebuilt")
     names = VERDICT_NAMES if of_time else VERDICT_NAMES | _METRIC_VERDICTS
     group = group.mask(rows["gate"] == "unchecked", "unchecked")
-    by_metric = rows["regression"] & ~group.isin(["broken", "worse", "slower"])
+    by_metric = rows["standing"].notna() & ~group.isin(["broken", "worse", "slower"])
     group = group.mask(by_metric, "metric")
     differ = ~group.isin(["same", "untimed"])
     groups = {
@@ -308,4 +324,12 @@ def kernels(view: View, comparison: ComparisonReport) -> None:
     rows = rows[groups[shown][1]]
     device = [text("Device", "device")] if comparison.rows["device"].nunique() > 1 else []
     columns = CHANGE_COLUMNS if of_time else METRIC_COLUMNS
-    table(view, "compare", rows, [*columns[:2], *device, *columns[2:]], first=15)
+    known = [Column("Alert", _alert_cell, ("alert", "decision"))] * bool(comparison.standings)
+    table(view, "compare", rows, [*columns[:2], *device, *columns[2:], *known], first=15)
+
+
+def _alert_cell(row: Row) -> object:
+    if name := row["alert"] or row["beyond"]:
+        words = "new, worse than its alert" if row["beyond"] else row["decision"].replace("_", " ")
+        return link(words.capitalize(), f"./{page_path('alerts', {'id': name})}")
+    return row["standing"] and "New"

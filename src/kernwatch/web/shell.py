@@ -18,6 +18,7 @@ PAGES = {
     "workloads": "Workloads",
     "alerts": "Alerts",
     "compare": "Compare",
+    "report": "Report",
     "kernel": "Kernel",
     "roofline": "Roofline",
     "backends": "Backends",

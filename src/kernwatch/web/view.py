@@ -75,8 +75,8 @@ class View:
 
     def remember(self, name: Hashable, compute: Callable[[], Answer]) -> Answer:
         """Visitors share the answer until the store or the settings change, so do not alter it."""
-        version = self.store.path, self.store.revision, repr(self.settings)
-        return _CACHE.get(version, name, compute)
+        rules = repr(self.settings), *self.settings.alerts.muted_patterns
+        return _CACHE.get((self.store.path, self.store.revision, rules), name, compute)
 
     def query(self, ask: Callable[[Store, *Arguments], Answer], *arguments: *Arguments) -> Answer:
         """`ask(store, *arguments)`, remembered. A frame among the arguments must be one of runs."""

@@ -2,18 +2,20 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kernwatch.alerts.known import KnownAlerts
 from kernwatch.errors import InputError
 from kernwatch.github import Proposal, current_event, is_checked_out
 from kernwatch.history.ab import load_ab
-from kernwatch.history.baselines import match_runs
+from kernwatch.history.baselines import Matched, match_runs
 from kernwatch.history.code import latest_head
 from kernwatch.history.compare import compare_matches, load_matches
 from kernwatch.history.references import BRANCH, TAG, load_references, read_references
-from kernwatch.history.runs import Scope
+from kernwatch.history.runs import Scope, is_latest
 from kernwatch.model.metric import TIME
+from kernwatch.model.run import same_commit
 from kernwatch.model.selection import Selection
 from kernwatch.report.ab import describe_ab
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
@@ -76,8 +78,25 @@ def compare_commits(
     if matched.proposed or is_checked_out(Path.cwd(), commit):
         # A change under review does not set its own gate.
         rules = settings.reviewing(Proposal(matched.asked, commit))
-    comparison = compare_matches(matched, loaded, selection, rules.alerts, metric=metric)
-    return describe_comparison(comparison, settings, workloads, rules.notes)
+    known = KnownAlerts(store, rules)
+    comparison = compare_matches(
+        matched, loaded, selection, rules.alerts, metric=metric, known_steps=known.steps
+    )
+    report = describe_comparison(comparison, settings, workloads, rules.notes, known.alerts)
+    project = matched.matches[0].head["project"].iloc[-1]
+    # A merge base or a measured ancestor may have taken the place of the base that was named.
+    is_as_named = matched.sides.base == matched.asked and not any(
+        len(own.head["merge_base"].dropna()) for own in matched.matches
+    )
+    names = _name(base, matched.asked, matched) * is_as_named, _name(head, commit, matched)
+    return replace(report, project=project, given_names=names)
+
+
+def _name(side: str | None, commit: str, matched: Matched) -> str:
+    """Empty unless it is a tag or a branch."""
+    if not side or is_latest(side) or side in matched.sides.names or same_commit(side, commit):
+        return ""
+    return side
 
 
 def _compare(request: Compare, context: Context) -> ComparisonReport:

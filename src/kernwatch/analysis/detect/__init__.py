@@ -25,13 +25,16 @@ STAIRS_NOISE = 1.3
 """Noise around the levels of over this many times that between nights may be a drift's stairs."""
 
 
-def detect(history: Timings, min_change: float = AlertSettings.min_change) -> Detection:
-    """Finds the changes in a history. The answer depends on nothing but the arguments."""
+def detect(history: Timings, min_change: float | Array = AlertSettings.min_change) -> Detection:
+    """Finds the changes in a history. The answer depends on nothing but the arguments.
+
+    `min_change` may have an entry for each series.
+    """
     inputs = prepare(history)
     logs = inputs.logs
     if not logs.size:
         return Detection((), (), np.full(len(logs), np.nan), logs, np.zeros(len(logs), bool))
-    smallest = float(np.log1p(min_change))
+    smallest = np.broadcast_to(np.log1p(min_change), len(logs))
     machines = arrange(inputs)
     if len(pooled := machines.pooled):
         logs[pooled] -= pool_offsets(logs[pooled], inputs.machine[pooled], None)
@@ -57,11 +60,11 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
         raw = packing.pack(logs[rows])
         rebuilt = packing.pack(inputs.new_code[rows] & blamed, False)
         own = np.minimum(noise[rows], estimator.first_guess[rows])
-        split = split_at_gaps(raw, block, fit, rebuilt, own, smallest)
+        split = split_at_gaps(raw, block, fit, rebuilt, own, smallest[rows])
         noise[rows][split] = own[split]
         block.weights[:] *= np.maximum(noise[rows] / own / STAIRS_NOISE, 1)[:, None]
-        moves = _moves(raw, block, fit, required_alone(len(logs)), rare_code[rows], smallest)
-        _add_latest(moves, raw, block, fit, noise[rows], smallest)
+        moves = _moves(raw, block, fit, required_alone(len(logs)), rare_code[rows], smallest[rows])
+        _add_latest(moves, raw, block, fit, noise[rows], smallest[rows])
         rounds.levels[rows] = packing.unpack(fit.levels)
         changes += _changes(moves, rows.start, packing, inputs.centre, noise)
     levels = rounds.levels
@@ -86,7 +89,7 @@ def detect(history: Timings, min_change: float = AlertSettings.min_change) -> De
 
 
 def _moves(
-    raw: Array, block: SeriesBlock, fit: Fit, alone: float, rare_code: Array, smallest: float
+    raw: Array, block: SeriesBlock, fit: Fit, alone: float, rare_code: Array, smallest: Array
 ) -> dict[int, list[Move]]:
     """The steps and drifts to report, by row."""
     steps = Steps.of(fit.starts, block.count, block.swaps)
@@ -104,7 +107,7 @@ def _moves(
         values, weights, levels = block.values[index], block.weights[index], fit.levels[index]
         kept = with_drifts(kept, np.stack([values, raw[index]]), weights, levels)
         kept = with_landings(kept, values, weights, levels)
-        moves[index] = added_up(kept, smallest)
+        moves[index] = added_up(kept, smallest[index])
     return moves
 
 
@@ -114,7 +117,7 @@ def _add_latest(
     block: SeriesBlock,
     fit: Fit,
     noise: Array,
-    smallest: float,
+    smallest: Array,
 ) -> None:
     """Adds the unconfirmed moves. They are judged on raw times, as the night may be an event."""
     settled = raw.shape[1] - 1 - fit.starts[:, ::-1].argmax(axis=1)

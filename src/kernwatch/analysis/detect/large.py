@@ -27,14 +27,14 @@ BEYOND = 2.0
 
 
 def latest_moves(
-    logs: Array, count: Array, settled: Array, noise: Array, smallest: float
+    logs: Array, count: Array, settled: Array, noise: Array, smallest: Array
 ) -> dict[int, Move]:
     """By row, the longest run of latest measurements that all left the level begun at `settled`."""
     moves = {}
     for length in range(1, MAX_NIGHTS + 1):
         at = count - length
         score = MIN_LATEST_SCORE if length == 1 else LASTING_SCORE
-        limit = np.maximum(score * noise, max(MIN_SIZE, smallest))
+        limit = np.maximum(score * noise, np.maximum(MIN_SIZE, smallest))
         earlier = window(logs, np.maximum(settled, at - BASELINE), at, BASELINE)
         recent = window(logs, at, count, length)
         before, after = median(earlier), median(recent)
@@ -92,13 +92,13 @@ def _others_held(inputs: Inputs, change: Change) -> bool:
 
 
 def split_at_gaps(
-    logs: Array, block: SeriesBlock, fit: Fit, rebuilt: Array, noise: Array, smallest: float
+    logs: Array, block: SeriesBlock, fit: Fit, rebuilt: Array, noise: Array, smallest: Array
 ) -> list[int]:
     """Adds to `fit` the large steps that all nights on both sides show, and returns their rows.
 
     The fit misses them if a level is too brief, as in a young series or on a flight of stairs.
     """
-    limit = np.maximum(LASTING_SCORE * noise, max(LARGE_MOVE, smallest))
+    limit = np.maximum(LASTING_SCORE * noise, np.maximum(LARGE_MOVE, smallest))
     gaps = _gaps(logs, fit.starts)
     rows = np.flatnonzero((gaps > limit[:, None] / 2).any(axis=1)).tolist()
     split = []

@@ -216,14 +216,14 @@ def _is_broad(moves: Array, size: float, error: Array, kinds: Array | None) -> b
 # Reports what a whole machine did, apart from the changes of single series.
 
 
-def apart_from(cohorts: list[CohortMoves], changes: list[Change], smallest: float) -> list[Change]:
+def apart_from(cohorts: list[CohortMoves], changes: list[Change], smallest: Array) -> list[Change]:
     """The changes that broad moves do not explain, with the shifts put back in their levels."""
     cohort_of = {row: cohort for cohort in cohorts for row in cohort.rows.tolist()}
     kept: list[Change] = []
     for series, own in groupby(changes, key=lambda change: change.series):
         cohort = cohort_of[series]
         for change in _beyond_spells(cohort.spells, list(own)):
-            kept += filter(None, [_beside(cohort.shifts, change, smallest)])
+            kept += filter(None, [_beside(cohort.shifts, change, smallest[series])])
     return kept
 
 
@@ -260,7 +260,7 @@ def _beside(shifts: list[BroadMove], change: Change, smallest: float) -> Change 
 
 
 def describe_shifts(
-    cohort: CohortMoves, levels: Array, inputs: Inputs, noise: Array, smallest: float
+    cohort: CohortMoves, levels: Array, inputs: Inputs, noise: Array, smallest: Array
 ) -> Iterator[MachineShift]:
     """Reports the shifts that were alike and the long spells, and puts them back in `levels`."""
     alike = [move for move in cohort.shifts if move.alike]
@@ -268,7 +268,7 @@ def describe_shifts(
     for move in alike + spells:
         levels[move.rows, move.night :] += move.size
         known = ~np.isnan(move.after - move.before)
-        if abs(move.size) >= smallest and known.any():
+        if known.any() and abs(move.size) >= smallest[move.rows].min():
             earlier = sum(m.size for m in alike if m.night < move.night) * (move in alike)
             sides = move.before[known] + earlier, move.after[known] + earlier
             changes = _moves(move.rows[known], move.night, *sides, move.lasted, inputs, noise)

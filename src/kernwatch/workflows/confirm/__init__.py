@@ -219,7 +219,8 @@ class Confirmer:
                 locked=self.in_collect,
             )
             self._timer = card, clock, timer
-        return Judge(self._timer[2], settings.alerts.min_change, self._own_toolchain, self.deadline)
+        least = settings.alerts.lowest_min_change
+        return Judge(self._timer[2], least, self._own_toolchain, self.deadline)
 
     def close(self) -> None:
         if self._timer:
