@@ -7,6 +7,7 @@ from kernwatch.web.view import View
 # To add a section, write a function and name it here.
 SECTIONS = (
     alerts.summary,
+    alerts.suspects,
     alerts.workloads,
     alerts.evidence,
     alerts.step_chart,
@@ -26,4 +27,4 @@ def page(view: View) -> None:
         draw(view, shown)
 
 
-run_page("alerts", page, ["id", "state", "kind"])
+run_page("alerts", page, ["id", "state", "kind", *alerts.PEOPLE_KEYS])

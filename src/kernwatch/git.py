@@ -134,7 +134,7 @@ def describe_commits(repo: Path, commits: Sequence[str]) -> list[Commit]:
     """A pull request's merge commit has its title, and the author of its last commit."""
     rows = _log(repo, commits, "%H", "%P", "%aN", "%s", "%b")
     merged = {name: parents.split()[-1] for name, parents, *_ in rows if " " in parents}
-    authors = dict(_log(repo, [*merged.values()], "%H", "%aN"))
+    authors = {row[0]: row[1] for row in _log(repo, [*merged.values()], "%H", "%aN")}
     described = []
     for name, _, author, subject, body in rows:
         number = None

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from kernwatch.alerts.listing import all_decisions
+from kernwatch.alerts.people import People
 from kernwatch.errors import InputError, JobError, unknown
 from kernwatch.formats.foreign.sheet import Hints
 from kernwatch.history.references import load_references
@@ -20,6 +21,7 @@ from kernwatch.history.results import load_results
 from kernwatch.history.runs import LATEST, RUN_KEYS, Scope, list_runs
 from kernwatch.model.alert import Triage
 from kernwatch.model.metric import TIME
+from kernwatch.model.owners import NOBODY
 from kernwatch.model.selection import Selection
 from kernwatch.model.workload import WorkloadCost
 from kernwatch.report import records
@@ -45,7 +47,7 @@ _NOT_FLAGS = ("origin", "lenient", "likely_backend", "workloads")
 _SPELT_WITH_NUMBERS = ("gpus", "time_budget")
 _ALERT_COLUMNS = (
     *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
-    *("url", "kernels", "metric", "workloads"),
+    *("url", "kernels", "metric", "workloads", "owner", "assignee", "suspects", "issue_url"),
 )
 _DATES = ("date", "commit_date", "started", "finished", "time")
 _NUMBERS = (
@@ -173,9 +175,19 @@ class StoreClient:
         """As `kernwatch.compare`, on this store."""
         return _compare(_text("base", base), _text("head", head), metric, filters, self._context)
 
-    def alerts(self, *, all: bool = False, **filters: Filter) -> pd.DataFrame:
+    def alerts(
+        self,
+        *,
+        all: bool = False,
+        owner: Filter = None,
+        unowned: bool = False,
+        assignee: Filter = None,
+        **filters: Filter,
+    ) -> pd.DataFrame:
         """One row for each open or acknowledged alert; `all=True` adds the rest."""
-        request = alerting.ListAlerts(*_filters(self._context, **filters), all)
+        (people,) = _parse(self._context, "filter", {"owner": owner, "assignee": assignee}, People)
+        people = replace(people, owner=(*people.owner, *[NOBODY] * unowned))
+        request = alerting.ListAlerts(*_filters(self._context, **filters), all, people)
         return _frame(alerting.alerts(request, self._context), _ALERT_COLUMNS)
 
     def workload_cost(
@@ -188,15 +200,24 @@ class StoreClient:
         return _frame(list(map(vars, costs)), (field.name for field in fields(WorkloadCost)))
 
     def triage(
-        self, alert: str, state: str, *, note: str | None = None, link: str | None = None
+        self,
+        alert: str,
+        state: str | None = None,
+        *,
+        note: str | None = None,
+        link: str | None = None,
+        by: str | None = None,
+        assign: str | None = None,
     ) -> pd.DataFrame:
-        """Records a decision. One row for each decision about that alert, the oldest first."""
+        """Decides or assigns. One row for each decision about that alert, the oldest first."""
         _, decisions = alerting.triage(
             _text("alert", alert),
-            _text("state", state),
+            _convert("state", state, str | None),
             self._context,
             note=_text("note", note or ""),
             link=_text("link", link or ""),
+            by=_text("by", by or ""),
+            assignee=_convert("assign", assign, str | None),
         )
         return _decisions_frame(decisions)
 

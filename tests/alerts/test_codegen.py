@@ -10,7 +10,7 @@ from kernwatch.alerts.wording import explain, explain_group
 from kernwatch.analysis.differences import fault_of
 from kernwatch.model.run import Measurement
 from kernwatch.ops import kernel_of
-from kernwatch.report.records import alert_records
+from kernwatch.report.alert_records import alert_records
 from kernwatch.settings import load_settings
 from kernwatch.store.ingest import ingest
 from kernwatch.workflows.alerts import alert_detail

@@ -86,7 +86,8 @@ import json, sys
 from pathlib import Path
 from kernwatch.alerts.listing import list_alerts
 from kernwatch.history.runs import Scope
-from kernwatch.report.records import alert_records, comparison_record
+from kernwatch.report.alert_records import alert_records
+from kernwatch.report.records import comparison_record
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import Compare, compare

@@ -18,8 +18,9 @@ from kernwatch.alerts.update import update_alerts
 from kernwatch.errors import InputError
 from kernwatch.history.runs import Scope
 from kernwatch.model.metric import BUILT_IN_METRICS, Metric
+from kernwatch.report.alert_records import alert_records
 from kernwatch.report.markdown import comparison_markdown
-from kernwatch.report.records import alert_records, comparison_record
+from kernwatch.report.records import comparison_record
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest

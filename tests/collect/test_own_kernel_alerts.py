@@ -177,6 +177,28 @@ def test_each_commit_gives_its_own_tuning_spec_and_file(cli, repo):
     assert "needs --build-command" in done.err
 
 
+def test_a_bisection_narrows_the_alert_only_if_it_finds_a_commit(cli, db, repo):
+    commits, sides = [], []
+    for size in (8, 8, 1, 1):
+        write_tiles(size)
+        commits.append(repo.commit())
+        sides.append(built(kernel := planned(OF_PRODUCT)))
+    alert = alert_between(db, kernel, sides[::3], commits[::3])
+    how = "--alert", alert.id, "--repo", ".", "--codegen", "code_hash"
+    how += "--kernels", "product.mlir", "--spec", "tiles.mlir"
+
+    def shown():
+        (record,) = cli("alerts", alert.id, "--format", "json").json()
+        return record["bisected"], [(one["commit"], one["author"]) for one in record["suspects"]]
+
+    assert "Does not reproduce" in cli("bisect", *commits[:2], *how, status=None).out
+    assert shown() == (False, [])
+    assert "changed" in cli("bisect", *how).out
+    cli("triage", alert.id, "acknowledged")
+    assert shown() == (True, [(commits[2], "t")])
+    assert "Bisected to 1 commit" in cli("alerts", alert.id).out
+
+
 def test_an_edit_makes_another_bisection(repo):
     write_tiles(8)
     keys = [content_of(planned(OF_PRODUCT)) for _ in range(2)]

@@ -17,6 +17,7 @@ from nights import hashes, large_by, night
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
+        self.server.paths.append(self.path)
         self.server.messages.append(
             json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         )
@@ -37,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
 def hook(monkeypatch):
     """`answers` are given in turn, and then 200. Pauses are noted in `pauses`, and not made."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-    server.messages, server.answers, server.pauses = [], [], []
+    server.messages, server.paths, server.answers, server.pauses = [], [], [], []
     server.origin = f"http://127.0.0.1:{server.server_port}"
     server.secret = "sEcReT0123456789"
     server.url = f"{server.origin}/services/T01/B02/{server.secret}"

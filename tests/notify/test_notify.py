@@ -34,7 +34,7 @@ def test_each_alert_is_sent_once_to_each_channel(cli, store, hook):
     assert f"<http://localhost:8501/alerts?id={listed['id']}|" in regression
 
     cli("notify", "--webhook", f"{hook.origin}/other")
-    del listed["kernels"]
+    del listed["kernels"], listed["issue_url"]
     assert hook.messages[1]["alerts"][1] == listed
     assert listed["url"] in hook.messages[1]["text"]
     assert hook.secret.encode() not in store.path.read_bytes()

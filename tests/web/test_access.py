@@ -149,7 +149,7 @@ def test_the_documented_login(serve, story_store, browser, tmp_path):
         (tmp_path / ".streamlit/secrets.toml").write_text(secrets)
         context.set_default_timeout(120_000)
         page = context.new_page()
-        save = page.get_by_role("button", name="Save")
+        save = page.get_by_role("button", name="Save", exact=True)
 
         def log_in(email):
             provider.claims = {"email": email, "email_verified": True}
@@ -168,3 +168,5 @@ def test_the_documented_login(serve, story_store, browser, tmp_path):
         page.get_by_label("Note").fill("Seen after a login")
         save.click()
         expect(page.get_by_role("paragraph").get_by_text("Seen after a login")).to_be_visible()
+        expect(page.get_by_text("Open by member@example.com")).to_be_visible()
+        expect(page.get_by_label("Your name")).to_have_count(0)

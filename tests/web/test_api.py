@@ -148,6 +148,11 @@ def test_an_upload_is_stored_once_and_journaled(client, store, tmp_path):
     assert list(store.journal_folder.glob("run-sent-1*"))
 
 
+def test_a_server_with_no_token_takes_no_decision(db):
+    answer = in_process("POST", "triage", json={"id": "a", "state": "accepted"}, headers=TOKEN)
+    assert answer.status_code == 403 and "KERNWATCH_TOKEN" in answer.json()["error"]
+
+
 def test_an_upload_with_refused_rows_is_no_success(db, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNWATCH_TOKEN", "open-sesame")
     first = packed(tmp_path, "twice")

@@ -163,11 +163,11 @@ def test_triage_survives_a_restart(page, serve, own_store):
                 if row.code_hash == "bad0"
             ]
             ingest(own_store, [again])
-        page.get_by_role("button", name="Save").click()
+        page.get_by_role("button", name="Save", exact=True).click()
         expect(page.get_by_text("so nothing was saved")).to_be_visible()
         expect(page.locator(".kw-head")).to_contain_text("Open")
         settled(page)
-        page.get_by_role("button", name="Save").click()
+        page.get_by_role("button", name="Save", exact=True).click()
         expect(page.locator(".kw-head")).to_contain_text("Acknowledged")
 
     command = (
@@ -181,7 +181,10 @@ def test_triage_survives_a_restart(page, serve, own_store):
         open_regression(page, f"{address}/kw")
         expect(page.locator(".kw-head")).to_contain_text("Acknowledged")
         expect(page.locator("p", has_text=HOSTILE)).to_be_visible()
-        token, save = page.get_by_label("Token, to triage"), page.get_by_role("button", name="Save")
+        token, save = (
+            page.get_by_label("Token, to triage"),
+            page.get_by_role("button", name="Save", exact=True),
+        )
         token.fill("wrong")
         token.press("Enter")
         expect(page.get_by_text("not this server's token")).to_be_visible()

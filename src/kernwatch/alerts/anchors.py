@@ -12,6 +12,7 @@ import pandas as pd
 from kernwatch.alerts.entries import SAME_EVENT, Entry, Overlap, empty_rows, overlap
 from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
+from kernwatch.analysis.arrays import Array
 from kernwatch.analysis.grid import SERIES
 from kernwatch.history.branches import Line
 from kernwatch.model.alert import (
@@ -25,32 +26,33 @@ from kernwatch.model.alert import (
 )
 from kernwatch.store import anchors, events
 from kernwatch.store.database import Connection
-from kernwatch.store.logbook import Notification
-
-Said = Triage | Confirmation | Notification
+from kernwatch.store.logbook import Notification, OfAlert
 
 
 class Facts:
-    """A store's decisions, confirmations and notifications, with their anchors."""
+    """A store's decisions and other facts about alerts, with their anchors."""
 
     def __init__(self, connection: Connection, runs: pd.DataFrame, lines: Mapping[str, Line]):
         self._lines = lines
         # An import may bring any state or cause.
         self.decisions = [d for d in events.read_triage(connection) if d.state in TRIAGE_STATES]
         self.notifications = events.read_notifications(connection)
+        self.assignments = events.read_assignments(connection)
+        self.bisections = events.read_bisections(connection)
         self.anchors = [a for a in anchors.read_anchors(connection) if a.shown.kind != "stale"]
         # The newest of each id.
         self.by_id = {anchor.alert: anchor for anchor in self.anchors}
         self.hidden = events.read_hidden_runs(connection)
         self.runs = pd.concat([runs, self.hidden[runs.columns]] if len(self.hidden) else [runs])
         self.runs = self.runs.set_index("run")
-        self._said = defaultdict[tuple[str, str], list[tuple[int, Said]]](list)
+        self._said = defaultdict[tuple[str, str], list[tuple[int, OfAlert]]](list)
         confirmations = [c for c in events.read_confirmations(connection) if c.cause in CAUSES]
-        facts: list[Said] = [*self.decisions, *confirmations, *self.notifications]
+        facts: list[OfAlert] = [*self.decisions, *confirmations, *self.notifications]
+        facts += [*self.assignments, *self.bisections]
         for rank, fact in enumerate(facts):
             self._said[fact.alert, fact.time].append((rank, fact))
 
-    def said(self, anchor: Anchor) -> list[tuple[int, Said]]:
+    def said(self, anchor: Anchor) -> list[tuple[int, OfAlert]]:
         """Its facts, each with a rank that is higher for the one that counts."""
         return self._said.get((anchor.alert, anchor.time), [])
 
@@ -85,7 +87,7 @@ class PlacedAnchor:
     # False for one of another branch, about runs that this line shares.
     own: bool
     of_parent: bool
-    said: list[tuple[int, Said]]
+    said: list[tuple[int, OfAlert]]
     series: Mapping[tuple[str, ...], int]
 
     @cached_property
@@ -114,7 +116,7 @@ class PlacedAnchor:
 class LineAnchors:
     """The anchors that bear on one line."""
 
-    def __init__(self, facts: Facts, timeline: Timeline, findings: Findings, smallest: float):
+    def __init__(self, facts: Facts, timeline: Timeline, findings: Findings, smallest: Array):
         self._facts, self._timeline, self.smallest = facts, timeline, smallest
         names = zip(*(findings.series[name].tolist() for name in SERIES), strict=True)
         self._series = {name: place for place, name in enumerate(names)}

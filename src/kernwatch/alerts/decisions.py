@@ -210,16 +210,22 @@ class Decisions:
                 if one.cause == "code" or (is_whole and placed.head == entry.head):
                     yield rank, one
 
-    def was_sent(self, entry: Entry, channel: str) -> bool:
-        """Whether the channel has had all of it, as what it is now, since it was last opened."""
-        sent = [
-            found
+    def sent_to(
+        self, entry: Entry, channel: str, ended: str | None
+    ) -> list[tuple[PlacedAnchor, Overlap]]:
+        """As what it is now, since it was last opened. `ended` is when it was sent as recovered."""
+        return [
+            (placed, found)
             for placed, found in self._anchors.touching(entry)
             if placed.was_sent(channel)
             and entry.alert.kind in (placed.anchor.shown.kind, "machine")
             and not notices.is_before(placed.anchor.time, entry.overruled)
+            and not notices.is_before(placed.anchor.time, ended or "")
         ]
-        if not sent:
+
+    def was_sent(self, entry: Entry, channel: str, ended: str | None) -> bool:
+        """Whether the channel has had all of it."""
+        if not (sent := [found for _, found in self.sent_to(entry, channel, ended)]):
             return False
         known = np.any([found.shared for found in sent], axis=0)
         high = np.max([np.where(found.shared, found.high, 0) for found in sent], axis=0)

@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from heapq import merge
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,7 +17,9 @@ from kernwatch.alerts.closed import closed_alert, closed_kernels
 from kernwatch.alerts.current import CurrentAlerts, LineAlerts, current_alerts
 from kernwatch.alerts.entries import Entry
 from kernwatch.alerts.metric_changes import with_values
+from kernwatch.alerts.people import facts_about, with_people
 from kernwatch.alerts.stale import filled_gap, stale_alerts
+from kernwatch.alerts.suspects import with_suspects
 from kernwatch.alerts.update import update_alerts
 from kernwatch.alerts.wording import UNCONFIRMED, title_with_cause
 from kernwatch.errors import InputError, JobError, NotFoundError, unknown
@@ -23,7 +27,15 @@ from kernwatch.history.branches import Line
 from kernwatch.history.results import require_known_names, select_rows, with_records
 from kernwatch.history.runs import Scope, in_scope, main_branches
 from kernwatch.history.series import Series, problem_series
-from kernwatch.model.alert import ACTIVE_STATES, KINDS, TRIAGE_STATES, Alert, Anchor, Triage
+from kernwatch.model.alert import (
+    ACTIVE_STATES,
+    KINDS,
+    TRIAGE_STATES,
+    Alert,
+    Anchor,
+    Assignment,
+    Triage,
+)
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
 from kernwatch.settings import Settings
@@ -50,10 +62,7 @@ def list_alerts(
     Unless `scope` names a branch, these are the alerts of each project's main branch.
     """
     current = current_alerts(store, settings=settings)
-    runs = in_scope(current.history.runs, scope)
-    if not (scope.branch or every_branch):
-        runs = main_branches(runs)
-    places = set(runs[["project", "branch", "device"]].drop_duplicates().itertuples(index=False))
+    places = places_in(current, scope, every_branch=every_branch)
     if selection := selection if selection != Selection() else None:
         with store.read() as connection:
             require_known_names(connection, selection)
@@ -74,12 +83,29 @@ def list_alerts(
                 )
                 entries = [entry for entry in entries if chosen[entry.rows["series"]].any()]
             alerts += [_shown(own, entry) for entry in entries]
-    return sorted((a for a in alerts if include_closed or a.state in ACTIVE_STATES), key=_rank)
+    alerts = sorted((a for a in alerts if include_closed or a.state in ACTIVE_STATES), key=_rank)
+    return with_suspects(store, current, with_people(current, alerts, settings.owners))
+
+
+def places_in(
+    current: CurrentAlerts, scope: Scope, *, every_branch: bool = False
+) -> set[tuple[str, ...]]:
+    """Each project, branch and device."""
+    runs = in_scope(current.history.runs, scope)
+    if not (scope.branch or every_branch):
+        runs = main_branches(runs)
+    return set(runs[["project", "branch", "device"]].drop_duplicates().itertuples(index=False))
 
 
 def get_alert(store: Store, alert_id: str, *, settings: Settings) -> Alert:
     """By any id that it has had, or a unique start of one."""
-    current, wanted = current_alerts(store, settings=settings), alert_id.strip().lower()
+    current = current_alerts(store, settings=settings)
+    found = with_people(current, [_find(current, alert_id)], settings.owners)
+    return with_suspects(store, current, found)[0]
+
+
+def _find(current: CurrentAlerts, alert_id: str) -> Alert:
+    wanted = alert_id.strip().lower()
     if wanted in current.facts.by_id:
         return _by_id(current, wanted)
     stale = {alert.id: alert for alert in _stale(current)}
@@ -180,13 +206,13 @@ def set_triage(
     link: str = "",
     *,
     settings: Settings,
+    by: str = "",
 ) -> Alert:
     """Adds a decision to the alert's history. The state `open` takes an earlier one back."""
     state = state.strip().lower().replace("-", "_").replace(" ", "_")
     if state not in TRIAGE_STATES:
         raise unknown("state", state, TRIAGE_STATES)
-    if len(note) > MAX_NOTE:
-        raise InputError(f"A note holds {MAX_NOTE:,} characters. Shorten it, and link to the rest.")
+    note = _checked_note(note)
     if link := link.strip():
         _require_web_address(link)
     alert = get_alert(store, alert_id, settings=settings)
@@ -195,7 +221,25 @@ def set_triage(
             f"The alert {alert.id} cannot be {state}, because it has recovered: the results no "
             "longer show it. If that changes, an alert opens by itself."
         )
-    return add_decision(store, alert, state, note, link, settings=settings)
+    return add_decision(store, alert, state, note, link, settings=settings, by=by)
+
+
+def assign(
+    store: Store, alert_id: str, assignee: str, note: str, *, settings: Settings, by: str
+) -> Alert:
+    """An empty `assignee` is nobody."""
+    note, alert = _checked_note(note), get_alert(store, alert_id, settings=settings)
+    if assignee == alert.assignee and not note:
+        return alert
+    anchor = anchor_now(store, alert, settings=settings)
+    events.add_fact(store, Assignment(alert.id, anchor.time, assignee, note, by), anchor)
+    return get_alert(store, alert.id, settings=settings)
+
+
+def _checked_note(note: str) -> str:
+    if len(note) > MAX_NOTE:
+        raise InputError(f"A note holds {MAX_NOTE:,} characters. Shorten it, and link to the rest.")
+    return note.encode(errors="replace").decode()
 
 
 def _is_there(store: Store, alert: Alert, settings: Settings) -> bool:
@@ -208,10 +252,10 @@ def _is_there(store: Store, alert: Alert, settings: Settings) -> bool:
 
 
 def add_decision(
-    store: Store, alert: Alert, state: str, note: str, link: str, *, settings: Settings
+    store: Store, alert: Alert, state: str, note: str, link: str, *, settings: Settings, by: str
 ) -> Alert:
     anchor = anchor_now(store, alert, settings=settings)
-    decision = Triage(alert.id, anchor.time, state, note.encode(errors="replace").decode(), link)
+    decision = Triage(alert.id, anchor.time, state, _checked_note(note), link, by)
     events.add_triage(store, [decision], [anchor])
     with suppress(JobError):  # The decision is stored, and the next writer records new ids.
         update_alerts(store, settings=settings)
@@ -241,8 +285,16 @@ def triage_history(store: Store, alert: Alert, *, settings: Settings) -> list[Tr
     return [decision for decision in current.facts.decisions if decision.alert == alert.id]
 
 
+def full_history(store: Store, alert: Alert, *, settings: Settings) -> list[Triage | Assignment]:
+    """Its decisions and assignments, the oldest first."""
+    current = current_alerts(store, settings=settings)
+    decisions: Sequence[Triage | Assignment] = triage_history(store, alert, settings=settings)
+    assignments = facts_about(current, alert, current.facts.assignments)
+    return list(merge(decisions, assignments, key=lambda one: datetime.fromisoformat(one.time)))
+
+
 def triage_records(store: Store) -> list[dict[str, Any]]:
-    """Every decision as alert, time, state, note and link: for exports."""
+    """Every decision as alert, time, state, note, link and by: for exports."""
     return [asdict(decision) for decision in all_decisions(store)]
 
 

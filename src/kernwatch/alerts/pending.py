@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from kernwatch.alerts.current import current_alerts
 from kernwatch.alerts.listing import anchor_now, get_alert, list_alerts
 from kernwatch.alerts.notices import is_before
+from kernwatch.alerts.sent import endings_of, last_sent
 from kernwatch.errors import NotFoundError
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert, Confirmation
@@ -56,10 +57,11 @@ def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Setting
     """The open ones, the most pressing first. Whoever triaged an alert has seen it."""
     current, receipts = current_alerts(store, settings=settings), read_receipts(store, channel)
     decided = {decision.alert: decision.time for decision in current.facts.decisions}
+    ended = last_sent(current, endings_of(channel))
 
     def was_sent(alert: Alert) -> bool:
         if alert.kind != "stale" and (found := current.find(alert.id, alert.line)):
-            return found[0].decisions.was_sent(found[1], channel)
+            return found[0].decisions.was_sent(found[1], channel, ended.get(alert.id))
         overruled = decided[alert.id] if alert.remark else ""
         return any(
             (one.alert, one.channel) == (alert.id, channel) and not is_before(one.time, overruled)

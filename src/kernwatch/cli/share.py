@@ -248,7 +248,7 @@ def notify(
     address: Annotated[str | None, Argument(metavar="[URL]", help="The same as --webhook.")] = None,
     url: Annotated[
         str | None,
-        Option("--webhook", metavar="URL", help="Where to post; also KERNWATCH_WEBHOOK."),
+        Option("--webhook", metavar="URL", help="The general webhook; also KERNWATCH_WEBHOOK."),
     ] = None,
     style: Annotated[
         Literal["slack", "workflow", "json"] | None,
@@ -262,18 +262,18 @@ def notify(
     """Post the new alerts to Slack or another webhook, each once.
 
     An alert is sent when it is confirmed, and again later if the sending failed. An overdue
-    collector is an alert too.
+    collector is an alert too. Owners with a webhook of their own get their alerts there instead,
+    and hear when those recover.
     """
     from kernwatch.workflows.notify import Notify, notify
 
     context = make_context(reading.db)
     webhook = address if url is None else url
     request = Notify(reading.scope(context.settings), webhook, style, unconfirmed, dry_run)
-    notified = notify(request, context)
-    if dry_run and notified.alerts:
-        for message in notified.messages:
-            print_json(message)
-        say(f"{count_of(len(notified.alerts), 'new alert')} would be sent. This was a dry run.")
+    posts = notify(request, context)
+    for post in posts if dry_run else ():
+        print_json(post.message)
+        say(f"{post.what} would be sent{post.whose}. This was a dry run.")
 
 
 def comment(

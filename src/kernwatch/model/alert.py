@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kernwatch.model.commit import Commit
 from kernwatch.model.metric import TIME
 from kernwatch.model.workload import WorkloadChange
 
@@ -75,6 +76,18 @@ class Alert:
     note: str = ""
     link: str = ""
 
+    # The rest is worked out when it is shown. The owner of most of its kernels, and all of them.
+    owner: str = ""
+    owners: list[str] = field(default_factory=list)
+    has_unowned_kernels: bool = False
+    assignee: str = ""
+    # The newest commits of its range, and how many that has. None if git did not show its start.
+    suspects: list[Commit] = field(default_factory=list)
+    suspect_count: int | None = None
+    # In place of `base_commit` and `commit`, those that a bisection has narrowed it to.
+    bisected: tuple[str, ...] = ()
+    repository: str = ""
+
 
 class AnchorKernel(NamedTuple):
     problem: str
@@ -125,3 +138,29 @@ class Triage:
     state: str
     note: str = ""
     link: str = ""
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The newest counts. It leaves the alert's state as it is."""
+
+    alert: str
+    time: str
+    # Empty for nobody.
+    assignee: str
+    note: str = ""
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class Bisected:
+    """The range that a bisection left. The newest counts."""
+
+    alert: str
+    time: str
+    base_commit: str
+    commit: str
+    # Its newest commits, and how many it has, where a checkout was at hand.
+    log: list[Commit]
+    count: int

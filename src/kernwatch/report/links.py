@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from urllib.parse import parse_qs, quote, urlencode
+from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 import pandas as pd
 
@@ -107,11 +107,31 @@ _KNOWN = {
 }
 
 
-def source_url(project: str, commit: str, base: str | None = None) -> str | None:
+def repository_url(project: str, repository: str = "") -> str:
+    """`repository` is the one that runs have stored. Empty if none is known."""
+    home = os.environ.get("KERNWATCH_SOURCE_URL") or repository or _KNOWN.get(project.lower(), "")
+    is_web = home.startswith(("https://", "http://"))
+    return re.sub(r"(?<=://)[^/]*@", "", home).rstrip("/") if is_web else ""
+
+
+def is_gitlab(home: str) -> bool:
+    return "gitlab" in urlsplit(home).netloc
+
+
+def pull_request_url(project: str, number: int | None, repository: str = "") -> str | None:
+    """On GitHub and Gitea, the issue with a pull request's number leads to it."""
+    if not (number and (home := repository_url(project, repository))):
+        return None
+    path = "pull" if "github" in urlsplit(home).netloc else "issues"
+    return f"{home}/{'-/merge_requests' if is_gitlab(home) else path}/{number}"
+
+
+def source_url(
+    project: str, commit: str, base: str | None = None, repository: str = ""
+) -> str | None:
     """Of a commit, or of the range from `base`. GitHub, GitLab and Gitea take the same paths."""
-    home = os.environ.get("KERNWATCH_SOURCE_URL") or _KNOWN.get(project.lower(), "")
-    if not home.startswith(("https://", "http://")):
+    if not (home := repository_url(project, repository)):
         return None
     commit, base = quote(commit, safe=""), base and quote(base, safe="")
     path = f"compare/{base}...{commit}" if base and base != commit else f"commit/{commit}"
-    return f"{home.rstrip('/')}/{path}"
+    return f"{home}/{path}"

@@ -9,20 +9,22 @@ from urllib.parse import quote
 import pandas as pd
 
 from kernwatch.model.alert import Alert
+from kernwatch.model.commit import Commit
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of
 from kernwatch.model.workload import ONLY_TRACKED, WorkloadChange
-from kernwatch.report import cells
+from kernwatch.report import cells, suspects
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url, narrowed, reproduce_alert
 from kernwatch.report.records import to_records
+from kernwatch.report.release import Standing
 from kernwatch.settings import Settings
 
 MAX_COMMENT = 65_536
 # Leaves room for whatever is posted with it.
 _BUDGET = MAX_COMMENT - 2_000
 _MAX_FINDINGS, _MAX_NOTES, _MAX_TEXT, _MAX_URL = 10, 10, 300, 2_000
-_MAX_NOT_RUN = 20
+_MAX_NOT_RUN = _MAX_SUSPECTS = 20
 # More than fit.
 _MAX_ROWS = 3_000
 _SIGNS = {"worse": "◆ ", "slower": "▲ ", "faster": "▼ ", "broken": "✖ "}
@@ -48,7 +50,7 @@ def comparison_markdown(comparison: ComparisonReport) -> str:
     if comparison.base_label:
         sides += f" against base {inert(comparison.base_label)}"
     lines = [f"### {inert(comparison.verdict)}", "", f"{sides} · {_link(comparison.url)}", ""]
-    lines += _workloads(comparison.workloads)
+    lines += [*_standings(comparison), *_workloads(comparison.workloads)]
     failing = set(rows.loc[rows["regression"], "finding"])
     numbers = range(len(comparison.findings))
     lines += _findings(comparison, [number for number in numbers if number in failing], several)
@@ -70,15 +72,65 @@ def unmeasured_markdown(commit: str) -> str:
 def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings) -> str:
     """`kernels` are the alert's rows of `alert_kernels`."""
     url = alert_url(alert, settings=settings)
-    sure = "confirmed" if alert.confirmed else "unconfirmed"
-    facts = [f"{alert.base_commit[:12]}..{alert.commit[:12]}", alert.device, alert.state, sure]
-    lines = [f"### {inert(alert.title)}", ""]
-    lines += [" · ".join([*map(inert, facts), f"cause: {alert.cause}", _link(url)]), ""]
+    facts = " · ".join([*_facts(alert, alert.state), *map(inert, suspects.people(alert))])
+    lines = [f"### {inert(alert.title)}", "", f"{facts} · {_link(url)}", ""]
     lines += _workloads(alert.workloads)
     lines += _fitting((f"- {inert(line)}" for line in alert.evidence), _BUDGET // 3)
-    if (command := reproduce_alert(kernels)) and len(command) < _MAX_URL and command.isprintable():
-        lines += ["", "To run the worst kernel again:", "", f"    {command}"]
+    lines += [*_suspects(alert, _MAX_SUSPECTS), *_reproducer(kernels)]
     return _with_fold([*lines, ""], [], kernels, False, url)
+
+
+def issue_markdown(
+    alert: Alert, kernels: pd.DataFrame, most_suspects: int, most_kernels: int, most_sentences: int
+) -> str:
+    """An issue may be public, so it has no link to the dashboard, and no note."""
+    lines = [inert(alert.title), "", " · ".join(_facts(alert, f"{alert.project} {alert.branch}"))]
+    if records := to_records(kernels.head(most_kernels)):
+        headings = [name for name in _headings(records) if name not in ("Verdict", "Cause")]
+        rows = (_line(_cells(row, False)[name] for name in headings) for row in records)
+        lines += ["", _line(headings), "|---" * len(headings) + "|", *rows]
+        if rest := len(kernels) - len(records):
+            lines += ["", f"And {count_of(rest, 'more kernel')}."]
+    sentences = [*(own.sentence for own in alert.workloads[:1]), *alert.evidence]
+    sentences = [line for line in sentences if line != alert.remark][:most_sentences]
+    lines += [*[""] * bool(sentences), *(f"- {inert(line)}" for line in sentences)]
+    lines += [*_suspects(alert, most_suspects), *_reproducer(kernels)]
+    return "\n".join([*lines, "", f"From the kernwatch alert {alert.id}.", ""])
+
+
+def _facts(alert: Alert, more: str) -> list[str]:
+    sure = "confirmed" if alert.confirmed else "unconfirmed"
+    facts = [f"{alert.base_commit[:12]}..{alert.commit[:12]}", alert.device, more, sure]
+    return [*map(inert, facts), f"cause: {alert.cause}"]
+
+
+def _suspects(alert: Alert, most: int) -> list[str]:
+    if not alert.suspects:
+        return []
+    own = zip(alert.suspects[:most], suspects.suspect_records(alert), strict=False)
+    lines = list(_fitting((_suspect(*pair) for pair in own), _BUDGET // 4))
+    if rest := inert(suspects.left_out(alert, len(lines))):
+        url = suspects.range_url(alert)
+        lines += ["", f"{rest} {_link(url, 'The whole range')}." if url else rest]
+    return ["", f"**{suspects.heading(alert)}**", "", *lines]
+
+
+def _suspect(commit: Commit, record: dict[str, Any]) -> str:
+    name, pull = f"`{commit.commit[:8]}`", record["pull_request_url"] or ""
+    parts = [_link(record["url"], name) if record["url"] else name]
+    parts += [inert(suspects.bare_subject(commit)), inert(commit.author)]
+    if commit.pull_request:
+        # Any other link to a pull request would put a mention on its page.
+        quiet = pull.replace("https://github.com/", "https://redirect.github.com/", 1)
+        words = f"PR {commit.pull_request}"
+        parts.append(_link(quiet, words) if quiet != pull else words)
+    return f"- {' · '.join(filter(None, parts))}"
+
+
+def _reproducer(kernels: pd.DataFrame) -> list[str]:
+    if (command := reproduce_alert(kernels)) and len(command) < _MAX_URL and command.isprintable():
+        return ["", "To run the worst kernel again:", "", f"    {command}"]
+    return []
 
 
 def left_out_sentence(comparison: ComparisonReport) -> str:
@@ -100,6 +152,17 @@ def _workloads(changes: Sequence[WorkloadChange]) -> list[str]:
     return ["**Workloads**", "", *lines, "", ONLY_TRACKED, ""] if changes else []
 
 
+def _standings(comparison: ComparisonReport) -> list[str]:
+    def line(own: Standing) -> str:
+        name = _link(own.url, f"`{own.alert}`") if own.url else own.alert
+        return " ".join(filter(None, [f"- **{own.heading}**", own.lead, name, inert(own.details)]))
+
+    lines = list(_fitting(map(line, comparison.standings[: 2 * _MAX_FINDINGS]), _BUDGET // 8))
+    if more := len(comparison.standings) - len(lines):
+        lines.append(f"- And {count_of(more, 'more alert')}.")
+    return lines + [""] * bool(lines)
+
+
 def _findings(comparison: ComparisonReport, numbers: list[int], with_device: bool) -> list[str]:
     blocks = (_finding(comparison, number, with_device) for number in numbers[:_MAX_FINDINGS])
     lines = list(_fitting(blocks, _BUDGET // 5))
@@ -112,7 +175,7 @@ def _finding(comparison: ComparisonReport, number: int, with_device: bool) -> st
     finding, rows = comparison.findings[number], comparison.rows
     where = f" on {inert(finding.device)}" if with_device else ""
     title = f"{_SIGNS.get(finding.verdict, '')}**{inert(finding.title)}**{where}"
-    line = f"- {title} (cause: {finding.cause})"
+    line = f"- {title} ({comparison.cause_words(number)})"
     if comparison.url:
         own = rows[rows["finding"] == number]
         filters = {name: own[name].unique().tolist() for name in ("backend", "op")}

@@ -7,13 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernwatch.alerts.listing import alert_kernels
-from kernwatch.model.alert import Alert
 from kernwatch.model.run import iso
 from kernwatch.report.comparison import ComparisonReport
-from kernwatch.report.links import alert_url, reproduce_alert
-from kernwatch.settings import Settings
-from kernwatch.store.database import Store
 
 RESULT_KEYS = (
     *("run", "date", "project", "branch", "commit", "device", "clock", "toolchain", "backend"),
@@ -33,11 +28,6 @@ _COMPARISON_KEYS = (
     *("has_baseline", "gate", "unchecked", "unfinished"),
 )
 _FINDING_KEYS = ("title", "device", "cause", "ratio", "kernel_count", "explanation", "evidence")
-_ALERT_KEYS = (
-    *("id", "kind", "state", "confirmed", "base_commit", "commit", "ratio", "cause", "title"),
-    *("project", "branch", "device", "date", "time_lost_us", "changed", "evidence", "explanation"),
-    "metric",
-)
 
 
 def to_records(frame: pd.DataFrame) -> list[dict[str, Any]]:
@@ -80,28 +70,9 @@ def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
             for finding, fails in comparison.metric_findings
         ],
         "workloads": list(map(vars, comparison.workloads)),
-        "rows": row_records(comparison.rows, "gate", "muted"),
+        "standings": list(map(vars, comparison.standings)),
+        "rows": row_records(comparison.rows, "gate", "muted", "alert", "decision", "standing"),
     }
-
-
-def alert_records(store: Store, alerts: list[Alert], *, settings: Settings) -> list[dict[str, Any]]:
-    rows = alert_kernels(store, alerts, settings=settings)
-    by_alert = dict(list(rows.groupby("alert", sort=False)))
-    records = []
-    for alert in alerts:
-        kernels = by_alert.get(alert.id, rows[:0])
-        records.append(
-            {key: getattr(alert, key) for key in _ALERT_KEYS}
-            | {
-                "url": alert_url(alert, settings=settings),
-                "reproduce": reproduce_alert(kernels),
-                "note": alert.note or None,
-                "link": alert.link or None,
-                "workloads": list(map(vars, alert.workloads)),
-                "kernels": row_records(kernels, "recovered", "calls"),
-            }
-        )
-    return records
 
 
 def _with_problem_keys(rows: pd.DataFrame, keys: tuple[str, ...]) -> list[dict[str, Any]]:

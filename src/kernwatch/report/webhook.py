@@ -8,13 +8,16 @@ import html
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from itertools import accumulate
 from time import sleep
-from typing import Any, cast
+from types import MappingProxyType
+from typing import Any, NamedTuple, cast
 from urllib.parse import quote, urlsplit
 
 import httpx
@@ -26,7 +29,8 @@ from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
 from kernwatch.model.workload import ONLY_TRACKED
-from kernwatch.report.links import alert_url, source_url
+from kernwatch.report import suspects
+from kernwatch.report.links import alert_url
 from kernwatch.report.style import KIND_WORDS, counted
 from kernwatch.settings import Settings
 
@@ -35,10 +39,13 @@ _Link = Callable[[str, str], str]
 
 MOST_SHOWN = 20
 _MOST_WORKLOADS = 2
+SUSPECTS_IN_TEXT, SUSPECTS_IN_JSON, _MOST_AUTHORS = 5, 20, 8
 # Slack has refused blocks of about 13,000 characters, though it documents 40,000.
 _SLACK_BYTES = 10_000
 # Other chats stop at about 4,000 characters.
 _TEXT_BYTES = 3_200
+# The characters in one of Slack's sections.
+_SECTION = 3_000
 _LONGEST_WORD = 120
 # Emphasis, mentions, channels, Markdown's links, emoji and addresses; not a time of day.
 _ACTIVE = re.compile(r"[*_~`@#\[\]\\]|:(?!\d\d$)\S|\w\.[^\W\d]")
@@ -53,6 +60,17 @@ _SLACK_PATH = re.compile(r"/services/T\w+/B\w+/")
 _WORKFLOW_PATH = re.compile(r"/(triggers|workflows)/[TE][A-Z0-9]+/")
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each request's address.
+
+
+class News(NamedTuple):
+    """What has become of a message's alerts. By default, they have opened."""
+
+    # By id, the title under which one was sent before.
+    grown: Mapping[str, str] = MappingProxyType({})
+    ended: bool = False
+
+
+_OPENED = News()
 
 
 def inert(text: str, room: int = 400) -> str:
@@ -72,29 +90,49 @@ def inert(text: str, room: int = 400) -> str:
     return " ".join(words)
 
 
-def slack_digest(alerts: list[Alert], inbox_url: str, settings: Settings) -> Message:
+def slack_digest(
+    alerts: list[Alert], inbox_url: str, settings: Settings, news: News = _OPENED
+) -> Message:
     """One message, however many alerts there are: the first are shown and the rest counted."""
-    summary = f"kernwatch: {counted(alerts)}"
-    parts = [f"*{summary}*", *_entries(alerts, inbox_url, settings, _slack_link, _SLACK_BYTES)]
-    first = [alerts[0].title, *(own.sentence for own in alerts[0].workloads[:1])]
+    summary = _summary(alerts, news)
+    entries = _entries(alerts, news, inbox_url, settings, _slack_link, _SLACK_BYTES)
+    parts = [f"*{summary}*", *entries]
+    first = [alerts[0].title, *(own.sentence for own in alerts[0].workloads[: not news.ended])]
     return _slack_message(". ".join([summary, *map(inert, first)]), parts)
 
 
-def text_digest(alerts: list[Alert], inbox_url: str, settings: Settings) -> Message:
+def text_digest(
+    alerts: list[Alert], inbox_url: str, settings: Settings, news: News = _OPENED
+) -> Message:
     """Only strings: a Slack workflow's variables can be neither lists nor objects."""
-    parts = [
-        f"kernwatch: {counted(alerts)}",
-        *_entries(alerts, inbox_url, settings, _plain_link, _TEXT_BYTES),
-    ]
-    return {"event": "alerts", "text": "\n\n".join(parts)}
+    entries = _entries(alerts, news, inbox_url, settings, _plain_link, _TEXT_BYTES)
+    text = "\n\n".join([_summary(alerts, news), *entries])
+    return {"event": "recovered" if news.ended else "alerts", "text": text}
 
 
 def json_digest(
-    alerts: list[Alert], records: list[dict[str, Any]], inbox_url: str, settings: Settings
+    alerts: list[Alert],
+    records: list[dict[str, Any]],
+    inbox_url: str,
+    settings: Settings,
+    news: News = _OPENED,
 ) -> Message:
     """`records` are the alerts' JSON. Their kernels, which may be thousands, are left out."""
-    brief = [{key: record[key] for key in record if key != "kernels"} for record in records]
-    return text_digest(alerts, inbox_url, settings) | {"alerts": brief}
+    brief = [
+        {key: record[key] for key in record if key not in ("kernels", "issue_url")}
+        | {"suspects": record["suspects"][:SUSPECTS_IN_JSON]}
+        for record in records
+    ]
+    grown = [alert.id for alert in alerts if alert.id in news.grown]
+    return text_digest(alerts, inbox_url, settings, news) | {"alerts": brief, "grown": grown}
+
+
+def _summary(alerts: list[Alert], news: News) -> str:
+    if news.ended:
+        return f"kernwatch: {count_of(len(alerts), 'alert')} recovered"
+    grown = sum(alert.id in news.grown for alert in alerts)
+    which = f", of which {grown:,} grew" if len(alerts) > 1 else " grew"
+    return f"kernwatch: {counted(alerts)}{which * bool(grown)}"
 
 
 def failure_message(host: str, error: str, *, slack: bool) -> Message:
@@ -115,22 +153,42 @@ def _slack_message(notice: str, sections: Iterable[str]) -> Message:
 
 
 def _entries(
-    alerts: list[Alert], inbox_url: str, settings: Settings, link: _Link, room: int
+    alerts: list[Alert], news: News, inbox_url: str, settings: Settings, link: _Link, room: int
 ) -> list[str]:
-    entries = []
-    for alert in alerts[:MOST_SHOWN]:
-        entry = _entry(alert, alert_url(alert, settings=settings), link)
-        if (room := room - len(json.dumps(entry))) < 0:
+    """Suspects give way before any alert does."""
+
+    def written(alert: Alert, most_suspects: int) -> str:
+        url, was = alert_url(alert, settings=settings), news.grown.get(alert.id)
+        if news.ended:
+            return _ending(alert, url, link)
+        return _entry(alert, was, most_suspects, url, link)
+
+    for most in range(SUSPECTS_IN_TEXT, -1, -1):
+        entries = [written(alert, most) for alert in alerts[:MOST_SHOWN]]
+        sizes = [len(json.dumps(entry)) for entry in entries]
+        if sum(sizes) <= room and max(map(len, entries), default=0) <= _SECTION:
             break
-        entries.append(entry)
+    entries = entries[: bisect_right([*accumulate(sizes)], room)]
     if more := len(alerts) - len(entries):
         entries.append(f"And {count_of(more, 'more alert')} · {link('all alerts', inbox_url)}")
     return entries
 
 
-def _entry(alert: Alert, url: str, link: _Link) -> str:
-    lines = [f"{KIND_WORDS[alert.kind].sign} {inert(alert.title)}"]
-    facts = [inert(f"{alert.project} {alert.branch} on {alert.device}", 200)]
+def _place(alert: Alert) -> str:
+    return inert(f"{alert.project} {alert.branch} on {alert.device}", 200)
+
+
+def _ending(alert: Alert, url: str, link: _Link) -> str:
+    """One that the results no longer show says why in its first sentences."""
+    why = [f"Back at {alert.recovered_at[:8]}."] if alert.recovered_at else alert.evidence[:2]
+    facts = " · ".join([_place(alert), link("open the alert", url)])
+    return "\n".join([f"✓ {inert(alert.title)}", *map(inert, why), facts])
+
+
+def _entry(alert: Alert, was: str | None, most_suspects: int, url: str, link: _Link) -> str:
+    lines, facts = [f"{KIND_WORDS[alert.kind].sign} {inert(alert.title)}"], [_place(alert)]
+    if was:
+        lines.append(f"It has grown from: {inert(was, 200)}")
     if alert.kind == "stale":
         lines.append(inert(alert.evidence[0]))
     else:
@@ -143,14 +201,29 @@ def _entry(alert: Alert, url: str, link: _Link) -> str:
         lines.append(inert(alert.remark))
     if alert.explanation:
         lines.append(f"In the code: {inert(alert.explanation)}")
+    facts += [inert(words, 100) for words in suspects.people(alert)]
+    lines += _suspects(alert, most_suspects, link)
     return "\n".join([*lines, " · ".join([*facts, link("open the alert", url)])])
 
 
+def _suspects(alert: Alert, most: int, link: _Link) -> list[str]:
+    lines = []
+    for one, record in zip(alert.suspects[:most], suspects.suspect_records(alert), strict=False):
+        name, url = one.commit[:8], record["pull_request_url"] or record["url"]
+        name += f" (PR {one.pull_request})" * bool(one.pull_request)
+        words = inert(suspects.bare_subject(one), 100), inert(one.author, 60)
+        lines.append("• " + " · ".join(filter(None, [*words, link(name, url) if url else name])))
+    rest = suspects.left_out(alert, most) if lines else ""
+    # The cause may be among those that are left out, so their authors are named too.
+    first = suspects.authors(alert, _MOST_AUTHORS if rest or not lines else 0)
+    return list(filter(None, [inert(first, 250), *lines, rest]))
+
+
 def _since(alert: Alert, link: _Link) -> str:
-    if not alert.blames_commits:
+    if not (alert.blames_commits or alert.bisected):
         return alert.date[:10]
-    commits = f"{alert.base_commit[:8]}..{alert.commit[:8]}"
-    url = source_url(alert.project, alert.commit, alert.base_commit)
+    commits = "..".join(commit[:8] for commit in suspects.ends(alert))
+    url = suspects.range_url(alert)
     return link(commits, url) if url else commits
 
 

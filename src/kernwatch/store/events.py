@@ -1,16 +1,19 @@
 """All that is not a result: decisions, confirmations, notifications and hidden runs."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
 from kernwatch.errors import JobError
 from kernwatch.files import sync
-from kernwatch.model.alert import Anchor, Confirmation, Triage
+from kernwatch.formats.records import from_record
+from kernwatch.model.alert import Anchor, Assignment, Bisected, Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import now
 from kernwatch.store import format1_alerts, logbook
@@ -21,6 +24,7 @@ from kernwatch.store.logbook import Event, Fact, Hiding, Notification, add_event
 REPLACED_BY = "replaced_by"
 _SENDING_LOCK_SECONDS = 300.0
 _OPEN, _SENT = ".open", ".sent"
+_Said = TypeVar("_Said", Assignment, Bisected)
 
 
 def _record(store: Store, facts: Iterable[Fact]) -> int:
@@ -52,6 +56,28 @@ def read_triage(connection: Connection) -> list[Triage]:
 def add_triage(store: Store, decisions: Iterable[Triage], anchors: Iterable[Anchor] = ()) -> int:
     """Returns how many were new, so that restoring a backup twice changes nothing."""
     return _record(store, [*decisions, *anchors])
+
+
+def add_fact(store: Store, fact: Assignment | Bisected, anchor: Anchor) -> None:
+    _record(store, [fact, anchor])
+
+
+def read_assignments(connection: Connection) -> list[Assignment]:
+    return _read_facts(connection, "assignment", Assignment)
+
+
+def read_bisections(connection: Connection) -> list[Bisected]:
+    return _read_facts(connection, "bisection", Bisected)
+
+
+def _read_facts(connection: Connection, kind: str, cls: type[_Said]) -> list[_Said]:
+    """In the order of the view `triage`."""
+    query = """SELECT subject, time, body FROM events WHERE kind = ?
+               ORDER BY epoch(time) <= epoch(now()) + 86400, time, id"""
+    return [
+        from_record(cls, json.loads(body) | {"alert": alert, "time": from_timestamp(time)})
+        for alert, time, body in connection.execute(query, [kind]).fetchall()
+    ]
 
 
 def read_confirmations(connection: Connection) -> list[Confirmation]:
@@ -128,8 +154,7 @@ def sending(store: Store, channel: str, alerts: Iterable[str]) -> Iterator[None]
                 receipt.touch()
         except OSError as error:
             raise JobError(
-                f"Cannot record a message in {folder}: {error.strerror}. So it was not sent; the "
-                "next `kernwatch notify` tries again."
+                f"Cannot record a message in {folder}: {error.strerror}. So it was not sent."
             ) from error
         yield
         for receipt in receipts:

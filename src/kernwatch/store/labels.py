@@ -85,7 +85,8 @@ class StatedLabels(NamedTuple):
         """As the fields of `Run`. `rest` are the other fields of `Revision`."""
         own, base_line = self.record(git), git.line(self.base_line, self.base_count)
         header = {name: own.pop(name) for name in ("date", "device")}
-        return header | {"revision": Revision(**rest | own | {"base_line": base_line})}
+        own["base_line"] = base_line
+        return header | {"revision": Revision(**rest | own)}
 
 
 _DATES = ("date", "commit_date")

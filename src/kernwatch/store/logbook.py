@@ -20,7 +20,7 @@ import pyarrow as pa
 from kernwatch.errors import InputError
 from kernwatch.files import sync
 from kernwatch.formats.records import from_record, to_json
-from kernwatch.model.alert import Anchor, Confirmation, Triage
+from kernwatch.model.alert import Anchor, Assignment, Bisected, Confirmation, Triage
 from kernwatch.model.kernel import digest
 from kernwatch.model.labels import Amendment, Labels
 from kernwatch.model.run import RunData, iso, parse_date
@@ -112,12 +112,15 @@ class Pin:
     time: str
 
 
-Fact = Triage | Confirmation | Hiding | Amendment | Notification | Anchor | Pin | Workload
+OfAlert = Triage | Assignment | Bisected | Confirmation | Notification
+Fact = OfAlert | Hiding | Amendment | Anchor | Pin | Workload
 # The kinds of event that change which runs there are, or their labels.
 CORRECTIONS = ("hiding", "amend")
 # The kind of each event that kernwatch acts on, and the field that is its subject.
 _KINDS: dict[type, tuple[str, str]] = {
     Triage: ("triage", "alert"),
+    Assignment: ("assignment", "alert"),
+    Bisected: ("bisection", "alert"),
     Confirmation: ("confirmation", "alert"),
     Hiding: ("hiding", "run"),
     Amendment: ("amend", "run"),
@@ -139,7 +142,9 @@ def event_of(fact: Fact) -> Event:
     kind, key = _KINDS[type(fact)]
     body = asdict(fact)
     subject, time = body.pop(key), parse_date(body.pop("time"))
-    return Event(id="", time=time, kind=kind, subject=subject, body=body).sealed()
+    if not (author := body.get("by") or None):
+        body.pop("by", None)  # As in format 1, whose decisions must keep their ids.
+    return Event(id="", time=time, author=author, kind=kind, subject=subject, body=body).sealed()
 
 
 def after(time: str, earlier: str | None) -> str:
@@ -346,7 +351,7 @@ def parse_event(record: Any) -> Event:
     event = from_record(Event, record)
     for cls, (kind, key) in _KINDS.items():
         if event.kind == kind:
-            if missing := cls.__annotations__.keys() - {key, "time", *event.body}:
+            if missing := cls.__annotations__.keys() - {key, "time", "by", *event.body}:
                 raise ValueError(f"it lacks {missing}")
             from_record(cls, event.body | {key: event.subject, "time": event.time})
     if event.kind == "amend":

@@ -24,6 +24,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 from streamlit import config, net_util
 
+from kernwatch import git
 from kernwatch.errors import KernwatchError
 from kernwatch.secrecy import redact
 from kernwatch.settings import Settings, load_settings
@@ -35,6 +36,8 @@ _SETTINGS_KEY = "kernwatch.settings"
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 # Microsoft Entra has a claim of its own for it.
 _VERIFIED_CLAIMS = ("email_verified", "xms_edov")
+# Recorded for someone who has the token and gives no name.
+TOKEN_USER = "token"
 
 
 class HostCheck:
@@ -199,3 +202,14 @@ def may_write(settings: Settings) -> bool:
         return True
     st.caption("Read-only here. To triage, start the server with `KERNWATCH_TOKEN` or a login.")
     return False
+
+
+def login_name() -> str:
+    """Of a visitor who is logged in, with a verified address."""
+    is_verified = any(st.user.get(claim) in (True, "true") for claim in _VERIFIED_CLAIMS)
+    return str(st.user.get("email") or "") if st.user.get("is_logged_in") and is_verified else ""
+
+
+def usual_name() -> str:
+    """Of a visitor who may write, and has no login. Only a local one is the server's user."""
+    return TOKEN_USER if server_token() else git.user_name()

@@ -6,18 +6,23 @@ import pandas as pd
 import streamlit as st
 from markupsafe import Markup
 
-from kernwatch.alerts.listing import alert_kernels, get_alert, list_alerts, triage_history
+from kernwatch.alerts.listing import alert_kernels, full_history, get_alert, list_alerts
+from kernwatch.alerts.people import People
 from kernwatch.errors import KernwatchError
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
-from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, TRIAGE_STATES, Alert
+from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, TRIAGE_STATES, Alert, Triage
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.metric import TIME, count_of, format_growth, metric_label
+from kernwatch.model.owners import NOBODY
+from kernwatch.report import suspects as words
+from kernwatch.report.issue import issue_url
 from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.report.style import KIND_WORDS, counted
 from kernwatch.web import charts, controls
-from kernwatch.web.access import may_write
+from kernwatch.web.access import login_name, may_write, usual_name
+from kernwatch.web.documents import save_html
 from kernwatch.web.kernel import code_change
 from kernwatch.web.markup import (
     Tile,
@@ -43,6 +48,7 @@ from kernwatch.web.tables import (
     change,
     moment,
     number,
+    sha,
     signed_time,
     source_link,
     table,
@@ -52,7 +58,9 @@ from kernwatch.web.tables import (
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows import alerts as workflow
 from kernwatch.workflows.context import Context
+from kernwatch.workflows.report import alert_html
 
+PEOPLE_KEYS = ("owner", "unowned", "assignee")
 STATE_NAMES = {
     "open": "Open",
     "acknowledged": "Acknowledged",
@@ -74,11 +82,18 @@ def load_alerts(view: View, *, closed: bool = False) -> list[Alert]:
 
 
 def chosen_alerts(view: View, *, closed: bool = False) -> list[Alert]:
-    """Those of the URL's `state` and `kind`."""
+    """Those of the URL's `state`, `kind` and people."""
     state = view.get("state") and view.one_of("state", ("all", *STATES), "")
     kind = view.get("kind") and view.one_of("kind", KINDS, "")
     alerts = load_alerts(view, closed=closed or bool(state))
+    alerts = _people(view).choose(alerts, view.settings.owners)
     return [a for a in alerts if state in (None, "all", a.state) and kind in (None, a.kind)]
+
+
+def _people(view: View) -> People:
+    unowned = view.one_of("unowned", ("1", "true", "0", "false"), "0") in ("1", "true")
+    owners, assignees = (view.parameters.get(key, []) for key in ("owner", "assignee"))
+    return People((*owners, *[NOBODY] * unowned), tuple(assignees))
 
 
 def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
@@ -105,7 +120,7 @@ def inbox(view: View) -> None:
     alerts, state, kind = chosen_alerts(view), view.get("state") or "", view.get("kind")
     if alerts:
         verdict = counted(alerts)
-    elif state or kind or view.selection.parameters():
+    elif state or kind or view.selection.parameters() or _people(view) != People():
         verdict = "No alert fits these filters"
     else:
         verdict = no_alerts(view.runs)
@@ -117,6 +132,7 @@ def inbox(view: View) -> None:
         controls.choose("State", "state", states, state)
         kinds = {"": "All", **{key: words.name for key, words in KIND_WORDS.items()}}
         controls.choose("Kind", "kind", kinds, kind)
+        _choose_people(view, load_alerts(view, closed=bool(state)))
         controls.choose_scope(view)
         controls.choose_filters(view)
     alert_table(view, alerts, first=25)
@@ -124,27 +140,43 @@ def inbox(view: View) -> None:
         show(muted("An alert opens when kernels slow down beyond their noise, or start to fail."))
 
 
+def _choose_people(view: View, alerts: list[Alert]) -> None:
+    """Each shows only if there is someone to choose, or if the link uses it."""
+    owners, assignees = (owner.name for owner in view.settings.owners), (a.assignee for a in alerts)
+    for key, known, nobody in (("owner", owners, "Unowned"), ("assignee", assignees, "Unassigned")):
+        names = {name: name for name in sorted({*known} - {"", NOBODY}, key=str.casefold)}
+        if (chosen := ",".join(getattr(_people(view), key))) or names:
+            options, clears = {"": "All", NOBODY: nobody, **names}, ["unowned"] * (key == "owner")
+            controls.choose(key.capitalize(), key, options, chosen, clears=clears)
+
+
 def alert_table(view: View, alerts: list[Alert], first: int) -> None:
     def title(row: Row) -> object:
         why = tag("div", muted(row["explanation"])) if row["explanation"] else ""
         cost = tag("div", row["cost"]) if row["cost"] else ""
-        return link(row["title"], view.to("alerts", id=row["id"])) + cost + why
+        who = tag("div", muted(who)) if (who := words.authors(by_id[row["id"]])) else ""
+        return link(row["title"], view.to("alerts", id=row["id"])) + cost + why + who
 
     def since(row: Row) -> object:
-        if not row["blames_commits"]:
+        if not (row["blames_commits"] or row["bisected"]):
             return row["date"][:10]
-        commits = source_link(row["project"], row["commit"], row["base_commit"])
-        return commits + tag("div", muted(view.commit_days.get(row["commit"])))
+        return _range_link(by_id[row["id"]]) + tag(
+            "div", muted(view.commit_days.get(row["commit"]))
+        )
+
+    def whose(row: Row) -> object:
+        assignee = row["assignee"] and tag("div", muted(f"assigned to {row['assignee']}"))
+        return joined([", ".join(row["owners"]), assignee], "")
 
     def state(row: Row) -> object:
         back = row["state"] in ACTIVE_STATES and row["recovered_count"]
-        words = f"{back:,} of {row['kernel_count']:,} recovered" if back else None
-        return joined([_state_label(row["state"], row["confirmed"]), tag("div", muted(words))], "")
+        some = f"{back:,} of {row['kernel_count']:,} recovered" if back else None
+        return joined([_state_label(row["state"], row["confirmed"]), tag("div", muted(some))], "")
 
     def cause(row: Row) -> object:
         return None if row["kind"] == "stale" else CAUSE_NAMES[row["cause"]]
 
-    has_costs = any(alert.workloads for alert in alerts)
+    has_costs, by_id = any(alert.workloads for alert in alerts), {a.id: a for a in alerts}
     columns = [
         Column("Kind", lambda row: _kind_label(row["kind"]), ("kind",)),
         Column("Alert", title, ("title", "id", "ratio", "explanation", "cost"), "kw-prose"),
@@ -156,10 +188,17 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
         Column("Since", since, ("date", "base_commit", "commit")),
         Column("Cause", cause, ("cause",)),
         number("Lost per call" if has_costs else "Time lost", "time_lost_us", signed_time),
+        Column("Owner", whose, ("owner", "assignee")),
         Column("State", state, ("state",)),
     ]
     rows = (vars(a) | {"cost": a.workloads[0].sentence if a.workloads else None} for a in alerts)
     table(view, "alerts", pd.DataFrame(rows), columns, first)
+
+
+def _range_link(alert: Alert) -> Markup:
+    base, head = words.ends(alert)
+    is_one = alert.bisected and alert.suspect_count == 1
+    return source_link(alert.project, head, None if is_one else base, alert.repository)
 
 
 def load(view: View, alert_id: str) -> Alert:
@@ -189,11 +228,18 @@ def summary(view: View, alert: Alert) -> None:
         _kind_label(alert.kind),
         _state_label(alert.state, alert.confirmed),
         f"{alert.project} {alert.branch} on {alert.device}",
+        *words.people(alert),
         markdown=alert_markdown(alert, _kernels(view, alert), settings=view.settings),
     )
+    with st.container(horizontal=True, vertical_alignment="center"):
+        context = Context(view.settings, view.store.path)
+        if url := issue_url(alert, _kernels(view, alert)):
+            about = "The repository's form, with the numbers, suspects and reproducer filled in."
+            st.link_button("Open an issue", url, help=about)
+        save_html(f"alert-{alert.id}", lambda: alert_html(alert.id, context))
     if alert.kind == "stale":
         return
-    commits = source_link(alert.project, alert.commit, alert.base_commit)
+    blamed = "Commits" if alert.blames_commits else "First seen at"
     sides = {"base": alert.base_run, "head": alert.run}
     if alert.metric != TIME.name:
         sides["metric"] = alert.metric
@@ -203,7 +249,7 @@ def summary(view: View, alert: Alert) -> None:
     items = [
         Tile("Kernels", f"{alert.kernel_count:,}", recovered),
         Tile("Cause", CAUSE_NAMES[alert.cause], joined(alert.changed, Markup("<br>"))),
-        Tile("Commits" if alert.blames_commits else "First seen at", commits, comparison),
+        Tile("Bisected to" if alert.bisected else blamed, _range_link(alert), comparison),
     ]
     if alert.metric != TIME.name:
         size = format_growth(alert.ratio) if alert.ratio and not lost else lost
@@ -213,6 +259,31 @@ def summary(view: View, alert: Alert) -> None:
     elif alert.ratio:
         items.insert(0, Tile("Median change", change(alert.ratio), lost and f"{lost} in total"))
     cards(items)
+
+
+def suspects(view: View, alert: Alert) -> None:
+    def linked(label: object, url: str | None) -> object:
+        return outside_link(label, url) if url else label
+
+    def pull_request(row: Row) -> object:
+        number = row["pull_request"]
+        return number and linked(f"#{number}", row["pull_request_url"])
+
+    if not alert.suspects:
+        return
+    about: object = words.left_out(alert, len(alert.suspects))
+    if about and (url := words.range_url(alert)):
+        about = joined([about, outside_link("See the whole range.", url)], " ")
+    section(words.heading(alert), about)
+    rows = pd.DataFrame(words.suspect_records(alert), dtype=object)
+    rows["bare_subject"] = [*map(words.bare_subject, alert.suspects)]
+    columns = [
+        Column("Commit", lambda row: linked(sha(row["commit"]), row["url"]), ("commit",)),
+        Column("Subject", lambda row: row["bare_subject"], ("subject",), "kw-prose"),
+        text("Author", "author"),
+        Column("Pull request", pull_request, ("pull_request",)),
+    ]
+    table(view, "suspects", rows, columns, first=8)
 
 
 def workloads(view: View, alert: Alert) -> None:
@@ -274,14 +345,17 @@ def next_steps(view: View, alert: Alert) -> None:
 
 def triage(view: View, alert: Alert) -> None:
     section("Triage")
-    for decision in triage_history(view.store, alert, settings=view.settings):
+    for one in full_history(view.store, alert, settings=view.settings):
+        if isinstance(one, Triage):
+            what, address = STATE_NAMES[one.state], one.link
+        else:
+            what, address = f"Assigned to {one.assignee or 'nobody'}", ""
         facts = [
-            tag("b", STATE_NAMES[decision.state]),
-            muted(moment(pd.Timestamp(decision.time))),
-            decision.link.startswith(("http://", "https://"))
-            and outside_link(decision.link, decision.link),
+            tag("b", what) + (one.by and f" by {one.by}"),
+            muted(moment(pd.Timestamp(one.time))),
+            address.startswith(("http://", "https://")) and outside_link(address, address),
         ]
-        show(joined(facts), tag("p", decision.note))
+        show(joined(facts), tag("p", one.note))
     if may_write(view.settings):
         _triage_form(view, alert)
 
@@ -296,6 +370,11 @@ def _triage_form(view: View, alert: Alert) -> None:
         with st.container(horizontal=True, vertical_alignment="bottom"):
             note = st.text_input("Note")
             address = st.text_input("Link to an issue or a fix", placeholder="https://")
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            assignee = st.text_input("Assignee", alert.assignee, width=220).strip()
+            if not (by := login_name()):
+                usual = usual_name()
+                by = st.text_input("Your name", placeholder=usual, width=220).strip() or usual
             saved = st.form_submit_button("Save", type="primary")
     # Saving reloads the page, and a night may have arrived since it was read.
     seen = st.session_state.get(key := f"seen-{alert.id}", alert)
@@ -305,7 +384,13 @@ def _triage_form(view: View, alert: Alert) -> None:
     elif saved:
         try:
             context = Context(view.settings, view.store.path)
-            workflow.triage(alert.id, state, context, note=note, link=address)
+            new = assignee if assignee != alert.assignee else None
+            # To assign it is not to decide again, which would cover what it has become since.
+            only_assigns = new is not None and state == states[start] and not address
+            decided = None if only_assigns else state
+            workflow.triage(
+                alert.id, decided, context, note=note, link=address, by=by, assignee=new
+            )
         except KernwatchError as error:
             notice(str(error))
         else:

@@ -1,4 +1,4 @@
-"""The routes under /api/: the commands' JSON for the pages' parameters, and uploads of run files.
+"""The routes under /api/: the commands' JSON for the pages' parameters, uploads, and decisions.
 
 Every answer is JSON, and no error reveals the server's files.
 """
@@ -13,6 +13,7 @@ from functools import partial
 from http import HTTPMethod
 from typing import Any, NamedTuple
 
+import msgspec
 import streamlit as st
 from anyio import CapacityLimiter, to_thread
 from starlette.exceptions import HTTPException
@@ -25,13 +26,16 @@ from kernwatch.errors import InputError, JobError, KernwatchError, NotFoundError
 from kernwatch.history.results import commit_results
 from kernwatch.model.alert import VERDICTS
 from kernwatch.model.selection import SELECTION_KEYS
-from kernwatch.report.records import alert_records, comparison_record, result_records
+from kernwatch.report.alert_records import alert_records
+from kernwatch.report.period import period_record
+from kernwatch.report.records import comparison_record, result_records
 from kernwatch.secrecy import redact
 from kernwatch.store.database import Store
-from kernwatch.web import compare
-from kernwatch.web.access import is_token, request_settings, server_token
-from kernwatch.web.alerts import chosen_alerts
+from kernwatch.web import compare, report
+from kernwatch.web.access import TOKEN_USER, is_token, request_settings, server_token
+from kernwatch.web.alerts import PEOPLE_KEYS, chosen_alerts
 from kernwatch.web.view import SCOPE_KEYS, View
+from kernwatch.workflows.alerts import triage
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.dashboard import UploadTooLarge, health, require_within, store_upload
 from kernwatch.workflows.workloads import workload_cost
@@ -39,6 +43,7 @@ from kernwatch.workflows.workloads import workload_cost
 _FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 MAX_BYTES = 64 << 20
+MAX_DECISION_BYTES = 256 << 10
 _REPORT_KEYS = ("runs", "read", "stored", "known", "refused", "refusals")
 _log = logging.getLogger(__name__)
 
@@ -46,6 +51,17 @@ _log = logging.getLogger(__name__)
 class Question(NamedTuple):
     answer: Callable[[View], Any]
     parameters: tuple[str, ...] = ()
+
+
+class _Decision(msgspec.Struct, forbid_unknown_fields=True):
+    """As the arguments of `kernwatch triage`."""
+
+    id: str
+    state: str | None = None
+    note: str | None = None
+    link: str | None = None
+    by: str | None = None
+    assign: str | None = None
 
 
 def _results(view: View) -> list[dict[str, Any]]:
@@ -74,6 +90,10 @@ def _alerts(view: View) -> list[dict[str, Any]]:
     return alert_records(view.store, alerts, settings=view.settings)
 
 
+def _report(view: View) -> dict[str, Any]:
+    return period_record(report.load(view), settings=view.settings)
+
+
 def _workloads(view: View) -> list[dict[str, Any]]:
     context, commit = Context(view.settings, view.store.path), view.get("commit")
     names = view.parameters.get("name") or [own.name for own in context.workloads()]
@@ -87,15 +107,16 @@ def _is_on(view: View, name: str) -> bool:
 QUESTIONS = {
     "results": Question(_results, (*_FILTERS, "commit", "best")),
     "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict")),
-    "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind")),
+    "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind", *PEOPLE_KEYS)),
+    "report": Question(_report, (*_FILTERS, *report.PARAMETERS)),
     "workloads": Question(_workloads, (*SCOPE_KEYS, "name", "commit")),
     "health": Question(lambda view: health(view.all_runs, view.settings)),
 }
 
 
-def _require_token(request: Request) -> None:
+def _require_token(request: Request, writes: str) -> None:
     if not server_token():
-        raise HTTPException(403, "Uploads are off. Start the server with KERNWATCH_TOKEN.")
+        raise HTTPException(403, f"{writes} are off. Start the server with KERNWATCH_TOKEN.")
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     # Headers are decoded as Latin-1, whatever was sent.
     if scheme.lower() != "bearer" or not is_token(given.strip().encode("latin-1")):
@@ -103,13 +124,13 @@ def _require_token(request: Request) -> None:
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
-async def _receive(request: Request) -> bytes:
-    require_within(MAX_BYTES, int(request.headers.get("content-length", 0)))
+async def _receive(request: Request, check_size: Callable[[int], None]) -> bytes:
+    check_size(int(request.headers.get("content-length", 0)))
     body = io.BytesIO()
     try:
         async for chunk in request.stream():
             body.write(chunk)
-            require_within(MAX_BYTES, body.tell())
+            check_size(body.tell())
     except ClientDisconnect:
         raise InputError("The upload was cut short, and nothing of it was stored.") from None
     return body.getvalue()
@@ -123,9 +144,40 @@ def _upload(body: bytes, context: Context) -> Response:
     return _json(answer)
 
 
-_UPLOAD = "runs"
+def _require_short(size: int) -> None:
+    if size > MAX_DECISION_BYTES:
+        raise UploadTooLarge(f"A decision holds {MAX_DECISION_BYTES >> 10} KiB. Shorten its note.")
+
+
+def _decide(body: bytes, context: Context) -> Response:
+    try:
+        given = msgspec.json.decode(body, type=_Decision)
+        if given.state is None and given.assign is None:
+            raise ValueError("it has neither `state` nor `assign`")
+    except (ValueError, msgspec.DecodeError) as error:
+        keys = ", ".join(_Decision.__struct_fields__)
+        raise InputError(
+            f"The body is no decision: {str(error)[:200]}. Send a JSON object with the keys {keys}."
+        ) from None
+    (store := Store(context.store_path)).require_history()
+    alert, decisions = triage(
+        given.id,
+        given.state,
+        context,
+        note=given.note or "",
+        link=given.link or "",
+        by=(given.by or "").strip() or TOKEN_USER,
+        assignee=given.assign,
+    )
+    (record,) = alert_records(store, [alert], settings=context.settings)
+    return _json(record | {"decisions": [*map(vars, decisions)]})
+
+
+_UPLOAD, _TRIAGE = "runs", "triage"
 # Threads of their own, so that requests waiting for the store hold up no page and no health check.
-_THREADS = {name: CapacityLimiter(4) for name in QUESTIONS} | {_UPLOAD: CapacityLimiter(1)}
+_THREADS = {
+    name: CapacityLimiter(4 if name in QUESTIONS else 1) for name in (*QUESTIONS, _UPLOAD, _TRIAGE)
+}
 
 
 def routes() -> list[Route]:
@@ -154,16 +206,19 @@ async def _respond(request: Request) -> Response:
 async def _answer(name: str, request: Request) -> Response:
     if name not in _THREADS:
         raise HTTPException(404, str(unknown("route", name, _THREADS)))
-    methods = ("POST",) if name == _UPLOAD else ("GET", "HEAD")
+    methods = ("GET", "HEAD") if name in QUESTIONS else ("POST",)
     if request.method not in methods:
         raise HTTPException(405, f"/api/{name} takes {methods[0]}.", {"Allow": ", ".join(methods)})
     work: Callable[[Context], Response]
-    if name == _UPLOAD:
-        _require_token(request)
-        _parameters(request, ())
-        work = partial(_upload, await _receive(request))
-    else:
+    if name in QUESTIONS:
         work = partial(_ask, name, _parameters(request, QUESTIONS[name].parameters))
+    else:
+        _require_token(request, "Uploads" if name == _UPLOAD else "Decisions over HTTP")
+        _parameters(request, ())
+        if name == _UPLOAD:
+            work = partial(_upload, await _receive(request, partial(require_within, MAX_BYTES)))
+        else:
+            work = partial(_decide, await _receive(request, _require_short))
     return await to_thread.run_sync(lambda: work(_context(request)), limiter=_THREADS[name])
 
 
@@ -181,7 +236,7 @@ def _parameters(request: Request, known: Collection[str]) -> dict[str, list[str]
             takes = ", ".join(sorted(known)) or "none"
             raise InputError(f"Unknown parameter {name!r}. This route takes: {takes}.")
         # A bare `?all` is a switch that is on.
-        if value := value or ("1" if name in ("all", "best") else ""):
+        if value := value or ("1" if name in ("all", "best", "unowned") else ""):
             given[name].append(value)
     return dict(given)
 

@@ -5,21 +5,27 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from kernwatch import git
 from kernwatch.alerts.current import current_alerts
 from kernwatch.alerts.listing import (
     alert_kernels,
+    assign,
+    full_history,
     get_alert,
     list_alerts,
     set_triage,
     triage_history,
 )
+from kernwatch.alerts.people import People, parse_name
 from kernwatch.errors import InputError
 from kernwatch.history.branches import Fork
 from kernwatch.history.runs import Scope, in_scope, list_runs
-from kernwatch.model.alert import TRIAGE_STATES, Alert, Triage
+from kernwatch.model.alert import TRIAGE_STATES, Alert, Assignment, Triage
+from kernwatch.model.owners import NOBODY
 from kernwatch.model.selection import Selection
+from kernwatch.report.alert_records import alert_records
 from kernwatch.report.links import follow_ups
-from kernwatch.report.records import alert_records
+from kernwatch.report.markdown import alert_markdown
 from kernwatch.store.database import Store
 from kernwatch.workflows.context import Context
 
@@ -29,6 +35,7 @@ class ListAlerts:
     scope: Scope = field(default_factory=Scope)
     selection: Selection = field(default_factory=Selection)
     include_closed: bool = False
+    people: People = field(default_factory=People)
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,10 @@ class AlertDetail:
     alert: Alert
     # As in the JSON of `kernwatch alerts`.
     record: dict[str, Any]
-    decisions: list[Triage]
+    history: list[Triage | Assignment]
     # Commands, each under its purpose.
     follow_ups: dict[str, str]
+    markdown: str
 
 
 def alerts(request: ListAlerts, context: Context) -> list[dict[str, Any]]:
@@ -78,22 +86,39 @@ def alert_detail(alert_id: str, context: Context) -> AlertDetail:
     store, settings = _open(context), context.settings
     alert = get_alert(store, alert_id, settings=settings)
     (record,) = alert_records(store, [alert], settings=settings)
-    decisions = triage_history(store, alert, settings=settings)
+    history = full_history(store, alert, settings=settings)
     kernels, runs = alert_kernels(store, [alert], settings=settings), list_runs(store, Scope())
-    return AlertDetail(alert, record, decisions, follow_ups(alert, kernels, runs))
+    markdown = alert_markdown(alert, kernels, settings=settings)
+    return AlertDetail(alert, record, history, follow_ups(alert, kernels, runs), markdown)
 
 
 def triage(
-    alert_id: str, state: str | None, context: Context, *, note: str = "", link: str = ""
+    alert_id: str,
+    state: str | None,
+    context: Context,
+    *,
+    note: str = "",
+    link: str = "",
+    by: str | None = None,
+    assignee: str | None = None,
 ) -> tuple[Alert, list[Triage]]:
-    """The alert and every decision about it, the oldest first. With no `state`, it adds none."""
-    if state is None and (note or link):
+    """The alert and every decision about it, the oldest first. With no `state`, it adds none.
+
+    `by` is the local user unless it is given. An empty `assignee` is nobody, and None no change.
+    """
+    if state is None and (link or (note and assignee is None)):
         raise InputError(f"A note or link goes with a state: {', '.join(TRIAGE_STATES)}.")
+    if state is None and assignee is None and by:
+        raise InputError("Nothing is decided, so there is no one to record. Give a state too.")
+    by, assignee = parse_name(by or "") or git.user_name(), assignee and parse_name(assignee)
     store, settings = context.open_store(for_reading=True), context.settings
     if state is None:
         alert = get_alert(store, alert_id, settings=settings)
     else:
-        alert = set_triage(store, alert_id, state, note, link, settings=settings)
+        alert = set_triage(store, alert_id, state, note, link, settings=settings, by=by)
+    if assignee is not None:
+        name = "" if assignee.casefold() == NOBODY else assignee
+        alert = assign(store, alert.id, name, "" if state else note, settings=settings, by=by)
     return alert, triage_history(store, alert, settings=settings)
 
 
@@ -109,4 +134,4 @@ def _list(request: ListAlerts, context: Context) -> tuple[Store, Scope, list[Ale
     found = list_alerts(
         store, scope, request.selection, settings=settings, include_closed=request.include_closed
     )
-    return store, scope, found
+    return store, scope, request.people.choose(found, settings.owners)

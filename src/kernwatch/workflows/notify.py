@@ -1,20 +1,22 @@
-"""Sending new alerts, and a failed night's error, to a webhook."""
+"""Sending alerts to their owners' webhooks or to the general one, and a failed night's error."""
 
 import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kernwatch.alerts.pending import record_sent, unsent_alerts
+from kernwatch.alerts.sent import earlier_titles, endings_of, unsent_endings
 from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of
+from kernwatch.report.alert_records import alert_records
 from kernwatch.report.links import page_url
-from kernwatch.report.records import alert_records
 from kernwatch.report.webhook import (
     Message,
+    News,
     Webhook,
     failure_message,
     json_digest,
@@ -36,46 +38,70 @@ _SLACK_VARIABLE = "SLACK_WEBHOOK_URL"
 @dataclass(frozen=True)
 class Notify:
     scope: Scope = field(default_factory=Scope)
-    # None means the settings' webhook, and the style that its address suggests.
+    # The general webhook. None means the settings', and the style that each address suggests.
     webhook: str | None = field(default=None, repr=False)
     style: Style | None = None
     unconfirmed: bool = False
     dry_run: bool = False
 
 
-@dataclass(frozen=True)
-class Notified:
-    """What was sent or, in a dry run, would be."""
-
+class Post(NamedTuple):
+    message: Message
     alerts: list[Alert]
-    messages: list[Message]
+    # Those who share its webhook; none for the general one.
+    owners: list[str]
+    ended: bool
+
+    @property
+    def what(self) -> str:
+        return count_of(len(self.alerts), "recovered alert" if self.ended else "new alert")
+
+    @property
+    def whose(self) -> str:
+        return f" for {' and '.join(self.owners)}" if self.owners else ""
 
 
-def notify(request: Notify, context: Context) -> Notified:
-    """Each alert goes to each webhook once. Only a dry run needs no webhook."""
-    settings, webhook = context.settings, None
-    if not request.dry_run or request.webhook is not None or _configured_url(settings):
-        webhook = require_webhook(settings, request.webhook)
-    style = request.style or (_style_of(webhook) if webhook else "slack")
+@dataclass
+class _Route:
+    # None only in a dry run.
+    webhook: Webhook | None
+    owners: list[str] = field(default_factory=list)
+    # Whether it gets what no owner's webhook does.
+    is_general: bool = False
+
+    @property
+    def channel(self) -> str:
+        return self.webhook.channel if self.webhook else ""
+
+    def takes(self, alert: Alert, with_webhook: set[str]) -> bool:
+        is_covered = alert.owners and with_webhook.issuperset(alert.owners)
+        is_left = alert.has_unowned_kernels or not is_covered
+        return self.owns(alert) or (self.is_general and is_left)
+
+    def owns(self, alert: Alert) -> bool:
+        return not set(self.owners).isdisjoint(alert.owners)
+
+
+def notify(request: Notify, context: Context) -> list[Post]:
+    """What was sent or, in a dry run, would be. Only a dry run needs no webhook."""
+    routes = _routes(request, context)
     store = context.open_store(for_reading=True)
-    if webhook and not request.dry_run:
-        return _send(request, context, store, webhook, style)
-    alerts = _new_alerts(request, context, store, webhook.channel if webhook else "")
-    batches = _batches(store, request.scope, alerts, style, settings)
-    return Notified(alerts, [message for _, message in batches])
+    if not request.dry_run:
+        return _send(request, context, store, routes)
+    return [post for _, post in _posts(request, context, store, routes)]
 
 
-def send_digest(store: Store, scope: Scope, context: Context) -> Notified:
-    """The confirmed new alerts of a store that is already open, to the settings' webhook."""
-    webhook = require_webhook(context.settings)
-    return _send(Notify(scope), context, store, webhook, _style_of(webhook))
+def send_digest(store: Store, scope: Scope, context: Context) -> list[Post]:
+    """The confirmed new alerts of a store that is already open, to the settings' webhooks."""
+    return _send(request := Notify(scope), context, store, _routes(request, context))
 
 
 def send_failure(error: str, context: Context) -> None:
     """Raises nothing of its own, which would hide the error that it reports."""
     try:
-        webhook = require_webhook(context.settings)
-        slack = _style_of(webhook) == "slack"
+        if not (url := _configured_url(context.settings)):
+            raise InputError("It is no owner's, so it needs KERNWATCH_WEBHOOK.")
+        slack = _style_of(webhook := Webhook(url)) == "slack"
         webhook.post(failure_message(socket.gethostname(), redact(error), slack=slack))
     except KernwatchError as refusal:
         context.say(f"Could not send the failure to the webhook. {refusal}")
@@ -83,80 +109,152 @@ def send_failure(error: str, context: Context) -> None:
         context.say("Sent the failure to the webhook.")
 
 
-def require_webhook(settings: Settings, url: str | None = None) -> Webhook:
-    """Sends nothing, so a long job can check it before it starts."""
-    if url := (_configured_url(settings) if url is None else url).strip():
-        return Webhook(url)
+def require_webhook(settings: Settings, url: str | None = None) -> Webhook | None:
+    """The general one, which is needed unless an owner has one.
+
+    Sends nothing, so a long job can check it before it starts.
+    """
+    if address := (_configured_url(settings) if url is None else url).strip():
+        return Webhook(address)
+    variables = [owner.webhook_env for owner in settings.owners if owner.webhook_env]
+    if url is None and any(map(_address_in, variables)):
+        return None
+    names = " or ".join(dict.fromkeys(["KERNWATCH_WEBHOOK", *variables]))
     raise InputError(
-        "There is no webhook. Set KERNWATCH_WEBHOOK, or give `kernwatch notify` an address with "
-        "--webhook."
+        f"There is no webhook. Set {names}, or give `kernwatch notify` an address with --webhook."
     )
 
 
 def _configured_url(settings: Settings) -> str:
-    return settings.webhook_url or os.environ.get(_SLACK_VARIABLE, "")
+    return settings.webhook_url or _address_in(_SLACK_VARIABLE)
+
+
+def _address_in(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
 
 
 def _style_of(webhook: Webhook) -> Style:
     if webhook.is_slack_workflow:
         return "workflow"
-    named_slack = webhook.url == os.environ.get(_SLACK_VARIABLE, "").strip()
-    return "slack" if webhook.is_slack or named_slack else "json"
+    return "slack" if webhook.is_slack or webhook.url == _address_in(_SLACK_VARIABLE) else "json"
 
 
-def _send(
-    request: Notify, context: Context, store: Store, webhook: Webhook, style: Style
-) -> Notified:
-    if not store.exists:
-        return Notified([], [])
-    store.require_writable()
-    settings, messages = context.settings, []
-    with lock_sending(store):
-        alerts = _new_alerts(request, context, store, webhook.channel)
-        for batch, message in _batches(store, request.scope, alerts, style, settings):
-            count = count_of(len(batch), "new alert")
-            with sending(store, webhook.channel, [alert.id for alert in batch]):
-                try:
-                    webhook.post(message)
-                except JobError as error:
-                    again = "The next `kernwatch notify` tries again."
-                    raise JobError(f"Could not send {count}. {error} {again}") from None
-            context.say(f"Sent {count} to {'the webhook' if style == 'json' else 'Slack'}.")
-            messages.append(message)
+def _routes(request: Notify, context: Context) -> list[_Route]:
+    """One for each address. An owner's mistake stops nobody else's messages."""
+    settings, routes = context.settings, dict[str, _Route]()
+    needs_none = request.dry_run and request.webhook is None and not _configured_url(settings)
+    general = None if needs_none else require_webhook(settings, request.webhook)
+    for name, variable in dict.fromkeys((own.name, own.webhook_env) for own in settings.owners):
         try:
-            record_sent(store, webhook.channel, settings=settings)
+            if url := variable and _address_in(variable):
+                routes.setdefault(url, _Route(Webhook(url))).owners.append(name)
+            elif variable:
+                context.say(f"Warning: {variable} is not set, so {name} has no webhook.")
+        except InputError as error:
+            context.say(f"Warning: {name} has no webhook, since {variable} is wrong. {error}")
+    if general or (request.dry_run and not routes):
+        routes.setdefault(general.url if general else "", _Route(general)).is_general = True
+    if not routes:
+        raise InputError("No webhook can be used. Correct that, or set KERNWATCH_WEBHOOK.")
+    return list(routes.values())
+
+
+def _send(request: Notify, context: Context, store: Store, routes: list[_Route]) -> list[Post]:
+    """A webhook that fails gets nothing more this time, and the others get theirs."""
+    if not store.exists:
+        return []
+    store.require_writable()
+    settings, sent, failures = context.settings, [], dict[str, str]()
+    with lock_sending(store):
+        for route, post in _posts(request, context, store, routes):
+            if not route.webhook or route.channel in failures:
+                continue
+            channel = endings_of(route.channel) if post.ended else route.channel
+            try:
+                with sending(store, channel, [alert.id for alert in post.alerts]):
+                    route.webhook.post(post.message)
+            except JobError as error:
+                failures[route.channel] = f"Could not send {post.what}{post.whose}. {error}"
+                continue
+            is_json = (request.style or _style_of(route.webhook)) == "json"
+            where = "the webhook" if is_json else "Slack"
+            context.say(f"Sent {post.what} to {where}{post.whose}.")
+            sent.append(post)
+        errors = [
+            *failures.values(),
+            *["The next `kernwatch notify` tries again."] * bool(failures),
+        ]
+        try:
+            for route in routes:
+                record_sent(store, route.channel, settings=settings)
+                record_sent(store, endings_of(route.channel), settings=settings)
         except JobError as error:
-            raise JobError(f"{error} What was sent is recorded, and is not sent again.") from error
-    if alerts and settings.base_url == Settings.url:
+            errors.append(f"{error} What was sent is recorded, and is not sent again.")
+    if errors:
+        raise JobError(" ".join(errors))
+    if sent and settings.base_url == Settings.url:
         context.say(
             f"The links lead to {Settings.url}; set KERNWATCH_URL to the dashboard's address."
         )
-    return Notified(alerts, messages)
+    return sent
 
 
-def _new_alerts(request: Notify, context: Context, store: Store, channel: str) -> list[Alert]:
+def _posts(
+    request: Notify, context: Context, store: Store, routes: list[_Route]
+) -> list[tuple[_Route, Post]]:
     store.require_history()
-    unsent = unsent_alerts(store, request.scope, channel, settings=context.settings)
-    alerts = [alert for alert in unsent if alert.confirmed or request.unconfirmed]
-    if held := len(unsent) - len(alerts):
+    settings, scope, posts = context.settings, request.scope, list[tuple[_Route, Post]]()
+    with_webhook, held = {name for route in routes for name in route.owners}, set[str]()
+    for route in routes:
+        unsent = unsent_alerts(store, scope, route.channel, settings=settings)
+        unsent = [alert for alert in unsent if route.takes(alert, with_webhook)]
+        alerts = [alert for alert in unsent if alert.confirmed or request.unconfirmed]
+        held |= {alert.id for alert in unsent} - {alert.id for alert in alerts}
+        news = News(grown=earlier_titles(store, alerts, route.channel, settings=settings))
+        own = [*_batches(request, store, route, alerts, news, settings)]
+        if route.owners:
+            ended = unsent_endings(store, scope, route.channel, settings=settings)
+            ended = [alert for alert in ended if route.owns(alert)]
+            own += _batches(request, store, route, ended, News(ended=True), settings)
+        posts += [(route, post) for post in own]
+    if held:
         context.say(
-            f"Holding back {count_of(held, 'unconfirmed alert')}, for another run or "
+            f"Holding back {count_of(len(held), 'unconfirmed alert')}, for another run or "
             "`kernwatch confirm` to reproduce. `kernwatch notify --unconfirmed` does not wait."
         )
-    if not alerts:
+    if not any(route.is_general for route in routes):
+        rest = _Route(None, is_general=True)
+        every = unsent_alerts(store, scope, rest.channel, settings=settings)
+        if count := sum(rest.takes(alert, with_webhook) for alert in every):
+            context.say(
+                f"Nobody hears of some or all of {count_of(count, 'open alert')}. Set "
+                "KERNWATCH_WEBHOOK, which gets what no owner's webhook does."
+            )
+    if not posts:
         context.say("No new alerts to send.")
-    return alerts
+    return posts
 
 
 def _batches(
-    store: Store, scope: Scope, alerts: list[Alert], style: Style, settings: Settings
-) -> Iterator[tuple[list[Alert], Message]]:
-    """Each message with its alerts. People get one message; a program gets every alert."""
-    inbox = page_url("alerts", vars(scope), settings=settings)
+    request: Notify,
+    store: Store,
+    route: _Route,
+    alerts: list[Alert],
+    news: News,
+    settings: Settings,
+) -> Iterator[Post]:
+    """People get one message; a program gets every alert."""
+    style = request.style or (_style_of(route.webhook) if route.webhook else "slack")
+    owners = [] if route.is_general else route.owners
+    filters = {"owner": owners, "state": "all" if news.ended else None}
+    inbox = page_url("alerts", vars(request.scope) | filters, settings=settings)
     if style == "json":
         for start in range(0, len(alerts), JSON_BATCH):
             batch = alerts[start : start + JSON_BATCH]
             records = alert_records(store, batch, settings=settings)
-            yield batch, json_digest(batch, records, inbox, settings)
+            yield Post(
+                json_digest(batch, records, inbox, settings, news), batch, owners, news.ended
+            )
     elif alerts:
-        yield alerts, (slack_digest if style == "slack" else text_digest)(alerts, inbox, settings)
+        digest = slack_digest if style == "slack" else text_digest
+        yield Post(digest(alerts, inbox, settings, news), alerts, owners, news.ended)

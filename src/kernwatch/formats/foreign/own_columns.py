@@ -281,11 +281,12 @@ def _finite(text: str) -> float:
 
 # The decisions about alerts that `kernwatch export --notes` writes.
 
-NOTE_COLUMNS = ("alert", "time", "state", "note", "link")
+_NEEDED_IN_NOTES = ("alert", "time", "state", "note", "link")
+NOTE_COLUMNS = (*_NEEDED_IN_NOTES, "by")
 
 
 def fits_notes(columns: Columns) -> bool:
-    return set(NOTE_COLUMNS).issubset(columns)
+    return set(_NEEDED_IN_NOTES).issubset(columns)
 
 
 def read_notes(sheet: Sheet, tables: list[Table]) -> None:
@@ -302,7 +303,8 @@ def _add_note(sheet: Sheet, table: Table, _line: int, row: list[str]) -> None:
     if link and not (re.fullmatch(r"https?://\S+", link, re.I) and link.isprintable()):
         raise InputError(f"link must be an http or https address, not {link[:80]!r}.")
     note = unguarded(row[table.columns.index("note")])
-    sheet.notes.append(Triage(cells["alert"], parse_date(cells["time"]), state, note, link))
+    by = unguarded(row[table.columns.index("by")]) if cells.get("by") else ""
+    sheet.notes.append(Triage(cells["alert"], parse_date(cells["time"]), state, note, link, by))
 
 
 FORMATS = [

@@ -102,6 +102,7 @@ def bisect(request: Bisect, context: Context) -> BisectResult:
         if from_alert:
             note = f"Bisected on {card.device if card else machine.target}. {summarize(result)}"
             try:
+                from_alert.narrow(result)
                 from_alert.add_note(note)
             except KernwatchError:
                 context.say(note)
@@ -113,7 +114,9 @@ def bisect(request: Bisect, context: Context) -> BisectResult:
 def _bisect_time(
     session: Bisection, card: Card, clock: str | None, request: Bisect, context: Context
 ) -> BisectResult:
-    min_change = smallest_change(card, context.settings.alerts.min_change)
+    kernel = session.kernel
+    wanted = context.settings.alerts.min_change_of(kernel.problem.id, kernel.backend)
+    min_change = smallest_change(card, wanted)
     with Interleaver(
         card, request.timeout, clock=clock, pass_env=session.pass_env, say=context.say
     ) as timer:

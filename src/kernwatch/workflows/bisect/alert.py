@@ -4,23 +4,29 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from kernwatch import git
 from kernwatch.alerts import listing
+from kernwatch.alerts.suspects import MAX_SUSPECTS
 from kernwatch.errors import InputError
 from kernwatch.formats.kernel_files import spec_name_of
 from kernwatch.history.code import CodeChange, alert_change
 from kernwatch.history.results import load_results
 from kernwatch.history.runs import Scope, list_runs
-from kernwatch.model.alert import TRIAGE_STATES
+from kernwatch.model.alert import TRIAGE_STATES, Bisected
 from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.metric import BINARY_SIZE
+from kernwatch.model.run import DEFAULT_PROJECT
 from kernwatch.model.selection import Selection
 from kernwatch.ops import parse_problem
 from kernwatch.report.links import alert_url
 from kernwatch.runner.build.artifacts import find_artifacts, spec_name
+from kernwatch.runner.checkout import Checkout
 from kernwatch.runner.measure.cards import visible_gpus
 from kernwatch.runner.releases import TOOLS, Release, release_of, tool_of
 from kernwatch.runner.revision import IREE
-from kernwatch.workflows.bisect.state import Bisection
+from kernwatch.store.events import add_fact
+from kernwatch.workflows.bisect.revisions import GitLine
+from kernwatch.workflows.bisect.state import Bisection, BisectResult
 from kernwatch.workflows.context import Context
 
 
@@ -119,6 +125,27 @@ class BisectedAlert:
                     f"{commit[:12]}. Give --repo DIR and --build-command."
                 )
 
+    def narrow(self, result: BisectResult) -> None:
+        """Its suspects become the commits that are left, if those are its project's."""
+        store, settings, session = self._store, self._context.settings, result.session
+        line, (low, high) = session.line, result.places
+        if not result.blames:
+            return
+        if isinstance(line, GitLine):
+            if not Checkout(line.repo).find(self.alert.commit):
+                return
+            base, head, names = line.names[low], line.names[high], line.names[high:low:-1]
+            log, count = git.describe_commits(line.repo, names[:MAX_SUSPECTS]), len(names)
+        else:
+            # Only IREE's releases name their commits.
+            ends = [line.commit(line.names[at], session.steps[at].entry) for at in (low, high)]
+            if line.tool != IREE or self.alert.project.lower() != DEFAULT_PROJECT or not all(ends):
+                return
+            (base, head), log, count = map(str, ends), [], 0
+        alert = listing.get_alert(store, self.alert.id, settings=settings)
+        anchor = listing.anchor_now(store, alert, settings=settings)
+        add_fact(store, Bisected(alert.id, anchor.time, base, head, log, count), anchor)
+
     def add_note(self, note: str) -> None:
         """The alert's state and link stay as they are."""
         store, settings = self._store, self._context.settings
@@ -126,7 +153,8 @@ class BisectedAlert:
         history = listing.triage_history(store, alert, settings=settings)
         state = alert.state if alert.state in TRIAGE_STATES else "open"
         link = history[-1].link if history else ""
-        listing.add_decision(store, alert, state, note[: listing.MAX_NOTE], link, settings=settings)
+        note, by = note[: listing.MAX_NOTE], git.user_name()
+        listing.add_decision(store, alert, state, note, link, settings=settings, by=by)
         self._context.say(f"Wrote the result on the alert: {alert_url(alert, settings=settings)}")
 
     def _results(self, side: int, column: str) -> list[str]:

@@ -83,7 +83,7 @@ class GitLine:
 
     def __init__(self, repo: Path, old: str, new: str, command: str | None, timeout: float) -> None:
         """With no `command`, the commits differ only in the files that it is to `follow`."""
-        self._repo, self._command, self._timeout = repo.absolute(), command, timeout
+        self.repo, self._command, self._timeout = repo.absolute(), command, timeout
         self.names = _commits_between(repo, old, new)
         self.identity, self.installs = (command,), bool(command)
         self.own_files: OwnFiles | None = None
@@ -92,11 +92,11 @@ class GitLine:
     def follow(self, kernel: Kernel, installed: Toolchain) -> list[Path]:
         """The kernel's file and tuning spec, where both ends have them: each commit's are used."""
         self._installed = installed
-        self.own_files = OwnFiles.find(kernel, self._repo, (self.names[0], self.names[-1]))
+        self.own_files = OwnFiles.find(kernel, self.repo, (self.names[0], self.names[-1]))
         return self.own_files.paths if self.own_files else []
 
     def check_out(self, name: str, folder: Path) -> Path:
-        _check_out(self._repo, name, source := folder / "source")
+        _check_out(self.repo, name, source := folder / "source")
         return source
 
     def toolchain(self, name: str, folder: Path) -> Toolchain:
@@ -135,7 +135,7 @@ class GitLine:
         return name
 
     def label(self, name: str) -> str:
-        return f"{name[:12]} ({git.commit_subject(self._repo, name)[:80]})"
+        return f"{name[:12]} ({git.commit_subject(self.repo, name)[:80]})"
 
     def _run_command(self, command: str, commit: str, source: Path, home: Path) -> None:
         variables = {
