@@ -152,7 +152,9 @@ def _log(repo: Path, commits: Sequence[str], *fields: str) -> list[tuple[str, ..
     flags = "--no-walk=unsorted", "--stdin", "--ignore-missing", "--no-show-signature", "-z"
     form = "--encoding=UTF-8", f"--format={'%x00'.join(fields)}"
     given = "".join(f"{commit}\n" for commit in commits)
-    listed = run_git(repo, "log", *flags, *form, given=given, variables=OFFLINE, strip=False)
+    # A bare clone would read the mailmap from a commit, and a partial one may lack that.
+    command = "-c", "mailmap.blob=", "log", *flags, *form
+    listed = run_git(repo, *command, given=given, variables=OFFLINE, strip=False)
     return list(zip(*[iter(as_text(listed).split("\0"))] * len(fields), strict=False))
 
 

@@ -121,14 +121,13 @@ def test_users_text_is_inert_in_markdown(cli, store):
     broken = fields(status="run_failed", reason=NASTY)
     ingest(store, [night(1, None, fields(), device=NASTY), night(2, None, broken, device=NASTY)])
     (alert,) = alerts(store)
-    for text in (
-        cli("compare", "latest~1", "latest", "--format", "markdown").out,
-        alert_markdown(
-            alert, alert_kernels(store, [alert], settings=load_settings()), settings=load_settings()
-        ),
+    kernels = alert_kernels(store, [alert], settings=load_settings())
+    for text, columns in (
+        (cli("compare", "latest~1", "latest", "--format", "markdown").out, 8),
+        (alert_markdown(alert, kernels, settings=load_settings()), 7),
     ):
         page = MarkdownIt("commonmark").enable("table").render(text)
-        assert "&lt;img src=x&gt; [a]" in page and page.count("<td") == 7 * len(LARGE)
+        assert "&lt;img src=x&gt; [a]" in page and page.count("<td") == columns * len(LARGE)
         assert page.count("<a ") == page.count('<a href="http://localhost:8501/') > 0
         for live in ("<img", "<em>", "<h1>", "@octocat", "#12", "http://b", "www.e"):
             assert live not in re.sub('href="[^"]*"', "", page)

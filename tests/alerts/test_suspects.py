@@ -11,13 +11,16 @@ import pytest
 from markdown_it import MarkdownIt
 
 from kernwatch import git
+from kernwatch.alerts.listing import anchor_now
 from kernwatch.alerts.suspects import MAX_SUSPECTS
 from kernwatch.formats.runfile import read_run_file, write_packed
+from kernwatch.model.alert import Bisected
 from kernwatch.model.commit import REPEATED, web_address
 from kernwatch.report.webhook import slack_digest
 from kernwatch.runner.checkout import Checkout
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
+from kernwatch.store.events import add_fact
 from kernwatch.store.ingest import ingest
 from nights import alerts, large_by, night
 from team_project import HOME, HOSTILE, TeamRepository
@@ -113,6 +116,14 @@ def test_an_issue_is_filled_in_and_has_no_link_to_the_dashboard(cli, between, mo
         "https://gitlab.example.com/a/b/-/issues/new?issue%5Btitle"
     )
     assert alert["suspects"][-1]["pull_request_url"].endswith("/a/b/-/merge_requests/101")
+
+
+def test_a_bisection_of_releases_takes_its_commits_from_the_store(cli, db, between):
+    (alert,) = alerts(store := Store(db))
+    anchor = anchor_now(store, alert, settings=Settings())
+    add_fact(store, Bisected(alert.id, anchor.time, between[3], between[1], [], 0), anchor)
+    assert [one["commit"] for one in regression(cli)["suspects"]] == between[1:3]
+    assert "Bisected to one of 2 commits" in cli("alerts", alert.id).out
 
 
 def test_without_a_repository_nothing_is_added(cli, db):
@@ -265,3 +276,15 @@ def test_a_forks_upstream_is_the_repository_and_a_mirror_is_not(repo):
     repo.git("remote", "remove", "upstream")
     repo.git("config", "url.https://mirror.example.com/.insteadOf", "https://github.com/")
     assert Checkout(repo.folder).repository == HOME
+
+
+@pytest.mark.parametrize(("flags", "author"), [((), "Ann Right"), (("--bare",), "Ann Lee")])
+def test_a_partial_clone_needs_no_remote_and_uses_the_mailmap_that_it_has(repo, flags, author):
+    (repo.folder / ".mailmap").write_text("Ann Right <a@example.com>\n")
+    repo.line.append(repo.commit())
+    repo.land("Retile")
+    repo.git("config", "uploadpack.allowFilter", "true")
+    clone = repo.folder.with_name("partial")
+    repo.git("clone", "--quiet", "--filter=blob:none", *flags, repo.folder.as_uri(), clone)
+    shutil.rmtree(repo.folder)
+    assert Checkout(clone).log(repo.line[::-1])[0].author == author

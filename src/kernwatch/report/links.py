@@ -82,7 +82,7 @@ def follow_ups(alert: Alert, kernels: pd.DataFrame, runs: pd.DataFrame) -> dict[
         commands["To see every kernel"] = shlex.join([*words, "--all"])
     if alert.ratio and of_time:
         commands["To prove it on the card"] = f"kernwatch confirm {alert.id}"
-    if alert.blames_commits and of_time:
+    if alert.blames_commits and of_time and not (alert.bisected and alert.suspect_count == 1):
         worse = kernels["worse_code"].dropna()
         statistic = f" --codegen {worse.iloc[0]}" if len(worse) else ""
         commands["To find its commit"] = f"kernwatch bisect --alert {alert.id}{statistic}"

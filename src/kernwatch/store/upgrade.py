@@ -17,7 +17,7 @@ from kernwatch.store.labels import apply_labels
 # Once a format is released, any change to schema.sql needs a new one, with a migration.
 FORMAT = 2
 
-_SCHEMA = Path(__file__).with_name("schema.sql")
+SCHEMA = Path(__file__).with_name("schema.sql")
 _COPIED = ("runs", "parts", "kernels", "checkpoints", "peaks")
 _TORCH_DEFAULT = f"backend = 'torch' AND variant = '{DEFAULT_VARIANT}'"
 # Format 1 kept a commit's date, and not which run gave it. That is taken to be the run nearest to
@@ -45,7 +45,7 @@ FROM parts JOIN placed USING (run_key) ORDER BY run_key, part <> run, parts.rowi
 
 
 def initialise(connection: Connection) -> Connection:
-    connection.execute(_SCHEMA.read_text(encoding="utf-8"))
+    connection.execute(SCHEMA.read_text(encoding="utf-8"))
     connection.execute("INSERT INTO meta VALUES ('kernwatch_format', ?)", [str(FORMAT)])
     return connection
 

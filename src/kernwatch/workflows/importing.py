@@ -31,7 +31,7 @@ from kernwatch.store.joining import Joiner, Placed
 from kernwatch.store.replacing import Arriving, Replacer
 from kernwatch.store.rereading import Reading
 from kernwatch.store.transfer import add_contents
-from kernwatch.store.upgrade import FORMAT
+from kernwatch.store.upgrade import SCHEMA
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import Incoming, say_if_unpublished
 from kernwatch.workflows.import_labels import Labeller
@@ -443,9 +443,9 @@ def scratch_store(like: Store | None = None) -> Iterator[Store]:
 
 
 def sample_store() -> Store:
-    """The real runs that ship with kernwatch, in a cached store for these files and format."""
+    """The real runs that ship with kernwatch, in a cached store for these files and schema."""
     files = sorted((paths.DATA / "sample").glob("*.jsonl.gz"))
-    edition = digest(FORMAT, [(file.name, file.stat().st_size) for file in files])[:8]
+    edition = digest([(file.name, file.stat().st_size) for file in (SCHEMA, *files)])[:8]
     store = Store(paths.cache_folder() / "sample" / edition / "sample.duckdb")
     if list_runs(store, Scope()).empty:
         ingest(store, [run for file in files for run in read_run_file(file)])

@@ -100,7 +100,7 @@ def send_failure(error: str, context: Context) -> None:
     """Raises nothing of its own, which would hide the error that it reports."""
     try:
         if not (url := _configured_url(context.settings)):
-            raise InputError("It is no owner's, so it needs KERNWATCH_WEBHOOK.")
+            raise InputError("A failed night has no owner, so set KERNWATCH_WEBHOOK.")
         slack = _style_of(webhook := Webhook(url)) == "slack"
         webhook.post(failure_message(socket.gethostname(), redact(error), slack=slack))
     except KernwatchError as refusal:
