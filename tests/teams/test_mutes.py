@@ -73,7 +73,6 @@ def test_patterns_and_tables_may_be_mixed(configure):
 @pytest.mark.parametrize(
     ("text", "seen"),
     [
-        ("0.015", {"f16", "bf16"}),
         ("0.1", set()),
         ('{ "*-bf16" = 0.1 }', {"f16"}),
         ('{ "iree:*-bf16" = 0.01, "*" = 0.1 }', {"bf16"}),

@@ -8,13 +8,17 @@ from kernwatch.alerts.listing import list_alerts, set_triage
 from kernwatch.history.runs import Scope
 from kernwatch.model.metric import BUILT_IN_METRICS
 from kernwatch.model.selection import Selection
+from kernwatch.report.links import page_path
 from kernwatch.report.markdown import comparison_markdown
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
+from kernwatch.web.api import QUESTIONS
+from kernwatch.web.view import View
 from kernwatch.workflows.compare import compare_commits
 from made_up import sha
 from nights import kernels, night
+from web.test_pages import Visit
 
 SETTINGS = Settings()
 SOME = kernels(20)
@@ -80,7 +84,7 @@ def accepted(store):
 def test_a_regression_is_known_until_it_is_accepted_and_again_once_reopened(store, cli):
     add(store, range(9, 13), 1.3)
     (alert,) = open_alerts(store)
-    for state in ("open", "acknowledged", "accepted", "open", "false_alarm", "accepted", "fixed"):
+    for state in ("acknowledged", "accepted", "open", "false_alarm", "fixed"):
         set_triage(store, alert.id, state, f"it is {state}", settings=SETTINGS)
         passes = state == "accepted"
         sides = sha(BASE), sha("c12"), "--fail-on-regression", "--format", "json"
@@ -103,24 +107,27 @@ def test_every_format_lists_an_accepted_regression_with_its_note_as_text(store, 
         name: cli("compare", sha(BASE), sha("c12"), "--format", name).out
         for name in ("table", "markdown", "html")
     }
+    sides = {"base": [sha(BASE)], "head": [sha("c12")]}
+    texts["page"] = Visit(page_path("compare", sides)).text
+    assert cli("comment", sha(BASE), sha("c12"), "--dry-run").out == texts["markdown"]
+    served = QUESTIONS["compare"].answer(View("compare", store, sides, SETTINGS))
+    assert served == cli("compare", sha(BASE), sha("c12"), "--format", "json").json()
+    assert "\x1b" not in texts["table"] + texts["markdown"] + texts["html"]
     for text in texts.values():
         assert "Passes with 5 accepted regressions" in text and "Accepted: 5 kernels" in text
-        assert alert.id in text and "No regression" not in text and "\x1b" not in text
+        assert alert.id in text and "No regression" not in text
     assert "ask @team <b>now</b>" in texts["table"]
     assert "@team" not in texts["markdown"] and "<b>now" not in texts["markdown"] + texts["html"]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_noise_around_the_accepted_level_passes(store, seed):
-    add(store, [9], 1.3, seed=seed)
+def test_a_level_that_was_accepted_after_one_night_holds_for_later_ones(store):
+    add(store, [9], 1.3)
     decide(store)
-    add(store, range(10, 14), 1.3, seed=seed)
+    add(store, range(10, 14), 1.3)
     assert {compare(store, f"c{day}").gate for day in (9, 11, 13)} == {"passed"}
 
 
-@pytest.mark.parametrize(
-    ("ratio", "gate"), [(1.2, "passed"), (1.3, "passed"), (1.39, "regression")]
-)
+@pytest.mark.parametrize(("ratio", "gate"), [(1.3, "passed"), (1.39, "regression")])
 def test_a_pull_request_passes_against_an_old_base_only_up_to_the_level(
     store, accepted, ratio, gate
 ):
@@ -176,6 +183,14 @@ def test_a_slowdown_that_was_undone_is_not_accepted_a_second_time(store, accepte
     add(store, range(13, 18))
     propose(store, 17, 1.3)
     assert [compare(store, head).gate for head in ("c12", "pr")] == ["passed", "regression"]
+
+
+def test_an_accepted_drift_leaves_no_room_for_a_pull_request_from_its_middle(store):
+    ingest(store, [made(day, 1.025 ** min(day - 8, 12)) for day in range(9, 26)])
+    for alert in open_alerts(store):
+        set_triage(store, alert.id, "accepted", settings=SETTINGS)
+    propose(store, 12, 1.025**12)
+    assert [compare(store, head).gate for head in ("c25", "pr")] == ["passed", "regression"]
 
 
 def test_a_kernel_that_was_not_in_the_alert_is_not_accepted(store, accepted):

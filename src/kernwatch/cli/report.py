@@ -31,11 +31,13 @@ def report(
     from kernwatch.report.links import page_url
     from kernwatch.report.offline import offline_html
     from kernwatch.report.period import period_document, period_record
-    from kernwatch.workflows.report import Report, report
+    from kernwatch.workflows.report import ReportRequest, report
 
     context = make_context(reading.db)
     settings = context.settings
-    found = report(Report(since, until, reading.scope(settings), selecting.parse(context)), context)
+    found = report(
+        ReportRequest(since, until, reading.scope(settings), selecting.parse(context)), context
+    )
     record, document = period_record(found, settings=settings), period_document(found)
     if output_format == "json":
         print_json(record)

@@ -101,7 +101,7 @@ def decision_text(row: Row) -> str:
 
 
 def remark_text(row: Row) -> str:
-    remarks = [decision_text(row), *metric_moves(row), NO_REFERENCE * (row.get("checked") is False)]
+    remarks = [*metric_moves(row), NO_REFERENCE * (row.get("checked") is False), decision_text(row)]
     return "; ".join(filter(None, remarks))
 
 

@@ -55,8 +55,10 @@ def plain_lines(*sentences: str | None, style: str = "") -> list[Line]:
     return [[Words(sentence, style=style)] for sentence in sentences if sentence]
 
 
-def cells_of(row: Mapping[str, Words | str | None]) -> dict[str, Words]:
-    return {name: own if isinstance(own, Words) else Words(own or "") for name, own in row.items()}
+def cells_of(row: Mapping[str, object]) -> dict[str, Words]:
+    return {
+        name: own if isinstance(own, Words) else Words(str(own or "")) for name, own in row.items()
+    }
 
 
 def note_words(note: str | None, link: str | None) -> Words:

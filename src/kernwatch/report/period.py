@@ -31,7 +31,7 @@ from kernwatch.report.release import mute_sentence
 from kernwatch.report.style import KIND_WORDS
 from kernwatch.settings import Settings
 
-MOST_ALERTS = 50
+MOST_ALERTS = 20
 _MOST_DAYS = 14
 _HEADINGS = {
     "opened": "Opened",

@@ -40,7 +40,7 @@ class Standing:
 
     @property
     def state_words(self) -> str:
-        state = (self.decision or "").replace("_", " ")
+        state = (self.decision or "").replace("_", " ").replace("fixed", "marked fixed")
         if state == "recovered":
             return "recovered after the head"
         return state + f" by {self.by}" * bool(self.by and state != "open")

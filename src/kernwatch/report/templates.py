@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from kernwatch.model.metric import count_of, format_noise, format_ratio, format_
 from kernwatch.secrecy import redact
 
 _LONGEST_TEXT = 600
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @cache
@@ -41,5 +43,6 @@ def png_address(png: bytes) -> Markup:
 def _shown(value: Any) -> Any:
     if type(value) is not str:
         return value
-    text = redact(value)
+    # The file may be printed to a terminal.
+    text = _CONTROL.sub("\N{REPLACEMENT CHARACTER}", redact(value))
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"

@@ -12,7 +12,7 @@ from kernwatch.web.markup import link, notice
 from kernwatch.web.shell import headline
 from kernwatch.web.view import View
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.report import WEEK, Report, report
+from kernwatch.workflows.report import WEEK, ReportRequest, report
 
 PARAMETERS = ("since", "until")
 _LENGTHS = {"1d": "1 day", WEEK: "7 days", "14d": "14 days", "30d": "30 days", "90d": "90 days"}
@@ -20,7 +20,9 @@ _LENGTHS = {"1d": "1 day", WEEK: "7 days", "14d": "14 days", "30d": "30 days", "
 
 def load(view: View) -> PeriodReport:
     """A period moves on without the store changing, so an answer lasts a minute."""
-    request = Report(view.get("since") or WEEK, view.get("until"), view.scope, view.selection)
+    request = ReportRequest(
+        view.get("since") or WEEK, view.get("until"), view.scope, view.selection
+    )
     context = Context(view.settings, view.store.path)
     return view.remember((request, time.time() // 60), lambda: report(request, context))
 

@@ -31,7 +31,7 @@ _EARLIEST = datetime(1970, 1, 1)
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportRequest:
     # A length such as 7d, which counts back from `until`, or a date.
     since: str = WEEK
     # A date, by default now. A bare day is the period's last.
@@ -40,7 +40,7 @@ class Report:
     selection: Selection = field(default_factory=Selection)
 
 
-def report(request: Report, context: Context) -> PeriodReport:
+def report(request: ReportRequest, context: Context) -> PeriodReport:
     since, until = _period(request)
     store, settings = context.open_store(for_reading=True), context.settings
     store.require_history()
@@ -77,7 +77,7 @@ def report(request: Report, context: Context) -> PeriodReport:
     )
 
 
-def _period(request: Report) -> tuple[datetime, datetime]:
+def _period(request: ReportRequest) -> tuple[datetime, datetime]:
     # To the second, as links and the JSON have it, and after whatever was just decided.
     until = datetime.now(UTC).replace(tzinfo=None, microsecond=0) + timedelta(seconds=1)
     if request.until:
