@@ -96,13 +96,14 @@ def test_the_checks_error_is_judged_by_type(flags, error, status):
     assert (row.status, row.time_us or row.printed) == (status, 10)
 
 
-def test_options_make_variants_where_rows_differ_in_them():
+def test_padding_makes_a_variant_and_so_does_a_solution_beside_another():
     padded = VALUES.replace("16,1,16", "16,1,24")
-    assert kernels(NAMES, padded) == [(F32, "default", 10)]
+    assert kernels(NAMES, padded) == [(F32, "lda=24", 10)]
     lines = COMMAND, NAMES, VALUES, padded, f"{COMMAND} --solution_index -7", NAMES, VALUES
     assert [variant for _, variant, _ in kernels(*lines)] == [
         *("default", "lda=24", "solution_index=_7")
     ]
+    assert kernels(*lt(splitK=4, **{"num_cu's": 304}))[0][1] == "default"
     assert [one[1] for one in kernels(*lt(), *lt(splitK=4))] == ["default", "splitk=4"]
 
 
@@ -175,7 +176,7 @@ def test_a_tuning_file_has_only_the_devices_winners():
 def test_a_tuning_file_with_no_names():
     row = "T,N,0,1,32,64,16,1,16,512,0,16,1024,32,2048,32,2048,f16_r,f16_r,f16_r,f16_r,f32_r,"
     row += "0,0,0,0,0,none,0,f32_r,512,6.5536,0.7,10,77,gfx942:xnack-,304"
-    assert kernels("Git Version: 1a2b", row) == [(F16, "default", 10)]
+    assert kernels("Git Version: 1a2b", row) == [(F16, "rotating=512", 10)]
 
 
 def test_no_solution_is_a_failure_of_its_command():

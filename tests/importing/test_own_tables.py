@@ -26,6 +26,7 @@ def times_of(*lines, **hints):
         *(("Time (us)", "12.5"), ("Time (µs)", "12.5"), ("us", "12.5"), ("latency_ms", "0.0125")),
         *(("Time [ns]", "12,500"), ("Median (s)", "1.25e-05"), ("GPU time, msec", "0,0125")),
         *(("Time", "12.5 µs"), ("Time", "0.0125ms"), ("Time (us)", "**12.5** ± 0.3")),
+        *(("Time (ms)", "12.5 ± 0.2 us"), ("Time", "12.5 +/- 0.2 µs"), ("us", "12.5 ± 2%")),
         *(("Latency (us)", "12.5 (-3%)"), ("Time (ms)", "12.5 us"), ("Triton (us)", "`12.5`")),
     ],
 )
@@ -54,6 +55,32 @@ def test_a_table_is_found_in_a_pull_requests_text():
 @pytest.mark.parametrize("shape", ["2048x1024x512", "2,048 × 1,024 × 512", "[2048,1024,512]"])
 def test_three_sizes_in_one_cell(shape):
     assert times_of(*markdown("MxNxK | us", f"{shape} | 20.5")) == [(GEMM, "own", 20.5)]
+
+
+@pytest.mark.parametrize("heading", ["Shape (M, K, N)", "MxKxN", "M x K x N", "MKN"])
+def test_the_heading_gives_the_sizes_order(heading):
+    assert times_of(*markdown(f"{heading} | us", "2048x512x1024 | 20.5")) == [(GEMM, "own", 20.5)]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("dtype", "bf16"), ("batch", "4"), ("backend", "ck"), ("trans_b", "1")]
+)
+def test_an_empty_cell_may_be_a_merged_one(column, cell):
+    sheet = sheet_of("x.csv", f"{column},M,N,K,us", f"{cell},8,8,8,5", ",9,9,9,5", **FLAGS)
+    assert (len(sheet.rows), sheet.refused[0][0]) == (1, 3)
+    assert sheet.refused[0][1].startswith(f"{column} is empty")
+
+
+def test_an_empty_cell_is_the_default_where_it_can_be_nothing_else():
+    assert len(times_of("batch,M,N,K,us", ",8,8,8,5", "1,9,9,9,5", ",7,7,7,5", "4,8,8,8,5")) == 4
+    assert len(times_of("batch,dtype,m,n,k,time_us", "4,,8,8,8,5", ",,9,9,9,5")) == 2
+
+
+@pytest.mark.parametrize("column", ["name", "label", "notes"])
+def test_rows_of_one_kernel_with_two_names_are_no_repeats(column):
+    with pytest.raises(InputError, match=f"differ in {column}"):
+        times_of(f"{column},M,N,K,us", "old,8,8,8,5", "new,8,8,8,9")
+    assert times_of("model,M,N,K,us", "7b,8,8,8,5", "70b,8,8,8,9")[0][2] == 7
 
 
 @pytest.mark.parametrize(

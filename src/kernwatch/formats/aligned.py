@@ -20,7 +20,7 @@ _LONGEST_LINE = 4096
 _MOST_PARTS = 20
 
 
-class Block(NamedTuple):
+class AlignedTable(NamedTuple):
     """The first of its headings and cells is pandas's row number, which has no heading."""
 
     line: int
@@ -68,9 +68,11 @@ def _are_numbers(cells: Sequence[str]) -> bool:
     return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells)
 
 
-def blocks(lines: list[str], start: int, is_header: Callable[[list[str]], object]) -> list[Block]:
+def blocks(
+    lines: list[str], start: int, is_header: Callable[[list[str]], object]
+) -> list[AlignedTable]:
     """From the header at `start`. A table ends where another begins, even one that is not known."""
-    found: list[Block] = []
+    found: list[AlignedTable] = []
     header, text, is_indexed = "", None, False
     for number, line in enumerate(map(bare, islice(lines, start, None)), start + 1):
         if not (cells := line.split()) or len(line) > _LONGEST_LINE or not line.strip("-=| "):
@@ -78,11 +80,11 @@ def blocks(lines: list[str], start: int, is_header: Callable[[list[str]], object
         if not found or not _is_row(cells, len(found[-1].headings)):
             text = number, line
             if not found or is_header(headings_in(line)):
-                found.append(Block(number, headings_in(line), [], is_known=True))
+                found.append(AlignedTable(number, headings_in(line), [], is_known=True))
                 header, text = line, None
             continue
         if text and _starts_another(found[-1], text[1], cells, is_indexed):
-            found.append(Block(text[0], headings_in(header := text[1]), [], is_known=False))
+            found.append(AlignedTable(text[0], headings_in(header := text[1]), [], is_known=False))
         block, text = found[-1], None
         if not block.rows:
             _fit_headings(block.headings, header, line)
@@ -109,7 +111,7 @@ def _is_indexed(cells: list[str], width: int) -> bool:
     return cells[0] == "0" or (cells[0].isdecimal() and "".join(cells[1:2]).endswith(".0"))
 
 
-def _starts_another(block: Block, text: str, cells: list[str], is_indexed: bool) -> bool:
+def _starts_another(block: AlignedTable, text: str, cells: list[str], is_indexed: bool) -> bool:
     """`text` stands just above the row of `cells`: it is a header, or else a line of the log."""
     if is_indexed and block.rows:
         last = block.rows[-1][1][0]

@@ -28,7 +28,7 @@ from kernwatch.store.joining import SAME_TIME, UNDATED
 from kernwatch.store.labels import StatedLabels, read_corrections, read_stated
 from kernwatch.store.logbook import add_events
 from kernwatch.store.queries import INTO
-from kernwatch.store.rereading import Difference, Reading, doubtful_runs, other_reading, same_file
+from kernwatch.store.rereading import FileReading, Misread, doubtful_runs, other_reading, same_file
 from kernwatch.store.stored_runs import read_run
 
 _OUTCOME = attrgetter(
@@ -52,7 +52,7 @@ class Arriving:
     # Whether the user named this very file.
     named: bool = True
     # Of another tool's results.
-    reading: Reading | None = None
+    reading: FileReading | None = None
 
 
 class Replacement(NamedTuple):
@@ -194,14 +194,14 @@ class Replacer:
             or (_root(part.run) == run and kernels & set(map(key_of, self._results(part))))
         ]
 
-    def other_readings(self) -> list[dict[str, Difference]]:
+    def other_readings(self) -> list[dict[str, Misread]]:
         """For each arrival, by run: what the store made of its rows, if they now give otherwise."""
         return [{part.run: one for part, one in own.items()} for own in self._misread]
 
     @cached_property
-    def _misread(self) -> list[dict[_Part, Difference]]:
+    def _misread(self) -> list[dict[_Part, Misread]]:
         near = [*map(self._of_its_night, self._arriving)]
-        readings: dict[int, list[Reading]] = defaultdict(list)
+        readings: dict[int, list[FileReading]] = defaultdict(list)
         for new, parts in zip(self._arriving, near, strict=True):
             for key in {part.first.run_key for part in parts}:
                 readings[key] += filter(None, [new.reading])

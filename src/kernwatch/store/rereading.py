@@ -23,7 +23,7 @@ from kernwatch.store.queries import runs_in
 
 
 @dataclass(frozen=True)
-class Reading:
+class FileReading:
     """One run's worth of another tool's file, as it is read now."""
 
     data: RunData
@@ -35,7 +35,7 @@ class Reading:
     backend_given: bool = False
 
 
-class Difference(NamedTuple):
+class Misread(NamedTuple):
     stored: Measurement
     # None for a row that is no longer stored at all.
     row: Row | None
@@ -56,7 +56,7 @@ def same_file(one: str, other: str) -> bool:
     return longer.endswith(shorter)
 
 
-def doubtful_runs(connection: Connection, near: Mapping[int, Sequence[Reading]]) -> set[int]:
+def doubtful_runs(connection: Connection, near: Mapping[int, Sequence[FileReading]]) -> set[int]:
     """Of run keys, each with the files of its night: those with a time that none of them gives.
 
     So importing a whole folder again reads no run back.
@@ -73,7 +73,7 @@ def doubtful_runs(connection: Connection, near: Mapping[int, Sequence[Reading]])
     return {row[0] for row in connection.execute(query).fetchall() if row[1:] not in given[row[0]]}
 
 
-def other_reading(stored: RunData, new: Reading) -> Difference | None:
+def other_reading(stored: RunData, new: FileReading) -> Misread | None:
     """For a stored part of the same commit and device: one difference, if it is of this file."""
     fresh = {key_of(result): result for result in new.data.measurements}
     changed = [r for r in stored.measurements if not _agrees(r, fresh.get(key_of(r)))]
@@ -96,7 +96,7 @@ def other_reading(stored: RunData, new: Reading) -> Difference | None:
             sources = [row for row in sources if joined or row.key == key_of(result)]
         if not sources and (key_of(result) in fresh or not (new.has_other_rows and is_named)):
             return None
-        differences.append(Difference(result, next(iter(sources), None)))
+        differences.append(Misread(result, next(iter(sources), None)))
     if sum(one.row is None for one in differences) == len(timed):
         return None
     if not is_named and not _are_telling({result.time_us for result in timed}):
@@ -165,7 +165,7 @@ def _are_twins(one: str, other: str) -> bool:
     return first.stem == second.stem and first.suffix != second.suffix
 
 
-def _is_only_backend(difference: Difference) -> bool:
+def _is_only_backend(difference: Misread) -> bool:
     stored, row = difference
     if row is None or stored.backend == row.backend:
         return False

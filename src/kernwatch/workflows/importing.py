@@ -29,7 +29,7 @@ from kernwatch.store.events import add_triage, adopt_decisions, read_triage
 from kernwatch.store.ingest import Ingested, add_runs, ingest
 from kernwatch.store.joining import Joiner, Placed
 from kernwatch.store.replacing import Arriving, Replacer
-from kernwatch.store.rereading import Reading
+from kernwatch.store.rereading import FileReading
 from kernwatch.store.transfer import add_contents
 from kernwatch.store.upgrade import SCHEMA
 from kernwatch.workflows.context import Context
@@ -374,7 +374,9 @@ def _arriving(pending: _Pending, part: Labelled, hints: Hints) -> Arriving:
     report, reading = pending.report, None
     if part.rows:
         has_other_rows = bool(report.refused or report.omitted)
-        reading = Reading(part.data, report.file, part.rows, has_other_rows, bool(hints.backend))
+        reading = FileReading(
+            part.data, report.file, part.rows, has_other_rows, bool(hints.backend)
+        )
     return Arriving(
         part.data, report.file, not part.rows, part.dated, not hints.date, named, reading
     )

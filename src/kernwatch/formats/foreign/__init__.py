@@ -2,18 +2,30 @@
 
 import io
 import json
+from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import groupby
 from typing import Any
 
 from kernwatch.errors import InputError
+from kernwatch.formats.foreign.own_columns import NAME as OWN
 from kernwatch.formats.foreign.own_columns import table_of
 from kernwatch.formats.foreign.registry import FORMATS, RUN_FILE, TOOLS
-from kernwatch.formats.foreign.sheet import Hints, Sheet, TableReader, UnknownFormatError
+from kernwatch.formats.foreign.sheet import Hints, Row, Sheet, TableReader, UnknownFormatError
 from kernwatch.formats.foreign.sizes import NAME as SIZES
+from kernwatch.formats.foreign.titles import (
+    Title,
+    banners_in,
+    prose_of,
+    require_one_title,
+    titled_tables,
+)
 from kernwatch.formats.runfile import is_run_file, read_runs
 from kernwatch.formats.sources import MAX_FILE_BYTES
-from kernwatch.formats.table import MAX_LINES, Columns, Table, decode, read_tables
+from kernwatch.formats.table import MAX_LINES, Columns, Table, decode, read_tables, split_lines
+from kernwatch.model.kernel import KernelKey
 
+_Groups = list[tuple[TableReader | None, list[Table]]]
 _TABLES = [own.table for own in FORMATS if own.table]
 _JSON_KEYS = (
     *('"context"', '"benchmarks"', '"machine_info"', '"time_us"', '"BM_', '"kernelType"'),
@@ -57,8 +69,10 @@ def _read_text(sheet: Sheet, text: str) -> None:
     if not text.strip():
         raise UnknownFormatError("It is empty.")
     tables = read_tables(text, _is_header)
-    groups = [(r, list(own)) for r, own in groupby(tables, lambda table: _reader_of(sheet, table))]
+    groups = _by_reader(sheet, tables)
     found = [own for own in FORMATS if own.table and any(own.table is r for r, _ in groups)]
+    if [own.name for own in found] == [OWN, SIZES]:
+        found.pop()
     # A table of the user's may quote a log in its cells.
     is_own = bool(found) and not found[0].is_tool and found[0].name != SIZES
     if not (is_own and len(tables[0].above) < 10):
@@ -72,15 +86,42 @@ def _read_text(sheet: Sheet, text: str) -> None:
         raise _why_unknown(text)
     if len(found) > 1:
         raise InputError(f"It holds results of {found[0].name} and {found[1].name}; split it.")
+    titles: Callable[[], Iterable[Title]]
+    if found[0].is_tool:
+        titles = cache(lambda: list(banners_in(split_lines(text))))
+        sheet.prose = lambda: ((title.line, title.texts[0]) for title in titles())
+    else:
+        parts = list(titled_tables(tables))
+        tables, titles = [table for table, _ in parts], lambda: sheet.titles.values()
+        sheet.titles = {title.line: title for _, title in parts}
+        sheet.prose = lambda: prose_of(split_lines(text), tables)
+        groups = _by_reader(sheet, tables)
     if found[0].log and not any(reader for reader, _ in groups):
         found[0].log.read(sheet, text)
-        return
+    else:
+        _read_tables(sheet, groups)
+    if repeats := _repeats(sheet.rows):
+        require_one_title(list(titles()), repeats)
+
+
+def _by_reader(sheet: Sheet, tables: list[Table]) -> _Groups:
+    return [(r, list(own)) for r, own in groupby(tables, lambda table: _reader_of(sheet, table))]
+
+
+def _read_tables(sheet: Sheet, groups: _Groups) -> None:
     for reader, own in groups:
         if not reader:
             raise InputError(f"The table at line {own[0].line} is in no known format; split it.")
         reader.read(sheet, own)
-    for line in [line for table in tables for line in table.unknown_below][:10]:
+    for line in [line for _, own in groups for table in own for line in table.unknown_below][:10]:
         sheet.assume(f"The table at line {line} is in no known format, and is not read.")
+
+
+def _repeats(rows: list[Row]) -> list[tuple[str, list[int]]]:
+    lines: dict[tuple[tuple[str, str, str], object], list[int]] = {}
+    for row in rows:
+        lines.setdefault((row.key, row.stated), []).append(row.line)
+    return [(str(KernelKey(*key)), own) for (key, _), own in lines.items() if len(own) > 1]
 
 
 def _why_unknown(text: str) -> InputError:
@@ -92,7 +133,8 @@ def _why_unknown(text: str) -> InputError:
     kind = UnknownFormatError if header[0] in missing else InputError
     return kind(
         f"Line {tables[0].line} is nearly a header of {tool}, but it lacks the column "
-        f"{' and '.join(missing)}. Put that back."
+        f"{' and '.join(missing)}. Put that back. If another tool wrote it, keep the sizes and "
+        "call the time's column time_us or time_ms."
     )
 
 

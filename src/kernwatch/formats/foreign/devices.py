@@ -44,12 +44,16 @@ def _squeezed(name: str) -> str:
 
 def device_in(path: str) -> str | None:
     """The listed device that the file's name, or else its nearest folder's, spells."""
-    for part in reversed(path.lower().split("/")):
-        for device in listed_devices():
-            spelling = device.lower().replace("-", "[-_ ]?")
-            if re.search(rf"(?<![a-z0-9]){spelling}(?![a-z0-9])", part):
-                return device
-    return None
+    return next((one for part in reversed(path.split("/")) for one in devices_in(part)), None)
+
+
+def devices_in(text: str) -> list[str]:
+    spellings = ((device, device.lower().replace("-", "[-_ ]?")) for device in listed_devices())
+    return [
+        device
+        for device, spelling in spellings
+        if re.search(rf"(?<![a-z0-9]){spelling}(?![a-z0-9])", text.lower())
+    ]
 
 
 def has_fnuz(device_or_target: str) -> bool | None:

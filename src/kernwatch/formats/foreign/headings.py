@@ -1,5 +1,6 @@
 """What the headings mean in a table that a person wrote."""
 
+from itertools import permutations
 from typing import NamedTuple
 
 from kernwatch.formats.foreign.cells import backend_named
@@ -36,8 +37,14 @@ _ALIASES = _spelled(
         "device": "gpu",
     }
 )
-# One cell with a GEMM's three sizes.
-SHAPES = tuple(f"{start}{end}" for start in ("", "shape_", "size_") for end in ("m_n_k", "mxnxk"))
+# One cell with a GEMM's sizes, and their order.
+SHAPES = {
+    f"{start}{by.join(order)}": tuple(_ALIASES.get(size, size) for size in order)
+    for start in ("", "shape_", "size_", "problem_size_")
+    for by in ("_", "x", "_x_", "")
+    for sizes in permutations("mnk")
+    for order in (sizes, ("b", *sizes))
+}
 # Of several times of one kernel, the first of these counts.
 _TIMES = ("median", "p50", "time", "latency", "duration", "runtime", "mean", "avg", "average")
 _FILLERS = ("gpu", "kernel", "device", "elapsed", "in", "per", "call")
@@ -50,7 +57,9 @@ _MEASURES = _words(
 )
 # The repeats of one benchmark may differ in these.
 COUNTERS = ("", "index", "run", "repeat", "repetition", "iteration", "trial", "sample")
-_LABELS = ("name", "label", "model", "layer", "source", "suite", "calls", "family", "tokens")
+# One kernel may be listed for each of these.
+_USES = ("model", "layer", "suite", "calls", "family", "tokens", "id", "no", "unnamed_0")
+_LABELS = ("name", "label", "source")
 _OF_A_PROBLEM = _words(
     """dtype type precision datatype layout layouts trans transa transb ta tb transpose transposed
     major order batch causal mask masked window bias activation epilogue scale scaled scaling quant
@@ -60,7 +69,7 @@ _OF_A_PROBLEM = _words(
 )
 
 
-class Value(NamedTuple):
+class ValueColumn(NamedTuple):
     """A column of times or of rates."""
 
     column: str
@@ -80,7 +89,7 @@ def usual_columns(columns: Columns) -> Columns:
     return tuple(usual)
 
 
-def time_in(column: str) -> Value | None:
+def time_in(column: str) -> ValueColumn | None:
     words = column.split("_")
     if is_measure(column) or not _RATES.keys().isdisjoint(words):
         return None
@@ -93,17 +102,17 @@ def time_in(column: str) -> Value | None:
         return None
     if not units and label and not backend_named(label):
         return None
-    return Value(column, label, units[0] if units else None, min(ranks, default=2))
+    return ValueColumn(column, label, units[0] if units else None, min(ranks, default=2))
 
 
-def rate_in(column: str) -> Value | None:
+def rate_in(column: str) -> ValueColumn | None:
     words = column.split("_")
     if not (units := [word for word in words if word in _RATES]):
         return None
     if units[0].endswith("flop") and "s" not in words:  # A count.
         return None
     label = "_".join(word for word in words if word not in (*_RATES, "s", "throughput", "perf"))
-    return Value(column, label, _RATES[units[0]])
+    return ValueColumn(column, label, _RATES[units[0]])
 
 
 def is_measure(column: str) -> bool:
@@ -112,7 +121,11 @@ def is_measure(column: str) -> bool:
 
 
 def is_remark(column: str) -> bool:
-    return column in REMARKS or column in COUNTERS or column in _LABELS
+    return column in REMARKS or column in _LABELS or may_differ_in_repeats(column)
+
+
+def may_differ_in_repeats(column: str) -> bool:
+    return column in COUNTERS or column in _USES
 
 
 def may_change_problem(column: str) -> bool:

@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.foreign.cells import MICROSECONDS, backend_in, is_model
 from kernwatch.formats.foreign.devices import has_fnuz, usual_device
+from kernwatch.formats.foreign.titles import Title, masks_in, types_in
 from kernwatch.formats.problem_lists.calls import UnknownWord
 from kernwatch.formats.problem_lists.listed import Listed, Unstated
 from kernwatch.formats.store_data import StoreData
@@ -161,6 +163,10 @@ class Sheet:
     assumptions: dict[str, None] = field(default_factory=dict)
     # The hints that the reader used.
     used: set[str] = field(default_factory=set)
+    # Gives what a person wrote around the results, by line.
+    prose: Callable[[], Iterable[tuple[int, str]]] = tuple
+    # Of the tables that a person wrote, by the line of each header or subheading.
+    titles: dict[int, Title] = field(default_factory=dict)
 
     @property
     def file_name(self) -> str:
@@ -232,10 +238,57 @@ class Sheet:
 
     def dtype(self, default: str) -> str:
         """For a file that names no type."""
+        return self.parse_dtype(self.dtype_name(default))
+
+    def dtype_name(self, default: str) -> str:
+        """The flag, else the file's name, else the default if nothing in the file gainsays it."""
         self.used.add("dtype")
-        if not self.hints.dtype:
-            self.assume(f"The type is {default}, the tool's default; --dtype names another.")
-        return self.parse_dtype(self.hints.dtype or default)
+        if self.hints.dtype:
+            return self.hints.dtype
+        named, elsewhere = self._types_named
+        if len(named) == 1:
+            self.assume(f"The type is {min(named)}, by the file's name; --dtype names another.")
+            return min(named)
+        places = dict.fromkeys(sorted(named), "The file's name") | elsewhere
+        if other := next((name for name in places if name != default), None):
+            raise MissingFlagError(
+                f"{places[other]} mentions {other}, and not all rows give their type. Give --dtype "
+                "if they have one type, or else split the file."
+            )
+        self.assume(f"The type is {default}, {self._default}; --dtype names another.")
+        return default
+
+    @cached_property
+    def _types_named(self) -> tuple[set[str], dict[str, str]]:
+        found = {name: f"Line {at}" for at, text in self.prose() for name in sorted(types_in(text))}
+        return types_in(self.file_name), found
+
+    def is_causal(self) -> bool:
+        """As `dtype_name`, for attention whose mask is not stated."""
+        self.used.add("causal")
+        if self.hints.causal:
+            return True
+        named, line = self._masks_named
+        if len(named) == 1:
+            self.assume(f"The attention is {'not ' * (False in named)}causal, by the file's name.")
+            return True in named
+        if named or line:
+            place = "The file's name" if named else f"Line {line}"
+            raise MissingFlagError(
+                f"{place} mentions a causal mask, and not all rows say whether they have one. Give "
+                "--causal if all do, or else add a column causal."
+            )
+        self.assume(f"The attention is not causal, {self._default}; --causal says that it is.")
+        return False
+
+    @cached_property
+    def _masks_named(self) -> tuple[set[bool], int]:
+        line = next((at for at, text in self.prose() if True in masks_in(text)), 0)
+        return masks_in(self.file_name), line
+
+    @property
+    def _default(self) -> str:
+        return "the tool's default" if self.stated.clock else "since nothing says otherwise"
 
     def parse_dtype(self, text: str, device: str | None = None) -> str:
         """A plain `fp8` or `bf8` is in the device's family. `device` is a row's own."""

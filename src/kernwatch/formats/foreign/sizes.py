@@ -1,8 +1,9 @@
 """Tables of problems and times that people write, in a spreadsheet or in a pull request."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.foreign import headings
@@ -14,8 +15,9 @@ from kernwatch.formats.foreign.cells import (
     read_date,
     rounding_of,
 )
+from kernwatch.formats.foreign.described import Described
 from kernwatch.formats.foreign.devices import above_peak
-from kernwatch.formats.foreign.headings import SHAPES, Value
+from kernwatch.formats.foreign.headings import SHAPES, ValueColumn
 from kernwatch.formats.foreign.sheet import (
     Format,
     MissingFlagError,
@@ -27,6 +29,7 @@ from kernwatch.formats.foreign.sheet import (
     is_any_fp8,
     refuse_columns,
 )
+from kernwatch.formats.foreign.titles import Title
 from kernwatch.formats.problem_lists.shapes import (
     name_the_op,
     names_problems,
@@ -48,7 +51,10 @@ _READ = {
 _SUMMARY = re.compile(r"total|sum|(geo)?[ .-]*mean|geometric mean|average|avg|median", re.I)
 _FAILURE = re.compile(r"(cuda |hip )?oom|fail(ed|s|ure)?|error|crash(ed)?|timeout|❌", re.I)
 # A spread or a change may follow a time.
-_TIME = re.compile(r"([^a-zµμ±(]*+(?:e[+-]?\d+ *)?)([nuµμm]?s)? *(?:[±(].*)?", re.I | re.S)
+_TIME = re.compile(
+    r"([^a-zµμ±(]*+(?:e[+-]?\d+ *)?)([nuµμm]?s)? *(?:±[\d., ]++([nuµμm]?s\b)?.*|[±(].*)?",
+    re.I | re.S,
+)
 _BY = re.compile(r"[x×*]|, ", re.I)
 # A table with these is a tool's that has lost a column, and is told so.
 _OF_TOOLS = {"mean_microseconds", "lhs", "rocblas_gflops", "hipblaslt_gflops"}
@@ -56,7 +62,7 @@ _OFF = ("0", "false", "none", "no")
 _SHORTEST_KERNEL_US = 0.5
 
 # A column of times, the backend that it is named after, and its column of rates.
-_Series = tuple[Value | None, str | None, Value | None]
+_Series = tuple[ValueColumn | None, str | None, ValueColumn | None]
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,20 @@ class _Layout:
     sheet: Sheet
     table: Table
     series: Sequence[_Series]
+    described: Described
+    # Of each op, the last filled cell of each column.
+    above: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    @cached_property
+    def is_programs(self) -> bool:
+        """A person would not call a column `time_us`."""
+        return "time_us" in (
+            self.table.heading(at).lower() for at in range(len(self.table.columns))
+        )
+
+    @cached_property
+    def filled(self) -> set[str]:
+        return {name for _, row in self.table.rows for name in self.table.named(row)}
 
 
 def fits(columns: Columns) -> bool:
@@ -94,13 +114,15 @@ def read_table(sheet: Sheet, table: Table) -> None:
     sheet.read += len(rows) - len(kept)
     sheet.summaries += len(rows) - len(kept)
     table = replace(table, columns=headings.usual_columns(table.columns), rows=kept)
-    layout = _Layout(sheet, table, _series(table))
+    described = Described(sheet, sheet.titles.get(table.line, Title(0, ())))
+    layout = _Layout(sheet, table, _series(table), described)
+    described.require_stated(table.columns)
     unread = _unread_columns(layout)
     before = len(sheet.rows)
     sheet.read_rows(table, lambda line, cells: _rows(line, cells, layout))
     if unread:
         sheet.assume(f"These columns are not read: {', '.join(unread[:20])}.")
-        telling = [n for n in unread if not (headings.is_remark(n) or _is_number(n))]
+        telling = [n for n in unread if not (headings.may_differ_in_repeats(n) or _is_number(n))]
         require_true_repeats(sheet, [table], sheet.rows[before:], telling, "variant")
 
 
@@ -145,12 +167,11 @@ def _unread_columns(layout: _Layout) -> list[str]:
         for at, name in enumerate(table.columns)
         if name not in read and any("".join(row[at : at + 1]).strip() for _, row in table.rows)
     }
-    is_own = "time_us" in (table.heading(at).lower() for at in range(len(table.columns)))
     refuse_columns(
         heading
         for name, heading in unread.items()
         if headings.may_change_problem(name)
-        or not (is_own or headings.is_remark(name) or _is_number(name))
+        or not (layout.is_programs or headings.is_remark(name) or _is_number(name))
     )
     return list(unread)
 
@@ -182,9 +203,15 @@ def _rows(line: int, cells: Cells, layout: _Layout) -> list[Row]:
     if (status := cells.get("status", "ok").lower()) not in STATUSES:
         raise unknown("status", status[:40], STATUSES)
     clock = cells.get("clock", CLOCK)
+    if "device" not in layout.table.columns and (device := layout.described.device):
+        cells["device"] = device
+    given = dict(cells)
+    problem = _problem(cells, layout)
+    if not layout.is_programs:
+        _require_unmerged(given, problem, layout)
     row = Row(
         line,
-        problem := _problem(cells, sheet),
+        problem,
         "",
         None,
         variant=cells.get("variant", DEFAULT_VARIANT),
@@ -224,19 +251,37 @@ def is_imported(clock: str, sheet: Sheet) -> bool:
     return clock in sheet.tool_clocks or clock.startswith(CLOCK)
 
 
-def _problem(cells: Cells, sheet: Sheet) -> Problem:
+def _require_unmerged(given: Mapping[str, str], problem: Problem, layout: _Layout) -> None:
+    """Of merged cells, a spreadsheet saves only the first, and people leave out what repeats."""
+    for name in layout.table.columns:
+        if name in given:
+            layout.above[problem.op, name] = given[name]
+        elif (above := layout.above.get((problem.op, name))) and (
+            name in ("backend", *Stated._fields)
+            or (name in problem.params and above.lower() != str(problem.params[name]).lower())
+        ):
+            raise InputError(
+                f"{name} is empty, which may mean its default or the {above[:40]} above. Fill it in."
+            )
+
+
+def _problem(cells: Cells, layout: _Layout) -> Problem:
+    sheet = layout.sheet
     for name in cells.keys() & SHAPES:
         text = cells[name].strip("()[] ")
         sizes = _BY.split(text) if _BY.search(text) else text.split(",")
-        if len(sizes) != 3 or cells.keys() & {*"mnk"}:
-            raise InputError(f"{name} must read like 64x32x16, not {cells[name][:40]!r}.")
-        cells.update(zip("mnk", sizes, strict=True))
+        if len(sizes) != len(SHAPES[name]) or cells.keys() & SHAPES[name]:
+            example = "x".join(["64", "32", "16", "8"][: len(SHAPES[name])])
+            raise InputError(f"{name} must read like {example}, not {cells[name][:40]!r}.")
+        cells.update(zip(SHAPES[name], sizes, strict=True))
     if "problem" in cells:
         if is_any_fp8(cells.get("dtype", "")) and "-f8" in cells["problem"]:
             del cells["dtype"]
         return problem_of(cells)
     if "dtype" not in cells:
-        cells["dtype"] = sheet.dtype("f16")
+        if "dtype" in layout.table.columns and "dtype" in layout.filled and not sheet.hints.dtype:
+            raise InputError("dtype is empty. Fill it in, or give --dtype for all such rows.")
+        cells["dtype"] = layout.described.dtype
     for name, text in cells.items():
         if "dtype" in name and is_any_fp8(text):
             cells[name] = sheet.parse_dtype(text, cells.get("device"))
@@ -249,14 +294,11 @@ def _problem(cells: Cells, sheet: Sheet) -> Problem:
         if cells[name].lower() not in _OFF and not hasattr(problem, name):
             raise InputError(f"{name} is {cells[name][:40]}, but no {problem.op} has a {name}.")
     if "trans_b" in problem.params and not cells.keys() & {"trans_a", "trans_b"}:
-        layout = "only B" if problem.params["trans_b"] else "neither matrix"
-        sheet.assume(f"In a {problem.op}, {layout} is transposed; trans_a and trans_b say more.")
-    if "causal" in problem.params and "causal" not in cells:
-        sheet.used.add("causal")
-        if sheet.hints.causal:
-            cells["causal"] = "1"
-            return problem_of(cells)
-        sheet.assume("The attention is not causal; --causal says that it is.")
+        which = "only B" if problem.params["trans_b"] else "neither matrix"
+        sheet.assume(f"In a {problem.op}, {which} is transposed; trans_a and trans_b say more.")
+    if "causal" in problem.params and "causal" not in cells and layout.described.is_causal:
+        cells["causal"] = "1"
+        return problem_of(cells)
     return problem
 
 
@@ -264,8 +306,8 @@ def _timed(
     row: Row,
     problem: Problem,
     cells: Cells,
-    time: Value | None,
-    rate: Value | None,
+    time: ValueColumn | None,
+    rate: ValueColumn | None,
     layout: _Layout,
 ) -> Row:
     if _FAILURE.fullmatch(text := cells.get(next(own.column for own in (time, rate) if own), "")):
@@ -281,9 +323,10 @@ def _timed(
     return row._replace(time_us=time_us, printed=row.tflops)
 
 
-def _time_us(row: Row, text: str, time: Value, layout: _Layout) -> float:
+def _time_us(row: Row, text: str, time: ValueColumn, layout: _Layout) -> float:
     sheet, table = layout.sheet, layout.table
-    number, unit = found.groups() if (found := _TIME.fullmatch(text[:200])) else (text, None)
+    found = _TIME.fullmatch(re.sub(r"\+/?-", "±", text[:200]))
+    number, unit = (found[1], found[2] or found[3]) if found else (text, None)
     if not (unit := re.sub("[µμ]", "u", unit.lower()) if unit else time.unit):
         sheet.used.add("unit")
         if (unit := sheet.hints.unit) not in MICROSECONDS:

@@ -14,7 +14,6 @@ from kernwatch.formats.foreign.tuned import (
     named_variant,
     padding,
     require_whole_time,
-    told_apart,
 )
 from kernwatch.formats.problem_lists.calls import UnknownWord, library_dtype
 from kernwatch.formats.problem_lists.tunable_op import SIZES, tunable_call
@@ -59,14 +58,12 @@ def _read(sheet: Sheet, text: str) -> None:
         sheet.ran_on(target)
     entries = [entry for at, line in enumerate(lines, 1) if (entry := _entry(at, line))]
     mark = decimal_mark(entry.time for entry in entries)
-    rows = []
     for entry in entries:
         with sheet.reading(entry.line):
             if entry.line == len(lines) and lines[-1][-1:].strip() and not entry.rest:
                 # torch writes six digits, less the zeros at their end.
                 require_whole_time([one.time for one in entries], usual=5 * bool(targets))
-            rows.append(_row(sheet, entry, mark))
-    sheet.rows += told_apart(sheet, rows)
+            sheet.rows.append(_row(sheet, entry, mark))
     sheet.assume("TunableOp is column-major, so M and N, and the transposes, change places.")
 
 
@@ -91,7 +88,7 @@ def _entry(number: int, line: str) -> _Entry | None:
     return _Entry(number, found[0], sizes, solution, time, " ".join(others).strip())
 
 
-def _row(sheet: Sheet, entry: _Entry, mark: str | None) -> tuple[Row, Settings]:
+def _row(sheet: Sheet, entry: _Entry, mark: str | None) -> Row:
     if entry.rest and not entry.rest.upper().startswith("BLAS_PARAMS"):
         raise InputError(f"Only BLAS_PARAMS may follow the time, not {entry.rest[:40]!r}.")
     if entry.rest and not entry.rest.endswith("}"):
@@ -100,7 +97,7 @@ def _row(sheet: Sheet, entry: _Entry, mark: str | None) -> tuple[Row, Settings]:
     call = tunable_call(f"{entry.operator},{entry.sizes}", sheet, **_beyond_signature(params))
     if entry.operator[-2:].lower() != (layout := entry.sizes[:2].lower()):
         raise InputError(f"The operator ends in {entry.operator[-2:]}, but its sizes are {layout}.")
-    settings: dict[str, object] = {}
+    settings = dict(_padding(entry.sizes))
     if "_tf32_" in entry.operator.lower():
         settings["compute"] = "tf32"
     if read_number(params.get("beta", "0"), "beta"):
@@ -113,7 +110,7 @@ def _row(sheet: Sheet, entry: _Entry, mark: str | None) -> tuple[Row, Settings]:
     row = Row(entry.line, call.problem, backend, time_ms * 1000, variant=named_variant(settings))
     if time_ms == math.inf:
         row = row._replace(status="run_failed", reason="no solution ran", time_us=None)
-    return row, _padding(entry.sizes)
+    return row
 
 
 def _beyond_signature(params: dict[str, str]) -> dict[str, str]:
@@ -140,9 +137,8 @@ FORMATS = [
         NAME,
         about="""PyTorch's `tunableop_results0.csv`, or the results in its verbose log. It is
         column-major, and in milliseconds. The backend is `torch`, and the winning solution is the
-        variant `default`. tf32 makes a variant, and so does padding where rows of one problem
-        differ in it. An activation or a beta shows only in `BLAS_PARAMS`. Rows with no time or a
-        time of 0 are left out.""",
+        variant `default`. tf32 and padding make a variant. An activation or a beta shows only in
+        `BLAS_PARAMS`. Rows with no time or a time of 0 are left out.""",
         log=LogReader(_fits, _read),
     )
 ]

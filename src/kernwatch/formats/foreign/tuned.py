@@ -80,10 +80,9 @@ def _word(value: object) -> str:
 
 
 def told_apart(sheet: Sheet, rows: list[tuple[Row, Settings]]) -> list[Row]:
-    """A setting enters a variant's name only where rows with one key differ in it.
+    """The choice of a kernel enters a variant's name only where rows with one key differ in it.
 
-    A series then goes on whatever padding or solution its one call has. `Settings` leave out
-    what is at its default.
+    A series then goes on when its one call is tuned again. `Settings` leave out their defaults.
     """
     groups: dict[tuple[str, str, str], list[Settings]] = {}
     for row, settings in rows:

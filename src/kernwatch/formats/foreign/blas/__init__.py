@@ -13,10 +13,12 @@ from kernwatch.formats.foreign.sheet import (
     REMARKS,
     Format,
     LogReader,
+    MissingFlagError,
     OmittedError,
     Row,
     Sheet,
     TableReader,
+    UnknownFormatError,
     refuse_columns,
 )
 from kernwatch.formats.foreign.tuned import (
@@ -34,6 +36,7 @@ from kernwatch.formats.foreign.tuned import (
 )
 from kernwatch.formats.problem_lists.blas import DEFAULT_PRECISION, flagged_gemm, is_set
 from kernwatch.formats.table import Cells, Columns, Table, read_headless
+from kernwatch.model.device import listed_peaks
 from kernwatch.model.dtypes import is_integer, result_of
 from kernwatch.ops import Problem
 
@@ -47,18 +50,22 @@ _EXTRAS = {
     **{"amaxd": "amax_d", "amaxscalea": "amax_a", "amaxscaleb": "amax_b"},
     **{"use_e": "aux", "swizzleb": "swizzle_b"},
 }
-# These choose a kernel, or change what its time is of. Each has its default.
+# These choose a kernel. Each has its default.
 _CHOICES = {
-    **dict.fromkeys(("algo", "flags", "splitk", "wgm", "rotating", "flush", "hmm"), "0"),
+    **dict.fromkeys(("algo", "flags", "splitk", "wgm", "solution_index", "atomics_allowed"), "0"),
+    **dict.fromkeys(("streamk_tile_scheduling", "hybrid_assignment_policy", "workspace"), ""),
+    **{"uniform_summation_order": "", "use_hipblaslt": "-1"},
+}
+# These change what a kernel's time is of.
+_CONDITIONS = {
+    **dict.fromkeys(("rotating", "flush", "hmm", "flush_memory_size", "sm_count_target"), "0"),
     **dict.fromkeys(("batch_mode", "bias_stride", "outofplace", "c_equal_d"), "0"),
-    **dict.fromkeys(("atomics_allowed", "flush_memory_size", "sm_count_target"), "0"),
-    **dict.fromkeys(("cotenant_cus", "parallel_devices", "solution_index"), "0"),
-    **dict.fromkeys(("streamk_tile_scheduling", "hybrid_assignment_policy"), ""),
-    **dict.fromkeys(("uniform_summation_order", "composite_compute_type", "workspace"), ""),
-    **{"initialization": "hpl", "use_hipblaslt": "-1", "flush_batch_count": "1"},
+    **dict.fromkeys(("cotenant_cus", "parallel_devices"), "0"),
+    **{"initialization": "hpl", "flush_batch_count": "1", "composite_compute_type": ""},
 }
 _READ = {
-    *(*_TYPES, *_SIZES, *_LEADING, *_EXTRAS, *_CHOICES, *_AS_FLAGS, "swizzlea", "function"),
+    *(*_TYPES, *_SIZES, *_LEADING, *_EXTRAS, *_CHOICES, *_CONDITIONS, *_AS_FLAGS),
+    *("swizzlea", "function"),
     *("transa", "transb", "alpha", "beta", "grouped_gemm", "gradient", "scalea", "scaleb"),
     *("activation_type", "bias_vector", "bias_type", "math_mode"),
     *("compute_input_typea", "compute_input_typeb"),
@@ -67,7 +74,7 @@ _READ = {
 _OTHERS = re.compile(
     r"(rocblas|hipblaslt)_(gflops|gb_s)|(cpu_|mean_|min_)?us|cpu_gflops(_us)?|norm_error\w*"
     r"|[ar]tol|(abs|rel)error(max|avg)|(max|avg)_ulp_error|\w*(freq|mclk)_?\d*|efficiency"
-    r"|num_cus?|tiles_per_cu|\w+_gran(ularity)?|mem_(read|write)_bytes|batch|samples|cv|rel_iqr"
+    r"|num_cu_?s?|tiles_per_cu|\w+_gran(ularity)?|mem_(read|write)_bytes|batch|samples|cv|rel_iqr"
     r"|status|soulution_index|(kernel|solution)_name|gcnarchname|cus|stride_?[a-exy]|lde|any_stride"
     r"|(cold_|hot_)?iters|[ijvtz]|verify|test|ulp|norm_check|unit_check|adaptive\w*|use_gpu_timer"
     r"|(alpha|beta)i|(aux|scale)_type|bias_source|activation_arg[12]|api(_method)?|algo_method"
@@ -92,6 +99,7 @@ _UNNAMED = (
 _UNNAMED_ROW = re.compile(
     r'(?<![a-z])[NTC]"?([,;\t|])[" ]{0,2}[NTC]"?\1(?:[^\r\n]{60,400}?)\1[" ]{0,2}gfx\d', re.I
 )
+_OTHER_FUNCTION = re.compile(r"\b(?:incx|uplo|side)\b[^\r\n]{0,300}rocblas-g")
 
 
 def _read(library: str, sheet: Sheet, tables: list[Table]) -> None:
@@ -174,19 +182,35 @@ def _row(sheet: Sheet, library: str, result: Result) -> tuple[Row, Settings]:
         flags = {"m": "128", "n": "128", "k": "128"} | command
     if is_set(flags, "gradient"):
         raise OmittedError("no op has the gradient of a GEMM's bias or activation")
-    flags = _with_types(flags, sheet, library, has_command=result.is_own_command)
+    stated, flags = flags, _with_types(flags, sheet, library, has_command=result.is_own_command)
     compute = _compute(flags)
     problem = sheet.on_device(flagged_gemm(flags, sheet, "f16" if compute == "f16" else None))
     suspect = _contradiction(command, cells, problem) if result.is_own_command else None
     beta = _real(command.get("beta")) if suspect or not cells else optional_number(cells, "beta")
     variant = _variant(flags, problem, compute, result.solution, adds_c=bool(beta))
-    row = Row(result.line, problem, sheet.hints.backend or library, None, variant=variant)
+    variant |= _conditions(flags, cells)
+    backend = sheet.hints.backend or library
+    row = Row(result.line, problem, backend, None, variant=named_variant(variant))
     if not cells:
         return row._replace(status="run_failed", reason="the library found no solution"), {}
     row = _timed(row._replace(suspect=suspect), cells, library)
     if why := _why_wrong(cells, flags, problem, is_rough=bool(compute)):
         row = row.as_wrong(why)
-    return row, _choices(flags, cells)
+    if stated.keys().isdisjoint(("precision", "a_type", "d_type")) and not result.is_own_command:
+        _require_plausible_type(sheet, row)
+    return row, _changed(flags, _CHOICES)
+
+
+def _require_plausible_type(sheet: Sheet, row: Row) -> None:
+    """A log with no command shows no type, and f32 without xf32 is far slower than the others."""
+    peaks = (peak for peak in listed_peaks(sheet.device) if peak.dtype == row.problem.dtype)
+    peak = next(peaks, None)
+    if peak and not sheet.hints.dtype and peak.tflops < (row.tflops or 0) < 20 * peak.tflops:
+        raise MissingFlagError(
+            f"It names no type, and the {row.tflops:.4g} TFLOP/s of line {row.line} are above "
+            f"{sheet.device}'s peak for {peak.dtype}. Give --dtype, or put each command above its "
+            "result."
+        )
 
 
 def _word(cell: str) -> str:
@@ -290,7 +314,9 @@ def _contradiction(command: Flags, cells: Cells, problem: Problem) -> str | None
     return None
 
 
-def _variant(flags: Flags, problem: Problem, compute: str, solution: int, *, adds_c: bool) -> str:
+def _variant(
+    flags: Flags, problem: Problem, compute: str, solution: int, *, adds_c: bool
+) -> dict[str, object]:
     settings: dict[str, object] = {own: 1 for name, own in _EXTRAS.items() if is_set(flags, name)}
     if solution:
         settings["solution"] = solution
@@ -300,17 +326,23 @@ def _variant(flags: Flags, problem: Problem, compute: str, solution: int, *, add
         settings["compute"] = compute
     if "1001" in (flags.get("scalea"), flags.get("scaleb")):
         settings["scales"] = "swizzled"
-    return named_variant(settings)
+    return settings
 
 
-def _choices(flags: Flags, cells: Cells) -> Settings:
-    given = {name: flags[name].replace("true", "1") for name in _CHOICES if name in flags}
-    settings: dict[str, object] = {
+def _changed(flags: Flags, defaults: Flags) -> dict[str, object]:
+    given = {name: flags[name].replace("true", "1") for name in defaults if name in flags}
+    return {
         # A variant's `flags` are a compiler's.
         name.replace("flags", "gemm_flags"): text
         for name, text in given.items()
-        if text not in (_CHOICES[name], "false")
+        if text not in (defaults[name], "false")
     }
+
+
+def _conditions(flags: Flags, cells: Cells) -> Settings:
+    settings = _changed(flags, _CONDITIONS)
+    if not cells:
+        return settings
     m, n, k = (cells.whole(name) for name in "mnk")
     leading = {name: cells.whole(name) for name in _LEADING if name in cells}
     settings |= padding((m, n, k), flags["transa"] != "n", flags["transb"] != "n", leading)
@@ -318,7 +350,7 @@ def _choices(flags: Flags, cells: Cells) -> Settings:
         for name, size in (("stride_a", m * k), ("stride_b", n * k)):
             if name in cells and cells.whole(name) < size:  # The batch shares values.
                 settings[name] = cells.whole(name)
-        if "stride_a" not in cells:
+        if "stride_a" not in cells and cells.keys() >= {"lda", "rocblas_gflops"}:
             settings["pointers"] = 1
     if is_set(flags, "scalea") != is_set(flags, "scaleb"):
         settings["unscaled"] = "b" if is_set(flags, "scalea") else "a"
@@ -379,6 +411,14 @@ def _read_unnamed(sheet: Sheet, text: str) -> None:
     _read("hipblaslt", sheet, read_headless(text, _UNNAMED, delimiter))
 
 
+def _has_no_gemm(text: str) -> bool:
+    return "rocblas-g" in text and bool(_OTHER_FUNCTION.search(text))
+
+
+def _refuse_others(_sheet: Sheet, _text: str) -> None:
+    raise UnknownFormatError("It is rocblas-bench's log of other functions than GEMMs.")
+
+
 def _table(library: str) -> TableReader:
     header = (f"{library}_gflops", "us", "transb", "m", "n", "k")
 
@@ -393,11 +433,13 @@ FORMATS = [
     Format(
         "rocblas-bench",
         about="""Its GEMMs, which are column-major. The banner gives the device. Types come from the
-        columns, a command line in the log or `--dtype`, and are otherwise f32. A non-zero beta or
-        xf32 makes a variant. So do padding, a solution's index and other options, where rows of one
-        problem differ in them. A large `norm_error` is `wrong`, and a row that contradicts its
+        columns, a command line in the log or `--dtype`, and are otherwise f32, if the
+        device is that fast in f32. A non-zero beta, xf32, padding and options such as `--rotating`
+        make a variant. So does the choice of a solution, where rows of one problem differ in
+        it. A large `norm_error` is `wrong`, and a row that contradicts its
         command is suspect. Other functions, f64 and complex types are left out.""",
         table=_table("rocblas"),
+        log=LogReader(_has_no_gemm, _refuse_others),
     ),
     Format(
         "hipblaslt-bench",

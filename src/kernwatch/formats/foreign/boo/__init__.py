@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from kernwatch.errors import InputError
-from kernwatch.formats.foreign.boo.commands import Command, read_boo_command
+from kernwatch.formats.foreign.boo.commands import BooCommand, read_boo_command
 from kernwatch.formats.foreign.cells import is_absent
 from kernwatch.formats.foreign.sheet import Format, LogReader, OmittedError, Row, Sheet, TableReader
 from kernwatch.formats.problem_lists.logs import log_lines
@@ -45,7 +45,7 @@ class _Timing:
 
 
 def _rows(
-    sheet: Sheet, line: int, command: Command, timings: list[_Timing], wrong: str | None
+    sheet: Sheet, line: int, command: BooCommand, timings: list[_Timing], wrong: str | None
 ) -> list[Row]:
     if not timings:
         raise OmittedError(_NO_TIME)

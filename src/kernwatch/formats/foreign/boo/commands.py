@@ -25,14 +25,14 @@ _GEMM_FLAGS = {
 }
 
 
-class Command(NamedTuple):
+class BooCommand(NamedTuple):
     problem: Problem
     iterations: int
     # No convolution's problem has one, so it goes into the variant.
     has_bias: bool = False
 
 
-def read_boo_command(text: str, notes: Assuming) -> Command:
+def read_boo_command(text: str, notes: Assuming) -> BooCommand:
     if len(text) > _LONGEST:
         raise InputError(f"The command is over the limit of {_LONGEST:,} characters.")
     try:
@@ -52,15 +52,15 @@ def read_boo_command(text: str, notes: Assuming) -> Command:
     if operator.startswith("conv"):
         return _conv(operator, words[1:], iterations, notes)
     if operator in _GEMM_TYPES:
-        return Command(_gemm(operator, words[1:], notes), iterations)
+        return BooCommand(_gemm(operator, words[1:], notes), iterations)
     if operator in OPERATORS:
-        return Command(_aten(operator, words[1:]), iterations)
+        return BooCommand(_aten(operator, words[1:]), iterations)
     if not operator.replace("::", "_").isidentifier():
         raise InputError(f"{text[:40]!r} is no command such as `convbfp16 -n 8 -c 64`.")
     raise OmittedError(f"no problem states the operator {operator:.40}")
 
 
-def _conv(operator: str, words: list[str], iterations: int, notes: Assuming) -> Command:
+def _conv(operator: str, words: list[str], iterations: int, notes: Assuming) -> BooCommand:
     """Here -F is 1 by default and is no mask, and a layout's letters decide the rank."""
     _, flags = read_command(" ".join(["MIOpenDriver", operator, "-F", "1", *words]))
     if flags["forw"] in ("6", "7", "8", "9", "10"):
@@ -73,7 +73,7 @@ def _conv(operator: str, words: list[str], iterations: int, notes: Assuming) -> 
     has_bias = flags["bias"] not in ("", "0") and flags["forw"] == "1"
     if has_bias:
         notes.assume("A convolution whose time includes adding a bias is the variant bias=1.")
-    return Command(problem, iterations, has_bias)
+    return BooCommand(problem, iterations, has_bias)
 
 
 def _gemm(operator: str, words: list[str], notes: Assuming) -> Problem:

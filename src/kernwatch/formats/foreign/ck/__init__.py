@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.cells import rounding_of
-from kernwatch.formats.foreign.ck.problems import Call, Search, Tensor, search_of
+from kernwatch.formats.foreign.ck.problems import CkCall, Search, Tensor, search_of
 from kernwatch.formats.foreign.sheet import Format, LogReader, OmittedError, Row, Sheet
 from kernwatch.formats.problem_lists.logs import log_lines
 from kernwatch.formats.table import read_number
@@ -31,7 +31,7 @@ _CHECKS_AFTER = ("gemm", "batched_gemm")
 
 @dataclass
 class _Output:
-    call: Call
+    call: CkCall
     # The line of its result, and that result's time, TFLOP/s and GB/s.
     end: int = 0
     rates: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ def _fits(lower: str) -> bool:
 
 
 def _outputs(text: str) -> Iterator[_Output]:
-    output = _Output(Call(1))
+    output = _Output(CkCall(1))
     # Of a convolution's result, which takes several lines.
     parameters: dict[str, str] | None = None
     for number, written, _ in log_lines([text]):
@@ -74,7 +74,7 @@ def _outputs(text: str) -> Iterator[_Output]:
                 rates = (parameters.get(name, "") for name in ("avg_time", "tflops", "gb/s"))
                 output.rates = [rate.partition(", ")[0] for rate in rates]
                 yield output
-                output, parameters = _Output(Call(number + 1)), None
+                output, parameters = _Output(CkCall(number + 1)), None
             continue
         command = _COMMAND.search(line)
         tensor = _TENSOR.search(line) if "lengths" in line else None
@@ -82,7 +82,7 @@ def _outputs(text: str) -> Iterator[_Output]:
         if command or is_again:
             if output.has_run or output.end:
                 yield output
-            output, parameters = _Output(Call(number)), None
+            output, parameters = _Output(CkCall(number)), None
         if command:
             words = command[1].split()
             is_redirected = line[command.end() :].startswith(">") and command[1][-1] != " "
@@ -97,7 +97,7 @@ def _outputs(text: str) -> Iterator[_Output]:
         elif best := _BEST.search(line):
             _end(output, number, line[best.end() :])
             yield output
-            output, parameters = _Output(Call(number + 1)), None
+            output, parameters = _Output(CkCall(number + 1)), None
         else:
             _note(output, line)
     if output.has_run or output.end:

@@ -72,7 +72,7 @@ class Tensor(NamedTuple):
 
 
 @dataclass
-class Call:
+class CkCall:
     line: int
     # The operation and its arguments, if the log echoes them.
     command: list[str] = field(default_factory=list)
@@ -95,7 +95,7 @@ class Search(NamedTuple):
     suspect: str | None = None
 
 
-def search_of(sheet: Sheet, call: Call) -> Search:
+def search_of(sheet: Sheet, call: CkCall) -> Search:
     op, *words = call.command or [_likely_op(call)]
     settings: dict[str, object] = {}
     if "--instance" in words[:-1]:
@@ -109,7 +109,7 @@ def search_of(sheet: Sheet, call: Call) -> Search:
     return search._replace(settings=search.settings | settings)
 
 
-def _likely_op(call: Call) -> str:
+def _likely_op(call: CkCall) -> str:
     names, winner = set(call.tensors), call.winner
     if names & _CONV_TENSORS or "conv" in winner:
         raise InputError(f"The output does not give a convolution's stride or padding. {_ECHO}")
@@ -136,14 +136,14 @@ def _chosen(choices: tuple[T, ...], number: int, what: str) -> T:
     return choices[number]
 
 
-def _other_problem(call: Call) -> InputError:
+def _other_problem(call: CkCall) -> InputError:
     return InputError(
         f"The result is of another problem than line {call.line} starts. Keep each call's lines "
         "together, below its command."
     )
 
 
-def _gemm(sheet: Sheet, call: Call, op: str, numbers: list[int]) -> Search:
+def _gemm(sheet: Sheet, call: CkCall, op: str, numbers: list[int]) -> Search:
     types, names = _GEMMS[op]
     given = dict(zip(names.split(), numbers, strict=False))
     if call.command and ("k" not in given or ("batched" in op and "b" not in given)):
@@ -184,14 +184,14 @@ def _gemm(sheet: Sheet, call: Call, op: str, numbers: list[int]) -> Search:
     return Search(op, problem, settings, split, suspect)
 
 
-def _printed_type(call: Call) -> str | None:
+def _printed_type(call: CkCall) -> str | None:
     name = call.fields.get("datatype")
     if name and (name := name.replace("int8", "i8")) not in _BYTES:
         raise InputError(f"kernwatch does not know the datatype {name[:40]!r}.")
     return name
 
 
-def _shape(call: Call, given: dict[str, int]) -> dict[str, int]:
+def _shape(call: CkCall, given: dict[str, int]) -> dict[str, int]:
     """The Best Perf line comes first: gemm_universal may swap the command's M and N."""
     tensors, printed = _tensor_shape(call), {}
     for name, text in call.fields.items():
@@ -219,7 +219,7 @@ def _shape(call: Call, given: dict[str, int]) -> dict[str, int]:
     return shape
 
 
-def _tensor_shape(call: Call) -> dict[str, int]:
+def _tensor_shape(call: CkCall) -> dict[str, int]:
     a, b = (
         next((call.tensors[name] for name in names if name in call.tensors), None)
         for names in (("a_m_k", "a_g_m_k", "a0_m_k"), ("b_k_n", "b_g_k_n", "b0_k_n"))
@@ -234,7 +234,7 @@ def _tensor_shape(call: Call) -> dict[str, int]:
 
 
 def _likely_types(
-    sheet: Sheet, call: Call, op: str, shape: dict[str, int]
+    sheet: Sheet, call: CkCall, op: str, shape: dict[str, int]
 ) -> tuple[list[str], str | None]:
     """A line names at most the result's type, but its GB/s show how wide the inputs are."""
     out = _printed_type(call)
@@ -279,7 +279,7 @@ def _flagged(sheet: Sheet, fitting: list[list[str]]) -> list[str]:
     raise MissingFlagError(f"It does not say which type its inputs have. Give {flags}.")
 
 
-def _conv(sheet: Sheet, call: Call, op: str, numbers: list[int]) -> Search:
+def _conv(sheet: Sheet, call: CkCall, op: str, numbers: list[int]) -> Search:
     """Later releases put an index type into the forward command, and a split after the others."""
     name, types, layouts = _CONVS[op]
     is_forward = name == "conv"

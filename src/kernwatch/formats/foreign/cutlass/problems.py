@@ -38,13 +38,13 @@ _CONV_KINDS = dict(zip(("fprop", "dgrad", "wgrad"), CONV_OPS, strict=True))
 _AXES = {"d": "dtz", "h": "hrp", "w": "wsq"}
 
 
-class Counted(NamedTuple):
+class CutlassProblem(NamedTuple):
     problem: Problem
     # As the profiler counts them, with two for each value of the result.
     flops: int
 
 
-def counted_problem(cells: Cells) -> Counted:
+def counted_problem(cells: Cells) -> CutlassProblem:
     # The first releases ran only GEMMs, and name no kind.
     kind = cells.get("operationkind") or cells.get("operation_kind", "gemm")
     kernel = cells["operation"]
@@ -68,7 +68,7 @@ def counted_problem(cells: Cells) -> Counted:
     if not scaling and params["dtype"] == params["dtype_b"]:
         params["acc_dtype"] = accumulator
     problem = gemm_problem(**params, k=k, batch=batch, scaling=scaling)
-    return Counted(problem, 2 * batch * m * n * (k + 1))
+    return CutlassProblem(problem, 2 * batch * m * n * (k + 1))
 
 
 def _size(cells: Cells, name: str, least: int = 1) -> int:
@@ -121,7 +121,7 @@ def _scaling(cells: Cells, kind: str, is_turned: bool) -> str | None:
     raise OmittedError("no problem has this kernel's kind of scales")
 
 
-def _grouped(cells: Cells) -> Counted:
+def _grouped(cells: Cells) -> CutlassProblem:
     text = cells["problem_sizes"].strip("'\"")
     if not re.fullmatch(r"(\[\d{1,9}x\d{1,9}x\d{1,9}\])++", text):
         raise InputError(f"problem-sizes must be like [64x32x16][64x32x16], not {text[:40]!r}.")
@@ -139,10 +139,10 @@ def _grouped(cells: Cells) -> Counted:
         **{"m": params["m"] * len(groups), "n": params["n"], "k": k, "experts": len(groups)},
         **{"dtype": params["out_dtype"], "in_dtype": params["dtype"], "trans_b": params["trans_b"]},
     )
-    return Counted(problem, 2 * len(groups) * m * n * (k + 1))
+    return CutlassProblem(problem, 2 * len(groups) * m * n * (k + 1))
 
 
-def _conv(cells: Cells, names: str) -> Counted:
+def _conv(cells: Cells, names: str) -> CutlassProblem:
     if (kind := cells["conv_kind"]) not in _CONV_KINDS:
         raise InputError(f"conv_kind must be fprop, dgrad or wgrad, not {kind[:40]!r}.")
     image, filters, result = (
@@ -173,7 +173,7 @@ def _conv(cells: Cells, names: str) -> Counted:
         **{"dtype": dtype, "out_dtype": out},
         **axis_params(axes),
     )
-    return Counted(problem, 2 * (products + values))
+    return CutlassProblem(problem, 2 * (products + values))
 
 
 def _axis(cells: Cells, name: str) -> ConvAxis:

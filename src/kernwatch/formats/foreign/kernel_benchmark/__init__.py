@@ -17,9 +17,9 @@ from kernwatch.formats.foreign.kernel_benchmark.rows import (
     IREE_LAYOUTS,
     ROCM_ATTENTION,
     ROCM_GEMM,
-    File,
     Layout,
     Parsed,
+    ResultsFile,
     named_backend,
 )
 from kernwatch.formats.foreign.sheet import Format, JsonReader, Row, Sheet, TableReader, is_any_fp8
@@ -73,7 +73,7 @@ def _read_iree(sheet: Sheet, tables: list[Table]) -> None:
         ):
             sheet.used.add("causal")
         is_named = "backend" in table.columns and set(_column(table, "backend")) != {""}
-        file = File(
+        file = ResultsFile(
             "" if is_named else sheet.backend(), label, raw, may_mask and sheet.hints.causal
         )
         _read_rows(sheet, table, layout.parse, file)

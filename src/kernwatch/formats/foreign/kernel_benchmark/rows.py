@@ -44,7 +44,7 @@ class Parsed(NamedTuple):
     flop_scales: tuple[float, ...] = ()
 
 
-class File(NamedTuple):
+class ResultsFile(NamedTuple):
     """What the flags and the file's name say."""
 
     # The backend where no row names one, and the user's name for any row's.
@@ -61,7 +61,7 @@ def named_backend(text: str) -> str:
     return (backend_in(name) or name) if name.isalpha() else name
 
 
-def _ran(cells: Cells, file: File, *kinds: str) -> str:
+def _ran(cells: Cells, file: ResultsFile, *kinds: str) -> str:
     """The backend, of a row whose `kernel_type` must have no other words than `kinds`."""
     if not words_in(kind := cells.get("kernel_type", "")).issubset(kinds):
         raise InputError(
@@ -71,7 +71,7 @@ def _ran(cells: Cells, file: File, *kinds: str) -> str:
     return file.backend or named_backend(cells["backend"])
 
 
-def _gemm(cells: Cells, file: File) -> Parsed:
+def _gemm(cells: Cells, file: ResultsFile) -> Parsed:
     dtype = parse_dtype(cells["dtype"])
     ran = _ran(cells, file, "gemm", *(("mxfp", "scaled") if dtype == FP4 else ()))
     dynamic = [name for name in "mnk" if _DYNAMIC.fullmatch(cells[name])]
@@ -119,7 +119,7 @@ def _runtime_size(cells: Cells) -> int:
     return read_whole(cells["runtime_dim"].rpartition("=")[2], "runtime_dim")
 
 
-def _conv(cells: Cells, file: File) -> Parsed:
+def _conv(cells: Cells, file: ResultsFile) -> Parsed:
     """H and W are the output's. The tool's input is H·stride + kh − 1, with no padding."""
     ran = _ran(cells, file, "conv")
     sizes = {ours: cells.whole(theirs) for theirs, ours in _CONV.items()}
@@ -148,7 +148,7 @@ def _conv(cells: Cells, file: File) -> Parsed:
     return Parsed(make_problem("conv", columns), file.label or ran, assumptions=notes)
 
 
-def _attention(cells: Cells, file: File) -> Parsed:
+def _attention(cells: Cells, file: ResultsFile) -> Parsed:
     name = cells.get("name", "").lower()
     if "extend" in words_in(f"{name} {cells.get('kernel_type', '')}"):
         raise OmittedError("it is extend attention, whose cached prefix the row does not give")

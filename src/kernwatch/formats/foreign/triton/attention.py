@@ -11,8 +11,8 @@ from kernwatch.formats.foreign.sheet import MissingFlagError, OmittedError, Shee
 from kernwatch.formats.foreign.triton.captions import Caption, as_setting, is_on
 from kernwatch.formats.foreign.triton.lines import (
     TFLOPS,
-    Call,
-    Line,
+    PlotLine,
+    TimedCall,
     lines_in,
     lines_of,
     read_lines,
@@ -107,13 +107,13 @@ def read(sheet: Sheet, table: Table, caption: Caption, is_repeat: bool) -> str:
     return plot.script
 
 
-def _plot(sheet: Sheet, table: Table, caption: Caption, lines: list[Line]) -> _Plot:
+def _plot(sheet: Sheet, table: Table, caption: Caption, lines: list[PlotLine]) -> _Plot:
     columns = set(table.columns)
     for name, needed in _NEEDS.items():
         if name in columns and (lacking := sorted(needed - columns)):
             raise InputError(f"Line {table.line} lacks the column {lacking[0]}. Put that back.")
     if "function" in columns and not caption.is_printed and "sink" not in caption.title:
-        settings = caption.known_flags(_FLAGS)
+        settings = caption.flag_settings(_FLAGS)
     else:
         settings = caption.settings(_WORDS, _FLAGS)
     script = _script(table, caption, lines)
@@ -143,7 +143,7 @@ def _plot(sheet: Sheet, table: Table, caption: Caption, lines: list[Line]) -> _P
     )
 
 
-def _script(table: Table, caption: Caption, lines: list[Line]) -> str:
+def _script(table: Table, caption: Caption, lines: list[PlotLine]) -> str:
     if "hq" not in table.columns:
         return TUTORIAL
     is_aiters = (
@@ -156,7 +156,7 @@ def _script(table: Table, caption: Caption, lines: list[Line]) -> str:
     return AITER if is_aiters else ROCM
 
 
-def _unstated_mask(plot: _Plot, caption: Caption, lines: list[Line], is_repeat: bool) -> bool:
+def _unstated_mask(plot: _Plot, caption: Caption, lines: list[PlotLine], is_repeat: bool) -> bool:
     sheet, mode = plot.sheet, plot.settings.get("mode")
     if plot.script == TUTORIAL and mode:
         if all(line.unit == "ms" for line in lines):
@@ -167,13 +167,10 @@ def _unstated_mask(plot: _Plot, caption: Caption, lines: list[Line], is_repeat: 
                 f"The title {caption.title[:120]} comes twice, as where the tutorial runs without "
                 "a mask and then with one. End each title with -causal=False or -causal=True."
             )
-    sheet.used.add("causal")
-    if not sheet.hints.causal:
-        sheet.assume("The attention is not causal, the tool's default; --causal says that it is.")
-    return sheet.hints.causal
+    return sheet.is_causal()
 
 
-def _call(cells: Cells, line: Line, plot: _Plot) -> Call:
+def _call(cells: Cells, line: PlotLine, plot: _Plot) -> TimedCall:
     function = _function(cells, line, plot)
     is_backward = function.startswith("bwd")
     layout = plot.settings.get("layout")
@@ -207,7 +204,7 @@ def _call(cells: Cells, line: Line, plot: _Plot) -> Call:
             whole = {name: sizes[name] * forward.batch for name in ("seq_q", "seq_kv")}
             forward = _windowed(cells, sizes | whole | {"batch": 1})
     backend = cells.get("backend") or plot.settings.get("backend", "auto")
-    return Call(
+    return TimedCall(
         _backward(forward) if is_backward else forward,
         flops,
         _bytes(forward) if plot.counts_bytes and not is_backward and not forward.window else None,
@@ -217,7 +214,7 @@ def _call(cells: Cells, line: Line, plot: _Plot) -> Call:
     )
 
 
-def _function(cells: Cells, line: Line, plot: _Plot) -> str:
+def _function(cells: Cells, line: PlotLine, plot: _Plot) -> str:
     if "function" in cells.columns:
         if (function := cells["function"].lower()) not in _FUNCTIONS:
             raise unknown("function", function[:40], _FUNCTIONS)
@@ -258,7 +255,7 @@ def _unstated_head(sheet: Sheet) -> int:
     return _DEFAULT_HEAD
 
 
-def _dtype(cells: Cells, line: Line, plot: _Plot, is_backward: bool) -> str:
+def _dtype(cells: Cells, line: PlotLine, plot: _Plot, is_backward: bool) -> str:
     sheet, settings = plot.sheet, plot.settings
     if "dtype" in cells.columns:
         return sheet.parse_dtype(cells["dtype"][:40])
@@ -321,7 +318,7 @@ def _bytes(forward: Attention) -> int:
 
 
 def _variant(
-    cells: Cells, line: Line, plot: _Plot, function: str, layout: str | None
+    cells: Cells, line: PlotLine, plot: _Plot, function: str, layout: str | None
 ) -> dict[str, object]:
     variant: dict[str, object] = {}
     # aiter has no bhsd, and most of its titles name no layout.

@@ -39,6 +39,13 @@ _IDLE_WORDS = {
     *("fused", "flash", "attention", "attn", "mha", "matmul", "gemm", "mm", "triton", "output"),
     *("bench", "benchmark", "benchmarks", "performance", "perf", "result", "results"),
 }
+_UNIT_WORDS = (
+    (
+        "unit",
+        r"(?:(?:time|latency|throughput|bandwidth)-)?(?:in-)?([nmu]s|[tg]flops?|gb)(?:-?p?s)?",
+    ),
+    ("", r"(?:high|low)er-is-better"),
+)
 # A file's name may hold any other word, such as a machine's or a date.
 TELLING_WORDS = {
     *("alibi", "bias", "dropout", "mask", "masked", "window", "sliding", "swa", "sink", "softcap"),
@@ -59,6 +66,8 @@ class Caption:
     flags: dict[str, str] = field(default_factory=dict)
     # The lines since the table before.
     log: Sequence[str] = ()
+    # What follows the title on its line.
+    remark: str = ""
 
     @property
     def is_known(self) -> bool:
@@ -66,9 +75,14 @@ class Caption:
 
     def settings(self, words: Sequence[tuple[str, str]], flags: Collection[str]) -> dict[str, str]:
         """`words` pairs a setting with its pattern in a title, whose group is the value."""
-        return self.known_flags(flags) | self._title_settings(words)
+        title = self.title if self.is_printed else re.sub(r"\.[a-z]{2,4}$", "", self.title)
+        return self._known_flags(flags) | self._settings_in(title, words)
 
-    def known_flags(self, known: Collection[str]) -> dict[str, str]:
+    def flag_settings(self, flags: Collection[str]) -> dict[str, str]:
+        """For a title that is only the script's name."""
+        return self._known_flags(flags) | self._settings_in("", ())
+
+    def _known_flags(self, known: Collection[str]) -> dict[str, str]:
         if others := [name for name in self.flags if name not in (*known, *_IDLE_FLAGS)]:
             raise InputError(
                 f"kernwatch does not know the flag {others[0][:40]} of {self.script}.py, which may "
@@ -76,11 +90,10 @@ class Caption:
             )
         return {name: value for name, value in self.flags.items() if name in known}
 
-    def _title_settings(self, words: Sequence[tuple[str, str]]) -> dict[str, str]:
-        rest = self.title if self.is_printed else re.sub(r"\.[a-z]{2,4}$", "", self.title)
-        rest = re.sub(r"[^a-z0-9,]+", "-", rest)
+    def _settings_in(self, title: str, words: Sequence[tuple[str, str]]) -> dict[str, str]:
+        rest = re.sub(r"[^a-z0-9,]+", "-", f"{title} {self.remark}")
         settings: dict[str, str] = {}
-        for name, pattern in words:
+        for name, pattern in (*words, *(_UNIT_WORDS if self.is_printed else ())):
             word = re.compile(rf"(?<![a-z0-9]){pattern}(?![a-z0-9])")
             values = set(word.findall(rest))
             if len(values) > 1 and name:
@@ -95,7 +108,8 @@ class Caption:
 
     @property
     def _place(self) -> str:
-        return f"The title {self.title[:120]}" if self.is_printed else "The file's name"
+        title = f"{self.title} {self.remark}".strip()
+        return f"The title {title[:120]}" if self.is_printed else "The file's name"
 
     def _refuse_words(self, words: Iterable[str]) -> None:
         others = (
@@ -115,12 +129,17 @@ def caption_of(sheet: Sheet, table: Table, before: Caption | None = None) -> Cap
     log = _log_above(table)
     lines = [line[:_LONGEST_LINE].lower() for line in log]
     last = lines[-1].strip() if lines and table.delimiter == ALIGNED else ""
-    own = last[:-1] if re.fullmatch(r"(\w[\w=.,+-]*|gemm benchmark):", last) else ""
+    unknown = re.fullmatch(r"(\w[\w=.,+-]*|gemm benchmark)(:|:? ?\(.*\):?)", last)
+    own = unknown[1] if unknown else ""
     title = title_in(last) or own or next(filter(None, map(title_in, reversed(lines))), "")
     script, flags = _command(lines, title, table.line)
     if before and not title and not script:
         return before
-    return Caption(title or sheet.file_name[-_LONGEST_LINE:], bool(title), script, flags, log)
+    if not title:
+        return Caption(sheet.file_name[-_LONGEST_LINE:], False, script, flags, log)
+    line = next(line for line in reversed(lines) if title in line)
+    remark = re.sub(r"^\.(csv|log|txt)", "", line.partition(title)[2]).strip(' :,;\t"|*`=-')
+    return Caption(title, True, script, flags, log, re.sub("[µμ]", "u", remark))
 
 
 def _command(lines: list[str], title: str, header: int) -> tuple[str, dict[str, str]]:
@@ -167,7 +186,8 @@ def title_in(line: str) -> str:
         return old[0]
     words = [word.strip(",.") for word in _WORD.findall(line) if word.strip(",.+=-")]
     word = next(filter(_STEM.search, words), "")
-    is_title = len(words) == 1 or f"{word}:" in line or word.count("-") > 2
+    is_marked = f"{word}:" in line or f"{word} (" in line
+    is_title = len(words) == 1 or is_marked or word.count("-") > 2
     return re.sub(r"\.(csv|log|txt)$", "", word) if is_title else ""
 
 

@@ -10,8 +10,8 @@ from kernwatch.formats.foreign.sheet import OmittedError, Sheet, UnknownFormatEr
 from kernwatch.formats.foreign.triton.captions import Caption, as_setting, is_on
 from kernwatch.formats.foreign.triton.lines import (
     TFLOPS,
-    Call,
-    Line,
+    PlotLine,
+    TimedCall,
     lines_in,
     lines_of,
     read_lines,
@@ -86,7 +86,7 @@ def read(sheet: Sheet, table: Table, caption: Caption) -> str:
     """Gives the script's name."""
     script = _aiters_script(table, caption)
     if script:
-        settings = caption.known_flags(_AITER_FLAGS)
+        settings = caption.flag_settings(_AITER_FLAGS)
         banners = (re.search(r"using backend: (\w+)", line[:200].lower()) for line in caption.log)
         for banner in filter(None, banners):
             settings["backend"] = banner[1]
@@ -137,7 +137,7 @@ def _aiters_script(table: Table, caption: Caption) -> str | None:
     return script
 
 
-def _require_sizes(table: Table, script: str, caption: Caption, lines: list[Line]) -> None:
+def _require_sizes(table: Table, script: str, caption: Caption, lines: list[PlotLine]) -> None:
     columns = {*table.columns}
     if any(line.parts - {"fc1", "fc2"} for line in lines):
         raise InputError(f"Line {table.line} names passes, which no report of GEMMs has.")
@@ -151,13 +151,13 @@ def _require_sizes(table: Table, script: str, caption: Caption, lines: list[Line
         raise InputError(f"Line {table.line} lacks the column {min(lacking)}. Put that back.")
 
 
-def _call(cells: Cells, line: Line, plot: _Plot) -> Call:
+def _call(cells: Cells, line: PlotLine, plot: _Plot) -> TimedCall:
     sizes = _sizes(cells, line, plot)
     make_problem("gemm", sizes)
     if plot.script in _AITERS:
         return _aiters_call(sizes, line, plot)
     problem = _problem(sizes | (_rocms(line, plot) if plot.script == ROCM else _tutorials(plot)))
-    return Call(problem, problem.flops or 0)
+    return TimedCall(problem, problem.flops or 0)
 
 
 def _problem(params: dict[str, Any]) -> Problem:
@@ -167,7 +167,7 @@ def _problem(params: dict[str, Any]) -> Problem:
         raise OmittedError(str(why).rstrip(".")) from None
 
 
-def _sizes(cells: Cells, line: Line, plot: _Plot) -> dict[str, Any]:
+def _sizes(cells: Cells, line: PlotLine, plot: _Plot) -> dict[str, Any]:
     m = cells.whole("m")
     ways = max(read_whole(plot.settings.get("tp", "1"), "tp"), 1)
     if "hidden_dim" not in cells.columns:
@@ -200,7 +200,7 @@ def _tutorials(plot: _Plot) -> dict[str, Any]:
     return {"dtype": sheet.parse_dtype(dtype) if dtype else sheet.dtype("f16")}
 
 
-def _rocms(line: Line, plot: _Plot) -> dict[str, Any]:
+def _rocms(line: PlotLine, plot: _Plot) -> dict[str, Any]:
     sheet, settings = plot.sheet, plot.settings
     types = list(map(sheet.parse_dtype, line.dtypes)) or [sheet.dtype("f16")]
     if "layout" not in settings:
@@ -215,7 +215,7 @@ def _rocms(line: Line, plot: _Plot) -> dict[str, Any]:
     return params | {"scaling": settings.get("fp8_scaling_mode", "tensor"), "out_dtype": types[0]}
 
 
-def _aiters_call(sizes: dict[str, Any], line: Line, plot: _Plot) -> Call:
+def _aiters_call(sizes: dict[str, Any], line: PlotLine, plot: _Plot) -> TimedCall:
     sheet, settings = plot.sheet, plot.settings
     params = {"out_dtype": "bf16"} | _AITERS[plot.script] | sizes
     params |= transposes(settings.get("layout", "tn"), "layout")
@@ -239,7 +239,9 @@ def _aiters_call(sizes: dict[str, Any], line: Line, plot: _Plot) -> Call:
     if backend not in (backends := ("triton", "gluon", "auto")):
         raise unknown("backend", backend[:40], backends)
     problem = _problem(params)
-    call = Call(problem, problem.flops or 0, None, variant, None, backend * (backend != "auto"))
+    call = TimedCall(
+        problem, problem.flops or 0, None, variant, None, backend * (backend != "auto")
+    )
     if re.search("fp4|batched", plot.script) or "atomic" in variant:
         return call
     m, n, k = (sizes[name] for name in "mnk")

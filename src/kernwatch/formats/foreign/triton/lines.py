@@ -42,7 +42,7 @@ _ROWS_JUDGED = 200
 
 
 @dataclass(frozen=True)
-class Line:
+class PlotLine:
     """What a heading says, such as `Triton [FP16] (TFLOPS)` or `BF16-fused-bwd(ms)`."""
 
     column: str
@@ -58,7 +58,7 @@ class Line:
         return self.backend is None or self.backend.startswith(("triton", "gluon"))
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     """What one cell measured."""
 
     problem: Problem
@@ -70,11 +70,11 @@ class Call(NamedTuple):
     backend: str | None = None
 
 
-Describe = Callable[[Cells, Line], Call]
+Describe = Callable[[Cells, PlotLine], TimedCall]
 
 
 @lru_cache(maxsize=1024)
-def line_in(column: str) -> Line | None:
+def line_in(column: str) -> PlotLine | None:
     """Newer Tritons add the plot's y label, which may be wrong, so the first unit counts."""
     words = column.split("_")
     unit = next((_UNITS[word] for word in words if word in _UNITS), None)
@@ -84,12 +84,16 @@ def line_in(column: str) -> Line | None:
     name = "_".join(rest)
     if flash := _FLASH.fullmatch(name):
         version = None if flash[1] == "2" else flash[1]
-        return Line(column, "flash_attn", unit, dtypes, parts, version)
+        return PlotLine(column, "flash_attn", unit, dtypes, parts, version)
     if not name:
-        return Line(column, None, unit, dtypes, parts) if unit or parts & {"fc1", "fc2"} else None
+        return (
+            PlotLine(column, None, unit, dtypes, parts) if unit or parts & {"fc1", "fc2"} else None
+        )
     if name in _BACKENDS or (backend_in(name) and not is_spread(column)):
         is_plain = TELLING_WORDS.isdisjoint(rest) and not {"speedup", "vs", "ratio"} & {*rest}
-        return Line(column, _BACKENDS.get(name, name), unit, dtypes, parts) if is_plain else None
+        return (
+            PlotLine(column, _BACKENDS.get(name, name), unit, dtypes, parts) if is_plain else None
+        )
     return None
 
 
@@ -98,11 +102,11 @@ def is_spread(column: str) -> bool:
     return column == "diff" or not {"min", "max"}.isdisjoint(column.split("_")[1:])
 
 
-def lines_in(columns: Columns) -> list[Line]:
+def lines_in(columns: Columns) -> list[PlotLine]:
     return list(filter(None, map(line_in, columns)))
 
 
-def lines_of(sheet: Sheet, table: Table, known: Collection[str]) -> list[Line]:
+def lines_of(sheet: Sheet, table: Table, known: Collection[str]) -> list[PlotLine]:
     """Any column that is neither a line nor `known` is refused."""
     if any(table.heading(at) == "..." for at in range(len(table.headings))):
         raise InputError(
@@ -125,18 +129,20 @@ def _unspread(column: str) -> str:
 
 
 def unit_in(settings: Mapping[str, str]) -> str | None:
-    """That which a command asks for."""
+    """That which a title states, or a command asks for."""
+    if "unit" in settings:
+        return _UNITS.get(settings["unit"], "gflops")
     return "ms" if "return_time" in settings else _METRICS.get(settings.get("metric", ""))
 
 
 def with_units(
     sheet: Sheet,
     table: Table,
-    lines: list[Line],
+    lines: list[PlotLine],
     describe: Describe,
     stated: str | None,
     usual: str | None = None,
-) -> list[Line]:
+) -> list[PlotLine]:
     """For lines that name no unit. `usual` is that of a report with no flag for another."""
     if not (bare := [line for line in lines if not line.unit]):
         return lines
@@ -148,7 +154,7 @@ def with_units(
 
 
 def _likely_unit(
-    sheet: Sheet, table: Table, lines: list[Line], describe: Describe, usual: str | None
+    sheet: Sheet, table: Table, lines: list[PlotLine], describe: Describe, usual: str | None
 ) -> str:
     values = list(islice(_values(table, lines, describe), _ROWS_JUDGED))
     times = {
@@ -177,7 +183,9 @@ def _likely_unit(
     )
 
 
-def _values(table: Table, lines: list[Line], describe: Describe) -> Iterator[tuple[Call, float]]:
+def _values(
+    table: Table, lines: list[PlotLine], describe: Describe
+) -> Iterator[tuple[TimedCall, float]]:
     for number, row in table.rows:
         cells = table.named(row)
         for line in lines:
@@ -192,7 +200,7 @@ def _values(table: Table, lines: list[Line], describe: Describe) -> Iterator[tup
                 continue
 
 
-def _is_odd(call: Call, time_us: float, device: str) -> bool:
+def _is_odd(call: TimedCall, time_us: float, device: str) -> bool:
     dtype = call.problem.dtype or ""
     if time_us < 1 or above_peak(call.flops / 1e6 / time_us, dtype, device):
         return True
@@ -206,7 +214,7 @@ def _bandwidth(device: str) -> float:
     return next((peak.bandwidth_gbs for peak in listed_peaks(device)), _USUAL_GBS)
 
 
-def _time_us(call: Call, value: float, unit: str | None) -> float:
+def _time_us(call: TimedCall, value: float, unit: str | None) -> float:
     if unit in MICROSECONDS:
         return value * MICROSECONDS[unit]
     if unit != BANDWIDTH:
@@ -222,7 +230,7 @@ def _time_us(call: Call, value: float, unit: str | None) -> float:
 def read_lines(
     sheet: Sheet,
     table: Table,
-    lines: Sequence[Line],
+    lines: Sequence[PlotLine],
     describe: Describe,
     zero_is_skip: bool = False,
 ) -> None:
@@ -231,7 +239,7 @@ def read_lines(
             raise OmittedError("pandas left out rows here, which the report's CSV has")
         require_uncut(table, number, row)
         cells = table.named(row)
-        timed: dict[object, list[tuple[Line, Call]]] = {}
+        timed: dict[object, list[tuple[PlotLine, TimedCall]]] = {}
         left_out = []
         for line in lines:
             try:
@@ -254,14 +262,14 @@ def read_lines(
     sheet.each_row(table, take)
 
 
-def _backend(sheet: Sheet, timed: tuple[Line, Call], lines: Sequence[Line]) -> str:
+def _backend(sheet: Sheet, timed: tuple[PlotLine, TimedCall], lines: Sequence[PlotLine]) -> str:
     named = timed[0].backend or timed[1].backend
     if not named or (sheet.hints.backend and len({line.backend for line in lines}) == 1):
         return sheet.backend("triton")
     return named
 
 
-def _row(number: int, cells: Cells, timed: list[tuple[Line, Call]], backend: str) -> Row:
+def _row(number: int, cells: Cells, timed: list[tuple[PlotLine, TimedCall]], backend: str) -> Row:
     """One kernel may have a column of times and one of rates."""
     line, call = min(
         timed, key=lambda own: (own[0].unit not in MICROSECONDS, own[0].unit != TFLOPS)

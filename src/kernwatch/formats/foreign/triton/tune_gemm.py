@@ -43,7 +43,7 @@ def read_tables(sheet: Sheet, tables: list[Table]) -> None:
 
 
 def _types(sheet: Sheet, caption: Caption, above: Iterable[str]) -> dict[str, Any]:
-    flags = caption.known_flags(_FLAGS)
+    flags = caption.flag_settings(_FLAGS)
     banners = [banner[1] for line in above if (banner := _BANNER.search(line[:1000]))]
     named = banners[-1] if banners else flags.get("dtype_a")
     types = {"dtype": sheet.parse_dtype(named) if named else sheet.dtype("f16")}

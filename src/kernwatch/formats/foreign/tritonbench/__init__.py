@@ -25,8 +25,8 @@ from kernwatch.formats.foreign.sheet import (
     refuse_columns,
 )
 from kernwatch.formats.foreign.tritonbench.operators import (
-    Counted,
-    Setup,
+    CountedProblem,
+    OperatorSetup,
     command_flags,
     counted_problem,
     dense_flops,
@@ -319,7 +319,7 @@ def _number(table: _Table, metrics: dict[str, str], name: str) -> float:
     return read_number(text, name, table.mark)
 
 
-def _rows(sheet: Sheet, table: _Table, setup: Setup, line: _Line) -> list[Row]:
+def _rows(sheet: Sheet, table: _Table, setup: OperatorSetup, line: _Line) -> list[Row]:
     if mode := re.search(r"(fwd|bwd)\w*", line.mask):
         setup = replace(setup, flags=setup.flags | {"mode": mode[0]})
     counted = counted_problem(sheet, setup, table.named(line.sizes), line.mask)
@@ -333,7 +333,7 @@ def _rows(sheet: Sheet, table: _Table, setup: Setup, line: _Line) -> list[Row]:
 
 
 def _row(
-    table: _Table, line: int, counted: Counted, kernel: str, metrics: dict[str, str]
+    table: _Table, line: int, counted: CountedProblem, kernel: str, metrics: dict[str, str]
 ) -> Row | None:
     backend, variant = kernel_key(kernel, counted.settings)
     row = Row(line, counted.problem, backend, None, variant=variant)

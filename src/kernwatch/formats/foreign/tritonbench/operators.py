@@ -66,7 +66,7 @@ _DEFAULT_KERNELS = ("aten_matmul", "aten_addmm", "torch_fp8_gemm", "sdpa")
 
 
 @dataclass
-class Setup:
+class OperatorSetup:
     """How one table's operator was run."""
 
     op: str
@@ -82,7 +82,7 @@ class Setup:
         return self.flags.get("mode", named).removesuffix("_no_grad")
 
 
-class Counted(NamedTuple):
+class CountedProblem(NamedTuple):
     problem: Problem
     # As tritonbench counts them.
     flops: float
@@ -110,7 +110,7 @@ def setup_of(
     title: str,
     sizes: list[str],
     kernels: Collection[str],
-) -> Setup:
+) -> OperatorSetup:
     """The command comes first, then the kernels' names, then the title and the file's name."""
     names = re.sub(r"[\s-]+", "_", f"{title} {sheet.file_name}")
     op = (command or {}).get("op", ",")
@@ -118,7 +118,7 @@ def setup_of(
         named = _NAMED.search(names)
         op = _likely_op(sizes, kernels, named[1] if named else "")
     if command is None:
-        return Setup(op, _named_flags(names))
+        return OperatorSetup(op, _named_flags(names))
     if op in (*_GEMMS, *_ATTENTIONS):
         for name in command.keys() - _UNDERSTOOD - _SETTINGS:
             if not _HARMLESS.fullmatch(name):
@@ -127,7 +127,7 @@ def setup_of(
                     "which may change what was measured. If that is not so, delete it from the "
                     "command and import again."
                 )
-    return Setup(op, dict(command), has_command=True)
+    return OperatorSetup(op, dict(command), has_command=True)
 
 
 def _named_flags(names: str) -> dict[str, str]:
@@ -175,7 +175,7 @@ def _likely_op(sizes: list[str], kernels: Collection[str], named: str) -> str:
     )
 
 
-def learn_from_flops(sheet: Sheet, setup: Setup, share: float) -> None:
+def learn_from_flops(sheet: Sheet, setup: OperatorSetup, share: float) -> None:
     """`share` is attention's counted FLOPs over those of an unmasked forward pass."""
     for mode, multiple in _PASSES.items():
         for is_causal in (False, True):
@@ -187,7 +187,7 @@ def learn_from_flops(sheet: Sheet, setup: Setup, share: float) -> None:
                 sheet.assume("Its FLOP counts show whether attention is causal, and its pass.")
 
 
-def is_attention(setup: Setup) -> bool:
+def is_attention(setup: OperatorSetup) -> bool:
     return setup.op in _ATTENTIONS
 
 
@@ -206,7 +206,9 @@ def _named_sizes(sizes: dict[str, int], *needed: str) -> dict[str, int]:
     return named
 
 
-def counted_problem(sheet: Sheet, setup: Setup, sizes: dict[str, int], mask: str) -> Counted:
+def counted_problem(
+    sheet: Sheet, setup: OperatorSetup, sizes: dict[str, int], mask: str
+) -> CountedProblem:
     """`mask` is what follows the sizes in their cell."""
     if setup.op not in (*_GEMMS, *_ATTENTIONS):
         raise OmittedError(f"tritonbench's {setup.op[:120]} is not read")
@@ -224,7 +226,7 @@ def counted_problem(sheet: Sheet, setup: Setup, sizes: dict[str, int], mask: str
     if setup.flags.get("precision") == "tf32":
         settings["math"] = "tf32"
     if is_attention(setup):
-        return Counted(*_attention(sheet, setup, sizes, mask), settings)
+        return CountedProblem(*_attention(sheet, setup, sizes, mask), settings)
     m, n, k = map(_named_sizes(sizes, *"mnk").__getitem__, "mnk")
     flags, has_bias = setup.flags, "bias" in setup.flags or setup.op == "addmm"
     if setup.op.startswith("fp8"):
@@ -244,12 +246,12 @@ def counted_problem(sheet: Sheet, setup: Setup, sizes: dict[str, int], mask: str
             "and scaling. To say otherwise, put the command above the table."
         )
     problem = gemm_problem(m=m, n=n, k=k, bias=int(has_bias), **params)
-    return Counted(
+    return CountedProblem(
         problem, m * n * (2 * k + has_bias * (1 if setup.op == "addmm" else 2)), settings
     )
 
 
-def _dtype(sheet: Sheet, setup: Setup, default: str) -> str:
+def _dtype(sheet: Sheet, setup: OperatorSetup, default: str) -> str:
     name = setup.flags.get("precision", setup.flags.get("dtype", "bypass"))
     if name == "bypass" or (sheet.hints.dtype and not setup.has_command):
         return sheet.dtype(default)
@@ -262,7 +264,7 @@ def _dtype(sheet: Sheet, setup: Setup, default: str) -> str:
     return sheet.parse_dtype(name.replace("tf32", "f32"))
 
 
-def _scaled(sheet: Sheet, setup: Setup) -> dict[str, object]:
+def _scaled(sheet: Sheet, setup: OperatorSetup) -> dict[str, object]:
     is_by_row = setup.op == "fp8_gemm_rowwise" or "scaling_rowwise" in setup.flags
     pair = setup.flags.get("scaling_pair", "rowwise,rowwise" if is_by_row else "")
     if not (scaling := _SCALINGS.get(pair) if pair else "tensor"):
@@ -272,7 +274,7 @@ def _scaled(sheet: Sheet, setup: Setup) -> dict[str, object]:
 
 
 def _attention(
-    sheet: Sheet, setup: Setup, sizes: dict[str, int], mask: str
+    sheet: Sheet, setup: OperatorSetup, sizes: dict[str, int], mask: str
 ) -> tuple[Problem, float]:
     flops, named = dense_flops(sizes) * _PASSES[setup.mode], _named_sizes(sizes)
     seq_kv = named.get("seq_kv", named["seq_q"])
