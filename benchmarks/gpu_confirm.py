@@ -110,7 +110,7 @@ def main() -> None:
             lock_cards([card], log),
             Interleaver(card, timeout=60, pass_env=pass_env, locked=True) as timer,
         ):
-            judge = Judge(timer, AlertSettings().min_change)
+            judge = Judge(timer, AlertSettings())
             fast, slow = measure(timer, [Binary(built[kernel], build.root) for kernel in wanted])
             case = f"{fast.entry.variant} → {slow.entry.variant}, {fast.entry.clock} clock"
             right = [check(judge, case, fast, slow, is_code=True)]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.device import Card
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure.interleave import MAX_ROUNDS, MIN_ROUNDS, Binary, Timed
@@ -17,7 +18,7 @@ VERSIONS = {"library": "1"}
 
 def result(**values):
     known = {"status": "ok", "clock": "profiler", "card": "here", "toolchain": VERSIONS}
-    return Measurement(problem="p", backend="b", **known | values)
+    return Measurement(**{"problem": "p", "backend": "b"} | known | values)
 
 
 def settle(
@@ -44,7 +45,8 @@ def settle(
         result(code_hash=c, **{"artifact": None if library else c} | (stored or {})) for c in code
     )
     suspect = Suspect(*(Binary(entry, Path()) for entry in entries), 100, stored_us, bool(python))
-    return Judge(SimpleNamespace(card=CARD, time=time), 0.015).settle(suspect)
+    settings = AlertSettings(min_changes=(("coarse", 0.2), ("fine", 0.001)))
+    return Judge(SimpleNamespace(card=CARD, time=time), settings).settle(suspect)
 
 
 FAST, SLOW, SAME = [100], [200], {"code": ("one", "one")}
@@ -85,3 +87,17 @@ FAST, SLOW, SAME = [100], [200], {"code": ("one", "one")}
 def test_each_basis_gives_its_cause(now_us, case, basis, cause):
     verdict = settle(now_us, **case)
     assert (verdict.basis, verdict_record(verdict)["cause"]) == (basis, cause)
+
+
+@pytest.mark.parametrize(
+    ("problem", "stored_us", "cause"),
+    [
+        ("p", 110, "machine"),
+        ("coarse", 110, "noise"),
+        ("p", 101, "noise"),
+        ("fine", 101, "machine"),
+    ],
+)
+def test_each_kernel_is_judged_by_its_own_min_change(problem, stored_us, cause):
+    verdict = settle([[stored_us]], stored_us=stored_us, stored={"problem": problem}, **SAME)
+    assert verdict.cause == cause

@@ -46,10 +46,6 @@ class AlertSettings:
         """Today's. Whatever is cached must go by these, since a mute ends by itself."""
         return [pattern for mute in self.mute if not mute.has_ended for pattern in mute.kernels]
 
-    @property
-    def lowest_min_change(self) -> float:
-        return min([self.min_change, *dict(self.min_changes).values()])
-
     def mutes(self, problem: str, backend: str) -> bool:
         return any(mute.covers(problem, backend) and not mute.has_ended for mute in self.mute)
 

@@ -219,8 +219,7 @@ class Confirmer:
                 locked=self.in_collect,
             )
             self._timer = card, clock, timer
-        least = settings.alerts.lowest_min_change
-        return Judge(self._timer[2], least, self._own_toolchain, self.deadline)
+        return Judge(self._timer[2], settings.alerts, self._own_toolchain, self.deadline)
 
     def close(self) -> None:
         if self._timer:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.model.metric import format_ratio, format_time
 from kernwatch.model.run import Measurement
 from kernwatch.runner.build.artifacts import versions_text
@@ -128,7 +129,7 @@ def overall(causes: Sequence[str]) -> str:
 @dataclass(frozen=True)
 class Judge:
     timer: Interleaver
-    min_change: float
+    settings: AlertSettings
     # The toolchain of a binary that the present runtime cannot run, if there is one.
     own_toolchain: Callable[[Measurement], Toolchain | None] = lambda _: None
     # On `time.monotonic`. After it, no more rounds are taken than a verdict needs.
@@ -158,10 +159,13 @@ class Judge:
             basis = Basis.BINARIES_DIFFER if is_code else Basis.WIDE_INTERVAL
         return ConfirmVerdict(suspect, basis, timed, level_us, ratio)
 
+    def _min_change(self, suspect: Suspect) -> float:
+        return self.settings.min_change_of(suspect.head.entry.problem, suspect.head.entry.backend)
+
     def _is_code(self, suspect: Suspect, ratio: Ratio) -> bool | None:
         """None while the ratio may still account for half of the stored change."""
         size, slower = abs(suspect.log_ratio), suspect.log_ratio > 0
-        wanted = max(self.min_change, math.expm1(min(size / 3, _ENOUGH)))
+        wanted = max(self._min_change(suspect), math.expm1(min(size / 3, _ENOUGH)))
         limit = smallest_change(self.timer.card, wanted)
         if ratio.verdict(limit) == ("slower" if slower else "faster"):
             return True
@@ -173,7 +177,7 @@ class Judge:
         stored, size = suspect.head.entry, abs(suspect.log_ratio)
         if timed.result.clock != stored.clock:
             return Basis.OTHER_CLOCK
-        if size < math.log1p(self.min_change):
+        if size < math.log1p(self._min_change(suspect)):
             return Basis.NO_STORED_CHANGE
         left = math.log(level_us / suspect.base_us) * math.copysign(1, suspect.log_ratio)
         persists = left > _REMAINS * size
