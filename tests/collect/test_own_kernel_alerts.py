@@ -185,18 +185,35 @@ def test_a_bisection_narrows_the_alert_only_if_it_finds_a_commit(cli, db, repo):
         sides.append(built(kernel := planned(OF_PRODUCT)))
     alert = alert_between(db, kernel, sides[::3], commits[::3])
     how = "--alert", alert.id, "--repo", ".", "--codegen", "code_hash"
-    how += "--kernels", "product.mlir", "--spec", "tiles.mlir"
+    named = "--kernels", "product.mlir", "--spec", "tiles.mlir"
 
     def shown():
         (record,) = cli("alerts", alert.id, "--format", "json").json()
         return record["bisected"], [(one["commit"], one["author"]) for one in record["suspects"]]
 
-    assert "Does not reproduce" in cli("bisect", *commits[:2], *how, status=None).out
+    assert "Does not reproduce" in cli("bisect", *commits[:2], *how, *named, status=None).out
     assert shown() == (False, [])
-    assert "changed" in cli("bisect", *how).out
+    cli("triage", alert.id, "accepted", "--by", "Cy", "--note", "For accuracy.")
+    assert "its own product.mlir and tiles.mlir" in cli("bisect", *how).err
+    *_, last = cli("triage", alert.id, "--format", "json").json()
+    assert (last["state"], last["by"]) == ("accepted", "Cy")
+    assert last["note"].startswith(f"For accuracy. Bisected on cpu. The commit {commits[2][:12]}")
     cli("triage", alert.id, "acknowledged")
     assert shown() == (True, [(commits[2], "t")])
     assert "Bisected to 1 commit" in cli("alerts", alert.id).out
+
+
+def test_an_edit_that_no_commit_has_gets_no_verdict(cli, db, repo):
+    commits, sides = [], []
+    for size in (8, 1):
+        commits.append(repo.commit())
+        write_tiles(size)
+        sides.append(built(kernel := planned(OF_PRODUCT)))
+        Path("tiles.mlir").unlink()
+    alert = alert_between(db, kernel, sides, commits)
+    done = cli("bisect", "--alert", alert.id, "--repo", ".", "--codegen", "code_hash", status=2)
+    assert "that edit was not found" in done.err and "--spec tiles=FILE" in done.err
+    assert cli("triage", alert.id, "--format", "json").json() == []
 
 
 def test_an_edit_makes_another_bisection(repo):

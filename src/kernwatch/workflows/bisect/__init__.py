@@ -17,7 +17,7 @@ from kernwatch.runner.measure.interleave import Interleaver, smallest_change
 from kernwatch.runner.releases import TOOLS, TORCH, Releases, parse_releases, tool_of
 from kernwatch.runner.revision import IREE
 from kernwatch.runner.site import Machine
-from kernwatch.workflows.bisect.alert import BisectedAlert
+from kernwatch.workflows.bisect.alert import NOTE_START, BisectedAlert
 from kernwatch.workflows.bisect.own_files import content_of
 from kernwatch.workflows.bisect.revisions import GitLine, ReleaseLine, Revisions
 from kernwatch.workflows.bisect.search import BISECTABLE, TimeBisection, bisect_statistic
@@ -100,7 +100,8 @@ def bisect(request: Bisect, context: Context) -> BisectResult:
         else:
             result = bisect_statistic(session, request.codegen)
         if from_alert:
-            note = f"Bisected on {card.device if card else machine.target}. {summarize(result)}"
+            from_alert.require_edit_followed(result)
+            note = f"{NOTE_START} {card.device if card else machine.target}. {summarize(result)}"
             try:
                 from_alert.narrow(result)
                 from_alert.add_note(note)

@@ -15,7 +15,7 @@ from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES, Bisected
 from kernwatch.model.kernel import Kernel, KernelKey
 from kernwatch.model.metric import BINARY_SIZE
-from kernwatch.model.run import DEFAULT_PROJECT
+from kernwatch.model.run import DEFAULT_PROJECT, same_commit
 from kernwatch.model.selection import Selection
 from kernwatch.ops import parse_problem
 from kernwatch.report.links import alert_url
@@ -28,6 +28,8 @@ from kernwatch.store.events import add_fact
 from kernwatch.workflows.bisect.revisions import GitLine
 from kernwatch.workflows.bisect.state import Bisection, BisectResult
 from kernwatch.workflows.context import Context
+
+NOTE_START = "Bisected on"
 
 
 class BisectedAlert:
@@ -125,6 +127,24 @@ class BisectedAlert:
                     f"{commit[:12]}. Give --repo DIR and --build-command."
                 )
 
+    def require_edit_followed(self, result: BisectResult) -> None:
+        """If both ends were built from one source, they say nothing of an edit between them."""
+        session, alert = result.session, self.alert
+        line, ends = session.line, (session.steps[at].entry for at in (0, session.last))
+        if not (isinstance(line, GitLine) and self.was_edited) or result.blames:
+            return
+        commits = alert.base_commit, alert.commit
+        is_spanned = all(any(same_commit(name, own) for name in line.names) for own in commits)
+        if is_spanned and len({entry and entry.source_hash for entry in ends}) == 1:
+            session.finish()
+            spec = spec_name(self.key.variant)
+            flags = ["--kernels FILE"] * self.is_file + [f"--spec {spec}=FILE"] * bool(spec)
+            raise InputError(
+                f"The file or tuning spec of {self.key} was edited within the alert, as `kernwatch "
+                f"diff {alert.id}` shows, but that edit was not found in {line.repo}. If it is "
+                f"committed there, say where with {' and '.join(flags)}."
+            )
+
     def narrow(self, result: BisectResult) -> None:
         """Its suspects become the commits that are left, if those are its project's."""
         store, settings, session = self._store, self._context.settings, result.session
@@ -147,13 +167,16 @@ class BisectedAlert:
         add_fact(store, Bisected(alert.id, anchor.time, base, head, log, count), anchor)
 
     def add_note(self, note: str) -> None:
-        """The alert's state and link stay as they are."""
+        """The alert's state and link stay as they are, and so do who decided it and why."""
         store, settings = self._store, self._context.settings
         alert = listing.get_alert(store, self.alert.id, settings=settings)
         history = listing.triage_history(store, alert, settings=settings)
         state = alert.state if alert.state in TRIAGE_STATES else "open"
         link = history[-1].link if history else ""
-        note, by = note[: listing.MAX_NOTE], git.user_name()
+        decided = next((one for one in reversed(history) if one.state == state != "open"), None)
+        reason, by = (decided.note, decided.by) if decided else ("", git.user_name())
+        note = " ".join(filter(None, [reason.partition(NOTE_START)[0].strip(), note]))
+        note = note[: listing.MAX_NOTE]
         listing.add_decision(store, alert, state, note, link, settings=settings, by=by)
         self._context.say(f"Wrote the result on the alert: {alert_url(alert, settings=settings)}")
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from kernwatch.errors import InputError, JobError
 from kernwatch.formats.kernel_files import read_kernel_file, read_spec
 from kernwatch.git import run_git
-from kernwatch.model.kernel import Kernel, digest, flags_of, mlir_file_of
+from kernwatch.model.kernel import Kernel, TuningSpec, digest, flags_of, mlir_file_of
 from kernwatch.ops.files import FileProblem
+from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.kernel_files import list_files
 from kernwatch.runner.toolchains import Toolchains
 
@@ -35,7 +36,7 @@ class OwnFiles:
         top = (repo / run_git(repo, "rev-parse", "--show-cdup")).resolve()
         typed = kernel.problem.facts.file if isinstance(kernel.problem, FileProblem) else None
         file = _committed(Path(typed), top, ends) if typed else None
-        spec = _committed(kernel.spec.path, top, ends) if kernel.spec else None
+        spec = _committed(_spec_path(kernel.spec, top, ends), top, ends) if kernel.spec else None
         return cls(kernel, file, spec) if file or spec else None
 
     @property
@@ -66,6 +67,17 @@ class OwnFiles:
         # The build is shared with later runs, to which the clone's path would mean nothing.
         facts = replace(problem.facts, file=kernel.problem.record().file)
         return replace(kernel, problem=replace(problem, facts=facts))
+
+
+def _spec_path(spec: TuningSpec, top: Path, ends: Sequence[str]) -> Path:
+    """A stored build has only a copy. That stands for the one file that got its content here."""
+    if not spec.path.is_relative_to(cache_root()):
+        return spec.path
+    blob = run_git(top, "hash-object", "--no-filters", "--", str(spec.path))
+    log = "log", "--first-parent", "-m", "--no-renames", "--format=", "--name-only", "-z"
+    listing = run_git(top, *log, f"--find-object={blob}", "..".join(ends), "--")
+    names = set(listing.split("\0")) - {""}
+    return top / names.pop() if len(names) == 1 else spec.path
 
 
 def _committed(path: Path, top: Path, ends: Sequence[str]) -> Path | None:

@@ -85,9 +85,13 @@ class GitLine:
         """With no `command`, the commits differ only in the files that it is to `follow`."""
         self.repo, self._command, self._timeout = repo.absolute(), command, timeout
         self.names = _commits_between(repo, old, new)
-        self.identity, self.installs = (command,), bool(command)
+        self.installs = bool(command)
         self.own_files: OwnFiles | None = None
         self._installed = toolchains.OWN
+
+    @property
+    def identity(self) -> Sequence[str | None]:
+        return self._command, *map(str, self.own_files.paths if self.own_files else ())
 
     def follow(self, kernel: Kernel, installed: Toolchain) -> list[Path]:
         """The kernel's file and tuning spec, where both ends have them: each commit's are used."""
