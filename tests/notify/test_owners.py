@@ -32,7 +32,7 @@ def team(cli, db, hook, monkeypatch, tmp_path):
     return go_on
 
 
-def test_only_the_owner_hears_of_a_slowdown_a_further_one_and_the_recovery(team, db, hook):
+def test_only_the_owner_is_sent_a_slowdown_a_further_one_and_the_recovery(team, db, hook):
     ((name, opened),) = team(4, f16=1.3).items()
     (alert,) = opened["alerts"]
     assert (name, alert["owner"], opened["grown"]) == ("GEMM_HOOK", "gemm-team", [])
@@ -88,19 +88,19 @@ def test_owners_need_no_general_webhook_and_may_share_one(team, hook, monkeypatc
     monkeypatch.setenv("BF16_HOOK", f"{hook.origin}/GEMM_HOOK/{hook.secret}")
     assert team(4, "--dry-run", f16=1.4, bf16=1.4, n64=1.4) == {}
     assert "would be sent for gemm-team and bf16-team" in team.said
-    assert team().keys() == {"GEMM_HOOK"} and "Nobody hears of some or all of 1" in team.said
+    assert team().keys() == {"GEMM_HOOK"} and "No webhook gets some or all" in team.said
     for name in ("GEMM_HOOK", "BF16_HOOK"):
         monkeypatch.delenv(name)
     assert team(status=2) == {} and "KERNWATCH_WEBHOOK or GEMM_HOOK" in team.said
 
 
-@pytest.mark.parametrize(("state", "hears"), [("fixed", True), ("false_alarm", False)])
-def test_a_fix_is_announced_when_the_results_show_it(team, cli, db, state, hears):
+@pytest.mark.parametrize(("state", "is_sent"), [("fixed", True), ("false_alarm", False)])
+def test_a_fix_is_announced_when_the_results_show_it(team, cli, db, state, is_sent):
     team(4, f16=1.4)
     cli("triage", alerts(Store(db))[0].id, state)
     assert team() == {}
     events = [message["event"] for message in team(5).values()]
-    assert events == ["recovered"] * hears
+    assert events == ["recovered"] * is_sent
 
 
 def test_an_alert_that_closes_says_why_and_is_sent_again_if_it_is_back(team, cli, db):
@@ -115,3 +115,21 @@ def test_an_alert_that_closes_says_why_and_is_sent_again_if_it_is_back(team, cli
     again = team(0, "--unconfirmed")["GEMM_HOOK"]
     assert (again["event"], again["grown"]) == ("alerts", [])
     assert team(0, "--unconfirmed") == {}
+
+
+def test_an_owner_is_sent_an_alert_that_somebody_acknowledged_first(team, cli, db):
+    slower = {"f16": 1.4, "n64": 1.4, "n128": 1.4, "n192": 1.4}
+    team(4, "--dry-run", **slower)
+    for alert in alerts(Store(db)):
+        cli("triage", alert.id, "acknowledged", "--assign", "Bo")
+    ((name, opened),) = team().items()
+    assert name == "GEMM_HOOK" and {one["state"] for one in opened["alerts"]} == {"acknowledged"}
+    assert "acknowledged" in opened["text"] and "assigned to Bo" in opened["text"]
+    assert team() == {}
+    assert {name: one["event"] for name, one in team(5).items()} == {"GEMM_HOOK": "recovered"}
+
+
+def test_an_alert_that_was_closed_first_is_not_sent(team, cli, db):
+    team(4, "--dry-run", f16=1.4)
+    cli("triage", alerts(Store(db))[0].id, "accepted")
+    assert team() == {}

@@ -53,8 +53,13 @@ def new_suspects(
     ]
 
 
-def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Settings) -> list[Alert]:
-    """The open ones, the most pressing first. Whoever triaged an alert has seen it."""
+def unsent_alerts(
+    store: Store, scope: Scope, channel: str, *, settings: Settings, owners: Collection[str] = ()
+) -> list[Alert]:
+    """The open ones, and the acknowledged ones of `owners`, the most pressing first.
+
+    Whoever acknowledged an alert has seen it, but may not be its owner.
+    """
     current, receipts = current_alerts(store, settings=settings), read_receipts(store, channel)
     decided = {decision.alert: decision.time for decision in current.facts.decisions}
     ended = last_sent(current, endings_of(channel))
@@ -71,7 +76,8 @@ def unsent_alerts(store: Store, scope: Scope, channel: str, *, settings: Setting
     alerts = [
         alert
         for alert in list_alerts(store, scope, settings=settings)
-        if alert.state == "open" and alert.id not in receipts and not was_sent(alert)
+        if alert.state == "open" or any(name in owners for name in alert.owners)
+        if alert.id not in receipts and not was_sent(alert)
     ]
     dates = {alert.id: datetime.fromisoformat(alert.date) for alert in alerts}
     newest = max(dates.values(), default=datetime.min)

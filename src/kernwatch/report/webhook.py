@@ -195,6 +195,8 @@ def _entry(alert: Alert, was: str | None, most_suspects: int, url: str, link: _L
         facts += [f"since {_since(alert, link)}", f"cause: {alert.cause}"]
     if not alert.confirmed:
         facts.append("unconfirmed")
+    if alert.state != "open":
+        facts.append(alert.state)
     if costs := [own.sentence for own in alert.workloads[:_MOST_WORKLOADS]]:
         lines += [*map(inert, costs), ONLY_TRACKED]
     if alert.remark:

@@ -206,7 +206,7 @@ def _posts(
     settings, scope, posts = context.settings, request.scope, list[tuple[_Route, Post]]()
     with_webhook, held = {name for route in routes for name in route.owners}, set[str]()
     for route in routes:
-        unsent = unsent_alerts(store, scope, route.channel, settings=settings)
+        unsent = unsent_alerts(store, scope, route.channel, settings=settings, owners=route.owners)
         unsent = [alert for alert in unsent if route.takes(alert, with_webhook)]
         alerts = [alert for alert in unsent if alert.confirmed or request.unconfirmed]
         held |= {alert.id for alert in unsent} - {alert.id for alert in alerts}
@@ -227,7 +227,7 @@ def _posts(
         every = unsent_alerts(store, scope, rest.channel, settings=settings)
         if count := sum(rest.takes(alert, with_webhook) for alert in every):
             context.say(
-                f"Nobody hears of some or all of {count_of(count, 'open alert')}. Set "
+                f"No webhook gets some or all of {count_of(count, 'open alert')}. Set "
                 "KERNWATCH_WEBHOOK, which gets what no owner's webhook does."
             )
     if not posts:
