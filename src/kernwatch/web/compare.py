@@ -29,7 +29,7 @@ from kernwatch.web.tables import (
     VERDICT_NAMES,
     Column,
     Row,
-    source_link,
+    commit_link,
     table,
     text,
     verdict_label,
@@ -193,7 +193,7 @@ def summary(view: View, comparison: ComparisonReport) -> None:
         view,
         comparison.headline,
         None if two_commits else "A/B: " * is_ab + sides,
-        None if is_ab else source_link(project, comparison.head, comparison.base),
+        None if is_ab else commit_link(view, project, comparison.head, comparison.base),
         ", ".join(rows["device"].unique()) if comparison.kind != "devices" else None,
         markdown=view.remember(view.here(), lambda: comparison_markdown(comparison)),
     )

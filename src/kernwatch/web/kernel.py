@@ -56,10 +56,10 @@ from kernwatch.web.tables import (
     Column,
     Row,
     change,
+    commit_link,
     moment,
     number,
     plus_minus,
-    source_link,
     table,
     text,
     time_column,
@@ -201,7 +201,7 @@ def summary(view: View, shown: KernelPage) -> None:
         shown.record.file and tag("code", shown.record.file),
         f"{implementation(result['backend'], result['variant'])} on {result['device']}",
         focus and focus.branch not in MAIN_BRANCHES and focus.branch,
-        source_link(result["project"], result["commit"]),
+        commit_link(view, result["project"], result["commit"]),
         moment(result["date"]),
         ", ".join(result["tags"]),
     )
@@ -354,7 +354,9 @@ def code(view: View, shown: KernelPage) -> None:
         return
     section("Code", "Each commit at which this kernel's code changed, on any device.")
     columns = [
-        Column("From", lambda row: source_link(row["project"], row["commit"]), ("date", "commit")),
+        Column(
+            "From", lambda row: commit_link(view, row["project"], row["commit"]), ("date", "commit")
+        ),
         Column("Date", lambda row: view.commit_days.get(row["commit"])),
         text("Device", "device"),
         Column("Code hash", lambda row: tag("code", row["code_hash"][:10]), ("code_hash",)),

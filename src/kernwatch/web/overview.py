@@ -15,7 +15,7 @@ from kernwatch.web.alerts import alert_table, load_alerts, no_alerts
 from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
 from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tag
 from kernwatch.web.shell import headline
-from kernwatch.web.tables import Row, age, moment, source_link
+from kernwatch.web.tables import Row, age, commit_link, moment
 from kernwatch.web.view import View, timed_runs
 
 _FIRST_ALERTS = 6
@@ -62,7 +62,8 @@ def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
     headline(
         view,
         verdict,
-        f"{last['project']} {last['branch']} at " + source_link(last["project"], last["commit"]),
+        f"{last['project']} {last['branch']} at "
+        + commit_link(view, last["project"], last["commit"]),
         f"{count_of(len(runs), 'run')} of {count_of(runs['commit'].nunique(), 'commit')}",
         failing and not bad and tag("span", f"{failing:,} failing", css="kw-slower"),
         _fork(view, last),
@@ -77,7 +78,9 @@ def _fork(view: View, last: pd.Series) -> object:
         return None
     if not fork.commit:
         return "its fork is unknown, so it inherits no history"
-    return f"with the history of {fork.parent} up to " + source_link(last["project"], fork.commit)
+    return f"with the history of {fork.parent} up to " + commit_link(
+        view, last["project"], fork.commit
+    )
 
 
 def _narrowed(view: View) -> object:

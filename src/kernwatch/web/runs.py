@@ -20,11 +20,11 @@ from kernwatch.web.tables import (
     Column,
     Row,
     age,
+    commit_link,
     download,
     moment,
     number,
     sha,
-    source_link,
     table,
     text,
     time_column,
@@ -151,7 +151,7 @@ def setup(view: View, run: pd.Series) -> None:
     }
     (was,) = view.query(with_amendments, run.to_frame().T)["amended_from"]
     order = muted(f", placed in history by {_ORDERS[run['order_source']]}")
-    commit = source_link(run["project"], run["commit"]) + order
+    commit = commit_link(view, run["project"], run["commit"]) + order
     if run["branch"].endswith(DIRTY):
         commit = run["commit"][:8] + muted(", a made-up SHA, in no branch's history")
     section("Setup")

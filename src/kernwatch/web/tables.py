@@ -205,7 +205,12 @@ def plus_minus(noise: float) -> str:
     return f"±{noise:.1%}" if noise >= 0.0005 else "under ±0.1%"
 
 
-def source_link(project: str, commit: str, base: str | None = None, repository: str = "") -> Markup:
+def commit_link(view: View, project: str, commit: str, base: str | None = None) -> Markup:
+    """`source_link`, into the repository that is stored with the runs."""
+    return source_link(project, commit, base, view.repository_of(project, commit))
+
+
+def source_link(project: str, commit: str, base: str | None, repository: str) -> Markup:
     """A commit or a range, which leads to the source host where that is known."""
     words = sha(commit) if base in (None, commit) else sha(base or "") + " → " + sha(commit)
     url = source_url(project, commit, base, repository)

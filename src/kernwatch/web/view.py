@@ -21,6 +21,7 @@ from kernwatch.model.selection import SELECTION_KEYS, Selection
 from kernwatch.report.links import page_path
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
+from kernwatch.store.git_log import read_repositories
 
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
@@ -128,6 +129,15 @@ class View:
     def commit_days(self) -> dict[str, str]:
         days = self.all_runs["commit_date"].dt.strftime("%Y-%m-%d")
         return dict(zip(self.all_runs["commit"], days, strict=True))
+
+    def repository_of(self, project: str, commit: str) -> str:
+        """As stored with its branch's runs, or else with the main branch's. Empty if unknown."""
+        if not (known := self.query(_repositories)) or project not in self.history.projects:
+            return ""
+        own = self.history.projects[project]
+        branches = [*own.runs.loc[own.runs["commit"] == commit, "branch"]]
+        branches += own.trunk["branch"].tail(1).tolist()
+        return next((known[project, name] for name in branches if (project, name) in known), "")
 
     def narrow(self, **parameters: str | None) -> None:
         """As if the URL had these too."""
@@ -257,6 +267,11 @@ class View:
 def _require_known(store: Store, selection: Selection) -> None:
     with store.read() as connection:
         require_known_names(connection, selection)
+
+
+def _repositories(store: Store) -> dict[tuple[str, str], str]:
+    with store.read() as connection:
+        return read_repositories(connection)
 
 
 def _without_reference(store: Store, runs: pd.DataFrame) -> set[tuple[str, ...]]:

@@ -50,9 +50,9 @@ from kernwatch.web.tables import (
     Column,
     Row,
     change,
+    commit_link,
     number,
     signed_time,
-    source_link,
     table,
     text,
     time_column,
@@ -158,7 +158,7 @@ def listing(view: View) -> None:
         about = "A workload is a model's kernels, each with how often it is called."
         headline(view, count if workloads else "No workloads yet", about)
     else:
-        where = last["device"].iloc[0], source_link(*last[["project", "commit"]].iloc[0])
+        where = last["device"].iloc[0], commit_link(view, *last[["project", "commit"]].iloc[0])
         headline(view, count_of(len(workloads), "workload"), *where, ONLY_TRACKED)
         with controls.bar():
             _choose_place(view, last, workloads)
@@ -226,7 +226,7 @@ def summary(view: View, shown: WorkloadPage) -> None:
         view,
         f"{cost.workload} on {cost.backend}: {cost.words}",
         cost.device,
-        source_link(last["project"], cost.commit),
+        commit_link(view, last["project"], cost.commit),
         newest.version != cost.version and link("A newer version exists", view.here(version=None)),
         ONLY_TRACKED,
     )
@@ -292,7 +292,7 @@ def last_change(view: View, shown: WorkloadPage) -> None:
     rows = rows.assign(ratio=rows["time_us"] / rows["base_us"])
     sides = {"base": base, "head": head, "device": series.device, "backend": series.members.backend}
     facts = [
-        source_link(shown.runs["project"].iloc[0], head, base),
+        commit_link(view, shown.runs["project"].iloc[0], head, base),
         f"{format_time(step.base_us)} → {format_time(step.head_us)} "
         + per_words(shown.workload.per),
         partial_words(rows["calls"].sum(), shown.workload.calls),
