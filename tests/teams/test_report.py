@@ -1,19 +1,25 @@
 """The report on a period agrees with `alerts` and `compare`."""
 
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
 import pytest
 
+from kernwatch.alerts.listing import anchor_now, kernel_history
 from kernwatch.history.nights import device_nights
 from kernwatch.history.runs import Scope, list_runs
+from kernwatch.model.alert import Triage
+from kernwatch.report.documents import shaded_range
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
+from kernwatch.store.events import add_triage
 from kernwatch.store.ingest import ingest
 from kernwatch.web.api import QUESTIONS
 from kernwatch.web.view import View
 from made_up import gemm, result, run
-from team_project import configure
+from nights import LARGE, alerts, large_by, night
+from team_project import HOME, configure
 from teams import week
 from web.test_pages import Visit
 
@@ -155,3 +161,80 @@ def test_a_night_is_missing_where_the_device_usually_runs(db, days, missing):
     (found,) = device_nights(list_runs(Store(db), Scope()), *period)
     assert [day.day for day in found.missing] == missing
     assert [day.day for day in found.partial] == [27] * (27 in days)
+
+
+def test_every_page_links_commits_to_the_stored_repository(cli, accepted):
+    *_, before, last = sorted(cli("runs", "--format", "json").json(), key=lambda own: own["date"])
+    commit = f"{HOME}/commit/{last['commit']}"
+    links = {
+        "": commit,
+        "workloads": commit,
+        f"runs?run={last['run']}": commit,
+        f"kernel?problem={week.ATTENTION[0].problem}": commit,
+        "compare": f"{HOME}/compare/{before['commit']}...{last['commit']}",
+    }
+    assert [page for page, url in links.items() if url not in Visit(page).html] == []
+
+
+def test_an_owners_report_has_their_alerts_and_their_kernels(cli, accepted):
+    report = cli("report", "--owner", "gemm-team", "--format", "json").json()
+    assert (report["accepted"], len(report["ageing"])) == ([], 1)
+    net = report["devices"][0]["net_change"]
+    # Of the three sizes that have an owner, IREE's bf16 kernels are another team's.
+    assert {own["name"]: own["compared"] for own in net["backends"]} == {"iree": 3, "triton": 6}
+    page = Visit(report["url"].rpartition("/")[2])
+    assert page.heading == report["summary"] and "owner gemm-team" in page.text
+    assert "owner" not in page.link("<code>")
+    assert "Unknown owner" in cli("report", "--owner", "nope", status=2).err
+
+
+@pytest.fixture
+def summary(cli, monkeypatch, tmp_path):
+    configure(monkeypatch, tmp_path, "[alerts]\noverdue_hours = 1e9")
+
+    def first_line(*flags):
+        out = cli("report", "--since", "3d", "--until", "2025-01-12", *flags).out
+        return out.partition("\n")[0]
+
+    return first_line
+
+
+def test_the_first_line_is_no_all_clear_unless_the_net_change_passes(db, summary):
+    store, slower = Store(db), large_by(1.4)
+    ingest(store, [night(day, slower if day > 10 else None) for day in range(1, 13)])
+    ingest(store, [night(day) for day in range(13, 18)])
+    assert summary() == "No alert opened; the net change has a regression"
+    ingest(store, [night(d, id=f"other{d}", device="Other", complete=d < 12) for d in range(9, 13)])
+    unchecked = "No alert opened; the net change is not fully checked"
+    assert summary("--device", "Other") == unchecked
+
+
+def test_a_branch_is_not_due_on_the_nights_of_the_main_one(cli, db, summary):
+    def made(day, last, **header):
+        return night(day, ancestors=[f"c{n}" for n in range(last, 0, -1)], **header)
+
+    runs = [made(day, day - 1) for day in range(1, 9)]
+    ingest(Store(db), [*runs, made(11, 8, commit="fix", branch="release")])
+    assert summary("--branch", "release") == "No alert opened"
+    assert "too seldom" in cli("report", "--until", "2025-01-12", "--branch", "release").out
+
+
+def test_a_further_note_does_not_accept_an_alert_again(db, summary):
+    ingest(store := Store(db), [night(d, large_by(1.4 if d > 6 else 1)) for d in range(1, 13)])
+    anchor = anchor_now(store, *alerts(store), settings=load_settings())
+
+    def accept(day, by):
+        time = f"2025-01-{day:02}T12:00:00+00:00"
+        decision = Triage(anchor.alert, time, "accepted", by=by)
+        add_triage(store, [decision], [replace(anchor, time=time)])
+        return summary()
+
+    assert [accept(9, "Cy"), accept(11, "Cy")] == ["No alert opened"] * 2
+    assert accept(12, "Bo") == "0 alerts opened, 1 accepted"
+
+
+def test_a_saved_alert_shades_its_own_nights_of_a_commit_that_has_many(db):
+    nights = [night(day, large_by(1.4 if day > 8 else 1), commit="one") for day in range(1, 13)]
+    ingest(store := Store(db), nights)
+    (series,) = kernel_history(store, Scope(), min(LARGE), settings=load_settings())
+    assert shaded_range(*alerts(store), series.points) == (7, 8)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from kernwatch.alerts.current import CurrentAlerts
 from kernwatch.errors import InputError, unknown
+from kernwatch.history.compare import KernelFilter
 from kernwatch.model.alert import Alert, Assignment, Bisected
 from kernwatch.model.commit import MAX_TEXT
 from kernwatch.model.owners import NOBODY, Owner, owner_of
@@ -70,12 +71,7 @@ class People:
     assignee: tuple[str, ...] = ()
 
     def choose(self, alerts: list[Alert], owners: Sequence[Owner]) -> list[Alert]:
-        known = {owner.name for owner in owners} | {NOBODY}
-        names = _split(self.owner, known)
-        if odd := [name for name in names if name not in _folded(known)]:
-            if not owners:
-                raise InputError("No kernel has an owner. Add [[owners]] to kernwatch.toml.")
-            raise unknown("owner", odd[0], known)
+        names = self._owner_names(owners)
         assignees = _split(self.assignee, {alert.assignee for alert in alerts})
         return [
             alert
@@ -83,6 +79,24 @@ class People:
             if (not names or names & _folded(alert.owners or [NOBODY]))
             and (not assignees or assignees & _folded([alert.assignee or NOBODY]))
         ]
+
+    def kernel_filter(self, owners: Sequence[Owner]) -> KernelFilter | None:
+        """For the kernels of the chosen owners. None if none is chosen."""
+        names = self._owner_names(owners)
+
+        def is_theirs(problem: str, backend: str) -> bool:
+            return _folded([owner_of(owners, problem, backend) or NOBODY]) <= names
+
+        return is_theirs if names else None
+
+    def _owner_names(self, owners: Sequence[Owner]) -> set[str]:
+        known = {owner.name for owner in owners} | {NOBODY}
+        names = _split(self.owner, known)
+        if odd := names - _folded(known):
+            if not owners:
+                raise InputError("No kernel has an owner. Add [[owners]] to kernwatch.toml.")
+            raise unknown("owner", min(odd), known)
+        return names
 
 
 def _folded(names: Collection[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import groupby
 
 import pandas as pd
 
@@ -43,8 +44,7 @@ def alerts_of_period(
     for alert in alerts:
         opened, decision = _time(alert.date), None
         if alert.state not in ("open", "recovered"):
-            newest_first = reversed(triage_history(store, alert, settings=settings))
-            decision = next((one for one in newest_first if one.state == alert.state), None)
+            decision = _deciding(triage_history(store, alert, settings=settings), alert.state)
         if since <= opened < until:
             groups["opened"].append(DatedAlert(alert, opened, decision))
         elif opened < since and needs_attention(alert):
@@ -54,6 +54,13 @@ def alerts_of_period(
             groups[_CLOSED_AS[alert.state]].append(DatedAlert(alert, closed, decision))
     groups["ageing"].sort(key=lambda one: one.time)
     return groups
+
+
+def _deciding(history: list[Triage], state: str) -> Triage | None:
+    """A further note by the same person, such as a bisection's, does not decide it again."""
+    streaks = groupby(history, key=lambda one: (one.alert, one.state, one.by))
+    firsts = [next(own) for _, own in streaks]
+    return next((one for one in reversed(firsts) if one.state == state), None)
 
 
 def _recovery_time(current: CurrentAlerts, nights: pd.Series, alert: Alert) -> datetime | None:

@@ -87,7 +87,7 @@ def alerts(
         if issue:
             print(_issue_url(detail))
         elif output_format == "html":
-            from kernwatch.workflows.report import alert_html
+            from kernwatch.workflows.alert_file import alert_html
 
             print(alert_html(detail.alert.id, context))
         elif output_format == "markdown":

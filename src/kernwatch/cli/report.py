@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from kernwatch.cli.options import Reading, Selecting, make_context
+from kernwatch.cli.options import Names, Reading, Selecting, make_context
 from kernwatch.cli.output import as_they_are, print_json, print_table, printable
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ def report(
     until: Annotated[
         str | None, Option(metavar="DATE", help="Its last day, or its end. [default: now]")
     ] = None,
+    owner: Annotated[
+        Names, Option(metavar="NAME", help="Only the alerts and the kernels of this owner.")
+    ] = None,
     output_format: Annotated[
         Literal["table", "markdown", "json", "html"],
         Option("--format", help="How to print it. HTML is one file that works offline."),
@@ -35,9 +38,8 @@ def report(
 
     context = make_context(reading.db)
     settings = context.settings
-    found = report(
-        ReportRequest(since, until, reading.scope(settings), selecting.parse(context)), context
-    )
+    scope, selection = reading.scope(settings), selecting.parse(context)
+    found = report(ReportRequest(since, until, scope, selection, tuple(owner or ())), context)
     record, document = period_record(found, settings=settings), period_document(found)
     if output_format == "json":
         print_json(record)

@@ -48,6 +48,8 @@ from kernwatch.store.queries import read_job_parts, read_last_runs
 
 # More than the few that count, since a short time budget leaves a kernel out of some nights.
 _RECENT_NIGHTS_READ = 14
+# Narrows a selection. It takes a problem and a backend.
+KernelFilter = Callable[[str, str], bool]
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,7 @@ def compare_matches(
     head_refused_rows: bool = False,
     metric: str = TIME.name,
     known_steps: Callable[[Match, Grid], list[KnownStep]] = lambda match, grid: [],
+    only: KernelFilter | None = None,
 ) -> Comparison:
     """Of commits, of files, or of the sides of an A/B comparison."""
     sides, parts, caveats = matched.sides, [], list(matched.caveats)
@@ -228,7 +231,7 @@ def compare_matches(
         unfinished.append(UnfinishedJob("refused_file", sides.head))
     no_baseline = sorted({match.device for match in matched.matches if match.base.empty})
     coverage = Coverage(unfinished, no_baseline, matched.only_base)
-    comparison = _selected(sides, selection, parts)
+    comparison = _selected(sides, selection, parts, only)
     return replace(
         comparison, coverage=coverage, caveats=caveats, metric=chosen, mutes=settings.mute
     )
@@ -332,7 +335,10 @@ def _without_gate(
 
 
 def _selected(
-    sides: ComparedSides, selection: Selection, parts: list[tuple[str, Judged]]
+    sides: ComparedSides,
+    selection: Selection,
+    parts: list[tuple[str, Judged]],
+    only: KernelFilter | None = None,
 ) -> Comparison:
     """Kernels are judged before they are selected, so that a filter changes no verdict."""
     frames, groups, notes = [], list[ChangeGroup](), list[JudgingNote]()
@@ -340,7 +346,10 @@ def _selected(
     for device, judged in parts:
         if "standing" not in judged.rows:
             judged = replace(judged, rows=judged.rows.assign(**dict.fromkeys(COLUMNS)))
-        rows = select_rows(judged.rows, selection).assign(device=device, finding=-1)
+        rows = select_rows(judged.rows, selection)
+        if only:
+            rows = rows[np.fromiter(map(only, rows["problem"], rows["backend"]), bool)]
+        rows = rows.assign(device=device, finding=-1)
         own = list(change_groups(judged, rows.index.to_numpy(), device))
         if "metric" in rows:
             own += metric_groups(judged, rows, device)

@@ -42,13 +42,14 @@ def comparison_document(comparison: ComparisonReport) -> Document:
         title = _signed(finding.verdict, finding.title + f" on {finding.device}" * several)
         findings += [[title, Words(f"({remark})")], *plain_lines(" ".join(finding.evidence))]
     rest = max(len(described) - _MOST_FINDINGS, 0)
+    more = f"And {count_of(rest, 'more group')}." * bool(rest)
     count = int((~comparison.notable).sum())
     same = f"{count_of(count, 'kernel')} with no change left out." * bool(count)
     sections = [
         Section("", plain_lines(*comparison.caveats)),
         *standing_sections(comparison),
         _workloads(comparison.workloads),
-        Section("What changed", findings, closing=f"And {rest:,} more groups." * bool(rest)),
+        Section("What changed", findings, closing=more),
         _kernels(rows[comparison.notable], several, same),
         Section(
             "Notes",
@@ -196,14 +197,21 @@ def _history(alert: Alert, series: Series | None) -> Section:
     return Section("The worst kernel's time", lines, picture=_history_png(alert, series.points))
 
 
+def shaded_range(alert: Alert, points: pd.DataFrame) -> tuple[int, int]:
+    """The places of the alert's two nights. One commit may have many nights, and be both."""
+    own = np.flatnonzero(points["commit"] == alert.commit)
+    apart = (points["date"].iloc[own] - pd.Timestamp(alert.date).tz_localize(None)).abs()
+    head = int(own[apart.argmin()])
+    before = np.flatnonzero(points["commit"].iloc[:head] == alert.base_commit)
+    return int(before[-1]) if len(before) else max(head - 1, 0), head
+
+
 def _history_png(alert: Alert, points: pd.DataFrame) -> bytes:
     """By matplotlib, since Plotly's charts need a script."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    commits = points["commit"].to_numpy()
-    head = int(np.argmax(commits == alert.commit))
-    base = int(np.flatnonzero(commits[:head] == alert.base_commit).max(initial=0))
+    base, head = shaded_range(alert, points)
     shown = points.iloc[max(base - _MOST_POINTS // 2, 0) : head + _MOST_POINTS // 2]
     x, days = np.arange(len(points))[shown.index], points["date"].dt.strftime("%Y-%m-%d").tolist()
     figure = Figure(figsize=(5.6, 2.6), dpi=220, layout="constrained")

@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from kernwatch.alerts.period import DatedAlert
-from kernwatch.analysis.gate import geomean
+from kernwatch.analysis.gate import NO_BASELINE, PASSED, REGRESSION, UNCHECKED, geomean
 from kernwatch.history.nights import DeviceNights
 from kernwatch.model.alert import Alert
 from kernwatch.model.alert_settings import Mute
@@ -68,6 +68,13 @@ class PeriodReport:
         return any(nights.run_count for nights, _ in self.devices)
 
     @property
+    def gates(self) -> set[str | None]:
+        """None for a device with nothing to compare. One that lacks a selection is left out."""
+        every = [comparison for _, comparison in self.devices]
+        relevant = [own for own in every if not (own and own.rows.empty)] or every
+        return {own.gate if own else None for own in relevant}
+
+    @property
     def counts(self) -> dict[str, int]:
         counts = {name: len(own) for name, own in self.alerts.items()}
         missing = sum(len(nights.missing) for nights, _ in self.devices)
@@ -88,6 +95,10 @@ class PeriodReport:
             parts.append("no alert opened" if compared else "no baseline yet")
         ageing = f", {counts['ageing']:,} of them ageing" * bool(counts["ageing"])
         parts += [f"{counts['open']:,} still open{ageing}"] * bool(counts["open"])
+        if REGRESSION in self.gates and not counts["open"]:
+            parts.append("the net change has a regression")
+        if not self.gates.isdisjoint((UNCHECKED, NO_BASELINE)):
+            parts.append("the net change is not fully checked")
         if counts["missing_nights"]:
             parts.append(f"{count_of(counts['missing_nights'], 'night')} missing")
         line = "; ".join(parts)
@@ -163,9 +174,8 @@ def period_document(report: PeriodReport) -> Document:
     sections.append(Section("Missing nights", list(_gaps(report))))
     if report.mutes:
         sections.append(Section("Mutes", plain_lines(*map(mute_sentence, report.mutes))))
-    gates = {comparison and comparison.gate for _, comparison in report.devices}
-    is_whole = gates == {"passed"} and not report.counts["missing_nights"]
-    mood = "bad" if report.open_count or "regression" in gates else ("unknown", "good")[is_whole]
+    mood = "good" if report.gates == {PASSED} and not report.counts["missing_nights"] else "unknown"
+    mood = "bad" if report.open_count or REGRESSION in report.gates else mood
     subject = " · ".join(filter(None, [", ".join(places), *chosen, period]))
     return Document(report.summary, subject, mood, sections)
 
@@ -219,7 +229,8 @@ def _net_sections(
         yield Section(heading, plain_lines(why))
         return
     sides = f"{comparison.base_label} → {comparison.head_label}"
-    link = Words(sides, page_path("compare", {**report.filters, **comparison.pins}), style="code")
+    parameters = {**report.filters, "owner": None, **comparison.pins}
+    link = Words(sides, page_path("compare", parameters), style="code")
     rows = [
         {
             "Family or backend": f"{own['name']} {key}",
@@ -245,10 +256,8 @@ def _net_sections(
 
 
 def _place(report: PeriodReport, nights: DeviceNights) -> str:
-    scope, lines = (
-        nights.scope,
-        {(own.scope.project, own.scope.branch) for own, _ in report.devices},
-    )
+    scope = nights.scope
+    lines = {(own.scope.project, own.scope.branch) for own, _ in report.devices}
     return f"{scope.device}" + f" ({scope.project} {scope.branch})" * (len(lines) > 1)
 
 
@@ -261,6 +270,8 @@ def _gaps(report: PeriodReport) -> Iterator[Line]:
             sentences.append(f"{place} has no results for {count}: {_days(nights.missing)}.")
         elif not nights.run_count:
             sentences.append(f"{place} has no run since {nights.newest_run:%Y-%m-%d}.")
+        elif not nights.has_schedule:
+            sentences.append(f"{place} has run too seldom to tell which nights it is due.")
         if nights.partial:
             sentences.append(f"{place} has only partial runs on {_days(nights.partial)}.")
     yield from plain_lines(*sentences or ["None." if report.devices else "There are no runs."])

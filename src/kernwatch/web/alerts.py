@@ -57,8 +57,8 @@ from kernwatch.web.tables import (
 )
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows import alerts as workflow
+from kernwatch.workflows.alert_file import alert_html
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.report import alert_html
 
 PEOPLE_KEYS = ("owner", "unowned", "assignee")
 STATE_NAMES = {

@@ -2,6 +2,7 @@
 
 import time
 
+from kernwatch.model.owners import NOBODY
 from kernwatch.report.document import document_markdown
 from kernwatch.report.links import page_url
 from kernwatch.report.offline import offline_html
@@ -14,15 +15,14 @@ from kernwatch.web.view import View
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.report import WEEK, ReportRequest, report
 
-PARAMETERS = ("since", "until")
+PARAMETERS = ("since", "until", "owner")
 _LENGTHS = {"1d": "1 day", WEEK: "7 days", "14d": "14 days", "30d": "30 days", "90d": "90 days"}
 
 
 def load(view: View) -> PeriodReport:
     """A period moves on without the store changing, so an answer lasts a minute."""
-    request = ReportRequest(
-        view.get("since") or WEEK, view.get("until"), view.scope, view.selection
-    )
+    period, owner = (view.get("since") or WEEK, view.get("until")), view.parameters.get("owner", ())
+    request = ReportRequest(*period, view.scope, view.selection, tuple(owner))
     context = Context(view.settings, view.store.path)
     return view.remember((request, time.time() // 60), lambda: report(request, context))
 
@@ -44,6 +44,9 @@ def draw(view: View) -> None:
         )
         if until := view.get("until"):
             controls.choose("Until", "until", {"": "Now", until: until[:10]}, until)
+        if owners := {own.name: own.name for own in view.settings.owners}:
+            options = {"": "All", **owners, NOBODY: "Unowned"}
+            controls.choose("Owner", "owner", options, ",".join(view.parameters.get("owner", ())))
         controls.choose_scope(view)
         controls.choose_filters(view)
         save_html(f"report-{found.until:%Y-%m-%d}", lambda: offline_html(document))

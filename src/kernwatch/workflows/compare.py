@@ -11,7 +11,7 @@ from kernwatch.github import Proposal, current_event, is_checked_out
 from kernwatch.history.ab import load_ab
 from kernwatch.history.baselines import Matched, match_runs
 from kernwatch.history.code import latest_head
-from kernwatch.history.compare import compare_matches, load_matches
+from kernwatch.history.compare import KernelFilter, compare_matches, load_matches
 from kernwatch.history.references import BRANCH, TAG, load_references, read_references
 from kernwatch.history.runs import Scope, is_latest
 from kernwatch.model.metric import TIME
@@ -60,6 +60,7 @@ def compare_commits(
     *,
     settings: Settings,
     metric: str = TIME.name,
+    only: KernelFilter | None = None,
 ) -> ComparisonReport:
     """`base` and `head` are as `References` takes them. `base` may be an unmeasured ancestor.
 
@@ -70,7 +71,7 @@ def compare_commits(
         workloads = read_workloads(connection)
         if ab := load_ab(connection, matched, selection):
             result = compare_matches(
-                ab.matched, [ab.data], selection, settings.alerts, metric=metric
+                ab.matched, [ab.data], selection, settings.alerts, metric=metric, only=only
             )
             return describe_ab(result, ab.sides, settings, workloads)
         loaded = load_matches(connection, matched, selection)
@@ -80,7 +81,7 @@ def compare_commits(
         rules = settings.reviewing(Proposal(matched.asked, commit))
     known = KnownAlerts(store, rules)
     comparison = compare_matches(
-        matched, loaded, selection, rules.alerts, metric=metric, known_steps=known.steps
+        matched, loaded, selection, rules.alerts, metric=metric, known_steps=known.steps, only=only
     )
     report = describe_comparison(comparison, settings, workloads, rules.notes, known.alerts)
     project = matched.matches[0].head["project"].iloc[-1]

@@ -1,26 +1,21 @@
-"""The report on a period, and the file of one alert."""
+"""The report on a period."""
 
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from kernwatch.alerts.current import current_alerts
 from kernwatch.alerts.listing import (
-    alert_kernels,
-    get_alert,
-    kernel_history,
     list_alerts,
-    triage_history,
 )
+from kernwatch.alerts.people import People
 from kernwatch.alerts.period import alerts_of_period, needs_attention
 from kernwatch.errors import InputError
 from kernwatch.history.nights import device_nights
-from kernwatch.history.runs import Scope, main_branches, tracked
-from kernwatch.model.metric import TIME
+from kernwatch.history.runs import Scope, in_scope, main_branches, tracked
 from kernwatch.model.run import parse_date
 from kernwatch.model.selection import Selection
-from kernwatch.report.documents import alert_document
-from kernwatch.report.offline import offline_html
 from kernwatch.report.period import PeriodReport
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
@@ -38,6 +33,8 @@ class ReportRequest:
     until: str | None = None
     scope: Scope = field(default_factory=Scope)
     selection: Selection = field(default_factory=Selection)
+    # Only the alerts and the kernels of these owners.
+    owner: tuple[str, ...] = ()
 
 
 def report(request: ReportRequest, context: Context) -> PeriodReport:
@@ -45,6 +42,8 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
     store, settings = context.open_store(for_reading=True), context.settings
     store.require_history()
     scope, selection = request.scope.with_default_project(settings.project), request.selection
+    people = People(request.owner)
+    only = people.kernel_filter(settings.owners)
     alerts = list_alerts(store, scope, selection, settings=settings, include_closed=True)
     history = current_alerts(store, settings=settings).history
     runs = history.in_scope(scope)
@@ -55,15 +54,14 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
         for alert in alerts
         if (alert.kind, alert.state, alert.recovered_at) == ("stale", "accepted", None)
     }
+    inherited = set(runs["run"]) - set(in_scope(history.runs, scope)["run"])
+    compare = partial(compare_commits, store, settings=settings, only=only)
     devices = [
-        (
-            own,
-            own.sides
-            and compare_commits(store, own.scope, selection, *own.sides, settings=settings),
-        )
-        for own in device_nights(runs, since, until)
+        (own, own.sides and compare(own.scope, selection, *own.sides))
+        for own in device_nights(runs, since, until, inherited)
         if own.run_count or (own.scope.project, own.scope.device) not in retired
     ]
+    alerts = people.choose(alerts, settings.owners)
     groups = alerts_of_period(store, alerts, since, until, settings=settings)
     return PeriodReport(
         since,
@@ -73,7 +71,7 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
         devices,
         [own for own in settings.alerts.mute if not own.until or own.until >= since.date()],
         has_owners=bool(settings.owners),
-        filters={**vars(request.scope), **selection.parameters()},
+        filters={**vars(request.scope), **selection.parameters(), "owner": request.owner},
     )
 
 
@@ -103,18 +101,3 @@ def _period(request: ReportRequest) -> tuple[datetime, datetime]:
 
 def _date(text: str) -> datetime:
     return datetime.fromisoformat(parse_date(text)).replace(tzinfo=None)
-
-
-def alert_html(alert_id: str, context: Context) -> str:
-    store, settings = context.open_store(for_reading=True), context.settings
-    store.require_history()
-    alert = get_alert(store, alert_id, settings=settings)
-    kernels, worst = alert_kernels(store, [alert], settings=settings), None
-    if alert.metric == TIME.name and len(kernels):
-        first, scope = kernels.iloc[0], Scope(alert.project, alert.branch, alert.device)
-        every = kernel_history(store, scope, first["problem"], settings=settings)
-        wanted = first["backend"], first["variant"], first["clock"]
-        own = (one for one in every if (one.backend, one.variant, one.clock) == wanted)
-        worst = next((one for one in own if alert.commit in set(one.points["commit"])), None)
-    decisions = triage_history(store, alert, settings=settings)
-    return offline_html(alert_document(alert, kernels, decisions, worst))
