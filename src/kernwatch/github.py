@@ -105,11 +105,13 @@ class Proposal:
 
     base: str
     head: str
+    # Any other branch, such as a release's, is trusted but for what it commits.
+    is_pull_request: bool = True
 
     def may_have_written(self, file: Path, *, named: bool) -> bool:
         """`file` is in the working directory, or else the user has `named` it."""
         folder = file.parent
-        if named and not _ask(git.is_tracked, file):
+        if (named or not self.is_pull_request) and not _ask(git.is_tracked, file):
             return False
         if _find(folder, self.head):
             return True

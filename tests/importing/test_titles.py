@@ -71,7 +71,7 @@ def test_a_column_comes_before_the_title_and_that_before_the_flag():
     ],
 )
 def test_a_type_that_may_be_the_rows_is_asked_about(name, lines):
-    with pytest.raises(InputError, match="bf16.*--dtype"):
+    with pytest.raises(InputError, match=r"bf16.*--dtype"):
         dtypes(*lines, name=name)
     assert dtypes(*lines, name=name, dtype="bf16") == ["bf16"]
 

@@ -21,7 +21,7 @@ def checkout(tmp_path, monkeypatch, db):
     monkeypatch.delenv("KERNWATCH_CONFIG")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 
-    def make(before, after):
+    def make(before, after, pull_request=7):
         repo, commits = Repository(tmp_path / "project"), []
         for text in (before, after):
             (repo.folder / "kernwatch.toml").unlink(missing_ok=True)
@@ -30,7 +30,7 @@ def checkout(tmp_path, monkeypatch, db):
             commits.append(repo.commit())
             repo.git("switch", "--quiet", "--force-create", "topic")
         repo.base, repo.head = commits
-        ingest(Store(db), runs(*commits, 2))
+        ingest(Store(db), runs(*commits, 2, pull_request))
         monkeypatch.chdir(repo.folder)
         return repo
 
@@ -48,10 +48,10 @@ def sides(request, tmp_path, monkeypatch):
     return name
 
 
-def runs(base, head, ratio):
+def runs(base, head, ratio, pull_request=7):
     old, new = night(1, None, hashes()), night(2, large_by(ratio), hashes(lambda k: k.large))
     old.run = replace(old.run, revision=replace(old.run.revision, commit=base))
-    own = {"commit": head, "branch": "topic", "pull_request": 7, "base_line": [base]}
+    own = {"commit": head, "branch": "topic", "pull_request": pull_request, "base_line": [base]}
     new.run = replace(new.run, revision=replace(new.run.revision, **own))
     return old, new
 
@@ -136,3 +136,10 @@ def test_a_folders_own_file_counts_along_main(cli, db, tmp_path, monkeypatch):
     monkeypatch.delenv("KERNWATCH_CONFIG")
     monkeypatch.chdir(tmp_path)
     assert "9 muted" in cli("compare", "latest~1", "latest", "--fail-on-regression").out
+
+
+@pytest.mark.parametrize(("is_committed", "status"), [(True, 1), (False, 0)])
+def test_a_release_is_judged_by_a_file_that_it_did_not_commit(cli, checkout, is_committed, status):
+    repo = checkout("", MUTE * is_committed, pull_request=None)
+    (repo.folder / "kernwatch.toml").write_text(MUTE)
+    cli("compare", repo.base, repo.head, "--fail-on-regression", status=status)

@@ -53,8 +53,11 @@ class Standing:
     @property
     def details(self) -> str:
         """What follows the id."""
+        state = (
+            "" if self.decision == "open" and self.standing == KNOWN else f", {self.state_words}"
+        )
         note = f": {self.note}" if self.note else ""
-        return f"({self.title}), {self.state_words}{note}" if self.alert else ""
+        return f"({self.title}){state}{note}" if self.alert else ""
 
 
 def standings_of(

@@ -78,7 +78,8 @@ def compare_commits(
     rules, commit = settings, matched.sides.head
     if matched.proposed or is_checked_out(Path.cwd(), commit):
         # A change under review does not set its own gate.
-        rules = settings.reviewing(Proposal(matched.asked, commit))
+        is_pull_request = any(own.head["pull_request"].notna().any() for own in matched.matches)
+        rules = settings.reviewing(Proposal(matched.asked, commit, is_pull_request))
     known = KnownAlerts(store, rules)
     comparison = compare_matches(
         matched, loaded, selection, rules.alerts, metric=metric, known_steps=known.steps, only=only

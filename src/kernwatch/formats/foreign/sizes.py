@@ -261,7 +261,7 @@ def _require_unmerged(given: Mapping[str, str], problem: Problem, layout: _Layou
             or (name in problem.params and above.lower() != str(problem.params[name]).lower())
         ):
             raise InputError(
-                f"{name} is empty, which may mean its default or the {above[:40]} above. Fill it in."
+                f"{name} is empty, and may be its default or {above[:40]}. Fill it in."
             )
 
 
