@@ -13,6 +13,12 @@ ROCBLAS = "transA,transB,M,N,K,alpha,lda,beta,ldb,ldc,rocblas-Gflops,us"
 SMALL = ROCBLAS, "N,N,64,32,16,1,64,0,16,64,6.5536,10"
 TRITON = "       M      N      K  Triton", "0  512.0  512.0  512.0   25.125"
 TRITONBENCH = "(M, N, K);aten_matmul-latency", "(64, 32, 16);0.012345", ""
+PRINTED = (
+    "  (Batch, Heads, SeqLen, Dhead)    sdpa-latency",
+    "-------------------------------  --------------",
+    "                 (2, 4, 64, 32)        0.012345",
+    "",
+)
 
 
 def problems(*lines, name="x.md", **hints):
@@ -68,6 +74,7 @@ def test_a_column_comes_before_the_title_and_that_before_the_flag():
         ("x.md", (*GEMM, "All of these are bf16.")),
         ("bf16_vs_fp32.md", GEMM),
         ("x.log", ("=== bf16 ===", *SMALL)),
+        ("x.md", ("This is what I get with bfloat16:", "matmul-performance:", *TRITON)),
     ],
 )
 def test_a_type_that_may_be_the_rows_is_asked_about(name, lines):
@@ -133,6 +140,7 @@ def test_a_title_gives_the_device():
         *(("=== v1 ===", "=== v2 ===", SMALL), ("baseline", "with the patch", SMALL)),
         ("Before:", "After:", ("matmul-performance-fp16:", *TRITON)),
         ("# main", "# mine", TRITONBENCH),
+        ("Before:", "After:", PRINTED),
     ],
 )
 def test_one_kernel_under_two_titles_is_never_a_median(first, second, table):
@@ -177,3 +185,26 @@ def test_a_log_with_no_gemm_holds_no_results():
     header = "transA,M,N,alpha,lda,incx,beta,incy,rocblas-Gflops,rocblas-GB/s,us"
     with pytest.raises(UnknownFormatError, match="other functions"):
         problems(header, "N,64,64,1,64,1,0,1,1.5,3.1,5.5")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [PRINTED, ("fused-attention-batch2-head4-d32:", "  N_CTX  Triton (TFLOPS)", "0  64.0  0.5")],
+)
+def test_a_pass_that_is_only_mentioned_is_asked_about(table):
+    with pytest.raises(InputError, match="Line 1 mentions the backward pass"):
+        problems("Here is the new backward kernel.", "", "Test:", *table)
+    assert problems("This is backward compatible.", "", "Test:", *table)
+
+
+@pytest.mark.parametrize(("word", "dtype"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_a_reports_title_may_spell_the_type_as_torch_does(word, dtype):
+    assert dtypes(f"{word}-matmul-performance:", *TRITON) == [dtype]
+
+
+def test_a_title_gives_sizes_that_no_column_does():
+    table = "| M | Time (us) |", "|---|---|", "| 8 | 5.5 |"
+    found = problems("## batch=4", "### N=512, K=4,096", *table, "### N=64, K=32", *table)
+    assert found == ["gemm-b4-8x512x4096-nn-f16-f32-f16", "gemm-b4-8x64x32-nn-f16-f32-f16"]
+    assert problems("From M=1 up", *GEMM) == ["gemm-64x32x16-nn-f16-f32-f16"]
+    assert sheet_of("x.md", "N=1k, K=32", *table, **FLAGS).refused

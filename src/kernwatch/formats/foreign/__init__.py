@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -14,9 +13,9 @@ from kernwatch.formats.foreign.registry import FORMATS, RUN_FILE, TOOLS
 from kernwatch.formats.foreign.sheet import Hints, Row, Sheet, TableReader, UnknownFormatError
 from kernwatch.formats.foreign.sizes import NAME as SIZES
 from kernwatch.formats.foreign.titles import (
-    Title,
     banners_in,
     prose_of,
+    remarks_in,
     require_one_title,
     titled_tables,
 )
@@ -86,13 +85,11 @@ def _read_text(sheet: Sheet, text: str) -> None:
         raise _why_unknown(text)
     if len(found) > 1:
         raise InputError(f"It holds results of {found[0].name} and {found[1].name}; split it.")
-    titles: Callable[[], Iterable[Title]]
     if found[0].is_tool:
-        titles = cache(lambda: list(banners_in(split_lines(text))))
-        sheet.prose = lambda: ((title.line, title.texts[0]) for title in titles())
+        sheet.prose = cache(lambda: remarks_in(split_lines(text)))
     else:
         parts = list(titled_tables(tables))
-        tables, titles = [table for table, _ in parts], lambda: sheet.titles.values()
+        tables = [table for table, _ in parts]
         sheet.titles = {title.line: title for _, title in parts}
         sheet.prose = lambda: prose_of(split_lines(text), tables)
         groups = _by_reader(sheet, tables)
@@ -101,7 +98,7 @@ def _read_text(sheet: Sheet, text: str) -> None:
     else:
         _read_tables(sheet, groups)
     if repeats := _repeats(sheet.rows):
-        require_one_title(list(titles()), repeats)
+        require_one_title(list(sheet.titles.values() or banners_in(split_lines(text))), repeats)
 
 
 def _by_reader(sheet: Sheet, tables: list[Table]) -> _Groups:

@@ -7,8 +7,10 @@ from typing import TypeVar
 
 from kernwatch.errors import InputError
 from kernwatch.formats.foreign.devices import devices_in
+from kernwatch.formats.foreign.headings import usual_columns
 from kernwatch.formats.foreign.sheet import MissingFlagError, Sheet
 from kernwatch.formats.foreign.titles import Title, masks_in, spaced, types_in
+from kernwatch.formats.problem_lists.shapes import shape_columns
 from kernwatch.formats.table import Columns
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ _TELLING = {
     ("trans_a", "trans_b"): "transposed|nt|tn|tt",
     ("variant",): "sparse|alibi|dropout|varlen|paged|softcap",
 }
+SIZE = re.compile(r"\b([A-Za-z]\w{0,30}) ?= ?(\d++(?:,\d{3}\b)*+[^\s,;)]*+)")
 _NEGATED = re.compile(r" (?:no|non|not|without) \w+| \w+ (?:false|none|off)(?= )")
 
 
@@ -42,6 +45,13 @@ class Described:
                         f"{text[:120]!r} says {found[1]}, and no column does. Add the column "
                         f"{' or '.join(names)}, or take that word out if it is not of these rows."
                     )
+
+    @cached_property
+    def sizes(self) -> dict[str, str]:
+        """Such as `N=512, K=4096`, or `batch = 4`."""
+        pairs = (pair for text in self.title.texts[::-1] for pair in SIZE.findall(text))
+        named = {usual_columns((name.lower(),))[0]: size for name, size in pairs}
+        return {name: named[name] for name in named.keys() & shape_columns() - {"causal"}}
 
     @cached_property
     def device(self) -> str | None:

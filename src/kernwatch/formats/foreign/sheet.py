@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.foreign.cells import MICROSECONDS, backend_in, is_model
 from kernwatch.formats.foreign.devices import has_fnuz, usual_device
-from kernwatch.formats.foreign.titles import Title, masks_in, types_in
+from kernwatch.formats.foreign.titles import Title, masks_in, says_backward, types_in
 from kernwatch.formats.problem_lists.calls import UnknownWord
 from kernwatch.formats.problem_lists.listed import Listed, Unstated
 from kernwatch.formats.store_data import StoreData
@@ -276,7 +276,7 @@ class Sheet:
             place = "The file's name" if named else f"Line {line}"
             raise MissingFlagError(
                 f"{place} mentions a causal mask, and not all rows say whether they have one. Give "
-                "--causal if all do, or else add a column causal."
+                "--causal if all do, take that word out if none does, or add a column causal."
             )
         self.assume(f"The attention is not causal, {self._default}; --causal says that it is.")
         return False
@@ -285,6 +285,19 @@ class Sheet:
     def _masks_named(self) -> tuple[set[bool], int]:
         line = next((at for at, text in self.prose() if True in masks_in(text)), 0)
         return masks_in(self.file_name), line
+
+    def require_forward(self, fix: str) -> None:
+        """For attention whose pass is not stated."""
+        if place := self._backward_named:
+            raise MissingFlagError(
+                f"{place} mentions the backward pass, and not all rows say which they are of. "
+                f"{fix}, or take that word out."
+            )
+
+    @cached_property
+    def _backward_named(self) -> str:
+        lines = (f"Line {at}" for at, text in self.prose() if says_backward(text))
+        return "The file's name" if says_backward(self.file_name) else next(lines, "")
 
     @property
     def _default(self) -> str:
@@ -369,7 +382,8 @@ def refuse_columns(headings: Iterable[str]) -> None:
     if names := [repr(heading[:60]) for heading in dict.fromkeys(headings)]:
         raise InputError(
             f"kernwatch does not know the column{'s' * (len(names) > 1)} {', '.join(names[:20])}, "
-            "which may change what was measured. If that is not so, delete it and import again."
+            "which may change what was measured. Give it a name that `kernwatch results` uses, "
+            "such as trans_a or a backend's; or delete it if it changes nothing."
         )
 
 

@@ -15,7 +15,7 @@ from kernwatch.formats.foreign.cells import (
     read_date,
     rounding_of,
 )
-from kernwatch.formats.foreign.described import Described
+from kernwatch.formats.foreign.described import SIZE, Described
 from kernwatch.formats.foreign.devices import above_peak
 from kernwatch.formats.foreign.headings import SHAPES, ValueColumn
 from kernwatch.formats.foreign.sheet import (
@@ -88,7 +88,7 @@ class _Layout:
 
 def fits(columns: Columns) -> bool:
     usual = headings.usual_columns(columns)
-    if set(SHAPES).isdisjoint(usual) and not names_problems(usual):
+    if not _names_sizes(usual) and (usual[:1] != ("",) or {*"mnk"}.isdisjoint(usual)):
         return False
     # A log's sentence may have an M, an N and a unit too.
     if not _OF_TOOLS.isdisjoint(usual) or any(name[:1].isdecimal() for name in usual):
@@ -97,8 +97,14 @@ def fits(columns: Columns) -> bool:
     return any(map(headings.time_in, usual)) or any(rate and not rate.label for rate in rates)
 
 
+def _names_sizes(usual: Columns) -> bool:
+    return not SHAPES.keys().isdisjoint(usual) or names_problems(usual)
+
+
 def _claims(_sheet: Sheet, table: Table) -> bool:
-    """tritonbench's columns read like KERNEL-latency."""
+    """A Markdown table's title may have sizes. tritonbench's columns read like KERNEL-latency."""
+    if not _names_sizes(headings.usual_columns(table.columns)):
+        return table.delimiter == "|" and any(SIZE.search(line[:1000]) for line in table.above)
     return not any(heading.strip().lower().endswith("-latency") for heading in table.headings)
 
 
@@ -146,11 +152,14 @@ def _series(table: Table) -> Sequence[_Series]:
     by_label = {own.label: own for own in reversed(times)}
     backends = {label: backend_named(label) for label in by_label}
     if not all(backends.values()) or len({*backends.values()}) < len(backends):
-        names = " and ".join(repr(table.heading(table.columns.index(t.column))) for t in times[:9])
+        unclear = [own for own in times if not backends[own.label]] or times
+        names = " and ".join(
+            repr(table.heading(table.columns.index(t.column))) for t in unclear[:9]
+        )
         raise UnknownFormatError(
             f"It is not clear what ran for {names}. Keep one such column and call it Time, with "
-            "its unit; or name each after its backend, such as Triton (us). Import the times of "
-            "two commits one at a time."
+            "its unit, and give --backend. Columns that are named after a library that kernwatch "
+            "knows, such as Triton (us), may stand together. Import two commits one at a time."
         )
     alone = rates.get("") if len(by_label) == 1 else None
     in_order = sorted(by_label.values(), key=lambda own: table.columns.index(own.column))
@@ -205,6 +214,9 @@ def _rows(line: int, cells: Cells, layout: _Layout) -> list[Row]:
     clock = cells.get("clock", CLOCK)
     if "device" not in layout.table.columns and (device := layout.described.device):
         cells["device"] = device
+    if "problem" not in cells:
+        stated = {*layout.table.columns, *(size for name in cells for size in SHAPES.get(name, ()))}
+        cells.update({n: size for n, size in layout.described.sizes.items() if n not in stated})
     given = dict(cells)
     problem = _problem(cells, layout)
     if not layout.is_programs:

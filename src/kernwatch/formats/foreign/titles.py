@@ -34,6 +34,7 @@ _SIDE = re.compile(
 _COUNTER = re.compile(
     r" (run|repeat|repetition|rep|iteration|iter|trial|round|pass|attempt) \d+( of \d+| \d+)?(?= )"
 )
+_SENTENCE = re.compile(r"(?<!\S)(?:[A-Za-z]++ ){3}")
 _NUMBER = re.compile(r"(?<![\w.])\d")
 
 
@@ -60,6 +61,10 @@ def types_in(text: str) -> set[str]:
 
 def masks_in(text: str) -> set[bool]:
     return {not any(found) for found in _MASK.findall(spaced(text))}
+
+
+def says_backward(text: str) -> bool:
+    return bool(re.search(" (backwards?|bwd) (?!compat)", spaced(text)))
 
 
 def titled_tables(tables: Sequence[Table]) -> Iterator[tuple[Table, Title]]:
@@ -140,8 +145,21 @@ def banners_in(lines: Iterable[str]) -> Iterator[Title]:
         words = spaced(text)
         is_telling = _SIDE.search(words) or _TYPE.search(words) or _MASK.search(words)
         is_marked = _BANNER.match(text) and "--" not in text.strip("-")
-        if 1 < words.count(" ") <= 9 and (is_marked or (is_telling and words.count(" ") <= 5)):
+        if (
+            words.strip()
+            and words.count(" ") <= 9
+            and (is_marked or (is_telling and words.count(" ") <= 5))
+        ):
             yield Title(number, (_words(text),))
+
+
+def remarks_in(lines: Sequence[str]) -> list[tuple[int, str]]:
+    """A log's banners and sentences."""
+    sentences = ((at, line[:_LONGEST]) for at, line in enumerate(lines, 1))
+    return sorted(
+        [(title.line, title.texts[0]) for title in banners_in(lines)]
+        + [(at, text) for at, text in sentences if _SENTENCE.search(text)]
+    )
 
 
 def require_one_title(titles: Sequence[Title], repeats: Iterable[tuple[str, list[int]]]) -> None:

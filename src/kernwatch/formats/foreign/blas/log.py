@@ -144,7 +144,7 @@ def _values(cells: list[str], table: Table) -> list[str] | None:
     """None for a line of other output."""
     if not cells:
         return None
-    cells = [without_colours(cell) for cell in cells]
+    cells = [without_colours(cell).rstrip("` ") for cell in cells]
     if table.columns[0] in ("transa", "function", "a_type"):
         first = re.split(r"[\s:\]>]", cells[0].strip()[-200:])[-1]
         if _FIRST_VALUE.fullmatch(first) and (len(cells) > 1 or first == cells[0].strip()):

@@ -126,6 +126,8 @@ def _plot(sheet: Sheet, table: Table, caption: Caption, lines: list[PlotLine]) -
         sheet.assume(f"The head size is {settings['d']}, by the report's name.")
     if script == AITER and "layout" not in settings and "function" not in columns:
         sheet.assume("The layout is bshd, the default of bench_mha.py, whose title does not say.")
+    if "mode" not in settings and "function" not in columns and not any(n.parts for n in lines):
+        sheet.require_forward("End the title with -fwd or -bwd")
     is_model_run = script == ROCM and {"model", "d_head"} <= columns and "d" not in settings
     causal = read_truth(settings["causal"] or "true", "causal") if "causal" in settings else None
     if is_model_run and causal is None:
@@ -165,7 +167,8 @@ def _unstated_mask(plot: _Plot, caption: Caption, lines: list[PlotLine], is_repe
         if is_repeat:
             raise InputError(
                 f"The title {caption.title[:120]} comes twice, as where the tutorial runs without "
-                "a mask and then with one. End each title with -causal=False or -causal=True."
+                "a mask and then with one. End each title with -causal=False or -causal=True. "
+                "If the two are of two builds, import each as a file of its own."
             )
     return sheet.is_causal()
 

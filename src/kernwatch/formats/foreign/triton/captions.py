@@ -92,6 +92,7 @@ class Caption:
 
     def _settings_in(self, title: str, words: Sequence[tuple[str, str]]) -> dict[str, str]:
         rest = re.sub(r"[^a-z0-9,]+", "-", f"{title} {self.remark}")
+        rest = re.sub(r"\bbfloat(?=16)", "bf", re.sub(r"\bfloat(?=\d)", "fp", rest))
         settings: dict[str, str] = {}
         for name, pattern in (*words, *(_UNIT_WORDS if self.is_printed else ())):
             word = re.compile(rf"(?<![a-z0-9]){pattern}(?![a-z0-9])")

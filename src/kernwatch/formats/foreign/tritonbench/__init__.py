@@ -42,7 +42,10 @@ TRITONBENCH = "tritonbench"
 _LONGEST = 20_000
 _METRICS = ("latency", "tflops", "speedup", "accuracy", "gbps")
 _METRIC = re.compile(rf"\w-(?:{'|'.join(_METRICS)})\b")
-_LABEL = re.compile(r"(\([a-z]\w{0,30} ?,[\w ,|]{1,120}\)|\bx_val\b)[\"*`]*")
+# One release left out a closing bracket.
+_LABEL = re.compile(
+    r"(\([a-z]\w{0,30} ?,[\w ,|]{1,120}\)|\bx_val\b|\(batch, heads, seqlen, dhead\b)[\"*`]*"
+)
 # Stands in for the sizes, whose commas separate no cells.
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 _DELIMITER = re.compile(rf"{_MARK} *([;,|\t])|([;,|\t])[ \"*`]*{_MARK}$")

@@ -280,6 +280,10 @@ def _attention(
     seq_kv = named.get("seq_kv", named["seq_q"])
     sheet.used.add("causal")
     is_causal = "causal" in mask or "causal" in setup.flags or sheet.hints.causal
+    if not (setup.has_command or setup.is_counted or mask):
+        is_causal = is_causal or sheet.is_causal()
+        if "mode" not in setup.flags:
+            sheet.require_forward("Put the command above the table, as in --op NAME --mode bwd")
     if local := re.search(r"local (-?\d{1,9}), ?(-?\d{1,9})", mask):
         if int(local[2]) or int(local[1]) < 0 or setup.mode == "bwd":
             raise OmittedError("no problem has such a window")
