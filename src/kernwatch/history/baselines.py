@@ -150,8 +150,6 @@ def match_runs(references: References, scope: Scope, base: str | None, head: str
         notes += [*note, *_partial(found)]
     used = [match.base["commit"].iloc[0] for match in matches if len(match.base)]
     of_base = pd.concat([named, others[others["commit"].isin(used if named.empty else [])]])
-    if scope.branch:
-        of_base = nearest_branch(of_base, project, set(tracked(head_runs)["branch"]))
     only = [] if scope.device else _devices_lacking(of_base, head_runs)
     base_commit = asked if asked in used else next(iter(used), None)
     if base_reference == asked and len(set(used)) == 1:
@@ -201,7 +199,7 @@ def _pinned(side: Side, named: pd.DataFrame, asked: str, project: Project, head:
 
 def _devices_lacking(base: pd.DataFrame, head: pd.DataFrame) -> list[str]:
     """A target that the base was only built for is no device that a timed head lacks."""
-    alike = base[base["kind"].isin(head["kind"])]
+    alike = base[base["kind"].eq("built").isin(head["kind"].eq("built"))]
     return sorted(set(alike["device"]) - set(head["device"]))
 
 
