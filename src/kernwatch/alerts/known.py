@@ -31,6 +31,9 @@ class KnownAlert:
     alert: Alert
     # The newest, if there is one.
     decision: Triage | None
+    # Where `alert` has the id of the branch that it comes from: that branch, and its id here.
+    origin: str = ""
+    own_id: str = ""
 
 
 class _Span(NamedTuple):
@@ -61,9 +64,13 @@ class KnownAlerts:
         places, steps = grid.rows_of(own.findings.series), list[KnownStep]()
         for entry in sorted(own.listed, key=lambda entry: entry.head):
             if entry.alert.verdict in ("slower", "broken", "worse") and entry.head > span.start:
-                alert = replace(entry.alert, id=_shown_id(current, own, entry))
+                origin, name = _shown_id(current, own, entry)
+                alert, decision = (
+                    replace(entry.alert, id=name),
+                    next(reversed(entry.decisions), None),
+                )
                 if found := list(self._steps_of(own, entry, alert, span, grid, places)):
-                    self.alerts[alert.id] = KnownAlert(alert, next(reversed(entry.decisions), None))
+                    self.alerts[alert.id] = KnownAlert(alert, decision, origin, entry.alert.id)
                     steps += found
         return steps
 
@@ -120,17 +127,20 @@ def _as_accepted(own: LineAlerts, entry: Entry) -> tuple[int, Array]:
     return max(nights) if entry.alert.drift and nights else entry.head, size
 
 
-def _shown_id(current: CurrentAlerts, own: LineAlerts, entry: Entry) -> str:
-    """An inherited alert goes by the id that people know, as long as both are in one state."""
-    for _, name in reversed(own.origins.get(entry, [])):
+def _shown_id(current: CurrentAlerts, own: LineAlerts, entry: Entry) -> tuple[str, str]:
+    """An inherited alert goes by the id that people know, as long as both are in one state.
+
+    Gives the other branch that the id is of, if any, and the id.
+    """
+    for branch, name in reversed(own.origins.get(entry, [])):
         for key in (key for key in own.timeline.line.parent_keys if key in current.lines):
             other = current.of(current.lines[key]).ids.leads.get(name)
             if other and (other.alert.state, other.alert.note) == (
                 entry.alert.state,
                 entry.alert.note,
             ):
-                return name
-    return entry.alert.id
+                return branch, name
+    return "", entry.alert.id
 
 
 def _span(project: Project, match: Match) -> _Span | None:

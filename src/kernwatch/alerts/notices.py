@@ -4,6 +4,7 @@ from datetime import datetime
 
 from kernwatch.alerts.wording import outcome
 from kernwatch.model.alert import Confirmation, Triage
+from kernwatch.model.alert_settings import Mute
 
 SHOWN_AGAIN = "Later runs show the move again."
 CREPT = (
@@ -53,6 +54,14 @@ def overruled(decision: Triage) -> str:
 
 def no_longer_machine(decision: Triage) -> str:
     return f"Open again: it was {_marked(decision)}, when it seemed to be the machine."
+
+
+def mute_sentence(mute: Mute) -> str:
+    patterns, reason = ", ".join(mute.kernels), f": {mute.reason}" if mute.reason else "."
+    if mute.has_ended:
+        return f"The mute of {patterns} ended on {mute.until}{reason}"
+    until = f" until {mute.until}" if mute.until else ""
+    return f"Muted{until}, {patterns}{reason}"
 
 
 def small_slowdowns(title: str, workload: str) -> str:

@@ -20,7 +20,12 @@ from kernwatch.analysis.grid import Grid
 from kernwatch.analysis.metrics import worse_way
 from kernwatch.model.metric import TIME
 
-COLUMNS = ("standing", "alert", "decision", "beyond")
+_OF_STANDING = ["standing", "alert", "decision", "beyond"]
+COLUMNS = (*_OF_STANDING, "alerts", "over_accepted")
+"""`alerts` has the id of each alert with a part in a regression, the oldest first.
+
+`over_accepted` is the ratio of an accepted kernel's head to the level that was accepted.
+"""
 
 
 class Symptom(NamedTuple):
@@ -80,8 +85,13 @@ def with_standings(judged: Judged, steps: Sequence[KnownStep], rejudge: Rejudge)
     for step in steps:
         if step.symptom.row in excused and step.symptom[1:] == (shown, "slower"):
             found[step.symptom.row] = None, step.alert, step.state, None
-    table = [found.get(row, (None,) * len(COLUMNS)) for row in rows.index]
-    rows[list(COLUMNS)] = pd.DataFrame(table, rows.index, list(COLUMNS), object)
+    table = [found.get(row, (None,) * len(_OF_STANDING)) for row in rows.index]
+    rows[_OF_STANDING] = pd.DataFrame(table, rows.index, _OF_STANDING, object)
+    parts = defaultdict[int, list[str]](list)
+    for symptom in _symptoms(rows):
+        parts[symptom.row] += [step.alert for step in known.get(symptom, [])]
+    rows["alerts"] = [tuple(dict.fromkeys(parts[row])) for row in rows.index]
+    rows["over_accepted"] = at_accepted["ratio"].where(rows["standing"] == ACCEPTED)
 
     waived = rows.index[rows["standing"] == ACCEPTED]
     rows.loc[waived, ["gate", "regression"]] = gate.PASSED, False

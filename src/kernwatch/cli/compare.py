@@ -185,9 +185,11 @@ def workload_lines(changes: Sequence[WorkloadChange]) -> list[str]:
 def _print_summary(comparison: "ComparisonReport", every: bool) -> None:
     from kernwatch.report.markdown import left_out_sentence
     from kernwatch.report.records import row_records
+    from kernwatch.report.release import side_labels
 
     rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
-    lines = [comparison.verdict, f"{comparison.head_label} against {comparison.base_label}."]
+    base, head = side_labels(comparison)
+    lines = [comparison.verdict, f"{head} against {base}."]
     lines += [""] * bool(comparison.standings)
     for own in comparison.standings:
         about = f"{own.heading} {own.lead} {own.alert or ''} {own.details} {own.link or ''}"

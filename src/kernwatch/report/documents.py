@@ -25,7 +25,7 @@ from kernwatch.report.document import (
 from kernwatch.report.links import page_path, reproduce_alert
 from kernwatch.report.markdown import left_out_sentence
 from kernwatch.report.records import to_records
-from kernwatch.report.release import STANDING_NAMES
+from kernwatch.report.release import STANDING_NAMES, side_labels
 from kernwatch.report.style import FASTER, KIND_WORDS, NEUTRAL, SLOWER, implementation
 
 MOST_ROWS = 500
@@ -60,13 +60,11 @@ def comparison_document(comparison: ComparisonReport) -> Document:
             ),
         ),
     ]
-    labels = zip(
-        comparison.given_names, (comparison.base_label, comparison.head_label), strict=True
-    )
-    base, head = (f"{name} ({label})" if name else label for name, label in labels)
+    base, head = side_labels(comparison)
     sides = head + f" against {base}" * bool(comparison.base)
     subject = [comparison.project, sides, ", ".join(rows["device"].unique())]
-    mood = "bad" if comparison.has_regression else ("unknown", "good")[comparison.gate == PASSED]
+    is_clear = comparison.gate == PASSED and not comparison.is_behind_tip
+    mood = "bad" if comparison.has_regression else ("unknown", "good")[is_clear]
     return Document(comparison.verdict, " · ".join(filter(None, subject)), mood, _filled(sections))
 
 
@@ -77,7 +75,9 @@ def standing_sections(comparison: ComparisonReport) -> list[Section]:
         rows = [
             {
                 "<Alert": Words(
-                    f"{'Worse than in: ' * own.is_beyond}{own.title or 'In no alert'}",
+                    f"{own.lead.removesuffix(' alert').capitalize()}: "
+                    * (own.is_beyond or own.also)
+                    + (own.title or "In no alert"),
                     page_path("alerts", {"id": own.alert}) if own.alert else "",
                 ),
                 "Id": Words(own.alert or "", style="code"),
@@ -88,7 +88,7 @@ def standing_sections(comparison: ComparisonReport) -> list[Section]:
             }
             for own in every
         ]
-        if count := sum(own.kernel_count for own in every):
+        if count := sum(own.kernel_count for own in every if not own.also):
             heading = f"{name}: {count_of(count, 'kernel')}"
             sections.append(Section(heading, rows=list(map(cells_of, rows))))
     return sections

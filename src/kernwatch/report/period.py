@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any
 
+from kernwatch.alerts.notices import mute_sentence
 from kernwatch.alerts.period import DatedAlert
 from kernwatch.analysis.gate import NO_BASELINE, PASSED, REGRESSION, UNCHECKED, geomean
 from kernwatch.history.nights import DeviceNights
@@ -27,7 +28,6 @@ from kernwatch.report.document import (
 )
 from kernwatch.report.links import Parameters, alert_url, page_path, page_url
 from kernwatch.report.markdown import left_out_sentence
-from kernwatch.report.release import mute_sentence
 from kernwatch.report.style import KIND_WORDS
 from kernwatch.settings import Settings
 

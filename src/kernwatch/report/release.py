@@ -1,17 +1,24 @@
 """A comparison's regressions by what is known of them: new, known and open, or accepted."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from kernwatch.alerts.known import KnownAlert
+from kernwatch.alerts.notices import mute_sentence
 from kernwatch.analysis.gate import ACCEPTED, KNOWN, NEW, REGRESSION, STANDINGS, UNCHECKED
-from kernwatch.model.alert_settings import Mute
+from kernwatch.model.alert_settings import AlertSettings, Mute
 from kernwatch.model.metric import count_of
 from kernwatch.report.links import alert_url
 from kernwatch.settings import Settings
 
+if TYPE_CHECKING:
+    from kernwatch.report.comparison import ComparisonReport
+
+_CLEAR_NOISE = 3
 STANDING_NAMES = {NEW: "New", KNOWN: "Known and open", ACCEPTED: "Accepted"}
 
 
@@ -29,14 +36,18 @@ class Standing:
     note: str | None = None
     link: str | None = None
     url: str | None = None
+    # Whether its kernels are counted under another of their alerts.
+    also: bool = False
 
     @property
     def heading(self) -> str:
-        return f"{STANDING_NAMES[self.standing]}: {count_of(self.kernel_count, 'kernel')}"
+        name = STANDING_NAMES[self.standing]
+        name = f"Of the {name.lower()}" if self.also else name
+        return f"{name}: {count_of(self.kernel_count, 'kernel')}"
 
     @property
     def is_beyond(self) -> bool:
-        return self.standing == NEW and self.alert is not None
+        return self.standing == NEW and self.alert is not None and not self.also
 
     @property
     def state_words(self) -> str:
@@ -48,7 +59,8 @@ class Standing:
     @property
     def lead(self) -> str:
         """What stands before the alert's id."""
-        return f"{'worse than ' * self.is_beyond}in {'alert' if self.alert else 'no alert'}"
+        how = "also " if self.also else "worse than " * self.is_beyond
+        return f"{how}in {'alert' if self.alert else 'no alert'}"
 
     @property
     def details(self) -> str:
@@ -64,27 +76,54 @@ def standings_of(
     rows: pd.DataFrame, alerts: Mapping[str, KnownAlert], settings: Settings
 ) -> list[Standing]:
     """Empty where all are new, since the findings then say it all."""
+    rows, counts = rows.dropna(subset="standing"), Counter[tuple[str, str, bool]]()
     names = rows["alert"].fillna(rows["beyond"]).fillna("")
+    for standing, name, every in zip(rows["standing"], names, rows["alerts"], strict=True):
+        counts.update((standing, own, own != name) for own in {name, *(every or ())})
     found = []
-    for (standing, name), count in names.groupby([rows["standing"], names]).size().items():
+    for (standing, name, also), count in sorted(counts.items()):
         if not name:
-            found.append(Standing(standing, int(count)))
+            found.append(Standing(standing, count))
             continue
         alert, decision = alerts[name].alert, alerts[name].decision
         said = (decision and decision.by) or None, alert.note or None, alert.link or None
         about = name, alert.state, alert.title, alert.device, *said
         url = alert_url(alert, settings=settings) or None
-        found.append(Standing(standing, int(count), *about, url))
-    found.sort(key=lambda one: (STANDINGS.index(one.standing), -one.kernel_count))
+        found.append(Standing(standing, count, *about, url, also))
+    found.sort(key=lambda one: (STANDINGS.index(one.standing), one.also, -one.kernel_count))
     return found if any(one.alert for one in found) else []
 
 
-def mute_sentence(mute: Mute) -> str:
-    patterns, reason = ", ".join(mute.kernels), f": {mute.reason}" if mute.reason else "."
-    if mute.has_ended:
-        return f"The mute of {patterns} ended on {mute.until}{reason}"
-    until = f" until {mute.until}" if mute.until else ""
-    return f"Muted{until}, {patterns}{reason}"
+def side_labels(comparison: "ComparisonReport") -> list[str]:
+    """The base and the head, each with the tag or branch that it was given by."""
+    labels = comparison.base_label, comparison.head_label
+    pairs = zip(comparison.given_names, labels, strict=True)
+    return [f"{name} ({label})" if name and label else label for name, label in pairs]
+
+
+def acceptance_notes(
+    rows: pd.DataFrame, alerts: Mapping[str, KnownAlert], settings: AlertSettings
+) -> Iterator[str]:
+    """Where an acceptance reaches further than its alert suggests."""
+    widened, inherited = defaultdict(list), defaultdict(list)
+    accepted = rows[(rows["standing"] == ACCEPTED) & ("metric" not in rows)]
+    for row in accepted.itertuples():
+        over, allowed = row.over_accepted - 1, settings.min_change_of(row.problem, row.backend)
+        if max(AlertSettings.min_change, _CLEAR_NOISE * row.noise) < over <= allowed:
+            widened[allowed].append(over)
+    for allowed, own in widened.items():
+        yield (
+            f"The setting min_change = {allowed:g} passes {count_of(len(own), 'kernel')} at up to "
+            f"{max(own):.0%} slower than was accepted."
+        )
+    for name in dict.fromkeys(name for own in rows["alerts"].dropna() for name in own):
+        if (known := alerts[name]).origin and known.alert.state != ACCEPTED:
+            inherited[known.origin, known.alert.branch].append((name, known.own_id))
+    for (origin, branch), pairs in inherited.items():
+        theirs, ours = map(", ".join, zip(*pairs, strict=True))
+        yield (
+            f"Accepting {theirs} also counts on {origin}. For {branch} alone, accept {ours} instead."
+        )
 
 
 def mute_notes(rows: pd.DataFrame, mutes: tuple[Mute, ...]) -> Iterator[str]:
