@@ -144,6 +144,8 @@ class ComparisonReport:
     # Of commits: their project, and the tag or branch that each side was given by, if any.
     project: str = ""
     given_names: tuple[str, str] = ("", "")
+    # Whether the head is a branch on which git has newer commits.
+    is_behind_tip: bool = False
 
     @property
     def notable(self) -> pd.Series:

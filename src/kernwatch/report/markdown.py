@@ -17,7 +17,7 @@ from kernwatch.report import cells, suspects
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.links import alert_url, narrowed, reproduce_alert
 from kernwatch.report.records import to_records
-from kernwatch.report.release import Standing
+from kernwatch.report.release import Standing, side_labels
 from kernwatch.settings import Settings
 
 MAX_COMMENT = 65_536
@@ -46,9 +46,8 @@ def inert(text: object) -> str:
 def comparison_markdown(comparison: ComparisonReport) -> str:
     """The verdict, then what fails the gate, and the rest folded. Mild rows are cut to fit."""
     rows, several = comparison.rows, comparison.rows["device"].nunique() > 1
-    sides = f"Head {inert(comparison.head_label)}"
-    if comparison.base_label:
-        sides += f" against base {inert(comparison.base_label)}"
+    base, head = map(inert, side_labels(comparison))
+    sides = f"Head {head}" + f" against base {base}" * bool(base)
     lines = [f"### {inert(comparison.verdict)}", "", f"{sides} · {_link(comparison.url)}", ""]
     lines += [*_standings(comparison), *_workloads(comparison.workloads)]
     failing = set(rows.loc[rows["regression"], "finding"])

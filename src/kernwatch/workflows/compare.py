@@ -19,9 +19,11 @@ from kernwatch.model.run import same_commit
 from kernwatch.model.selection import Selection
 from kernwatch.report.ab import describe_ab
 from kernwatch.report.comparison import ComparisonReport, describe_comparison
+from kernwatch.report.release import acceptance_notes
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.workloads import read_workloads
+from kernwatch.workflows.branch_tip import with_newer_commits
 from kernwatch.workflows.context import Context
 
 _FILE_SUFFIXES = (".csv", ".json", ".jsonl", ".gz", ".zip")
@@ -67,7 +69,8 @@ def compare_commits(
     With no `base`, that is the head's merge base, or else its parent.
     """
     with store.read() as connection:
-        matched = match_runs(read_references(connection, settings), scope, base, head)
+        references = read_references(connection, settings)
+        matched = match_runs(references, scope, base, head)
         workloads = read_workloads(connection)
         if ab := load_ab(connection, matched, selection):
             result = compare_matches(
@@ -84,14 +87,16 @@ def compare_commits(
     comparison = compare_matches(
         matched, loaded, selection, rules.alerts, metric=metric, known_steps=known.steps, only=only
     )
-    report = describe_comparison(comparison, settings, workloads, rules.notes, known.alerts)
+    notes = [*rules.notes, *acceptance_notes(comparison.rows, known.alerts, rules.alerts)]
+    report = describe_comparison(comparison, settings, workloads, notes, known.alerts)
     project = matched.matches[0].head["project"].iloc[-1]
     # A merge base or a measured ancestor may have taken the place of the base that was named.
     is_as_named = matched.sides.base == matched.asked and not any(
         len(own.head["merge_base"].dropna()) for own in matched.matches
     )
     names = _name(base, matched.asked, matched) * is_as_named, _name(head, commit, matched)
-    return replace(report, project=project, given_names=names)
+    report = replace(report, project=project, given_names=names)
+    return with_newer_commits(report, matched, references, settings)
 
 
 def _name(side: str | None, commit: str, matched: Matched) -> str:
