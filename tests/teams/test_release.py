@@ -8,8 +8,10 @@ from kernwatch.alerts.listing import list_alerts, set_triage
 from kernwatch.history.runs import Scope
 from kernwatch.model.metric import BUILT_IN_METRICS
 from kernwatch.model.selection import Selection
+from kernwatch.report.documents import comparison_document
 from kernwatch.report.links import page_path
 from kernwatch.report.markdown import comparison_markdown
+from kernwatch.report.offline import offline_html
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
@@ -18,6 +20,7 @@ from kernwatch.web.view import View
 from kernwatch.workflows.compare import compare_commits
 from made_up import sha
 from nights import kernels, night
+from team_project import TeamRepository, configure
 from web.test_pages import Visit
 
 SETTINGS = Settings()
@@ -79,6 +82,10 @@ def accepted(store):
     """30% on the ninth night, accepted on the twelfth."""
     add(store, range(9, 13), 1.3)
     return decide(store)
+
+
+def listed(comparison):
+    return [(own.standing, own.alert, own.kernel_count, own.also) for own in comparison.standings]
 
 
 def test_a_regression_is_known_until_it_is_accepted_and_again_once_reopened(store, cli):
@@ -155,6 +162,11 @@ def test_a_further_slowdown_fails_until_it_is_accepted_too(store, accepted):
     add(store, range(13, 17), 1.3 * 1.15)
     found, (second,) = compare(store, "c16"), open_alerts(store)
     assert found.has_regression and set(found.rows["alert"].dropna()) == {second.id}
+    assert listed(found) == [("known", second.id, 5, False), ("known", accepted.id, 5, True)]
+    markdown, html = comparison_markdown(found), offline_html(comparison_document(found))
+    assert f"also in alert [`{accepted.id}`]" in markdown and "Known and open: 5 kernels" in html
+    assert "for accuracy" in markdown and "for accuracy" in html and "Also in: IREE" in html
+    assert listed(compare(store, "c16", "c11")) == [("known", second.id, 5, False)]
     assert compare(store, "c12").gate == "passed"
     decide(store)
     assert standings(compare(store, "c16")) == {"accepted": 5}
@@ -238,8 +250,59 @@ def test_a_release_that_forked_earlier_needs_a_decision_of_its_own(store, accept
 def test_a_decision_on_a_release_does_not_pass_main(store):
     add(store, range(9, 13), 1.3)
     release(store, 11, 1.3)
+    (of_main,), (own,) = open_alerts(store), open_alerts(store, branch="release")
+    assert [compare(store, head).caveats for head in ("r23", "c12")] == [
+        [
+            f"Accepting {of_main.id} also counts on main. For release alone, accept {own.id} instead."
+        ],
+        [],
+    ]
     decide(store, branch="release")
     assert [compare(store, head).gate for head in ("r23", "c12")] == ["passed", "regression"]
+
+
+@pytest.mark.parametrize("kind", ["measured", "imported"])
+def test_a_device_that_the_release_never_ran_on_is_named(store, cli, kind):
+    release(store, 8, 1)
+    sides = "compare", sha(BASE), "release", "--fail-on-regression"
+    assert "not run" not in cli(*sides).out
+    add(store, [6], device="Other", id="other", kind=kind)
+    assert cli(*sides).out.startswith("No regression; not run on Other")
+
+
+def test_a_min_change_that_widens_an_acceptance_is_named(store, accepted):
+    wide = Settings(alerts=replace(SETTINGS.alerts, min_changes=(("gemm-*", 0.15),)))
+    propose(store, 12, 1.43)
+    further, level = (compare(store, head, settings=wide) for head in ("pr", "c12"))
+    assert (further.gate, level.gate, level.caveats) == ("passed", "passed", [])
+    assert further.caveats[0].startswith("The setting min_change = 0.15 passes 5 kernels at up to")
+
+
+def test_a_verdict_on_a_branch_says_first_that_its_tip_has_no_run(cli, db, monkeypatch, tmp_path):
+    repo = TeamRepository(tmp_path / "repo")
+    repo.store_nights(Store(db), range(1, 5))
+    repo.git("tag", "v1", repo.line[0])
+    configure(monkeypatch, tmp_path, f'repo = "{repo.folder}"')
+
+    def verdict(head="main", style="table"):
+        return cli("compare", "v1", head, "--fail-on-regression", "--format", style).out
+
+    sides = f"main ({repo.line[-1][:12]}) against ", f"v1 ({repo.line[0][:12]})"
+    assert verdict().startswith("No regression") and "".join(sides) in verdict()
+    assert "base ".join(sides) in verdict(style="markdown")
+    repo.land("One", "Two")
+    lead = "The tip of main is not checked: 2 newer commits since its latest run. At that run: no"
+    starts = {"table": "", "markdown": "### ", "json": '"verdict": "', "html": 'unknown"><h1>'}
+    assert [name for name, own in starts.items() if own + lead not in verdict(style=name)] == []
+    assert verdict(repo.line[-3]).startswith("No regression")
+    cli("compare", "v1", repo.line[-1], "--fail-on-regression", status=2)
+
+    repo.git("clone", "--quiet", "--depth=1", "-b", "main", f"file://{repo.folder}", "../shallow")
+    configure(monkeypatch, tmp_path, f'repo = "{tmp_path / "shallow"}"')
+    assert cli("compare", repo.line[0], "main").out.startswith("The tip of main is not checked")
+    repo.git("update-ref", "refs/heads/main", repo.line[1])
+    configure(monkeypatch, tmp_path, f'repo = "{repo.folder}"')
+    assert verdict().startswith("No regression")
 
 
 def failing(status):
