@@ -252,9 +252,7 @@ def test_a_decision_on_a_release_does_not_pass_main(store):
     release(store, 11, 1.3)
     (of_main,), (own,) = open_alerts(store), open_alerts(store, branch="release")
     assert [compare(store, head).caveats for head in ("r23", "c12")] == [
-        [
-            f"Accepting {of_main.id} also counts on main. For release alone, accept {own.id} instead."
-        ],
+        [f"Accepting {of_main.id} also counts on main. For release alone, accept {own.id}."],
         [],
     ]
     decide(store, branch="release")

@@ -8,12 +8,15 @@ from kernwatch.alerts import notices
 from kernwatch.alerts.current import CurrentAlerts
 from kernwatch.alerts.entries import NEVER
 from kernwatch.model.alert import ACTIVE_STATES, Alert, Anchor, AnchorKernel
+from kernwatch.model.alert_settings import AlertSettings
+from kernwatch.model.metric import TIME
 from kernwatch.store.anchors import unpack
 
 
 def closed_alert(current: CurrentAlerts, anchor: Anchor) -> Alert:
-    alert, why = replace(anchor.shown, id=anchor.alert), _why(current, anchor)
-    evidence = [notices.CLOSED[why], *_elsewhere(current, anchor), *alert.evidence]
+    alert = replace(anchor.shown, id=anchor.alert)
+    why, sentences = why_closed(current, anchor, unpack(anchor))
+    evidence = [*sentences, *alert.evidence]
     alert = replace(alert, state="recovered", evidence=evidence, blames_commits=False)
     if why == "passed":
         is_noise = alert.verdict in ("slower", "faster") and alert.cause != "machine"
@@ -24,7 +27,37 @@ def closed_alert(current: CurrentAlerts, anchor: Anchor) -> Alert:
     return alert
 
 
-def _why(current: CurrentAlerts, anchor: Anchor) -> str:
+def why_closed(
+    current: CurrentAlerts, anchor: Anchor, kernels: list[AnchorKernel]
+) -> tuple[str, list[str]]:
+    """For these of its kernels: a key of `notices.CLOSED`, and the sentences that say so."""
+    why = _by_runs(current, anchor)
+    found = not why and by_settings(current.settings, kernels, anchor.shown.metric, len(kernels))
+    why, sentences = found or (why or "passed", [notices.CLOSED[why or "passed"]])
+    return why, [*sentences, *elsewhere(current, anchor, kernels)]
+
+
+def by_settings(
+    settings: AlertSettings, gone: list[AnchorKernel], metric: str, total: int
+) -> tuple[str, list[str]] | None:
+    """As `why_closed`, if the settings hide any of the kernels that are `gone` from an alert."""
+    if muted := [one for one in gone if settings.mutes(*one[:2])]:
+        mutes = (own for own in settings.mute if any(own.covers(*one[:2]) for one in muted))
+        first = notices.CLOSED["muted"]
+        if len(muted) < total:
+            first = f"Closed: {len(muted):,} of its {total:,} kernels are muted."
+        return "muted", [first, *(notices.mute_sentence(own) for own in mutes if not own.has_ended)]
+    for one in gone if metric == TIME.name else ():
+        least = settings.min_change_of(*one[:2])
+        # An anchor's levels are an early estimate, and its threshold is rounded.
+        is_raised = least > 1.1 * max(one.threshold or 0, AlertSettings.min_change)
+        levels = one.base_us or 0, one.head_us or 0
+        if is_raised and max(levels) < min(levels) * (1 + 1.2 * least):
+            return "min_change", [notices.CLOSED["min_change"], f"That is now {least:g}."]
+    return None
+
+
+def _by_runs(current: CurrentAlerts, anchor: Anchor) -> str:
     alert, facts = anchor.shown, current.facts
     runs = [alert.base_run, alert.run]
     if facts.hidden["run"].isin(runs).any():
@@ -39,17 +72,15 @@ def _why(current: CurrentAlerts, anchor: Anchor) -> str:
         return "moved"
     if (line := current.lines.get(alert.line)) is None or alert.run not in line.runs["run"].values:
         return "dropped"
-    kernels = unpack(anchor)
-    is_muted = kernels and all(current.settings.mutes(k.problem, k.backend) for k in kernels)
-    return "muted" if is_muted else "passed"
+    return ""
 
 
-def _elsewhere(current: CurrentAlerts, anchor: Anchor) -> list[str]:
+def elsewhere(current: CurrentAlerts, anchor: Anchor, among: list[AnchorKernel]) -> list[str]:
     """Its link must not pass for an all-clear while its kernels are in another alert."""
     if (line := current.lines.get(current.facts.home(anchor))) is None:
         return []
     own = current.of(line)
-    kernels = pd.DataFrame(unpack(anchor), columns=list(AnchorKernel._fields))
+    kernels = pd.DataFrame(among, columns=list(AnchorKernel._fields))
     places = set(own.findings.places(kernels).tolist())
     return [
         notices.kernels_elsewhere(entry.alert.id)

@@ -20,7 +20,20 @@ CLOSED = {
     "moved": "Closed: one of its runs has moved.",
     "dropped": "Closed: its commit is no longer on the branch.",
     "muted": "Closed: its kernels are muted.",
+    "min_change": "Closed: its change is under the setting min_change.",
     "passed": "Closed: later runs did not reproduce it.",
+    "noise": "Closed: running its binaries again showed only noise.",
+    "regrouped": "Closed: these kernels are no longer part of it.",
+}
+CLOSED_IN_BRIEF = {
+    "hidden": "run hidden",
+    "moved": "run moved",
+    "dropped": "commit dropped",
+    "muted": "muted",
+    "min_change": "under min_change",
+    "passed": "not reproduced",
+    "noise": "noise",
+    "regrouped": "kernels left it",
 }
 
 

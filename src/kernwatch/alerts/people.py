@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from kernwatch.alerts.current import CurrentAlerts
+from kernwatch.alerts.entries import NEVER
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.compare import KernelFilter
 from kernwatch.model.alert import Alert, Assignment, Bisected
@@ -36,7 +37,12 @@ def with_people(
     find_owner = cache(partial(owner_of, owners))
     shown = []
     for alert in alerts:
-        counts = Counter(find_owner(*own) for own in _kernels(current, alert)) if owners else {}
+        kernels = kernels_of(current, alert) if owners else []
+        counts = Counter(find_owner(*own[:2]) for own in kernels)
+        back = {find_owner(*own[:2]): own[2] for own in kernels}
+        back = {} if alert.recovered_at or all(back.values()) else back
+        recovered = {name: commit for name, commit in back.items() if commit}
+        counts = Counter({name: counts[name] for name in counts.keys() - recovered})
         names = sorted(filter(None, counts), key=lambda name: (-counts[name], name))
         assignments = facts_about(current, alert, current.facts.assignments)
         shown.append(
@@ -45,22 +51,28 @@ def with_people(
                 owner=next(iter(names), ""),
                 owners=names,
                 has_unowned_kernels="" in counts,
+                recovered_owners={name: own for name, own in recovered.items() if name},
                 assignee=assignments[-1].assignee if assignments else "",
             )
         )
     return shown
 
 
-def _kernels(current: CurrentAlerts, alert: Alert) -> list[tuple[str, str]]:
-    """Each one's problem and backend."""
+def kernels_of(current: CurrentAlerts, alert: Alert) -> list[tuple[str, str, str]]:
+    """Each one's problem, backend, and the commit at which it was back, in the order of that.
+
+    The commit is empty for one that has not recovered, and those come last.
+    """
     if alert.kind == "stale":
         return []
     if found := current.find(alert.id, alert.line):
-        series, places = found[0].findings.series, found[1].rows["series"]
-        columns = (series[name].to_numpy()[places] for name in ("problem", "backend"))
-        return list(zip(*columns, strict=True))
+        series, rows = found[0].findings.series, found[1].rows
+        rows, commits = rows[rows["back"].argsort()], found[0].timeline.commits
+        columns = (series[name].to_numpy()[rows["series"]] for name in ("problem", "backend"))
+        back = (commits[night] if night < NEVER else "" for night in rows["back"])
+        return list(zip(*columns, back, strict=True))
     anchor = current.facts.by_id.get(alert.id)
-    return [(one.problem, one.backend) for one in (unpack(anchor) if anchor else ())]
+    return [(one.problem, one.backend, "") for one in (unpack(anchor) if anchor else ())]
 
 
 @dataclass(frozen=True)
@@ -70,15 +82,27 @@ class People:
     owner: tuple[str, ...] = ()
     assignee: tuple[str, ...] = ()
 
-    def choose(self, alerts: list[Alert], owners: Sequence[Owner]) -> list[Alert]:
+    def choose(
+        self, alerts: list[Alert], owners: Sequence[Owner], *, include_closed: bool = False
+    ) -> list[Alert]:
+        """For an owner whose kernels have all recovered, an alert is as good as closed."""
         names = self._owner_names(owners)
         assignees = _split(self.assignee, {alert.assignee for alert in alerts})
         return [
             alert
             for alert in alerts
-            if (not names or names & _folded(alert.owners or [NOBODY]))
-            and (not assignees or assignees & _folded([alert.assignee or NOBODY]))
+            if not names
+            or names & _folded(alert.owners or [NOBODY])
+            or (include_closed and names & _folded(alert.recovered_owners))
+            if not assignees or assignees & _folded([alert.assignee or NOBODY])
         ]
+
+    def recovered_in(self, alert: Alert, owners: Sequence[Owner]) -> list[str]:
+        """The chosen owners, if all their kernels in an alert are back and others' are not."""
+        names = self._owner_names(owners)
+        if names & _folded(alert.owners or [NOBODY]):
+            return []
+        return [name for name in alert.recovered_owners if _folded([name]) <= names]
 
     def kernel_filter(self, owners: Sequence[Owner]) -> KernelFilter | None:
         """For the kernels of the chosen owners. None if none is chosen."""

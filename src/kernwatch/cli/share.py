@@ -263,7 +263,7 @@ def notify(
 
     An alert is sent when it is confirmed, and again later if the sending failed. An overdue
     collector is an alert too. Owners with a webhook of their own get their alerts there instead,
-    and hear when those recover.
+    and hear when those recover or close.
     """
     from kernwatch.workflows.notify import Notify, notify
 

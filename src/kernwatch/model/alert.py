@@ -80,6 +80,8 @@ class Alert:
     owner: str = ""
     owners: list[str] = field(default_factory=list)
     has_unowned_kernels: bool = False
+    # Not among `owners`: those whose kernels are all back while others' are not, with the commit.
+    recovered_owners: dict[str, str] = field(default_factory=dict)
     assignee: str = ""
     # The newest commits of its range, and how many that has. None if git did not show its start.
     suspects: list[Commit] = field(default_factory=list)

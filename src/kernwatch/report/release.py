@@ -121,9 +121,7 @@ def acceptance_notes(
             inherited[known.origin, known.alert.branch].append((name, known.own_id))
     for (origin, branch), pairs in inherited.items():
         theirs, ours = map(", ".join, zip(*pairs, strict=True))
-        yield (
-            f"Accepting {theirs} also counts on {origin}. For {branch} alone, accept {ours} instead."
-        )
+        yield (f"Accepting {theirs} also counts on {origin}. For {branch} alone, accept {ours}.")
 
 
 def mute_notes(rows: pd.DataFrame, mutes: tuple[Mute, ...]) -> Iterator[str]:

@@ -24,6 +24,8 @@ import httpx
 import tenacity
 
 from kernwatch import secrecy
+from kernwatch.alerts.endings import RECOVERED, Ending
+from kernwatch.alerts.notices import CLOSED_IN_BRIEF
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import digest
@@ -67,7 +69,13 @@ class News(NamedTuple):
 
     # By id, the title under which one was sent before.
     grown: Mapping[str, str] = MappingProxyType({})
-    ended: bool = False
+    # By id. A message has only recoveries, or none.
+    endings: Mapping[str, Ending] = MappingProxyType({})
+
+    @property
+    def event(self) -> str:
+        reasons = {own.reason for own in self.endings.values()}
+        return "alerts" if not reasons else "recovered" if reasons == {RECOVERED} else "closed"
 
 
 _OPENED = News()
@@ -97,7 +105,9 @@ def slack_digest(
     summary = _summary(alerts, news)
     entries = _entries(alerts, news, inbox_url, settings, _slack_link, _SLACK_BYTES)
     parts = [f"*{summary}*", *entries]
-    first = [alerts[0].title, *(own.sentence for own in alerts[0].workloads[: not news.ended])]
+    first = [alerts[0].title, *(own.sentence for own in alerts[0].workloads[:1])]
+    if ending := news.endings.get(alerts[0].id):
+        first[1:] = [" ".join(ending.sentences)]
     return _slack_message(". ".join([summary, *map(inert, first)]), parts)
 
 
@@ -107,7 +117,7 @@ def text_digest(
     """Only strings: a Slack workflow's variables can be neither lists nor objects."""
     entries = _entries(alerts, news, inbox_url, settings, _plain_link, _TEXT_BYTES)
     text = "\n\n".join([_summary(alerts, news), *entries])
-    return {"event": "recovered" if news.ended else "alerts", "text": text}
+    return {"event": news.event, "text": text}
 
 
 def json_digest(
@@ -124,12 +134,21 @@ def json_digest(
         for record in records
     ]
     grown = [alert.id for alert in alerts if alert.id in news.grown]
-    return text_digest(alerts, inbox_url, settings, news) | {"alerts": brief, "grown": grown}
+    message = text_digest(alerts, inbox_url, settings, news) | {"alerts": brief, "grown": grown}
+    if news.event == "closed":
+        message["reasons"] = {alert.id: news.endings[alert.id].reason for alert in alerts}
+    return message
 
 
 def _summary(alerts: list[Alert], news: News) -> str:
-    if news.ended:
-        return f"kernwatch: {count_of(len(alerts), 'alert')} recovered"
+    if news.endings:
+        count, endings = count_of(len(alerts), "alert"), [news.endings[own.id] for own in alerts]
+        if news.event == "closed":
+            reasons = ", ".join(dict.fromkeys(CLOSED_IN_BRIEF[own.reason] for own in endings))
+            return f"kernwatch: {count} closed with no recovery seen ({inert(reasons)})"
+        if any(own.is_partial for own in endings):
+            return f"kernwatch: your kernels recovered in {count}"
+        return f"kernwatch: {count} recovered"
     grown = sum(alert.id in news.grown for alert in alerts)
     which = f", of which {grown:,} grew" if len(alerts) > 1 else " grew"
     return f"kernwatch: {counted(alerts)}{which * bool(grown)}"
@@ -159,8 +178,8 @@ def _entries(
 
     def written(alert: Alert, most_suspects: int) -> str:
         url, was = alert_url(alert, settings=settings), news.grown.get(alert.id)
-        if news.ended:
-            return _ending(alert, url, link)
+        if news.endings:
+            return _ending(alert, news.endings[alert.id], url, link)
         return _entry(alert, was, most_suspects, url, link)
 
     for most in range(SUSPECTS_IN_TEXT, -1, -1):
@@ -178,11 +197,10 @@ def _place(alert: Alert) -> str:
     return inert(f"{alert.project} {alert.branch} on {alert.device}", 200)
 
 
-def _ending(alert: Alert, url: str, link: _Link) -> str:
-    """One that the results no longer show says why in its first sentences."""
-    why = [f"Back at {alert.recovered_at[:8]}."] if alert.recovered_at else alert.evidence[:2]
+def _ending(alert: Alert, ending: Ending, url: str, link: _Link) -> str:
+    sign = "✓" if ending.reason == RECOVERED else "○"
     facts = " · ".join([_place(alert), link("open the alert", url)])
-    return "\n".join([f"✓ {inert(alert.title)}", *map(inert, why), facts])
+    return "\n".join([f"{sign} {inert(alert.title)}", *map(inert, ending.sentences[:5]), facts])
 
 
 def _entry(alert: Alert, was: str | None, most_suspects: int, url: str, link: _Link) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from kernwatch.alerts.endings import RECOVERED
 from kernwatch.alerts.pending import record_sent, unsent_alerts
 from kernwatch.alerts.sent import earlier_titles, endings_of, unsent_endings
 from kernwatch.errors import InputError, JobError, KernwatchError
@@ -50,11 +51,16 @@ class Post(NamedTuple):
     alerts: list[Alert]
     # Those who share its webhook; none for the general one.
     owners: list[str]
-    ended: bool
+    # `alerts`, `recovered` or `closed`.
+    event: str
+
+    @property
+    def ended(self) -> bool:
+        return self.event != "alerts"
 
     @property
     def what(self) -> str:
-        return count_of(len(self.alerts), "recovered alert" if self.ended else "new alert")
+        return count_of(len(self.alerts), f"{self.event} alert" if self.ended else "new alert")
 
     @property
     def whose(self) -> str:
@@ -213,9 +219,15 @@ def _posts(
         news = News(grown=earlier_titles(store, alerts, route.channel, settings=settings))
         own = [*_batches(request, store, route, alerts, news, settings)]
         if route.owners:
-            ended = unsent_endings(store, scope, route.channel, settings=settings)
-            ended = [alert for alert in ended if route.owns(alert)]
-            own += _batches(request, store, route, ended, News(ended=True), settings)
+            ended = unsent_endings(store, scope, route.channel, route.owners, settings=settings)
+            # An owner's webhook may be the general one too, for which the alert goes on.
+            ended = [
+                (a, e) for a, e in ended if not (e.is_partial and route.takes(a, with_webhook))
+            ]
+            for recovered in (False, True):
+                alike = [(a, e) for a, e in ended if (e.reason == RECOVERED) == recovered]
+                news = News(endings={alert.id: ending for alert, ending in alike})
+                own += _batches(request, store, route, [a for a, _ in alike], news, settings)
         posts += [(route, post) for post in own]
     if held:
         context.say(
@@ -246,15 +258,15 @@ def _batches(
     """People get one message; a program gets every alert."""
     style = request.style or (_style_of(route.webhook) if route.webhook else "slack")
     owners = [] if route.is_general else route.owners
-    filters = {"owner": owners, "state": "all" if news.ended else None}
+    filters = {"owner": owners, "state": "all" if news.endings else None}
     inbox = page_url("alerts", vars(request.scope) | filters, settings=settings)
     if style == "json":
         for start in range(0, len(alerts), JSON_BATCH):
             batch = alerts[start : start + JSON_BATCH]
             records = alert_records(store, batch, settings=settings)
             yield Post(
-                json_digest(batch, records, inbox, settings, news), batch, owners, news.ended
+                json_digest(batch, records, inbox, settings, news), batch, owners, news.event
             )
     elif alerts:
         digest = slack_digest if style == "slack" else text_digest
-        yield Post(digest(alerts, inbox, settings, news), alerts, owners, news.ended)
+        yield Post(digest(alerts, inbox, settings, news), alerts, owners, news.event)
