@@ -317,6 +317,11 @@ def read_stored_names(connection: Connection, kind: str) -> set[str]:
     return {name for (name,) in connection.execute(f"SELECT DISTINCT {_NAMES[kind]}").fetchall()}
 
 
+def read_kernel_names(connection: Connection) -> list[tuple[str, str]]:
+    """Each problem and backend."""
+    return connection.execute("SELECT DISTINCT problem, backend FROM kernels").fetchall()
+
+
 def read_job_parts(connection: Connection, run_keys: Iterable[int]) -> pd.DataFrame:
     """Files that were imported into one run are its shards, in their order of arrival."""
     return connection.execute(

@@ -18,6 +18,7 @@ from kernwatch.store.database import Store
 from kernwatch.store.events import read_hidden_runs, set_hidden
 from kernwatch.store.rebuild import Rebuilt, rebuild_store, restore_store
 from kernwatch.workflows.check_labels import check_labels
+from kernwatch.workflows.check_patterns import check_patterns
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.corrections import say_if_unpublished
 
@@ -41,6 +42,7 @@ def check(context: Context) -> Checked:
         checked.findings.extend(find_unstorable(store))
     if not any(finding.check == "readable" for finding in checked.errors):
         checked.findings.extend(check_labels(store, context))
+        checked.findings.extend(check_patterns(store, context.settings))
     return checked
 
 
