@@ -65,6 +65,23 @@ def test_a_mute_ends_for_a_process_that_has_cached_its_alerts(store, configure, 
     assert "regression" in kinds()
 
 
+def test_a_pattern_that_matches_no_kernel_is_warned_of(db, configure, cli):
+    ingest(Store(db), [night(1, of=SOME)])
+    configure(
+        'mute = ["gemm-64x*", "gem-*"]\nmin_change = { "iree:*" = 0.1, "ire:*" = 0.1 }\n'
+        '[[owners]]\nname = "a"\nkernels = ["gemm-*", "gemm"]'
+    )
+    found = cli("check", "--format", "json", status=None).json()
+    found = [own for own in found if own["severity"] == "warning"]
+    assert [(own["subject"], own["problem"].split("'")[1]) for own in found] == [
+        ("owner a", "gemm"),
+        ("mute", "gem-*"),
+        ("min_change", "ire:*"),
+    ]
+    assert "'gemm' matches no stored kernel" in cli("alerts", "--owner", "a").err
+    assert "Warning" not in cli("alerts").err
+
+
 def test_patterns_and_tables_may_be_mixed(configure):
     configure('mute = ["a", { kernels = ["b"], until = "2030-01-31" }]')
     assert load_settings().alerts.mute == (Mute(("a",)), Mute(("b",), "", date(2030, 1, 31)))

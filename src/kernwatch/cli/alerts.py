@@ -104,8 +104,8 @@ def alerts(
     scope, selection = reading.scope(context.settings), selecting.parse(context)
     request = workflow.ListAlerts(scope, selection, every, people)
     if output_format == "table":
-        noun = "such " * (people != People()) + ("alert" if every else "open alert")
-        _print_inbox(workflow.inbox(request, context), noun)
+        noun, which = "alert" if every else "open alert", " for this filter" * (people != People())
+        _print_inbox(workflow.inbox(request, context), noun, which)
     else:
         print_records(workflow.alerts(request, context), output_format, _ALERT_COLUMNS)
 
@@ -124,7 +124,7 @@ def _issue_url(detail: "AlertDetail") -> str:
     )
 
 
-def _print_inbox(inbox: "Inbox", noun: str) -> None:
+def _print_inbox(inbox: "Inbox", noun: str, which: str) -> None:
     rows = [vars(alert) for alert in inbox.alerts]
     varying = (
         name for name in ("project", "branch", "device") if len({row[name] for row in rows}) > 1
@@ -133,9 +133,10 @@ def _print_inbox(inbox: "Inbox", noun: str) -> None:
     if not inbox.run_count:
         say("There are no runs, and so no alerts.")
         return
-    text = f"{count_of(len(rows), noun)}; `kernwatch alerts ID` shows one."
+    text = f"{count_of(len(rows), noun)}{which}; `kernwatch alerts ID` shows one."
     if not rows:
-        text = f"No {noun}s." + " One run has nothing to be compared with." * (inbox.run_count == 1)
+        text = f"No {noun}s{which}."
+        text += " One run has nothing to be compared with." * (inbox.run_count == 1)
     if any(alert.workloads for alert in inbox.alerts):
         text += f" {ONLY_TRACKED}"
     if inbox.unknown_fork:
@@ -176,13 +177,13 @@ def _print_alert(detail: "AlertDetail") -> None:
 
 
 def _history_line(one: Triage | Assignment) -> str:
-    if isinstance(one, Triage):
-        what, remark = one.state, " ".join(filter(None, (one.note, one.link)))
-    else:
-        what, remark = f"assigned to {one.assignee or 'nobody'}", one.note
-    return (
-        f"{one.time[:16]} UTC, {what}" + (one.by and f" by {one.by}") + (remark and f": {remark}")
-    )
+    remark = " ".join(filter(None, (one.note, one.link if isinstance(one, Triage) else "")))
+    by = one.by and f" by {one.by}"
+    return f"{one.time[:16]} UTC, {_what(one)}{by}" + (remark and f": {remark}")
+
+
+def _what(one: Triage | Assignment) -> str:
+    return one.state if isinstance(one, Triage) else f"assigned to {one.assignee or 'nobody'}"
 
 
 _DECISION_COLUMNS: Columns = {
@@ -209,12 +210,16 @@ def triage(
     output_format: Format = "table",
 ) -> None:
     """Record a decision about an alert or assign it, and show all its decisions."""
-    from kernwatch.workflows.alerts import triage
+    from kernwatch.workflows.alerts import history_of, triage
 
     context = make_context(db)
     alert, decisions = triage(
         alert_id, state, context, note=note, link=link, by=by, assignee=assign
     )
-    print_records([vars(decision) for decision in decisions], output_format, _DECISION_COLUMNS)
+    records = [vars(decision) for decision in decisions]
+    if output_format == "table":
+        history = history_of(alert, context)
+        records = [{"link": "", **vars(one), "state": _what(one)} for one in history]
+    print_records(records, output_format, _DECISION_COLUMNS)
     assigned = alert.assignee and f", and assigned to {alert.assignee}"
     say(f"{alert.id} is {alert.state}{assigned}: {alert.title}")

@@ -27,6 +27,7 @@ from kernwatch.report.alert_records import alert_records
 from kernwatch.report.links import follow_ups
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.store.database import Store
+from kernwatch.workflows.check_patterns import owner_warnings
 from kernwatch.workflows.context import Context
 
 
@@ -116,10 +117,19 @@ def triage(
         alert = get_alert(store, alert_id, settings=settings)
     else:
         alert = set_triage(store, alert_id, state, note, link, settings=settings, by=by)
+        if alert.state == "accepted" and alert.recovered_at:
+            context.say(
+                f"Warning: {alert.id} had already recovered. It now counts as accepted, not as "
+                f"fixed; `kernwatch triage {alert.id} fixed` changes that."
+            )
     if assignee is not None:
         name = "" if assignee.casefold() == NOBODY else assignee
         alert = assign(store, alert.id, name, "" if state else note, settings=settings, by=by)
     return alert, triage_history(store, alert, settings=settings)
+
+
+def history_of(alert: Alert, context: Context) -> list[Triage | Assignment]:
+    return full_history(context.open_store(for_reading=True), alert, settings=context.settings)
 
 
 def _open(context: Context) -> Store:
@@ -134,4 +144,7 @@ def _list(request: ListAlerts, context: Context) -> tuple[Store, Scope, list[Ale
     found = list_alerts(
         store, scope, request.selection, settings=settings, include_closed=request.include_closed
     )
-    return store, scope, request.people.choose(found, settings.owners)
+    chosen = request.people.choose(found, settings.owners, include_closed=request.include_closed)
+    for warning in owner_warnings(store, settings) if request.people.owner else ():
+        context.say(warning)
+    return store, scope, chosen
