@@ -107,14 +107,65 @@ def test_an_alert_that_closes_says_why_and_is_sent_again_if_it_is_back(team, cli
     team(1, "--unconfirmed", f16=1.4)
     (alert,) = alerts(Store(db))
     cli("hide", alert.run)
-    assert (
-        "one of its runs is hidden"
-        in team(0, "--style", "slack")["GEMM_HOOK"]["blocks"][1]["text"]["text"]
-    )
+    closed = team(0, "--style", "slack")["GEMM_HOOK"]
+    assert closed["text"].startswith("kernwatch: 1 alert closed with no recovery seen (run hidden)")
+    for text in (closed["text"], closed["blocks"][1]["text"]["text"]):
+        assert "one of its runs is hidden" in text and "✓" not in text
     cli("unhide", alert.run)
     again = team(0, "--unconfirmed")["GEMM_HOOK"]
     assert (again["event"], again["grown"]) == ("alerts", [])
     assert team(0, "--unconfirmed") == {}
+
+
+MUTE = 'mute = [{{ kernels = ["{}"], reason = "new driver", until = 2999-01-31 }}]'
+
+
+def set_alerts(folder, line):
+    path = folder / "kernwatch.toml"
+    path.write_text(path.read_text().replace("[alerts]", f"[alerts]\n{line}"))
+
+
+def counts(cli, *flags):
+    return cli("report", "--since", "2025-01-09", "--format", "json", *flags).json()["counts"]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason", "words"),
+    [
+        (MUTE.format("*-f16"), "muted", "Muted until 2999-01-31, `*-f16:` new driver"),
+        ("min_change = 0.5", "min_change", "That is now 0.5."),
+    ],
+)
+def test_a_setting_that_closes_an_alert_is_no_recovery(team, tmp_path, line, reason, words):
+    (alert,) = team(4, f16=1.3)["GEMM_HOOK"]["alerts"]
+    set_alerts(tmp_path, line)
+    closed = team()["GEMM_HOOK"]
+    assert (closed["event"], closed["reasons"]) == ("closed", {alert["id"]: reason})
+    assert words in closed["text"] and "recovered" not in closed["text"] + team.said
+    assert team() == {}
+
+
+def test_an_alert_has_not_recovered_if_some_of_its_kernels_were_only_muted(team, cli, tmp_path):
+    team(4, f16=1.3)
+    set_alerts(tmp_path, MUTE.format("gemm-1[45]*"))
+    assert team() == {}
+    closed = team(5)["GEMM_HOOK"]
+    assert closed["event"] == "closed" and "3 of its 9 kernels are muted" in closed["text"]
+    assert (counts(cli)["fixed"], counts(cli)["closed"]) == (0, 1)
+
+
+def test_an_owner_of_a_shared_alert_is_told_when_their_own_kernels_recover(team, cli):
+    opened = team(4, f16=1.4, bf16=1.4)
+    assert len({one["id"] for message in opened.values() for one in message["alerts"]}) == 1
+    ((name, ended),) = team(5, bf16=1.4).items()
+    assert (name, ended["event"]) == ("GEMM_HOOK", "recovered")
+    assert "your kernels recovered" in ended["text"] and "goes on for bf16-team" in ended["text"]
+    assert team() == {}
+    for owner, is_back in (("gemm-team", 1), ("bf16-team", 0)):
+        own = counts(cli, "--owner", owner)
+        assert (own["fixed"], own["ageing"], own["open"]) == (is_back, 1 - is_back, 1 - is_back)
+    assert "No open alerts for this filter" in cli("alerts", "--owner", "gemm-team").err
+    assert {name: one["event"] for name, one in team(5).items()} == {"BF16_HOOK": "recovered"}
 
 
 def test_an_owner_is_sent_an_alert_that_somebody_acknowledged_first(team, cli, db):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kernwatch.alerts.listing import anchor_now, kernel_history
+from kernwatch.alerts.update import update_alerts
 from kernwatch.history.nights import device_nights
 from kernwatch.history.runs import Scope, list_runs
 from kernwatch.model.alert import Triage
@@ -58,8 +59,9 @@ def test_its_counts_are_those_of_the_list_of_alerts(cli, accepted):
     )
     assert report["counts"] == {
         **{"opened": 2, "fixed": 1, "accepted": 1, "false_alarms": 0},
-        **{"ageing": 1, "open": 1, "missing_nights": 1},
+        **{"closed": 1, "ageing": 1, "open": 1, "open_improvements": 0, "missing_nights": 1},
     }
+    assert ids(report["closed"]) == ids(a for a in every if a["kind"] == "stale")
     assert (report["accepted"][0]["by"], report["ageing"][0]["owner"]) == ("Cy", "gemm-team")
     assert report["fixed"][0]["time"].startswith(str(week.date_of(17)))
     assert report["devices"][0]["missing_nights"] == [str(week.date_of(week.SKIPPED))]
@@ -231,6 +233,34 @@ def test_a_further_note_does_not_accept_an_alert_again(db, summary):
 
     assert [accept(9, "Cy"), accept(11, "Cy")] == ["No alert opened"] * 2
     assert accept(12, "Bo") == "0 alerts opened, 1 accepted"
+
+
+def test_a_drift_keeps_its_opening_date_as_it_grows(cli, db, summary):
+    store, dates, openings = Store(db), set(), set()
+    for days in (range(1, 19), range(19, 25)):
+        ingest(store, [night(day, large_by(1.03 ** max(day - 10, 0))) for day in days])
+        update_alerts(store, settings=load_settings())
+        (drift,) = cli("report", "--format", "json").json()["ageing"]
+        dates.add(drift["date"])
+        openings.add(drift["time"])
+    assert (len(dates), len(openings)) == (2, 1)
+    assert summary().startswith("1 alert opened; 1 still open")
+    assert summary("--until", "2025-01-23").startswith("No alert opened; 1 still open, 1 of them")
+
+
+def test_an_open_improvement_is_counted_and_a_late_acceptance_is_warned_of(cli, db, summary):
+    def factor(day):
+        return lambda k: (
+            1 + 0.4 * (k.large and 6 < day < 10) - 0.3 * (k.dtype == "bf16" and day > 4)
+        )
+
+    ingest(store := Store(db), [night(day, factor(day)) for day in range(1, 14)])
+    assert summary() == "0 alerts opened, 1 fixed or recovered; 1 open improvement"
+    still_open, recovered = alerts(store, include_closed=True)
+    assert "already recovered" in cli("triage", recovered.id, "accepted").err
+    cli("triage", still_open.id, "--assign", "Bo", "--note", "yours now")
+    done = cli("triage", still_open.id, "accepted")
+    assert "Warning" not in done.err and "assigned to Bo" in done.out and "yours now" in done.out
 
 
 def test_a_saved_alert_shades_its_own_nights_of_a_commit_that_has_many(db):

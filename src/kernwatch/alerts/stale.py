@@ -73,6 +73,14 @@ def filled_gap(runs: pd.DataFrame, alert_id: str) -> Alert | None:
     return _after(last, "recovered", title, why)
 
 
+def end_of_gap(runs: pd.DataFrame, alert: Alert) -> datetime | None:
+    """When results came again. In UTC, with no zone."""
+    runs = _runs_with_results(runs)
+    own = runs[(runs["project"] == alert.project) & (runs["device"] == alert.device)]
+    after = own["at"][own["run"].shift() == alert.run]
+    return after.iloc[0].to_pydatetime() if len(after) else None
+
+
 def _runs_with_results(runs: pd.DataFrame) -> pd.DataFrame:
     runs = main_branches(runs[(runs["ok"] > 0) | (runs["kind"] == "built")])
     # A backfill measures old commits today; an import brings old measurements today.

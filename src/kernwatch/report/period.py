@@ -38,6 +38,7 @@ _HEADINGS = {
     "fixed": "Fixed or recovered",
     "accepted": "Accepted",
     "false_alarms": "False alarms",
+    "closed": "Closed with no fix",
     "ageing": "Ageing",
 }
 _ALERT_KEYS = ("id", "kind", "state", "confirmed", "title", "project", "device", "date", "ratio")
@@ -52,6 +53,8 @@ class PeriodReport:
     alerts: dict[str, list[DatedAlert]]
     # Those that opened before its end and still need attention.
     open_count: int
+    # The other open ones.
+    improvement_count: int
     # Each with what `compare` gives for its sides.
     devices: list[tuple[DeviceNights, ComparisonReport | None]]
     mutes: Sequence[Mute]
@@ -78,13 +81,14 @@ class PeriodReport:
     def counts(self) -> dict[str, int]:
         counts = {name: len(own) for name, own in self.alerts.items()}
         missing = sum(len(nights.missing) for nights, _ in self.devices)
-        return counts | {"open": self.open_count, "missing_nights": missing}
+        still = {"open": self.open_count, "open_improvements": self.improvement_count}
+        return counts | still | {"missing_nights": missing}
 
     @property
     def summary(self) -> str:
         counts = self.counts
         moved = [count_of(counts["opened"], "alert") + " opened"]
-        closed = (name for name in ("fixed", "accepted") if counts[name])
+        closed = (name for name in ("fixed", "accepted", "closed") if counts[name])
         moved += [f"{counts[name]:,} {_HEADINGS[name].lower()}" for name in closed]
         moved += [count_of(counts["false_alarms"], "false alarm")] * bool(counts["false_alarms"])
         parts = ["no runs in this period"] * (not self.has_runs)
@@ -95,6 +99,8 @@ class PeriodReport:
             parts.append("no alert opened" if compared else "no baseline yet")
         ageing = f", {counts['ageing']:,} of them ageing" * bool(counts["ageing"])
         parts += [f"{counts['open']:,} still open{ageing}"] * bool(counts["open"])
+        if count := self.improvement_count:
+            parts.append(count_of(count, "open improvement") + " besides" * bool(counts["open"]))
         if REGRESSION in self.gates and not counts["open"]:
             parts.append("the net change has a regression")
         if not self.gates.isdisjoint((UNCHECKED, NO_BASELINE)):
@@ -110,6 +116,7 @@ def period_record(report: PeriodReport, *, settings: Settings) -> dict[str, Any]
         alert = dated.alert
         return {key: getattr(alert, key) for key in _ALERT_KEYS} | {
             "time": _iso(dated.time),
+            "remark": dated.remark or None,
             "owner": alert.owner or None,
             "assignee": alert.assignee or None,
             "by": (dated.decision and dated.decision.by) or None,
@@ -210,6 +217,8 @@ def _alert_section(report: PeriodReport, name: str) -> Section:
 def _state(dated: DatedAlert) -> str:
     alert, by = dated.alert, dated.decision and dated.decision.by
     state = alert.state.replace("_", " ") + f" by {by}" * bool(by)
+    if dated.remark:
+        return dated.remark
     return state + ", unconfirmed" * (not alert.confirmed and not dated.decision)
 
 
@@ -269,7 +278,8 @@ def _gaps(report: PeriodReport) -> Iterator[Line]:
             count = count_of(len(nights.missing), "night")
             sentences.append(f"{place} has no results for {count}: {_days(nights.missing)}.")
         elif not nights.run_count:
-            sentences.append(f"{place} has no run since {nights.newest_run:%Y-%m-%d}.")
+            newest = f"{nights.newest_run:%Y-%m-%d %H:%M} UTC"
+            sentences.append(f"{place} has no run in this period. Its newest is of {newest}.")
         elif not nights.has_schedule:
             sentences.append(f"{place} has run too seldom to tell which nights it is due.")
         if nights.partial:

@@ -10,13 +10,15 @@ from kernwatch.alerts.listing import (
     list_alerts,
 )
 from kernwatch.alerts.people import People
-from kernwatch.alerts.period import alerts_of_period, needs_attention
+from kernwatch.alerts.period import alerts_of_period, needs_attention, opening_time
 from kernwatch.errors import InputError
 from kernwatch.history.nights import device_nights
 from kernwatch.history.runs import Scope, in_scope, main_branches, tracked
+from kernwatch.model.alert import ACTIVE_STATES
 from kernwatch.model.run import parse_date
 from kernwatch.model.selection import Selection
 from kernwatch.report.period import PeriodReport
+from kernwatch.workflows.check_patterns import owner_warnings
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.context import Context
 
@@ -45,7 +47,8 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
     people = People(request.owner)
     only = people.kernel_filter(settings.owners)
     alerts = list_alerts(store, scope, selection, settings=settings, include_closed=True)
-    history = current_alerts(store, settings=settings).history
+    current = current_alerts(store, settings=settings)
+    history = current.history
     runs = history.in_scope(scope)
     runs = history.reachable(tracked(runs) if scope.branch else main_branches(runs))
     # To accept that a device is overdue is to retire it.
@@ -61,13 +64,21 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
         for own in device_nights(runs, since, until, inherited)
         if own.run_count or (own.scope.project, own.scope.device) not in retired
     ]
-    alerts = people.choose(alerts, settings.owners)
-    groups = alerts_of_period(store, alerts, since, until, settings=settings)
+    for warning in owner_warnings(store, settings) if only else ():
+        context.say(warning)
+    improvements = sum(
+        own.state in ACTIVE_STATES and opening_time(current, own) < until
+        for own in people.choose(alerts, settings.owners)
+        if own.kind == "improvement"
+    )
+    alerts = people.choose(alerts, settings.owners, include_closed=True)
+    groups = alerts_of_period(store, alerts, since, until, people, settings=settings)
     return PeriodReport(
         since,
         until,
         groups,
         sum(needs_attention(own.alert) for own in [*groups["opened"], *groups["ageing"]]),
+        improvements,
         devices,
         [own for own in settings.alerts.mute if not own.until or own.until >= since.date()],
         has_owners=bool(settings.owners),
