@@ -137,6 +137,13 @@ def test_without_a_repository_nothing_is_added(cli, db):
     assert "for one alert" in cli("alerts", "--format", "markdown", status=2).err
 
 
+@pytest.mark.parametrize(("project", "has_form"), [("iree", False), ("iree-org/iree", True)])
+def test_the_default_project_s_name_gives_no_issue_form(cli, db, project, has_form):
+    nights = [night(day, SLOW if day > 6 else None, project=project) for day in range(1, 10)]
+    ingest(Store(db), nights)
+    assert bool(regression(cli)["issue_url"]) == has_form
+
+
 def test_a_change_of_machine_has_no_suspects_and_is_no_bug(cli, db, repo):
     repo.store_nights(Store(db), range(1, 7), None, lambda _: {"driver": "1", "code_hash": "a"})
     newer = {"driver": "2", "code_hash": "a"}

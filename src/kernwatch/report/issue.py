@@ -18,7 +18,8 @@ OF_THE_CODE = ("failure", "regression", "codegen")
 
 def issue_url(alert: Alert, kernels: pd.DataFrame) -> str | None:
     """`kernels` are its rows of `alert_kernels`. None if it is no bug of a known repository."""
-    home = repository_url(alert.project, alert.repository)
+    # A bare name such as `iree` is also the default, so it does not show whose commits these are.
+    home = repository_url(alert.project * ("/" in alert.project), alert.repository)
     if not home or alert.kind not in OF_THE_CODE:
         return None
     path, keys = "issues/new", ("title", "body")
