@@ -31,7 +31,7 @@ class FileReading:
     rows: Sequence[Row]
     # Whether it has rows that are refused or omitted, of which no kernel is known.
     has_other_rows: bool = False
-    # Whether --backend was given, which may store one file for several backends.
+    # Whether a person named the backend, and so may store one file for several backends.
     backend_given: bool = False
 
 
@@ -101,7 +101,10 @@ def other_reading(stored: RunData, new: FileReading) -> Misread | None:
         return None
     if not is_named and not _are_telling({result.time_us for result in timed}):
         return None
-    if new.backend_given or not is_named:
+    if new.backend_given:
+        backends = {row.backend for row in new.rows}
+        differences = [one for one in differences if one.stored.backend in backends]
+    if not is_named:
         differences = [one for one in differences if not _is_only_backend(one)]
     return next(iter(differences), None)
 

@@ -13,6 +13,7 @@ from kernwatch.errors import InputError, JobError, KernwatchError
 from kernwatch.formats.foreign import read_sheet
 from kernwatch.formats.foreign.devices import device_in
 from kernwatch.formats.foreign.labels import Labelled, label, night_in
+from kernwatch.formats.foreign.registry import TOOLS
 from kernwatch.formats.foreign.sheet import Hints, UnknownFormatError
 from kernwatch.formats.runfile import packed_name, read_run_file, write_packed
 from kernwatch.formats.sources import File, contents, list_files, public_address
@@ -374,9 +375,8 @@ def _arriving(pending: _Pending, part: Labelled, hints: Hints) -> Arriving:
     report, reading = pending.report, None
     if part.rows:
         has_other_rows = bool(report.refused or report.omitted)
-        reading = FileReading(
-            part.data, report.file, part.rows, has_other_rows, bool(hints.backend)
-        )
+        backend_given = bool(hints.backend) or report.format not in TOOLS
+        reading = FileReading(part.data, report.file, part.rows, has_other_rows, backend_given)
     return Arriving(
         part.data, report.file, not part.rows, part.dated, not hints.date, named, reading
     )
