@@ -1,6 +1,6 @@
 """What got slower or broke, and what is being done about it?"""
 
-from kernwatch.web import alerts
+from kernwatch.web import alerts, triage
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
@@ -14,7 +14,7 @@ SECTIONS = (
     alerts.kernels,
     alerts.code,
     alerts.next_steps,
-    alerts.triage,
+    triage.triage,
 )
 
 

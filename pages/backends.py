@@ -1,7 +1,8 @@
 """How far is each backend from the vendor's library, and from the best?"""
 
 from kernwatch.web import backends
-from kernwatch.web.shell import nothing_timed, run_page
+from kernwatch.web.headline import nothing_timed
+from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
 

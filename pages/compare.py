@@ -1,6 +1,6 @@
 """What changed between two commits, two devices or two variants?"""
 
-from kernwatch.web import compare
+from kernwatch.web import compare, compare_choices
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
@@ -12,7 +12,7 @@ def page(view: View) -> None:
         return
     compare.summary(view, comparison)
     compare.findings(view, comparison)
-    compare.choices(view, comparison)
+    compare_choices.choices(view, comparison)
     compare.charts(view, comparison)
     compare.kernels(view, comparison)
 

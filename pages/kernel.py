@@ -1,6 +1,6 @@
 """How has one problem fared, on every backend and variant?"""
 
-from kernwatch.web import kernel
+from kernwatch.web import code, kernel, search
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
@@ -13,15 +13,15 @@ SECTIONS = (
     kernel.definition,
     kernel.metrics,
     kernel.samples,
-    kernel.code,
-    kernel.last_code_change,
+    code.code,
+    code.last_code_change,
     kernel.reproduce,
 )
 
 
 def page(view: View) -> None:
     if len(view.selection.problem) != 1:
-        kernel.search(view)
+        search.search(view)
         return
     shown = kernel.load(view, view.selection.problem[0])
     for draw in SECTIONS:

@@ -1,7 +1,8 @@
 """How near do the kernels of a commit come to what the device could do?"""
 
 from kernwatch.web import roofline
-from kernwatch.web.shell import nothing_timed, run_page
+from kernwatch.web.headline import nothing_timed
+from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
 
 

@@ -6,12 +6,11 @@ import pandas as pd
 import streamlit as st
 from markupsafe import Markup
 
-from kernwatch.alerts.listing import alert_kernels, full_history, get_alert, list_alerts
+from kernwatch.alerts.listing import alert_kernels, get_alert, list_alerts
 from kernwatch.alerts.people import People
-from kernwatch.errors import KernwatchError
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
-from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, TRIAGE_STATES, Alert, Triage
+from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, Alert
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.metric import TIME, count_of, format_growth, metric_label
 from kernwatch.model.owners import NOBODY
@@ -20,10 +19,10 @@ from kernwatch.report.issue import issue_url
 from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.report.style import KIND_WORDS, counted
-from kernwatch.web import charts, controls
-from kernwatch.web.access import login_name, may_write, usual_name
+from kernwatch.web import controls, history_charts
+from kernwatch.web.code import code_change
 from kernwatch.web.documents import save_html
-from kernwatch.web.kernel import code_change
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import (
     Tile,
     cards,
@@ -37,7 +36,6 @@ from kernwatch.web.markup import (
     show,
     tag,
 )
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CALLS,
     CAUSE_NAMES,
@@ -46,7 +44,6 @@ from kernwatch.web.tables import (
     Column,
     Row,
     change,
-    moment,
     number,
     sha,
     signed_time,
@@ -56,7 +53,6 @@ from kernwatch.web.tables import (
     workload_changes,
 )
 from kernwatch.web.view import SCOPE_KEYS, View
-from kernwatch.workflows import alerts as workflow
 from kernwatch.workflows.alert_file import alert_html
 from kernwatch.workflows.context import Context
 
@@ -303,20 +299,24 @@ def step_chart(view: View, alert: Alert) -> None:
     worst = rows.iloc[0]
     if alert.metric != TIME.name:
         kernel = KernelKey(worst["problem"], worst["backend"], worst["variant"])
-        if (nights := charts.load_metrics(view, alert.run, kernel).get(alert.metric)) is not None:
+        if (
+            nights := history_charts.load_metrics(view, alert.run, kernel).get(alert.metric)
+        ) is not None:
             title = f"The {metric_label(alert.metric)}" + " of the worst kernel" * (len(rows) > 1)
             section(title, f"{kernel.problem} on {kernel.backend}. The alert's range is shaded.")
             marked = alert.base_commit, alert.commit
-            charts.metric_chart(view, alert.metric, nights, kernel.backend, marked)
+            history_charts.metric_chart(view, alert.metric, nights, kernel.backend, marked)
         return
-    every = charts.load_history(view, Scope(**_place(alert)), worst["problem"])
-    if focus := charts.pick_series(every, worst["backend"], worst["variant"], worst["clock"]):
+    every = history_charts.load_history(view, Scope(**_place(alert)), worst["problem"])
+    if focus := history_charts.pick_series(
+        every, worst["backend"], worst["variant"], worst["clock"]
+    ):
         title = "The step" if alert.ratio else "The history"
         section(
             title if len(rows) == 1 else f"{title} of the worst kernel",
             f"{focus.problem} on {focus.backend}. The alert's range is shaded.",
         )
-        charts.history_chart(view, focus, [], (alert.base_commit, alert.commit))
+        history_charts.history_chart(view, focus, [], (alert.base_commit, alert.commit))
 
 
 def kernels(view: View, alert: Alert) -> None:
@@ -341,57 +341,3 @@ def next_steps(view: View, alert: Alert) -> None:
         section("Next steps")
         steps = {"To reproduce it": command} | follow_ups(alert, rows, view.all_runs)
         show(*(tag("p", muted(purpose)) + commands([line]) for purpose, line in steps.items()))
-
-
-def triage(view: View, alert: Alert) -> None:
-    section("Triage")
-    for one in full_history(view.store, alert, settings=view.settings):
-        if isinstance(one, Triage):
-            what, address = STATE_NAMES[one.state], one.link
-        else:
-            what, address = f"Assigned to {one.assignee or 'nobody'}", ""
-        facts = [
-            tag("b", what) + (one.by and f" by {one.by}"),
-            muted(moment(pd.Timestamp(one.time))),
-            address.startswith(("http://", "https://")) and outside_link(address, address),
-        ]
-        show(joined(facts), tag("p", one.note))
-    if may_write(view.settings):
-        _triage_form(view, alert)
-
-
-def _triage_form(view: View, alert: Alert) -> None:
-    is_back = alert.state == "recovered" or alert.recovered_at
-    states = [state for state in TRIAGE_STATES if not (is_back and state in ACTIVE_STATES)]
-    start = states.index(alert.state if alert.state in states else "fixed")
-    with st.form(f"triage-{alert.id}", border=False):
-        name = STATE_NAMES.__getitem__
-        state = st.radio("State", states, start, name, horizontal=True)
-        with st.container(horizontal=True, vertical_alignment="bottom"):
-            note = st.text_input("Note")
-            address = st.text_input("Link to an issue or a fix", placeholder="https://")
-        with st.container(horizontal=True, vertical_alignment="bottom"):
-            assignee = st.text_input("Assignee", alert.assignee, width=220).strip()
-            if not (by := login_name()):
-                usual = usual_name()
-                by = st.text_input("Your name", placeholder=usual, width=220).strip() or usual
-            saved = st.form_submit_button("Save", type="primary")
-    # Saving reloads the page, and a night may have arrived since it was read.
-    seen = st.session_state.get(key := f"seen-{alert.id}", alert)
-    st.session_state[key] = alert
-    if saved and (seen.title, seen.confirmed) != (alert.title, alert.confirmed):
-        notice("New results have changed this alert, so nothing was saved. Look, and save again.")
-    elif saved:
-        try:
-            context = Context(view.settings, view.store.path)
-            new = assignee if assignee != alert.assignee else None
-            # To assign it is not to decide again, which would cover what it has become since.
-            only_assigns = new is not None and state == states[start] and not address
-            decided = None if only_assigns else state
-            workflow.triage(
-                alert.id, decided, context, note=note, link=address, by=by, assignee=new
-            )
-        except KernwatchError as error:
-            notice(str(error))
-        else:
-            st.rerun()

@@ -13,8 +13,8 @@ from kernwatch.ops import sort_ops
 from kernwatch.report.figures import backends_by_size
 from kernwatch.web import controls
 from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import link, muted, section, tag
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     BACKEND,
     OP,

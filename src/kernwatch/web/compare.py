@@ -5,24 +5,20 @@ import streamlit as st
 
 from kernwatch.alerts.wording import DescribedGroup
 from kernwatch.errors import InputError
-from kernwatch.history.baselines import usual_sides, variants_of
+from kernwatch.history.baselines import usual_sides
 from kernwatch.history.references import BRANCH
-from kernwatch.history.results import metric_units
 from kernwatch.history.runs import LATEST, Scope, in_scope
-from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import TIME, count_of, format_ratio, metric_label
 from kernwatch.report.cells import gate_words
 from kernwatch.report.comparison import ComparisonReport
-from kernwatch.report.documents import comparison_document, standing_sections
+from kernwatch.report.documents import standing_sections
 from kernwatch.report.figures import change_by_size, spread_figure
 from kernwatch.report.links import page_path
 from kernwatch.report.markdown import comparison_markdown
-from kernwatch.report.offline import offline_html
-from kernwatch.web import controls
 from kernwatch.web.charts import chart
-from kernwatch.web.documents import save_html, show_sections
+from kernwatch.web.documents import show_sections
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tabs, tag
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CHANGE_COLUMNS,
     METRIC_COLUMNS,
@@ -40,26 +36,26 @@ from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.dashboard import compare_at_commit
 
 _MOST_FINDINGS = 4
-_SIDES = {
+SIDES = {
     "commits": ("base", "head"),
     "devices": ("base_device", "head_device"),
     "variants": ("base_variant", "head_variant"),
 }
 # In place of the names of verdicts, for another metric than the time.
 _METRIC_VERDICTS = {"slower": "▲ Worse", "faster": "▼ Better"}
-PARAMETERS = ("commit", "metric", *(name for names in _SIDES.values() for name in names))
+PARAMETERS = ("commit", "metric", *(name for names in SIDES.values() for name in names))
 
 
 def load(view: View) -> ComparisonReport | None:
     """None if there is nothing before the head."""
-    asked = [kind for kind, names in _SIDES.items() if any(map(view.get, names))]
+    asked = [kind for kind, names in SIDES.items() if any(map(view.get, names))]
     if len(asked) > 1:
         raise InputError(f"The link compares both {' and '.join(asked)}. Keep one of them.")
     if asked in ([], ["commits"]):
         return _load_commits(view)
     if _metric(view) != TIME.name:
         raise InputError(f"Only commits are compared by a metric, not {asked[0]}. Leave it out.")
-    names = _SIDES[asked[0]]
+    names = SIDES[asked[0]]
     base, head = map(view.get, names)
     if not (base and head):
         raise InputError(f"The link needs both {' and '.join(names)}.")
@@ -99,76 +95,9 @@ def _load_commits(view: View) -> ComparisonReport | None:
     return comparison
 
 
-def _at_head(view: View, comparison: ComparisonReport) -> pd.DataFrame:
+def runs_at_head(view: View, comparison: ComparisonReport) -> pd.DataFrame:
     runs = in_scope(view.all_runs, Scope(comparison.pins.get("project")))
     return runs[runs["commit"] == comparison.head]
-
-
-def choices(view: View, comparison: ComparisonReport) -> None:
-    if comparison.kind == "ab":
-        with controls.bar():
-            _choose_metric(view, comparison)
-            controls.choose_filters(view)
-            _save(comparison)
-        return
-    at_head = _at_head(view, comparison)
-    runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
-    devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
-    variants = view.query(variants_of, at_head[at_head["run"].isin(view.runs["run"])])
-    _kinds(view, comparison, devices, variants)
-    with controls.bar():
-        if comparison.kind == "commits":
-            _choose_commits(view, runs)
-            _choose_metric(view, comparison)
-        else:
-            options = {
-                name: name for name in (devices if comparison.kind == "devices" else variants)
-            }
-            for label, name in zip(("Base", "Head"), _SIDES[comparison.kind], strict=True):
-                controls.choose(label, name, options, view.get(name))
-            controls.choose_commit(view, runs)
-        if comparison.kind != "devices":
-            controls.choose_scope(view, clears=["base", "head"])
-        controls.choose_filters(view)
-        _save(comparison)
-
-
-def _save(comparison: ComparisonReport) -> None:
-    name = f"compare-{comparison.head[:8]}"
-    save_html(name, lambda: offline_html(comparison_document(comparison)))
-
-
-def _choose_metric(view: View, comparison: ComparisonReport) -> None:
-    names = {name: metric_label(name) for name in view.query(metric_units)}
-    options = {"": metric_label(TIME.name), **names}
-    chosen = comparison.metric.name * (comparison.metric != TIME)
-    controls.choose("Metric", "metric", options, chosen, clears=["verdict", "sort"])
-
-
-def _kinds(
-    view: View, comparison: ComparisonReport, devices: list[str], variants: list[str]
-) -> None:
-    links = {"commits": view.filtered("compare", head=comparison.head)}
-    ordered = sorted(variants, key=lambda name: name != DEFAULT_VARIANT)
-    for kind, names in (("devices", devices), ("variants", ordered)):
-        if len(names) > 1:
-            sides = dict(zip(_SIDES[kind], names, strict=False))
-            links[kind] = view.filtered("compare", commit=comparison.head, variant=None, **sides)
-    if len(links) > 1:
-        tabs((f"Two {kind}", href, kind == comparison.kind) for kind, href in links.items())
-
-
-def _choose_commits(view: View, runs: pd.DataFrame) -> None:
-    """Any commit of any branch, or one run of a commit that has several on a device."""
-    options = controls.commit_labels(runs)
-    repeated = runs[runs.duplicated(["commit", "device"], keep=False)].iloc[::-1]
-    options |= {
-        run.run: f"{run.commit[:8]} · run {run.date:%m-%d %H:%M} UTC"
-        for run in repeated.itertuples()
-    }
-    for label, name, other in (("Base", "base", "head"), ("Head", "head", "base")):
-        keeps = {other: view.pins[other]}
-        controls.choose(label, name, options, view.pins[name], keeps=keeps)
 
 
 def no_baseline(view: View) -> None:
@@ -183,7 +112,7 @@ def no_baseline(view: View) -> None:
 
 
 def summary(view: View, comparison: ComparisonReport) -> None:
-    rows, project = comparison.rows, _at_head(view, comparison)["project"].iloc[0]
+    rows, project = comparison.rows, runs_at_head(view, comparison)["project"].iloc[0]
     sides = f"{comparison.base_label} → {comparison.head_label}"
     if comparison.kind == "commits":
         sides = f"Two runs: {sides}" if comparison.base else comparison.head_label

@@ -1,19 +1,15 @@
-"""The Kernel page: finding a problem, and the parts of its page."""
+"""The parts of a problem's page."""
 
-import gzip
 from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
-import streamlit as st
 from markupsafe import Markup
 
-from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.errors import InputError, unknown
 from kernwatch.formats.format1 import PINNED
 from kernwatch.history import results as details
-from kernwatch.history.code import CodeChange, last_change
-from kernwatch.history.results import search_problems, stored_problems, usable
+from kernwatch.history.results import stored_problems, usable
 from kernwatch.history.runs import LATEST, Scope, find_runs, is_latest
 from kernwatch.history.series import Series
 from kernwatch.history.trends import load_roofline
@@ -34,9 +30,9 @@ from kernwatch.model.selection import Selection
 from kernwatch.report.history_figure import samples_figure
 from kernwatch.report.links import reproduce_command
 from kernwatch.report.style import STATUS_NAMES, implementation, op_name
-from kernwatch.runner.build.cache import cache_root
 from kernwatch.store.database import Store
-from kernwatch.web import charts, controls
+from kernwatch.web import charts, controls, history_charts
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import (
     Tile,
     cards,
@@ -44,15 +40,13 @@ from kernwatch.web.markup import (
     facts,
     joined,
     link,
-    muted,
     notice,
     section,
     show,
     tag,
 )
-from kernwatch.web.shell import headline
+from kernwatch.web.search import search_box
 from kernwatch.web.tables import (
-    OP,
     Column,
     Row,
     change,
@@ -65,47 +59,6 @@ from kernwatch.web.tables import (
     time_column,
 )
 from kernwatch.web.view import View, timed_runs
-from kernwatch.workflows.diff import Builds, has_code
-
-_SHOWN_LINES = 300
-_STATISTICS = {
-    "vgprs": "VGPRs",
-    "sgprs": "SGPRs",
-    "spills": "Spills",
-    "lds_bytes": "LDS bytes",
-    "instructions": "Instructions",
-    "matrix_instructions": "Matrix instructions",
-    "occupancy": "Waves per SIMD",
-}
-
-
-def _search_box(view: View) -> None:
-    clears = ["problem", "variant", "commit", *(["backend"] if view.get("problem") else [])]
-    controls.search_box(view, "Find a problem", "q", "4096 f16 gemm", clears)
-
-
-def search(view: View) -> None:
-    def problem(row: Row) -> object:
-        return link(row["problem"], view.to("kernel", problem=row["problem"]))
-
-    every = view.query(stored_problems)
-    found = search_problems(every, view.get("q") or "", view.selection)
-    verdict = count_of(len(found), "problem") if len(found) else "No problem has all these words"
-    narrowed = len(found) < len(every) and f"of {len(every):,} stored"
-    headline(view, verdict, narrowed, "Search by size, type, op, tag or backend, in any order")
-    with controls.bar():
-        _search_box(view)
-        controls.choose_filters(view)
-    columns = [
-        Column("Problem", problem, ("problem",), "kw-id"),
-        OP,
-        text("Type", "dtype"),
-        number("GFLOP", "gflop", three_digits),
-        text("Backends", "backends"),
-        text("Tags", "tags", prose=True),
-    ]
-    spelled = {name: found[name].map(", ".join) for name in ("backends", "tags")}
-    table(view, "problems", found.assign(gflop=found["flops"] / 1e9, **spelled), columns, first=20)
 
 
 @dataclass(frozen=True)
@@ -139,8 +92,10 @@ def load(view: View, problem: str) -> KernelPage:
     result = own.sort_values("date").iloc[-1]
     view.pins |= {"backend": result["backend"], "variant": result["variant"]}
     scope = Scope(result["project"], runs["branch"].iloc[-1], result["device"])
-    series = charts.load_history(view, scope, problem)
-    focus = charts.pick_series(series, result["backend"], result["variant"], result["clock"])
+    series = history_charts.load_history(view, scope, problem)
+    focus = history_charts.pick_series(
+        series, result["backend"], result["variant"], result["clock"]
+    )
     record = view.query(_record, problem)
     return KernelPage(problem, record, having, runs, results, own, result, series, focus)
 
@@ -256,7 +211,7 @@ def _last_change(view: View, series: Series) -> Tile:
 
 def choices(view: View, shown: KernelPage) -> None:
     with controls.bar():
-        _search_box(view)
+        search_box(view)
         devices = {device: device for device in shown.history["device"].unique()}
         clears = ["commit", "backend", "variant"]
         controls.choose("Device", "device", devices, view.pins["device"], clears=clears)
@@ -269,7 +224,7 @@ def history_chart(view: View, shown: KernelPage) -> None:
         others = [s for s in shown.series if s is not shown.focus and s.variant in untuned]
         commit = shown.result["commit"]
         section("History", "Click a point for its commit, or a triangle for its alert.")
-        charts.history_chart(view, shown.focus, others, (commit, commit))
+        history_charts.history_chart(view, shown.focus, others, (commit, commit))
 
 
 def all_backends(view: View, shown: KernelPage) -> None:
@@ -323,7 +278,7 @@ def definition(view: View, shown: KernelPage) -> None:
 def metrics(view: View, shown: KernelPage) -> None:
     result, units = shown.result, view.query(details.metric_units)
     kernel = KernelKey(shown.problem, result["backend"], result["variant"])
-    values, histories = result["metrics"], charts.load_metrics(view, result["run"], kernel)
+    values, histories = result["metrics"], history_charts.load_metrics(view, result["run"], kernel)
     if not (values or histories):
         return
     section("Metrics", "What this result records besides its time.")
@@ -334,7 +289,7 @@ def metrics(view: View, shown: KernelPage) -> None:
     for name in charts.in_grid(list(histories)):
         show(tag("b", _metric_heading(name)))
         marked = result["commit"], result["commit"]
-        charts.metric_chart(view, name, histories[name], kernel.backend, marked)
+        history_charts.metric_chart(view, name, histories[name], kernel.backend, marked)
 
 
 def _metric_heading(name: str) -> str:
@@ -348,50 +303,6 @@ def samples(view: View, shown: KernelPage) -> None:
         charts.chart(view, "The samples of each run", lambda: samples_figure(sampled))
 
 
-def code(view: View, shown: KernelPage) -> None:
-    kernel = shown.problem, shown.result["backend"], shown.result["variant"]
-    if (builds := view.query(details.code_history, *kernel)).empty:
-        return
-    section("Code", "Each commit at which this kernel's code changed, on any device.")
-    columns = [
-        Column(
-            "From", lambda row: commit_link(view, row["project"], row["commit"]), ("date", "commit")
-        ),
-        Column("Date", lambda row: view.commit_days.get(row["commit"])),
-        text("Device", "device"),
-        Column("Code hash", lambda row: tag("code", row["code_hash"][:10]), ("code_hash",)),
-        *(number(label, key, _statistic) for key, label in _STATISTICS.items() if key in builds),
-    ]
-    table(view, "code", builds, columns, first=6)
-    _offer_assembly(shown)
-
-
-def _statistic(value: object) -> str:
-    return f"{value:,.10g}" if isinstance(value, int | float) else str(value)
-
-
-def _offer_assembly(shown: KernelPage) -> None:
-    """If this machine's build cache has it. The name comes from a run file, so it is checked."""
-    artifact = shown.result["artifact"]
-    if pd.notna(artifact) and artifact.isalnum():
-        file = cache_root() / artifact / ASSEMBLY_FILE
-        if file.is_file():
-            name = f"{shown.problem}-{shown.result['commit'][:8]}.s"
-            st.download_button(
-                "Download the assembly",
-                lambda: gzip.decompress(file.read_bytes()),
-                name,
-                on_click="ignore",
-            )
-
-
-def last_code_change(view: View, shown: KernelPage) -> None:
-    result, runs = shown.result, view.line_of(shown.runs)
-    kernel = KernelKey(shown.problem, result["backend"], result["variant"])
-    if found := view.query(last_change, runs, kernel):
-        code_change("Last code change up to this commit", found)
-
-
 def reproduce(view: View, shown: KernelPage) -> None:
     result = shown.result
     if result["kind"] == "measured":
@@ -400,44 +311,3 @@ def reproduce(view: View, shown: KernelPage) -> None:
         command = reproduce_command(*kernel, on_cpu=on_cpu, file=shown.record.file)
         section("Reproduce")
         show(commands([command]))
-
-
-def code_change(title: str, found: CodeChange) -> None:
-    """Shows nothing where kernwatch compiled nothing."""
-    if not has_code(found):
-        return
-    section(title)
-    builds = Builds.find(found)
-    show(tag("p", builds.summary))
-    if builds.gone:
-        sentence, rebuild = builds.how_to_restore()
-        notice("There is no diff and no bundle. ", sentence, commands(rebuild))
-        return
-    base, head = found.base, found.head
-    name = f"{head.result.problem}-{base.commit[:8]}-{head.commit[:8]}"
-    if diff := builds.diff():
-        _preview(diff.splitlines())
-    with st.container(horizontal=True):
-        if diff:
-            st.download_button("Download the diff", lambda: diff, f"{name}.diff", on_click="ignore")
-        st.download_button(
-            "Download a bundle for a compiler bug",
-            builds.bundle,
-            f"{name}.zip",
-            "application/zip",
-            on_click="ignore",
-        )
-
-
-def _preview(lines: list[str]) -> None:
-    tones = {"+": "kw-faster", "-": "kw-slower", "@": "kw-muted"}
-    shown = (tag("span", f"{line}\n", css=tones.get(line[:1])) for line in lines[:_SHOWN_LINES])
-    rest = len(lines) - _SHOWN_LINES
-    show(
-        tag(
-            "details",
-            tag("summary", f"Assembly diff, {count_of(len(lines), 'line')}"),
-            tag("pre", *shown),
-            muted(f"The download has the other {rest:,}.") if rest > 0 else None,
-        )
-    )

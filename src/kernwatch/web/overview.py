@@ -13,8 +13,8 @@ from kernwatch.report.style import counted, op_name
 from kernwatch.web import controls, roofline
 from kernwatch.web.alerts import alert_table, load_alerts, no_alerts
 from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tag
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import Row, age, commit_link, moment
 from kernwatch.web.view import View, timed_runs
 

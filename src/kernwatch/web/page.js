@@ -1,4 +1,4 @@
-// What plain HTML cannot do in Streamlit: follow a link without a reload, and copy.
+// What plain HTML cannot do in Streamlit: follow a link without a reload.
 (() => {
   if (window.kernwatchReady) return;
   window.kernwatchReady = true;
@@ -12,30 +12,9 @@
     if (!samePage || !stay) document.querySelector("[data-testid=stMain]")?.scrollTo(0, 0);
   }
 
-  async function copy(button) {
-    const link = new URL(button.dataset.link, location.href).href;
-    const summary = button.dataset.text && decodeURIComponent(button.dataset.text);
-    const text = summary?.replaceAll(button.dataset.base, new URL(".", link).href) ?? link;
-    if (navigator.clipboard) {
-      await navigator.clipboard.writeText(text);
-    } else {
-      // Plain HTTP on another host has no clipboard API.
-      const field = document.body.appendChild(document.createElement("textarea"));
-      field.value = text;
-      field.select();
-      document.execCommand("copy");
-      field.remove();
-    }
-    button.classList.add("kw-copied");
-    setTimeout(() => button.classList.remove("kw-copied"), 1500);
-  }
-
   document.addEventListener("click", (event) => {
-    const button = event.target.closest("button[data-link]");
     const link = event.target.closest("a.kw-link");
-    if (button) {
-      copy(button);
-    } else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
       event.preventDefault();
       go(link.href, link.closest("th, .kw-tabs, [data-stay]"));
     }

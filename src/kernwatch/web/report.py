@@ -9,8 +9,8 @@ from kernwatch.report.offline import offline_html
 from kernwatch.report.period import PeriodReport, period_document
 from kernwatch.web import controls
 from kernwatch.web.documents import save_html, show_sections
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import link, notice
-from kernwatch.web.shell import headline
 from kernwatch.web.view import View
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.report import WEEK, ReportRequest, report

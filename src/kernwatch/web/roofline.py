@@ -12,8 +12,8 @@ from kernwatch.model.metric import count_of, three_digits
 from kernwatch.report.roofline import about_peaks, lay_out, roofline_figure
 from kernwatch.web import controls
 from kernwatch.web.charts import chart
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import muted, section, show, tabs
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import BACKEND, PROBLEM, number, sha, table, text, time_column
 from kernwatch.web.view import View, timed_runs
 

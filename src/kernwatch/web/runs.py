@@ -12,8 +12,8 @@ from kernwatch.model.run import DIRTY
 from kernwatch.ops import sort_ops
 from kernwatch.report.style import STATUS_NAMES, implementation, op_name
 from kernwatch.web import controls
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import facts, joined, link, muted, notice, section, show, tag
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     BACKEND,
     PROBLEM,

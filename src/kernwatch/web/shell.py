@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from urllib.parse import quote
 
 import streamlit as st
 
@@ -10,7 +9,7 @@ from kernwatch.errors import KernwatchError
 from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
-from kernwatch.web.markup import commands, joined, link, muted, notice, show, tag
+from kernwatch.web.markup import commands, link, muted, notice, show, tag
 from kernwatch.web.view import SCOPE_KEYS, View
 
 PAGES = {
@@ -26,7 +25,8 @@ PAGES = {
 }
 _POLL_SECONDS = 5
 _STYLE, _SCRIPT = (
-    Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("page.css", "page.js")
+    "".join(file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.glob(files)))
+    for files in ("*.css", "*.js")
 )
 _FILLING = (
     "kernwatch collect              # build, check and time kernels here",
@@ -91,44 +91,4 @@ def _welcome(view: View) -> None:
         tag("h1", "No runs yet"),
         tag("p", muted(f"This page fills by itself as soon as {view.store.path} has one.")),
         commands(_FILLING),
-    )
-
-
-def headline(view: View, verdict: object, *context: object, markdown: str | None = None) -> None:
-    """The page's answer, with buttons that copy its link and its summary. Pin before this."""
-    view.has_headline = True
-    pinned = view.here(**view.pins)
-    buttons = [tag("button", "Copy link", data_link=pinned)]
-    if markdown:
-        # The browser swaps the configured address for the one by which it came.
-        base = f"{view.settings.base_url}/"
-        # Quoted, since Streamlit's sanitiser drops an attribute that looks like markup.
-        text = quote(markdown)
-        buttons.append(
-            tag("button", "Copy Markdown", data_link=pinned, data_text=text, data_base=base)
-        )
-    words = tag("div", tag("h1", verdict), tag("p", muted(joined(context))))
-    show(tag("div", words, tag("div", *buttons), css="kw-head"))
-    for key, (shown, *others) in view.defaults.items():
-        links = (link(name, view.here(**{key: name})) for name in others)
-        show(
-            tag(
-                "p",
-                f"This is the {key} ",
-                tag("b", shown),
-                ". Switch to ",
-                joined(links, ", "),
-                ".",
-            )
-        )
-
-
-def nothing_timed(view: View) -> None:
-    """For the pages that need times, in a store or on a device that has only builds."""
-    headline(view, "Nothing was timed here", "These runs only built their kernels, or failed.")
-    show(
-        link("See the runs", view.to("runs")),
-        ", or each kernel's ",
-        link("code statistics", view.to("kernel")),
-        ".",
     )

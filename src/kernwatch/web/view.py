@@ -1,11 +1,9 @@
 """What a visitor asked for. The URL is the only state, so every view can be linked to."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar, TypeVarTuple, cast
+from typing import TypeVar, TypeVarTuple
 from urllib.parse import quote, urlencode
 
 import pandas as pd
@@ -22,37 +20,13 @@ from kernwatch.report.links import page_path
 from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.git_log import read_repositories
+from kernwatch.web.cache import AnswerCache
 
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
 
 
-class _Cache:
-    """The latest answers. All are dropped when what they were computed from has a new version."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
-        self._version: Hashable = None
-        self._answers: OrderedDict[Hashable, Any] = OrderedDict()
-
-    def get(self, version: Hashable, name: Hashable, compute: Callable[[], Answer]) -> Answer:
-        key = version, name
-        with self._lock:
-            if version != self._version:
-                self._answers.clear()
-                self._version = version
-            if key in self._answers:
-                self._answers.move_to_end(key)
-                return cast(Answer, self._answers[key])
-        answer = compute()
-        with self._lock:
-            self._answers[key] = answer
-            if len(self._answers) > self._size:
-                self._answers.popitem(last=False)
-        return answer
-
-
-_CACHE = _Cache(48)
+_CACHE = AnswerCache(48)
 SCOPE_KEYS = ("project", "branch", "device")
 Value = str | Iterable[str] | None
 

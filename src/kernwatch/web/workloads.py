@@ -29,6 +29,7 @@ from kernwatch.runner.revision import IREE
 from kernwatch.store.workloads import applying, load_versions
 from kernwatch.web import controls
 from kernwatch.web.charts import chart, choose_window, window
+from kernwatch.web.headline import headline
 from kernwatch.web.markup import (
     Tile,
     cards,
@@ -42,7 +43,6 @@ from kernwatch.web.markup import (
     tabs,
     tag,
 )
-from kernwatch.web.shell import headline
 from kernwatch.web.tables import (
     CALLS,
     OP,
