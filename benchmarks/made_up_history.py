@@ -75,7 +75,7 @@ class History:
 
     def run(self, night, ancestors=KNOWN_ANCESTORS):
         """Without results."""
-        date, last = iso(datetime.now(UTC) + timedelta(days=night)), night * COMMITS_A_NIGHT
+        date, last = iso(datetime.now(UTC) + timedelta(days=min(night, 0))), night * COMMITS_A_NIGHT
         commit, *line = (digest(last - back) for back in range(ancestors + 1))
         revision = Revision(
             project="made-up",

@@ -47,6 +47,8 @@ LOCK_SECONDS = 120.0
 _first_open = threading.Lock()
 # The state of each store's files when it was last found to have all of its journal.
 _up_to_date: dict[Path, object] = {}
+# The revision before this process's writes, and after the last of them; None while it writes.
+_own_writes: dict[Path, tuple[tuple[int, ...], tuple[int, ...] | None]] = {}
 
 AFTER_A_LOSS = (
     "Run `kernwatch restore` with a backup that has it, or `kernwatch rebuild --give-up` to go on "
@@ -93,7 +95,7 @@ class Store:
     @property
     def revision(self) -> tuple[int, ...]:
         """Changes whenever the store's content does, without opening it: a key for caches."""
-        return tuple(number for file in (self.path, wal_of(self.path)) for number in _stamp(file))
+        return _revision(self.path)
 
     def require_duckdb_file(self) -> None:
         with explaining_errors(self.path, "read"):
@@ -194,7 +196,7 @@ class Store:
         self.upgrade()  # It also refuses a file that is not ours, before any writer opens it.
         with explaining_errors(self.path, "write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._lock(write=True):
+            with self._lock(write=True), _own_write(self.path):
                 if not self.exists:
                     self._create()
                 with closing(connect(self.path, read_only=False)) as connection:
@@ -316,7 +318,7 @@ def _count_unknown_files(connection: Connection, folder: Path) -> int:
 
 
 @lru_cache(maxsize=2)
-def _upgraded_copy(path: Path, _revision: tuple[int, ...]) -> "TemporaryDirectory[str]":
+def _upgraded_copy(path: Path, _key: tuple[int, ...]) -> "TemporaryDirectory[str]":
     """The folder goes when it leaves the cache, or the process ends."""
     folder = TemporaryDirectory(prefix="kernwatch-")
     # The store is attached to its readers' engine, and DuckDB allows a process only one.
@@ -331,6 +333,26 @@ def _copy_upgraded(source: Path, target: Path) -> None:
     with closing(connect(target, read_only=False)) as connection:
         upgrade.migrate(attach(connection, source, "old"))
         connection.execute("CHECKPOINT")
+
+
+def _revision(path: Path) -> tuple[int, ...]:
+    return tuple(number for file in (path, wal_of(path)) for number in _stamp(file))
+
+
+def others_revision(path: Path) -> tuple[int, ...]:
+    """As `Store.revision`, but this process's own transactions do not change it."""
+    now = _revision(path)
+    before, after = _own_writes.get(path, (now, now))
+    return before if after in (None, now) else now
+
+
+@contextmanager
+def _own_write(path: Path) -> Iterator[None]:
+    _own_writes[path] = (before := others_revision(path)), None
+    try:
+        yield
+    finally:
+        _own_writes[path] = before, _revision(path)
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

@@ -6,9 +6,11 @@ Every answer is JSON, and no error reveals the server's files.
 import io
 import json
 import logging
+import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from datetime import UTC, datetime
 from functools import partial
 from http import HTTPMethod
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kernwatch.alerts.listing import get_alert
+from kernwatch.alerts.stale import stale_alerts
 from kernwatch.errors import InputError, JobError, KernwatchError, NotFoundError, unknown
 from kernwatch.history.results import commit_results
 from kernwatch.model.alert import VERDICTS
@@ -30,10 +33,11 @@ from kernwatch.report.alert_records import alert_records
 from kernwatch.report.period import period_record
 from kernwatch.report.records import comparison_record, result_records
 from kernwatch.secrecy import redact
-from kernwatch.store.database import Store
+from kernwatch.store.database import Store, others_revision
 from kernwatch.web import compare, report
 from kernwatch.web.access import TOKEN_USER, is_token, request_settings, server_token
 from kernwatch.web.alerts import PEOPLE_KEYS, chosen_alerts
+from kernwatch.web.cache import RequestQueues
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows.alerts import triage
 from kernwatch.workflows.context import Context
@@ -51,6 +55,8 @@ _log = logging.getLogger(__name__)
 class Question(NamedTuple):
     answer: Callable[[View], Any]
     parameters: tuple[str, ...] = ()
+    # What the answer depends on besides the store and the settings.
+    moment: Callable[[View], Hashable] = lambda _view: None
 
 
 class _Decision(msgspec.Struct, forbid_unknown_fields=True):
@@ -90,6 +96,12 @@ def _alerts(view: View) -> list[dict[str, Any]]:
     return alert_records(view.store, alerts, settings=view.settings)
 
 
+def _overdue(view: View) -> Hashable:
+    """Only these alerts change with the time of day."""
+    now = datetime.now(UTC).replace(tzinfo=None)
+    return repr(list(stale_alerts(view.all_runs, now, view.settings.alerts)))
+
+
 def _report(view: View) -> dict[str, Any]:
     return period_record(report.load(view), settings=view.settings)
 
@@ -107,10 +119,14 @@ def _is_on(view: View, name: str) -> bool:
 QUESTIONS = {
     "results": Question(_results, (*_FILTERS, "commit", "best")),
     "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict")),
-    "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind", *PEOPLE_KEYS)),
-    "report": Question(_report, (*_FILTERS, *report.PARAMETERS)),
+    "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind", *PEOPLE_KEYS), _overdue),
+    "report": Question(
+        _report, (*_FILTERS, *report.PARAMETERS), lambda view: report.load(view).until
+    ),
     "workloads": Question(_workloads, (*SCOPE_KEYS, "name", "commit")),
-    "health": Question(lambda view: health(view.all_runs, view.settings)),
+    "health": Question(
+        lambda view: health(view.all_runs, view.settings), moment=lambda _view: int(time.time())
+    ),
 }
 
 
@@ -178,6 +194,7 @@ _UPLOAD, _TRIAGE = "runs", "triage"
 _THREADS = {
     name: CapacityLimiter(4 if name in QUESTIONS else 1) for name in (*QUESTIONS, _UPLOAD, _TRIAGE)
 }
+_QUEUES = RequestQueues[Response]()
 
 
 def routes() -> list[Route]:
@@ -209,23 +226,31 @@ async def _answer(name: str, request: Request) -> Response:
     methods = ("GET", "HEAD") if name in QUESTIONS else ("POST",)
     if request.method not in methods:
         raise HTTPException(405, f"/api/{name} takes {methods[0]}.", {"Allow": ", ".join(methods)})
-    work: Callable[[Context], Response]
+
+    async def run(work: Callable[[Context], Response]) -> Response:
+        return await to_thread.run_sync(lambda: work(_context(request)), limiter=_THREADS[name])
+
     if name in QUESTIONS:
-        work = partial(_ask, name, _parameters(request, QUESTIONS[name].parameters))
+        parameters = _parameters(request, QUESTIONS[name].parameters)
+        question = name, repr(sorted(parameters.items()))
+        shared = await _QUEUES.answer(question, partial(run, partial(_ask, name, parameters)))
+        return _response(shared.body)
+    _require_token(request, "Uploads" if name == _UPLOAD else "Decisions over HTTP")
+    _parameters(request, ())
+    if name == _UPLOAD:
+        work = partial(_upload, await _receive(request, partial(require_within, MAX_BYTES)))
     else:
-        _require_token(request, "Uploads" if name == _UPLOAD else "Decisions over HTTP")
-        _parameters(request, ())
-        if name == _UPLOAD:
-            work = partial(_upload, await _receive(request, partial(require_within, MAX_BYTES)))
-        else:
-            work = partial(_decide, await _receive(request, _require_short))
-    return await to_thread.run_sync(lambda: work(_context(request)), limiter=_THREADS[name])
+        work = partial(_decide, await _receive(request, _require_short))
+    path = await to_thread.run_sync(lambda: _context(request).store_path, limiter=_THREADS[name])
+    async with _QUEUES.writing(partial(others_revision, path.resolve())):
+        return await run(work)
 
 
 def _ask(name: str, parameters: dict[str, list[str]], context: Context) -> Response:
-    store = Store(context.store_path)
-    store.require_history()
-    return _json(QUESTIONS[name].answer(View(name, store, parameters, context.settings, asks=True)))
+    (store := Store(context.store_path)).require_history()
+    question, view = QUESTIONS[name], View(name, store, {**parameters}, context.settings, asks=True)
+    key = "JSON", name, repr(sorted(parameters.items())), question.moment(view)
+    return _response(view.remember(key, lambda: _encoded(question.answer(view))))
 
 
 def _parameters(request: Request, known: Collection[str]) -> dict[str, list[str]]:
@@ -256,6 +281,15 @@ def _error(status: int, message: str, headers: Mapping[str, str] | None = None) 
 
 
 def _json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    body = json.dumps(value, separators=(",", ":"), allow_nan=False) + "\n"
+    return _response(_encoded(value), status, headers)
+
+
+def _encoded(value: object) -> bytes:
+    return (json.dumps(value, separators=(",", ":"), allow_nan=False) + "\n").encode()
+
+
+def _response(
+    body: bytes | memoryview, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
     fixed = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
     return Response(body, status, {**fixed, **(headers or {})}, "application/json")
