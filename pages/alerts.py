@@ -27,4 +27,4 @@ def page(view: View) -> None:
         draw(view, shown)
 
 
-run_page("alerts", page, ["id", "state", "kind", *alerts.PEOPLE_KEYS])
+run_page("alerts", page, ["id", "state", "kind", "history", *alerts.PEOPLE_KEYS])

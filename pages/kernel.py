@@ -28,4 +28,4 @@ def page(view: View) -> None:
         draw(view, shown)
 
 
-run_page("kernel", page, ["commit", "q"])
+run_page("kernel", page, ["commit", "q", "history"])

@@ -171,7 +171,9 @@ def alert_kernels(store: Store, alerts: list[Alert], *, settings: Settings) -> p
     return rows.assign(op=[own.op for own in records], dtype=[own.dtype for own in records])
 
 
-def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settings) -> list[Series]:
+def kernel_history(
+    store: Store, scope: Scope, problem: str, *, settings: Settings, around: Sequence[str] = ()
+) -> list[Series]:
     """A problem's series, with the steps of their alerts, closed ones too."""
     current = current_alerts(store, settings=settings)
 
@@ -182,7 +184,9 @@ def kernel_history(store: Store, scope: Scope, problem: str, *, settings: Settin
         of_times = [entry for entry in own.listed if not entry.is_of_metric]
         return [entry.alert for entry in of_times], own.kernels(of_times, problem)
 
-    return problem_series(store, current.history, scope, problem, alerts_on, settings.alerts)
+    return problem_series(
+        store, current.history, scope, problem, alerts_on, settings.alerts, around
+    )
 
 
 def selected_kernels(

@@ -27,7 +27,9 @@ from kernwatch.model.kernel import KernelKey
 from kernwatch.model.run import Measurement, Run, StoredResult
 from kernwatch.model.selection import Selection
 from kernwatch.store.database import Store
-from kernwatch.store.queries import read_problem_records
+from kernwatch.store.queries import read_built_hashes, read_problem_records
+
+_NEAR_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,21 @@ def alert_change(store: Store, alert: Alert, row: Any) -> CodeChange:
     first, last = (end.iloc[0] for end in ends)
     kept = runs.index.isin([first.name, last.name, *project.history(alert.branch).index])
     kept &= (runs[ALIKE] == last[ALIKE]).all(axis=1)
-    results = _results(store, runs[kept], KernelKey(row.problem, row.backend, row.variant))
-    works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
-    if pd.notna(row.ratio) and pd.notna(row.clock):
-        works &= results["clock"] == row.clock
-    shows = ~works if row.verdict == "broken" else works
-    earlier = (results["order"] < last.name) & (results["position"] <= first["position"])
-    before, after = results[works & earlier], results[shows & (results["order"] >= last.name)]
+    runs, kernel = runs[kept], KernelKey(row.problem, row.backend, row.variant)
+
+    def nearest(outward: pd.DataFrame, *, working: bool) -> pd.DataFrame:
+        for part in (outward[:_NEAR_RUNS], outward[_NEAR_RUNS:]):
+            results = _results(store, part, kernel)
+            works = results["status"].isin(("ok", "built")) & results["suspect"].isna()
+            if pd.notna(row.ratio) and pd.notna(row.clock):
+                works &= results["clock"] == row.clock
+            if len(found := results[works == working]):
+                break
+        return found
+
+    earlier = (runs.index < last.name) & (runs["position"] <= first["position"])
+    before = nearest(runs[earlier].iloc[::-1], working=True)
+    after = nearest(runs[runs.index >= last.name], working=row.verdict != "broken")
     if before.empty or after.empty:
         raise InputError(f"The store no longer has both sides of {row.problem} in this alert.")
     return _change(store, before.iloc[-1], after.iloc[0])
@@ -77,11 +87,14 @@ def run_change(
 
 def last_change(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> CodeChange | None:
     """The last time that the kernel's code changed along `runs`, which are of one device."""
-    results = _results(store, runs, kernel)
-    results = results[results["artifact"].notna() & results["code_hash"].notna()]
-    hashes = results["code_hash"].tolist()
+    with store.read() as connection:
+        built = runs["run_key"].map(read_built_hashes(connection, kernel)).dropna()
+    hashes = built.tolist()
     at = next((at for at in range(len(hashes) - 1, 0, -1) if hashes[at] != hashes[at - 1]), None)
-    return _change(store, results.iloc[at - 1], results.iloc[at]) if at else None
+    if not at:
+        return None
+    results = _results(store, runs.loc[built.index[at - 1 : at + 1]], kernel)
+    return _change(store, results.iloc[0], results.iloc[1])
 
 
 def _change(store: Store, base: pd.Series, head: pd.Series) -> CodeChange:

@@ -1,6 +1,6 @@
 """One problem's series, with what a chart draws on them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from kernwatch.analysis.grid import SERIES, STATES, Grid, fit_grid
 from kernwatch.history.branches import History, Line
 from kernwatch.history.results import load_grid
 from kernwatch.history.runs import Scope, in_scope, main_branches
+from kernwatch.history.window import window
 from kernwatch.model.alert import Alert
 from kernwatch.model.alert_settings import AlertSettings
 from kernwatch.store.database import Store
@@ -118,6 +119,8 @@ class Series:
     short_history: bool
     # Whether it flips between two levels.
     unstable: bool
+    # How many runs of its line are outside `points`.
+    runs_left_out: int
     points: pd.DataFrame = field(repr=False)
     changes: pd.DataFrame = field(repr=False)
     events: pd.DataFrame = field(repr=False)
@@ -130,10 +133,12 @@ def problem_series(
     problem: str,
     alerts_on: Callable[[Line], tuple[list[Alert], pd.DataFrame]],
     settings: AlertSettings,
+    around: Collection[str] = (),
 ) -> list[Series]:
     """Every series of a problem, on the main branch unless `scope` names another.
 
-    `alerts_on` gives a line's alerts, and their rows for this problem.
+    `alerts_on` gives a line's alerts, and their rows for this problem. Of a long history, only the
+    nights near the commits `around` are read.
     """
     runs = in_scope(history.runs, scope)
     places = (runs if scope.branch else main_branches(runs)).groupby(["project", "branch"])
@@ -145,7 +150,7 @@ def problem_series(
     ]
     found = []
     for line in (line for line in lines if line.kind != "built"):
-        grid = with_own_tools(load_grid(store, line.runs, problem), settings)
+        grid = with_own_tools(load_grid(store, window(line.runs, around), problem), settings)
         alerts, members = alerts_on(line)
         for row, kernel in grid.kernels[SERIES].iterrows():
             names = set(members.loc[(members[SERIES] == kernel).all(axis=1), "alert"])
@@ -185,6 +190,7 @@ def _series(
         noise=noise,
         short_history=len(times) < run_noise.MIN_NIGHTS,
         unstable=bool(fit.unstable[0]),
+        runs_left_out=len(line.runs) - len(grid.point_of_run),
         points=points,
         changes=pd.DataFrame(steps, columns=list(ChartStep._fields)),
         events=pd.DataFrame(_machine_events(grid, row), columns=["point", "differences"]),

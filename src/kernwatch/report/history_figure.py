@@ -1,6 +1,7 @@
 """Charts of one problem: its series along history, and the samples of a run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import plotly.graph_objects as go
 
 from kernwatch.alerts.wording import event
 from kernwatch.history.series import Series
+from kernwatch.history.window import drawn_points
 from kernwatch.model.metric import format_ratio, format_time, format_value
 from kernwatch.report.figures import commit_axis, new_figure, point_names, time_axis
 from kernwatch.report.style import (
@@ -44,12 +46,13 @@ def history_figure(
     figure = new_figure(height=380)
     unit = _set_time_axis(figure, times.dropna())
     x = points.index.get_indexer(focus.points["run"])
-    _add_band(figure, focus, x, unit)
+    _add_band(figure, focus.points.iloc[shown := _drawn(focus)], x[shown], unit)
     for series in every:
-        own = points.index.get_indexer(series.points["run"])
+        thinned = replace(series, points=series.points.iloc[_drawn(series)])
+        own = points.index.get_indexer(thinned.points["run"])
         clock = f" ({series.clock})" if series.clock != focus.clock else ""
-        trace = _line(series, own, unit, implementation(series.backend, series.variant) + clock)
-        hrefs = [link(series, commit) for commit in series.points["commit"]]
+        trace = _line(thinned, own, unit, implementation(series.backend, series.variant) + clock)
+        hrefs = [link(series, commit) for commit in thinned.points["commit"]]
         figure.add_trace(trace.update(customdata=hrefs, opacity=1 if series is focus else 0.55))
     _add_changes(figure, focus, x, unit)
     _add_strip(figure, focus, x)
@@ -57,6 +60,11 @@ def history_figure(
         _shade(figure, points["commit"].to_numpy(), *marked)
     figure.update_xaxes(commit_axis(points, 6))
     return figure
+
+
+def _drawn(series: Series) -> np.ndarray:
+    steps = series.changes[["point", "base_point"]].to_numpy(int).ravel().tolist()
+    return drawn_points(series.points["time_us"].to_numpy(float), steps)
 
 
 def _set_time_axis(figure: go.Figure, times_us: pd.Series) -> float:
@@ -93,14 +101,14 @@ def _line(series: Series, x: np.ndarray, unit: float, name: str) -> go.Scatter:
     )
 
 
-def _add_band(figure: go.Figure, series: Series, x: np.ndarray, unit: float) -> None:
-    known = series.points["low_us"].notna().to_numpy()
+def _add_band(figure: go.Figure, points: pd.DataFrame, x: np.ndarray, unit: float) -> None:
+    known = points["low_us"].notna().to_numpy()
     if known.sum() < 2:
         return
     for name, fill in (("low_us", None), ("high_us", "tonexty")):
         figure.add_scatter(
             x=x[known],
-            y=series.points[name].to_numpy()[known] / unit,
+            y=points[name].to_numpy()[known] / unit,
             name="2× usual noise",
             mode="lines",
             line={"width": 0, "shape": "hvh"},
@@ -188,22 +196,23 @@ def metric_figure(
     points: pd.DataFrame, unit: str, backend: str, marked: tuple[str, str]
 ) -> go.Figure:
     """`points` has a row a night: commit, commit_date, date, value, and the `href` of a click."""
-    figure, mark, values = new_figure(height=240), backend_mark(backend), points["value"]
+    drawn = points.iloc[x := drawn_points(points["value"].to_numpy(float))]
+    figure, mark, values = new_figure(height=240), backend_mark(backend), drawn["value"]
     # In the unit in which its largest value is written.
     shown = format_value(float(values.abs().max()), unit).partition(" ")[2]
     size = _UNIT_SIZES.get(shown, 1) / _UNIT_SIZES.get(unit, 1)
     figure.add_scatter(
-        x=np.arange(len(points)),
+        x=x,
         y=values.to_numpy() / size,
         mode="lines+markers",
         line={"color": mark.colour, "width": 1.4},
         marker={"symbol": mark.symbol, "size": 8 if len(points) < 50 else 4},
         text=[
             f"{point}<br>{plain(format_value(value, unit))}"
-            for point, value in zip(point_names(points), values.fillna(0), strict=True)
+            for point, value in zip(point_names(drawn), values.fillna(0), strict=True)
         ],
         hoverinfo="text",
-        customdata=points["href"].tolist(),
+        customdata=drawn["href"].tolist(),
         cliponaxis=False,
     )
     _shade(figure, points["commit"].to_numpy(), *marked)

@@ -243,6 +243,17 @@ def read_builds(connection: Connection, problem: str, backend: str, variant: str
     ).df()
 
 
+def read_built_hashes(connection: Connection, kernel: KernelKey) -> dict[int, str]:
+    """Its code hash in each run that names its build."""
+    rows = connection.execute(
+        """SELECT run_key, code_hash FROM results JOIN kernels USING (kernel_key)
+           WHERE problem = ? AND backend = ? AND variant = ?
+               AND artifact IS NOT NULL AND code_hash IS NOT NULL""",
+        list(kernel),
+    ).fetchall()
+    return dict(rows)
+
+
 def read_variants(connection: Connection, run_keys: Iterable[int]) -> list[str]:
     rows = connection.execute(
         f"""SELECT variant FROM results JOIN kernels USING (kernel_key) WHERE {runs_in(run_keys)}

@@ -300,14 +300,18 @@ def step_chart(view: View, alert: Alert) -> None:
     if alert.metric != TIME.name:
         kernel = KernelKey(worst["problem"], worst["backend"], worst["variant"])
         if (
-            nights := history_charts.load_metrics(view, alert.run, kernel).get(alert.metric)
+            nights := history_charts.load_metrics(view, alert.run, kernel, alert.base_commit).get(
+                alert.metric
+            )
         ) is not None:
             title = f"The {metric_label(alert.metric)}" + " of the worst kernel" * (len(rows) > 1)
             section(title, f"{kernel.problem} on {kernel.backend}. The alert's range is shaded.")
             marked = alert.base_commit, alert.commit
             history_charts.metric_chart(view, alert.metric, nights, kernel.backend, marked)
         return
-    every = history_charts.load_history(view, Scope(**_place(alert)), worst["problem"])
+    every = history_charts.load_history(
+        view, Scope(**_place(alert)), worst["problem"], alert.base_commit, alert.commit
+    )
     if focus := history_charts.pick_series(
         every, worst["backend"], worst["variant"], worst["clock"]
     ):

@@ -79,7 +79,7 @@ class KernelPage:
 
 
 def load(view: View, problem: str) -> KernelPage:
-    keys = view.query(details.problem_runs, problem)
+    keys = view.query(details.problem_runs, problem, None, None)
     if not view.all_runs["run_key"].isin(keys).any():
         raise unknown("problem", problem, view.query(stored_problems)["problem"])
     having = view.runs[view.runs["run_key"].isin(keys)]
@@ -92,7 +92,7 @@ def load(view: View, problem: str) -> KernelPage:
     result = own.sort_values("date").iloc[-1]
     view.pins |= {"backend": result["backend"], "variant": result["variant"]}
     scope = Scope(result["project"], runs["branch"].iloc[-1], result["device"])
-    series = history_charts.load_history(view, scope, problem)
+    series = history_charts.load_history(view, scope, problem, result["commit"])
     focus = history_charts.pick_series(
         series, result["backend"], result["variant"], result["clock"]
     )
