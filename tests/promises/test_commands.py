@@ -188,7 +188,7 @@ def test_notifying(cli, filled, webhook, monkeypatch):
     listed = {alert["id"]: alert for alert in cli("alerts", "--format", "json").json()}
     assert message["alerts"]
     for sent in message["alerts"]:
-        assert sent.keys() == listed[sent["id"]].keys() - {"kernels"}
+        assert sent.keys() == listed[sent["id"]].keys() - {"kernels", "issue_url"}
         assert sent["url"] == f"https://perf.example.com/alerts?id={sent['id']}"
 
 
