@@ -1,7 +1,6 @@
 """Stored results: as rows, as grids, and the names that they hold."""
 
 import json
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +19,7 @@ from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey, usual_name
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Revision
 from kernwatch.model.selection import Selection
-from kernwatch.ops import op_names, op_words, parse_problem
+from kernwatch.ops import op_names, parse_problem
 from kernwatch.ops.files import is_of_file
 from kernwatch.settings import Settings
 from kernwatch.store import queries
@@ -289,32 +288,3 @@ def filter_names(problems: pd.DataFrame) -> dict[str, list[str]]:
     return {
         name: sorted(problems[own].explode().dropna().unique()) for name, own in columns.items()
     }
-
-
-def search_problems(problems: pd.DataFrame, query: str, selection: Selection) -> pd.DataFrame:
-    """Those that have every word, in any order. `128` is not found in 1280, nor `f16` in bf16."""
-    if selection.parameters():
-        kernels = problems.assign(backend=problems["backends"], variant=problems["variants"])
-        kernels = kernels.explode("backend").explode("variant").reset_index(drop=True)
-        problems = problems[problems["problem"].isin(select_rows(kernels, selection)["problem"])]
-    for word in query.replace("×", "x").replace(",", " ").split():
-        if len(problems):
-            problems = problems[_has(problems, word)]
-    return problems
-
-
-def _has(problems: pd.DataFrame, word: str) -> pd.Series:
-    try:
-        return problems["dtype"].isin(Selection.parse(dtype=[word]).dtype)
-    except InputError:
-        pass
-    if word.isdigit():
-        # The digits in the name of a type or a tag are no size.
-        text = problems["problem"].str.replace(r"-(?:b?f|i)\d\w*", "", regex=True)
-    else:
-        labels = (problems[name].map(" ".join) for name in ("tags", "backends"))
-        names = problems["op"].map({op: op_words(op).name for op in problems["op"].unique()})
-        text = problems["problem"].str.cat([*labels, names, problems["family"]], sep=" ")
-    before = r"(?:^|\D)" if word[0].isdigit() else ""
-    after = r"(?:\D|$)" if word[-1].isdigit() else ""
-    return text.str.contains(before + re.escape(word) + after, case=False)
