@@ -58,7 +58,7 @@ def ids(found):
 
 # Spellings of one thing, parted by |, and all that they find.
 SPELLINGS = {
-    "convolution|Convolutions|conv2d|conv 2D|convol": {CONV, WGRAD},
+    "convolution|Convolutions|conv2d|conv 2D|the conv kernels|convol": {CONV, WGRAD},
     "wgrad|conv bwd|backward conv|1x1 conv|conv stride 2|conv batch=32": {WGRAD},
     "conv fwd|3x3|2x64x56x56|256x64x3x3|conv K=256|layout=nchw half": {CONV},
     "gemm|matmul|MatMuls|matrix multiplication|op=gemm": GEMMS,
@@ -77,7 +77,7 @@ SPELLINGS = {
     "4096x14336|Llama 3 70B|llama3_70b|Llama-3.1-70B|meta-llama/Meta-Llama-3-70B": {DOWN},
     "128,256|llama3-8b-decode|Llama 3 8B decode|llama 8": {VOCABULARY},
     "llama 70b|Llama70B|llama-70b": {DOWN, SKINNY},
-    "ResNet-50|resnet 50|SDXL|Stable Diffusion XL|unet kernels": {CONV},
+    "ResNet-50|resnet 50|https://hub.example/org/resnet-50|SDXL|Stable Diffusion XL|unet": {CONV},
     "whisper( torch|Whisper v3": {LARGE},
     "409|096x|conv 128|llama 7b|int8|m=409|conv3d": set(),
 }

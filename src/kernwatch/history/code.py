@@ -100,7 +100,7 @@ def last_change(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> CodeChan
 def _change(store: Store, base: pd.Series, head: pd.Series) -> CodeChange:
     with store.read() as connection:
         record = read_problem_records(connection, [head["problem"]]).get(head["problem"])
-    return CodeChange(_stored(base), _stored(head), record.file if record else None)
+    return CodeChange(stored_result(base), stored_result(head), record.file if record else None)
 
 
 def _results(store: Store, runs: pd.DataFrame, kernel: KernelKey) -> pd.DataFrame:
@@ -125,7 +125,8 @@ def to_measurements(results: pd.DataFrame) -> list[Measurement]:
     return [Measurement(**record) for record in records]
 
 
-def _stored(row: pd.Series) -> StoredResult:
+def stored_result(row: pd.Series) -> StoredResult:
+    """From a row of `problem_results`, with its run's `target`."""
     (result,) = to_measurements(row.to_frame().T)
     target = row["target"] if pd.notna(row["target"]) else None
     return StoredResult(result, row["commit"], row["run"], target)

@@ -1,18 +1,14 @@
 """A kernel's compiled code: its statistics, and what changed in it."""
 
-import gzip
-
 import pandas as pd
 import streamlit as st
 
-from kernwatch.backends.assembly import ASSEMBLY_FILE
 from kernwatch.history import results as details
-from kernwatch.history.code import CodeChange, last_change
+from kernwatch.history.code import CodeChange, last_change, stored_result
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.metric import (
     count_of,
 )
-from kernwatch.runner.build.cache import cache_root
 from kernwatch.web.kernel import KernelPage
 from kernwatch.web.markup import (
     commands,
@@ -30,7 +26,7 @@ from kernwatch.web.tables import (
     text,
 )
 from kernwatch.web.view import View
-from kernwatch.workflows.diff import Builds, has_code
+from kernwatch.workflows.diff import Builds, build_files, has_code
 
 _SHOWN_LINES = 300
 
@@ -69,18 +65,13 @@ def _statistic(value: object) -> str:
 
 
 def _offer_assembly(shown: KernelPage) -> None:
-    """If this machine's build cache has it. The name comes from a run file, so it is checked."""
-    artifact = shown.result["artifact"]
-    if pd.notna(artifact) and artifact.isalnum():
-        file = cache_root() / artifact / ASSEMBLY_FILE
-        if file.is_file():
-            name = f"{shown.problem}-{shown.result['commit'][:8]}.s"
-            st.download_button(
-                "Download the assembly",
-                lambda: gzip.decompress(file.read_bytes()),
-                name,
-                on_click="ignore",
-            )
+    """If this machine's build cache has it, or the sample."""
+    result = shown.result
+    target = shown.runs.loc[shown.runs["run_key"] == result["run_key"], "target"].iloc[0]
+    side = stored_result(pd.Series({**result, "target": target}))
+    if side.result.artifact and (assembly := build_files(side).assembly):
+        name = f"{shown.problem}-{side.commit[:8]}.s"
+        st.download_button("Download the assembly", lambda: assembly, name, on_click="ignore")
 
 
 def last_code_change(view: View, shown: KernelPage) -> None:
@@ -127,5 +118,6 @@ def _preview(lines: list[str]) -> None:
             tag("summary", f"Assembly diff, {count_of(len(lines), 'line')}"),
             tag("pre", *shown),
             muted(f"The download has the other {rest:,}.") if rest > 0 else None,
+            open="",
         )
     )

@@ -4,7 +4,7 @@ import difflib
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernwatch.alerts.listing import get_alert, selected_kernels
@@ -15,10 +15,12 @@ from kernwatch.history.code import CodeChange, alert_change, run_change
 from kernwatch.history.references import load_references
 from kernwatch.history.runs import Scope
 from kernwatch.model.kernel import KernelKey
+from kernwatch.model.run import StoredResult
 from kernwatch.model.selection import Selection
 from kernwatch.ops.files import COPIES
 from kernwatch.report.bundle import DiffSide, edited_files, make_bundle
-from kernwatch.runner.build.artifacts import find_artifacts, rebuild_caveats
+from kernwatch.runner.build.artifacts import Artifacts, find_artifacts, rebuild_caveats
+from kernwatch.runner.build.sample import sample_build
 from kernwatch.runner.releases import TORCH
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
@@ -44,7 +46,7 @@ class Builds:
                 "no binary, and neither has an imported time or a build that timed out."
             )
         old, new = (
-            DiffSide(name, own, find_artifacts(own.result, str(own.target), file=change.file))
+            DiffSide(name, own, build_files(own, change.file))
             for name, own in zip(_SIDES, (change.base, change.head), strict=True)
         )
         return cls(old, new, explain_change(change), change.file)
@@ -59,7 +61,7 @@ class Builds:
 
     @property
     def gone(self) -> list[DiffSide]:
-        return [side for side in (self.old, self.new) if side.files.folder is None]
+        return [side for side in (self.old, self.new) if side.files.source is None]
 
     def how_to_restore(self) -> tuple[str, list[str]]:
         """A sentence on what is `gone`, and the commands that bring it back."""
@@ -160,6 +162,16 @@ def _commits_change(store: Store, request: Diff, head: str, context: Context) ->
 def has_code(change: CodeChange) -> bool:
     """Whether kernwatch compiled both sides, or tried to."""
     return all(side.target and side.result.source_hash for side in (change.base, change.head))
+
+
+def build_files(side: StoredResult, file: str | None = None) -> Artifacts:
+    """From the build cache, or else from the sample."""
+    files = find_artifacts(side.result, str(side.target), file=file)
+    if files.folder or not (own := sample_build(side.result, str(side.target))):
+        return files
+    return replace(
+        files, assembly=own.assembly, source=own.source, compile_command=own.compile_command
+    )
 
 
 def _unified(texts: dict[str, str]) -> str:

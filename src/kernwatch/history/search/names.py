@@ -45,6 +45,8 @@ SHAPES = {
 }
 # Each pattern of a model's name, and what the tags have in its place.
 MODELS = {
+    # A link to a model's page on a hub.
+    r"^https?://[^/ ]+/(?=[\w.-]+/[\w.-]+$)": "",
     r"\b(?:stable[ -]?diffusion[ -]?xl|stable[ -]?diffusion|sd[ -]xl)\b": "sdxl",
     r"llama[ _-]?2[ _-](?=\d+b)": "llama ",
     # These two have the shapes of Llama 3.
