@@ -123,12 +123,11 @@ RUN_ALONE = [e for e in EXAMPLES if e[0] not in ONLY_PARSED and not re.match(IN_
 @pytest.mark.parametrize("example", RUN_ALONE, ids=shlex.join)
 def test_an_example_runs(example, cli, inputs):
     command, *words = (stand_in(word, cli) for word in example)
-    if command == "diff":  # The sample was built elsewhere.
-        assert "kernwatch backfill" in cli(command, *words, status=3).err
-        return
     done = cli(command, *words, status=1 if "--fail-on-regression" in words else 0)
     made = re.findall(r"--(?:plot|output|notes) (\S+)", " ".join(words))
-    if command == "import":
+    if command == "diff":
+        assert "+++ new/assembly.ptx" in done.out or Path("bug.zip").stat().st_size
+    elif command == "import":
         assert len(runs(cli)) == (2 if "--dry-run" in words else 3)
     elif command == "backup":
         (copy,) = Path("backups").glob("*.backup-*.duckdb")
