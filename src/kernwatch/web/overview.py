@@ -1,12 +1,12 @@
 """The parts of the Overview page."""
 
-from collections import Counter
+from itertools import chain, zip_longest
 
 import pandas as pd
 
 from kernwatch.history.trends import Times, time_trends
 from kernwatch.model.alert import Alert
-from kernwatch.model.metric import count_of
+from kernwatch.model.metric import TIME, count_of
 from kernwatch.report.figures import MARKED_RATIO, heat_map
 from kernwatch.report.roofline import about_peaks
 from kernwatch.report.style import counted, op_name
@@ -54,7 +54,9 @@ def open_alerts(view: View, runs: pd.DataFrame) -> list[Alert]:
 def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
     last = runs.iloc[-1]
     bad = [alert for alert in alerts if alert.kind != "improvement"]
-    failing = int(runs.drop_duplicates("device", keep="last")["failed"].sum())
+    last_runs = runs.drop_duplicates("device", keep="last")
+    failing = int(last_runs["failed"].sum())
+    partial = ", ".join(last_runs.loc[last_runs["state"] == "partial", "device"])
     if bad:
         verdict = f"{counted(bad)} to look at"
     else:
@@ -65,6 +67,8 @@ def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
         f"{last['project']} {last['branch']} at "
         + commit_link(view, last["project"], last["commit"]),
         f"{count_of(len(runs), 'run')} of {count_of(runs['commit'].nunique(), 'commit')}",
+        f"last run {age(runs['date'].max())}",
+        partial and tag("span", f"◐ Partial on {partial}", css="kw-slower"),
         failing and not bad and tag("span", f"{failing:,} failing", css="kw-slower"),
         _fork(view, last),
         _narrowed(view),
@@ -142,16 +146,24 @@ def _completeness(run: Row) -> object:
 
 
 def inbox(view: View, alerts: list[Alert]) -> None:
-    """The worst of each kind come first, so that many failures cannot hide a regression."""
-    seen: Counter[str] = Counter()
-    order = {}
-    for alert in alerts:
-        rank = seen[alert.kind]
-        seen[alert.kind] += 1
-        can_wait = rank > 0 and alert.kind not in ("failure", "regression")
-        order[alert.id] = (alert.kind == "improvement", can_wait, rank)
-    worst = sorted(order, key=order.__getitem__)[:_FIRST_ALERTS]
-    alert_table(view, sorted(alerts, key=lambda alert: alert.id not in worst), _FIRST_ALERTS)
+    alert_table(view, worst_first(alerts), _FIRST_ALERTS)
+
+
+def worst_first(alerts: list[Alert]) -> list[Alert]:
+    """`alerts` are in the Alerts page's order: by kind, and then by cost.
+
+    Failures, the costliest slowdowns and the largest ones alternate, so that many of one sort
+    cannot hide another. One overdue run joins them. Everything else follows, in the order given.
+    """
+    slowdowns = [a for a in alerts if a.kind == "regression" and a.metric == TIME.name]
+    lists = (
+        [alert for alert in alerts if alert.kind == "failure"],
+        slowdowns,
+        sorted(slowdowns, key=lambda alert: -(alert.ratio or 1)),
+        [alert for alert in alerts if alert.kind == "stale"][:1],
+    )
+    alternating = filter(None, chain.from_iterable(zip_longest(*lists)))
+    return list({alert.id: alert for alert in (*alternating, *alerts)}.values())
 
 
 def charts(view: View, runs: pd.DataFrame) -> None:
