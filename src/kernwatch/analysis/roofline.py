@@ -10,6 +10,10 @@ from kernwatch.analysis.grid import SERIES
 from kernwatch.model.device import Peak
 from kernwatch.model.dtypes import COMPUTE_TYPES
 
+_MOST_ARROWS_EACH_WAY = 8
+# Arrows whose intensities are within this factor look like one line.
+_SAME_COLUMN = 1.2
+
 
 @dataclass(frozen=True)
 class Ceiling:
@@ -89,3 +93,19 @@ def moves(before: pd.DataFrame, after: pd.DataFrame, factor: float) -> pd.DataFr
     earlier = before[[*SERIES, "tflops"]].rename(columns={"tflops": "base_tflops"})
     both = after.merge(earlier, on=SERIES)
     return both[~(both["tflops"] / both["base_tflops"]).between(1 / factor, factor)]
+
+
+def largest_moves(moved: pd.DataFrame) -> pd.DataFrame:
+    """The few rows of `moves` to draw: the largest each way, but none on top of another.
+
+    The two ways alternate, the slower first, so that speed-ups cannot crowd out a slowdown.
+    """
+    ends = moved[["tflops", "base_tflops"]]
+    low, high = ends.min(axis=1).to_numpy(), ends.max(axis=1).to_numpy()
+    x, slower = np.log(moved["intensity"].to_numpy(float)), moved["tflops"].to_numpy() == low
+    free, chosen = np.ones(len(moved), bool), []
+    for way in (slower, ~slower) * _MOST_ARROWS_EACH_WAY:
+        if (free & way).any():
+            chosen.append(at := np.argmax(high / low * (free & way)))
+            free &= (abs(x - x[at]) > np.log(_SAME_COLUMN)) | (low > high[at]) | (high < low[at])
+    return moved.iloc[chosen]

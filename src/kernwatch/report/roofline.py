@@ -12,12 +12,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from kernwatch.analysis.grid import SERIES
-from kernwatch.analysis.roofline import Ceiling, ceilings
+from kernwatch.analysis.roofline import Ceiling, ceilings, largest_moves
 from kernwatch.analysis.trends import VENDOR_BACKENDS
 from kernwatch.errors import InputError
 from kernwatch.history.trends import Roofline
 from kernwatch.model.device import listed_peaks
-from kernwatch.model.metric import count_of, format_time, three_digits
+from kernwatch.model.metric import count_of, format_ratio, format_time, three_digits
 from kernwatch.report.figures import (
     links,
     log_axis,
@@ -193,20 +193,24 @@ def _slope(line: Ceiling, left: float, bottom: float) -> Slope:
 
 
 def roofline_figure(picture: Picture, moves: pd.DataFrame | None = None) -> go.Figure:
-    """`moves` are points with `base_tflops`, each drawn as an arrow from there."""
+    """`moves` are points with `base_tflops`. The largest get an arrow, and other points fade."""
+    arrows = largest_moves(moves) if moves is not None and len(moves) else None
     figure = new_figure(height=540)
     for roof in picture.roofs:
         _add_roof(figure, roof, picture.x_range[1])
     many = sum(len(group.points) for group in picture.groups)
     for group in picture.groups:
-        figure.add_trace(_points(group, many))
+        trace = _points(group, many)
+        if arrows is not None:
+            _mark_moves(trace, group.points, moves, arrows)
+        figure.add_trace(trace)
     if picture.slope:
         _add_slope(figure, picture.slope)
     bottom, top = picture.y_range
-    if moves is not None and len(moves):
-        _add_arrows(figure, moves)
-        bottom = min(bottom, moves["base_tflops"].min() / 2)
-        top = max(top, moves["base_tflops"].max() * 2)
+    if arrows is not None:
+        _add_arrows(figure, arrows)
+        bottom = min(bottom, arrows["base_tflops"].min() / 2)
+        top = max(top, arrows["base_tflops"].max() * 2)
     figure.update_xaxes(log_axis(X_TITLE, *picture.x_range))
     figure.update_yaxes(log_axis(Y_TITLE, bottom, top))
     return figure
@@ -280,6 +284,34 @@ def _points(group: Group, count: int) -> go.Scatter:
     )
 
 
+def about_moves(moves: pd.DataFrame, factor: float) -> str:
+    """Counts the kernels that moved by over `factor`, and those of them that have no arrow."""
+    words = f"{count_of(len(moves), 'kernel')} moved over {factor - 1:.0%}"
+    if moves.empty:
+        return f"{words}."
+    slower, drawn = (moves["tflops"] < moves["base_tflops"]).sum(), len(largest_moves(moves))
+    words += f": {slower:,} slower and {len(moves) - slower:,} faster."
+    if rest := len(moves) - drawn:
+        words += f" Arrows show the largest that do not overlap: {drawn} drawn, {rest:,} not."
+    return words
+
+
+def _mark_moves(
+    trace: go.Scatter, points: pd.DataFrame, moves: pd.DataFrame, arrows: pd.DataFrame
+) -> None:
+    """Each point that moved says by how much, whether or not it has an arrow."""
+    kernels = pd.MultiIndex.from_frame(points[SERIES])
+    base = moves.groupby(SERIES, dropna=False)["base_tflops"].first().reindex(kernels)
+    trace.text = [
+        text if np.isnan(ratio) else f"{text}<br>{format_ratio(ratio)} than the base"
+        for text, ratio in zip(trace.text, base / points["tflops"].to_numpy(), strict=True)
+    ]
+    has_arrow = kernels.isin(pd.MultiIndex.from_frame(arrows[SERIES]))
+    trace.update(
+        selectedpoints=np.flatnonzero(has_arrow).tolist(), unselected={"marker": {"opacity": 0.22}}
+    )
+
+
 def _add_arrows(figure: go.Figure, moves: pd.DataFrame) -> None:
     slower = moves["tflops"] < moves["base_tflops"]
     kinds = (("got slower", slower, SLOWER, "down"), ("got faster", ~slower, FASTER, "up"))
@@ -290,8 +322,13 @@ def _add_arrows(figure: go.Figure, moves: pd.DataFrame) -> None:
                 y=segments(rows["base_tflops"], rows["tflops"]),
                 name=name,
                 mode="lines+markers",
-                line={"color": colour, "width": 1.5},
-                marker={"symbol": f"arrow-{direction}", "size": [0, 9, 0] * len(rows)},
+                line={"color": colour, "width": 2},
+                marker={
+                    "symbol": f"arrow-{direction}",
+                    "size": [0, 10, 0] * len(rows),
+                    "opacity": 1,
+                    "line": {"width": 0},
+                },
                 hoverinfo="skip",
             )
 
