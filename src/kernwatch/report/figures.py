@@ -1,6 +1,7 @@
 """Plotly figures of many kernels: their ratios and their trends."""
 
 import math
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ _FONT = {"size": 13}
 _LEVEL = {"color": NEUTRAL, "width": 1}
 
 
-def new_figure(height: int, left: int = 84, bottom: int = 64, right: int = 24) -> go.Figure:
+def new_figure(height: int, left: int = 84, bottom: int = 64, right: int = 36) -> go.Figure:
     """The margins have room for the usual labels: Plotly draws a figure again to widen one."""
     return go.Figure(
         layout={
@@ -34,6 +35,8 @@ def new_figure(height: int, left: int = 84, bottom: int = 64, right: int = 24) -
                 "font": _FONT,
             },
             "hovermode": "closest",
+            # In the right margin, where it covers nothing.
+            "modebar": {"orientation": "v"},
             "showlegend": True,
             "xaxis": {"automargin": True, "tickfont": _FONT},
             "yaxis": {"automargin": True, "tickfont": _FONT},
@@ -83,7 +86,8 @@ def log_axis(
 def commit_axis(points: pd.DataFrame, most_ticks: int = 6) -> dict[str, Any]:
     """For x values that count the rows of `points`, which has `commit` and `commit_date`.
 
-    The date is the commit's own, since a backfill measures years of commits in one day.
+    The date is the commit's own, since a backfill measures years of commits in one day. Upright
+    labels would be cut off, so the page hides those that it has no room for, from the oldest.
     """
     shown = range(len(points) - 1, -1, -math.ceil(len(points) / most_ticks))
     rows = points.iloc[list(shown)]
@@ -91,7 +95,7 @@ def commit_axis(points: pd.DataFrame, most_ticks: int = 6) -> dict[str, Any]:
     return {
         "tickvals": list(shown),
         "ticktext": [f"{r.commit[:8]}<br>{r.commit_date:%Y-%m-%d}" for r in rows.itertuples()],
-        "autotickangles": [0, 90],
+        "tickangle": 0,
         "range": [-margin, len(points) - 1 + margin],
         "showgrid": False,
         "zeroline": False,
@@ -243,12 +247,14 @@ _SCALE = [
     (1, SLOWER),
 ]
 # With no more nights than this, a cell has room for the size of its change.
-_FEW_NIGHTS = 6
+_FEW_NIGHTS = 5
+# A longer name takes more lines, to leave the cells half of a phone's width.
+_NAME_WIDTH = 21
 
 
 def trend_figure(trend: pd.DataFrame, op: str, points: pd.DataFrame, against: str) -> go.Figure:
     """One op of `analysis.trends.trends`, on the axis of all: ratios to `against`."""
-    figure, names = new_figure(height=270, left=52, bottom=52, right=36), point_names(points)
+    figure, names = new_figure(height=270, left=52, bottom=52), point_names(points)
     for backend, rows in trend[trend["op"] == op].groupby("backend"):
         mark, kernels = backend_mark(backend), int(rows["kernels"].iloc[0])
         figure.add_scatter(
@@ -322,14 +328,17 @@ def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
     def cells(name: str) -> pd.DataFrame:
         return wide[name].reindex(columns=range(len(points)))
 
-    left = 16 + 7 * min(44, max(map(len, wide.index)))
-    figure = new_figure(height=64 + 24 * len(wide), left=left, bottom=56, right=36)
+    families = [plain(family) for family in wide.index]
+    wrapped = [textwrap.wrap(family, _NAME_WIDTH) for family in wide.index]
+    left = 20 + 6 * max(len(line) for lines in wrapped for line in lines)
+    rows_height = (10 + 16 * max(map(len, wrapped))) * len(wide)
+    figure = new_figure(height=64 + rows_height, left=left, bottom=56)
     figure.add_heatmap(
         z=cells("shade").to_numpy(float),
-        y=[plain(family) for family in wide.index],
+        y=families,
         text=cells("arrow").fillna("").to_numpy(),
         texttemplate="%{text}",
-        textfont={"color": "white", "weight": 600, "shadow": "0 0 2px black"},
+        textfont={"color": "white", "size": 11, "weight": 600, "shadow": "0 0 2px black"},
         hovertext=cells("words").fillna("").to_numpy(),
         hoverinfo="text",
         hoverongaps=False,
@@ -343,12 +352,14 @@ def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
     )
     figure.update_layout(
         margin={"t": 8},
+        minreducedheight=16,
         xaxis=commit_axis(points, 5) | {"range": [-0.5, len(points) - 0.5]},
         yaxis={
             "autorange": "reversed",
             "showgrid": False,
             "type": "category",
-            "dtick": 1,
+            "tickvals": families,
+            "ticktext": ["<br>".join(map(plain, lines)) for lines in wrapped],
             "ticks": "",
         },
     )

@@ -48,6 +48,11 @@ def section(title: object, about: object = None) -> None:
     show(tag("h2", title), tag("p", muted(about)) if about else None)
 
 
+def jump_to(title: str) -> None:
+    """A button that scrolls down to the section with this title."""
+    st.html(str(block(tag("button", f"{title} ↓", data_section=title))), width="content")
+
+
 def notice(*children: object) -> None:
     show(tag("div", *children, css="kw-notice", role="status"))
 
@@ -79,4 +84,7 @@ def tabs(items: Iterable[tuple[object, str, bool]]) -> None:
 
 
 def commands(lines: Iterable[str]) -> Markup:
-    return tag("pre", "\n".join(lines), css="kw-commands")
+    """Each word is an element, or a line could break between a flag's dashes and its name."""
+    words = ([word and tag("span", word) for word in line.split(" ")] for line in lines)
+    drawn = (tag("span", Markup(" ").join(own)) for own in words)
+    return tag("pre", *drawn, css="kw-commands")
