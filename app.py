@@ -17,9 +17,9 @@ def page(view: View) -> None:
     runs = overview.history(view)
     alerts = overview.open_alerts(view, runs)
     overview.summary(view, runs, alerts)
+    overview.inbox(view, alerts)
     workloads.overview(view, runs)
     overview.freshness(view, runs, alerts)
-    overview.inbox(view, alerts)
     overview.charts(view, runs)
 
 

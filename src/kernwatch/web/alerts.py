@@ -28,6 +28,7 @@ from kernwatch.web.markup import (
     cards,
     commands,
     joined,
+    jump_to,
     link,
     muted,
     notice,
@@ -228,6 +229,7 @@ def summary(view: View, alert: Alert) -> None:
         markdown=alert_markdown(alert, _kernels(view, alert), settings=view.settings),
     )
     with st.container(horizontal=True, vertical_alignment="center"):
+        jump_to("Triage")
         context = Context(view.settings, view.store.path)
         if url := issue_url(alert, _kernels(view, alert)):
             about = "The repository's form, with the numbers, suspects and reproducer filled in."

@@ -9,7 +9,7 @@ from kernwatch.analysis.roofline import ceilings, moves
 from kernwatch.history.runs import Scope, is_latest
 from kernwatch.history.trends import Roofline, load_roofline
 from kernwatch.model.metric import count_of, three_digits
-from kernwatch.report.roofline import about_peaks, lay_out, roofline_figure
+from kernwatch.report.roofline import about_moves, about_peaks, lay_out, roofline_figure
 from kernwatch.web import controls
 from kernwatch.web.charts import chart
 from kernwatch.web.headline import headline
@@ -106,7 +106,7 @@ def picture(view: View, roofline: Roofline, base: pd.DataFrame | None) -> None:
         for line in ceilings(roofline.peaks)
     ]
     if arrows is not None:
-        notes.append(f"{count_of(len(arrows), 'kernel')} moved over {_SMALLEST_ARROW - 1:.0%}.")
+        notes.append(about_moves(arrows, _SMALLEST_ARROW))
     show(muted(" ".join([*notes, "Click a point to open its kernel."])))
 
 
