@@ -24,7 +24,7 @@ from playwright.sync_api import Browser, Page, sync_playwright
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 PHONE, DESKTOP, MANUAL = 390, 1440, 1360
 PATIENCE_SECONDS = 180
-# `{alert}` is the first regression that is listed, and `{run}` the newest run.
+# `{alert}` is the first regression that is listed.
 VIEWS = {
     "overview": "",
     "workload-list": "workloads",
@@ -39,7 +39,7 @@ VIEWS = {
     "roofline-arrows": "roofline?device=H100-SXM&base=e4a3b040",
     "backends": "backends?device=H100-SXM",
     "run-list": "runs",
-    "run": "runs?run={run}",
+    "run": "runs?device=H100-SXM",
 }
 # Each picture, and the element below which it ends.
 MANUAL_PICTURES = {
@@ -107,9 +107,7 @@ def serve_sample() -> Iterator[str]:
 def addresses(site: str) -> dict[str, str]:
     with urlopen(f"{site}/api/alerts?kind=regression", timeout=PATIENCE_SECONDS) as answer:
         alert = json.load(answer)[0]
-    with urlopen(f"{site}/api/health", timeout=PATIENCE_SECONDS) as answer:
-        names = {"alert": alert["id"], "run": json.load(answer)["newest"]["run"]}
-    return {name: f"{site}/{path.format(**names)}" for name, path in VIEWS.items()}
+    return {name: f"{site}/{path.format(alert=alert['id'])}" for name, path in VIEWS.items()}
 
 
 def new_page(browser: Browser, width: int, theme: str) -> Page:

@@ -126,6 +126,9 @@ def test_a_swipe_over_a_chart_scrolls_and_a_tap_follows_its_link(page, site):
         dates = chart.locator(".xtick text:visible")
         assert dates.count() >= 2 and sha(f"night{NIGHTS}")[:8] in dates.first.text_content()
     assert page.url == f"{site}/"
+    crowding = page.add_style_tag(content=".kw-crowded { visibility: visible !important }")
+    assert any("overlaps" in fault for fault in layout_faults(page))
+    crowding.evaluate("style => style.remove()")
 
     cell = charts.last.locator(".heatmap-label text", has_text="▼")
     cell.scroll_into_view_if_needed()

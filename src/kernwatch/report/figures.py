@@ -332,7 +332,7 @@ def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
     wrapped = [textwrap.wrap(family, _NAME_WIDTH) for family in wide.index]
     left = 20 + 6 * max(len(line) for lines in wrapped for line in lines)
     rows_height = (10 + 16 * max(map(len, wrapped))) * len(wide)
-    figure = new_figure(height=64 + rows_height, left=left, bottom=56)
+    figure = new_figure(height=84 + rows_height, left=left, bottom=56)
     figure.add_heatmap(
         z=cells("shade").to_numpy(float),
         y=families,
@@ -351,7 +351,9 @@ def heat_map(steps: pd.DataFrame, points: pd.DataFrame) -> go.Figure:
         ygap=2,
     )
     figure.update_layout(
-        margin={"t": 8},
+        # With few rows there is no room for an upright toolbar.
+        margin={"t": 28},
+        modebar={"orientation": "h"},
         minreducedheight=16,
         xaxis=commit_axis(points, 5) | {"range": [-0.5, len(points) - 0.5]},
         yaxis={

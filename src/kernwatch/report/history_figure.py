@@ -224,7 +224,8 @@ def metric_figure(
 
 def samples_figure(results: pd.DataFrame) -> go.Figure:
     """One kernel's samples in the order taken, a trace for each run."""
-    figure = new_figure(height=240)
+    # On a phone, each run takes a line of the legend.
+    figure = new_figure(height=220 + 20 * min(len(results), 8))
     unit = _set_time_axis(figure, pd.Series(np.concatenate(results["samples_us"].tolist())))
     for index, row in enumerate(results.itertuples()):
         mark = backend_mark(row.backend)

@@ -8,12 +8,17 @@
     if (event.target.closest(".js-plotly-plot")) event.stopPropagation();
   }, { capture: true, passive: true });
 
-  // Of the labels along the bottom that would touch, the earlier in `tickvals` stays.
+  // Of dates that would touch, the one drawn first stays. So with the labels of points.
   function thinLabels(chart) {
+    for (const kind of ["g.xtick", "g.textpoint"]) thin(chart.querySelectorAll(kind));
+  }
+
+  function thin(labels) {
     const kept = [], gap = 8;
-    for (const label of chart.querySelectorAll("g.xtick")) {
+    for (const label of labels) {
       const box = label.getBoundingClientRect();
-      const fits = kept.every(({ left, right }) => box.left > right + gap || box.right < left - gap);
+      const fits = kept.every(({ left, right, top, bottom }) =>
+        box.left > right + gap || box.right + gap < left || box.top > bottom || box.bottom < top);
       label.classList.toggle("kw-crowded", !fits);
       if (fits) kept.push(box);
     }

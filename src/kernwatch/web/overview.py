@@ -67,7 +67,7 @@ def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
         f"{last['project']} {last['branch']} at "
         + commit_link(view, last["project"], last["commit"]),
         f"{count_of(len(runs), 'run')} of {count_of(runs['commit'].nunique(), 'commit')}",
-        f"last run {age(runs['date'].max())}",
+        tag("span", f"last run {age(runs['date'].max())}", css="kw-whole"),
         partial and tag("span", f"◐ Partial on {partial}", css="kw-slower"),
         failing and not bad and tag("span", f"{failing:,} failing", css="kw-slower"),
         _fork(view, last),
