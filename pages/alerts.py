@@ -1,5 +1,7 @@
 """What got slower or broke, and what is being done about it?"""
 
+import streamlit as st
+
 from kernwatch.web import alerts, triage
 from kernwatch.web.shell import run_page
 from kernwatch.web.view import View
@@ -14,7 +16,6 @@ SECTIONS = (
     alerts.kernels,
     alerts.code,
     alerts.next_steps,
-    triage.triage,
 )
 
 
@@ -22,9 +23,12 @@ def page(view: View) -> None:
     if not (alert_id := view.get("id")):
         alerts.inbox(view)
         return
-    shown = alerts.load(view, alert_id)
-    for draw in SECTIONS:
-        draw(view, shown)
+    # However many sections a refresh brings, the form keeps its place, and so the focus.
+    with st.container():
+        shown = alerts.load(view, alert_id)
+        for draw in SECTIONS:
+            draw(view, shown)
+    triage.triage(view, shown)
 
 
 run_page("alerts", page, ["id", "state", "kind", "history", *alerts.PEOPLE_KEYS])

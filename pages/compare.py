@@ -9,6 +9,7 @@ def page(view: View) -> None:
     comparison = compare.load(view)
     if comparison is None:
         compare.no_baseline(view)
+        compare_choices.without_baseline(view)
         return
     compare.summary(view, comparison)
     compare.findings(view, comparison)

@@ -319,3 +319,9 @@ def variants_of(store: Store, runs: pd.DataFrame) -> list[str]:
     """The most used first."""
     with store.read() as connection:
         return queries.read_variants(connection, runs["run_key"])
+
+
+def variant_runs(store: Store, variant: str) -> list[int]:
+    """The keys of the runs that have a kernel of this variant."""
+    with store.read() as connection:
+        return queries.read_variant_runs(connection, variant)

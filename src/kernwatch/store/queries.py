@@ -262,6 +262,14 @@ def read_variants(connection: Connection, run_keys: Iterable[int]) -> list[str]:
     return [row[0] for row in rows]
 
 
+def read_variant_runs(connection: Connection, variant: str) -> list[int]:
+    rows = connection.execute(
+        "SELECT DISTINCT run_key FROM results JOIN kernels USING (kernel_key) WHERE variant = ?",
+        [variant],
+    ).fetchall()
+    return [row[0] for row in rows]
+
+
 # When each kernel was last attempted on a line: a project's branch or pull request, on a device.
 # A kernel that outlasts a whole time budget leaves no result. Such attempts are not history, and
 # are kept in a file beside the store, whose loss costs at most a night for each.

@@ -14,7 +14,7 @@ from kernwatch.report.figures import backends_by_size
 from kernwatch.web import controls
 from kernwatch.web.charts import chart, choose_window, load_trend_times, trend_charts
 from kernwatch.web.headline import headline
-from kernwatch.web.markup import link, muted, section, tag
+from kernwatch.web.markup import link, muted, notice, section, tag
 from kernwatch.web.tables import (
     BACKEND,
     OP,
@@ -54,12 +54,16 @@ def load(view: View, runs: pd.DataFrame) -> Backends:
     def compute() -> Backends:
         times = view.query(trends.load_commit_times, trends.comparable(runs, runs))
         reference = view.get("reference") or trends.usual_reference(times)
+        if reference in controls.stored_backends(view) - set(times.kernels["backend"]):
+            reference = trends.usual_reference(times)
         pairs = trends.backend_pairs(times, view.selection, reference)
         counts = trends.coverage(load_results(view.store, runs, view.selection))
         return Backends(runs, times, reference, view.with_kernel_links(pairs, **view.place), counts)
 
     shown = view.remember(("backends", view.address), compute)
     view.pins["reference"] = shown.reference
+    if (asked := view.get("reference")) not in (None, shown.reference):
+        notice(f"{asked} has no time here, so the reference is {shown.reference_name}.")
     return shown
 
 
@@ -104,8 +108,8 @@ def choices(view: View, shown: Backends) -> None:
     names |= {backend: backend for backend in shown.times.kernels["backend"].unique()}
     runs = timed_runs(view.all_runs)
     with controls.bar():
-        controls.choose_scope(view, shown.runs.iloc[-1], clears=["commit", "reference"])
-        controls.choose_commit(view, runs[runs["device"] == view.pins["device"]])
+        controls.choose_scope(view, shown.runs.iloc[-1], ["commit"], runs)
+        controls.choose_commit(view, controls.on_this_device(view, runs, shown.runs))
         controls.choose("Against", "reference", names, shown.reference)
         choose_window(view)
         controls.choose_filters(view)

@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 from markupsafe import Markup
 
-from kernwatch.errors import InputError, unknown
+from kernwatch.errors import unknown
 from kernwatch.formats.format1 import PINNED
 from kernwatch.history import results as details
 from kernwatch.history.results import stored_problems, usable
@@ -32,6 +32,7 @@ from kernwatch.report.links import reproduce_command
 from kernwatch.report.style import STATUS_NAMES, implementation, op_name
 from kernwatch.store.database import Store
 from kernwatch.web import charts, controls, history_charts
+from kernwatch.web.errors import is_elsewhere
 from kernwatch.web.headline import headline
 from kernwatch.web.markup import (
     Tile,
@@ -58,7 +59,7 @@ from kernwatch.web.tables import (
     text,
     time_column,
 )
-from kernwatch.web.view import View, timed_runs
+from kernwatch.web.view import SCOPE_KEYS, View, timed_runs
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ class KernelPage:
 
     problem: str
     record: ProblemRecord
-    # The runs that have the problem, and those of them that are of the commit and device.
-    history: pd.DataFrame
+    # Those of the commit and device that have the problem.
     runs: pd.DataFrame
     # Every backend and variant in `runs`; the kernel's own rows; and its newest.
     results: pd.DataFrame
@@ -82,10 +82,7 @@ def load(view: View, problem: str) -> KernelPage:
     keys = view.query(details.problem_runs, problem, None, None)
     if not view.all_runs["run_key"].isin(keys).any():
         raise unknown("problem", problem, view.query(stored_problems)["problem"])
-    having = view.runs[view.runs["run_key"].isin(keys)]
-    if having.empty:
-        places = view.all_runs.loc[view.all_runs["run_key"].isin(keys), "device"].unique()
-        raise InputError(f"{problem} has no run here. It ran on {', '.join(places)}.")
+    having = _widened(view, keys)
     runs = view.commit_runs(_candidates(view, having, problem))
     results = view.query(details.problem_results, runs, problem)
     own = _own_rows(view, results)
@@ -97,7 +94,22 @@ def load(view: View, problem: str) -> KernelPage:
         series, result["backend"], result["variant"], result["clock"]
     )
     record = view.query(_record, problem)
-    return KernelPage(problem, record, having, runs, results, own, result, series, focus)
+    return KernelPage(problem, record, runs, results, own, result, series, focus)
+
+
+def _widened(view: View, keys: list[int]) -> pd.DataFrame:
+    """The runs that have the problem. If the link's scope has none, it moves to where they are."""
+    if not view.runs["run_key"].isin(keys).any():
+        every = view.all_runs[view.all_runs["run_key"].isin(keys)]
+        asked = {key: own for key in SCOPE_KEYS if (own := getattr(view.scope, key))}
+        for key, name in asked.items():
+            same = every[key].str.lower() == name.lower()
+            every = every[same] if same.any() else every
+        last = view.one_device(every).iloc[-1]
+        view.narrow(**{key: last[key] for key in asked})
+        where = " and ".join(f"{key} {name}" for key, name in asked.items())
+        notice(f"This problem has no run with {where}, so this shows where it did run.")
+    return view.runs[view.runs["run_key"].isin(keys)]
 
 
 def _record(store: Store, problem: str) -> ProblemRecord:
@@ -131,7 +143,7 @@ def _candidates(view: View, having: pd.DataFrame, problem: str) -> pd.DataFrame:
 
 def _asked(view: View, commit: str) -> pd.DataFrame:
     if not is_latest(commit):
-        return find_runs(view.runs, commit)
+        return find_runs(view.all_runs if is_elsewhere(view, commit) else view.runs, commit)
     runs = view.find(view.runs, commit)
     view.narrow(commit=runs["commit"].iloc[0])
     return runs
@@ -210,12 +222,19 @@ def _last_change(view: View, series: Series) -> Tile:
 
 
 def choices(view: View, shown: KernelPage) -> None:
+    def having(*kernel: str) -> pd.DataFrame:
+        keys = view.query(details.problem_runs, shown.problem, *kernel)
+        return view.all_runs[view.all_runs["run_key"].isin(keys)]
+
+    every, own = having(), having(view.pins["backend"], view.pins["variant"])
+    # A device that lacks this kernel shows another of the problem's.
+    lacking = every[~every["device"].isin(own["device"])]
+    other = {device: {"backend": "", "variant": ""} for device in lacking["device"].unique()}
+    among = pd.concat([own, lacking]).sort_index()
     with controls.bar():
         search_box(view)
-        devices = {device: device for device in shown.history["device"].unique()}
-        clears = ["commit", "backend", "variant"]
-        controls.choose("Device", "device", devices, view.pins["device"], clears=clears)
-        controls.choose_commit(view, shown.history[shown.history["device"] == view.pins["device"]])
+        controls.choose_device(view, among, shown.runs.iloc[-1], ["commit"], other)
+        controls.choose_commit(view, controls.on_this_device(view, own, shown.runs))
 
 
 def history_chart(view: View, shown: KernelPage) -> None:

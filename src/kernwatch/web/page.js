@@ -4,13 +4,23 @@
   window.kernwatchReady = true;
 
   // Streamlit runs the page again when the history changes, as it does for the back button.
+  const redraw = () => dispatchEvent(new PopStateEvent("popstate"));
+
   function go(href, stay) {
     const url = new URL(href, location.href);
     const samePage = url.pathname === location.pathname;
-    history.pushState(null, "", url);
-    dispatchEvent(new PopStateEvent("popstate"));
+    if (url.href !== location.href) history.pushState(null, "", url);
+    redraw();
     if (!samePage || !stay) document.querySelector("[data-testid=stMain]")?.scrollTo(0, 0);
   }
+
+  window.kernwatchGo = go;
+
+  // Streamlit drops what is asked for while it has no connection, as when a phone wakes up.
+  const app = document.querySelector(".stApp");
+  new MutationObserver(() => {
+    if (app.dataset.testConnectionState === "CONNECTED") setTimeout(redraw);
+  }).observe(app, { attributeFilter: ["data-test-connection-state"] });
 
   document.addEventListener("click", (event) => {
     const link = event.target.closest("a.kw-link");

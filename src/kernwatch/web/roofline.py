@@ -49,11 +49,6 @@ def base_runs(view: View, runs: pd.DataFrame) -> pd.DataFrame | None:
     return found
 
 
-def _same_device(view: View, runs: pd.DataFrame) -> pd.DataFrame:
-    every, shown = timed_runs(view.all_runs), runs.iloc[-1]
-    return every[(every["device"] == shown["device"]) & (every["project"] == shown["project"])]
-
-
 def summary(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
     count = count_of(len(roofline.points), "kernel")
     if roofline.points.empty:
@@ -75,13 +70,13 @@ def summary(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
 
 
 def choices(view: View, runs: pd.DataFrame) -> None:
-    candidates = _same_device(view, runs)
+    timed, shown = timed_runs(view.all_runs), runs.iloc[-1]
+    bases = timed[(timed["device"] == shown["device"]) & (timed["project"] == shown["project"])]
     with controls.bar():
-        controls.choose_scope(view, runs.iloc[-1], clears=["commit", "base"])
-        controls.choose_commit(view, candidates)
-        others = controls.commit_labels(candidates[candidates["commit"] != view.pins["commit"]])
-        options = {"": "No arrows", **others}
-        controls.choose("Arrows from", "base", options, view.pins.get("base"))
+        controls.choose_scope(view, shown, ["commit", "base"], timed)
+        controls.choose_commit(view, controls.on_this_device(view, timed, runs))
+        bases = bases[bases["commit"] != shown["commit"]]
+        controls.choose_commit(view, bases, "Arrows from", "base", blank="No arrows")
         controls.choose_filters(view)
     if len(groups := load(view, runs, ()).type_groups) > 1:
         chosen = set(view.selection.dtype)

@@ -90,9 +90,11 @@ def listing(view: View) -> None:
             return tag("b", words, " ◂")
         return link(words, view.here(run=row["run"]))
 
-    if view.all_runs[["project", "branch", "device"]].nunique().max() > 1:
+    if view.get("commit") or view.all_runs[["project", "branch", "device"]].nunique().max() > 1:
         with controls.bar():
             controls.choose_scope(view, clears=["run", "commit"])
+            if view.get("commit"):
+                controls.choose_commit(view, view.runs, blank="All", clears=["run"])
     runs = _listed(view)
     seconds = (runs["finished"] - runs["started"]).dt.total_seconds()
     columns = [

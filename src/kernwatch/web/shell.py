@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from kernwatch.errors import KernwatchError
 from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
+from kernwatch.web import errors
 from kernwatch.web.markup import commands, link, muted, notice, show, tag
+from kernwatch.web.picker import one_picker_each
 from kernwatch.web.view import SCOPE_KEYS, View
 
 PAGES = {
@@ -43,7 +47,7 @@ def run_page(
 ) -> None:
     """Every page starts here, since a link opened cold does not pass through `app.py`."""
     st.set_page_config(f"{PAGES[page]} · kernwatch", layout="wide")
-    given = {key: list(filter(None, st.query_params.get_all(key))) for key in st.query_params}
+    given = _address()
     known = {*parameters, *filters, *SCOPE_KEYS, "sort", "more"}
     hidden = st.container(key="kw-hidden")
     hidden.html(f"<style>{_STYLE}</style><script>{_SCRIPT}</script>", unsafe_allow_javascript=True)
@@ -59,17 +63,27 @@ def run_page(
     _navigation(view)
     if ignored := sorted(given.keys() - known):
         notice(f"This page has no {', '.join(ignored)} filter, so that part of the link is unused.")
-    try:
-        store.require_history()
-        if view.all_runs.empty:
-            _welcome(view)
-        else:
-            view.resolve_commit()
-            draw(view)
-    except KernwatchError as error:
-        if not view.has_headline:
-            show(tag("h1", "This view cannot be shown"))
-        notice(str(error), " ", link(f"Open {PAGES[page]} without filters.", f"./{page}"))
+    with one_picker_each():
+        try:
+            store.require_history()
+            if view.all_runs.empty:
+                _welcome(view)
+            else:
+                view.resolve_commit()
+                draw(view)
+        except KernwatchError as error:
+            errors.explain(view, error, PAGES[page])
+            errors.choices(view, known)
+        except Exception:
+            errors.choices(view, known)
+            raise
+
+
+def _address() -> dict[str, list[str]]:
+    """The parameters of this run. A refresh that a pick has just stopped may still overwrite
+    `st.query_params`, which all runs of a visitor share."""
+    run = get_script_run_ctx()
+    return parse_qs(run.query_string if run else "")
 
 
 @st.fragment(run_every=_POLL_SECONDS)
@@ -79,8 +93,9 @@ def _watch(store: Store, shown: tuple[int, ...]) -> None:
 
 
 def _navigation(view: View) -> None:
+    scope = {} if errors.has_runs(view) else dict.fromkeys(SCOPE_KEYS)
     links = (
-        link(title, view.to(page), aria_current="page" if page == view.page else None)
+        link(title, view.to(page, **scope), aria_current="page" if page == view.page else None)
         for page, title in PAGES.items()
     )
     show(tag("nav", tag("b", "kernwatch"), *links, css="kw-nav"))

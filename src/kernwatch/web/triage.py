@@ -1,79 +1,152 @@
-"""An alert's decisions, and the form that adds one."""
+"""An alert's decisions, and the form that adds one.
+
+The form starts empty, and an empty field changes nothing. So nothing in it comes from the store,
+and a colleague's save cannot alter it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 import streamlit as st
+from markupsafe import Markup
 
-from kernwatch.alerts.listing import full_history
-from kernwatch.errors import KernwatchError
-from kernwatch.model.alert import ACTIVE_STATES, TRIAGE_STATES, Alert, Triage
+from kernwatch.alerts.listing import full_history, get_alert
+from kernwatch.errors import InputError, KernwatchError
+from kernwatch.model.alert import ACTIVE_STATES, TRIAGE_STATES, Alert, Assignment, Triage
+from kernwatch.model.owners import NOBODY
 from kernwatch.web.access import login_name, may_write, usual_name
 from kernwatch.web.alerts import STATE_NAMES
-from kernwatch.web.markup import (
-    joined,
-    muted,
-    notice,
-    outside_link,
-    section,
-    show,
-    tag,
-)
-from kernwatch.web.tables import (
-    moment,
-)
+from kernwatch.web.markup import joined, muted, notice, outside_link, section, show, tag
+from kernwatch.web.tables import moment
 from kernwatch.web.view import View
 from kernwatch.workflows import alerts as workflow
 from kernwatch.workflows.context import Context
 
+Entry = Triage | Assignment
+_FIELDS = ("state", "note", "link", "assignee")
+
+
+@dataclass
+class _Form:
+    """What a visitor's form remembers from one drawing of the page to the next."""
+
+    key: str
+    # The alert and its history when the form was opened or last saved.
+    start: Alert
+    known: Sequence[Entry]
+    # The same, as the page last showed them. A decision is about what its author saw.
+    seen: Alert
+    seen_history: Sequence[Entry]
+    is_saved: bool = False
+    refusal: str = ""
+
 
 def triage(view: View, alert: Alert) -> None:
+    history = full_history(view.store, alert, settings=view.settings)
     section("Triage")
-    for one in full_history(view.store, alert, settings=view.settings):
+    with st.container():
+        _history(history)
+        if not may_write(view.settings):
+            return
+        form = _form(view, alert, history)
+        if theirs := [one for one in history if one not in form.known]:
+            news = joined((_what(one) for one in theirs), "; ")
+            notice("Saved since you opened this form: ", news, ". What you entered is unchanged.")
+    _fields(view, form)
+    if form.refusal:
+        notice(form.refusal)
+
+
+def _what(one: Entry) -> Markup:
+    if isinstance(one, Triage):
+        return tag("b", STATE_NAMES[one.state]) + (one.by and f" by {one.by}")
+    return tag("b", f"Assigned to {one.assignee or 'nobody'}") + (one.by and f" by {one.by}")
+
+
+def _history(history: Sequence[Entry]) -> None:
+    """A note or a link that a decision only kept is not shown again, under another name."""
+    before = Triage("", "", "")
+    for one in history:
+        note, address = one.note, ""
         if isinstance(one, Triage):
-            what, address = STATE_NAMES[one.state], one.link
-        else:
-            what, address = f"Assigned to {one.assignee or 'nobody'}", ""
+            note, address = note * (note != before.note), one.link * (one.link != before.link)
+            before = one
         facts = [
-            tag("b", what) + (one.by and f" by {one.by}"),
+            _what(one),
             muted(moment(pd.Timestamp(one.time))),
             address.startswith(("http://", "https://")) and outside_link(address, address),
         ]
-        show(joined(facts), tag("p", one.note))
-    if may_write(view.settings):
-        _triage_form(view, alert)
+        show(joined(facts), tag("p", note))
 
 
-def _triage_form(view: View, alert: Alert) -> None:
-    is_back = alert.state == "recovered" or alert.recovered_at
+def _form(view: View, alert: Alert, history: Sequence[Entry]) -> _Form:
+    # By the link's id, since more runs may give the alert another.
+    key = f"triage-{view.get('id')}"
+    form: _Form | None = st.session_state.get("triage")
+    if form is None or form.key != key or form.is_saved:
+        form = st.session_state["triage"] = _Form(key, alert, history, alert, history)
+    form.seen, form.seen_history = alert, history
+    return form
+
+
+def _fields(view: View, form: _Form) -> None:
+    def text(label: str, name: str, placeholder: str, width: int | None = None) -> None:
+        st.text_input(
+            label, key=f"{form.key}-{name}", placeholder=placeholder, width=width or "stretch"
+        )
+
+    alert, is_back = form.seen, form.start.state == "recovered" or form.start.recovered_at
     states = [state for state in TRIAGE_STATES if not (is_back and state in ACTIVE_STATES)]
-    start = states.index(alert.state if alert.state in states else "fixed")
-    with st.form(f"triage-{alert.id}", border=False):
-        name = STATE_NAMES.__getitem__
-        state = st.radio("State", states, start, name, horizontal=True)
+    names = {"": "Unchanged", **STATE_NAMES}
+    with st.form(form.key, border=False):
+        st.radio("State", ["", *states], 0, names.__getitem__, f"{form.key}-state", horizontal=True)
         with st.container(horizontal=True, vertical_alignment="bottom"):
-            note = st.text_input("Note")
-            address = st.text_input("Link to an issue or a fix", placeholder="https://")
+            text("Note", "note", alert.note and "Empty keeps the last note")
+            hint = "Empty keeps the last link" if alert.link else "https://"
+            text("Link to an issue or a fix", "link", hint)
         with st.container(horizontal=True, vertical_alignment="bottom"):
-            assignee = st.text_input("Assignee", alert.assignee, width=220).strip()
-            if not (by := login_name()):
-                usual = usual_name()
-                by = st.text_input("Your name", placeholder=usual, width=220).strip() or usual
-            saved = st.form_submit_button("Save", type="primary")
-    # Saving reloads the page, and a night may have arrived since it was read.
-    seen = st.session_state.get(key := f"seen-{alert.id}", alert)
-    st.session_state[key] = alert
-    if saved and (seen.title, seen.confirmed) != (alert.title, alert.confirmed):
-        notice("New results have changed this alert, so nothing was saved. Look, and save again.")
-    elif saved:
-        try:
-            context = Context(view.settings, view.store.path)
-            new = assignee if assignee != alert.assignee else None
-            # To assign it is not to decide again, which would cover what it has become since.
-            only_assigns = new is not None and state == states[start] and not address
-            decided = None if only_assigns else state
-            workflow.triage(
-                alert.id, decided, context, note=note, link=address, by=by, assignee=new
+            text("Assignee", "assignee", alert.assignee and f"{alert.assignee}, or {NOBODY}", 220)
+            if not login_name():
+                st.text_input("Your name", key="triage-by", placeholder=usual_name(), width=220)
+            # A callback runs before the page does, so a click on a link cannot cut it short.
+            st.form_submit_button("Save", type="primary", on_click=_save, args=(view, form))
+
+
+def _save(view: View, form: _Form) -> None:
+    keys = {name: f"{form.key}-{name}" for name in _FIELDS}
+    try:
+        # A double click saves once.
+        if not form.is_saved:
+            _store(
+                view, form, **{name: st.session_state[key].strip() for name, key in keys.items()}
             )
-        except KernwatchError as error:
-            notice(str(error))
-        else:
-            st.rerun()
+    except KernwatchError as error:
+        form.refusal = str(error)
+    else:
+        form.is_saved = True
+        st.session_state.update(dict.fromkeys(keys.values(), ""))
+
+
+def _store(view: View, form: _Form, state: str, note: str, link: str, assignee: str) -> None:
+    if not (state or note or link or assignee):
+        raise InputError("Nothing was entered, so nothing was saved.")
+    seen, alert = form.seen, get_alert(view.store, form.seen.id, settings=view.settings)
+    if (seen.title, seen.confirmed) != (alert.title, alert.confirmed):
+        raise InputError(
+            "New results have changed this alert, so nothing was saved. Look, and save again."
+        )
+    if full_history(view.store, alert, settings=view.settings) != form.seen_history:
+        raise InputError("Someone else saved first, so nothing was saved. Look, and save again.")
+    # To assign it is not to decide again, which would cover what it has become since.
+    if not state and (link or not assignee):
+        state = alert.state
+        if state not in TRIAGE_STATES:
+            raise InputError("A note or a link goes with a state. Choose one, and save again.")
+    if state:
+        note, link = note or alert.note, link or alert.link
+    by = login_name() or st.session_state["triage-by"].strip() or usual_name()
+    context = Context(view.settings, view.store.path)
+    workflow.triage(
+        alert.id, state or None, context, note=note, link=link, by=by, assignee=assignee or None
+    )

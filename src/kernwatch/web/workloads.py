@@ -38,11 +38,13 @@ from kernwatch.web.markup import (
     joined,
     link,
     muted,
+    notice,
     section,
     show,
     tabs,
     tag,
 )
+from kernwatch.web.picker import Option
 from kernwatch.web.tables import (
     CALLS,
     OP,
@@ -157,6 +159,9 @@ def listing(view: View) -> None:
         count = f"{count_of(len(workloads), 'workload')}, not measured here yet"
         about = "A workload is a model's kernels, each with how often it is called."
         headline(view, count if workloads else "No workloads yet", about)
+        if workloads:
+            with controls.bar():
+                controls.choose_any_place(view, _timed_runs(view, view.all_runs, workloads))
     else:
         where = last["device"].iloc[0], commit_link(view, *last[["project", "commit"]].iloc[0])
         headline(view, count_of(len(workloads), "workload"), *where, ONLY_TRACKED)
@@ -183,8 +188,20 @@ def _last_runs(view: View, workloads: Sequence[Workload]) -> pd.DataFrame:
 
 def _choose_place(view: View, last: pd.DataFrame, workloads: Sequence[Workload]) -> None:
     runs = _timed_runs(view, view.all_runs, workloads)
-    controls.choose_scope(view, last.iloc[-1], clears=["commit", "backend"])
-    controls.choose_commit(view, runs[runs["device"] == view.pins["device"]])
+    controls.choose_scope(view, last.iloc[-1], ["commit"], runs)
+    controls.choose_commit(view, controls.on_this_device(view, runs, last))
+
+
+def _choose_workload(view: View, name: str) -> None:
+    """The device and the commit stay where the other workload has a time there."""
+    options = {}
+    for own in _stored(view):
+        runs = _timed_runs(view, view.runs, [own])
+        sets = {} if len(runs) else {"device": "", "commit": ""}
+        if not (runs["commit"] == controls.commit_of(view, "commit")).any():
+            sets["commit"] = ""
+        options[own.name] = Option(own.name, sets)
+    controls.choose("Workload", "name", options, name, clears=["version"])
 
 
 @dataclass(frozen=True)
@@ -209,12 +226,18 @@ def load(view: View, name: str) -> WorkloadPage | None:
     if not (timed := {own.cost.backend: own for own in every if own.cost.time_us}):
         headline(view, f"{workload.name} has no time here", "To measure it now:")
         show(commands([collect_workload(workload.name)]))
+        with controls.bar():
+            _choose_workload(view, workload.name)
+            controls.choose_any_place(view, _timed_runs(view, view.all_runs, [workload]))
         _about(workload)
         return None
     known = {own.cost.backend: own for own in every}
-    backend = view.get("backend") or (IREE if IREE in timed else next(iter(timed)))
-    if backend not in known:
-        raise unknown("backend", backend, known, error=NotFoundError)
+    usual = IREE if IREE in timed else next(iter(timed))
+    if (backend := view.get("backend") or usual) not in known:
+        if backend not in controls.stored_backends(view):
+            raise unknown("backend", backend, known, error=NotFoundError)
+        notice(f"{backend} ran none of its kernels here, so this shows {usual}.")
+        backend = usual
     view.pins["backend"] = backend
     return WorkloadPage(workload, last, every, known[backend])
 
@@ -239,9 +262,7 @@ def summary(view: View, shown: WorkloadPage) -> None:
         for own in shown.every
     )
     with controls.bar():
-        names = {own.name: own.name for own in _stored(view)}
-        clears = ["version", "commit", "backend"]
-        controls.choose("Workload", "name", names, cost.workload, clears=clears)
+        _choose_workload(view, cost.workload)
         _choose_place(view, shown.runs, [shown.workload])
         choose_window(view)
 
