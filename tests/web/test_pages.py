@@ -15,6 +15,7 @@ from kernwatch.web.access import is_local
 from kernwatch.web.shell import PAGES
 from made_up import DEVICE, gemm, result, run, sha
 from web.story import CONV, NIGHTS, OTHER_DEVICE, SLOWED, STEP
+from web.walk import picks
 
 BEFORE, AFTER, LAST = (sha(f"night{day}") for day in (STEP - 1, STEP, NIGHTS))
 STATS = {"vgprs": 77, "spills": 3, "lds_bytes": 0, "matrix_instructions": 8}
@@ -199,9 +200,9 @@ def test_devices_and_variants_are_compared_and_labelled_so(story):
 
 
 def test_changing_one_side_keeps_the_other(story):
-    app = Visit("compare").app
-    app.selectbox("control-base").set_value(BEFORE).run(timeout=120)
-    assert [app.selectbox(f"control-{side}").value for side in ("base", "head")] == [BEFORE, LAST]
+    assert (
+        picks("compare", Visit("compare"))["base", BEFORE] == f"compare?base={BEFORE}&head={LAST}"
+    )
 
 
 def test_backends_stand_against_the_vendor_and_sweeps_have_a_winner(story):

@@ -10,7 +10,6 @@ from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.web import controls
 from kernwatch.web.markup import link, notice, show, tag
 from kernwatch.web.picker import Option
-from kernwatch.web.search import search_box
 from kernwatch.web.view import SCOPE_KEYS, View
 
 _COMMITS = {"base": "Base", "head": "Head", "commit": "Commit"}
@@ -19,7 +18,8 @@ _COMMITS = {"base": "Base", "head": "Head", "commit": "Commit"}
 def has_runs(view: View) -> bool:
     """Whether the link's project, branch and device have any."""
     try:
-        return not view.runs.empty
+        # Of a copy, so that the view has read nothing before its page starts.
+        return not replace(view).runs.empty
     except KernwatchError:
         return False
 
@@ -59,11 +59,13 @@ def choices(view: View, known: Collection[str]) -> None:
     # A store that cannot be read has nothing to choose from.
     with suppress(KernwatchError), controls.bar():
         if "q" in known:
-            search_box(view)
+            controls.search_box(view, "Find a problem", "q", "", ["problem", "variant", "commit"])
         view = replace(view, pins={}, defaults={})
         _choose_scope(view)
         runs = view.runs if has_runs(view) else view.all_runs
-        sides = view.page == "compare" and not any("_" in name for name in view.parameters)
+        # Two devices, or two variants, are left out together.
+        pair = [name for name in view.parameters if name.startswith(("base_", "head_"))]
+        sides = view.page == "compare" and not pair
         for name, label in _COMMITS.items():
             if name in known and (view.get(name) or sides == (name != "commit")):
                 controls.choose_commit(view, runs, label, name, blank="Default")
@@ -72,9 +74,8 @@ def choices(view: View, known: Collection[str]) -> None:
             controls.choose_filters(view, given)
         for name in view.parameters:
             label = name.replace("_", " ").capitalize()
-            # Two devices, or two variants, are left out together.
-            pair = [own for own in view.parameters if "_" in name and own[4:] == name[4:]]
-            controls.choose(label, name, {"": "Default"}, view.get(name), clears=pair)
+            clears = pair if name in pair else []
+            controls.choose(label, name, {"": "Default"}, view.get(name), clears=clears)
 
 
 def _choose_scope(view: View) -> None:

@@ -222,8 +222,8 @@ def _last_change(view: View, series: Series) -> Tile:
 
 
 def choices(view: View, shown: KernelPage) -> None:
-    def having(*kernel: str) -> pd.DataFrame:
-        keys = view.query(details.problem_runs, shown.problem, *kernel)
+    def having(backend: str | None = None, variant: str | None = None) -> pd.DataFrame:
+        keys = view.query(details.problem_runs, shown.problem, backend, variant)
         return view.all_runs[view.all_runs["run_key"].isin(keys)]
 
     every, own = having(), having(view.pins["backend"], view.pins["variant"])
