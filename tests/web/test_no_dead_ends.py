@@ -174,7 +174,7 @@ def test_one_pick_leads_off_an_error_page(uneven, address):
     assert visit.html.count('data-parameter="device"') == 1
     found = picks(address, visit)
     # A filter is taken off, and any other parameter goes back to its default.
-    target = found[wrong, given[wrong][0] if wrong in FILTERS else ""]
+    target = found[wrong, given[wrong][0] if wrong in SELECTION_KEYS else ""]
     assert ERROR not in Visit(target).html
 
 

@@ -26,9 +26,9 @@ def choices(view: View, comparison: ComparisonReport) -> None:
         return
     at_head = runs_at_head(view, comparison)
     runs = view.all_runs[view.all_runs["project"] == at_head["project"].iloc[-1]]
-    at_head = at_head[at_head["run"].isin(controls.on_any_device(view)["run"])]
+    at_head = controls.on_any_device(view, at_head)
     devices = at_head.loc[at_head["kind"] != "built", "device"].unique().tolist()
-    variants = view.query(variants_of, at_head[at_head["run"].isin(view.runs["run"])])
+    variants = view.query(variants_of, at_head[at_head.index.isin(view.runs.index)])
     _kinds(view, comparison, devices, variants)
     with controls.bar():
         if comparison.kind == "commits":
@@ -61,7 +61,7 @@ def _choose_variants(view: View, runs: pd.DataFrame, known: list[str], commit: s
     sides, runs = _choose_sides(view, SIDES["variants"], known), controls.on_any_device(view, runs)
     having = (runs[runs["run_key"].isin(view.query(variant_runs, own))] for own in sides)
     both = _with_both(["commit", "device"], *having)
-    controls.choose_commit(view, both[both["run"].isin(view.runs["run"])])
+    controls.choose_commit(view, both[both.index.isin(view.runs.index)])
     # A device's latest commit may lack them, so each names one that has both.
     sets = {"": {"commit": commit}}
     for device, own in both.groupby("device")["commit"]:
@@ -111,8 +111,8 @@ def _kinds(
 
 def _choose_commits(view: View, runs: pd.DataFrame) -> None:
     """Each side keeps the other. The base may be of any branch."""
-    heads = runs[runs["run"].isin(view.runs["run"])]
-    bases = runs[runs["device"].isin(heads["device"])]
+    heads = runs[runs.index.isin(view.runs.index)]
+    bases = runs[runs["device"].isin(heads["device"].unique())]
     base, head = view.pins.get("base", ""), view.pins["head"]
     options = controls.commit_options(view, bases, "base", single_runs=True)
     options.pop(head, None)

@@ -49,8 +49,8 @@ def on_this_device(view: View, among: pd.DataFrame, shown: pd.DataFrame) -> pd.D
 def commit_of(view: View, name: str) -> str | None:
     """The stored commit that a parameter stands for."""
     reference, runs = view.pins.get(name) or view.get(name) or "", view.all_runs
-    of_run = runs.loc[runs["run"] == reference, "commit"].tolist()
-    return next(iter(of_run or matching_commits(runs, reference)), None)
+    exact = runs.loc[(runs["run"] == reference) | (runs["commit"] == reference), "commit"].tolist()
+    return next(iter(exact or matching_commits(runs, reference)), None)
 
 
 def choose_scope(
@@ -151,6 +151,8 @@ def commit_options(
 
     `single_runs` adds each run of a commit that has several on a device.
     """
+    # Runs have many columns, and to copy them all would take most of the time.
+    runs = runs[["run", "date", "commit", "commit_date", "branch", "device"]]
     commits, chosen = runs.drop_duplicates("commit").iloc[::-1], commit_of(view, name)
     back = np.arange(len(commits))
     at = back[(commits["commit"] == chosen).to_numpy()].max(initial=0)
