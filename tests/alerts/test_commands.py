@@ -40,7 +40,7 @@ def test_the_gate_fails_on_a_slowdown_and_only_when_asked(cli, slowed):
 def test_compare_prints_the_promised_json_and_csv(cli, slowed):
     found = cli("compare", sha("c2")[:7], sha("c3")[:7], "--format", "json").json()
     assert (found["base"], found["head"]) == (sha("c2"), sha("c3"))
-    assert found["url"].endswith(f"/compare?base={sha('c2')}&head={sha('c3')}")
+    assert f"/compare?base={sha('c2')}&head={sha('c3')}&as_of=" in found["url"]
     assert found["geomean_ratio"] > 1.05 and set(found["rows"][0]) >= ROW_KEYS
     text = cli("compare", "latest~1", "latest", "--format", "csv").out
     rows = list(csv.DictReader(io.StringIO(text)))

@@ -183,7 +183,7 @@ def test_size_and_compile_time_are_reported_and_fail_only_on_request(store, buil
     assert "12 of 12 kernels, binary size 11.7 KiB → 14.6 KiB (+25.0%)" in text
     for name in ("binary_bytes", "compile_s"):
         alone = compared(store, 1, 2, name)
-        assert alone.rows["regression"].all() and alone.url.endswith(f"metric={name}")
+        assert alone.rows["regression"].all() and f"metric={name}&" in alone.url
         assert compared(store, 2, 1, name).gate == "passed"
     configure('[alerts]\ngate_metrics = ["binary_bytes"]')
     assert "12 kernels with worse binary size" in compared(store, 1, 2).verdict

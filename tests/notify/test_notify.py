@@ -31,7 +31,7 @@ def test_each_alert_is_sent_once_to_each_channel(cli, store, hook):
     listed = cli("alerts", "--format", "json").json()[0]
     assert listed["title"] in regression
     assert f"|{sha('c8')[:8]}..{sha('c9')[:8]}> · cause: code" in regression
-    assert f"<http://localhost:8501/alerts?id={listed['id']}|" in regression
+    assert f"<http://localhost:8501/alerts?id={listed['id']}&amp;as_of=" in regression
 
     cli("notify", "--webhook", f"{hook.origin}/other")
     del listed["kernels"], listed["issue_url"]

@@ -113,7 +113,11 @@ def all_alerts(cli, store):
 def gate(cli, store, *arguments):
     flags = ["--db", store, "--fail-on-regression", "--format", "json"]
     done = cli("compare", *arguments, *flags, status=None)
-    return {"exit_status": done.status, **json.loads(done.out)}
+    found = json.loads(done.out)
+    # The recorded links are from before they were pinned.
+    for own in (found, *found.get("standings", ())):
+        own["url"] = own["url"] and own["url"].partition("&as_of=")[0]
+    return {"exit_status": done.status, **found}
 
 
 def views(cli, sample):

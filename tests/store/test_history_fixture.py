@@ -68,7 +68,9 @@ def test_they_do_so_in_a_read_only_folder_too(cli, released):
 def with_links_for_text(answer):
     """A notification's text repeats its alerts' titles, which may be reworded."""
     if isinstance(answer, dict) and "text" in answer:
-        return answer | {"text": re.findall(r"https?://\S+", answer["text"])}
+        return answer | {
+            "text": re.findall(r"(https?://\S+?)(?:&as_of=\S+)?(?!\S)", answer["text"])
+        }
     return answer
 
 

@@ -65,7 +65,7 @@ def test_last_sets_the_length_of_the_trends(page):
 
 def test_the_start_of_an_alerts_id_opens_it():
     address = Visit("alerts?kind=failure").link("IREE")
-    assert Visit(address[:-2]).copied_link == address
+    assert Visit(address[:-2]).copied_link.startswith(f"{address}&as_of=")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "workloads"])

@@ -32,6 +32,9 @@ from kernwatch.store.logbook import Notification, OfAlert
 class Facts:
     """A store's decisions and other facts about alerts, with their anchors."""
 
+    # Whether the runs are those of an earlier time, so that a fact may be newer than all of them.
+    is_past = False
+
     def __init__(self, connection: Connection, runs: pd.DataFrame, lines: Mapping[str, Line]):
         self._lines = lines
         # An import may bring any state or cause.
@@ -146,6 +149,8 @@ class LineAnchors:
             base = self._night(alert.base_run, alert.base_commit, alert.date, later=False)
             head = self._night(alert.run, alert.commit, alert.date, later=True)
             last = self._night(anchor.last_run, "", anchor.time, later=False)
+            if last is None and self._facts.is_past:
+                last = timeline.last
             if base is not None and head is not None and head < base and self._is_redated(alert):
                 head = base + 1
             if head is not None:

@@ -69,7 +69,7 @@ class FindingsCache:
             runs = timeline.between(block.first, block.end)
             keys.append(digest(keys[-1], block, timeline.mark(runs)))
         # The last block changes every night, so its file is named after its line.
-        names = [*keys[:-1], digest(self._rules, timeline.line.key)]
+        names = [*keys[:-1], self._name(timeline)]
         kept = [n for n in range(1, len(names)) if n % _EVERY == 0 or n > len(blocks) - _LATEST]
         for count in kept:
             with suppress(OSError):
@@ -103,10 +103,14 @@ class FindingsCache:
         self, timeline: Timeline, subject: str, key: str, make: Callable[[], Findings]
     ) -> Findings:
         """For what changes every night: a line has one file for each subject."""
-        name, key = digest(self._rules, timeline.line.key, subject), digest(self._rules, key)
+        name, key = self._name(timeline, subject), digest(self._rules, key)
         if (found := self._read(name, key)) is None:
             self._write(name, key, found := make())
         return found
+
+    def _name(self, timeline: Timeline, subject: str = "") -> str:
+        """A link to an earlier time must not displace the present's file."""
+        return digest(self._rules, timeline.line.key, subject, self.store.mark)
 
     def _window(self, timeline: Timeline, block: NightBlock) -> Window:
         runs = timeline.runs[timeline.between(block.first, block.end)]

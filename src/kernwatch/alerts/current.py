@@ -32,7 +32,7 @@ from kernwatch.store.database import Store
 from kernwatch.store.workloads import read_workloads
 
 _KEPT_STORES = 4
-_kept: dict[Path, "CurrentAlerts"] = {}
+_kept: dict[tuple[Path, str], "CurrentAlerts"] = {}
 _one_at_a_time = threading.RLock()
 
 
@@ -160,6 +160,7 @@ class CurrentAlerts:
             self.history = read_history(connection)
             self.lines = {line.key: line for line in self.history.lines()}
             self.facts = Facts(connection, self.history.runs, self.lines)
+            self.facts.is_past = bool(cache.store.mark)
             self._workloads = read_workloads(connection)
             self._checksums = checksums.of_any_version(connection)
         self._done: dict[str, LineAlerts] = {}
@@ -203,12 +204,15 @@ class CurrentAlerts:
 
 def current_alerts(store: Store, *, settings: Settings) -> CurrentAlerts:
     with _one_at_a_time:
-        kept = _kept.pop(store.path, None)
+        kept = _kept.pop(key := (store.path, store.mark), None)
         if kept is None or not kept.cache.is_for(settings.alerts):
             kept = CurrentAlerts(FindingsCache(store, settings.alerts))
         elif kept.revision != store.revision:
+            kept.cache.store = store
             kept = CurrentAlerts(kept.cache)
-        _kept[store.path] = kept
-        for path in list(_kept)[:-_KEPT_STORES]:
-            del _kept[path]
+        _kept[key] = kept
+        # Links to earlier times make room first.
+        others = sorted(list(_kept)[:-1], key=lambda other: not other[1])
+        for other in others[: 1 - _KEPT_STORES]:
+            del _kept[other]
         return kept

@@ -66,7 +66,8 @@ def list_alerts(
     if selection := selection if selection != Selection() else None:
         with store.read() as connection:
             require_known_names(connection, selection)
-    alerts = [a for a in _stale(current, today) if (a.project, a.branch, a.device) in places]
+    stale = _stale(current, today or store.clock)
+    alerts = [a for a in stale if (a.project, a.branch, a.device) in places]
     # Of several branches, the one that an alert came from shows it.
     listed: set[str] = set()
     for line in current.lines.values():
@@ -100,15 +101,15 @@ def places_in(
 def get_alert(store: Store, alert_id: str, *, settings: Settings) -> Alert:
     """By any id that it has had, or a unique start of one."""
     current = current_alerts(store, settings=settings)
-    found = with_people(current, [_find(current, alert_id)], settings.owners)
+    found = with_people(current, [_find(current, alert_id, store.clock)], settings.owners)
     return with_suspects(store, current, found)[0]
 
 
-def _find(current: CurrentAlerts, alert_id: str) -> Alert:
+def _find(current: CurrentAlerts, alert_id: str, today: datetime | None) -> Alert:
     wanted = alert_id.strip().lower()
     if wanted in current.facts.by_id:
         return _by_id(current, wanted)
-    stale = {alert.id: alert for alert in _stale(current)}
+    stale = {alert.id: alert for alert in _stale(current, today)}
     names = {*stale, *current.leads, *current.facts.by_id}
     fitting = (name for name in sorted(names) if wanted and name.startswith(wanted))
     matches = {(a := stale.get(name) or _by_id(current, name)).id: a for name in fitting}
@@ -142,7 +143,7 @@ def _shown(own: LineAlerts, entry: Entry) -> Alert:
     return replace(alert, title=title_with_cause(alert.title, alert.cause), evidence=evidence)
 
 
-def _stale(current: CurrentAlerts, today: datetime | None = None) -> list[Alert]:
+def _stale(current: CurrentAlerts, today: datetime | None) -> list[Alert]:
     moment = (today or datetime.now(UTC)).astimezone(UTC).replace(tzinfo=None)
     runs, decisions = current.history.runs, current.facts.decisions
     return list(stale_alerts(runs, moment, current.settings, decisions))

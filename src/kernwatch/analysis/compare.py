@@ -1,7 +1,7 @@
 """A verdict and a cause for each kernel of two sides."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -53,8 +53,13 @@ class JudgingNote:
     kind: Literal[
         "only_built", "new_code", "short_history", "host_clock", "repeats", "clocks", "machine"
     ]
-    kernel_count: int = 0
+    # For each series of the grid, whether the note is about it.
+    about: Array = field(repr=False, compare=False)
     machine: MachineEvidence | None = None
+
+    @property
+    def kernel_count(self) -> int:
+        return int(self.about.sum())
 
 
 @dataclass(frozen=True)
@@ -201,15 +206,17 @@ def _verdicts(pairs: Pairs, moved: Array, smallest: Array) -> Array:
 def _notes(pairs: Pairs, past: Past, machine: MachineMove) -> Iterator[JudgingNote]:
     grid = pairs.grid
     if not grid.measured and (grid.status == BUILT).any():
-        yield JudgingNote("only_built")
-        if changed := int(pairs.new_code.sum()):
-            yield JudgingNote("new_code", changed)
-    if guessed := int((pairs.timed & np.isnan(past.noise)).sum()):
-        yield JudgingNote("short_history", guessed)
-    if (pairs.timed & grid.jittery).any():
-        yield JudgingNote("host_clock")
-    if (grid.repeats > 1).any():
-        yield JudgingNote("repeats")
-    if grid.kernels.duplicated(KERNEL).any():
-        yield JudgingNote("clocks")
-    yield from (JudgingNote("machine", machine=why) for why in machine.evidence.values())
+        yield JudgingNote("only_built", np.asarray((grid.status == BUILT).any(axis=1)))
+        yield JudgingNote("new_code", pairs.new_code)
+    yield JudgingNote("short_history", pairs.timed & np.isnan(past.noise))
+    yield JudgingNote("host_clock", pairs.timed & grid.jittery)
+    yield JudgingNote("repeats", np.asarray((grid.repeats > 1).any(axis=1)))
+    yield JudgingNote("clocks", grid.kernels.duplicated(KERNEL, keep=False).to_numpy())
+    for backend, why in machine.evidence.items():
+        yield JudgingNote("machine", grid.backends == backend, why)
+
+
+def notes_on(judged: Judged, selected: Array) -> list[JudgingNote]:
+    """Those that are about any of the `selected` rows, and then only about these."""
+    notes = (replace(note, about=note.about[selected]) for note in judged.notes)
+    return [note for note in notes if note.kernel_count]

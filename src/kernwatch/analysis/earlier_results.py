@@ -58,8 +58,8 @@ def filled_sides(
     head: pd.DataFrame,
     earlier: pd.DataFrame,
     run_of_kernel: dict[int, int],
-) -> tuple[Grid, int]:
-    """The two sides, and how many kernels took their base from their run among `earlier`."""
+) -> tuple[Grid, pd.DataFrame]:
+    """The two sides, and the kernels that took their base from their run among `earlier`."""
     old, new, found = _results(cells, base, head, earlier)
     found = found[found["run_key"] == found["kernel"].map(run_of_kernel)]
     # The base's own time gives way only to one on the head's clock, as the usual one.
@@ -68,7 +68,7 @@ def filled_sides(
     rows = pd.concat([old[~_among(old, found)], found, new]).index.to_numpy()
     runs = pd.concat([base, earlier[earlier["run_key"].isin(found["run_key"])], head])
     points = runs["run_key"].isin(head["run_key"]).to_numpy(int)
-    return grid_of_sides(cells.take(rows), runs, points, 2), found["kernel"].nunique()
+    return grid_of_sides(cells.take(rows), runs, points, 2), cells.kernels.loc[found["kernel"]]
 
 
 def _results(cells: GridCells, *sides: pd.DataFrame) -> list[pd.DataFrame]:

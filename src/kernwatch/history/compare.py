@@ -14,6 +14,7 @@ from kernwatch.analysis.compare import (
     change_groups,
     judge_sides,
     judge_variants,
+    notes_on,
 )
 from kernwatch.analysis.decided import COLUMNS, KnownStep, may_be_known, with_standings
 from kernwatch.analysis.earlier_results import (
@@ -23,7 +24,7 @@ from kernwatch.analysis.earlier_results import (
     without_base_times,
 )
 from kernwatch.analysis.gate import ACCEPTED, KNOWN, Coverage, UnfinishedJob, failed_metrics
-from kernwatch.analysis.grid import Grid, GridCells, grid_of_nights
+from kernwatch.analysis.grid import KERNEL, Grid, GridCells, grid_of_nights
 from kernwatch.analysis.interleaved import by_intervals
 from kernwatch.analysis.metric_compare import by_metric, metric_groups, with_metrics
 from kernwatch.errors import InputError, NotFoundError, unknown
@@ -175,21 +176,21 @@ def _pair_leftovers(
     return with_partners(replace(data, run_of_kernel=earlier), base_keys, head_keys), pairs
 
 
-def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, Grid | None, int]:
-    """The sides, their past, the last nights, and how many kernels took their base from those."""
+def _grids_of(data: MatchData) -> tuple[Grid, Grid | None, Grid | None, pd.DataFrame]:
+    """The sides, their past, the last nights, and the kernels that took their base from those."""
     match, history, recent = data.match, data.history, data.recent
-    grid, count = filled_sides(
+    grid, filled = filled_sides(
         data.sides, match.base, match.head, match.earlier, data.run_of_kernel
     )
     past = None
     if history and len(match.past):
         past = grid_of_nights(history.of_runs(match.past), match.past)
     if not (history and len(recent)):
-        return grid, past, None, count
+        return grid, past, None, filled
     nights = grid_of_nights(history.of_runs(recent), recent)
     grid, replaced = without_bad_night(grid, nights)
     past = past and without_base_times(past, grid, replaced)
-    return grid, past, nights, count + int(replaced.sum())
+    return grid, past, nights, pd.concat([filled, grid.kernels[replaced]])
 
 
 def _metric_named(name: str, loaded: list[MatchData]) -> Metric:
@@ -216,13 +217,13 @@ def compare_matches(
     gated = settings.gate_metrics if sides.kind == "commits" else ()
     chosen, *_ = [_metric_named(name, loaded) for name in (metric, *gated)]
     for data in loaded:
-        grid, past, nights, count = _grids_of(_across_backends(data))
+        grid, past, nights, filled = _grids_of(_across_backends(data))
         judge = partial(_judge, past, nights, settings, chosen, sides.kind == "ab")
         judged = judge(grid, pd.Series(dtype=float))
         if may_be_known(judged.rows):
             judged = with_standings(judged, known_steps(data.match, judged.pairs.grid), judge)
         parts.append((data.match.device, judged))
-        if count:
+        if count := len(_chosen(filled, selection, only).drop_duplicates(KERNEL)):
             caveats.append(BaseCaveat("earlier_results", data.match.device, count=count))
     unfinished = [job for data in loaded for job in _unfinished_jobs(data)]
     if head_refused_rows and any(
@@ -232,6 +233,9 @@ def compare_matches(
     no_baseline = sorted({match.device for match in matched.matches if match.base.empty})
     coverage = Coverage(unfinished, no_baseline, matched.only_base)
     comparison = _selected(sides, selection, parts, only)
+    # A device with no baseline stops the gate whatever is selected.
+    devices = {"", *comparison.rows["device"]}
+    caveats = [own for own in caveats if own.device in devices or own.kind == "no_run"]
     return replace(
         comparison, coverage=coverage, caveats=caveats, metric=chosen, mutes=settings.mute
     )
@@ -334,6 +338,11 @@ def _without_gate(
     return _selected(sides, selection, parts)
 
 
+def _chosen(rows: pd.DataFrame, selection: Selection, only: KernelFilter | None) -> pd.DataFrame:
+    rows = select_rows(rows, selection)
+    return rows[np.fromiter(map(only, rows["problem"], rows["backend"]), bool)] if only else rows
+
+
 def _selected(
     sides: ComparedSides,
     selection: Selection,
@@ -346,10 +355,7 @@ def _selected(
     for device, judged in parts:
         if "standing" not in judged.rows:
             judged = replace(judged, rows=judged.rows.assign(**dict.fromkeys(COLUMNS)))
-        rows = select_rows(judged.rows, selection)
-        if only:
-            rows = rows[np.fromiter(map(only, rows["problem"], rows["backend"]), bool)]
-        rows = rows.assign(device=device, finding=-1)
+        rows = _chosen(judged.rows, selection, only).assign(device=device, finding=-1)
         own = list(change_groups(judged, rows.index.to_numpy(), device))
         if "metric" in rows:
             own += metric_groups(judged, rows, device)
@@ -361,7 +367,7 @@ def _selected(
             rows.loc[members, "finding"] = len(groups)
             groups.append(group)
         frames.append(rows)
-        notes += judged.notes if len(rows) else ()
+        notes += notes_on(judged, rows.index.to_numpy())
     rows = pd.concat(frames, ignore_index=True).drop(columns="base_codegen")
     accepted = set(rows.loc[rows["standing"] == ACCEPTED, "finding"])
     order = sorted(range(len(groups)), key=lambda at: (at in accepted, groups[at].rank))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernwatch.analysis.cause import ChangeGroup
+from kernwatch.history.as_of import AsOf
 from kernwatch.history.compare import Comparison
 from kernwatch.model.workload import Workload
 from kernwatch.report.comparison import COLLECT_AGAIN, ComparisonReport, describe_comparison
@@ -15,7 +16,11 @@ _SEE_REASONS = "Each one's `reason` says why."
 
 
 def describe_ab(
-    comparison: Comparison, sides: AbSides, settings: Settings, workloads: Sequence[Workload]
+    comparison: Comparison,
+    sides: AbSides,
+    settings: Settings,
+    workloads: Sequence[Workload],
+    as_of: AsOf | None = None,
 ) -> ComparisonReport:
     noise = comparison.rows.groupby("finding")["noise"].median().fillna(0)
     groups = [
@@ -24,7 +29,7 @@ def describe_ab(
     ]
     beside = [(_without_commits(group), fails) for group, fails in comparison.metric_groups]
     comparison = replace(comparison, groups=groups, metric_groups=beside)
-    report = describe_comparison(comparison, settings, workloads, sides.notes)
+    report = describe_comparison(comparison, settings, workloads, sides.notes, as_of=as_of)
     rows = report.rows
     same = rows["code"] == "same"
     words = rows["explanation"].mask(same, SAME_DEVICE_CODE)

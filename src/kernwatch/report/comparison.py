@@ -19,6 +19,7 @@ from kernwatch.analysis.cause import ChangeGroup
 from kernwatch.analysis.compare import JudgingNote
 from kernwatch.analysis.gate import Coverage, GateCounts, Unchecked, UnfinishedJob
 from kernwatch.analysis.workloads import changes_of
+from kernwatch.history.as_of import AsOf
 from kernwatch.history.baselines import BaseCaveat, ComparedSides
 from kernwatch.history.compare import Comparison
 from kernwatch.model.metric import (
@@ -31,7 +32,7 @@ from kernwatch.model.metric import (
     metric_label,
 )
 from kernwatch.model.workload import Workload, WorkloadChange
-from kernwatch.report.links import page_url
+from kernwatch.report.links import page_url, pinned
 from kernwatch.report.release import STANDING_NAMES, Standing, mute_notes, standings_of
 from kernwatch.settings import Settings
 
@@ -96,7 +97,7 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class ComparisonReport:
-    """`rows` are those of `Comparison`, with `unchecked` in words and an `explanation`."""
+    """`rows` are those of `Comparison`, with `unchecked` in words, `explanation` and `outcome`."""
 
     # "commits", "files", "devices" or "variants".
     kind: str
@@ -177,6 +178,7 @@ def describe_comparison(
     workloads: Sequence[Workload],
     remarks: Sequence[str] = (),
     alerts: Mapping[str, KnownAlert] | None = None,
+    as_of: AsOf | None = None,
 ) -> ComparisonReport:
     """`remarks` are further caveats, about the files or the settings that were read."""
     sides, rows, coverage = comparison.sides, comparison.rows, comparison.coverage
@@ -211,7 +213,7 @@ def describe_comparison(
         compared=compared,
         left_out={_LEFT_OUT.get(why, why): count for why, count in left_out.most_common()},
         verdict=verdict,
-        notes=list(dict.fromkeys([*caveats, *map(_note, comparison.notes)])),
+        notes=list(dict.fromkeys([*caveats, *_notes(comparison.notes)])),
         headline=headline,
         caveats=list(dict.fromkeys(caveats)),
         has_baseline=gate.has_baseline(rows, coverage or Coverage()),
@@ -221,14 +223,14 @@ def describe_comparison(
         fixes=list(
             dict.fromkeys(_FIXES.get(why, COLLECT_AGAIN) for why in gate.unchecked_counts(rows))
         ),
-        url=_url(comparison, settings),
+        url=_url(comparison, settings, as_of),
         pins=_pins(sides),
         rows=_rows_in_words(rows),
         findings=list(map(_finding, comparison.groups)),
         metric=metric,
         metric_findings=[(_finding(group), fails) for group, fails in comparison.metric_groups],
         workloads=costs,
-        standings=standings_of(rows, alerts or {}, settings),
+        standings=standings_of(rows, alerts or {}, settings, as_of),
     )
 
 
@@ -247,14 +249,14 @@ def _change(ratio: float, metric: Metric = TIME) -> str:
     return "unchanged" if (words := spell(ratio)) == spell(1) else words
 
 
-def _url(comparison: Comparison, settings: Settings) -> str:
+def _url(comparison: Comparison, settings: Settings, as_of: AsOf | None) -> str:
     sides = comparison.sides
     if sides.kind == "files":
         return ""
     parameters = {**_pins(sides), **comparison.selection.parameters()}
     if comparison.metric != TIME:
         parameters["metric"] = comparison.metric.name
-    return page_url("compare", parameters, settings=settings)
+    return page_url("compare", parameters | pinned(as_of), settings=settings)
 
 
 def _pins(sides: ComparedSides) -> dict[str, str]:
@@ -268,7 +270,20 @@ def _rows_in_words(rows: pd.DataFrame) -> pd.DataFrame:
     words = pd.Series([_UNCHECKED.get(why) for why in rows["unchecked"]], rows.index, object)
     other_clock = (rows["unchecked"] == Unchecked.OTHER_CLOCK) & (rows["head_status"] == "ok")
     rows = rows.assign(unchecked=words, reason=rows["reason"].mask(other_clock, words))
-    return with_explanations(rows)
+    rows = with_explanations(rows)
+    return rows.assign(outcome=_outcomes(rows))
+
+
+def _outcomes(rows: pd.DataFrame) -> pd.Series:
+    """The verdict, or a finer word where that alone would mislead."""
+    outcome = rows["verdict"]
+    if "metric" not in rows:
+        outcome = outcome.mask((outcome == "same") & rows["ratio"].isna(), "untimed")
+        only_built = rows["clock"].isna() & rows["explanation"].notna()
+        outcome = outcome.mask((outcome == "unclear") & only_built, "rebuilt")
+    outcome = outcome.mask(rows["gate"] == gate.UNCHECKED, "unchecked")
+    by_metric = rows["standing"].notna() & ~outcome.isin(["broken", "worse", "slower"])
+    return outcome.mask(by_metric, "metric")
 
 
 def _headline(
@@ -403,7 +418,11 @@ def _caveat(caveat: BaseCaveat, sides: ComparedSides) -> str:
             )
 
 
-def _note(note: JudgingNote) -> str:
-    if note.machine:
-        return f"The machine moved. {machine_moved(note.machine)}"
-    return _NOTES[note.kind].format(kernels=count_of(note.kernel_count, "kernel"))
+def _notes(notes: list[JudgingNote]) -> Iterator[str]:
+    """A count is of all devices together, as the rows are."""
+    for note in notes:
+        if note.machine:
+            yield f"The machine moved. {machine_moved(note.machine)}"
+        else:
+            count = sum(own.kernel_count for own in notes if own.kind == note.kind)
+            yield _NOTES[note.kind].format(kernels=count_of(count, "kernel"))

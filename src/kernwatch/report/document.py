@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
 
+from kernwatch.history.as_of import AsOf
 from kernwatch.model.metric import format_ratio
+from kernwatch.report.links import narrowed, pinned
 from kernwatch.report.markdown import inert
 
 
@@ -49,6 +51,8 @@ class Document:
     # `bad`, `good` or `unknown`.
     mood: str
     sections: Sequence[Section]
+    # What its links are pinned to, where they leave the dashboard.
+    as_of: AsOf | None = None
 
 
 def plain_lines(*sentences: str | None, style: str = "") -> list[Line]:
@@ -79,7 +83,8 @@ def document_markdown(document: Document, dashboard: str) -> str:
     """`dashboard` is how links to pages start. With none, they are text."""
 
     def shown(words: Words) -> str:
-        url = words.url or (dashboard and words.page and dashboard + words.page)
+        page = words.page and narrowed(words.page, pinned(document.as_of))
+        url = words.url or (dashboard and page and dashboard + page)
         text = inert(words.text)
         return f"[{text}]({quote(url, safe=':/?&=%+#')})" if url and text else text
 

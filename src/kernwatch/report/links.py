@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 import pandas as pd
 
+from kernwatch.history.as_of import AS_OF, AsOf
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import DEFAULT_VARIANT, KernelKey
 from kernwatch.model.metric import TIME
@@ -30,8 +31,14 @@ def page_url(page: str, parameters: Parameters, *, settings: Settings) -> str:
     return "" if base == _NO_DASHBOARD else f"{base}/{page_path(page, parameters)}"
 
 
-def alert_url(alert: Alert, *, settings: Settings) -> str:
-    return page_url("alerts", {"id": alert.id}, settings=settings)
+def alert_url(alert: Alert, as_of: AsOf | None = None, *, settings: Settings) -> str:
+    """With no `as_of`, it shows the alert as it is when it is opened."""
+    return page_url("alerts", {"id": alert.id, **pinned(as_of)}, settings=settings)
+
+
+def pinned(as_of: AsOf | None) -> dict[str, str]:
+    """As a link's parameters."""
+    return {AS_OF: str(as_of)} if as_of else {}
 
 
 def narrowed(url: str, parameters: Parameters) -> str:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import pandas as pd
 
+from kernwatch.history.as_of import AsOf
 from kernwatch.model.alert import Alert
 from kernwatch.model.commit import Commit
 from kernwatch.model.kernel import DEFAULT_VARIANT
@@ -68,9 +69,11 @@ def unmeasured_markdown(commit: str) -> str:
     return f"### Not measured: there is no run of {commit[:12]}.\n\nThe workflow's log says why.\n"
 
 
-def alert_markdown(alert: Alert, kernels: pd.DataFrame, *, settings: Settings) -> str:
+def alert_markdown(
+    alert: Alert, kernels: pd.DataFrame, as_of: AsOf | None = None, *, settings: Settings
+) -> str:
     """`kernels` are the alert's rows of `alert_kernels`."""
-    url = alert_url(alert, settings=settings)
+    url = alert_url(alert, as_of, settings=settings)
     facts = " · ".join([*_facts(alert, alert.state), *map(inert, suspects.people(alert))])
     lines = [f"### {inert(alert.title)}", "", f"{facts} · {_link(url)}", ""]
     lines += _workloads(alert.workloads)

@@ -8,6 +8,7 @@ from typing import Any
 from kernwatch.alerts.notices import mute_sentence
 from kernwatch.alerts.period import DatedAlert
 from kernwatch.analysis.gate import NO_BASELINE, PASSED, REGRESSION, UNCHECKED, geomean
+from kernwatch.history.as_of import AsOf
 from kernwatch.history.nights import DeviceNights
 from kernwatch.model.alert import Alert
 from kernwatch.model.alert_settings import Mute
@@ -26,7 +27,7 @@ from kernwatch.report.document import (
     note_words,
     plain_lines,
 )
-from kernwatch.report.links import Parameters, alert_url, page_path, page_url
+from kernwatch.report.links import Parameters, alert_url, page_path, page_url, pinned
 from kernwatch.report.markdown import left_out_sentence
 from kernwatch.report.style import KIND_WORDS
 from kernwatch.settings import Settings
@@ -61,6 +62,7 @@ class PeriodReport:
     has_owners: bool
     # The scope and the selection, as a link's parameters.
     filters: Parameters
+    as_of: AsOf
 
     @property
     def pins(self) -> dict[str, str]:
@@ -129,7 +131,9 @@ def period_record(report: PeriodReport, *, settings: Settings) -> dict[str, Any]
     return {
         **report.pins,
         "summary": report.summary,
-        "url": page_url("report", {**report.filters, **report.pins}, settings=settings),
+        "url": page_url(
+            "report", {**report.filters, **report.pins, **pinned(report.as_of)}, settings=settings
+        ),
         "counts": report.counts,
         **{name: list(map(alert_record, own)) for name, own in report.alerts.items()},
         "devices": [_device_record(*own) for own in report.devices],
@@ -184,7 +188,7 @@ def period_document(report: PeriodReport) -> Document:
     mood = "good" if report.gates == {PASSED} and not report.counts["missing_nights"] else "unknown"
     mood = "bad" if report.open_count or REGRESSION in report.gates else mood
     subject = " · ".join(filter(None, [", ".join(places), *chosen, period]))
-    return Document(report.summary, subject, mood, sections)
+    return Document(report.summary, subject, mood, sections, report.as_of)
 
 
 def _alert_section(report: PeriodReport, name: str) -> Section:

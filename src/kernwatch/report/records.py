@@ -27,6 +27,10 @@ _COMPARISON_KEYS = (
     *("base", "head", "geomean_ratio", "compared", "left_out", "verdict", "notes", "url"),
     *("has_baseline", "gate", "unchecked", "unfinished"),
 )
+_OF_COMPARED_ROWS = (
+    *("gate", "muted", "alert", "decision", "standing"),
+    *("outcome", "unchecked", "beyond"),
+)
 _FINDING_KEYS = ("title", "device", "cause", "ratio", "kernel_count", "explanation", "evidence")
 
 
@@ -71,7 +75,7 @@ def comparison_record(comparison: ComparisonReport) -> dict[str, Any]:
         ],
         "workloads": list(map(vars, comparison.workloads)),
         "standings": list(map(vars, comparison.standings)),
-        "rows": row_records(comparison.rows, "gate", "muted", "alert", "decision", "standing"),
+        "rows": row_records(comparison.rows, *_OF_COMPARED_ROWS),
     }
 
 

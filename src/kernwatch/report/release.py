@@ -10,6 +10,7 @@ import pandas as pd
 from kernwatch.alerts.known import KnownAlert
 from kernwatch.alerts.notices import mute_sentence
 from kernwatch.analysis.gate import ACCEPTED, KNOWN, NEW, REGRESSION, STANDINGS, UNCHECKED
+from kernwatch.history.as_of import AsOf
 from kernwatch.model.alert_settings import AlertSettings, Mute
 from kernwatch.model.metric import count_of
 from kernwatch.report.links import alert_url
@@ -73,7 +74,7 @@ class Standing:
 
 
 def standings_of(
-    rows: pd.DataFrame, alerts: Mapping[str, KnownAlert], settings: Settings
+    rows: pd.DataFrame, alerts: Mapping[str, KnownAlert], settings: Settings, as_of: AsOf | None
 ) -> list[Standing]:
     """Empty where all are new, since the findings then say it all."""
     rows, counts = rows.dropna(subset="standing"), Counter[tuple[str, str, bool]]()
@@ -88,7 +89,7 @@ def standings_of(
         alert, decision = alerts[name].alert, alerts[name].decision
         said = (decision and decision.by) or None, alert.note or None, alert.link or None
         about = name, alert.state, alert.title, alert.device, *said
-        url = alert_url(alert, settings=settings) or None
+        url = alert_url(alert, as_of, settings=settings) or None
         found.append(Standing(standing, count, *about, url, also))
     found.sort(key=lambda one: (STANDINGS.index(one.standing), one.also, -one.kernel_count))
     return found if any(one.alert for one in found) else []

@@ -27,6 +27,7 @@ from kernwatch import secrecy
 from kernwatch.alerts.endings import RECOVERED, Ending
 from kernwatch.alerts.notices import CLOSED_IN_BRIEF
 from kernwatch.errors import InputError, JobError
+from kernwatch.history.as_of import AsOf
 from kernwatch.model.alert import Alert
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import count_of
@@ -71,6 +72,8 @@ class News(NamedTuple):
     grown: Mapping[str, str] = MappingProxyType({})
     # By id. A message has only recoveries, or none.
     endings: Mapping[str, Ending] = MappingProxyType({})
+    # What their links are pinned to.
+    as_of: AsOf | None = None
 
     @property
     def event(self) -> str:
@@ -177,7 +180,7 @@ def _entries(
     """Suspects give way before any alert does."""
 
     def written(alert: Alert, most_suspects: int) -> str:
-        url, was = alert_url(alert, settings=settings), news.grown.get(alert.id)
+        url, was = alert_url(alert, news.as_of, settings=settings), news.grown.get(alert.id)
         if news.endings:
             return _ending(alert, news.endings[alert.id], url, link)
         return _entry(alert, was, most_suspects, url, link)

@@ -110,6 +110,8 @@ class Copies:
         self._parts: dict[tuple[Store, str | None], list[str]] = defaultdict(list)
         # Every part that was ever stored, in order of arrival, and how much of it.
         self.arrived: dict[str, Extent] = {}
+        # The same, with each extent that a part had on the way. Links name such states.
+        self._steps: list[tuple[str, Extent]] = []
         self.files: dict[Store, list[Path]] = {}
         self.unreadable: dict[Path, str] = {}
         self._by_part: dict[str, set[Agreement]] = defaultdict(set)
@@ -126,6 +128,13 @@ class Copies:
                 self._add_file(store, journal.current_name(path))
         for store, run in self._parts:
             self._match_proved(store, self._parts[store, run])
+
+    @property
+    def arrivals(self) -> list[tuple[str, Extent]]:
+        """The steps that lead to `arrived`, which may have been cut back."""
+        last = self.arrived
+        steps = ((part, min(extent, last[part])) for part, extent in self._steps if part in last)
+        return list(dict.fromkeys([*steps, *last.items()]))
 
     @property
     def agreements(self) -> list[Agreement]:
@@ -175,7 +184,9 @@ class Copies:
             self.files[store] = journal.run_files(store.journal_folder)
         stored = [(copy.part, copy.extent) for copy in rows]
         for part, extent in stored + arrivals.rows if arrivals.damaged else arrivals.rows + stored:
-            self.arrived[part] = max(extent, self.arrived.get(part, extent))
+            if part not in self.arrived or self.arrived[part] < extent:
+                self.arrived[part] = extent
+                self._steps.append((part, extent))
         for copy in rows:
             self._copies[copy.part].append(copy)
             self._parts[store, copy.run].append(copy.part)

@@ -12,6 +12,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -60,6 +61,10 @@ class Store:
     """A store's file. One that does not exist yet reads as empty; the first write makes it."""
 
     _makes_locks = True
+    # Of a link to an earlier time: the mark of its state, unless that is the present one, and the
+    # time by which a collector is overdue.
+    mark = ""
+    clock: datetime | None = None
 
     def __init__(self, path: Path, *, may_be_damaged: bool = False) -> None:
         self.path = path.resolve()

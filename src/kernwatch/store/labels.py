@@ -134,12 +134,14 @@ def read_corrections(connection: Connection) -> dict[int, dict[str, Any]]:
     return dict(corrections)
 
 
-def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
-    """Call it when runs or events were added. `grown` are the runs that have gained results."""
+def place_commits(
+    connection: Connection, stated: Sequence[StatedLabels]
+) -> tuple[list[_Row], list[_Row], dict[int, StatedLabels]]:
+    """What these parts give: the rows of `commits` and `ancestry`, and each run's labels."""
     corrections, git = read_corrections(connection), GitParents(connection)
     query = "SELECT run_key FROM runs JOIN hidden_runs USING (run)"
     hidden = {key for (key,) in connection.execute(query).fetchall()}
-    stated, projects = read_stated(connection), defaultdict(list)
+    projects = defaultdict(list)
     firsts: dict[int, StatedLabels] = {}
     for row in stated:
         row = row.amended(corrections[row.run_key]) if row.run_key in corrections else row
@@ -163,11 +165,16 @@ def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
         for row in rows:
             if full[row.commit] != row.commit and firsts[row.run_key] is row:
                 firsts[row.run_key] = row._replace(commit=full[row.commit])
+    return commits, ancestry, firsts
 
+
+def apply_labels(connection: Connection, grown: Collection[int] = ()) -> None:
+    """Call it when runs or events were added. `grown` are the runs that have gained results."""
+    commits, ancestry, firsts = place_commits(connection, stated := read_stated(connection))
     _set_rows(connection, "commits", commits)
     _set_rows(connection, "ancestry", ancestry)
     devices = _set_labels(connection, firsts)
-    _set_details(connection, corrections)
+    _set_details(connection, read_corrections(connection))
     touched = {*grown, *devices}
     for row in stated:
         if row.run_key in touched and row.device != firsts[row.run_key].device:

@@ -225,7 +225,7 @@ def mirroring(connection: Connection, folder: Path) -> Iterator[None]:
 
 def _unlogged(connection: Connection, folder: Path) -> dict[str, list[bytes]]:
     events, arrivals = (set(_lines(folder / name)) for name in (EVENTS, ARRIVALS))
-    parts = map(arrival_line, _stored_extents(connection).items())
+    parts = map(arrival_line, stored_extents(connection).items())
     return {
         EVENTS: [
             e.line() for e in stored_events(connection) if e.line() not in events and e.is_sound
@@ -234,7 +234,7 @@ def _unlogged(connection: Connection, folder: Path) -> dict[str, list[bytes]]:
     }
 
 
-def _stored_extents(connection: Connection) -> dict[str, Extent]:
+def stored_extents(connection: Connection) -> dict[str, Extent]:
     return {part: Extent(*rest) for part, *rest in connection.execute(_ARRIVALS).fetchall()}
 
 
@@ -270,7 +270,7 @@ class Lacking(NamedTuple):
 
 
 def find_lacking(connection: Connection, folder: Path) -> Lacking:
-    stored = _stored_extents(connection)
+    stored = stored_extents(connection)
     rows = connection.execute("SELECT value FROM meta WHERE key = ?", [_MISSING]).fetchall()
     lost = {part for (text,) in rows for part in json.loads(text)}
     arrivals = read_arrivals(folder).rows

@@ -234,7 +234,7 @@ def read_problem_results(
 def read_builds(connection: Connection, problem: str, backend: str, variant: str) -> pd.DataFrame:
     """A kernel's code hash and statistics in each run, in the order of history."""
     return connection.execute(
-        """SELECT project, branch, device, commit, date, code_hash, codegen, artifact
+        """SELECT project, branch, device, commit, date, commit_date, code_hash, codegen, artifact
            FROM results JOIN kernels USING (kernel_key) JOIN run_summary USING (run_key)
            WHERE problem = ? AND backend = ? AND variant = ?
                AND code_hash_kind IS NOT NULL

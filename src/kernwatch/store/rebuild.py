@@ -6,9 +6,9 @@ a new file is made of it, and takes the old one's place in one step. So it may b
 
 import shlex
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -204,7 +204,7 @@ class _Union:
                     write_whole(self._store.journal_folder / place, b"")
 
     def _save_arrivals(self) -> None:
-        arrivals = map(logbook.arrival_line, self.copies.arrived.items())
+        arrivals = map(logbook.arrival_line, self.copies.arrivals)
         write_whole(self._store.logbook_folder / logbook.ARRIVALS, logbook.text_of(arrivals))
 
     def _give_up(self, verdicts: list[Verdict], files: dict[str, Path]) -> None:
@@ -280,7 +280,12 @@ class _Union:
         arrived = self.copies.arrived
         with new.write() as connection:  # Which run a shard joins depends on what was hidden.
             logbook.add_events(connection, [e for e in events.sound.values() if e.kind == "hiding"])
-        for batch in _batches({part: files[part] for part in arrived if part in files}):
+        steps = (
+            (part, files[part], extent if extent < arrived[part] else None)
+            for part, extent in self.copies.arrivals
+            if part in files
+        )
+        for batch in _batches(steps):
             ingest(new, batch)
         with new.write() as connection:
             logbook.add_events(connection, events.sound.values())
@@ -289,7 +294,7 @@ class _Union:
             logbook.set_missing(connection, self._missing)
         # The next command stores an open file, if its collector is dead.
         others = {p: f for p, f in files.items() if p not in arrived and not journal.is_open(f)}
-        for batch in _batches(others):
+        for batch in _batches((part, path, None) for part, path in others.items()):
             with new.write() as connection:
                 joiner = Joiner(connection)
                 add_runs(
@@ -328,10 +333,20 @@ def _stored_since(joiner: Joiner, data: RunData) -> bool:
     return joiner.place(data, dated=True).part is None
 
 
-def _batches(files: dict[str, Path]) -> Iterator[list[RunData]]:
+def _cut(data: RunData, extent: logbook.Extent) -> RunData:
+    results, checkpoints = (
+        data.measurements[: extent.results],
+        data.checkpoints[: extent.checkpoints],
+    )
+    return replace(data, measurements=results, checkpoints=checkpoints, complete=False)
+
+
+def _batches(steps: Iterable[tuple[str, Path, logbook.Extent | None]]) -> Iterator[list[RunData]]:
+    """A part that came in several steps does so again, which keeps the order of its run's rows."""
     batch: list[RunData] = []
-    for part, path in files.items():
-        batch += [d for d in read_run_file(journal.current_name(path)) if d.run.id == part]
+    for part, path, extent in steps:
+        own = (d for d in read_run_file(journal.current_name(path)) if d.run.id == part)
+        batch += [data if extent is None else _cut(data, extent) for data in own]
         if sum(len(data.measurements) for data in batch) >= _BATCH_RESULTS:
             yield batch
             batch = []

@@ -1,6 +1,8 @@
 """The parts of the Alerts page: the list, and the sections of one alert."""
 
 import time
+from dataclasses import replace
+from operator import attrgetter
 
 import pandas as pd
 import streamlit as st
@@ -8,6 +10,8 @@ from markupsafe import Markup
 
 from kernwatch.alerts.listing import alert_kernels, get_alert, list_alerts
 from kernwatch.alerts.people import People
+from kernwatch.errors import NotFoundError
+from kernwatch.history.as_of import AS_OF
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, Alert
@@ -15,10 +19,12 @@ from kernwatch.model.kernel import KernelKey
 from kernwatch.model.metric import TIME, count_of, format_growth, metric_label
 from kernwatch.model.owners import NOBODY
 from kernwatch.report import suspects as words
+from kernwatch.report.alert_records import since_dates
 from kernwatch.report.issue import issue_url
 from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
 from kernwatch.report.style import KIND_WORDS, counted
+from kernwatch.store.past import PastStore
 from kernwatch.web import controls, history_charts
 from kernwatch.web.code import code_change
 from kernwatch.web.documents import save_html
@@ -55,7 +61,6 @@ from kernwatch.web.tables import (
 )
 from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows.alert_file import alert_html
-from kernwatch.workflows.context import Context
 
 PEOPLE_KEYS = ("owner", "unowned", "assignee")
 STATE_NAMES = {
@@ -83,7 +88,9 @@ def chosen_alerts(view: View, *, closed: bool = False) -> list[Alert]:
     state = view.get("state") and view.one_of("state", ("all", *STATES), "")
     kind = view.get("kind") and view.one_of("kind", KINDS, "")
     alerts = load_alerts(view, closed=closed or bool(state))
-    alerts = _people(view).choose(alerts, view.settings.owners)
+    alerts = _people(view).choose(
+        alerts, view.settings.owners, include_closed=closed or bool(state)
+    )
     return [a for a in alerts if state in (None, "all", a.state) and kind in (None, a.kind)]
 
 
@@ -155,11 +162,10 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
         return link(row["title"], view.to("alerts", id=row["id"])) + cost + why + who
 
     def since(row: Row) -> object:
+        day = f"{row['since']:%Y-%m-%d}"
         if not (row["blames_commits"] or row["bisected"]):
-            return row["date"][:10]
-        return _range_link(by_id[row["id"]]) + tag(
-            "div", muted(view.commit_days.get(row["commit"]))
-        )
+            return day
+        return _range_link(by_id[row["id"]]) + tag("div", muted(day))
 
     def whose(row: Row) -> object:
         assignee = row["assignee"] and tag("div", muted(f"assigned to {row['assignee']}"))
@@ -182,14 +188,15 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
             for key in SCOPE_KEYS
             if len({getattr(a, key) for a in alerts}) > 1
         ),
-        Column("Since", since, ("date", "base_commit", "commit")),
+        Column("Since", since, ("date", "since", "base_commit", "commit"), value="since"),
         Column("Cause", cause, ("cause",)),
         number("Lost per call" if has_costs else "Time lost", "time_lost_us", signed_time),
-        Column("Owner", whose, ("owner", "assignee")),
-        Column("State", state, ("state",)),
+        Column("Owner", whose, ("owner", "owners", "assignee")),
+        Column("State", state, ("state", "confirmed")),
     ]
     rows = (vars(a) | {"cost": a.workloads[0].sentence if a.workloads else None} for a in alerts)
-    table(view, "alerts", pd.DataFrame(rows), columns, first)
+    dates = since_dates(alerts, view.all_runs)
+    table(view, "alerts", pd.DataFrame(rows).assign(since=dates), columns, first)
 
 
 def _range_link(alert: Alert) -> Markup:
@@ -218,7 +225,36 @@ def _place(alert: Alert) -> dict[str, str]:
     return {"project": alert.project, "branch": alert.branch, "device": alert.device}
 
 
+def changed_since(view: View, alert: Alert) -> Alert | None:
+    """The alert as it is now, if the runs that a pinned link leaves out have changed it."""
+    if not isinstance(store := view.store, PastStore):
+        return None
+    try:
+        now = view.remember(
+            ("now", alert.id), lambda: get_alert(store.present, alert.id, settings=view.settings)
+        )
+    except NotFoundError:  # Its id was never recorded.
+        return replace(alert, state="recovered", title="The results no longer show it")
+    shown = attrgetter("id", "title", "state", "confirmed", "recovered_count")
+    return now if shown(now) != shown(alert) else None
+
+
+def may_decide(view: View, alert: Alert) -> bool:
+    """A decision covers the alert as it is now, so that must be what the page shows."""
+    if now := changed_since(view, alert):
+        show(
+            "Newer runs have changed this alert. ",
+            link("Triage it as it is now.", _present(view, now)),
+        )
+    return not now
+
+
+def _present(view: View, alert: Alert) -> str:
+    return view.here(id=alert.id, **{AS_OF: None})
+
+
 def summary(view: View, alert: Alert) -> None:
+    as_of = view.as_of.with_time(view.store) if alert.kind == "stale" else view.as_of
     headline(
         view,
         alert.title,
@@ -226,15 +262,18 @@ def summary(view: View, alert: Alert) -> None:
         _state_label(alert.state, alert.confirmed),
         f"{alert.project} {alert.branch} on {alert.device}",
         *words.people(alert),
-        markdown=alert_markdown(alert, _kernels(view, alert), settings=view.settings),
+        markdown=alert_markdown(alert, _kernels(view, alert), as_of, settings=view.settings),
+        as_of=as_of,
     )
+    if now := changed_since(view, alert):
+        state = _state_label(now.state, now.confirmed)
+        notice("With the newer runs: ", joined([link(now.title, _present(view, now)), state]))
     with st.container(horizontal=True, vertical_alignment="center"):
         jump_to("Triage")
-        context = Context(view.settings, view.store.path)
         if url := issue_url(alert, _kernels(view, alert)):
             about = "The repository's form, with the numbers, suspects and reproducer filled in."
             st.link_button("Open an issue", url, help=about)
-        save_html(f"alert-{alert.id}", lambda: alert_html(alert.id, context))
+        save_html(f"alert-{alert.id}", lambda: alert_html(alert.id, view.context))
     if alert.kind == "stale":
         return
     blamed = "Commits" if alert.blames_commits else "First seen at"
@@ -328,7 +367,9 @@ def step_chart(view: View, alert: Alert) -> None:
 def kernels(view: View, alert: Alert) -> None:
     if len(rows := _kernels(view, alert)):
         section(count_of(len(rows), "kernel"))
-        back = Column("Since then", lambda row: "Recovered" if row["recovered"] else None)
+        back = Column(
+            "Since then", lambda row: "Recovered" if row["recovered"] else None, ("recovered",)
+        )
         linked = view.with_kernel_links(rows, **_place(alert), commit=alert.commit)
         columns = CHANGE_COLUMNS if alert.metric == TIME.name else METRIC_COLUMNS
         table(view, "kernels", linked, [*columns[:2], CALLS, *columns[2:], back], first=8)

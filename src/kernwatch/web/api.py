@@ -27,11 +27,10 @@ from kernwatch.alerts.listing import get_alert
 from kernwatch.alerts.stale import stale_alerts
 from kernwatch.errors import InputError, JobError, KernwatchError, NotFoundError, unknown
 from kernwatch.history.results import commit_results
-from kernwatch.model.alert import VERDICTS
 from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.report.alert_records import alert_records
 from kernwatch.report.period import period_record
-from kernwatch.report.records import comparison_record, result_records
+from kernwatch.report.records import result_records
 from kernwatch.secrecy import redact
 from kernwatch.store.database import Store, others_revision
 from kernwatch.web import compare, report
@@ -44,7 +43,9 @@ from kernwatch.workflows.context import Context
 from kernwatch.workflows.dashboard import UploadTooLarge, health, require_within, store_upload
 from kernwatch.workflows.workloads import workload_cost
 
-_FILTERS = (*SCOPE_KEYS, *SELECTION_KEYS)
+# The order and length of a page's tables change no answer.
+_OF_LINKS = (*SCOPE_KEYS, "as_of", "sort", "more")
+_FILTERS = (*_OF_LINKS, *SELECTION_KEYS)
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 MAX_BYTES = 64 << 20
 MAX_DECISION_BYTES = 256 << 10
@@ -79,13 +80,10 @@ def _results(view: View) -> list[dict[str, Any]]:
 
 
 def _compare(view: View) -> dict[str, Any]:
-    verdict = view.get("verdict") and view.one_of("verdict", ("all", *VERDICTS), "all")
     comparison = compare.load(view)
     if comparison is None:
         raise NotFoundError("There is no baseline: nothing was measured before the head.")
-    record = comparison_record(comparison)
-    rows = [row for row in record["rows"] if verdict in (None, "all", row["verdict"])]
-    return record | {"rows": rows}
+    return compare.record(view, comparison)
 
 
 def _alerts(view: View) -> list[dict[str, Any]]:
@@ -107,9 +105,11 @@ def _report(view: View) -> dict[str, Any]:
 
 
 def _workloads(view: View) -> list[dict[str, Any]]:
-    context, commit = Context(view.settings, view.store.path), view.get("commit")
+    context, commit = view.context, view.get("commit")
     names = view.parameters.get("name") or [own.name for own in context.workloads()]
-    return [vars(own) for name in names for own in workload_cost(name, view.scope, commit, context)]
+    names = [f"{name}@{version}" for name in names] if (version := view.get("version")) else names
+    costs = (own for name in names for own in workload_cost(name, view.scope, commit, context))
+    return [vars(own) for own in costs if view.get("backend") in (None, own.backend)]
 
 
 def _is_on(view: View, name: str) -> bool:
@@ -118,12 +118,12 @@ def _is_on(view: View, name: str) -> bool:
 
 QUESTIONS = {
     "results": Question(_results, (*_FILTERS, "commit", "best")),
-    "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict")),
+    "compare": Question(_compare, (*_FILTERS, *compare.PARAMETERS, "verdict"), compare.moment),
     "alerts": Question(_alerts, (*_FILTERS, "id", "all", "state", "kind", *PEOPLE_KEYS), _overdue),
     "report": Question(
         _report, (*_FILTERS, *report.PARAMETERS), lambda view: report.load(view).until
     ),
-    "workloads": Question(_workloads, (*SCOPE_KEYS, "name", "commit")),
+    "workloads": Question(_workloads, (*_OF_LINKS, "name", "version", "commit", "backend", "last")),
     "health": Question(
         lambda view: health(view.all_runs, view.settings), moment=lambda _view: int(time.time())
     ),
@@ -249,6 +249,7 @@ async def _answer(name: str, request: Request) -> Response:
 def _ask(name: str, parameters: dict[str, list[str]], context: Context) -> Response:
     (store := Store(context.store_path)).require_history()
     question, view = QUESTIONS[name], View(name, store, {**parameters}, context.settings, asks=True)
+    view.go_back()
     key = "JSON", name, repr(sorted(parameters.items())), question.moment(view)
     return _response(view.remember(key, lambda: _encoded(question.answer(view))))
 

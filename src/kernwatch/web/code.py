@@ -49,9 +49,11 @@ def code(view: View, shown: KernelPage) -> None:
     section("Code", "Each commit at which this kernel's code changed, on any device.")
     columns = [
         Column(
-            "From", lambda row: commit_link(view, row["project"], row["commit"]), ("date", "commit")
+            "From",
+            lambda row: commit_link(view, row["project"], row["commit"]),
+            ("commit_date", "commit"),
         ),
-        Column("Date", lambda row: view.commit_days.get(row["commit"])),
+        Column("Date", lambda row: f"{row['commit_date']:%Y-%m-%d}"),
         text("Device", "device"),
         Column("Code hash", lambda row: tag("code", row["code_hash"][:10]), ("code_hash",)),
         *(number(label, key, _statistic) for key, label in _STATISTICS.items() if key in builds),

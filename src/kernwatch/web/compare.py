@@ -1,5 +1,11 @@
 """The parts of the Compare page."""
 
+import re
+import time
+from functools import partial
+from itertools import compress
+from typing import Any
+
 import pandas as pd
 import streamlit as st
 
@@ -8,13 +14,14 @@ from kernwatch.errors import InputError
 from kernwatch.history.baselines import usual_sides
 from kernwatch.history.references import BRANCH
 from kernwatch.history.runs import LATEST, Scope, in_scope
+from kernwatch.model.alert import VERDICTS
 from kernwatch.model.metric import TIME, count_of, format_ratio, metric_label
 from kernwatch.report.cells import gate_words
 from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.documents import standing_sections
 from kernwatch.report.figures import change_by_size, spread_figure
-from kernwatch.report.links import page_path
 from kernwatch.report.markdown import comparison_markdown
+from kernwatch.report.records import comparison_record
 from kernwatch.web.charts import chart
 from kernwatch.web.documents import show_sections
 from kernwatch.web.headline import headline
@@ -27,11 +34,10 @@ from kernwatch.web.tables import (
     Row,
     commit_link,
     table,
-    text,
     verdict_label,
     workload_changes,
 )
-from kernwatch.web.view import View
+from kernwatch.web.view import SCOPE_KEYS, View
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.dashboard import compare_at_commit
 
@@ -43,7 +49,8 @@ SIDES = {
 }
 # In place of the names of verdicts, for another metric than the time.
 _METRIC_VERDICTS = {"slower": "▲ Worse", "faster": "▼ Better"}
-PARAMETERS = ("commit", "metric", *(name for names in SIDES.values() for name in names))
+_FIRST_TABS = {"unchecked": "Unchecked", "metric": "▲ Worse in a metric"}
+PARAMETERS = ("commit", "metric", "outcome", *(name for names in SIDES.values() for name in names))
 
 
 def load(view: View) -> ComparisonReport | None:
@@ -68,6 +75,12 @@ def load(view: View) -> ComparisonReport | None:
     return comparison
 
 
+def moment(view: View) -> float | None:
+    """Git's tip of a branch moves without the store changing, so its verdict lasts a minute."""
+    is_named = not re.fullmatch("[0-9a-f]*", view.get("head") or "")
+    return time.time() // 60 if view.settings.repo and is_named else None
+
+
 def _metric(view: View) -> str:
     return view.get("metric") or TIME.name
 
@@ -84,7 +97,7 @@ def _load_commits(view: View) -> ComparisonReport | None:
             return None
     question, metric = (scope, view.selection, base, head or LATEST), _metric(view)
     comparison = view.remember(
-        (question, metric),
+        (question, metric, moment(view)),
         lambda: compare_commits(view.store, *question, settings=view.settings, metric=metric),
     )
     view.pins |= {
@@ -142,12 +155,15 @@ def summary(view: View, comparison: ComparisonReport) -> None:
 
 
 def _moved(rows: pd.DataFrame, verdict: str) -> Tile:
-    ratios = rows.loc[rows["verdict"] == verdict, "ratio"]
+    """As many as its tab has."""
+    ratios = rows.loc[rows["outcome"] == verdict, "ratio"]
+    unchecked = ((rows["verdict"] == verdict) & (rows["outcome"] == "unchecked")).sum()
+    doubt = f", besides {unchecked:,} unchecked" if unchecked else ""
     if ratios.empty:
-        return Tile(VERDICT_NAMES[verdict], "None", "beyond their noise")
+        return Tile(VERDICT_NAMES[verdict], "None", f"beyond their noise{doubt}")
     most = format_ratio(ratios.max() if verdict == "slower" else ratios.min())
     count = tag("span", f"{len(ratios):,}", css=f"kw-{verdict}")
-    return Tile(VERDICT_NAMES[verdict], count, f"up to {most}")
+    return Tile(VERDICT_NAMES[verdict], count, f"up to {most}{doubt}")
 
 
 def findings(view: View, comparison: ComparisonReport) -> None:
@@ -157,7 +173,7 @@ def findings(view: View, comparison: ComparisonReport) -> None:
         _findings(comparison)
     if comparison.metric_findings:
         section("Other metrics")
-        show(*(_metric_finding(comparison, *own) for own in comparison.metric_findings))
+        show(*(_metric_finding(view, comparison, *own) for own in comparison.metric_findings))
 
 
 def _findings(comparison: ComparisonReport) -> None:
@@ -184,12 +200,14 @@ def _label(finding: DescribedGroup) -> object:
     return verdict_label(finding.verdict)
 
 
-def _metric_finding(comparison: ComparisonReport, finding: DescribedGroup, fails: bool) -> object:
-    address = page_path("compare", {**comparison.pins, "metric": finding.metric_name})
+def _metric_finding(
+    view: View, comparison: ComparisonReport, finding: DescribedGroup, fails: bool
+) -> object:
+    address = view.filtered("compare", **comparison.pins, metric=finding.metric_name)
     return tag(
         "details",
         tag("summary", joined([_label(finding), finding.title, muted(gate_words(fails))])),
-        tag("p", muted(" ".join(finding.evidence)), " ", link("See these kernels", f"./{address}")),
+        tag("p", muted(" ".join(finding.evidence)), " ", link("See these kernels", address)),
     )
 
 
@@ -200,7 +218,7 @@ def _why(comparison: ComparisonReport, number: int) -> object:
 
 def _linked(view: View, comparison: ComparisonReport) -> pd.DataFrame:
     return view.remember(
-        ("rows", view.here(sort=None, more=None, verdict=None)),
+        ("rows", view.here(sort=None, more=None, verdict=None, outcome=None)),
         lambda: view.with_kernel_links(comparison.rows, commit=comparison.head),
     )
 
@@ -218,47 +236,61 @@ def charts(view: View, comparison: ComparisonReport) -> None:
         chart(view, "Each kernel's change against its time", lambda: change_by_size(rows))
 
 
+def _groups(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    """The rows of each tab."""
+    outcome = rows["outcome"]
+    own = {name: outcome == name for name in (*_FIRST_TABS, *VERDICT_NAMES)}
+    return {"differ": ~outcome.isin(["same", "untimed"]), **own, "all": outcome.notna()}
+
+
+def _asked_for(view: View, rows: pd.DataFrame) -> pd.Series:
+    """The rows of the URL's `verdict` and `outcome`, for the page, its CSV and its JSON."""
+    groups = _groups(rows)
+    verdicts = groups | {name: rows["verdict"] == name for name in VERDICTS}
+    by_verdict = verdicts[view.one_of("verdict", verdicts, "all")]
+    return by_verdict & groups[view.one_of("outcome", groups, "all")]
+
+
+def record(view: View, comparison: ComparisonReport) -> dict[str, Any]:
+    whole = comparison_record(comparison)
+    return whole | {"rows": list(compress(whole["rows"], _asked_for(view, comparison.rows)))}
+
+
 def kernels(view: View, comparison: ComparisonReport) -> None:
     """Kernels that did not change are a click away, unless there are no others."""
     rows = _linked(view, comparison)
     if rows.empty:
         return
-    group, of_time = rows["verdict"], comparison.metric == TIME
-    if of_time:
-        group = group.mask((group == "same") & rows["ratio"].isna(), "untimed")
-        only_built = rows["clock"].isna() & rows["explanation"].notna()
-        group = group.mask((group == "unclear") & only_built, "rebuilt")
-    names = VERDICT_NAMES if of_time else VERDICT_NAMES | _METRIC_VERDICTS
-    group = group.mask(rows["gate"] == "unchecked", "unchecked")
-    by_metric = rows["standing"].notna() & ~group.isin(["broken", "worse", "slower"])
-    group = group.mask(by_metric, "metric")
-    differ = ~group.isin(["same", "untimed"])
-    groups = {
-        "": ("All that differ", differ),
-        "unchecked": ("Unchecked", group == "unchecked"),
-        "metric": ("▲ Worse in a metric", group == "metric"),
-        **{key: (name, group == key) for key, name in names.items()},
-        "all": ("All", group.notna()),
-    }
-    shown = view.one_of("verdict", groups, "") or ("" if differ.any() else "all")
+    groups, of_time = _groups(rows), comparison.metric == TIME
+    names = {"differ": "All that differ", **_FIRST_TABS, **VERDICT_NAMES, "all": "All"}
+    names |= {} if of_time else _METRIC_VERDICTS
+    current, shown = view.get("outcome") or view.get("verdict"), _asked_for(view, rows)
+    if not current:
+        shown = groups[current := "differ" if groups["differ"].any() else "all"]
     judged = "by its own interval" if comparison.kind == "ab" else "against its own noise"
     judged = judged if comparison.compared else "without a time"
     judged = judged if of_time else f"by its {metric_label(comparison.metric.name)}"
     section("Kernels", f"Each is judged {judged}. The worst come first.")
     tabs(
-        (f"{name} {own.sum():,}", view.here(**view.pins, verdict=key), key == shown)
-        for key, (name, own) in groups.items()
-        if own.any() or key == shown
+        (
+            f"{names[key]} {own.sum():,}",
+            view.here(**view.pins, verdict=None, outcome=key),
+            key == current and own.equals(shown),
+        )
+        for key, own in groups.items()
+        if own.any() or key == current
     )
-    rows = rows[groups[shown][1]]
-    device = [text("Device", "device")] if comparison.rows["device"].nunique() > 1 else []
+    # The CSV names the device even where the table need not.
+    several = rows["device"].nunique() > 1
+    device = Column("Device", lambda row: row["device"] * several, ("device",))
     columns = CHANGE_COLUMNS if of_time else METRIC_COLUMNS
-    known = [Column("Alert", _alert_cell, ("alert", "decision"))] * bool(comparison.standings)
-    table(view, "compare", rows, [*columns[:2], *device, *columns[2:], *known], first=15)
+    alert = Column("Alert", partial(_alert_cell, view), ("alert", "decision", "beyond", "standing"))
+    known = [alert] * bool(comparison.standings)
+    table(view, "compare", rows[shown], [*columns[:2], device, *columns[2:], *known], first=15)
 
 
-def _alert_cell(row: Row) -> object:
+def _alert_cell(view: View, row: Row) -> object:
     if name := row["alert"] or row["beyond"]:
         words = "new, worse than its alert" if row["beyond"] else row["decision"].replace("_", " ")
-        return link(words.capitalize(), f"./{page_path('alerts', {'id': name})}")
+        return link(words.capitalize(), view.to("alerts", id=name, **dict.fromkeys(SCOPE_KEYS)))
     return row["standing"] and "New"

@@ -93,7 +93,7 @@ def _choose_metric(view: View, comparison: ComparisonReport) -> None:
     names = {name: metric_label(name) for name in view.query(metric_units)}
     options = {"": metric_label(TIME.name), **names}
     chosen = comparison.metric.name * (comparison.metric != TIME)
-    controls.choose("Metric", "metric", options, chosen, clears=["verdict", "sort"])
+    controls.choose("Metric", "metric", options, chosen, clears=["verdict", "outcome", "sort"])
 
 
 def _kinds(

@@ -4,9 +4,10 @@
   window.kernwatchCopies = true;
 
   async function copy(button) {
-    const link = new URL(button.dataset.link, location.href).href;
-    const summary = button.dataset.text && decodeURIComponent(button.dataset.text);
-    const text = summary?.replaceAll(button.dataset.base, new URL(".", link).href) ?? link;
+    const { link, text: summary, default: usual } = button.dataset;
+    const home = button.dataset.home ?? new URL(".", location.href).href;
+    let text = summary ? decodeURIComponent(summary) : home + link.slice("./".length);
+    if (summary && usual) text = text.replaceAll(`](${usual}`, `](${home}`);
     if (navigator.clipboard) {
       await navigator.clipboard.writeText(text);
     } else {

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 
 import streamlit as st
 
+from kernwatch.history.as_of import AS_OF
 from kernwatch.report.document import Section, Words
+from kernwatch.report.links import narrowed
 from kernwatch.web.markup import joined, link, muted, outside_link, show, tag
 
 _COLUMN_CSS = {">": "kw-number", "<": "kw-prose"}
@@ -40,7 +42,9 @@ def _drawn(words: Words) -> object:
         text = tag("span", text, css=f"kw-{words.style}")
     if words.url.startswith(("http://", "https://")):
         return outside_link(text, words.url)
-    return link(text, f"./{words.page}") if words.page else text
+    if not words.page:
+        return text
+    return link(text, f"./{narrowed(words.page, {AS_OF: st.query_params.get(AS_OF)})}")
 
 
 def save_html(name: str, make: Callable[[], str]) -> None:

@@ -12,7 +12,6 @@ from kernwatch.web.documents import save_html, show_sections
 from kernwatch.web.headline import headline
 from kernwatch.web.markup import link, notice
 from kernwatch.web.view import View
-from kernwatch.workflows.context import Context
 from kernwatch.workflows.report import WEEK, ReportRequest, report
 
 PARAMETERS = ("since", "until", "owner")
@@ -23,8 +22,7 @@ def load(view: View) -> PeriodReport:
     """A period moves on without the store changing, so an answer lasts a minute."""
     period, owner = (view.get("since") or WEEK, view.get("until")), view.parameters.get("owner", ())
     request = ReportRequest(*period, view.scope, view.selection, tuple(owner))
-    context = Context(view.settings, view.store.path)
-    return view.remember((request, time.time() // 60), lambda: report(request, context))
+    return view.remember((request, time.time() // 60), lambda: report(request, view.context))
 
 
 def draw(view: View) -> None:

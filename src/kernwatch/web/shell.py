@@ -12,6 +12,7 @@ from kernwatch.model.selection import SELECTION_KEYS
 from kernwatch.settings import load_settings
 from kernwatch.store.database import Store
 from kernwatch.web import errors
+from kernwatch.web.as_of import follow_link
 from kernwatch.web.markup import commands, link, muted, notice, show, tag
 from kernwatch.web.picker import one_picker_each
 from kernwatch.web.view import SCOPE_KEYS, View
@@ -48,7 +49,7 @@ def run_page(
     """Every page starts here, since a link opened cold does not pass through `app.py`."""
     st.set_page_config(f"{PAGES[page]} · kernwatch", layout="wide")
     given = _address()
-    known = {*parameters, *filters, *SCOPE_KEYS, "sort", "more"}
+    known = {*parameters, *filters, *SCOPE_KEYS, "sort", "more", "as_of"}
     hidden = st.container(key="kw-hidden")
     hidden.html(f"<style>{_STYLE}</style><script>{_SCRIPT}</script>", unsafe_allow_javascript=True)
     try:
@@ -66,6 +67,7 @@ def run_page(
     with one_picker_each():
         try:
             store.require_history()
+            follow_link(view)
             if view.all_runs.empty:
                 _welcome(view)
             else:
@@ -95,7 +97,11 @@ def _watch(store: Store, shown: tuple[int, ...]) -> None:
 def _navigation(view: View) -> None:
     scope = {} if errors.has_runs(view) else dict.fromkeys(SCOPE_KEYS)
     links = (
-        link(title, view.to(page, **scope), aria_current="page" if page == view.page else None)
+        link(
+            title,
+            view.to(page, as_of=None, **scope),
+            aria_current="page" if page == view.page else None,
+        )
         for page, title in PAGES.items()
     )
     show(tag("nav", tag("b", "kernwatch"), *links, css="kw-nav"))

@@ -1,14 +1,17 @@
 """Tables whose rows are links, and their cells. Their order and length are in the URL."""
 
 import io
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain
+from numbers import Real
 from typing import Any
 
 import pandas as pd
 import streamlit as st
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from kernwatch.formats.table import write_csv
 from kernwatch.model.metric import NO_REFERENCE, format_duration, format_ratio, format_time
@@ -28,9 +31,11 @@ _MOST_ROWS = 500
 class Column:
     heading: str
     cell: Callable[[Row], object]
-    # The columns of the frame behind it: they go into the CSV, and the first sorts the table.
+    # The columns of the frame behind it: they go into the CSV, and the first names its order.
     keys: tuple[str, ...] = ()
     css: str | None = None
+    # The column with the number or the date that it shows, if that is not the first of `keys`.
+    value: str | None = None
 
 
 def text(heading: str, key: str, *, prose: bool = False) -> Column:
@@ -51,10 +56,10 @@ def table(
         return
     order = view.get("sort") or ""
     key = order.removeprefix("-")
-    if key in rows and any(column.keys[:1] == (key,) for column in columns):
-        rows = rows.sort_values(key, ascending=not order.startswith("-"), kind="stable")
+    if key in rows and (by := next((c for c in columns if c.keys[:1] == (key,)), None)):
+        rows = _sorted(rows, by, descending=order.startswith("-"))
     shown = rows.head(_MOST_ROWS if view.get("more") == name else first)
-    records = shown.astype(object).where(shown.notna(), None).to_dict("records")
+    records = _records(shown)
     drawn = [(column, [column.cell(record) for record in records]) for column in columns]
     drawn = [(column, own) for column, own in drawn if any(own)]
     head = tag("tr", *(tag("th", _heading(view, c, order), css=c.css) for c, _ in drawn))
@@ -66,6 +71,31 @@ def table(
         whole = tag("table", tag("thead", head), tag("tbody", *body), data_name=name)
         show(tag("div", whole, css="kw-table"))
         download(name, rows, columns, _rest(view, name, len(shown), len(rows)))
+
+
+def _records(rows: pd.DataFrame) -> list[Row]:
+    return list(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+
+
+def _sorted(rows: pd.DataFrame, column: Column, *, descending: bool) -> pd.DataFrame:
+    """By what the cells show: numbers and dates first, then words, and the empty ones last."""
+    values, words, empty = dict[int, Any](), dict[int, Any](), []
+    for place, row in enumerate(_records(rows)):
+        value, cell = row[column.value or column.keys[0]], column.cell(row)
+        if not cell:
+            empty.append(place)
+        elif isinstance(value, Real | datetime):
+            values[place] = value
+        else:
+            words[place] = _alphabetical(escape(cell).striptags())
+    ordered = (sorted(own, key=own.__getitem__, reverse=descending) for own in (values, words))
+    return rows.iloc[list(chain(*ordered, empty))]
+
+
+def _alphabetical(words: str) -> list[object]:
+    """Without a sign in front, and with 512 before 1024."""
+    pieces = re.split(r"([0-9]+)", re.sub(r"^\W+", "", words.casefold()))
+    return [(len(own), own) if place % 2 else own for place, own in enumerate(pieces)]
 
 
 def _heading(view: View, column: Column, order: str) -> object:
@@ -126,7 +156,7 @@ def _problem(row: Row) -> object:
     return link(row["problem"], row["href"]) + mark
 
 
-PROBLEM = Column("Problem", _problem, ("problem",), "kw-id")
+PROBLEM = Column("Problem", _problem, ("problem", "checked"), "kw-id")
 OP = Column("Op", lambda row: op_name(row["op"]), ("op",))
 CALLS = number("Calls", "calls", format_calls)
 BACKEND = Column(
@@ -225,6 +255,9 @@ def verdict_label(verdict: str) -> Markup:
 
 def _verdict(row: Row) -> object:
     verdict, ratio = row["verdict"], row["ratio"]
+    size = f" ({ratio - 1:+.1%})".replace("-", "−") if ratio else ""
+    if row.get("outcome") == "unchecked":
+        return muted(f"Unchecked: {row['unchecked']}{size}")
     if cells.is_of_metric(row) and (words := cells.change_text(row)) and verdict != "broken":
         if verdict not in ("slower", "faster"):
             return verdict_label(verdict) + muted(f" ({words})" * (ratio != 1))
@@ -234,13 +267,10 @@ def _verdict(row: Row) -> object:
         return tag("span", f"▲ {words.capitalize()}", css="kw-slower")
     if verdict in ("slower", "faster") and ratio:
         return change(ratio)
-    if row.get("gate") == "unchecked":
-        return muted(f"Unchecked: {row['unchecked']}")
     if verdict == "same" and not ratio:
         return verdict_label("untimed")
     if verdict == "unclear" and row["explanation"] and not row["clock"]:
         return verdict_label("rebuilt")
-    size = f" ({ratio - 1:+.1%})".replace("-", "−") if ratio else ""
     return verdict_label(verdict) + muted(size)
 
 
@@ -260,24 +290,30 @@ def _details(row: Row) -> object:
     return joined([row["reason"], row["explanation"], *cells.metric_moves(row)], Markup("<br>"))
 
 
+_CHANGE = Column("Change", _verdict, ("ratio", "verdict", "outcome", "unchecked", "gate"))
 # For the rows of a comparison and of an alert.
 CHANGE_COLUMNS = (
     PROBLEM,
     BACKEND,
     time_column("Base", "base_us"),
     time_column("Head", "head_us"),
-    Column("Change", _verdict, ("ratio", "verdict")),
+    _CHANGE,
     Column("Usual noise", _noise, ("noise", "short_history"), "kw-number"),
     Column("95% interval", cells.interval_text, ("ratio_low", "ratio_high"), "kw-number"),
     Column("Cause", _cause, ("cause",)),
-    Column("Details", _details, ("reason", "explanation"), "kw-prose"),
+    Column("Details", _details, ("reason", "explanation", "metric_changes"), "kw-prose"),
 )
 # The same, of another metric than the time.
 METRIC_COLUMNS = (
     *CHANGE_COLUMNS[:2],
-    Column("Base", lambda row: cells.side_text(row, "base"), ("base_value",), "kw-number"),
+    Column(
+        "Base",
+        lambda row: cells.side_text(row, "base"),
+        ("base_value", "metric", "unit"),
+        "kw-number",
+    ),
     Column("Head", lambda row: cells.side_text(row, "head"), ("head_value",), "kw-number"),
-    Column("Change", _verdict, ("ratio", "verdict")),
+    _CHANGE,
     Column("Threshold", cells.threshold_text, ("threshold_value",), "kw-number"),
     *CHANGE_COLUMNS[-2:],
 )

@@ -15,8 +15,9 @@ from kernwatch.alerts.listing import full_history, get_alert
 from kernwatch.errors import InputError, KernwatchError
 from kernwatch.model.alert import ACTIVE_STATES, TRIAGE_STATES, Alert, Assignment, Triage
 from kernwatch.model.owners import NOBODY
+from kernwatch.store.database import Store
 from kernwatch.web.access import login_name, may_write, usual_name
-from kernwatch.web.alerts import STATE_NAMES
+from kernwatch.web.alerts import STATE_NAMES, may_decide
 from kernwatch.web.markup import joined, muted, notice, outside_link, section, show, tag
 from kernwatch.web.tables import moment
 from kernwatch.web.view import View
@@ -47,7 +48,7 @@ def triage(view: View, alert: Alert) -> None:
     section("Triage")
     with st.container():
         _history(history)
-        if not may_write(view.settings):
+        if not (may_decide(view, alert) and may_write(view.settings)):
             return
         form = _form(view, alert, history)
         if theirs := [one for one in history if one not in form.known]:
@@ -131,12 +132,14 @@ def _save(view: View, form: _Form) -> None:
 def _store(view: View, form: _Form, state: str, note: str, link: str, assignee: str) -> None:
     if not (state or note or link or assignee):
         raise InputError("Nothing was entered, so nothing was saved.")
-    seen, alert = form.seen, get_alert(view.store, form.seen.id, settings=view.settings)
+    # Not the view's, which a link may have pinned.
+    store = Store(view.store.path)
+    seen, alert = form.seen, get_alert(store, form.seen.id, settings=view.settings)
     if (seen.title, seen.confirmed) != (alert.title, alert.confirmed):
         raise InputError(
             "New results have changed this alert, so nothing was saved. Look, and save again."
         )
-    if full_history(view.store, alert, settings=view.settings) != form.seen_history:
+    if full_history(store, alert, settings=view.settings) != form.seen_history:
         raise InputError("Someone else saved first, so nothing was saved. Look, and save again.")
     # To assign it is not to decide again, which would cover what it has become since.
     if not state and (link or not assignee):

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode
 import pandas as pd
 
 from kernwatch.errors import InputError, unknown
+from kernwatch.history.as_of import AS_OF, AsOf, load_as_of, open_as_of
 from kernwatch.history.branches import History, load_history
 from kernwatch.history.references import References, load_references
 from kernwatch.history.results import load_results, require_known_names
@@ -21,6 +22,7 @@ from kernwatch.settings import Settings
 from kernwatch.store.database import Store
 from kernwatch.store.git_log import read_repositories
 from kernwatch.web.cache import AnswerCache
+from kernwatch.workflows.context import Context
 
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
@@ -51,7 +53,23 @@ class View:
     def remember(self, name: Hashable, compute: Callable[[], Answer]) -> Answer:
         """Visitors share the answer until the store or the settings change, so do not alter it."""
         rules = repr(self.settings), *self.settings.alerts.muted_patterns
-        return _CACHE.get((self.store.path, self.store.revision, rules), name, compute)
+        key = name, self.store.mark, self.store.clock
+        return _CACHE.get((self.store.path, self.store.revision, rules), key, compute)
+
+    def go_back(self) -> None:
+        """To the runs of the URL's `as_of`, if it has one. Call it before anything is read."""
+        if given := self.get(AS_OF):
+            self.store = open_as_of(self.store, AsOf.parse(given))
+
+    @cached_property
+    def as_of(self) -> AsOf:
+        """What pins a link to the runs that this view has."""
+        return self.remember(AS_OF, lambda: load_as_of(self.store, self.settings))
+
+    @property
+    def context(self) -> Context:
+        pinned = self.store if self.get(AS_OF) else None
+        return Context(self.settings, self.store.path, pinned=pinned)
 
     def query(self, ask: Callable[[Store, *Arguments], Answer], *arguments: *Arguments) -> Answer:
         """`ask(store, *arguments)`, remembered. A frame among the arguments must be one of runs."""
@@ -98,11 +116,6 @@ class View:
             named = (f"{key} {value}" for key, value in vars(self.scope).items() if value)
             raise InputError(f"No run has {' and '.join(named)}.")
         return runs
-
-    @cached_property
-    def commit_days(self) -> dict[str, str]:
-        days = self.all_runs["commit_date"].dt.strftime("%Y-%m-%d")
-        return dict(zip(self.all_runs["commit"], days, strict=True))
 
     def repository_of(self, project: str, commit: str) -> str:
         """As stored with its branch's runs, or else with the main branch's. Empty if unknown."""
@@ -196,8 +209,8 @@ class View:
         return line[line["position"] <= last["position"]]
 
     def to(self, page: str, **parameters: Value) -> str:
-        """A link to another view, in the same project, branch and device."""
-        kept = {key: self.get(key) for key in SCOPE_KEYS}
+        """A link to another view, in the same project, branch and device, and of the same runs."""
+        kept = {key: self.get(key) for key in (*SCOPE_KEYS, AS_OF)}
         return f"./{page_path(page, kept | parameters)}"
 
     def filtered(self, page: str, **parameters: Value) -> str:

@@ -18,6 +18,7 @@ from kernwatch.alerts.listing import (
 )
 from kernwatch.alerts.people import People, parse_name
 from kernwatch.errors import InputError
+from kernwatch.history.as_of import as_of_alerts
 from kernwatch.history.branches import Fork
 from kernwatch.history.runs import Scope, in_scope, list_runs
 from kernwatch.model.alert import TRIAGE_STATES, Alert, Assignment, Triage
@@ -89,7 +90,9 @@ def alert_detail(alert_id: str, context: Context) -> AlertDetail:
     (record,) = alert_records(store, [alert], settings=settings)
     history = full_history(store, alert, settings=settings)
     kernels, runs = alert_kernels(store, [alert], settings=settings), list_runs(store, Scope())
-    markdown = alert_markdown(alert, kernels, settings=settings)
+    markdown = alert_markdown(
+        alert, kernels, as_of_alerts(store, [alert], settings), settings=settings
+    )
     return AlertDetail(alert, record, history, follow_ups(alert, kernels, runs), markdown)
 
 

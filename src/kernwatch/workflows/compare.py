@@ -9,6 +9,7 @@ from kernwatch.alerts.known import KnownAlerts
 from kernwatch.errors import InputError
 from kernwatch.github import Proposal, current_event, is_checked_out
 from kernwatch.history.ab import load_ab
+from kernwatch.history.as_of import read_as_of
 from kernwatch.history.baselines import Matched, match_runs
 from kernwatch.history.code import latest_head
 from kernwatch.history.compare import KernelFilter, compare_matches, load_matches
@@ -71,12 +72,12 @@ def compare_commits(
     with store.read() as connection:
         references = read_references(connection, settings)
         matched = match_runs(references, scope, base, head)
-        workloads = read_workloads(connection)
+        workloads, as_of = read_workloads(connection), read_as_of(connection, settings)
         if ab := load_ab(connection, matched, selection):
             result = compare_matches(
                 ab.matched, [ab.data], selection, settings.alerts, metric=metric, only=only
             )
-            return describe_ab(result, ab.sides, settings, workloads)
+            return describe_ab(result, ab.sides, settings, workloads, as_of)
         loaded = load_matches(connection, matched, selection)
     rules, commit = settings, matched.sides.head
     if matched.proposed or is_checked_out(Path.cwd(), commit):
@@ -88,7 +89,7 @@ def compare_commits(
         matched, loaded, selection, rules.alerts, metric=metric, known_steps=known.steps, only=only
     )
     notes = [*rules.notes, *acceptance_notes(comparison.rows, known.alerts, rules.alerts)]
-    report = describe_comparison(comparison, settings, workloads, notes, known.alerts)
+    report = describe_comparison(comparison, settings, workloads, notes, known.alerts, as_of)
     project = matched.matches[0].head["project"].iloc[-1]
     # A merge base or a measured ancestor may have taken the place of the base that was named.
     is_as_named = matched.sides.base == matched.asked and not any(

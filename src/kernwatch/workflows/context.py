@@ -25,6 +25,8 @@ class Context:
     # Wins over KERNWATCH_DB and the settings.
     db: Path | None = None
     progress: Progress = field(default_factory=Progress)
+    # The store as a link pinned it, which is then read in place of the present one.
+    pinned: "Store | None" = None
 
     @property
     def store_path(self) -> Path:
@@ -38,6 +40,8 @@ class Context:
         from kernwatch.store.database import Store
         from kernwatch.store.journal import recover
 
+        if self.pinned:
+            return self.pinned
         store = Store(self.store_path)
         if backup := store.try_upgrade():
             self.say(

@@ -13,6 +13,7 @@ from kernwatch.alerts.stale import stale_alerts
 from kernwatch.errors import InputError
 from kernwatch.formats.runfile import is_run_file
 from kernwatch.formats.sources import File
+from kernwatch.history.as_of import load_as_of
 from kernwatch.history.compare import compare_devices, compare_variants
 from kernwatch.history.runs import Scope
 from kernwatch.model.selection import Selection
@@ -45,8 +46,9 @@ def compare_at_commit(
 ) -> ComparisonReport:
     """`kind` says whether the base and the head in `sides` are `devices` or `variants`."""
     compare = compare_devices if kind == "devices" else compare_variants
+    as_of = load_as_of(store, settings)
     comparison = compare(store, scope, selection, commit, sides, settings)
-    return describe_comparison(comparison, settings, load_workloads(store))
+    return describe_comparison(comparison, settings, load_workloads(store), as_of=as_of)
 
 
 def health(runs: pd.DataFrame, settings: Settings) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from kernwatch.alerts.endings import RECOVERED
 from kernwatch.alerts.pending import record_sent, unsent_alerts
 from kernwatch.alerts.sent import earlier_titles, endings_of, unsent_endings
 from kernwatch.errors import InputError, JobError, KernwatchError
+from kernwatch.history.as_of import as_of_alerts
 from kernwatch.history.runs import Scope
 from kernwatch.model.alert import Alert
 from kernwatch.model.metric import count_of
@@ -257,6 +258,7 @@ def _batches(
 ) -> Iterator[Post]:
     """People get one message; a program gets every alert."""
     style = request.style or (_style_of(route.webhook) if route.webhook else "slack")
+    news = news._replace(as_of=as_of_alerts(store, alerts, settings)) if alerts else news
     owners = [] if route.is_general else route.owners
     filters = {"owner": owners, "state": "all" if news.endings else None}
     inbox = page_url("alerts", vars(request.scope) | filters, settings=settings)

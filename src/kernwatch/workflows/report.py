@@ -12,6 +12,7 @@ from kernwatch.alerts.listing import (
 from kernwatch.alerts.people import People
 from kernwatch.alerts.period import alerts_of_period, needs_attention, opening_time
 from kernwatch.errors import InputError
+from kernwatch.history.as_of import as_of_alerts
 from kernwatch.history.nights import device_nights
 from kernwatch.history.runs import Scope, in_scope, main_branches, tracked
 from kernwatch.model.alert import ACTIVE_STATES
@@ -73,6 +74,10 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
     )
     alerts = people.choose(alerts, settings.owners, include_closed=True)
     groups = alerts_of_period(store, alerts, since, until, people, settings=settings)
+    shown = [own.alert for group in groups.values() for own in group]
+    # To the day for a past period, so that asking twice gives one link.
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    time = max(until.replace(tzinfo=UTC), today)
     return PeriodReport(
         since,
         until,
@@ -83,6 +88,7 @@ def report(request: ReportRequest, context: Context) -> PeriodReport:
         [own for own in settings.alerts.mute if not own.until or own.until >= since.date()],
         has_owners=bool(settings.owners),
         filters={**vars(request.scope), **selection.parameters(), "owner": request.owner},
+        as_of=as_of_alerts(store, shown, settings, time),
     )
 
 
