@@ -21,7 +21,7 @@ from web.test_pages import Visit
 from web.walk import ERROR, links, menus, picks, split
 
 # The parameters that name something stored. `Stored.has` looks each value up.
-NAMES = {"commit", "base", "head", "id", "run", *SCOPE_KEYS, *SELECTION_KEYS}
+NAMES = {"commit", "base", "head", "id", "run", "as_of", *SCOPE_KEYS, *SELECTION_KEYS}
 FILTERS = set(SELECTION_KEYS) - {"problem"}
 
 

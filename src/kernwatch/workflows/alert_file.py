@@ -15,7 +15,13 @@ def alert_html(alert_id: str, context: Context) -> str:
     kernels, worst = alert_kernels(store, [alert], settings=settings), None
     if alert.metric == TIME.name and len(kernels):
         first, scope = kernels.iloc[0], Scope(alert.project, alert.branch, alert.device)
-        every = kernel_history(store, scope, first["problem"], settings=settings)
+        every = kernel_history(
+            store,
+            scope,
+            first["problem"],
+            settings=settings,
+            around=(alert.base_commit, alert.commit),
+        )
         wanted = first["backend"], first["variant"], first["clock"]
         own = (one for one in every if (one.backend, one.variant, one.clock) == wanted)
         worst = next((one for one in own if alert.commit in set(one.points["commit"])), None)
