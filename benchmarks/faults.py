@@ -30,6 +30,7 @@ from faults_restore import damaged_bytes, kill_backup, kill_restore
 from faults_world import Job, World
 
 from kernwatch.cli.output import print_table
+from kernwatch.store.connecting import DamagedError
 
 _DISK_MB = 96
 # A collector takes seconds to start, so only some of the killed runs are finished.
@@ -58,6 +59,12 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
         for at, (known, seen) in enumerate(zip(writes, done.writes, strict=False)):
             writes[at] = known[0], min(known[1], seen[1])
         landed.update({"killed": int(done.status == -9), "mid-write": int(done.mid_write)})
+        try:
+            world.stored()
+        except DamagedError:
+            # A kill can leave a block half written. The message's advice must lose nothing.
+            landed["torn"] += 1
+            world.must("rebuild")
         if job.arguments[0] == "collect":
             world.must("runs")  # Any command stores a dead collector's journal.
         promised = job.rows if done.status == 0 else done.journaled
@@ -68,7 +75,8 @@ def kills(make: Callable[[World], Job], world: World, trials: int) -> str:
         else:
             world.finish(job)
     world.require(landed["killed"] == trials, "too many kills came after the command had ended")
-    return f"{landed['killed']} killed, {landed['mid-write']} in the middle of a write"
+    torn = f", {landed['torn']} left a file to rebuild" * bool(landed["torn"])
+    return f"{landed['killed']} killed, {landed['mid-write']} in the middle of a write{torn}"
 
 
 def full_disk(world: World, trials: int) -> str:

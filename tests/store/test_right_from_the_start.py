@@ -88,6 +88,7 @@ def answers(store):
         results = sorted(map(str, rows.fetchall()))
     comparisons = [
         comparison_record(compare(Compare(*sides, None, Scope(), Selection()), context))
+        | {"url": None}  # It is pinned to what each store was given.
         for sides in (("latest~1", "latest"), (sha("c0"), sha("c3")))
     ]
     return list_runs(store, Scope())[keys].to_dict("records"), results, comparisons

@@ -109,7 +109,9 @@ def test_a_pick_that_meets_the_refresh_holds(page, visit, store, moment):
     settled(page)
     store_a_run(store)
     page.evaluate("release()")
-    expect(page.locator(".kw-head")).to_contain_text(f"of {len(stored_problems(store))} stored")
+    expect(page.locator(".kw-head").first).to_contain_text(
+        f"of {len(stored_problems(store))} stored"
+    )
     settled(page)
     assert parameters(page) == {"op": "conv"}
     expect(heading(page)).to_have_text("1 problem")
@@ -134,7 +136,7 @@ def test_an_open_menu_and_half_typed_text_outlast_a_refresh(page, visit, store):
     box.press_sequentially("4096 b")
     ingest(store, [run(f"night{NIGHTS}", [result(SLOWED)], NIGHTS, id="third", device="Third")])
     page.evaluate("refresh()")
-    expect(page.locator(".kw-head")).to_contain_text("on Third")
+    expect(page.locator(".kw-head").first).to_contain_text("on Third")
     settled(page)
     page.keyboard.type("f16\n")
     expect(heading(page)).to_have_text("1 problem")
@@ -142,10 +144,10 @@ def test_an_open_menu_and_half_typed_text_outlast_a_refresh(page, visit, store):
 
     settled(page)
     picker(page, "Tag").click()
-    about = page.locator(".kw-head").text_content()
+    about = page.locator(".kw-head").first.text_content()
     store_a_run(store)
     page.evaluate("refresh()")
-    expect(page.locator(".kw-head")).not_to_have_text(about)
+    expect(page.locator(".kw-head").first).not_to_have_text(about)
     settled(page)
     page.get_by_role("option", name=HOSTILE).click()
     expect(picker(page, "Tag")).to_have_text(HOSTILE)
@@ -168,7 +170,7 @@ def test_another_device_keeps_the_compared_commits(page, visit):
     visit(f"compare?base={BEFORE}&head={AFTER}&device={DEVICE}")
     expect(heading(page)).to_contain_text("Regression")
     pick(page, "Device", OTHER_DEVICE)
-    expect(page.locator(".kw-head")).to_contain_text(OTHER_DEVICE)
+    expect(page.locator(".kw-head").first).to_contain_text(OTHER_DEVICE)
     assert parameters(page) == {"base": BEFORE, "head": AFTER, "device": OTHER_DEVICE}
 
 
@@ -182,7 +184,7 @@ def test_an_error_page_leads_on_by_its_pickers(page, visit):
     expect(page.locator(".kw-notice")).to_contain_text("Unknown type")
     settled(page)
     pick(page, "Type", "f17")
-    expect(page.locator(".kw-head")).to_contain_text(f"on {OTHER_DEVICE} · {AFTER[:8]}")
+    expect(page.locator(".kw-head").first).to_contain_text(f"on {OTHER_DEVICE} · {AFTER[:8]}")
 
 
 def alert_of(store, kind):
@@ -216,7 +218,7 @@ def test_a_colleagues_save_is_told_and_leaves_my_form_alone(page, visit, store):
     expect(page.get_by_text("Someone else saved first")).to_be_visible()
     expect(page.get_by_role("status").filter(has_text="Accepted by Cy")).to_be_visible()
     save(page)
-    expect(page.locator(".kw-head")).to_contain_text("False alarm")
+    expect(page.locator(".kw-head").first).to_contain_text("False alarm")
     assert get_alert(store, alert.id, settings=Settings()).note == "Mine, half typed"
     expect(page.get_by_text("Saved since you opened")).to_have_count(0)
 
@@ -238,7 +240,7 @@ def test_a_save_empties_the_form_and_empty_fields_erase_nothing(page, visit, sto
     expect(page.get_by_text("Nothing was entered")).to_be_visible()
     page.get_by_text("Accepted", exact=True).click()
     save(page)
-    expect(page.locator(".kw-head")).to_contain_text("Accepted")
+    expect(page.locator(".kw-head").first).to_contain_text("Accepted")
     now = get_alert(store, alert.id, settings=Settings())
     assert (now.note, now.link, now.assignee) == ("Looking", link, "Bo")
     assert len(full_history(store, now, settings=Settings())) == 3

@@ -12,7 +12,7 @@ from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from kernwatch.store.workloads import add_workloads
 from made_up import gemm, result, run
-from web.test_pages import Visit
+from web.test_pages import Visit, words
 
 SMALL, LARGE, BRAIN, TINY = gemm(128), gemm(1280), gemm(128, "bf16"), gemm(16, "f32")
 SQUARE, NEAR = gemm(4096), gemm(14096)
@@ -176,7 +176,7 @@ def test_the_command_that_the_page_gives_names_the_pasted_problem(cli, visit):
     page = visit(MIOPEN.replace("convfp16", "convbfp16"))
     assert page.heading == "No run has this problem"
     assert [row.split()[0] for row in page.table("problems")] == [CONV]
-    _, _, *flags = shlex.split(re.search("kernwatch collect[^<]*", page.html)[0])
+    _, _, *flags = shlex.split(words(re.search("<pre.*?</pre>", page.html)[0]))
     assert CONV.replace("f16", "bf16") in cli("problems", *flags).out
 
 
