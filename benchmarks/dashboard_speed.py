@@ -99,7 +99,7 @@ def every_page(store):
     )
     charts = ("", f"alerts?id={worst.id}", "compare", f"kernel?problem={problem(0).id}")
     pages = dict.fromkeys((*charts, "roofline", "backends"), CHART)
-    return pages | dict.fromkeys(("alerts", "runs"), TABLE)
+    return pages | dict.fromkeys(("alerts", "runs", "report", "kernel?q=gemm"), TABLE)
 
 
 def page_name(path):

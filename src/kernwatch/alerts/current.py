@@ -23,7 +23,7 @@ from kernwatch.alerts.parts import Parts
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.alerts.workload_costs import LineWorkloads
 from kernwatch.analysis.grid import min_changes
-from kernwatch.history.branches import Line, read_history
+from kernwatch.history.branches import Line, shared_history
 from kernwatch.model.alert import Anchor, Triage
 from kernwatch.model.workload import Workload
 from kernwatch.settings import Settings
@@ -157,7 +157,7 @@ class CurrentAlerts:
     def __init__(self, cache: FindingsCache) -> None:
         self.settings, self.cache, self.revision = cache.settings, cache, cache.store.revision
         with cache.store.read() as connection:
-            self.history = read_history(connection)
+            self.history = shared_history(cache.store, connection)
             self.lines = {line.key: line for line in self.history.lines()}
             self.facts = Facts(connection, self.history.runs, self.lines)
             self.facts.is_past = bool(cache.store.mark)

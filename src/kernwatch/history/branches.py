@@ -226,9 +226,21 @@ class History:
                 yield from project.lines(name)
 
 
+_last_read: dict[object, History] = {}
+
+
 def load_history(store: Store) -> History:
     with store.read() as connection:
-        return read_history(connection)
+        return shared_history(store, connection)
+
+
+def shared_history(store: Store, connection: Connection) -> History:
+    """Callers get the same one until the store changes, so do not alter it."""
+    key = store.path, store.revision, store.mark
+    if (history := _last_read.get(key)) is None:
+        _last_read.clear()
+        history = _last_read[key] = read_history(connection)
+    return history
 
 
 def read_history(connection: Connection) -> History:

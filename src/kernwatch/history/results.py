@@ -219,12 +219,10 @@ def _distinct(texts: pd.Series) -> list[str]:
     return [text for text in texts.dropna().unique() if text]
 
 
-def problem_runs(
-    store: Store, problem: str, backend: str | None = None, variant: str | None = None
-) -> list[int]:
-    """The keys of the runs that have a problem, or one kernel of it."""
+def problem_runs(store: Store, problem: str) -> pd.DataFrame:
+    """run_key, backend and variant of each of a problem's results."""
     with store.read() as connection:
-        return queries.read_problem_runs(connection, problem, backend, variant)
+        return queries.read_problem_runs(connection, problem)
 
 
 def problem_results(store: Store, runs: pd.DataFrame, problem: str) -> pd.DataFrame:

@@ -209,16 +209,12 @@ def read_troubles(connection: Connection, run_keys: Iterable[int]) -> pd.DataFra
     ).df()
 
 
-def read_problem_runs(
-    connection: Connection, problem: str, backend: str | None, variant: str | None
-) -> list[int]:
-    rows = connection.execute(
-        """SELECT DISTINCT run_key FROM results JOIN kernels USING (kernel_key)
-           WHERE problem = ? AND backend = coalesce(?, backend)
-               AND variant = coalesce(?, variant)""",
-        [problem, backend, variant],
-    ).fetchall()
-    return [row[0] for row in rows]
+def read_problem_runs(connection: Connection, problem: str) -> pd.DataFrame:
+    return connection.execute(
+        """SELECT run_key, backend, variant FROM results JOIN kernels USING (kernel_key)
+           WHERE problem = ?""",
+        [problem],
+    ).df()
 
 
 def read_problem_results(

@@ -79,7 +79,7 @@ class KernelPage:
 
 
 def load(view: View, problem: str) -> KernelPage:
-    keys = view.query(details.problem_runs, problem, None, None)
+    keys = _run_keys(view, problem)
     if not view.all_runs["run_key"].isin(keys).any():
         raise unknown("problem", problem, view.query(stored_problems)["problem"])
     having = _widened(view, keys)
@@ -97,7 +97,17 @@ def load(view: View, problem: str) -> KernelPage:
     return KernelPage(problem, record, runs, results, own, result, series, focus)
 
 
-def _widened(view: View, keys: list[int]) -> pd.DataFrame:
+def _run_keys(
+    view: View, problem: str, backend: str | None = None, variant: str | None = None
+) -> pd.Series:
+    """Of the runs that have a problem, or one kernel of it."""
+    rows = view.query(details.problem_runs, problem)
+    for name, wanted in (("backend", backend), ("variant", variant)):
+        rows = rows[rows[name] == wanted] if wanted else rows
+    return rows["run_key"]
+
+
+def _widened(view: View, keys: pd.Series) -> pd.DataFrame:
     """The runs that have the problem. If the link's scope has none, it moves to where they are."""
     if not view.runs["run_key"].isin(keys).any():
         every = view.all_runs[view.all_runs["run_key"].isin(keys)]
@@ -122,7 +132,7 @@ def _record(store: Store, problem: str) -> ProblemRecord:
 def _candidates(view: View, having: pd.DataFrame, problem: str) -> pd.DataFrame:
     """The runs among which to find the commit. A kernel that it lacks shows its last result."""
     names = view.get("backend"), view.get("variant") or (view.get("backend") and DEFAULT_VARIANT)
-    own = having["run_key"].isin(view.query(details.problem_runs, problem, *names))
+    own = having["run_key"].isin(_run_keys(view, problem, *names))
     with_kernel = having[own] if own.any() else having
     if not (commit := view.get("commit")):
         timed = timed_runs(with_kernel)
@@ -223,7 +233,7 @@ def _last_change(view: View, series: Series) -> Tile:
 
 def choices(view: View, shown: KernelPage) -> None:
     def having(backend: str | None = None, variant: str | None = None) -> pd.DataFrame:
-        keys = view.query(details.problem_runs, shown.problem, backend, variant)
+        keys = _run_keys(view, shown.problem, backend, variant)
         return view.all_runs[view.all_runs["run_key"].isin(keys)]
 
     every, own = having(), having(view.pins["backend"], view.pins["variant"])
