@@ -105,8 +105,7 @@ def test_the_copied_link_of_every_page_keeps_its_story(store):
         assert "leaves out 7 newer runs" in visit.text
         assert story_of(visit) == story
     pinned = Visit(links[2])
-    assert "With the newer runs" in pinned.text and not pinned.app.radio
-    assert pinned.link("Triage it as it is now") == f"./alerts?id={alert.id}"
+    assert "With the newer runs" in pinned.text
 
 
 def test_printed_and_posted_links_are_pinned(store, cli):

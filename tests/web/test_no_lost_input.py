@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kernwatch.alerts.listing import full_history, get_alert, list_alerts, set_triage
+from kernwatch.history.as_of import load_as_of
 from kernwatch.history.results import stored_problems
 from kernwatch.history.runs import Scope
 from kernwatch.settings import Settings
@@ -223,6 +224,23 @@ def test_a_colleagues_save_is_told_and_leaves_my_form_alone(page, visit, store):
     expect(page.get_by_text("Saved since you opened")).to_have_count(0)
 
 
+def test_a_run_that_changes_a_pinned_alert_leaves_my_form_alone(page, serve, db):
+    ingest(store := Store(db), [night(day) for day in range(1, STEP + 1)])
+    alert = alert_of(store, "regression")
+    with serve(store) as address:
+        page.goto(f"{address}/alerts?id={alert.id}&as_of={load_as_of(store, Settings())}")
+        page.get_by_text("Accepted", exact=True).click()
+        page.get_by_label("Note").fill("Mine")
+        settled(page)
+        ingest(store, [night(STEP + 1), night(STEP + 2)])
+        expect(page.get_by_text("You decide on")).to_be_visible()
+        settled(page)
+        save(page)
+        expect(page.get_by_text("Accepted by")).to_be_visible()
+    now = get_alert(store, alert.id, settings=Settings())
+    assert (now.state, now.note) == ("accepted", "Mine")
+
+
 def test_a_save_empties_the_form_and_empty_fields_erase_nothing(page, visit, store):
     alert, link = alert_of(store, "failure"), "https://example.com/issues/1"
     visit(f"alerts?id={alert.id}")
@@ -233,6 +251,7 @@ def test_a_save_empties_the_form_and_empty_fields_erase_nothing(page, visit, sto
     settled(page)
     page.get_by_role("button", name="Save", exact=True).dblclick()
     expect(page.get_by_text("Assigned to Bo by Ann")).to_be_visible()
+    expect(page.get_by_text("Your last entry was saved")).to_be_visible()
     for label, text in fields.items():
         expect(page.get_by_label(label)).to_have_value(text * (label == "Your name"))
 

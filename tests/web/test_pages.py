@@ -266,3 +266,8 @@ def test_a_commit_that_was_only_built_does_not_hide_the_last_timed_one(db):
     assert sha("a")[:8] in Visit("roofline").text
     assert Visit(f"backends?commit={sha('b')}").heading == "Nothing was timed here"
     assert sha("a") in Visit("").traces[0][0]["customdata"][0]
+
+
+def test_the_tab_that_is_shown_keeps_both_sides(story):
+    address = f"compare?base={BEFORE}&head={LAST}"
+    assert Visit(address).link("Two commits") == f"./{address}"

@@ -187,6 +187,7 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
             text(key.capitalize(), key)
             for key in SCOPE_KEYS
             if len({getattr(a, key) for a in alerts}) > 1
+            or (key == "device" and view.runs[key].nunique() > 1)
         ),
         Column("Since", since, ("date", "since", "base_commit", "commit"), value="since"),
         Column("Cause", cause, ("cause",)),
@@ -239,18 +240,9 @@ def changed_since(view: View, alert: Alert) -> Alert | None:
     return now if shown(now) != shown(alert) else None
 
 
-def may_decide(view: View, alert: Alert) -> bool:
-    """A decision covers the alert as it is now, so that must be what the page shows."""
-    if now := changed_since(view, alert):
-        show(
-            "Newer runs have changed this alert. ",
-            link("Triage it as it is now.", _present(view, now)),
-        )
-    return not now
-
-
-def _present(view: View, alert: Alert) -> str:
-    return view.here(id=alert.id, **{AS_OF: None})
+def as_it_is_now(view: View, now: Alert) -> Markup:
+    state = _state_label(now.state, now.confirmed)
+    return joined([link(now.title, view.here(id=now.id, **{AS_OF: None})), state])
 
 
 def summary(view: View, alert: Alert) -> None:
@@ -266,8 +258,7 @@ def summary(view: View, alert: Alert) -> None:
         as_of=as_of,
     )
     if now := changed_since(view, alert):
-        state = _state_label(now.state, now.confirmed)
-        notice("With the newer runs: ", joined([link(now.title, _present(view, now)), state]))
+        notice("With the newer runs: ", as_it_is_now(view, now))
     with st.container(horizontal=True, vertical_alignment="center"):
         jump_to("Triage")
         if url := issue_url(alert, _kernels(view, alert)):

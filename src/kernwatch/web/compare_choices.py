@@ -105,6 +105,7 @@ def _kinds(
         if len(names) > 1:
             sides = dict(zip(SIDES[kind], names, strict=False))
             links[kind] = view.filtered("compare", commit=comparison.head, variant=None, **sides)
+    links[comparison.kind] = view.here()
     if len(links) > 1:
         tabs((f"Two {kind}", href, kind == comparison.kind) for kind, href in links.items())
 

@@ -17,7 +17,7 @@ from kernwatch.model.alert import ACTIVE_STATES, TRIAGE_STATES, Alert, Assignmen
 from kernwatch.model.owners import NOBODY
 from kernwatch.store.database import Store
 from kernwatch.web.access import login_name, may_write, usual_name
-from kernwatch.web.alerts import STATE_NAMES, may_decide
+from kernwatch.web.alerts import STATE_NAMES, as_it_is_now, changed_since
 from kernwatch.web.markup import joined, muted, notice, outside_link, section, show, tag
 from kernwatch.web.tables import moment
 from kernwatch.web.view import View
@@ -39,17 +39,22 @@ class _Form:
     # The same, as the page last showed them. A decision is about what its author saw.
     seen: Alert
     seen_history: Sequence[Entry]
+    follows_save: bool
     is_saved: bool = False
     refusal: str = ""
 
 
 def triage(view: View, alert: Alert) -> None:
-    history = full_history(view.store, alert, settings=view.settings)
+    # A decision covers the alert as it is now, whatever runs the link is pinned to.
+    now = changed_since(view, alert)
+    history = full_history(Store(view.store.path), alert := now or alert, settings=view.settings)
     section("Triage")
     with st.container():
         _history(history)
-        if not (may_decide(view, alert) and may_write(view.settings)):
+        if not may_write(view.settings):
             return
+        if now:
+            notice("Newer runs have changed this alert. You decide on: ", as_it_is_now(view, now))
         form = _form(view, alert, history)
         if theirs := [one for one in history if one not in form.known]:
             news = joined((_what(one) for one in theirs), "; ")
@@ -57,6 +62,8 @@ def triage(view: View, alert: Alert) -> None:
     _fields(view, form)
     if form.refusal:
         notice(form.refusal)
+    elif form.follows_save:
+        show(tag("p", "✓ Your last entry was saved.", role="status"))
 
 
 def _what(one: Entry) -> Markup:
@@ -86,7 +93,8 @@ def _form(view: View, alert: Alert, history: Sequence[Entry]) -> _Form:
     key = f"triage-{view.get('id')}"
     form: _Form | None = st.session_state.get("triage")
     if form is None or form.key != key or form.is_saved:
-        form = st.session_state["triage"] = _Form(key, alert, history, alert, history)
+        follows_save = form is not None and form.key == key
+        form = st.session_state["triage"] = _Form(key, alert, history, alert, history, follows_save)
     form.seen, form.seen_history = alert, history
     return form
 
