@@ -28,7 +28,7 @@ Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
 
 
-_CACHE = AnswerCache(48)
+_CACHE = AnswerCache(128)
 SCOPE_KEYS = ("project", "branch", "device")
 Value = str | Iterable[str] | None
 
