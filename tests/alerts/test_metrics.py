@@ -3,14 +3,12 @@
 import csv
 import io
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import kernwatch
-from kernwatch import paths
 from kernwatch.alerts import current, timeline
 from kernwatch.alerts.listing import alert_kernels, get_alert, set_triage
 from kernwatch.alerts.pending import new_suspects, unsent_alerts
@@ -417,7 +415,7 @@ def test_alerts_depend_on_neither_blocks_nor_arrival_nor_the_cache(store, tmp_pa
     ingest(store, runs)
     whole = found(store)
     assert sum(a.state == "recovered" for a in whole) == 5 and len(whole) == 18
-    shutil.rmtree(paths.cache_folder() / "alerts")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     for name, nights in {"BLOCK_NIGHTS": 8, "BEFORE_NIGHTS": 12, "AFTER_NIGHTS": 6}.items():
         monkeypatch.setattr(timeline, name, nights)
     other = Store(tmp_path / "other.duckdb")

@@ -1,6 +1,7 @@
 """`kernwatch notify`: what is told, and that it is told once."""
 
 import json
+import re
 import resource
 import shutil
 import threading
@@ -46,7 +47,9 @@ def test_a_dry_run_prints_the_message_and_a_failure_leaves_it_to_be_sent(cli, st
     hook.answers.append((404, {}, "no_service"))
     assert "answered 404 (no_service)" in cli("notify", status=3).err
     cli("notify")
-    assert hook.messages == [planned, planned]
+    # The link of an overdue run ends in the time.
+    texts = {re.sub(r"-[0-9a-f]{8}\|", "|", str(sent)) for sent in (*hook.messages, planned)}
+    assert (len(hook.messages), len(texts)) == (2, 1)
 
 
 def test_an_unconfirmed_alert_waits_until_it_is_confirmed(cli, db, hook):

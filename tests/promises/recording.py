@@ -239,8 +239,10 @@ def _fact_in_prose(key, record):
         return "given" if value else "empty"
     if key in _LISTS_OF_PHRASES:
         return len(value)
-    if key in _COUNTS_BY_PHRASE:
+    if key in _COUNTS_BY_PHRASE and isinstance(value, dict):
         return sorted(value.values())
+    if key in _COUNTS_BY_PHRASE:  # A row has its own phrase under the same name.
+        return "given" if value else "empty"
     return None
 
 
