@@ -5,6 +5,8 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from typer.main import get_command
@@ -103,3 +105,10 @@ def test_the_code_check_has_all_it_needs_on_a_fork():
     workflow, job = workflows.load("code-check.yml")
     assert job["runs-on"] == "ubuntu-latest"
     assert not re.search(r"\b(vars|secrets)\.", str(workflow))
+
+
+def test_the_reproducer_of_the_wrong_conv_finds_no_fault_on_a_cpu():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [sys.executable, EXAMPLES / "iree_faults/conv_1x1.py", "cpu", "--size", "4"]
+    done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count(": 0 of 1,024 values are wrong")) == (0, 4)
