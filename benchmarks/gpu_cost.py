@@ -1,76 +1,106 @@
-"""Kernels a minute: `kernwatch measure` against iree-benchmark-module, on the same modules.
+"""Kernels a minute: `kernwatch measure` against Triton's `do_bench` and iree-benchmark-module.
 
-    python benchmarks/gpu_cost.py BUILT_FOLDER [--count 100]
+    python benchmarks/gpu_cost.py BUILT_FOLDER [--modules 100] [--output RUN_FILE]
 
-kernwatch's time is its whole command: start-up, canaries, inputs, checks and timing. Each side
-starts with an empty cache of compiled PTX, as on a night with a new compiler.
+kernwatch's time has its checks, canaries, changes of worker and failing kernels in it. The peers
+check nothing, and get only kernels that work. Neither kernwatch's clock nor `do_bench`'s counts the
+start, up to the first kernel's end.
 """
 
 import argparse
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
-import iree._runtime_libs
-
 from kernwatch.backends.iree.compiler import MODULE_FILE
+from kernwatch.backends.registry import get_backend
 from kernwatch.formats.runfile import read_run_file
-from kernwatch.model.run import Measurement
+from kernwatch.model.kernel import KernelKey
+from kernwatch.model.run import Measurement, RunData
+from kernwatch.ops import kernel_of
 from kernwatch.runner.build.artifacts import benchmark_arguments
-from kernwatch.runner.job import read_folder, write_folder
 
-PEER = Path(iree._runtime_libs.__file__).with_name("iree-benchmark-module")
+Seconds = dict[KernelKey, float]
 
 
-def run_peer(entry: Measurement, root: Path, target: str, cache: str) -> bool:
-    module = root / str(entry.artifact) / MODULE_FILE
-    command = [PEER, *benchmark_arguments(entry, target, module), "--benchmark_repetitions=3"]
-    environment = os.environ | {"CUDA_CACHE_PATH": cache}
-    return subprocess.run(command, env=environment, capture_output=True).returncode == 0
+def run_kernwatch(folder: Path, output: Path) -> tuple[RunData, Seconds]:
+    """Each kernel's seconds are from the last result's arrival in the run file to its own."""
+    command = [sys.executable, "-m", "kernwatch", "measure", folder, "--output", output]
+    arrivals = []
+    with output.open("a+b") as file, subprocess.Popen([*command, "--timings"]) as process:
+        while process.poll() is None:
+            time.sleep(0.001)
+            arrivals += [time.monotonic()] * file.read().count(b'"status":')
+    data = read_run_file(output)[-1]
+    timeline = list(zip(data.measurements, arrivals, strict=True))
+    first = next(at for at, (result, _) in enumerate(timeline) if result.status == "ok")
+    return data, {b[0].key: b[1] - a[1] for a, b in pairwise(timeline[first:])}
+
+
+def run_do_bench(results: list[Measurement], root: Path, data: RunData) -> Seconds:
+    import torch
+    from triton.testing import do_bench
+
+    card, seconds = data.run.cards[0], {}
+    for result in results:
+        started, kernel = time.monotonic(), kernel_of(result)
+        backend = get_backend(result.backend)
+        os.environ.update(backend.environment(card.target))
+        inputs = kernel.problem.make_inputs(card.torch_device, seed=0)
+        torch.cuda.synchronize()
+        do_bench(backend.load(kernel, inputs, card, root / (result.artifact or "")).call)
+        seconds[result.key] = time.monotonic() - started
+    return seconds
+
+
+def run_iree_benchmark_module(results: list[Measurement], root: Path, target: str) -> Seconds:
+    import iree._runtime_libs
+
+    program, seconds = Path(iree._runtime_libs.__file__).with_name("iree-benchmark-module"), {}
+    for result in results:
+        module, started = root / str(result.artifact) / MODULE_FILE, time.monotonic()
+        arguments = [*benchmark_arguments(result, target, module), "--benchmark_repetitions=3"]
+        if subprocess.run([program, *arguments], capture_output=True).returncode == 0:
+            seconds[result.key] = time.monotonic() - started
+    return seconds
+
+
+def figures(ours: Seconds, theirs: Seconds) -> dict[str, float]:
+    return {
+        "kernels": len(theirs),
+        "kernwatch_s": round(sum(ours.values()), 1),
+        "peer_s": round(sum(theirs.values()), 1),
+        "ratio": round(sum(theirs.values()) / sum(ours.values()), 2),
+        "median_ratio": round(statistics.median(theirs[key] / ours[key] for key in theirs), 2),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--count", type=int, default=100, help="modules, drawn at random")
-    arguments = parser.parse_args()
-    job = read_folder(arguments.folder)
-    modules = [e for e in job.build.entries if e.backend == "iree" and e.status == "built"]
-    chosen = random.Random(0).sample(modules, min(arguments.count, len(modules)))
-
+    parser.add_argument("--modules", type=int, default=100, help="IREE's, drawn at random")
+    parser.add_argument("--output", type=Path, help="keeps kernwatch's run")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder, output = Path(scratch, "built"), Path(scratch, "run.jsonl")
-        write_folder(folder, replace(job, build=replace(job.build, entries=chosen)))
-        command = [sys.executable, "-m", "kernwatch", "measure", folder, "--output", output]
-        started = time.monotonic()
-        subprocess.run(command, env=os.environ | {"CUDA_CACHE_PATH": scratch}, check=True)
-        ours = time.monotonic() - started
-        (data,) = read_run_file(output)
-
-    with tempfile.TemporaryDirectory() as cache:
-        started = time.monotonic()
-        peer_ok = sum(run_peer(entry, job.build.root, job.build.target, cache) for entry in chosen)
-        theirs = time.monotonic() - started
-
-    ok = sum(result.status == "ok" for result in data.measurements)
-    figures = {
-        "device": data.run.device,
-        "modules": len(chosen),
-        "kernwatch": {"ok": ok, "seconds": round(ours, 1), "a_minute": round(ok / ours * 60)},
-        "peer": {
-            "ok": peer_ok,
-            "seconds": round(theirs, 1),
-            "a_minute": round(peer_ok / theirs * 60),
-        },
-        "ratio": round((ok / ours) / (peer_ok / theirs), 2),
-    }
-    print(json.dumps(figures, indent=1))
+        data, ours = run_kernwatch(given.folder, given.output or Path(scratch, "run.jsonl"))
+    root = given.folder / "kernels"
+    working = [result for result in data.measurements if result.status == "ok"]
+    modules = [result for result in working[1:] if result.backend == "iree"]
+    drawn = random.Random(0).sample(modules, min(given.modules, len(modules)))
+    by_module = run_iree_benchmark_module(drawn, root, str(data.run.target))
+    by_loop = run_do_bench(working, root, data)
+    del by_loop[working[0].key]
+    found = {"device": data.run.device, "do_bench": figures(ours, by_loop)}
+    if by_module:
+        found["iree-benchmark-module"] = figures({key: ours[key] for key in by_module}, by_module)
+    print(json.dumps(found, indent=1))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main() -> None:
                     torch.cuda._sleep(CYCLES)
 
         call()
-        samples = clocks.profiler(call, 50)
+        samples = clocks.profiler(call, range(50))
         time, span = median(samples.times_us), median(samples.spans_us)
         print(f"{name}: {time:.1f} µs, {time / span:.3f} of its span of {span:.1f} µs")
 

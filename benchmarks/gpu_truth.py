@@ -139,7 +139,7 @@ def main() -> None:
     by_ncu = ncu_times_us()
     clocks = open_card(card)
     clocks.start_profiler()
-    ours = [statistics.median(clocks.profiler(spin, 20).times_us) for spin in spinners(data)]
+    ours = [statistics.median(clocks.profiler(spin, range(20)).times_us) for spin in spinners(data)]
     for known, by_us, theirs in zip(SPINS_US, ours, by_ncu, strict=False):
         print(f"A spin of {known} µs: kernwatch {by_us:.2f}, ncu {theirs:.2f}")
     figures = summary(drawn, by_ncu[len(SPINS_US) :], launch_us=by_ncu[0] - ours[0])

@@ -65,18 +65,10 @@ def brief_measuring():
     from kernwatch.runner import worker
     from kernwatch.runner.measure import cards
 
-    survey = cards._survey
-    peaks = functools.cache(lambda card, *dtypes: survey((), "peaks", card, list(dtypes)))
-
-    def remembering(pass_env, method, *given):
-        if method == "peaks":
-            return peaks(given[0], *given[1])
-        return survey(pass_env, method, *given)
-
     shorter = "\nfrom kernwatch.runner.measure import sampling; sampling.SAMPLING_SECONDS = 0.04"
     start, _, serve = worker._BOOTSTRAP.rpartition("\nserve(")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cards, "_survey", remembering)
+        patch.setattr(cards, "_peaks", functools.cache(cards._peaks))
         patch.setattr(worker, "_BOOTSTRAP", f"{start}{shorter}\nserve({serve}")
         yield
 

@@ -1,7 +1,10 @@
 """`collector/run.py` on eight gfx942 cards: real builds, and IREE's real HIP driver."""
 
+from itertools import groupby
+
 import pytest
 
+from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.device import Card
 from kernwatch.runner.measure.lane import card_for
 
@@ -170,3 +173,41 @@ with Interleaver(visible_gpus(passed)[2], timeout=120, pass_env=passed) as timer
 print(base.result.clock, head.result.clock, ratio.verdict(0.05))"""
     done = machine.python("-c", program, STAND_IN_CRASH=sizes(problem))
     assert done.stdout.split() == ["events", "events", "same"]
+
+
+# The collector on a host with cores to spare. IREE builds only once the card has been unlocked.
+_OVERLAPPING = """
+import time
+from kernwatch.cli.main import main
+from kernwatch.runner.build import backlog, pool
+from kernwatch.runner.measure import cards, host
+
+backlog.LOOK_UP_SECONDS = 0.5
+host.affordable_jobs = lambda: 8
+host.gpu_evidence = lambda: {"amd": "/dev/kfd"}
+build = pool.Pool.run
+
+def late(self, kernels):
+    for wanted in (True, False):
+        while any(cards.lock_folders()[0].glob("kernwatch-gpu-*")) != wanted:
+            time.sleep(0.05)
+    build(self, kernels)
+
+pool.Pool.run = late
+main(command=["collect"])
+"""
+
+
+def test_a_library_is_timed_during_the_builds_and_the_card_is_free_while_they_last(
+    machine, tmp_path
+):
+    problems, file = spread(machine, [0], [0, 0]), tmp_path / "overlapped.jsonl"
+    selection = "--problem", ",".join(problems), "--backend", "iree,torch", "--commit", "abcdef1"
+    machine.python("-c", _OVERLAPPING, *selection, "--output", file)
+    (data,) = read_run_file(file)
+    assert data.complete and data.run.planned == 4
+    assert [result.backend for result in data.measurements] == ["torch", "torch", "iree", "iree"]
+    assert outcomes(data) == all_ok(problems, iree="profiler", torch="profiler")
+    # One worker at a time: the spare one launched nothing before its turn.
+    launchers = [launch.pid for launch in machine.logged("launch")]
+    assert len(list(groupby(launchers))) == len(set(launchers))

@@ -13,8 +13,8 @@ from kernwatch.model.device import Card
 from kernwatch.model.kernel import Kernel
 from kernwatch.model.run import Measurement
 from kernwatch.ops import kernel_of, parse_problem
-from kernwatch.runner.build import pool
-from kernwatch.runner.build.pool import Backlog, Build
+from kernwatch.runner.build.backlog import Backlog
+from kernwatch.runner.build.pool import Build
 from kernwatch.runner.measure.lane import Lane, card_for
 from kernwatch.runner.progress import Budget, OutOfTime
 from kernwatch.store import queries
@@ -113,14 +113,15 @@ def test_short_nights_cover_everything_again_and_again_around_kernels_that_hang(
 
 
 def test_a_librarys_kernels_do_not_overtake_unbuilt_ones(tmp_path):
-    def build(kernels, _deadline):
+    def build(batch):
         """One compiled kernel a batch."""
+        kernels = batch.kernels
         late = [kernel for kernel in kernels if kernel.backend == "iree"][1:]
         entries = [Measurement.of(kernel, "built") for kernel in kernels if kernel not in late]
         return Build("gfx942", entries, tmp_path)
 
     order = [PLAN[30], PLAN[0], PLAN[1], PLAN[31]]
-    waiting = pool.Backlog(order, build, Budget(3600))
+    waiting = Backlog(order, build, Budget(3600))
     batches = [[kernel_of(entry) for entry in waiting.build_next().entries] for _ in range(2)]
     assert (batches, waiting.kernels) == ([order[:2], order[2:]], [])
 
@@ -162,7 +163,7 @@ def test_collect_rotates_only_with_a_budget(night):
 
 def test_a_budget_shorter_than_the_builds_still_measures_everything(night, monkeypatch):
     # Half of the budget is always over, so each batch ends with its first build.
-    monkeypatch.setattr(jobs, "Backlog", lambda *given: Backlog(*given[:2], Budget(0)))
+    monkeypatch.setattr(jobs, "Backlog", lambda *given, **_: Backlog(*given[:2], Budget(0)))
     iree = ["--backend", "iree", "--problem", ",".join(PROBLEMS[:3]), "--cold", "--jobs", 1]
     assert night(*iree, fits=1) == [0]
     assert (night.data.complete, night.data.run.planned) == (False, 3)

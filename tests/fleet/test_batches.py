@@ -1,6 +1,6 @@
 """A time budget on a cluster."""
 
-from kernwatch.runner.build.pool import Backlog
+from kernwatch.runner.build.backlog import Backlog
 from kernwatch.runner.fleet.roster import Session
 from kernwatch.runner.fleet.services import Service
 from kernwatch.runner.progress import Budget
@@ -10,7 +10,7 @@ from made_up import gemm
 
 def test_building_and_timing_alternate_on_the_chosen_clock(cli, cluster, monkeypatch):
     # Half of the budget is always over, so each batch ends with its first build.
-    monkeypatch.setattr(jobs, "Backlog", lambda *given: Backlog(*given[:2], Budget(0)))
+    monkeypatch.setattr(jobs, "Backlog", lambda *given, **_: Backlog(*given[:2], Budget(0)))
     clocks, start = set(), Session.__init__
 
     def watched(session, cluster, peer, settings, *more, **named):

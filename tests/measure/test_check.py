@@ -174,7 +174,7 @@ def test_split_k_may_add_up_in_a_16_bit_output_but_a_whole_long_sum_may_not(dtyp
 def test_negating_an_input_between_calls_keeps_a_right_kernel_right(problem_id):
     problem = parse_problem(problem_id)
     checker = Checker(problem, "cpu", seed=1)
-    for _ in range(3):
+    for _ in range(4):
         output = RIGHT[problem.op](problem, *(tensor.double() for tensor in checker.inputs))
         checker.record(output.to(torch_dtype(problem.output.dtype)))
         assert checker.verdict().reason is None

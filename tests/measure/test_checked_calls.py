@@ -8,6 +8,7 @@ import pytest
 
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure import bench, gpus, host, sampling
+from kernwatch.runner.measure.lane import check_and_time
 from plugins import miscomputing_backend as plugin
 
 PROBLEMS = [
@@ -30,26 +31,41 @@ def fewest_calls(monkeypatch):
     monkeypatch.setattr(sampling, "WARM_UP_SECONDS", 0)
 
 
+def planned(problem, fault):
+    return Measurement(problem=problem, backend="plugin", variant=f"fault={fault}", status="built")
+
+
 def check(worker, problem, fault):
-    entry = Measurement(problem=problem, backend="plugin", variant=f"fault={fault}", status="built")
-    return worker.check(entry, None)
+    return worker.check(planned(problem, fault), None)
 
 
-def measure(worker, problem, fault):
+def as_ab_does(worker, problem, fault):
     checked = check(worker, problem, fault)
     return worker.time(checked) if checked.status == "ok" else checked
 
 
+def as_collect_does(worker, problem, fault):
+    def call(method, *arguments):
+        return getattr(worker, method)(*arguments)
+
+    return check_and_time(call, planned(problem, fault), None, None)
+
+
+@pytest.fixture(params=[as_ab_does, as_collect_does])
+def measure(request):
+    return request.param
+
+
 @pytest.mark.parametrize("problem", PROBLEMS)
 @pytest.mark.parametrize("fault", plugin.WRONG)
-def test_a_kernel_that_is_ever_wrong_gets_no_time(worker, problem, fault):
+def test_a_kernel_that_is_ever_wrong_gets_no_time(worker, measure, problem, fault):
     result = measure(worker, problem, fault)
     assert (result.status, result.time_us, result.samples_us) == ("wrong", None, [])
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)
 @pytest.mark.parametrize("fault", plugin.HARMLESS)
-def test_a_right_kernel_is_timed(worker, problem, fault):
+def test_a_right_kernel_is_timed(worker, measure, problem, fault):
     result = measure(worker, problem, fault)
     assert (result.status, result.reason, result.suspect) == ("ok", None, None)
     assert result.time_us > 0
@@ -57,7 +73,7 @@ def test_a_right_kernel_is_timed(worker, problem, fault):
 
 
 @pytest.mark.parametrize("types", ["f16-f32-f16", "bf16-f32-bf16", "i8-i32-i32", "i8-i32-i8"])
-def test_other_types_both_ways(worker, types):
+def test_other_types_both_ways(worker, measure, types):
     problem = f"gemm-96x96x512-nt-{types}"
     statuses = [measure(worker, problem, f).status for f in ("uses_atomics", "remembers")]
     assert statuses == ["ok", "wrong"]
@@ -67,12 +83,12 @@ def test_other_types_both_ways(worker, types):
     ("fault", "words"),
     [
         ("accumulates", "each call must overwrite all of it"),
-        ("skips_a_tile", r"first call, but not in some of the next \d+: 1,024 of 585,216 values"),
+        ("skips_a_tile", r"in some of (the next|its) \d+( calls)?: 1,024 of 585,216 values"),
         ("remembers", "not in its second: .* Its input A changes sign between calls"),
         ("clears_an_input", "it writes to its input B"),
     ],
 )
-def test_the_reason_says_what_went_wrong(worker, fault, words):
+def test_the_reason_says_what_went_wrong(worker, measure, fault, words):
     assert re.search(words, measure(worker, PROBLEMS[0], fault).reason)
 
 
@@ -89,14 +105,14 @@ def test_a_kernel_that_goes_wrong_in_a_later_round_loses_its_earlier_time(worker
     assert (first.status, second.status, second.time_us) == ("ok", "wrong", None)
 
 
-def test_a_time_that_cannot_be_checked_is_suspect(worker, monkeypatch):
+def test_a_time_that_cannot_be_checked_is_suspect(worker, measure, monkeypatch):
     opaque = functools.partial(plugin.owns_its_buffers, calls=2, handle=id)
     monkeypatch.setitem(plugin.WRONG, "opaque", opaque)
     assert "copies both an input and its output" in measure(worker, PROBLEMS[0], "opaque").suspect
     assert measure(worker, PROBLEMS[0], "none").suspect is None
 
 
-def test_an_output_that_changes_its_size_is_wrong(worker, monkeypatch):
+def test_an_output_that_changes_its_size_is_wrong(worker, measure, monkeypatch):
     def shrinks(bind, inputs, problem):
         right = bind(inputs)
         return plugin.counted(lambda number: right()[number == 4 :])

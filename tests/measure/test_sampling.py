@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,23 +15,40 @@ from kernwatch.runner.measure.sampling import (
 
 def clock_of(times):
     source = itertools.cycle(times)
-    return lambda count: Samples(list(itertools.islice(source, count)))
+    return lambda turns: Samples([next(source) for _ in turns])
 
 
 def test_a_steady_kernel_settles_at_once_despite_a_spike():
-    timing = sampling.sample(clock_of([100] * 9 + [900]), expected_us=100)
+    timing = sampling.sample(clock_of([100] * 9 + [900]))
     assert (timing.time_us, timing.settled, len(timing.samples.times_us)) == (100, True, 20)
 
 
 def test_a_kernel_that_never_settles_is_flagged():
-    timing = sampling.sample(clock_of([100, 150]), expected_us=100)
+    timing = sampling.sample(clock_of([100, 150]))
     assert not timing.settled
     assert timing.noise > sampling.TARGET_NOISE
 
 
-def test_a_slow_kernel_gets_the_fewest_samples():
-    timing = sampling.sample(clock_of([5e6]), expected_us=5e6)
-    assert len(timing.samples.times_us) == sampling.MIN_SAMPLES
+def test_a_kernel_is_sampled_until_its_interval_is_tight():
+    timing = sampling.sample(clock_of([97, 98, 100, 102, 103, 100, 104, 96, 100]))
+    assert (timing.settled, timing.time_us) == (True, 100)
+    assert timing.noise <= sampling.TARGET_NOISE
+    assert 20 < len(timing.samples.times_us) < sampling.MAX_SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("times_us", "count"), [([10], 20), ([1300], 8), ([9000], 6), ([5e6], 3), ([2000, 2200], 190)]
+)
+def test_a_longer_kernel_gets_fewer_samples_if_it_is_steady(monkeypatch, times_us, count):
+    source, spent = itertools.cycle(times_us), []
+    monkeypatch.setattr(sampling, "time", SimpleNamespace(monotonic=lambda: sum(spent) / 1e6))
+
+    def call():
+        spent.append(next(source))
+        return spent[-1]
+
+    timing = sampling.sample(lambda turns: Samples([call() for _ in turns]))
+    assert len(timing.samples.times_us) == count
 
 
 def trace(text):

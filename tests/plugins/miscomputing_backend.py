@@ -160,7 +160,7 @@ WRONG = {
     "skips_a_tile": skips_a_tile,
     "clears_an_input": clears_an_input,
     "skips_a_matrix": skips_a_matrix,
-    "clears_an_input_later": functools.partial(clears_an_input, when=lambda number: number == 5),
+    "clears_an_input_later": functools.partial(clears_an_input, when=lambda number: number == 4),
     "leaves_a_stale_tile": leaves_a_stale_tile,
     "stops_working": lambda bind, inputs, problem: functools.cache(bind(inputs)),
     "remembers": remembers,

@@ -23,8 +23,11 @@ from kernwatch.cli.options import Db, Format, Naming, Selecting, make_context
 from kernwatch.cli.output import Columns, print_records, say
 from kernwatch.errors import JobError
 from kernwatch.model.metric import count_of, format_bytes, three_digits
+from kernwatch.model.selection import Selection
 from kernwatch.model.workload import format_calls
-from kernwatch.report.run_summary import failure_text
+from kernwatch.report.run_summary import RunSummary, failure_text
+from kernwatch.report.timings import timings_text
+from kernwatch.runner.timings import take
 from kernwatch.secrecy import redact
 from kernwatch.workflows.options import CONFIRM_SECONDS
 
@@ -63,6 +66,13 @@ def problems(selecting: Selecting, db: Db = None, output_format: Format = "table
         say(f"{count_of(len(records), 'problem')}. The suites are {', '.join(suite_names())}.")
 
 
+Timings = Annotated[bool, Option("--timings", help="At the end, say where the time went.")]
+
+
+def _say_timings(runs: list[RunSummary]) -> None:
+    say(timings_text(take(), sum(run.counts.get("ok", 0) for run in runs)))
+
+
 def collect(
     selecting: Selecting,
     naming: Naming,
@@ -84,6 +94,7 @@ def collect(
         float,
         Option(metavar="SECONDS", help="For confirming new slowdowns; 0 turns that off."),
     ] = CONFIRM_SECONDS,
+    timings: Timings = False,
     db: Db = None,
 ) -> None:
     """Build, check and time kernels, store the results, and confirm new slowdowns.
@@ -91,28 +102,41 @@ def collect(
     With --update-iree, --time-budget, --publish and --notify it is a complete nightly job. In
     GitHub Actions it takes the commit, branch and pull request from the event.
     """
-    from kernwatch.workflows import collect as workflow
-    from kernwatch.workflows.night import notifying_of_failure
+    from kernwatch.runner.measure.spares import Spares
+    from kernwatch.workflows.jobs import open_spares
 
-    context = make_context(db)
-    with notifying_of_failure(night, context):
-        selection = selecting.parse(context)
-    request = workflow.Collect(
-        selection=selection,
-        **vars(naming),
-        building=building,
-        workers=workers,
-        origin=_command_line(),
-        device=device,
-        measuring=measuring,
-        night=night,
-        cluster=cluster,
-        changed_since=changed_since,
-        output=output,
-        confirm_seconds=confirm_seconds,
-    )
-    if failure := workflow.collect(request, context).error:
-        raise JobError(failure)
+    context, on_gpu_here = make_context(db), device != "cpu" and not cluster.scheduler
+    backends = Selection.parse(backend=selecting.backend).backend
+    with (
+        open_spares(backends, measuring.gpus, workers, context)
+        if on_gpu_here
+        else Spares() as spares
+    ):
+        # These take a second, in which the spares import torch.
+        from kernwatch.workflows import collect as workflow
+        from kernwatch.workflows.night import notifying_of_failure
+
+        with notifying_of_failure(night, context):
+            selection = selecting.parse(context)
+        request = workflow.Collect(
+            selection=selection,
+            **vars(naming),
+            building=building,
+            workers=workers,
+            origin=_command_line(),
+            device=device,
+            measuring=measuring,
+            night=night,
+            cluster=cluster,
+            changed_since=changed_since,
+            output=output,
+            confirm_seconds=confirm_seconds,
+        )
+        collected = workflow.collect(request, context, spares)
+    if timings:
+        _say_timings(collected.runs)
+    if collected.error:
+        raise JobError(collected.error)
 
 
 def build(
@@ -157,6 +181,7 @@ def measure(
     ],
     measuring: MeasureFlags,
     workers: WorkerFlags,
+    timings: Timings = False,
 ) -> None:
     """Check and time a built folder into a run file. Needs no compiler and no store."""
     from kernwatch.workflows import measure as workflow
@@ -164,9 +189,11 @@ def measure(
     request = workflow.MeasureRequest(
         folder=folder, output=output, measuring=measuring, workers=workers, origin=_command_line()
     )
-    last = workflow.measure(request, make_context())[-1]
-    if last.failed:
-        raise JobError(failure_text(last))
+    runs = workflow.measure(request, make_context())
+    if timings:
+        _say_timings(runs)
+    if runs[-1].failed:
+        raise JobError(failure_text(runs[-1]))
     say(f"Wrote {output}; store it with `kernwatch import {output}`.")
 
 

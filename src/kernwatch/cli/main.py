@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from kernwatch.cli.output import flush_stdout, replace_streams, say
 from kernwatch.errors import InputError, InputWarning, JobError, KernwatchError
+from kernwatch.runner import timings
 from kernwatch.runner.progress import (
     Interrupted,
     catch_signals,
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str] | None = None, *, command: Sequence[str] = ())
     """With no `arguments` this process is the command, and its own arguments follow `command`."""
     # At the default of 700, collecting garbage takes a quarter of a short command's time.
     gc.set_threshold(50_000)
+    timings.take()
+    timings.switch_to(timings.Part.START)
     status = JobError.exit_status
     try:
         catch_signals()

@@ -20,23 +20,30 @@ _MAX_FAILURE_LINES = 20
 
 
 class ConsoleProgress(Progress):
-    def __init__(self) -> None:
+    def __init__(self, main: Progress | None = None) -> None:
+        """One beside a `main` one draws no bar, and prints through that."""
+        self._main = main
         self._lock = threading.Lock()
         self._bar: bars.Progress | None = None
 
     def say(self, message: str) -> None:
-        if self._bar:
+        if self._main:
+            self._main.say(message)
+        elif self._bar:
             self._bar.console.out(printable(redact(message)), highlight=False)
         else:
             say(message)
+
+    def beside(self) -> Progress:
+        return ConsoleProgress(self)
 
     @contextmanager
     def stage(self, name: str, total: int) -> Iterator[None]:
         self._stage, self._total, self._done, self._failed = name, total, 0, 0
         self._started = self._last_line = time.monotonic()
-        if not (total and sys.stderr.isatty()):
+        if self._main or not (total and sys.stderr.isatty()):
             if total:
-                say(f"{name}: {total:,} to do")
+                self.say(f"{name}: {total:,} to do")
             yield
             return
         # Drawn only between kernels: a drawing thread would disturb a CPU's timings.
@@ -68,6 +75,6 @@ class ConsoleProgress(Progress):
                 due = moment - self._last_line > 0.1
                 self._bar.update(self._task, completed=self._done, left=left, refresh=due)
             elif due := remaining > 0 and moment - self._last_line > _LINE_SECONDS:
-                say(f"{self._stage}: {self._done:,} of {self._total:,}, {left}")
+                self.say(f"{self._stage}: {self._done:,} of {self._total:,}, {left}")
             if due:
                 self._last_line = moment

@@ -131,17 +131,36 @@ def result_roundoff(problem: Problem, output: TensorSpec) -> float:
     return max(DTYPES[dtype].roundoff for dtype in (output.dtype, *through))
 
 
-def compare(problem: Problem, blocks: Iterable[Block], outputs: Sequence[Tensor]) -> Check:
-    specs = problem.outputs
-    worst, off, example, unchecked = 0.0, 0, "", set(range(len(specs)))
+def _errors(problem: Problem, block: Block) -> tuple[Tensor, Tensor]:
+    """Each value's error as a share of what is allowed, and the right values."""
+    spec, expected = problem.outputs[block.output], block.expected
+    if is_integer(spec.dtype):
+        expected = expected.long().to(torch_dtype(spec.dtype)).double()  # Wraps, as the kernels do.
+    relative = 2 * result_roundoff(problem, spec) + block.relative_slack
+    allowed = expected.abs().mul_(relative).add_(block.slack)
+    return block.got.to(expected.dtype, copy=True).sub_(expected).abs_().div_(allowed), expected
+
+
+def largest_error(problem: Problem, blocks: Iterable[Block]) -> float:
+    """NaN if any is. Unlike `compare`, it does not wait for the device after each block."""
+    import torch
+
+    largest, unchecked = [], set(range(len(problem.outputs)))
     for block in blocks:
-        spec, stacked, expected = specs[block.output], outputs[block.output], block.expected
         unchecked.discard(block.output)
-        if is_integer(spec.dtype):
-            expected = expected.long().to(stacked.dtype).double()  # Wraps, as the kernels do.
-        relative = 2 * result_roundoff(problem, spec) + block.relative_slack
-        allowed = expected.abs().mul_(relative).add_(block.slack)
-        errors = block.got.to(expected.dtype, copy=True).sub_(expected).abs_().div_(allowed)
+        largest.append(_errors(problem, block)[0].max())
+    if unchecked:
+        raise JobError(f"{problem.op} has no reference for {output_name(problem, min(unchecked))}.")
+    return float(torch.stack(largest).max())
+
+
+def compare(problem: Problem, blocks: Iterable[Block], outputs: Sequence[Tensor]) -> Check:
+    """Says how many values are off, and where the worst is."""
+    specs = problem.outputs
+    worst, off, example = 0.0, 0, ""
+    for block in blocks:
+        spec, stacked = specs[block.output], outputs[block.output]
+        errors, expected = _errors(problem, block)
         largest = errors.max().item()
         if not math.isfinite(largest):
             return Check(None, f"{output_name(problem, block.output)} holds NaN or infinity")
@@ -154,8 +173,6 @@ def compare(problem: Problem, blocks: Iterable[Block], outputs: Sequence[Tensor]
             where = f"{place} of {output_name(problem, block.output)}" if specs[1:] else place
             example = f"{got.item():.6g} at {where} where {expected[at[1:]].item():.6g} is right"
         worst = max(worst, largest)
-    if unchecked:
-        raise JobError(f"{problem.op} has no reference for {output_name(problem, min(unchecked))}.")
     if off:
         count = sum(math.prod(spec.shape) for spec in specs)
         return Check(worst, f"{off:,} of {count:,} values are off, the worst {example}")

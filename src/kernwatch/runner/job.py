@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,13 +23,17 @@ from kernwatch.model.metric import Metric, count_of
 from kernwatch.model.problem import ProblemRecord
 from kernwatch.model.run import Checkpoint, Measurement, Revision, Run, RunData, new_run_id, now
 from kernwatch.model.workload import Workload
-from kernwatch.runner.build.pool import Backlog, Build, has_source
+from kernwatch.runner.build.backlog import Backlog
+from kernwatch.runner.build.pool import Build, has_source
 from kernwatch.runner.measure.lane import LaneContext
 from kernwatch.runner.progress import NO_LIMIT, Budget, Progress
-from kernwatch.runner.site import Machine
+from kernwatch.runner.site import PRELOADED, Machine
+from kernwatch.runner.timings import Part, timed
 
 _MANIFEST = "build.json"
 _FORMAT = 1
+# Leaves the cards to others for the length of a block.
+Pause = Callable[[], AbstractContextManager[None]]
 _Keyed = TypeVar("_Keyed", Kernel, Measurement)
 
 
@@ -55,19 +60,25 @@ class Job:
     # The results of the built kernels that need no timing, and how to find those of a new batch.
     skipped: list[Measurement] = field(default_factory=list)
     find_skipped: Callable[[Build], list[Measurement]] = lambda _: []
+    pause: Pause = nullcontext
 
     @property
     def unbuilt(self) -> list[Kernel]:
         return self.backlog.kernels if self.backlog else []
 
+    def is_building(self) -> bool:
+        return bool(self.backlog and self.backlog.is_building)
+
     def problem_records(self) -> list[ProblemRecord]:
         keys = (kernel.key for kernels in (self.build.entries, self.unbuilt) for kernel in kernels)
         return [describe(name, self.problems) for name in {key.problem for key in keys}]
 
+    @timed(Part.BUILD)
     def build_next(self) -> Build:
-        """As many kernels as the budget allows: with none, all. They also join `build`."""
+        """The backlog's next batch, which also joins `build`."""
         assert self.backlog
-        batch = self.backlog.build_next()
+        with nullcontext() if self.backlog.is_ready else self.pause():
+            batch = self.backlog.build_next()
         self.build.entries.extend(batch.entries)
         self.skipped.extend(self.find_skipped(batch))
         return batch
@@ -158,6 +169,7 @@ def measure_run(
 ) -> None:
     """Build and measure what `data` still lacks, adding each result to it and to the run file."""
 
+    @timed(Part.JOURNAL)
     def record(*items: Measurement | Checkpoint) -> None:
         writer.write(*items)
         data.measurements.extend([item for item in items if isinstance(item, Measurement)])
@@ -171,7 +183,13 @@ def measure_run(
         record(*(entry for entry in lacking(build.entries) if entry.status != "built"))
         ready = lacking(build.entries)
         shared = LaneContext(
-            machine.toolchains, build.root, machine.timeout, clocks, clock=machine.clock
+            machine.toolchains,
+            build.root,
+            machine.timeout,
+            clocks,
+            clock=machine.clock,
+            spares=machine.spares,
+            is_building=job.is_building,
         )
         machine.site.measure(ready, machine.cards, shared, record, progress, job.budget.left / 2)
 
@@ -179,8 +197,10 @@ def measure_run(
     try:
         measure(job.build)
         while lacking(job.unbuilt):
-            unbuilt = count_of(len(job.unbuilt), "unbuilt kernel")
-            progress.say(f"There is time left for the {unbuilt}.")
+            if job.budget.is_limited:
+                unbuilt = count_of(len(job.unbuilt), "unbuilt kernel")
+                progress.say(f"There is time left for the {unbuilt}.")
+            machine.expect(kernel.backend for kernel in job.unbuilt)
             measure(job.build_next())
         data.complete = True
     finally:
@@ -213,8 +233,9 @@ def prepare_folder(folder: Path) -> None:
 def write_folder(folder: Path, job: Job) -> None:
     build = job.build
     for artifact, backend in {e.artifact: e.backend for e in build.entries if e.artifact}.items():
-        shutil.copytree(build.root / artifact, folder / "kernels" / artifact, dirs_exist_ok=True)
-        get_backend(backend).export(folder / "kernels" / artifact)
+        copy, local = folder / "kernels" / artifact, shutil.ignore_patterns(f"{PRELOADED}*")
+        shutil.copytree(build.root / artifact, copy, ignore=local, dirs_exist_ok=True)
+        get_backend(backend).export(copy)
     manifest = {
         "format": _FORMAT,
         "target": build.target,

@@ -30,7 +30,7 @@ from kernwatch.ops.files import (
     with_place,
 )
 from kernwatch.ops.files.signature import read_signature, tensor_bytes
-from kernwatch.runner.build.pool import affordable_jobs
+from kernwatch.runner.measure.host import affordable_jobs
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.runner.worker import Worker, WorkerError, run_parallel, shorten_reason
 

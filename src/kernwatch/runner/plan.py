@@ -112,7 +112,7 @@ def make_plan(
     problems |= _of_workloads(standing, problems, selection, target, additions)
     flags = {"flags": shlex.join(compiler_flags)} if compiler_flags else {}
     variants = _Variants(selection, flags, listings, additions)
-    backends = selection.backend or _default_backends(target, toolchains)
+    backends = selection.backend or default_backends(target, toolchains)
     variants.require_takers([*backends] * bool(problems), listings)
     kernels = [
         kernel
@@ -376,7 +376,7 @@ def _default_suite(target: str, tags: Sequence[str]) -> str:
     return "quick" if quick_tags.issuperset(tags) else NIGHTLY
 
 
-def _default_backends(target: str, toolchains: Toolchains) -> tuple[str, ...]:
+def default_backends(target: str, toolchains: Toolchains) -> tuple[str, ...]:
     """Every backend that is installed and runs on the target."""
     return tuple(
         name

@@ -29,6 +29,10 @@ class Progress:
     def advance(self, result: Measurement) -> None:
         """One more kernel of the stage is done."""
 
+    def beside(self) -> "Progress":
+        """For stages that run at the same time as this one's."""
+        return self
+
 
 class OutOfTime(BaseException):
     """Unwinds as a signal does: workers end, and the journal keeps what was measured."""
@@ -61,6 +65,10 @@ class Budget:
     @property
     def left(self) -> float:
         return self._deadline - time.monotonic()
+
+    @property
+    def is_limited(self) -> bool:
+        return self._deadline < math.inf
 
     def at_most(self, seconds: float) -> "Budget":
         return Budget(min(seconds, self.left))

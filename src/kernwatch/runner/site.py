@@ -1,20 +1,27 @@
 """Where a job's kernels are built and measured."""
 
+import os
+import platform
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.model.device import Card, Peak
+from kernwatch.model.kernel import digest
 from kernwatch.model.run import Measurement
+from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import Pool, PoolConfig
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import measured_peaks
 from kernwatch.runner.measure.lane import LaneContext, Record, Scheduler
+from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.progress import Progress
+from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.runner.worker import Worker, WorkerError, run_parallel
 
@@ -22,6 +29,8 @@ from kernwatch.runner.worker import Worker, WorkerError, run_parallel
 _MAX_PRELOADERS = 8
 _MODULES_PER_PRELOADER = 4
 _SECONDS_PER_MODULE = 60
+# Begins the name of an empty file in a cached build, for each driver that has compiled its PTX.
+PRELOADED = "preloaded-"
 
 # For a backend whose toolchain the collector has just updated: pip's requirements and links.
 ToolchainUpdates = Mapping[str, tuple[Sequence[str], Sequence[str]]]
@@ -46,6 +55,7 @@ def needs_preloading(entry: Measurement, card: Card) -> bool:
     return bool(card.vendor == "nvidia" and entry.artifact and get_backend(entry.backend).preloader)
 
 
+@timed(Part.PTX)
 def preload(
     entries: Sequence[Measurement],
     card: Card,
@@ -56,7 +66,8 @@ def preload(
     """Have the driver compile the PTX of all modules, in parallel and before any timing.
 
     That takes longer than checking and timing a kernel, and the driver keeps the result on disk.
-    Modules that are not reached within `seconds` are compiled when they are first run.
+    Modules that are not reached within `seconds`, or that it has since dropped, are compiled when
+    they are first run.
     """
     deadline, toolchains = time.monotonic() + seconds, shared.toolchains
 
@@ -72,9 +83,16 @@ def preload(
                     return
                 folder = shared.artifacts / str(entry.artifact)
                 worker.call("load", str(folder), timeout=_SECONDS_PER_MODULE)
+                if shared.artifacts == cache_root():  # A built folder is the user's.
+                    with suppress(OSError):
+                        marker(entry).touch()
                 progress.advance(entry)
 
-    modules = [entry for entry in entries if needs_preloading(entry, card)]
+    def marker(entry: Measurement) -> Path:
+        return shared.artifacts / str(entry.artifact) / (PRELOADED + machine)
+
+    machine = digest(platform.node(), card.driver, card.target, os.environ.get("CUDA_CACHE_PATH"))
+    modules = [e for e in entries if needs_preloading(e, card) and not marker(e).exists()]
     for backend in dict.fromkeys(entry.backend for entry in modules):
         own = [entry for entry in modules if entry.backend == backend]
         count = min(_MAX_PRELOADERS, host.usable_cores(), len(own) // _MODULES_PER_PRELOADER)
@@ -127,6 +145,12 @@ class Machine:
     # None is the profiler, or a fallback for a backend that it does not see.
     clock: str | None = None
     site: Site = HERE
+    spares: Spares | None = None
+
+    def expect(self, backends: Iterable[str]) -> None:
+        """Says whose kernels will be timed next, in their order."""
+        if self.spares and self.site is HERE:
+            self.spares.keep(backends, self.cards, self.toolchains)
 
     @property
     def device(self) -> str:

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import importlib.util
 import os
 import pkgutil
 import re
@@ -27,6 +28,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +37,7 @@ from kernwatch import paths, secrecy
 from kernwatch.errors import JobError
 from kernwatch.model.run import Measurement
 from kernwatch.ops.registry import place_in_plugin
+from kernwatch.runner import timings
 
 # Workers, and the compilers that they start, inherit these variables with any value.
 _NAMES = frozenset(
@@ -109,6 +112,18 @@ def worker_variables(added: Mapping[str, str]) -> dict[str, str]:
     return {**tools, **added, _ADDED: ",".join(added)}
 
 
+@cache
+def _bytecode_variables() -> dict[str, str]:
+    """Many images have torch without its bytecode, and each worker would compile it for seconds."""
+    torch = importlib.util.find_spec("torch")
+    if not (torch and torch.origin and torch.cached) or Path(torch.cached).exists():
+        return {}
+    if not sys.dont_write_bytecode and os.access(Path(torch.origin).parent, os.W_OK):
+        return {}
+    folder = paths.cache_folder() / "bytecode"
+    return {"PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+
+
 def added_to_this_worker() -> dict[str, str]:
     names = os.environ.get(_ADDED, "").split(",")
     return {name: os.environ[name] for name in names if name in os.environ}
@@ -166,7 +181,7 @@ spec = importlib.util.spec_from_file_location("kernwatch", sys.argv[1])
 sys.modules["kernwatch"] = package = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package)
 from kernwatch.runner.worker import serve
-serve(int(sys.argv[2]), int(sys.argv[3]))
+serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
 """
 
 
@@ -210,7 +225,8 @@ parent_task: ContextVar[ParentTask | None] = ContextVar("parent_task", default=N
 class Worker:
     """Use and close it in the thread that made it: Linux ends it when that thread ends.
 
-    `pass_env` is the caller's `Settings.passed_names`, which `Toolchains` carries.
+    `pass_env` is the caller's `Settings.passed_names`, which `Toolchains` carries. An `idle` worker
+    only imports its service, and nobody waits for that until `start` gives it its arguments.
     """
 
     def __init__(
@@ -221,11 +237,12 @@ class Worker:
         python: Path | None = None,
         environment: Mapping[str, str] | None = None,
         stop: threading.Event | None = None,
+        idle: bool = False,
     ) -> None:
-        self._stop = stop or threading.Event()
+        self._stop = threading.Event()
         self._parent_task = parent_task.get() or ParentTask(lambda: False, ())
         self._added = added_variables(pass_env)
-        inherited = worker_variables(self._added)
+        inherited = worker_variables(self._added) | _bytecode_variables()
         for name in self._parent_task.withheld:
             inherited.pop(name, None)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -235,7 +252,7 @@ class Worker:
         command = [python or sys.executable, "-P", "-c", _BOOTSTRAP, package]
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
+                [*command, str(theirs.fileno()), str(os.getpid()), service],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -243,7 +260,12 @@ class Worker:
                 env={**inherited, **(environment or {})},
                 process_group=0,
             )
-        self.call(service, *arguments, timeout=_START_SECONDS)
+        if not idle:
+            self.start(*arguments, stop=stop)
+
+    def start(self, *arguments: Any, stop: threading.Event | None = None) -> None:
+        self._stop = stop or self._stop
+        self.call("__init__", *arguments, timeout=_START_SECONDS)
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         deadline = time.monotonic() + timeout
@@ -255,7 +277,8 @@ class Worker:
                 if time.monotonic() > deadline:
                     self._log_stack()
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())
-            failure, answer = self._connection.recv()
+            failure, answer, seconds = self._connection.recv()
+            timings.add(seconds)
             if failure:
                 raise failure(self._redact(answer), self._read_log())
         except (EOFError, OSError):
@@ -343,10 +366,11 @@ def describe(error: BaseException) -> str:
     return reason + place_in_plugin(error)
 
 
-def serve(descriptor: int, parent: int) -> None:
-    """The worker's side. The first request names the class to make.
+def serve(descriptor: int, parent: int, service_name: str) -> None:
+    """The worker's side. The first request has the arguments that the service is made with.
 
-    Each answer is None and the value, or the class of `WorkerError` to raise and its reason.
+    Each answer is None and the value, or the class of `WorkerError` to raise and its reason. Then
+    comes where the call's time went.
     """
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, chain=True)  # It then ends.
@@ -354,7 +378,8 @@ def serve(descriptor: int, parent: int) -> None:
     _die_with_parent(parent)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
-    service = None
+    gc.disable()  # Collecting garbage would take a third of the time that importing torch does.
+    make, service = _imported(service_name), None
     while True:
         try:
             name, arguments = connection.recv()
@@ -362,26 +387,31 @@ def serve(descriptor: int, parent: int) -> None:
             return
         try:
             if service is None:
-                service, answer = _make(name, arguments), None
+                service, answer = make(*arguments), None
+                gc.freeze()
+                gc.enable()
             else:
                 answer = getattr(service, name)(*arguments)
-            connection.send((None, answer))
+            connection.send((None, answer, timings.take()))
         except Exception as error:
             traceback.print_exc()
             if isinstance(error, JobError):
-                connection.send((WorkerJobError, shorten_reason(str(error))))
+                connection.send((WorkerJobError, shorten_reason(str(error)), timings.take()))
             else:
-                connection.send((WorkerError, describe(error)))
+                connection.send((WorkerError, describe(error), timings.take()))
 
 
-def _make(name: str, arguments: tuple[Any, ...]) -> Any:
-    """Collecting garbage would take a third of the time that importing torch does."""
-    gc.disable()
+def _imported(name: str) -> Callable[..., Any]:
+    """An error waits for the first request, which it answers."""
+
+    def fail(error: Exception, *_: object) -> None:
+        raise error
+
     try:
-        return pkgutil.resolve_name(name)(*arguments)
-    finally:
-        gc.freeze()
-        gc.enable()
+        found: Callable[..., Any] = pkgutil.resolve_name(name)
+    except Exception as error:
+        return partial(fail, error)
+    return found
 
 
 def _die_with_parent(parent: int) -> None:

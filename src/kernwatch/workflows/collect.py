@@ -26,8 +26,10 @@ from kernwatch.report.run_summary import RunSummary, failure_text
 from kernwatch.runner.job import Job, start_run
 from kernwatch.runner.measure.cards import choose_cards, lock_job
 from kernwatch.runner.measure.host import cpu_card
+from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.progress import Budget, OutOfTime, raise_if_interrupted
 from kernwatch.runner.site import HERE, Machine
+from kernwatch.runner.timings import Part, switch_to
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.confirm import confirm_suspects
@@ -104,35 +106,53 @@ class Collected:
         return "\n".join(lines) if self.failures else None
 
 
-def collect(request: Collect, context: Context) -> Collected:
-    """Raises what keeps a run from being stored. Any other failure is in the result."""
+def collect(request: Collect, context: Context, spares: Spares | None = None) -> Collected:
+    """Raises what keeps a run from being stored. Any other failure is in the result.
+
+    It takes over `spares` that were opened before this module's slow imports.
+    """
     night = Night(request.night, context)
     request.cluster.check(request.measuring.gpus)
     with notifying_of_failure(request.night, context), ExitStack() as job_lock:
+        spares = job_lock.enter_context(spares or Spares())
         request.revision_flags(context.settings)
         recorder = _open_outputs(request, context)
         store = recorder.store
-        cards, clock = _choose_cards(request, context)
+        cards, clock = _choose_cards(request, spares, context)
         job_lock.enter_context(_lock_job(request, cards, clock, store))
+        switch_to(Part.PLAN)
         # The cards or the cluster, and a cold build's files. Delivering needs none of them.
         with ExitStack() as held:
             try:
                 with night.budget.enforced():
                     machine = _open_machine(request, cards, clock, night, held, context)
+                    machine = replace(machine, spares=spares)
                     held.enter_context(lock_cpu(machine, context))
                     placer = load_placer(store, context.settings)
                     start_with_built_ins(store, request.selection, machine.target, context)
                     stored = partial(with_stored, store, machine.device)
+                    # What has changed is known only from the builds.
+                    overlap = request.changed_since is None
                     job = held.enter_context(
-                        plan_job(request, machine, context, placer, night.budget, stored=stored)
+                        plan_job(
+                            request,
+                            machine,
+                            context,
+                            placer,
+                            night.budget,
+                            stored=stored,
+                            overlap=overlap,
+                        )
                     )
                     if job.revision.is_dirty and request.night.notify:
                         night.failures.append(FailedStep("measure", _KEPT_OUT))
                     night.order_kernels(job, machine, store)
+                    machine.expect(kernel.backend for kernel in job.unbuilt)
                     job.build_next()
-                    held.enter_context(lock_gpus(machine, context))
+                    job = replace(job, pause=held.enter_context(lock_gpus(machine, context)))
                 if (base := request.changed_since) is not None:
                     job = skip_unchanged(job, machine, base, request.building.repo, store, context)
+                switch_to(Part.OTHER)
                 _measure(job, machine, request.measuring, night, recorder)
             except OutOfTime:
                 night.time_is_up()
@@ -140,6 +160,8 @@ def collect(request: Collect, context: Context) -> Collected:
                     raise JobError(_NO_TIME) from None
                 context.say("--time-budget has run out, so measuring ends here.")
                 _check_results(recorder.runs[0], job, night)
+            spares.close()
+            switch_to(Part.ALERTS)
             context.say(
                 f"Stored in {store.path}; `kernwatch results` and `kernwatch dashboard` show it."
             )
@@ -171,13 +193,15 @@ def _open_outputs(request: Collect, context: Context) -> Recorder:
     return recorder
 
 
-def _choose_cards(request: Collect, context: Context) -> tuple[list[Card], str | None]:
+def _choose_cards(
+    request: Collect, spares: Spares, context: Context
+) -> tuple[list[Card], str | None]:
     """With the clock. A cluster's cards are not known before it is opened."""
     settings, measuring = context.settings, request.measuring
     if request.cluster.scheduler:
         cards, card = [], cpu_card() if request.device == "cpu" else None
     else:
-        cards = choose_cards(request.device, measuring.gpus, settings.passed_names)
+        cards = choose_cards(request.device, measuring.gpus, settings.passed_names, spares.survey)
         card = cards[0]
     return cards, choose_clock(measuring.clock, card, settings)
 

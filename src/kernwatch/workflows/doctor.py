@@ -22,7 +22,8 @@ from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import choose_cards, lock_cards, visible_gpus
-from kernwatch.runner.measure.lane import CardLost, Lane, LaneContext, card_environment, profiles
+from kernwatch.runner.measure.lane import CardLost, Lane, LaneContext, profiles
+from kernwatch.runner.measure.spares import card_environment
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains, list_toolchains
 from kernwatch.runner.worker import Worker, WorkerError

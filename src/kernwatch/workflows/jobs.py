@@ -4,7 +4,14 @@ None of them needs a store.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,19 +26,29 @@ from kernwatch.model.kernel import Kernel
 from kernwatch.model.metric import count_of
 from kernwatch.model.run import Revision, RunData, parse_new_commit, parse_new_date
 from kernwatch.model.selection import Selection
+from kernwatch.runner.build.backlog import Backlog, Batch
 from kernwatch.runner.build.cache import cache_root, cold_root
 from kernwatch.runner.build.pool import (
-    Backlog,
     Build,
     build_kernels,
     compiler_versions,
     has_source,
     require_target,
 )
-from kernwatch.runner.job import Job, repeat_of
-from kernwatch.runner.measure.cards import choose_cards, lock_cards
+from kernwatch.runner.job import Job, Pause, repeat_of
+from kernwatch.runner.measure import host
+from kernwatch.runner.measure.cards import choose_cards, idle_survey, likely_gpus, lock_cards
+from kernwatch.runner.measure.lane import profiles
+from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.placing import Placer
-from kernwatch.runner.plan import Additions, Plan, list_problems, make_plan, parse_shard
+from kernwatch.runner.plan import (
+    Additions,
+    Plan,
+    default_backends,
+    list_problems,
+    make_plan,
+    parse_shard,
+)
 from kernwatch.runner.progress import NO_LIMIT, Budget
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.runner.site import HERE, Machine
@@ -42,6 +59,8 @@ from kernwatch.workflows.context import Context
 from kernwatch.workflows.options import BuildOptions, WorkerOptions
 
 _NAMED_KERNELS = 8
+# For a card's worker, with its driver's threads, and for the collector.
+_CORES_PER_CARD = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,16 +159,52 @@ def choose_machine(
     return Machine(cards[0].target, toolchains, workers.timeout, cards, clock)
 
 
+def open_spares(
+    backends: Sequence[str], gpus: str | None, workers: WorkerOptions, context: Context
+) -> Spares:
+    """Begins with those that a GPU will most likely need, since finding it takes seconds too.
+
+    With no `backends`, these are the default ones.
+    """
+    spares, own = Spares(), Toolchains({}, context.say, context.settings.passed_names)
+    with suppress(InputError):  # The job reports it.
+        if cards := likely_gpus(gpus):
+            chosen = chosen_toolchains(workers, context.settings)
+            likely = backends or default_backends(cards[0].target, own)
+            spares.survey = idle_survey(own.pass_env)
+            spares.keep((name for name in likely if name not in chosen), cards, own)
+    return spares
+
+
 def lock_cpu(machine: Machine, context: Context) -> AbstractContextManager[None]:
     """Taken before building, which would disturb another job's times on the CPU."""
     local = machine.site is HERE and machine.target == "cpu"
     return lock_cards(machine.cards if local else (), context.say)
 
 
-def lock_gpus(machine: Machine, context: Context) -> AbstractContextManager[None]:
+@contextmanager
+def lock_gpus(machine: Machine, context: Context) -> Iterator[Pause]:
     """Taken after building, which leaves the cards to others. A cluster locks its own."""
-    local = machine.site is HERE and machine.target != "cpu"
-    return lock_cards(machine.cards if local else (), context.say)
+    cards = machine.cards if machine.site is HERE and machine.target != "cpu" else ()
+
+    @contextmanager
+    def unlocked() -> Iterator[None]:
+        held.close()
+        yield
+        held.enter_context(lock_cards(cards, context.say))
+
+    with ExitStack() as held:
+        held.enter_context(lock_cards(cards, context.say))
+        yield unlocked
+
+
+def spare_cores(machine: Machine) -> int:
+    """Those that may build while kernels are timed. Only the profiler leaves the host out."""
+    cards = machine.cards
+    if not (cards and machine.site is HERE and profiles(cards[0], machine.clock)):
+        return 0
+    spare = host.affordable_jobs() - _CORES_PER_CARD * len(cards)
+    return spare if spare >= _CORES_PER_CARD * len(cards) else 0
 
 
 def additions_of(context: Context, building: BuildOptions, timeout: float) -> Additions:
@@ -211,11 +266,12 @@ def plan_job(
     budget: Budget = NO_LIMIT,
     named: tuple[Revision, str] | None = None,
     stored: Callable[[Additions], Additions] | None = None,
+    overlap: bool = False,
 ) -> Iterator[Job]:
     """A job whose kernels are all still to be built. A cold build lasts as long as the block.
 
     `named` is its revision and where that came from, if the caller knows them. `stored` adds
-    what a store knows of the kernels.
+    what a store knows of the kernels. With `overlap`, builds may go on while kernels are timed.
     """
     building = request.building
     additions = additions_of(context, building, machine.timeout)
@@ -248,25 +304,29 @@ def plan_job(
     if revision.is_dirty:
         context.say(f"`kernwatch compare {revision.base_line[0][:12]} {commit}` judges it.")
     context.say(f"{kernels} for {machine.target}: {backends or 'none in this shard'}.")
+    cores = spare_cores(machine) if overlap else 0
     with cold_root() if building.cold else nullcontext(cache_root()) as root:
 
-        def build_until(kernels: Sequence[Kernel], deadline: float) -> Build:
+        def build_batch(batch: Batch) -> Build:
             build = build_kernels(
-                kernels,
+                batch.kernels,
                 machine.target,
                 machine.toolchains,
-                context.progress,
+                context.progress.beside() if batch.stop else context.progress,
                 timeout=machine.timeout,
-                jobs=building.jobs,
+                jobs=building.jobs or (cores if batch.stop else None),
                 root=Path(root),
                 make_pool=machine.site.pool,
-                deadline=deadline,
+                deadline=batch.deadline,
+                stop=batch.stop,
             )
             for spec in additions.specs:
-                context.say(about_spec(spec.name, kernels, build))
+                if not batch.stop or any(kernel.backend == "iree" for kernel in batch.kernels):
+                    context.say(about_spec(spec.name, batch.kernels, build))
             return build
 
-        yield Job(
+        backlog = Backlog(plan.kernels, build_batch, budget, overlap=cores > 0)
+        job = Job(
             Build(machine.target, [], Path(root)),
             revision,
             plan.hash,
@@ -278,8 +338,10 @@ def plan_job(
             workloads=plan.workloads,
             origin=request.origin,
             budget=budget,
-            backlog=Backlog(plan.kernels, build_until, budget),
+            backlog=backlog,
         )
+        with closing(backlog):
+            yield job
 
 
 def about_spec(name: str, kernels: Sequence[Kernel], build: Build) -> str:

@@ -7,11 +7,13 @@ from pathlib import Path
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.formats.runfile import RunWriter, existing_runs
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
-from kernwatch.runner.job import measure_run, read_folder, start_run, write_header
+from kernwatch.runner.job import Job, measure_run, read_folder, start_run, write_header
 from kernwatch.runner.measure.cards import cards_for_target, lock_cards
+from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.site import Machine
+from kernwatch.runner.timings import Part, switch_to
 from kernwatch.workflows.context import Context
-from kernwatch.workflows.jobs import choose_clock, open_toolchains, runs_to_measure
+from kernwatch.workflows.jobs import choose_clock, open_spares, open_toolchains, runs_to_measure
 from kernwatch.workflows.options import MeasureOptions, WorkerOptions
 
 
@@ -27,15 +29,26 @@ class MeasureRequest:
 
 def measure(request: MeasureRequest, context: Context) -> list[RunSummary]:
     """The runs that were added to the file. One in which nothing worked is the last."""
-    output, measuring = request.output, request.measuring
     job = read_folder(request.folder)
-    backends = {entry.backend for entry in job.build.entries if entry.status == "built"}
-    job = replace(job, metrics=declared_metrics(backends), origin=request.origin)
+    backends = [entry.backend for entry in job.build.entries if entry.status == "built"]
+    job = replace(job, metrics=declared_metrics(set(backends)), origin=request.origin)
+    with open_spares(backends, request.measuring.gpus, request.workers, context) as spares:
+        return _measure(job, spares, request, context)
+
+
+def _measure(
+    job: Job, spares: Spares, request: MeasureRequest, context: Context
+) -> list[RunSummary]:
+    output, measuring = request.output, request.measuring
     earlier = existing_runs(output)
     toolchains = open_toolchains(request.workers, context)
-    cards = cards_for_target(job.build.target, measuring.gpus, toolchains.pass_env)
+    cards = cards_for_target(job.build.target, measuring.gpus, toolchains.pass_env, spares.survey)
     clock = choose_clock(measuring.clock, cards[0], context.settings)
-    machine = Machine(cards[0].target, toolchains, request.workers.timeout, cards, clock)
+    machine = Machine(
+        cards[0].target, toolchains, request.workers.timeout, cards, clock, spares=spares
+    )
+    machine.expect(entry.backend for entry in job.build.entries if entry.status == "built")
+    switch_to(Part.OTHER)
     last = None
     if measuring.resume and earlier and job.continues(earlier[-1], machine, measuring.repeat):
         last = earlier[-1]

@@ -16,6 +16,7 @@ from kernwatch.report.run_summary import RunSummary, summarise, summary_text
 from kernwatch.runner.job import Job, measure_run, write_header
 from kernwatch.runner.progress import NO_LIMIT, Budget, OutOfTime
 from kernwatch.runner.site import Machine
+from kernwatch.runner.timings import Part, timed
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import require_definitions
 from kernwatch.store.journal import close_journal, open_journal, partial_runs
@@ -107,6 +108,7 @@ class Recorder:
                     return replace(data, complete=True)
         return None
 
+    @timed(Part.STORE)
     def _store(self, data: RunData, journal: Path, chosen_clock: str | None) -> None:
         """Trouble with one destination does not cost the other."""
         summary = summarise(data)

@@ -44,34 +44,49 @@ def load_module(
         context.invoke(entry, inputs, outputs)
         return outputs
 
+    copies = [_OutputCopy(device, result, card) for result in results]
+
     def output(outputs: Any) -> Tensor | list[Tensor]:
-        tensors = []
-        for at, result in enumerate(results):
-            raw = _copy_out(device, outputs.get_as_object(at, rt.HalBufferView).get_buffer(), card)
-            element = ELEMENTS[result.dtype]
-            values = raw[: math.prod(result.shape) * element.bytes]
-            tensors.append(values.view(getattr(torch, element.torch_name)))
+        tensors = [
+            copy.of(outputs.get_as_object(at, rt.HalBufferView).get_buffer())
+            for at, copy in enumerate(copies)
+        ]
         return tensors if len(tensors) > 1 else tensors[0]
 
     return Launch(call, output)
 
 
-def _copy_out(device: Any, source: Any, card: Card) -> Tensor:
-    """As bytes, and as a copy, because not every driver can export a buffer from its own pool."""
-    if card.vendor != "cpu":
-        # torch hands out memory that its queued work still uses, and IREE has its own stream.
-        torch.cuda.synchronize()
-    size = source.byte_length()
-    if not _takes_access(device):
-        # These releases refuse to copy into torch's memory, so go by way of the host's.
-        view = rt.HalBufferView(source, [size], rt.HalElementType.UINT_8)
-        on_host = rt.DeviceArray(device, view).to_host()
-        return torch.from_numpy(on_host.copy()).to(card.torch_device)
-    raw = torch.empty(size, dtype=torch.uint8, device=card.torch_device)
-    done = device.create_semaphore(0)
-    device.queue_copy(source, _share(device, raw), [], [(done, 1)])
-    done.wait(1)
-    return raw
+class _OutputCopy:
+    """Not every driver can export a buffer from its own pool. Each copy replaces the last."""
+
+    def __init__(self, device: Any, spec: TensorSpec, card: Card) -> None:
+        self._device, self._card, self._spec = device, card, spec
+        self._size = -1
+
+    def of(self, source: Any) -> Tensor:
+        if self._card.vendor != "cpu":
+            # torch's queued work may still use this memory, and IREE has its own stream.
+            torch.cuda.synchronize()
+        if (size := source.byte_length()) != self._size:
+            self._allocate(size)
+        if self._shared is None:
+            view = rt.HalBufferView(source, [size], rt.HalElementType.UINT_8)
+            on_host = rt.DeviceArray(self._device, view).to_host()
+            self._raw.copy_(torch.from_numpy(on_host.copy()))
+        else:
+            done = self._device.create_semaphore(0)
+            self._device.queue_copy(source, self._shared, [], [(done, 1)])
+            done.wait(1)
+        return self._values
+
+    def _allocate(self, size: int) -> None:
+        element = ELEMENTS[self._spec.dtype]
+        self._size = size
+        self._raw = torch.empty(size, dtype=torch.uint8, device=self._card.torch_device)
+        used = self._raw[: math.prod(self._spec.shape) * element.bytes]
+        self._values = used.view(getattr(torch, element.torch_name))
+        # Older releases refuse to copy into torch's memory, and go by way of the host's.
+        self._shared = _share(self._device, self._raw) if _takes_access(self._device) else None
 
 
 def _takes_access(device: Any) -> bool:

@@ -1,11 +1,11 @@
-"""Building kernels in parallel. No build runs while kernels are timed."""
+"""Building kernels in parallel."""
 
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from kernwatch.ops import parse_problem
 from kernwatch.ops.files import FileProblem, with_place
 from kernwatch.runner.build import cache
 from kernwatch.runner.measure import host
-from kernwatch.runner.progress import Budget, Progress
+from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.runner.worker import (
     Stopped,
@@ -36,8 +36,6 @@ from kernwatch.runner.worker import (
     WorkerTimeout,
     run_parallel,
 )
-
-_BYTES_PER_JOB = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -95,15 +93,18 @@ def build_kernels(
     root: Path | None = None,
     make_pool: "Callable[[PoolConfig], Pool] | None" = None,
     deadline: float = math.inf,
+    stop: threading.Event | None = None,
 ) -> Build:
     """`root` replaces the shared cache; an empty folder there makes every build cold.
 
     After `deadline`, on `time.monotonic`, it stops as soon as it has built anything, and leaves
-    the other kernels out.
+    the other kernels out. `stop` does so at once.
     """
     root = root or cache.cache_root()
     pool = (make_pool or Pool)(
-        PoolConfig(target, root, toolchains, progress, timeout, jobs, deadline)
+        PoolConfig(
+            target, root, toolchains, progress, timeout, jobs, deadline, stop or threading.Event()
+        )
     )
     waiting = []
     for kernel in kernels:
@@ -128,10 +129,6 @@ def build_kernels(
 def compiler_versions(backend: str, target: str, toolchains: Toolchains) -> dict[str, str]:
     with start_builder(backend, target, toolchains) as worker:
         return dict(worker.call("versions", timeout=60))
-
-
-def affordable_jobs() -> int:
-    return min(host.usable_cores(), max(1, host.free_memory() // _BYTES_PER_JOB))
 
 
 def failed_build(kernel: Kernel, error: WorkerError) -> Measurement:
@@ -173,6 +170,7 @@ class PoolConfig:
     timeout: float
     jobs: int | None
     deadline: float = math.inf
+    stop: threading.Event = field(default_factory=threading.Event)
 
 
 class _StopWhen(threading.Event):
@@ -189,7 +187,11 @@ class Pool:
 
     def __init__(self, config: PoolConfig) -> None:
         self._config, self._progress = config, config.progress
-        self._stop = _StopWhen(lambda: bool(self._cached) and time.monotonic() > config.deadline)
+        self._stop = _StopWhen(
+            lambda: (
+                config.stop.is_set() or (bool(self._cached) and time.monotonic() > config.deadline)
+            )
+        )
         self._queues: list[tuple[str, deque[Kernel]]] = []
         self._cached: list[bool] = []
         self.done: dict[Kernel, Measurement] = {}
@@ -199,6 +201,8 @@ class Pool:
         with self._progress.stage(f"Building for {self._config.target}", len(kernels)):
             self._build(kernels)
         cached, built = sum(self._cached), sum(kernel in self.done for kernel in kernels)
+        if self._config.stop.is_set():
+            return
         self._progress.say(
             f"Building {count_of(built, 'kernel')} took "
             f"{format_duration(time.monotonic() - started)}; "
@@ -207,7 +211,7 @@ class Pool:
 
     def _build(self, kernels: Sequence[Kernel]) -> None:
         self._queues = [(name, deque(run)) for (name, _), run in groupby(kernels, builder_of)]
-        jobs = self._config.jobs or affordable_jobs()
+        jobs = self._config.jobs or host.affordable_jobs()
         run_parallel([self._work] * min(jobs, len(kernels)), self._stop)
 
     def _work(self) -> None:
@@ -238,36 +242,6 @@ class Pool:
     def _record(self, kernel: Kernel, result: Measurement) -> None:
         self.done[kernel] = result
         self._progress.advance(result)
-
-
-class Backlog:
-    """The kernels that are still to be built, in the order in which they are to be timed.
-
-    They are built in batches, so that a budget shorter than the builds still measures something.
-    `build` takes kernels and a deadline, and leaves out those that it did not reach.
-    """
-
-    def __init__(
-        self,
-        kernels: Sequence[Kernel],
-        build: Callable[[Sequence[Kernel], float], Build],
-        budget: Budget,
-    ) -> None:
-        self.kernels, self._build, self._budget = list(kernels), build, budget
-
-    def build_next(self) -> Build:
-        """As many as half of the time left allows: with no budget, all."""
-        build = self._build(self.kernels, time.monotonic() + self._budget.left / 2)
-        built = {entry.key: entry for entry in build.entries}
-        entries, waiting = [], list[Kernel]()
-        for kernel in self.kernels:
-            # A library's kernels are always ready, and must not overtake those still unbuilt.
-            if kernel.key in built and (is_built(kernel) or not waiting):
-                entries.append(built[kernel.key])
-            else:
-                waiting.append(kernel)
-        self.kernels = waiting
-        return Build(build.target, entries, build.root)
 
 
 _PROBE = "gemm-64x64x64-nn-f32-f32-f32"

@@ -31,7 +31,6 @@ from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.runner import toolchains
 from kernwatch.runner.build import cache
 from kernwatch.runner.build.pool import (
-    affordable_jobs,
     builder_of,
     compiler_versions,
     start_builder,
@@ -154,7 +153,7 @@ class Service:
         """Answered as soon as Dask has started the session."""
 
     def host_info(self) -> HostInfo:
-        return HostInfo(platform.node(), host.cpu_features(), affordable_jobs())
+        return HostInfo(platform.node(), host.cpu_features(), host.affordable_jobs())
 
     def cards(self, on_cpu: bool) -> list[Card]:
         return [host.cpu_card()] if on_cpu else visible_gpus(self._settings.pass_env)

@@ -32,6 +32,7 @@ from kernwatch.runner.measure.check import Checker, bytes_needed, is_poisoned, p
 from kernwatch.runner.measure.clocks import After, Call, open_card
 from kernwatch.runner.measure.file_check import FileChecker, load_file
 from kernwatch.runner.measure.sampling import LostEvents, NoEvents
+from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.worker import describe, shorten, shorten_reason
 
 # Fixed torch kernels that are bound by arithmetic, by memory and by launching. Changing them
@@ -63,6 +64,9 @@ class _Failed(Exception):
 class Bench:
     """For each kernel call `check`, and then `time` if that gave `ok`.
 
+    Most kernels are right, so `check` can be `quick`: it then makes one call, and `time` gives the
+    verdict on all. If that is `wrong`, call `check_again`.
+
     An exception ends the worker, since it may leave the device in any state.
     """
 
@@ -86,8 +90,10 @@ class Bench:
         self._python: PythonKernel | None = None
         # Why the calls of the loaded kernel cannot all be checked.
         self._uncheckable: str | None = None
+        # Whether no call of it has been compared with the reference yet.
+        self._quick = False
 
-    def check(self, planned: Measurement, folder: str | None) -> Measurement:
+    def check(self, planned: Measurement, folder: str | None, quick: bool = False) -> Measurement:
         self._release()
         result = replace(
             planned,
@@ -108,10 +114,21 @@ class Bench:
         try:
             if build and isinstance(kernel.problem, FileProblem):
                 return self._check_file(result, kernel, build)
-            verdict, note = self._first_calls(kernel, build)
+            verdict, note = self._first_calls(kernel, build, quick)
         except _Failed as failure:
             return replace(result, status=failure.status, reason=failure.reason, log=failure.log)
         return replace(_with_verdict(result, verdict), note=note, checked=True)
+
+    def check_again(
+        self, planned: Measurement, folder: str | None, wrong: Measurement
+    ) -> Measurement:
+        """Finds out why a quick check ended as `wrong`. Only static inputs excuse that."""
+        if not self._quick:
+            return wrong
+        result = self.check(planned, folder)
+        checker = self._loaded and self._loaded[1]
+        excused = isinstance(checker, Checker) and not checker.alternates
+        return result if excused or result.status != "ok" else wrong
 
     def time(
         self, checked: Measurement, clock: str | None = None, seconds: float | None = None
@@ -121,20 +138,23 @@ class Bench:
         `seconds` is for one round of many. It shortens the sampling, and leaves the verdict on
         its calls to `verify`.
         """
-        if self._python is None:
-            return self._timed(checked, clock, seconds)
         try:
-            with self._recoverable(FileFault):
+            with self._recoverable(FileFault) if self._python else nullcontext():
                 return self._timed(checked, clock, seconds)
         except _Failed as failure:
             return _untimed(
                 replace(checked, reason=failure.reason, log=failure.log), failure.status
             )
 
-    def verify(self, timed: Measurement) -> Measurement:
+    @timed(Part.REFERENCE)
+    def verify(self, result: Measurement) -> Measurement:
         """With the verdict on all calls so far."""
         assert self._loaded is not None
-        return _with_verdict(timed, self._loaded[1].verdict())
+        checker = self._loaded[1]
+        if not (self._quick and isinstance(checker, Checker)):
+            return _with_verdict(result, checker.verdict())
+        with self._recoverable(torch.OutOfMemoryError):
+            return _with_verdict(result, checker.overall_verdict())
 
     def _timed(self, checked: Measurement, clock: str | None, seconds: float | None) -> Measurement:
         assert self._loaded is not None and self._kernel is not None
@@ -142,6 +162,7 @@ class Bench:
         fallback = "events" if self._backend.on_torch_stream else "host"
         clock, suspect = clock or self._clock, self._uncheckable
         clock = fallback if clock == "events" else clock
+        self._clocks.other_streams = not (self._quick and self._backend.on_torch_stream)
         try:
             timing = self._time(launch.call, clock or "profiler", self._record, seconds)
         except LostEvents as error:
@@ -186,6 +207,7 @@ class Bench:
             metrics=metrics,
         )
 
+    @timed(Part.CANARIES, whole=True)
     def checkpoint(self, phase: str) -> Checkpoint:
         self._release()
         torch.backends.cuda.preferred_blas_library(self._default_blas)
@@ -220,7 +242,7 @@ class Bench:
 
     def _check_file(self, result: Measurement, kernel: Kernel, folder: Path) -> Measurement:
         """A Python file's code is what it launches here, whatever its build expected."""
-        with self._recoverable(Exception):
+        with self._recoverable(Exception), timed(Part.LOAD):
             loaded = load_file(kernel, backend_of(kernel, self._backend), self._card, folder)
         self._loaded, self._python = (loaded.launch, loaded.checker), loaded.python
         self._uncheckable, built = None, Code(result.code_hash, result.codegen)
@@ -241,12 +263,18 @@ class Bench:
                 )
         return _with_verdict(result, verdict if verdict.reason else self._check_call())
 
-    def _first_calls(self, kernel: Kernel, folder: Path | None) -> tuple[Check, str | None]:
+    def _first_calls(
+        self, kernel: Kernel, folder: Path | None, quick: bool
+    ) -> tuple[Check, str | None]:
         """Load the kernel and check two calls. Gives the verdict and the result's note."""
         # Each kernel has its own inputs, so that one which writes nothing cannot pass with the
         # output that another left in memory.
         seed = int(digest(str(kernel))[:8], 16)
         note = self._load(kernel, folder, seed).note
+        if quick and kernel.problem.negated_input is not None:
+            self._quick = True
+            self._first_call()
+            return Check(None, None), note
         if (first := self._check_call()).reason:
             return first, note
         if kernel.problem.negated_input is None:
@@ -269,22 +297,29 @@ class Bench:
 
     def _load(self, kernel: Kernel, folder: Path | None, seed: int) -> Launch:
         self._release()
-        checker = Checker(kernel.problem, self._card.torch_device, seed)
-        self._clocks.synchronize()
-        with self._recoverable(Exception):
+        with timed(Part.INPUTS):
+            checker = Checker(kernel.problem, self._card.torch_device, seed)
+            self._clocks.synchronize()
+        with self._recoverable(Exception), timed(Part.LOAD):
             launch = self._backend.load(kernel, list(checker.inputs), self._card, folder)
         if not isinstance(launch, Launch):
             raise _Failed("run_failed", "`load` or `torch_call` must return a Launch(call)")
         self._loaded, self._uncheckable = (launch, checker), None
         return launch
 
-    def _check_call(self, after: After | None = None) -> Check:
+    @timed(Part.FIRST_CALLS)
+    def _first_call(self, after: After | None = None) -> None:
         assert self._loaded is not None
-        launch, checker = self._loaded
         self._clocks.synchronize()
         with self._recoverable(torch.OutOfMemoryError, FileFault):
-            self._clocks.wall_us(launch.call, after or self._record)
-            return checker.verdict()
+            self._clocks.wall_us(self._loaded[0].call, after or self._record)
+
+    @timed(Part.REFERENCE)
+    def _check_call(self, after: After | None = None) -> Check:
+        assert self._loaded is not None
+        self._first_call(after)
+        with self._recoverable(torch.OutOfMemoryError, FileFault):
+            return self._loaded[1].verdict()
 
     def _record(self, result: Any) -> None:
         assert self._loaded is not None
@@ -335,13 +370,18 @@ class Bench:
             raise NoEvents(self._profiler_fault)
         gc.disable()
         try:
-            expected_us = sampling.warm_up(partial(self._clocks.wall_us, call, after))
+            # What later calls warm up is on the host, which the profiler leaves out.
+            if not (self._quick and clock == "profiler"):
+                with timed(Part.WARM_UP):
+                    sampling.warm_up(partial(self._clocks.wall_us, call, after))
             batch = partial(getattr(self._clocks, clock), call, after=after)
-            return sampling.sample(batch, expected_us, seconds)
+            return sampling.sample(batch, seconds)
         finally:
             gc.enable()
 
+    @timed(Part.LOAD)
     def _release(self) -> None:
+        self._quick = False
         if self._loaded is not None:
             self._loaded = self._python = None
             self._backend.release(self._card)
@@ -355,6 +395,8 @@ class Bench:
         needed = 4 * problem.bytes if isinstance(problem, FileProblem) else bytes_needed(problem)
         if self._card.vendor == "cpu":
             free = host.free_memory()
+        elif not self._card.device.startswith("MI300A") and needed <= torch.cuda.mem_get_info()[0]:
+            return None
         else:
             reserve = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             free = torch.cuda.mem_get_info()[0] + reserve

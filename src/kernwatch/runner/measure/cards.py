@@ -21,9 +21,11 @@ from kernwatch.model.device import Card, Peak, listed_peaks
 from kernwatch.model.kernel import digest
 from kernwatch.model.run import now
 from kernwatch.runner.measure import host
+from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.worker import Worker, WorkerError
 
 _VENDOR_NAMES = {"amd": "AMD", "nvidia": "NVIDIA"}
+_USUAL_TARGETS = {"amd": "gfx942", "nvidia": "sm_90"}
 _MAX_GPUS = 1024
 _LOCK_VARIABLE = "KERNWATCH_LOCK_DIR"
 _SHARED_MEMORY, _RUN_LOCK = Path("/dev/shm"), Path("/run/lock")
@@ -43,18 +45,33 @@ def parse_gpus(text: str) -> list[int]:
 
 
 def choose_cards(
-    device: str | None, gpus: str | None, pass_env: Collection[str] = ()
+    device: str | None,
+    gpus: str | None,
+    pass_env: Collection[str] = (),
+    survey: Worker | None = None,
 ) -> list[Card]:
-    """`device` is `cpu`, `gpu`, or None for the GPU if the machine has one."""
+    """`device` is `cpu`, `gpu`, or None for the GPU if the machine has one.
+
+    `survey` is an idle one that was started ahead.
+    """
     if device == "cpu" and gpus:
         raise InputError("--gpus does not go with --device cpu; leave one of them out.")
     wanted = parse_gpus(gpus or "0")
     if device == "cpu" or not (device or gpus or host.gpu_evidence()):
         return [host.cpu_card()]
-    return pick_gpus(visible_gpus(pass_env), wanted)
+    return pick_gpus(visible_gpus(pass_env, survey=survey), wanted)
 
 
-def cards_for_target(target: str, gpus: str | None, pass_env: Collection[str] = ()) -> list[Card]:
+def likely_gpus(gpus: str | None) -> list[Card]:
+    """A guess that needs no torch, and is good only for starting spare workers."""
+    targets = [_USUAL_TARGETS[vendor] for vendor in host.gpu_evidence()][:1]
+    wanted = parse_gpus(gpus or "0")
+    return [Card("", target, index) for target in targets for index in wanted]
+
+
+def cards_for_target(
+    target: str, gpus: str | None, pass_env: Collection[str] = (), survey: Worker | None = None
+) -> list[Card]:
     """For kernels that are already built, whose target decides between the CPU and a GPU."""
     if target == "cpu":
         if gpus:
@@ -62,14 +79,17 @@ def cards_for_target(target: str, gpus: str | None, pass_env: Collection[str] = 
         return [host.cpu_card()]
     wanted = parse_gpus(gpus or "0")
     instead = f"These kernels were built for {target}; measure them on a machine that has one."
-    return pick_gpus(visible_gpus(pass_env, instead), wanted)
+    return pick_gpus(visible_gpus(pass_env, instead, survey), wanted)
 
 
+@timed(Part.CARDS)
 def visible_gpus(
-    pass_env: Collection[str] = (), instead: str = "To measure the CPU instead, give --device cpu."
+    pass_env: Collection[str] = (),
+    instead: str = "To measure the CPU instead, give --device cpu.",
+    survey: Worker | None = None,
 ) -> list[Card]:
     """At least one, or an error that says why not, and what to do `instead`."""
-    if cards := list(_survey(pass_env, "gpus")):
+    if cards := list(_survey(survey or pass_env, "gpus")):
         return cards
     evidence = host.gpu_evidence()
     if not evidence:
@@ -100,12 +120,23 @@ def measured_peaks(card: Card, dtypes: Iterable[str], pass_env: Collection[str] 
     """For the roofline of a device that data/devices.csv does not list."""
     if listed_peaks(card.device):
         return []
-    return list(_survey(pass_env, "peaks", card, sorted(set(dtypes))))
+    return _peaks(card, tuple(sorted(set(dtypes))), tuple(pass_env))
 
 
-def _survey(pass_env: Collection[str], method: str, *arguments: Any) -> Any:
+def _peaks(card: Card, dtypes: Sequence[str], pass_env: Collection[str]) -> list[Peak]:
+    with timed(Part.CANARIES, whole=True):
+        return list(_survey(pass_env, "peaks", card, list(dtypes)))
+
+
+def idle_survey(pass_env: Collection[str]) -> Worker:
+    return Worker("kernwatch.runner.measure.gpus:MachineSurvey", pass_env=pass_env, idle=True)
+
+
+def _survey(source: Worker | Collection[str], method: str, *arguments: Any) -> Any:
+    """`source` is an idle survey, or the `pass_env` for a new one."""
     try:
-        with Worker("kernwatch.runner.measure.gpus:MachineSurvey", pass_env=pass_env) as worker:
+        with source if isinstance(source, Worker) else idle_survey(source) as worker:
+            worker.start()
             return worker.call(method, *arguments, timeout=300)
     except WorkerError as error:
         raise JobError(
@@ -189,7 +220,8 @@ def _locked(path: Path, when_taken: Callable[[str], None]) -> Iterator[None]:
             if not files.lock(descriptor, path):
                 holder = os.pread(descriptor, _HOLDER_BYTES, 0).decode(errors="replace").strip()
                 when_taken(f" ({holder})" if holder else "")
-                files.lock(descriptor, path, wait=True)
+                with timed(Part.LOCK):
+                    files.lock(descriptor, path, wait=True)
             if not _is_at(descriptor, path):
                 continue  # The last holder removed this file, and others will lock its successor.
             try:

@@ -88,8 +88,22 @@ class Checker:
         for tensor in outputs:
             poison(tensor)
         # The Thue-Morse sequence has no period, so a result that is any number of calls old shows.
-        if self.alternates and self._calls.bit_count() % 2 != self._negated:
+        # From its fourth term it goes + - + +, and so tests the most in a long kernel's few calls.
+        if self.alternates and (self._calls + 3).bit_count() % 2 != self._negated:
             self.negate()
+
+    @torch.inference_mode()
+    def overall_verdict(self) -> Check:
+        """Of all calls so far, with one reference. It cannot say whether the first was right."""
+        if reason := self._misfit or self._changed_input():
+            return Check(None, reason)
+        checks = []
+        for negated, bounds in self._bounds.items():
+            alike = all(torch.equal(*pair) for pair in bounds)
+            checks.append(self._check(negated, [pair[:1] for pair in bounds] if alike else bounds))
+        verdict = max(checks, key=lambda check: (bool(check.reason), check.error or 0))
+        reason = verdict.reason and f"wrong in some of its {self._calls} calls: {verdict.reason}"
+        return Check(verdict.error, reason)
 
     @torch.inference_mode()
     def verdict(self) -> Check:

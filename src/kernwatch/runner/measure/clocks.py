@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,7 @@ from torch.autograd.profiler import profile
 
 from kernwatch.model.device import Card
 from kernwatch.runner.measure.sampling import DeviceEvent, LostEvents, Samples, split_calls
+from kernwatch.runner.timings import Part, switch_to, timed
 
 Call = Callable[[], Any]
 # Takes what a call returned, once that call is done and timed.
@@ -68,9 +69,11 @@ def _ignore(_result: Any) -> None:
 
 
 class Clocks:
-    """Each of `profiler`, `events` and `host` times `count` calls, each on a flushed cache."""
+    """Each of `profiler`, `events` and `host` times a call for each turn, on a flushed cache."""
 
     def __init__(self, card: Card) -> None:
+        # Whether what follows a call may use another stream, and so start before the marker.
+        self.other_streams = True
         self.synchronize = partial(synchronize, card)
         # On gfx942 torch reduces with non-temporal loads, which the Infinity Cache does not keep,
         # unless each load is under 4 bytes.
@@ -104,14 +107,25 @@ class Clocks:
         self.flusher()
         self.synchronize()
 
-    def profiler(self, call: Call, count: int, after: After = _ignore) -> Samples:
+    @timed(Part.PROFILER_PARSE)
+    def profiler(self, call: Call, turns: Iterable[int], after: After = _ignore) -> Samples:
+        made = 0
+
         def calls() -> None:
+            nonlocal made
+            made = 0
             self._mark()
-            for _ in range(count):
+            for _ in turns:
+                made += 1
+                switch_to(Part.FLUSH)
                 self.flush()
+                switch_to(Part.CALLS)
                 result = call()
                 self.synchronize()
-                self._mark()
+                switch_to(Part.RECORD)
+                self._marker()
+                if self.other_streams:
+                    self.synchronize()
                 after(result)
                 del result
 
@@ -119,34 +133,39 @@ class Clocks:
         while True:
             try:
                 events = self._trace(calls, attempt)
-                return split_calls(events, self._flush_name, self._marker_name, count)
+                return split_calls(events, self._flush_name, self._marker_name, made)
             except LostEvents:
                 attempt += 1
                 if attempt == _ATTEMPTS:
                     raise
 
-    def events(self, call: Call, count: int, after: After = _ignore) -> Samples:
+    @timed(Part.FLUSH)
+    def events(self, call: Call, turns: Iterable[int], after: After = _ignore) -> Samples:
         """A spinning kernel goes first, so that the host has queued the call before it starts."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         times = []
-        for _ in range(count):
+        for _ in turns:
             self.flush()
-            # An idle device would record `start` at once, and then wait for the host's launch.
-            torch.cuda._sleep(_HEAD_START_CYCLES)
-            start.record()
-            result = call()
-            end.record()
-            self.synchronize()
+            with timed(Part.CALLS):
+                # An idle device would record `start` at once, and then wait for the host's launch.
+                torch.cuda._sleep(_HEAD_START_CYCLES)
+                start.record()
+                result = call()
+                end.record()
+                self.synchronize()
             times.append(start.elapsed_time(end) * 1000)
-            after(result)
+            with timed(Part.RECORD):
+                after(result)
             del result
         return Samples(times)
 
-    def host(self, call: Call, count: int, after: After = _ignore) -> Samples:
+    @timed(Part.FLUSH)
+    def host(self, call: Call, turns: Iterable[int], after: After = _ignore) -> Samples:
         times = []
-        for _ in range(count):
+        for _ in turns:
             self.flush()
-            times.append(self.wall_us(call, after))
+            with timed(Part.CALLS):
+                times.append(self.wall_us(call, after))
         return Samples(times)
 
     def wall_us(self, call: Call, after: After = _ignore) -> float:
@@ -154,22 +173,25 @@ class Clocks:
         result = call()
         self.synchronize()
         elapsed = time.perf_counter_ns() - start
-        after(result)
-        self.synchronize()
+        with timed(Part.RECORD):
+            after(result)
+            self.synchronize()
         return elapsed / 1000
 
     def _mark(self) -> None:
-        """Waits, so that nothing on another stream can start before the marker."""
         self._marker()
         self.synchronize()
 
+    @timed(Part.PROFILER_START)
     def _trace(self, work: Call, attempt: int) -> list[DeviceEvent]:
         """Events near the window's edges get lost, so both are padded, and more on each attempt."""
         # What torch.profiler wraps. The wrapper takes seconds to import torch's compiler.
         with profile(use_device="cuda", use_cpu=False, use_kineto=True) as window:
             self._pad(attempt)
             work()
+            switch_to(Part.PROFILER_STOP)
             self._pad(attempt)
+        switch_to(Part.PROFILER_PARSE)
         assert window.kineto_results is not None
         return [
             DeviceEvent(event.start_ns(), event.duration_ns(), event.name())
@@ -179,7 +201,8 @@ class Clocks:
 
     def _pad(self, attempt: int) -> None:
         for _ in range(4 * 5**attempt):
-            self.flush()
+            self.flusher()
+        self.synchronize()
 
 
 # The worker that tries the clocks and the cache flush on work whose cost is known.
@@ -200,7 +223,9 @@ class Calibration:
     def spin_us(self, clock: str, lengths_us: Sequence[int]) -> list[float]:
         """What `clock` reads for kernels that spin for each of these times."""
         spinner = self._spinner()
-        timed = (getattr(self._clocks, clock)(spinner(length), _SAMPLES) for length in lengths_us)
+        timed = (
+            getattr(self._clocks, clock)(spinner(length), range(_SAMPLES)) for length in lengths_us
+        )
         return [statistics.median(samples.times_us) for samples in timed]
 
     def read_us(self, flush: bool) -> dict[str, float]:
@@ -211,18 +236,18 @@ class Calibration:
         card, clocks = self._card, self._clocks
         size = card.llc_bytes // 4
         readers = [Reader(card, size) for _ in range(4 * flush_bytes(card) // size)]
-        turns = itertools.cycle(readers[1:])
+        others = itertools.cycle(readers[1:])
         no_flush = Reader(card, 0)
         cases: dict[str, tuple[Reader, Call]] = {
             "cached": (no_flush, readers[0]),
             "flushed": (clocks.flusher if flush else no_flush, readers[0]),
-            "uncached": (no_flush, lambda: next(turns)()),
+            "uncached": (no_flush, lambda: next(others)()),
         }
         clock = clocks.host if card.vendor == "cpu" else clocks.events
         times: dict[str, list[float]] = {name: [] for name in cases}
         for _, name in itertools.product(range(_ROUNDS), cases):
             clocks.flusher, read = cases[name]
-            times[name] += clock(read, _SAMPLES).times_us
+            times[name] += clock(read, range(_SAMPLES)).times_us
         # Other processes only ever add to a CPU's time.
         typical = min if card.vendor == "cpu" else statistics.median
         return {name: typical(values) for name, values in times.items()}

@@ -95,8 +95,8 @@ class MachineSurvey:
 def _bandwidth_gbs(card: Card, clocks: Clocks) -> float:
     source = torch.ones(flush_bytes(card) // 2, device=card.torch_device)
     target = torch.ones_like(source)
-    read_us = min(clocks.host(source.sum, 5).times_us)
-    copy_us = min(clocks.host(partial(target.copy_, source), 5).times_us)
+    read_us = min(clocks.host(source.sum, range(5)).times_us)
+    copy_us = min(clocks.host(partial(target.copy_, source), range(5)).times_us)
     return source.nbytes / min(read_us, copy_us / 2) / 1e3
 
 

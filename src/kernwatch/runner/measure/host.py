@@ -12,6 +12,7 @@ from kernwatch.model.kernel import digest
 ROOT = Path("/")
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _MAX_THREADS = 8
+_BYTES_PER_JOB = 2 << 30
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 
 
@@ -67,6 +68,10 @@ def free_memory() -> int:
     limit = read_text("sys/fs/cgroup/memory.max")
     used = re.search(r"^anon (\d+)", read_text("sys/fs/cgroup/memory.stat"), re.MULTILINE)
     return min(free, int(limit) - int(used[1])) if limit.isdigit() and used else free
+
+
+def affordable_jobs() -> int:
+    return min(usable_cores(), max(1, free_memory() // _BYTES_PER_JOB))
 
 
 def pids_are_hidden() -> bool:

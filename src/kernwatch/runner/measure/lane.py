@@ -1,24 +1,27 @@
 """Lanes: each card's share of a run, and spreading kernels over them."""
 
 import contextlib
-import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.ops.files import saved_problem, with_place
-from kernwatch.runner.measure.host import mask_for
+from kernwatch.runner import timings
+from kernwatch.runner.measure.spares import (
+    Spares,
+    start_bench,
+)
 from kernwatch.runner.progress import Progress
-from kernwatch.runner.toolchains import OWN, Toolchain, Toolchains
+from kernwatch.runner.timings import Part, timed
+from kernwatch.runner.toolchains import OWN, Toolchains
 from kernwatch.runner.worker import (
     Stopped,
     Worker,
@@ -28,9 +31,8 @@ from kernwatch.runner.worker import (
     run_parallel,
 )
 
-# After a cache flush, torch's idle threads would spin on the cores that the kernel needs.
-_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
 _CHECKPOINT_SECONDS = 120
+_POLL_SECONDS = 0.2
 # Each costs three workers, so after this many kernels in a row the profiler stays off.
 _MAX_PROFILER_CRASHES = 3
 
@@ -51,10 +53,17 @@ class LaneContext:
     stop: threading.Event = field(default_factory=threading.Event)
     # The user's --clock.
     clock: str | None = None
+    spares: Spares | None = None
+    # Whether builds are going on beside the timing.
+    is_building: Callable[[], bool] = bool
 
 
 class Lane:
-    """One card's share of a run. It holds one worker at a time, so no other of ours is on it."""
+    """One card's share of a run. It holds one worker at a time, so no other of ours is on it.
+
+    Even idle ones would do harm. Workers that open a card side by side get other memory pages in
+    each run, and that moved an eighth of the short kernels by over 2% on an H200.
+    """
 
     def __init__(self, card: Card, shared: LaneContext) -> None:
         self.card, self._shared = card, shared
@@ -82,9 +91,13 @@ class Lane:
             fresh, self._fresh = self._fresh, False
             try:
                 known = self._shared.clocks.get(backend)
+                is_busy = self._shared.is_building()
                 done = self._check_and_time(worker, entry, known)
                 if done.status != "ok":
                     return done
+                if is_busy and done.clock != "profiler":
+                    self._wait_for_builds()
+                    continue
                 self._profiler_crashes[backend] = 0
                 if known or self._shared.clocks.setdefault(backend, str(done.clock)) == done.clock:
                     return done
@@ -113,18 +126,24 @@ class Lane:
         worker = self._worker_for(backend)
         return worker.call(question, timeout=_CHECKPOINT_SECONDS) if worker else None
 
+    @timed(Part.WORKERS)
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
         self._worker = None
 
+    @timed(Part.BUILD)
+    def _wait_for_builds(self) -> None:
+        """Every clock but the profiler also reads how busy the host is."""
+        while self._shared.is_building():
+            if self._shared.stop.wait(_POLL_SECONDS):
+                raise Stopped
+
     def _check_and_time(self, worker: Worker, entry: Measurement, clock: str | None) -> Measurement:
         folder = str(self._shared.artifacts / entry.artifact) if entry.artifact else None
-        # Each has its own limit, since a library may search and compile in its first call.
-        done: Measurement = worker.call("check", entry, folder, timeout=self._shared.timeout)
-        if done.status == "ok":
-            done = worker.call("time", done, clock, timeout=self._shared.timeout)
-        return done
+        # Each step has its own limit, since a library may search and compile in its first call.
+        call = partial(worker.call, timeout=self._shared.timeout)
+        return check_and_time(call, entry, folder, clock)
 
     def _without_profiler(self, entry: Measurement, error: WorkerError) -> Measurement | None:
         """The kernel's result, as a gap in its series, if it was the profiler that crashed."""
@@ -186,12 +205,26 @@ class Lane:
     def _profiles(self, backend: str) -> bool:
         return backend not in self._profiler_faults and profiles(self.card, self._clock(backend))
 
+    @timed(Part.WORKERS)
     def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
         toolchains, stop = self._shared.toolchains, self._shared.stop
         toolchain, clock = toolchains.ensure(backend), self._clock(backend)
-        return start_bench(
-            backend, self.card, toolchain, toolchains.pass_env, clock, stop, profiler_fault
-        )
+        arguments = backend, self.card, toolchain, toolchains.pass_env, clock, stop, profiler_fault
+        if spare := self._shared.spares and self._shared.spares.take(backend, self.card, toolchain):
+            with contextlib.suppress(WorkerCrash):  # It may have been killed while it waited.
+                return start_bench(*arguments, spare)
+        return start_bench(*arguments)
+
+
+def check_and_time(
+    call: Callable[..., Measurement], entry: Measurement, folder: str | None, clock: str | None
+) -> Measurement:
+    """`call` takes the name of a method of `Bench`, and its arguments."""
+    done = call("check", entry, folder, True)
+    if done.status == "ok" and (done := call("time", done, clock)).status == "wrong":
+        done = call("check_again", entry, folder, done)
+        return call("time", done, clock) if done.status == "ok" else done
+    return done
 
 
 def isolation_of(entry: Measurement, root: Path) -> str:
@@ -203,34 +236,6 @@ def isolation_of(entry: Measurement, root: Path) -> str:
 def profiles(card: Card, clock: str | None) -> bool:
     """Whether a worker on `clock` opens the profiler."""
     return card.vendor != "cpu" and clock in (None, "profiler")
-
-
-def start_bench(
-    backend: str,
-    card: Card,
-    toolchain: Toolchain,
-    pass_env: Collection[str],
-    clock: str | None = None,
-    stop: threading.Event | None = None,
-    profiler_fault: str | None = None,
-) -> Worker:
-    environment = card_environment(card) | get_backend(backend).environment(card.target)
-    return Worker(
-        "kernwatch.runner.measure.bench:Bench",
-        backend_classes()[backend],
-        replace(card, index=0),
-        clock,
-        profiler_fault,
-        python=toolchain.python,
-        pass_env=pass_env,
-        environment=environment | dict(toolchain.variables),
-        stop=stop,
-    )
-
-
-def card_environment(card: Card) -> dict[str, str]:
-    """For a worker that times. It sees `card` alone, with the index 0."""
-    return _ENVIRONMENT | mask_for(card, os.environ)
 
 
 def failed(entry: Measurement, error: WorkerError, reason: str) -> Measurement:
@@ -281,11 +286,17 @@ class Scheduler:
         self._queues: dict[Card, deque[Measurement]] = {card: deque() for card in cards}
         self._changed = threading.Condition()
         self._places: dict[KernelKey, int] = {}
+        # Where each lane's time went.
+        self._seconds: list[dict[Part, float]] = []
 
     def run(self, entries: Sequence[Measurement]) -> None:
         """Each card keeps the order of `entries`. A change of backend means a new worker."""
         self._places = {entry.key: place for place, entry in enumerate(entries)}
-        self._run(entries)
+        try:
+            self._run(entries)
+        finally:
+            for seconds in self._seconds:
+                timings.add(seconds, 1 / len(self._seconds))
 
     def _run(self, entries: Sequence[Measurement]) -> None:
         lanes = [Lane(card, self._shared) for card in self._queues]
@@ -310,6 +321,7 @@ class Scheduler:
             self._fail_over(lane, error)
         finally:
             lane.close()
+            self._seconds.append(timings.take())
 
     def _wait_for_work(self, queue: deque[Measurement]) -> bool:
         """An idle lane stays until all are done, in case another card is lost."""

@@ -8,7 +8,7 @@ a time.
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -99,6 +99,10 @@ TARGET_NOISE = 0.01
 MIN_SAMPLES = 3
 MAX_SAMPLES = 200
 _FIRST_BATCH = 20
+# The fewest whose range is a 95% interval of their median.
+_FULL_INTERVAL = 6
+# Calls that take longer than this together are mostly steady, and need no more of a first batch.
+_BRISK_SECONDS = 0.01
 # Device timers tick in steps of some 30 ns, which no number of samples can refine.
 _RESOLUTION_US = 0.04
 
@@ -111,24 +115,40 @@ class Timing:
     settled: bool
 
 
-def warm_up(timed_call: Callable[[], float]) -> float:
-    """Call until three times in a row agree within 5%, within a cap. Gives the last time."""
+def warm_up(timed_call: Callable[[], float]) -> None:
+    """Call until three times in a row agree within 5%, within a cap."""
     deadline = time.monotonic() + WARM_UP_SECONDS
     times = [timed_call()]
     while time.monotonic() < deadline and (
         len(times) < 3 or max(times[-3:]) > 1.05 * min(times[-3:])
     ):
         times.append(timed_call())
-    return times[-1]
 
 
-def sample(
-    clock: Callable[[int], Samples], expected_us: float, seconds: float | None = None
-) -> Timing:
-    """Take batches until the median's interval is tight, or a cap is reached."""
-    started, seconds = time.monotonic(), seconds or SAMPLING_SECONDS
-    affordable = int(seconds / 4 * 1e6 / max(expected_us, 1))
-    samples = clock(max(MIN_SAMPLES, min(_FIRST_BATCH, affordable)))
+@dataclass(frozen=True)
+class FirstBatch:
+    """Its length follows from how long its calls take, anew each time that it is gone through."""
+
+    seconds: float
+    brisk_seconds: float
+
+    def __iter__(self) -> Iterator[int]:
+        started = time.monotonic()
+        for done in range(_FIRST_BATCH):
+            limit = self.brisk_seconds if done >= _FULL_INTERVAL else self.seconds
+            if done >= MIN_SAMPLES and time.monotonic() - started > limit:
+                return
+            yield done
+
+
+def sample(clock: Callable[[Iterable[int]], Samples], seconds: float | None = None) -> Timing:
+    """Take batches until the median's interval is tight, or a cap is reached.
+
+    `clock` times one call for each item that it is given. `seconds` is for one round of many.
+    """
+    started, brisk = time.monotonic(), seconds / 4 if seconds else _BRISK_SECONDS
+    seconds = seconds or SAMPLING_SECONDS
+    samples = clock(FirstBatch(seconds / 4, brisk))
     while True:
         times = samples.times_us
         low, high = median_interval(times)
@@ -136,10 +156,12 @@ def sample(
         settled = half_width <= max(TARGET_NOISE * median, _RESOLUTION_US)
         elapsed = time.monotonic() - started
         affordable = int((seconds - elapsed) / elapsed * len(times))
-        count = min(len(times), affordable, MAX_SAMPLES - len(times))
+        # Starting and stopping the profiler costs as much as ten short calls.
+        wanted = max(len(times), _FIRST_BATCH - len(times))
+        count = min(wanted, affordable, MAX_SAMPLES - len(times))
         if settled or count < MIN_SAMPLES:
             return Timing(samples, median, half_width / median, settled)
-        batch = clock(count)
+        batch = clock(range(count))
         if sorted(batch.names) != sorted(samples.names):
             raise LostEvents("the profiler saw other events in one batch than in another")
         samples.times_us += batch.times_us
