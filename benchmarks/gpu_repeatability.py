@@ -3,7 +3,8 @@
     kernwatch measure BUILT_FOLDER --repeat 2 --output RUN_FILE
     python benchmarks/gpu_repeatability.py RUN_FILE...
 
-The last two runs in the files are compared.
+The last two runs in the files are compared. If two versions of kernwatch made them, the median
+ratios show whether the method has moved.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import statistics
 from pathlib import Path
 
 from kernwatch.formats.runfile import read_run_file
+
+SIZES_US = {"small": (0, 20), "middle": (20, 200), "large": (200, float("inf"))}
 
 
 def main() -> None:
@@ -35,7 +38,11 @@ def main() -> None:
         "moved_over_5_percent": len(moved),
         "share": round(len(moved) / len(moves), 4),
         "median_move": round(statistics.median(moves.values()), 4),
+        "within_2_percent": round(statistics.mean(move <= 0.02 for move in moves.values()), 4),
     }
+    for name, (low, high) in SIZES_US.items():
+        if ratios := [second[key] / first[key] for key in moves if low <= first[key] < high]:
+            figures[f"median_ratio_{name}"] = round(statistics.median(ratios), 4)
     print(json.dumps(figures, indent=1))
 
 

@@ -40,7 +40,7 @@ def main(folder, calls):
         "error": None,
         "right": max(errors) < 1e-4,
         "held_mib": (free - torch.cuda.mem_get_info()[0]) >> 20,
-        "live_outputs": sum(not output.expired() for output in outputs),
+        "live_outputs": len({output.cdata for output in outputs if not output.expired()}),
         "hip_libraries": mapped_hip_libraries(),
     }
 

@@ -5,6 +5,7 @@ A fork is known only from git's ancestry, or from a commit that both branches ha
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ class Line:
     fork: int = -1
     lineage: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def key(self) -> str:
         return self._key_on(self.branch)
 

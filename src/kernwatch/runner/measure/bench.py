@@ -283,6 +283,7 @@ class Bench:
             return second, note
         # The second call had a negated input, which a backend that repacks its inputs in `load`
         # cannot see. Such a backend misses it in a first call too; a broken kernel does not.
+        self._release()
         self._load(kernel, folder, seed + 1)
         assert self._loaded is not None
         checker = self._loaded[1]
@@ -296,7 +297,6 @@ class Bench:
         return checker.verdict(), "; ".join(filter(None, [note, _STATIC_INPUTS]))
 
     def _load(self, kernel: Kernel, folder: Path | None, seed: int) -> Launch:
-        self._release()
         with timed(Part.INPUTS):
             checker = Checker(kernel.problem, self._card.torch_device, seed)
             self._clocks.synchronize()
