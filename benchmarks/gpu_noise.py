@@ -33,7 +33,9 @@ def load(paths: list[Path]) -> tuple[GridCells, pd.DataFrame]:
     with tempfile.TemporaryDirectory() as folder:
         ingest(store := Store(Path(folder) / "runs.duckdb"), runs)
         with store.read() as connection:
-            table = connection.sql("SELECT run_key, run, kind, target FROM runs ORDER BY 1").df()
+            table = connection.sql(
+                "SELECT run_key, run, kind, target, host FROM run_summary ORDER BY 1"
+            ).df()
             return load_cells(connection, table, scatter=True), table
 
 
