@@ -211,3 +211,14 @@ def test_a_library_is_timed_during_the_builds_and_the_card_is_free_while_they_la
     # One worker at a time: the spare one launched nothing before its turn.
     launchers = [launch.pid for launch in machine.logged("launch")]
     assert len(list(groupby(launchers))) == len(set(launchers))
+
+
+def test_a_signal_ends_the_builds_in_the_background_and_keeps_what_was_timed(machine, cli):
+    # The signal comes once the library is timed, as the collector starts to wait for a slow build.
+    slow = "import os; os.kill(os.getpid(), 15); self._config.stop.wait(); build(self, kernels)"
+    script = _OVERLAPPING.replace("    build(self, kernels)", f"    {slow}")
+    selection = "--problem", spread(machine, [0])[0], "--backend", "iree,torch"
+    done = machine.python("-c", script, *selection, "--commit", "abcdef1", status=3)
+    assert "Stopped by SIGTERM" in done.stderr
+    (run,) = cli("runs", "--format", "json").json()
+    assert (run["ok"], run["planned"]) == (1, 2) and run["state"] != "complete"
