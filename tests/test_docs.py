@@ -21,7 +21,7 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 # Phrases of the manual, as templates of the reference would write them.
 FROM_THE_CODE = {
     "measuring.md": [
-        "or after {{ (1000 * code('WARM_UP_SECONDS')) | number }} ms",
+        "get up to {{ (1000 * code('WARM_UP_SECONDS')) | number }} ms",
         "within ±{{ code('TARGET_NOISE') | percent }}",
         "after {{ code('SAMPLING_SECONDS') | duration }} or {{ code('MAX_SAMPLES') }} samples",
         "at least {{ code('MIN_SAMPLES') }} samples",

@@ -15,10 +15,7 @@ from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.ops.files import saved_problem, with_place
 from kernwatch.runner import timings
-from kernwatch.runner.measure.spares import (
-    Spares,
-    start_bench,
-)
+from kernwatch.runner.measure.spares import Spares, start_bench
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.toolchains import OWN, Toolchains
@@ -61,8 +58,8 @@ class LaneContext:
 class Lane:
     """One card's share of a run. It holds one worker at a time, so no other of ours is on it.
 
-    Even idle ones would do harm. Workers that open a card side by side get other memory pages in
-    each run, and that moved an eighth of the short kernels by over 2% on an H200.
+    Even idle ones would do harm: with workers that had opened an H200 side by side, an eighth of
+    the short kernels moved by over 2% from run to run.
     """
 
     def __init__(self, card: Card, shared: LaneContext) -> None:
