@@ -26,6 +26,7 @@ from kernwatch.model.selection import Selection
 from kernwatch.model.workload import WorkloadCost
 from kernwatch.report import records
 from kernwatch.report.comparison import ComparisonReport
+from kernwatch.runner import timings
 from kernwatch.runner.progress import Progress
 from kernwatch.secrecy import redact
 from kernwatch.settings import checkout_proposal, load_settings
@@ -58,6 +59,7 @@ _NUMBERS = (
 
 def collect(*, db: PathLike | None = None, **flags: Any) -> pd.DataFrame:
     """Builds, checks, times and stores kernels. One row for each kernel and run."""
+    timings.restart()
     context = _context(db)
     (request,) = _parse(context, "flag", flags, collecting.Collect)
     collected = collecting.collect(replace(request, origin="kernwatch.collect"), context)

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import kernwatch
 from kernwatch.runner import timings
 from kernwatch.runner.timings import Part, timed
 
@@ -55,3 +56,12 @@ def test_the_parts_add_up_to_the_command_and_a_slow_build_shows(cli, faulty):
     assert parts[Part.BUILD] >= 2
     # These come from the worker's process, by way of its lane's thread.
     assert parts[Part.CANARIES] > 0 and parts[Part.FLUSH] > 0
+
+
+def test_from_python_the_table_is_logged_and_leaves_out_what_came_before(db, faulty, caplog):
+    timings.add({Part.LOCK: 1000})
+    problem = "gemm-8x8x8-nn-f32-f32-f32"
+    flags = {"backend": "faulty", "problem": problem, "device": "cpu", "commit": "abcdef1"}
+    kernwatch.collect(timings=True, **flags)
+    parts = parts_in(caplog.text)
+    assert Part.CANARIES in parts and Part.LOCK not in parts

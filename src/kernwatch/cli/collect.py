@@ -25,9 +25,7 @@ from kernwatch.errors import JobError
 from kernwatch.model.metric import count_of, format_bytes, three_digits
 from kernwatch.model.selection import Selection
 from kernwatch.model.workload import format_calls
-from kernwatch.report.run_summary import RunSummary, failure_text
-from kernwatch.report.timings import timings_text
-from kernwatch.runner.timings import take
+from kernwatch.report.run_summary import failure_text
 from kernwatch.secrecy import redact
 from kernwatch.workflows.options import CONFIRM_SECONDS
 
@@ -66,13 +64,6 @@ def problems(selecting: Selecting, db: Db = None, output_format: Format = "table
         say(f"{count_of(len(records), 'problem')}. The suites are {', '.join(suite_names())}.")
 
 
-Timings = Annotated[bool, Option("--timings", help="At the end, say where the time went.")]
-
-
-def _say_timings(runs: list[RunSummary]) -> None:
-    say(timings_text(take(), sum(run.counts.get("ok", 0) for run in runs)))
-
-
 def collect(
     selecting: Selecting,
     naming: Naming,
@@ -94,7 +85,6 @@ def collect(
         float,
         Option(metavar="SECONDS", help="For confirming new slowdowns; 0 turns that off."),
     ] = CONFIRM_SECONDS,
-    timings: Timings = False,
     db: Db = None,
 ) -> None:
     """Build, check and time kernels, store the results, and confirm new slowdowns.
@@ -133,8 +123,6 @@ def collect(
             confirm_seconds=confirm_seconds,
         )
         collected = workflow.collect(request, context, spares)
-    if timings:
-        _say_timings(collected.runs)
     if collected.error:
         raise JobError(collected.error)
 
@@ -181,7 +169,6 @@ def measure(
     ],
     measuring: MeasureFlags,
     workers: WorkerFlags,
-    timings: Timings = False,
 ) -> None:
     """Check and time a built folder into a run file. Needs no compiler and no store."""
     from kernwatch.workflows import measure as workflow
@@ -189,11 +176,9 @@ def measure(
     request = workflow.MeasureRequest(
         folder=folder, output=output, measuring=measuring, workers=workers, origin=_command_line()
     )
-    runs = workflow.measure(request, make_context())
-    if timings:
-        _say_timings(runs)
-    if runs[-1].failed:
-        raise JobError(failure_text(runs[-1]))
+    last = workflow.measure(request, make_context())[-1]
+    if last.failed:
+        raise JobError(failure_text(last))
     say(f"Wrote {output}; store it with `kernwatch import {output}`.")
 
 

@@ -75,6 +75,7 @@ class BuildFlags(options.BuildOptions): ...
     clock=_CLOCK,
     repeat=Option(metavar="N", help="Make N runs, each in fresh workers."),
     resume=Option("--resume", help="Finish an interrupted run."),
+    timings=Option("--timings", help="At the end, say where the time went."),
 )
 class MeasureFlags(options.MeasureOptions): ...
 

@@ -29,8 +29,7 @@ def main(arguments: Sequence[str] | None = None, *, command: Sequence[str] = ())
     """With no `arguments` this process is the command, and its own arguments follow `command`."""
     # At the default of 700, collecting garbage takes a quarter of a short command's time.
     gc.set_threshold(50_000)
-    timings.take()
-    timings.switch_to(timings.Part.START)
+    timings.restart()
     status = JobError.exit_status
     try:
         catch_signals()

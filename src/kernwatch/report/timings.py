@@ -1,13 +1,14 @@
 """The table of `--timings`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kernwatch.model.metric import count_of
+from kernwatch.report.run_summary import RunSummary
 from kernwatch.runner.timings import Part
 
 
-def timings_text(seconds: Mapping[Part, float], kernels: int) -> str:
-    """`kernels` counts those that were timed."""
+def timings_text(seconds: Mapping[Part, float], runs: Iterable[RunSummary]) -> str:
+    kernels = sum(run.counts.get("ok", 0) for run in runs)
     total = sum(seconds.values())
     rows = [(str(part), seconds[part]) for part in Part if seconds.get(part, 0) >= 0.005]
     width = max(map(len, Part))

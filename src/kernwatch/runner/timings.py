@@ -78,6 +78,12 @@ def take() -> dict[Part, float]:
     return dict(seconds)
 
 
+def restart() -> None:
+    """For an entry point: what this thread did before is no part of the job."""
+    switch_to(Part.START)
+    take()
+
+
 def add(seconds: Mapping[Part, float], share: float = 1.0) -> None:
     """Moves time from the current part to those of the work that it has waited for."""
     for part, spent in seconds.items():

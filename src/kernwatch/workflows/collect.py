@@ -23,13 +23,14 @@ from kernwatch.model.selection import Selection
 from kernwatch.paths import require_writable
 from kernwatch.report.records import result_records
 from kernwatch.report.run_summary import RunSummary, failure_text
+from kernwatch.report.timings import timings_text
 from kernwatch.runner.job import Job, start_run
 from kernwatch.runner.measure.cards import choose_cards, lock_job
 from kernwatch.runner.measure.host import cpu_card
 from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.progress import Budget, OutOfTime, raise_if_interrupted
 from kernwatch.runner.site import HERE, Machine
-from kernwatch.runner.timings import Part, switch_to
+from kernwatch.runner.timings import Part, switch_to, take
 from kernwatch.store.database import Store
 from kernwatch.workflows.compare import compare_commits
 from kernwatch.workflows.confirm import confirm_suspects
@@ -178,6 +179,8 @@ def collect(request: Collect, context: Context, spares: Spares | None = None) ->
             with night.step("output"):
                 _write_csv(store, recorder.run_ids, request.csv_file)
         night.deliver(store, _scope(job, machine), recorder.run_ids)
+    if request.measuring.timings:
+        context.say(timings_text(take(), recorder.runs))
     collected = Collected(store.path, recorder.runs, night.failures)
     if collected.error:
         notify_of_failure(collected.error, request.night, context)

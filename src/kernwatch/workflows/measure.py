@@ -7,11 +7,12 @@ from pathlib import Path
 from kernwatch.backends.registry import declared_metrics
 from kernwatch.formats.runfile import RunWriter, existing_runs
 from kernwatch.report.run_summary import RunSummary, summarise, summary_text
+from kernwatch.report.timings import timings_text
 from kernwatch.runner.job import Job, measure_run, read_folder, start_run, write_header
 from kernwatch.runner.measure.cards import cards_for_target, lock_cards
 from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.site import Machine
-from kernwatch.runner.timings import Part, switch_to
+from kernwatch.runner.timings import Part, switch_to, take
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.jobs import choose_clock, open_spares, open_toolchains, runs_to_measure
 from kernwatch.workflows.options import MeasureOptions, WorkerOptions
@@ -68,4 +69,6 @@ def _measure(
                     context.say(summary_text(runs[-1], clock))
             if runs[-1].failed:
                 break
+    if measuring.timings:
+        context.say(timings_text(take(), runs))
     return runs

@@ -58,6 +58,7 @@ class MeasureOptions:
     clock: ClockName | None = None
     repeat: int = 1
     resume: bool = False
+    timings: bool = False
 
     def __post_init__(self) -> None:
         require_range("--repeat", self.repeat, 1, 1000)
