@@ -35,6 +35,7 @@ from kernwatch.model.alert import (
     Anchor,
     Assignment,
     Triage,
+    is_broken_build,
 )
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
@@ -303,10 +304,12 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
     return [asdict(decision) for decision in all_decisions(store)]
 
 
-def _rank(alert: Alert) -> tuple[bool, int, float, float, int, str]:
-    closed, kind = alert.state not in ACTIVE_STATES, KINDS.index(alert.kind)
+def _rank(alert: Alert) -> tuple[bool, float, float, float, int, str]:
+    closed = alert.state not in ACTIVE_STATES
+    kind = KINDS.index("failure") + 0.5 if is_broken_build(alert) else KINDS.index(alert.kind)
     weight = max((change.weight for change in alert.workloads), default=0)
-    return closed, kind, -weight, -abs(alert.time_lost_us), -alert.kernel_count, alert.id
+    count = alert.kernel_count - alert.recovered_count * is_broken_build(alert)
+    return closed, kind, -weight, -abs(alert.time_lost_us), -count, alert.id
 
 
 def _require_web_address(link: str) -> None:

@@ -18,6 +18,11 @@ CAUSES = ("code", "machine", "noise", "unknown")
 VERDICTS = ("broken", "worse", "slower", "faster", "fixed", "unclear", "removed", "added", "same")
 
 
+def is_broken_build(alert: "Alert") -> bool:
+    """Where kernels are only built, every alert is of the kind `codegen`, a failure too."""
+    return alert.kind == "codegen" and alert.verdict == "broken"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Alert:
     """The changes that share a commit range and a cause."""

@@ -25,7 +25,19 @@ from kernwatch.report.records import comparison_record
 from kernwatch.web.charts import chart
 from kernwatch.web.documents import show_sections
 from kernwatch.web.headline import headline
-from kernwatch.web.markup import Tile, cards, joined, link, muted, notice, section, show, tabs, tag
+from kernwatch.web.markup import (
+    Tile,
+    cards,
+    joined,
+    jump_to,
+    link,
+    muted,
+    notice,
+    section,
+    show,
+    tabs,
+    tag,
+)
 from kernwatch.web.tables import (
     CHANGE_COLUMNS,
     METRIC_COLUMNS,
@@ -50,6 +62,7 @@ SIDES = {
 # In place of the names of verdicts, for another metric than the time.
 _METRIC_VERDICTS = {"slower": "▲ Worse", "faster": "▼ Better"}
 _FIRST_TABS = {"unchecked": "Unchecked", "metric": "▲ Worse in a metric"}
+PICKERS = "Change the comparison"
 PARAMETERS = ("commit", "metric", "outcome", *(name for names in SIDES.values() for name in names))
 
 
@@ -139,6 +152,7 @@ def summary(view: View, comparison: ComparisonReport) -> None:
         ", ".join(rows["device"].unique()) if comparison.kind != "devices" else None,
         markdown=view.remember(view.here(), lambda: comparison_markdown(comparison)),
     )
+    jump_to(PICKERS)
     if comparison.notes:
         notice(joined(comparison.notes, " "))
     if comparison.geomean_ratio and comparison.metric == TIME:
@@ -270,7 +284,10 @@ def kernels(view: View, comparison: ComparisonReport) -> None:
     judged = "by its own interval" if comparison.kind == "ab" else "against its own noise"
     judged = judged if comparison.compared else "without a time"
     judged = judged if of_time else f"by its {metric_label(comparison.metric.name)}"
-    section("Kernels", f"Each is judged {judged}. The worst come first.")
+    first = (
+        "New regressions come before known ones" if comparison.standings else "The worst come first"
+    )
+    section("Kernels", f"Each is judged {judged}. {first}.")
     tabs(
         (
             f"{names[key]} {own.sum():,}",

@@ -10,14 +10,15 @@ from kernwatch.report.comparison import ComparisonReport
 from kernwatch.report.documents import comparison_document
 from kernwatch.report.offline import offline_html
 from kernwatch.web import controls
-from kernwatch.web.compare import SIDES, runs_at_head
+from kernwatch.web.compare import PICKERS, SIDES, runs_at_head
 from kernwatch.web.documents import save_html
-from kernwatch.web.markup import tabs
+from kernwatch.web.markup import section, tabs
 from kernwatch.web.picker import Option
 from kernwatch.web.view import View
 
 
 def choices(view: View, comparison: ComparisonReport) -> None:
+    section(PICKERS)
     if comparison.kind == "ab":
         with controls.bar():
             _choose_metric(view, comparison)

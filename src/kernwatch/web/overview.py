@@ -5,7 +5,7 @@ from itertools import chain, zip_longest
 import pandas as pd
 
 from kernwatch.history.trends import Times, time_trends
-from kernwatch.model.alert import Alert
+from kernwatch.model.alert import Alert, is_broken_build
 from kernwatch.model.metric import TIME, count_of
 from kernwatch.report.figures import MARKED_RATIO, heat_map
 from kernwatch.report.roofline import about_peaks
@@ -153,7 +153,8 @@ def worst_first(alerts: list[Alert]) -> list[Alert]:
     """`alerts` are in the Alerts page's order: by kind, and then by cost.
 
     Failures, the costliest slowdowns and the largest ones alternate, so that many of one sort
-    cannot hide another. One overdue run joins them. Everything else follows, in the order given.
+    cannot hide another. One overdue run and one broken build join them. Everything else follows,
+    in the order given.
     """
     slowdowns = [a for a in alerts if a.kind == "regression" and a.metric == TIME.name]
     lists = (
@@ -161,6 +162,7 @@ def worst_first(alerts: list[Alert]) -> list[Alert]:
         slowdowns,
         sorted(slowdowns, key=lambda alert: -(alert.ratio or 1)),
         [alert for alert in alerts if alert.kind == "stale"][:1],
+        list(filter(is_broken_build, alerts))[:1],
     )
     alternating = filter(None, chain.from_iterable(zip_longest(*lists)))
     return list({alert.id: alert for alert in (*alternating, *alerts)}.values())
