@@ -11,7 +11,7 @@ from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
-from made_up import gemm, run
+from made_up import gemm, result, run
 from nights import alerts
 from web.test_pages import Visit
 
@@ -42,7 +42,8 @@ def downloads(visit):
 def test_new_spills_are_explained_with_their_diff_and_bundle(db, builds):
     alert = alert_of(db, *builds)
     spills = f"spills 0 → {builds[1].codegen['spills']:,}"
-    assert spills in Visit("alerts").text
+    listed = Visit("alerts").text
+    assert spills in listed and "1 code warning" in listed and "Broken build" not in listed
     (row,) = Visit("compare").table("compare")
     assert "Worse code" in row and spills in row and "µs" not in row
     page = Visit(f"alerts?id={alert.id}")
@@ -50,6 +51,15 @@ def test_new_spills_are_explained_with_their_diff_and_bundle(db, builds):
     assert "kernwatch confirm" not in page.text
     for visit in (page, Visit(f"kernel?problem={gemm(2048)}")):
         assert "+++ new/assembly.s" in visit.text and "bundle" in downloads(visit)
+
+
+def test_a_build_that_breaks_is_not_called_a_warning(db, builds):
+    broken = result(gemm(2048), status="build_failed", reason="crash")
+    alert = alert_of(db, builds[0], broken)
+    assert alert.kind == "codegen" and "1 broken build to look at" in Visit("").text
+    for address in ("alerts?kind=codegen", f"alerts?id={alert.id}"):
+        text = Visit(address).text
+        assert "✕ Broken build" in text and "◆" not in text
 
 
 def test_an_evicted_build_is_told_with_the_command_that_makes_it(db, builds):

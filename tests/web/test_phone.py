@@ -105,6 +105,17 @@ def test_the_worst_alerts_are_on_the_first_screen_and_two_taps_from_triage(page,
     expect(save).to_be_in_viewport()
 
 
+def test_a_comparison_leads_from_its_verdict_to_its_pickers(page, site):
+    page.goto(f"{site}/compare?base={sha('night1')}&head={sha('night30')}")
+    jump = page.get_by_role("button", name="Change the comparison")
+    expect(jump).to_be_in_viewport(ratio=1)
+    assert layout_faults(page) == []
+    base = page.locator("[data-parameter=base]")
+    expect(base).not_to_be_in_viewport()
+    jump.tap()
+    expect(base).to_be_in_viewport()
+
+
 def test_a_swipe_over_a_chart_scrolls_and_a_tap_follows_its_link(page, site):
     page.goto(site)
     assert layout_faults(page) == []

@@ -26,7 +26,7 @@ from kernwatch.report.links import page_path, reproduce_alert
 from kernwatch.report.markdown import left_out_sentence
 from kernwatch.report.records import to_records
 from kernwatch.report.release import STANDING_NAMES, side_labels
-from kernwatch.report.style import FASTER, KIND_WORDS, NEUTRAL, SLOWER, implementation
+from kernwatch.report.style import FASTER, NEUTRAL, SLOWER, implementation, kind_words
 
 MOST_ROWS = 500
 _MOST_FINDINGS, _MOST_SUSPECTS, _MOST_POINTS = 20, 50, 60
@@ -99,7 +99,7 @@ def alert_document(
 ) -> Document:
     """`kernels` are its rows of `alert_kernels`, and `worst` is the series of the first."""
     state = alert.state.replace("_", " ") + ", unconfirmed" * (not alert.confirmed)
-    facts = [KIND_WORDS[alert.kind].name, state, f"cause: {alert.cause}", *suspects.people(alert)]
+    facts = [kind_words(alert).name, state, f"cause: {alert.cause}", *suspects.people(alert)]
     ends = " → ".join(dict.fromkeys(commit[:12] for commit in suspects.ends(alert)))
     commits = Words(ends, url=suspects.range_url(alert) or "", style="code")
     lead = "Commits:" if alert.blames_commits else "First seen at:"

@@ -29,7 +29,7 @@ from kernwatch.report.document import (
 )
 from kernwatch.report.links import Parameters, alert_url, page_path, page_url, pinned
 from kernwatch.report.markdown import left_out_sentence
-from kernwatch.report.style import KIND_WORDS
+from kernwatch.report.style import kind_words
 from kernwatch.settings import Settings
 
 MOST_ALERTS = 20
@@ -201,7 +201,7 @@ def _alert_section(report: PeriodReport, name: str) -> Section:
         row = {
             "<Alert": Words(alert.title, page_path("alerts", {"id": alert.id})),
             "Id": Words(alert.id, style="code"),
-            "Kind": "{} {}".format(*KIND_WORDS[alert.kind]),
+            "Kind": "{} {}".format(*kind_words(alert)),
             "Device": alert.device * several,
             **(when or {"Date": f"{dated.time:%Y-%m-%d}"}),
             "State": _state(dated),

@@ -2,9 +2,10 @@
 
 import html
 import zlib
+from collections import Counter
 from typing import NamedTuple
 
-from kernwatch.model.alert import KINDS, Alert
+from kernwatch.model.alert import Alert, is_broken_build
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of
 from kernwatch.ops import op_words
@@ -35,6 +36,7 @@ KIND_WORDS = {
     "stale": KindWords("●", "Overdue", "overdue run"),
     "improvement": KindWords("▼", "Improvement", "improvement"),
 }
+_BROKEN_BUILD = KindWords("✕", "Broken build", "broken build")
 _BACKENDS = {
     "iree": Marker(_GREEN, "circle", "o"),
     "torch": Marker(_ORANGE, "square", "s"),
@@ -69,10 +71,15 @@ def op_name(op: str) -> str:
     return op_words(op).heading
 
 
+def kind_words(alert: Alert) -> KindWords:
+    return _BROKEN_BUILD if is_broken_build(alert) else KIND_WORDS[alert.kind]
+
+
 def counted(alerts: list[Alert]) -> str:
     """Such as "1 new failure and 2 regressions"."""
-    kinds = [alert.kind for alert in alerts]
-    *others, last = (count_of(kinds.count(k), KIND_WORDS[k].noun) for k in KINDS if k in kinds)
+    counts = Counter(map(kind_words, alerts))
+    order = KIND_WORDS["failure"], _BROKEN_BUILD, *KIND_WORDS.values()
+    *others, last = (count_of(counts[k], k.noun) for k in sorted(counts, key=order.index))
     return f"{', '.join(others)} and {last}" if others else last
 
 

@@ -34,7 +34,7 @@ from kernwatch.model.metric import count_of
 from kernwatch.model.workload import ONLY_TRACKED
 from kernwatch.report import suspects
 from kernwatch.report.links import alert_url
-from kernwatch.report.style import KIND_WORDS, counted
+from kernwatch.report.style import counted, kind_words
 from kernwatch.settings import Settings
 
 Message = dict[str, Any]
@@ -207,7 +207,7 @@ def _ending(alert: Alert, ending: Ending, url: str, link: _Link) -> str:
 
 
 def _entry(alert: Alert, was: str | None, most_suspects: int, url: str, link: _Link) -> str:
-    lines, facts = [f"{KIND_WORDS[alert.kind].sign} {inert(alert.title)}"], [_place(alert)]
+    lines, facts = [f"{kind_words(alert).sign} {inert(alert.title)}"], [_place(alert)]
     if was:
         lines.append(f"It has grown from: {inert(was, 200)}")
     if alert.kind == "stale":

@@ -23,7 +23,7 @@ from kernwatch.report.alert_records import since_dates
 from kernwatch.report.issue import issue_url
 from kernwatch.report.links import follow_ups, reproduce_alert
 from kernwatch.report.markdown import alert_markdown
-from kernwatch.report.style import KIND_WORDS, counted
+from kernwatch.report.style import KIND_WORDS, counted, kind_words
 from kernwatch.store.past import PastStore
 from kernwatch.web import controls, history_charts
 from kernwatch.web.code import code_change
@@ -108,9 +108,9 @@ def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
     return all_clear if commits.max() > 1 else "No baseline yet: one commit so far"
 
 
-def _kind_label(kind: str) -> object:
-    sign, name, _ = KIND_WORDS[kind]
-    css = {"failure": "kw-slower", "regression": "kw-slower", "improvement": "kw-faster"}.get(kind)
+def _kind_label(alert: Alert) -> object:
+    sign, name, _ = kind_words(alert)
+    css = {"✕": "kw-slower", "▲": "kw-slower", "▼": "kw-faster"}.get(sign)
     return tag("span", f"{sign} {name}", css=css)
 
 
@@ -135,6 +135,7 @@ def inbox(view: View) -> None:
     with controls.bar():
         controls.choose("State", "state", states, state)
         kinds = {"": "All", **{key: words.name for key, words in KIND_WORDS.items()}}
+        kinds["codegen"] += " or broken build"
         controls.choose("Kind", "kind", kinds, kind)
         _choose_people(view, load_alerts(view, closed=bool(state)))
         controls.choose_scope(view)
@@ -181,7 +182,7 @@ def alert_table(view: View, alerts: list[Alert], first: int) -> None:
 
     has_costs, by_id = any(alert.workloads for alert in alerts), {a.id: a for a in alerts}
     columns = [
-        Column("Kind", lambda row: _kind_label(row["kind"]), ("kind",)),
+        Column("Kind", lambda row: _kind_label(by_id[row["id"]]), ("kind",)),
         Column("Alert", title, ("title", "id", "ratio", "explanation", "cost"), "kw-prose"),
         *(
             text(key.capitalize(), key)
@@ -250,7 +251,7 @@ def summary(view: View, alert: Alert) -> None:
     headline(
         view,
         alert.title,
-        _kind_label(alert.kind),
+        _kind_label(alert),
         _state_label(alert.state, alert.confirmed),
         f"{alert.project} {alert.branch} on {alert.device}",
         *words.people(alert),
