@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from kernwatch.alerts.current import CurrentAlerts
 from kernwatch.alerts.people import facts_about
-from kernwatch.model.alert import Alert
+from kernwatch.history.branches import Parents
+from kernwatch.model.alert import Alert, with_fields
 from kernwatch.model.commit import Commit
 from kernwatch.model.run import same_commit
-from kernwatch.store.commits import read_parents
 from kernwatch.store.database import Store
 from kernwatch.store.git_log import read_commits, read_repositories
 
@@ -25,7 +25,7 @@ class _Range(NamedTuple):
 
 class _Git(NamedTuple):
     # Each by project.
-    parents: dict[str, dict[str, str]]
+    parents: dict[str, Parents]
     positions: dict[str, dict[str, int]]
     repositories: dict[tuple[str, str], str]
 
@@ -43,12 +43,11 @@ class _Git(NamedTuple):
 
 @lru_cache(maxsize=1)
 def _read_git(current: CurrentAlerts) -> _Git:
-    positions = {
-        str(project): dict(zip(own["commit"], own["position"], strict=True))
-        for project, own in current.history.runs.groupby("project")
-    }
+    parents, positions = {}, {}
+    for name, project in current.history.projects.items():
+        commits, places = (project.runs[column].tolist() for column in ("commit", "position"))
+        parents[name], positions[name] = project.parents, dict(zip(commits, places, strict=True))
     with current.cache.store.read() as connection:
-        parents = {project: read_parents(connection, project) for project in positions}
         return _Git(parents, positions, read_repositories(connection))
 
 
@@ -72,7 +71,9 @@ def with_suspects(store: Store, current: CurrentAlerts, alerts: list[Alert]) -> 
             alert = replace(alert, bisected=(found.base_commit, found.commit))
             suspects, count = (found.log, found.count) if found.log else (suspects, count)
         repository = git.repositories.get((alert.project, alert.branch), "")
-        shown.append(replace(alert, suspects=suspects, suspect_count=count, repository=repository))
+        shown.append(
+            with_fields(alert, suspects=suspects, suspect_count=count, repository=repository)
+        )
     return shown
 
 

@@ -118,6 +118,9 @@ class Project:
         rows = rows[np.isin(self._alike[rows], self._alike[branch.own])]
         return self._tracked.iloc[rows].assign(branch=name, inherited=~np.isin(rows, branch.own))
 
+    def may_inherit(self, name: str) -> bool:
+        return name in self.branch_names[1:]
+
     def lines(self, name: str) -> Iterator[Line]:
         branch = self._branch(name) if name in self._rows else None
         origin = (branch.fork, tuple(branch.lineage)) if branch else (-1, ())
@@ -126,7 +129,7 @@ class Project:
 
     def fork(self, name: str) -> Fork | None:
         """None for a branch that has no other to come from."""
-        if name in MAIN_BRANCHES or name not in self.branch_names[1:]:
+        if name in MAIN_BRANCHES or not self.may_inherit(name):
             return None
         branch = self._branch(name)
         if branch.parent is None:
@@ -209,7 +212,8 @@ class History:
         if not scope.branch:
             return own
         places = tracked(own)[["project", "branch"]].drop_duplicates().itertuples(index=False)
-        lines = [self.projects[project].history(branch) for project, branch in places]
+        heirs = [(self.projects[project], branch) for project, branch in places]
+        lines = [project.history(name) for project, name in heirs if project.may_inherit(name)]
         earlier = (line[line["inherited"] & line["device"].isin(own["device"])] for line in lines)
         return pd.concat([own, *(line[own.columns] for line in earlier)]).sort_index()
 

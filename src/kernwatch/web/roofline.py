@@ -118,6 +118,9 @@ def most_to_gain(view: View, runs: pd.DataFrame, roofline: Roofline) -> None:
         section("Most time to gain", f"What one call would save if it ran at {ceiling}.")
     else:
         section("Kernels")
-    rows = roofline.points.sort_values(["gain_us", "time_us"], ascending=False)
-    rows = view.with_kernel_links(view.with_checked(rows, runs), **view.place)
-    table(view, "roofline", rows, _COLUMNS)
+
+    def ranked() -> pd.DataFrame:
+        rows = roofline.points.sort_values(["gain_us", "time_us"], ascending=False)
+        return view.with_kernel_links(view.with_checked(rows, runs), **view.place)
+
+    table(view, "roofline", view.remember(("to gain", view.address), ranked), _COLUMNS)
