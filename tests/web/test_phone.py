@@ -82,6 +82,7 @@ def test_the_worst_alerts_are_on_the_first_screen_and_two_taps_from_triage(page,
     assert layout_faults(page) == []
     rows = page.locator("table[data-name=alerts] tbody tr")
     expect(page.locator(".kw-head")).to_contain_text("last run")
+    expect(page.locator(".kw-head")).to_contain_text("1 improvement")
     for words in ("wrong answer", "1.30× slower", "2.41× slower"):
         expect(rows.get_by_role("link", name=words).first).to_be_in_viewport(ratio=1)
     assert not rows.filter(has_text="faster").count()

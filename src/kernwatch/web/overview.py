@@ -70,6 +70,7 @@ def summary(view: View, runs: pd.DataFrame, alerts: list[Alert]) -> None:
         tag("span", f"last run {age(runs['date'].max())}", css="kw-whole"),
         partial and tag("span", f"◐ Partial on {partial}", css="kw-slower"),
         failing and not bad and tag("span", f"{failing:,} failing", css="kw-slower"),
+        len(alerts) > len(bad) and count_of(len(alerts) - len(bad), "improvement"),
         _fork(view, last),
         _narrowed(view),
         len(runs) > 1
