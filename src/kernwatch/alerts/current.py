@@ -24,7 +24,7 @@ from kernwatch.alerts.timeline import Timeline
 from kernwatch.alerts.workload_costs import LineWorkloads
 from kernwatch.analysis.grid import min_changes
 from kernwatch.history.branches import Line, shared_history
-from kernwatch.model.alert import Anchor, Triage, with_fields
+from kernwatch.model.alert import Anchor, Triage
 from kernwatch.model.workload import Workload
 from kernwatch.settings import Settings
 from kernwatch.store import checksums
@@ -71,7 +71,7 @@ class LineAlerts:
             self.entries += (own := [_found_in(entry, draft.alert.found_in) for entry in own])
             self.listed += own
         for entry in self.entries:
-            entry.alert = with_fields(
+            entry.alert = replace(
                 entry.alert,
                 project=line.project,
                 branch=line.branch,

@@ -17,7 +17,7 @@ from kernwatch.alerts.parts import Parts
 from kernwatch.alerts.recovery import closed_on, tolerance
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.analysis.arrays import Array
-from kernwatch.model.alert import ACTIVE_STATES, Alert, Confirmation, Triage, with_fields
+from kernwatch.model.alert import ACTIVE_STATES, Alert, Confirmation, Triage
 
 LATE_MOVE, LATE_SHARE = 0.1, 0.25
 """Further runs show a family's weaker members. Up to this move and share, they are no news."""
@@ -172,7 +172,7 @@ class Decisions:
     def _as_found(self, entry: Entry) -> Entry:
         """Open or recovered, by its results and by running its binaries again."""
         night = closed_on(entry, self._last_ran, self._timeline.last)
-        alert = with_fields(
+        alert = replace(
             entry.alert,
             state="open" if night is None else "recovered",
             recovered_count=int((entry.rows["back"] < NEVER).sum()),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -12,7 +13,6 @@ from kernwatch.alerts.findings import Findings
 from kernwatch.alerts.timeline import Timeline
 from kernwatch.analysis.arrays import Array
 from kernwatch.formats.format1 import variant_in_alert_id
-from kernwatch.model.alert import with_fields
 from kernwatch.model.kernel import digest
 
 LENGTH = 10
@@ -54,7 +54,7 @@ class Ids:
         for name, entry in new.items():
             while entry not in given and (name in recorded or name in self.leads):
                 name = digest(name)[:LENGTH]
-            entry.alert = with_fields(entry.alert, id=given.get(entry, name))
+            entry.alert = replace(entry.alert, id=given.get(entry, name))
             self.leads[entry.alert.id] = entry
 
     def _id(self, entry: Entry, series: int, commit: str, date: str) -> str:

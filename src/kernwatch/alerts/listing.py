@@ -36,7 +36,6 @@ from kernwatch.model.alert import (
     Assignment,
     Triage,
     is_broken_build,
-    with_fields,
 )
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
@@ -138,11 +137,11 @@ def _shown(own: LineAlerts, entry: Entry) -> Alert:
     if origins := own.origins.get(entry):
         branch, name = origins[-1]
         alert = entry.with_evidence(notices.inherited(branch, name)).alert
-    alert = with_fields(alert, workloads=own.workloads.costs(entry))
+    alert = replace(alert, workloads=own.workloads.costs(entry))
     if alert.state == "recovered" or alert.recovered_at:
         return alert
     evidence = alert.evidence + [UNCONFIRMED] * (not alert.confirmed)
-    return with_fields(alert, title=title_with_cause(alert.title, alert.cause), evidence=evidence)
+    return replace(alert, title=title_with_cause(alert.title, alert.cause), evidence=evidence)
 
 
 def _stale(current: CurrentAlerts, today: datetime | None) -> list[Alert]:

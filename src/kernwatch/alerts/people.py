@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from kernwatch.alerts.current import CurrentAlerts
 from kernwatch.alerts.entries import NEVER
 from kernwatch.errors import InputError, unknown
 from kernwatch.history.compare import KernelFilter
-from kernwatch.model.alert import Alert, Assignment, Bisected, with_fields
+from kernwatch.model.alert import Alert, Assignment, Bisected
 from kernwatch.model.commit import MAX_TEXT
 from kernwatch.model.owners import NOBODY, Owner, owner_of
 from kernwatch.store.anchors import unpack
@@ -46,7 +46,7 @@ def with_people(
         names = sorted(filter(None, counts), key=lambda name: (-counts[name], name))
         assignments = facts_about(current, alert, current.facts.assignments)
         shown.append(
-            with_fields(
+            replace(
                 alert,
                 owner=next(iter(names), ""),
                 owners=names,

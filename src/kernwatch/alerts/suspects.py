@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernwatch.alerts.current import CurrentAlerts
 from kernwatch.alerts.people import facts_about
 from kernwatch.history.branches import Parents
-from kernwatch.model.alert import Alert, with_fields
+from kernwatch.model.alert import Alert
 from kernwatch.model.commit import Commit
 from kernwatch.model.run import same_commit
 from kernwatch.store.database import Store
@@ -71,9 +71,7 @@ def with_suspects(store: Store, current: CurrentAlerts, alerts: list[Alert]) -> 
             alert = replace(alert, bisected=(found.base_commit, found.commit))
             suspects, count = (found.log, found.count) if found.log else (suspects, count)
         repository = git.repositories.get((alert.project, alert.branch), "")
-        shown.append(
-            with_fields(alert, suspects=suspects, suspect_count=count, repository=repository)
-        )
+        shown.append(replace(alert, suspects=suspects, suspect_count=count, repository=repository))
     return shown
 
 

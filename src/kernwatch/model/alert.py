@@ -96,15 +96,6 @@ class Alert:
     repository: str = ""
 
 
-def with_fields(alert: Alert, **changes: object) -> Alert:
-    """A quicker `dataclasses.replace`, for what is done to every alert of a long history."""
-    changed = object.__new__(Alert)
-    vars(changed).update(vars(alert), **changes)
-    if len(vars(changed)) != len(vars(alert)):
-        raise TypeError(f"An alert has no {', '.join(changes.keys() - vars(alert).keys())}.")
-    return changed
-
-
 class AnchorKernel(NamedTuple):
     problem: str
     backend: str

@@ -9,12 +9,12 @@ import re
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from kernwatch.errors import InputError
 from kernwatch.formats.records import from_json, to_json
-from kernwatch.model.alert import CAUSES, KINDS, VERDICTS, Alert, Anchor, AnchorKernel, with_fields
+from kernwatch.model.alert import CAUSES, KINDS, VERDICTS, Alert, Anchor, AnchorKernel
 from kernwatch.model.run import parse_date
 from kernwatch.store.commits import from_timestamp
 from kernwatch.store.connecting import Connection
@@ -68,7 +68,7 @@ def _checked(alert: Alert, name: str) -> Alert:
     is_known = alert.kind in KINDS and alert.cause in CAUSES and alert.verdict in ("", *VERDICTS)
     if not (is_known and _ID.fullmatch(name) and _is_positive(alert.ratio)):
         raise ValueError("it is not an alert")
-    return with_fields(alert, date=parse_date(alert.date), state="open", note="", link="")
+    return replace(alert, date=parse_date(alert.date), state="open", note="", link="")
 
 
 def add_anchors(connection: Connection, anchors: Iterable[Anchor]) -> None:
