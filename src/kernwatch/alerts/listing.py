@@ -29,13 +29,13 @@ from kernwatch.history.runs import Scope, in_scope, main_branches
 from kernwatch.history.series import Series, problem_series
 from kernwatch.model.alert import (
     ACTIVE_STATES,
-    KINDS,
+    SHOWN_KINDS,
     TRIAGE_STATES,
     Alert,
     Anchor,
     Assignment,
     Triage,
-    is_broken_build,
+    shown_kind,
 )
 from kernwatch.model.run import now
 from kernwatch.model.selection import Selection
@@ -304,12 +304,11 @@ def triage_records(store: Store) -> list[dict[str, Any]]:
     return [asdict(decision) for decision in all_decisions(store)]
 
 
-def _rank(alert: Alert) -> tuple[bool, float, float, float, int, str]:
-    closed = alert.state not in ACTIVE_STATES
-    kind = KINDS.index("failure") + 0.5 if is_broken_build(alert) else KINDS.index(alert.kind)
+def _rank(alert: Alert) -> tuple[bool, int, float, float, int, str]:
+    closed, kind = alert.state not in ACTIVE_STATES, shown_kind(alert)
     weight = max((change.weight for change in alert.workloads), default=0)
-    count = alert.kernel_count - alert.recovered_count * is_broken_build(alert)
-    return closed, kind, -weight, -abs(alert.time_lost_us), -count, alert.id
+    count = alert.kernel_count - alert.recovered_count * (kind == "broken_build")
+    return closed, SHOWN_KINDS.index(kind), -weight, -abs(alert.time_lost_us), -count, alert.id
 
 
 def _require_web_address(link: str) -> None:

@@ -7,8 +7,9 @@ from kernwatch.model.commit import Commit
 from kernwatch.model.metric import TIME
 from kernwatch.model.workload import WorkloadChange
 
-# In the order in which alerts are listed.
 KINDS = ("failure", "regression", "codegen", "machine", "stale", "improvement")
+# The values of `shown_kind`, in the order in which alerts are listed.
+SHOWN_KINDS = (KINDS[0], "broken_build", *KINDS[1:])
 TRIAGE_STATES = ("open", "acknowledged", "accepted", "false_alarm", "fixed")
 STATES = (*TRIAGE_STATES, "recovered")
 ACTIVE_STATES = ("open", "acknowledged")
@@ -18,9 +19,9 @@ CAUSES = ("code", "machine", "noise", "unknown")
 VERDICTS = ("broken", "worse", "slower", "faster", "fixed", "unclear", "removed", "added", "same")
 
 
-def is_broken_build(alert: "Alert") -> bool:
+def shown_kind(alert: "Alert") -> str:
     """Where kernels are only built, every alert is of the kind `codegen`, a failure too."""
-    return alert.kind == "codegen" and alert.verdict == "broken"
+    return "broken_build" if (alert.kind, alert.verdict) == ("codegen", "broken") else alert.kind
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,9 @@
 
 import html
 import zlib
-from collections import Counter
 from typing import NamedTuple
 
-from kernwatch.model.alert import Alert, is_broken_build
+from kernwatch.model.alert import SHOWN_KINDS, Alert, shown_kind
 from kernwatch.model.kernel import DEFAULT_VARIANT
 from kernwatch.model.metric import count_of
 from kernwatch.ops import op_words
@@ -30,13 +29,13 @@ class KindWords(NamedTuple):
 
 KIND_WORDS = {
     "failure": KindWords("✕", "Failure", "new failure"),
+    "broken_build": KindWords("✕", "Broken build", "broken build"),
     "regression": KindWords("▲", "Regression", "regression"),
     "codegen": KindWords("◆", "Worse code", "code warning"),
     "machine": KindWords("■", "Machine", "machine change"),
     "stale": KindWords("●", "Overdue", "overdue run"),
     "improvement": KindWords("▼", "Improvement", "improvement"),
 }
-_BROKEN_BUILD = KindWords("✕", "Broken build", "broken build")
 _BACKENDS = {
     "iree": Marker(_GREEN, "circle", "o"),
     "torch": Marker(_ORANGE, "square", "s"),
@@ -72,14 +71,15 @@ def op_name(op: str) -> str:
 
 
 def kind_words(alert: Alert) -> KindWords:
-    return _BROKEN_BUILD if is_broken_build(alert) else KIND_WORDS[alert.kind]
+    return KIND_WORDS[shown_kind(alert)]
 
 
 def counted(alerts: list[Alert]) -> str:
     """Such as "1 new failure and 2 regressions"."""
-    counts = Counter(map(kind_words, alerts))
-    order = KIND_WORDS["failure"], _BROKEN_BUILD, *KIND_WORDS.values()
-    *others, last = (count_of(counts[k], k.noun) for k in sorted(counts, key=order.index))
+    kinds = [shown_kind(alert) for alert in alerts]
+    *others, last = (
+        count_of(kinds.count(k), KIND_WORDS[k].noun) for k in SHOWN_KINDS if k in kinds
+    )
     return f"{', '.join(others)} and {last}" if others else last
 
 

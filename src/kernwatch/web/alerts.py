@@ -14,7 +14,7 @@ from kernwatch.errors import NotFoundError
 from kernwatch.history.as_of import AS_OF
 from kernwatch.history.code import alert_change
 from kernwatch.history.runs import Scope
-from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, Alert
+from kernwatch.model.alert import ACTIVE_STATES, KINDS, STATES, Alert, shown_kind
 from kernwatch.model.kernel import KernelKey
 from kernwatch.model.metric import TIME, count_of, format_growth, metric_label
 from kernwatch.model.owners import NOBODY
@@ -72,6 +72,13 @@ STATE_NAMES = {
     "recovered": "Recovered",
 }
 
+_KIND_CSS = {
+    "failure": "kw-slower",
+    "broken_build": "kw-slower",
+    "regression": "kw-slower",
+    "improvement": "kw-faster",
+}
+
 
 def load_alerts(view: View, *, closed: bool = False) -> list[Alert]:
     """A run becomes overdue without the store changing, so an answer lasts a minute."""
@@ -110,8 +117,7 @@ def no_alerts(runs: pd.DataFrame, all_clear: str = "No open alerts") -> str:
 
 def _kind_label(alert: Alert) -> object:
     sign, name, _ = kind_words(alert)
-    css = {"✕": "kw-slower", "▲": "kw-slower", "▼": "kw-faster"}.get(sign)
-    return tag("span", f"{sign} {name}", css=css)
+    return tag("span", f"{sign} {name}", css=_KIND_CSS.get(shown_kind(alert)))
 
 
 def _state_label(state: str, confirmed: bool) -> object:
@@ -134,7 +140,7 @@ def inbox(view: View) -> None:
     headline(view, verdict, states[state], f"failures first, then by {order}")
     with controls.bar():
         controls.choose("State", "state", states, state)
-        kinds = {"": "All", **{key: words.name for key, words in KIND_WORDS.items()}}
+        kinds = {"": "All", **{key: KIND_WORDS[key].name for key in KINDS}}
         kinds["codegen"] += " or broken build"
         controls.choose("Kind", "kind", kinds, kind)
         _choose_people(view, load_alerts(view, closed=bool(state)))

@@ -5,7 +5,7 @@ from itertools import chain, zip_longest
 import pandas as pd
 
 from kernwatch.history.trends import Times, time_trends
-from kernwatch.model.alert import Alert, is_broken_build
+from kernwatch.model.alert import Alert, shown_kind
 from kernwatch.model.metric import TIME, count_of
 from kernwatch.report.figures import MARKED_RATIO, heat_map
 from kernwatch.report.roofline import about_peaks
@@ -163,7 +163,7 @@ def worst_first(alerts: list[Alert]) -> list[Alert]:
         slowdowns,
         sorted(slowdowns, key=lambda alert: -(alert.ratio or 1)),
         [alert for alert in alerts if alert.kind == "stale"][:1],
-        list(filter(is_broken_build, alerts))[:1],
+        [alert for alert in alerts if shown_kind(alert) == "broken_build"][:1],
     )
     alternating = filter(None, chain.from_iterable(zip_longest(*lists)))
     return list({alert.id: alert for alert in (*alternating, *alerts)}.values())
