@@ -59,7 +59,7 @@ class TwoDispatches(Backend):
 def gpu(monkeypatch):
     fake = FakeGpu()
     monkeypatch.setattr(Card, "torch_device", "cpu")
-    monkeypatch.setattr(clocks, "profile", fake.profile)
+    monkeypatch.setattr(torch.autograd.profiler, "profile", fake.profile)
     monkeypatch.setattr(torch, "amax", lambda *_, **__: fake.launch("flush"))
     monkeypatch.setattr(torch, "bitwise_not", lambda *_, **__: fake.launch("marker"))
     monkeypatch.setattr(torch, "minimum", lambda *_, **__: fake.launch("check"))

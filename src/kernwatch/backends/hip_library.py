@@ -14,13 +14,13 @@ from pathlib import Path
 _MAPS = Path("/proc/self/maps")
 
 
-def _mapped(name: str) -> list[str]:
+def mapped_libraries(name: str) -> list[str]:
     mapped = (line.split(maxsplit=5)[-1] for line in _MAPS.read_text().splitlines())
     return sorted({path for path in mapped if Path(path).name.startswith(name)})
 
 
 def mapped_hip_libraries() -> list[str]:
-    return _mapped("libamdhip64.so")
+    return mapped_libraries("libamdhip64.so")
 
 
 def align_hip_library(environment: MutableMapping[str, str]) -> None:
@@ -70,7 +70,7 @@ def _empty_library(soname: bytes) -> bytes:
 
 def require_one_hip_library() -> None:
     if len(loaded := mapped_hip_libraries()) > 1:
-        rccl = " and ".join(_mapped("librccl.so"))
+        rccl = " and ".join(mapped_libraries("librccl.so"))
         raise RuntimeError(
             f"two HIP runtimes are loaded ({' and '.join(loaded)}); take the one that torch does "
             "not use out of LD_PRELOAD and LD_LIBRARY_PATH"

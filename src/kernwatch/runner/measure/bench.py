@@ -230,6 +230,8 @@ class Bench:
             "canary_clock": clock,
             "torch": str(torch.__version__),
         }
+        if tracer := self._clocks.tracer:
+            facts["tracer"] = tracer.name
         return Checkpoint(
             card=self._card.uuid, phase=phase, time=now(), canaries_us=times, telemetry=facts
         )

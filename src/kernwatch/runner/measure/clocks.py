@@ -9,10 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.autograd.profiler import profile
 
 from kernwatch.model.device import Card
 from kernwatch.runner.measure.sampling import DeviceEvent, LostEvents, Samples, split_calls
+from kernwatch.runner.measure.tracers import tracers_for
+from kernwatch.runner.measure.tracers.base import Tracer, TracerFault
 from kernwatch.runner.timings import Part, switch_to, timed
 
 Call = Callable[[], Any]
@@ -82,26 +83,37 @@ class Clocks:
         marked = torch.zeros(1, dtype=torch.int16, device=card.torch_device)
         self._marker = partial(torch.bitwise_not, marked, out=marked)
         self._flush_name = self._marker_name = ""
+        self._untried_tracers = tracers_for(card)
+        self.tracer: Tracer | None = None
 
     def start_profiler(self) -> str | None:
-        """Gives why the profiler cannot be used, or None if it can.
+        """Gives why the profiler cannot be used, or None if it can. Each time it is another tracer.
 
         Call it before IREE creates a device, or on ROCm it may never see IREE's kernels.
         """
         self.flush()
         self._mark()
-        for attempt in range(_ATTEMPTS):
+        fault = "no tracer is left"
+        while self._untried_tracers:
             try:
-                events = self._trace(self._mark, attempt)
+                self.tracer = self._untried_tracers.pop(0)()
+                if self._find_names():
+                    return None
+                fault = "the profiler records no device events"
             except RuntimeError as error:
-                return f"the profiler failed: {error}"
-            # The one marker stands among the flushes that pad the window.
-            names = [event.name for event in sorted(events)]
+                fault = f"the profiler failed: {error}"
+        self.tracer = None
+        return fault
+
+    def _find_names(self) -> bool:
+        """The one marker stands among the flushes that pad the window."""
+        for attempt in range(_ATTEMPTS):
+            names = [event.name for event in sorted(self._trace(self._mark, attempt))]
             for before, name in pairwise(names):
                 if names.count(name) == 1 < names.count(before):
                     self._flush_name, self._marker_name = before, name
-                    return None
-        return "the profiler records no device events"
+                    return True
+        return False
 
     def flush(self) -> None:
         self.flusher()
@@ -134,6 +146,10 @@ class Clocks:
             try:
                 events = self._trace(calls, attempt)
                 return split_calls(events, self._flush_name, self._marker_name, made)
+            except TracerFault:
+                attempt = 0
+                if fault := self.start_profiler():
+                    raise LostEvents(fault) from None
             except LostEvents:
                 attempt += 1
                 if attempt == _ATTEMPTS:
@@ -185,19 +201,17 @@ class Clocks:
     @timed(Part.PROFILER_START)
     def _trace(self, work: Call, attempt: int) -> list[DeviceEvent]:
         """Events near the window's edges get lost, so both are padded, and more on each attempt."""
-        # What torch.profiler wraps. The wrapper takes seconds to import torch's compiler.
-        with profile(use_device="cuda", use_cpu=False, use_kineto=True) as window:
+        if self.tracer is None:
+            raise TracerFault("no tracer has been started")
+        self.tracer.start()
+        try:
             self._pad(attempt)
             work()
             switch_to(Part.PROFILER_STOP)
             self._pad(attempt)
-        switch_to(Part.PROFILER_PARSE)
-        assert window.kineto_results is not None
-        return [
-            DeviceEvent(event.start_ns(), event.duration_ns(), event.name())
-            for event in window.kineto_results.events()
-            if event.device_type() == torch._C._autograd.DeviceType.CUDA
-        ]
+        finally:
+            events = self.tracer.stop()
+        return events
 
     def _pad(self, attempt: int) -> None:
         for _ in range(4 * 5**attempt):

@@ -32,6 +32,7 @@ _CHECKPOINT_SECONDS = 120
 _POLL_SECONDS = 0.2
 # Each costs three workers, so after this many kernels in a row the profiler stays off.
 _MAX_PROFILER_CRASHES = 3
+_TORCH_TRACER = "KERNWATCH_TRACER", "torch"
 
 
 class CardLost(WorkerError):
@@ -74,6 +75,8 @@ class Lane:
         # By backend: why its workers open no profile, and its latest run of profiler crashes.
         self._profiler_faults: dict[str, str] = {}
         self._profiler_crashes: Counter[str] = Counter()
+        # Set once a crash or a hang may have come from reading the vendor's library directly.
+        self._torch_tracer = False
 
     def measure(self, entry: Measurement) -> Measurement:
         """Whatever the kernel does, gives its result. Raises only `CardLost` and `Stopped`."""
@@ -103,7 +106,11 @@ class Lane:
                 self.close()
                 if fresh or isinstance(error, WorkerTimeout):
                     if retried := self._without_profiler(entry, error):
-                        return retried
+                        if self._torch_tracer:
+                            self._count_profiler_crash(backend, error)
+                            return retried
+                        self._torch_tracer = True
+                        continue
                     # Starting the next worker now shows whether the kernel is bad or the card lost.
                     self._worker_for(backend)
                     return failed(entry, error, str(error))
@@ -147,14 +154,14 @@ class Lane:
         backend = entry.backend
         if not (isinstance(error, WorkerCrash) and self._profiles(backend)):
             return None
-        fault = f"with the profiler on, {error}"
-        with contextlib.suppress(WorkerError), self._start(backend, fault) as worker:
-            done = self._check_and_time(worker, entry, "profiler")
-            self._profiler_crashes[backend] += 1
-            if self._profiler_crashes[backend] >= _MAX_PROFILER_CRASHES:
-                self._profiler_faults[backend] = fault
-            return done
+        with contextlib.suppress(WorkerError), self._start(backend, _blamed(error)) as worker:
+            return self._check_and_time(worker, entry, "profiler")
         return None
+
+    def _count_profiler_crash(self, backend: str, error: WorkerError) -> None:
+        self._profiler_crashes[backend] += 1
+        if self._profiler_crashes[backend] >= _MAX_PROFILER_CRASHES:
+            self._profiler_faults[backend] = _blamed(error)
 
     def _worker_for(self, backend: str, isolation: str = "") -> Worker | None:
         """None if this backend cannot start although the card works."""
@@ -173,18 +180,19 @@ class Lane:
         return self._worker
 
     def _start_with_fallback(self, backend: str) -> Worker:
-        """A profiler that crashes twice at the start, or hangs there, stays off for this run.
+        """A profiler that crashes or hangs twice at the start stays off for this run.
 
         If the backend has been timed with the profiler already, its other kernels are suspect.
         """
         if not self._profiles(backend):
             return self._start(backend, self._profiler_faults.get(backend))
         try:
-            with contextlib.suppress(WorkerCrash):
+            with contextlib.suppress(WorkerCrash, WorkerTimeout):
                 return self._start(backend)
+            self._torch_tracer = True
             return self._start(backend)
         except (WorkerCrash, WorkerTimeout) as error:
-            fault = f"with the profiler on, {error}"
+            fault = _blamed(error)
         worker = self._start(backend, fault)
         self._profiler_faults[backend] = fault
         return worker
@@ -206,11 +214,17 @@ class Lane:
     def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
         toolchains, stop = self._shared.toolchains, self._shared.stop
         toolchain, clock = toolchains.ensure(backend), self._clock(backend)
+        if self._torch_tracer:
+            toolchain = replace(toolchain, variables=(*toolchain.variables, _TORCH_TRACER))
         arguments = backend, self.card, toolchain, toolchains.pass_env, clock, stop, profiler_fault
         if spare := self._shared.spares and self._shared.spares.take(backend, self.card, toolchain):
             with contextlib.suppress(WorkerCrash):  # It may have been killed while it waited.
                 return start_bench(*arguments, spare)
         return start_bench(*arguments)
+
+
+def _blamed(error: WorkerError) -> str:
+    return f"with the profiler on, {error}"
 
 
 def check_and_time(
