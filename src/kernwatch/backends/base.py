@@ -91,6 +91,9 @@ class Backend(ABC):
     # A module to look for, and the pip requirements of a toolchain to make where it is missing.
     module: ClassVar[str] = "torch"
     requirements: ClassVar[Sequence[str]] = ()
+    # Modules that `load` may import, for a worker to import while it waits for its turn on a GPU.
+    # Importing them must not open a card.
+    slow_imports: ClassVar[Sequence[str]] = ()
     # False if torch's events cannot bracket the backend's work.
     on_torch_stream: ClassVar[bool] = True
     # For code that NVIDIA's driver compiles when it is loaded: a class, as `module:Class`, that

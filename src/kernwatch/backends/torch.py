@@ -58,6 +58,7 @@ class ThroughTorch(Backend):
 class TorchBackend(ThroughTorch):
     variant_keys = sorted({key for op in built_in_ops().values() for key in op.torch_variant_keys})
     is_library = True
+    slow_imports = ("torch.nn.attention.bias",)
 
     def has_op(self, op: str) -> bool:
         return get_op(op).defines("torch_call")

@@ -181,7 +181,7 @@ spec = importlib.util.spec_from_file_location("kernwatch", sys.argv[1])
 sys.modules["kernwatch"] = package = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package)
 from kernwatch.runner.worker import serve
-serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+serve(int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
 """
 
 
@@ -226,7 +226,8 @@ class Worker:
     """Use and close it in the thread that made it: Linux ends it when that thread ends.
 
     `pass_env` is the caller's `Settings.passed_names`, which `Toolchains` carries. An `idle` worker
-    only imports its service, and nobody waits for that until `start` gives it its arguments.
+    only imports its service, and nobody waits for that until `start` gives it its arguments. If
+    there is time, it also imports the modules in `ahead`.
     """
 
     def __init__(
@@ -238,6 +239,7 @@ class Worker:
         environment: Mapping[str, str] | None = None,
         stop: threading.Event | None = None,
         idle: bool = False,
+        ahead: Sequence[str] = (),
     ) -> None:
         self._stop = threading.Event()
         self._parent_task = parent_task.get() or ParentTask(lambda: False, ())
@@ -252,7 +254,7 @@ class Worker:
         command = [python or sys.executable, "-P", "-c", _BOOTSTRAP, package]
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid()), service],
+                [*command, str(theirs.fileno()), str(os.getpid()), service, *ahead],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -366,7 +368,7 @@ def describe(error: BaseException) -> str:
     return reason + place_in_plugin(error)
 
 
-def serve(descriptor: int, parent: int, service_name: str) -> None:
+def serve(descriptor: int, parent: int, service_name: str, *ahead: str) -> None:
     """The worker's side. The first request has the arguments that the service is made with.
 
     Each answer is None and the value, or the class of `WorkerError` to raise and its reason. Then
@@ -380,6 +382,9 @@ def serve(descriptor: int, parent: int, service_name: str) -> None:
     connection = Connection(descriptor)
     gc.disable()  # Collecting garbage would take a third of the time that importing torch does.
     make, service = _imported(service_name), None
+    for module in ahead:
+        if not connection.poll():
+            _imported(module)
     while True:
         try:
             name, arguments = connection.recv()

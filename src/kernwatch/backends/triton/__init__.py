@@ -29,6 +29,7 @@ class TritonBackend(Backend):
     variant_keys = VARIANT_KEYS
     module = "triton"
     requirements = ("triton",)
+    slow_imports = ("kernwatch.backends.triton.runtime",)
 
     def environment(self, target: str) -> dict[str, str]:
         # For the C stubs that Triton makes to launch kernels. No device code is kept there.

@@ -35,8 +35,11 @@ def _kind(backend: str, card: Card, toolchain: Toolchain) -> _Kind:
     return toolchain.python, card_environment(card) | own | dict(toolchain.variables)
 
 
-def _idle_bench(kind: _Kind, pass_env: Collection[str]) -> Worker:
-    return Worker(_BENCH, pass_env=pass_env, python=kind[0], environment=kind[1], idle=True)
+def _idle_bench(kind: _Kind, pass_env: Collection[str], ahead: Sequence[str] = ()) -> Worker:
+    python, environment = kind
+    return Worker(
+        _BENCH, pass_env=pass_env, python=python, environment=environment, idle=True, ahead=ahead
+    )
 
 
 def start_bench(
@@ -69,10 +72,12 @@ class Spares:
         others, self._waiting = self._waiting, []
         # On a CPU a second one's imports could disturb the first one's times.
         count = 1 if cards[0].vendor == "cpu" else host.affordable_jobs() // len(cards)
-        for backend in list(dict.fromkeys(backends))[:count]:
+        for place, backend in enumerate(list(dict.fromkeys(backends))[:count]):
             toolchain = toolchains.installed(backend)
+            # The first is needed as soon as it can be had.
+            ahead = get_backend(backend).slow_imports if place else ()
             for kind in [_kind(backend, card, toolchain) for card in cards] if toolchain else ():
-                worker = _pop(others, kind) or _idle_bench(kind, toolchains.pass_env)
+                worker = _pop(others, kind) or _idle_bench(kind, toolchains.pass_env, ahead)
                 self._waiting.append((kind, worker))
         for _, worker in others:
             worker.close()
