@@ -14,6 +14,7 @@ from kernwatch.model.device import Card
 from kernwatch.runner.measure.sampling import DeviceEvent, LostEvents, Samples, split_calls
 from kernwatch.runner.measure.tracers import tracers_for
 from kernwatch.runner.measure.tracers.base import Tracer, TracerFault
+from kernwatch.runner.measure.tracers.kineto import KinetoTracer
 from kernwatch.runner.timings import Part, switch_to, timed
 
 Call = Callable[[], Any]
@@ -106,9 +107,13 @@ class Clocks:
         return fault
 
     def _find_names(self) -> bool:
-        """The one marker stands among the flushes that pad the window."""
+        def marker_among_flushes() -> None:
+            self.flush()
+            self._mark()
+            self.flush()
+
         for attempt in range(_ATTEMPTS):
-            names = [event.name for event in sorted(self._trace(self._mark, attempt))]
+            names = [event.name for event in sorted(self._trace(marker_among_flushes, attempt))]
             for before, name in pairwise(names):
                 if names.count(name) == 1 < names.count(before):
                     self._flush_name, self._marker_name = before, name
@@ -200,7 +205,6 @@ class Clocks:
 
     @timed(Part.PROFILER_START)
     def _trace(self, work: Call, attempt: int) -> list[DeviceEvent]:
-        """Events near the window's edges get lost, so both are padded, and more on each attempt."""
         if self.tracer is None:
             raise TracerFault("no tracer has been started")
         self.tracer.start()
@@ -214,8 +218,10 @@ class Clocks:
         return events
 
     def _pad(self, attempt: int) -> None:
-        for _ in range(4 * 5**attempt):
-            self.flusher()
+        """torch's profiler drops events near its window's edges. Each attempt pads them more."""
+        if attempt or isinstance(self.tracer, KinetoTracer):
+            for _ in range(4 * 5**attempt):
+                self.flusher()
         self.synchronize()
 
 
