@@ -48,6 +48,9 @@ void stand_in_log(const char *event, const char *detail) {
   fclose(log);
 }
 
+// Set by `rocprofiler.c`, and called for each kernel that is loaded or launched.
+void (*stand_in_trace)(const char *name, int launched);
+
 // Also called for torch's kernels, so that one list has all of a process's launches in order.
 void stand_in_launch(const char *name) {
   if (strstr(name, "matmul")) stand_in_log("launch", name);
@@ -57,6 +60,7 @@ void stand_in_launch(const char *name) {
     open_in_folder("fatal", "w");
     abort();
   }
+  if (stand_in_trace) stand_in_trace(name, 1);
   launches[launch_count++ % KEPT_LAUNCHES] = name;
 }
 
@@ -215,6 +219,7 @@ FILL(hipMemsetD16Async, int16_t) FILL(hipMemsetD32Async, int32_t)
 // Kernels. A function is its name.
 
 int hipModuleGetFunction(char **function, void *module, const char *name) {
+  if (stand_in_trace) stand_in_trace(name, 0);
   return *function = strdup(name), SUCCESS;
 }
 

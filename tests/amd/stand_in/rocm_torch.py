@@ -4,6 +4,7 @@ The device's clock is a count: each launch, torch's or IREE's, takes `LAUNCH_NS`
 
 STAND_IN_LIBRARY   the compiled `hip.c`
 STAND_IN_CRASH     the profiler crashes at its `start`, or on a launch whose name holds this text
+STAND_IN_TORCH     a folder laid over torch's, whose `lib` has the compiled `rocprofiler.c`
 """
 
 import ctypes
@@ -35,6 +36,10 @@ hip.stand_in_launch_count.restype = hip.stand_in_live_bytes.restype = ctypes.c_l
 _lasting = functools.cache(str.encode)
 _windows = []
 _busy = ctypes.c_int.in_dll(hip, "stand_in_torch_is_busy")
+sdk = None
+if "STAND_IN_TORCH" in os.environ:
+    sdk = ctypes.CDLL(f"{os.environ['STAND_IN_TORCH']}/lib/libtorch_cpu.so")
+    sdk.stand_in_initialize(None)
 
 
 def _check(status):
@@ -170,7 +175,10 @@ class _Profile:
         for number in range(self._next, hip.stand_in_launch_count()):
             name = hip.stand_in_launch_name(number).decode()
             self._crash_on(name)
-            self._records.append(_record(number, name))
+            if not sdk:
+                self._records.append(_record(number, name))
+            elif ctypes.c_int.in_dll(sdk, "stand_in_torch_is_client"):
+                self._records.append(_record(number, torch._C._demangle(f"{name}.kd")))
             self._next = number + 1
 
     def _crash_on(self, name):

@@ -17,6 +17,8 @@ class _AfterTorch:
         if name != "torch":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if folder := os.environ.get("STAND_IN_TORCH"):
+            spec.submodule_search_locations.insert(0, folder)
         execute = spec.loader.exec_module
 
         def execute_and_replace(module):
