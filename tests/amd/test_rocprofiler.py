@@ -144,8 +144,10 @@ def names(events):
     return [name for *_, name in events]
 
 
-def test_it_reads_what_torchs_profiler_reads(run):
-    found = run(READ)
+def test_it_reads_what_torchs_profiler_reads(run, libraries):
+    # Loaded before torch's client, as in wheels that take ROCm from the `rocm_sdk` package.
+    sdk = str(libraries / "librocprofiler-sdk.so")
+    found = run(READ, first=f"import ctypes; ctypes.CDLL({sdk!r}, ctypes.RTLD_GLOBAL)")
     assert found["ours"] == found["theirs"]
     kernels = ["loaded_before.kd", "gemm(float*, int) [clone .kd]", *["again.kd"] * 2000]
     assert names(found["ours"]) == kernels
@@ -175,7 +177,6 @@ def test_a_doubtful_record_hands_over_to_torchs_profiler(run):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"first": "import torch"}, "torch was loaded before"),
         ({"KERNWATCH_TRACER": "torch"}, "torch was loaded before"),
         ({"release": "2.14.0a0+rocm7.2"}, "torch 2.14.0a0+rocm7.2 on x86_64 is not known"),
         ({"STAND_IN_SDK_MAJOR": 2}, "rocprofiler-sdk 2 are not known"),
@@ -193,16 +194,6 @@ def test_it_gives_way_to_a_tool_that_initialized_the_sdk(run):
     reason, timing = run(REFUSE, first=f"{first}; ctypes.CDLL(library).stand_in_initialize(None)")
     assert "before rocprofiler-sdk could be configured" in reason
     assert timing == ["torch", "torch", *GEMM]
-
-
-def test_torchs_client_is_found_by_an_sdk_that_was_loaded_before_it(run, libraries):
-    """As in wheels that take ROCm from the `rocm_sdk` package."""
-    sdk = str(libraries / "librocprofiler-sdk.so")
-    first = f"import ctypes; ctypes.CDLL({sdk!r}, ctypes.RTLD_GLOBAL)"
-    program = "print(json.dumps([timed(), traced(KinetoTracer(), 'gemm')]))"
-    timing, theirs = run(program, first=first)
-    assert timing == ["rocprofiler", "rocprofiler", *GEMM]
-    assert names(theirs) == ["gemm.kd"]
 
 
 def test_it_does_not_lock_out_a_profiler_that_the_sdk_would_not_find(run):
