@@ -98,7 +98,7 @@ class Attention(DenseAttention):
         q = self.grouped(inputs[0])[:, :, -queries:]
         k, v = (tensor.flatten(0, 1) for tensor in inputs[1:])
         got = self.grouped(outputs[0], 1)[:, :, :, -queries:]
-        return self.output_blocks(self.score_blocks(q, k, v, self.causal, self.window), got)
+        return self.output_blocks(q, k, v, got, self.causal, self.window)
 
     def torch_call(self, inputs: Sequence[Tensor], card: Card, sdpa: str | None = None) -> Launch:
         if self.dtype in FP8:

@@ -15,13 +15,17 @@ from kernwatch.model.problem import TensorSpec
 from kernwatch.ops import checking
 from kernwatch.ops.base import Launch, Problem, Unsupported, match_stem, param
 from kernwatch.ops.checking import Block, tiles
+from kernwatch.ops.products import widens_products
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+# Times this, a softmax weight of 1 fits f16, and those of a million keys are normal numbers.
+_WEIGHT_GAIN = 2**14
+
 
 class ScoreBlock(NamedTuple):
-    """Some queries with the keys that they see, in f32, or in f64 for f32 inputs."""
+    """Some queries with the keys that they see. The scores are f32, or f64 for f32 inputs."""
 
     # The queries' key heads, members of the group, and rows.
     place: tuple[slice, slice, slice]
@@ -57,23 +61,27 @@ class AttentionBase(Problem):
         return 6 * roundoff if self.dtype in FP8 else max(24 * roundoff, 1e-4)
 
     def score_blocks(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: int = 0, window: int = 0
+        self, q: Tensor, k: Tensor, v: Tensor, causal: int = 0, window: int = 0, f16: bool = False
     ) -> Iterator[ScoreBlock]:
-        """`q` is key heads × group × rows × size, and `k` and `v` are key heads × keys × size."""
+        """`q` is key heads × group × rows × size, and `k` and `v` are key heads × keys × size.
+
+        A block has them in the type of its scores, or in `f16`.
+        """
         import torch
 
         (_, group, queries, _), length = q.shape, k.shape[1]
         wide = torch.float64 if self.dtype == "f32" else torch.float32
+        operands, chunk = (torch.float16, 4 * checking.CHUNK) if f16 else (wide, checking.CHUNK)
         depth = max(k.shape[2], v.shape[2])
         width = max(length, depth)
-        for (heads,) in tiles([len(k)], checking.CHUNK // (width * max(depth, group * queries))):
-            keys, values = k[heads].to(wide), v[heads].to(wide)
-            for members, rows in tiles([group, queries], checking.CHUNK // width):
+        for (heads,) in tiles([len(k)], chunk // (width * max(depth, group * queries))):
+            keys, values = k[heads].to(operands), v[heads].to(operands)
+            for members, rows in tiles([group, queries], chunk // width):
                 count, own = rows.stop - rows.start, length - queries + rows.start
                 start = max(0, own - window + 1) if window else 0
                 seen = slice(start, own + count if causal else length)
-                scaled = (q[heads, members, rows].to(wide) * self.scale).flatten(1, 2)
-                scores = scaled @ keys[:, seen].mT
+                scaled = (q[heads, members, rows].to(wide) * self.scale).flatten(1, 2).to(operands)
+                scores = _product(scaled, keys[:, seen].mT)
                 by_row = scores.unflatten(1, (-1, count))
                 if causal:
                     corner = torch.ones(count, count, dtype=torch.bool, device=q.device)
@@ -85,13 +93,26 @@ class AttentionBase(Problem):
                 place = heads, members, rows
                 yield ScoreBlock(place, seen, scaled, keys[:, seen], values[:, seen], scores)
 
-    def output_blocks(self, blocks: Iterator[ScoreBlock], got: Tensor) -> Iterator[Block]:
-        """`got` stacks outputs that are laid out as the queries of `score_blocks`."""
-        for block in blocks:
-            weights = block.scores.softmax(dim=2)
-            expected = block.by_member(weights @ block.values)
-            typical = block.by_member(weights.norm(dim=2, keepdim=True))
-            yield Block(got[:, *block.place], expected, self.tolerance * typical)
+    def output_blocks(
+        self, q: Tensor, k: Tensor, v: Tensor, got: Tensor, causal: int = 0, window: int = 0
+    ) -> Iterator[Block]:
+        """`got` stacks outputs that are laid out as `q`. The rest is as for `score_blocks`.
+
+        In f32 a long reference would take far longer than timing its kernel. With f16 operands it
+        runs on the matrix units, and is off by about an eighth of the tolerance of an f16 problem.
+        """
+        import torch
+
+        is_long = math.prod(q.shape[:3]) * k.shape[1] > 4 * checking.CHUNK
+        f16 = is_long and self.dtype != "f32" and widens_products(q.device)
+        for block in self.score_blocks(q, k, v, causal, window, f16):
+            weights, gain = block.scores.softmax(dim=2), _WEIGHT_GAIN if f16 else 1
+            if f16:
+                weights = torch.mul(weights, gain, out=torch.empty_like(weights, dtype=torch.half))
+            expected = block.by_member(_product(weights, block.values).div_(gain))
+            norms = torch.linalg.vector_norm(weights, dim=2, keepdim=True, dtype=expected.dtype)
+            slack = block.by_member(norms) * (self.tolerance / gain)
+            yield Block(got[:, *block.place], expected, slack)
 
     def heavy_key(self, query: Tensor, among: int) -> Tensor:
         """A key that adds about as much to the query's result as `among` random keys together.
@@ -101,7 +122,7 @@ class AttentionBase(Problem):
         """
         wide = query.float()
         score = math.log(2 * math.sqrt(among))
-        norms = wide.square().sum(-1, keepdim=True).clamp_(min=1)
+        norms = (wide * wide).sum(-1, keepdim=True).clamp_(min=1)
         return (wide * (score / self.scale) / norms).to(query.dtype)
 
 
@@ -193,6 +214,14 @@ class DenseAttention(AttentionBase):
         from torch.nn.attention.bias import causal_lower_right  # Slow to import.
 
         return causal_lower_right(self.seq_q, self.seq_kv)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    import torch
+
+    if left.dtype == torch.float16:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return left @ right
 
 
 def fused_sdpa(inputs: Sequence[Tensor], sdpa: str | None, **options: Any) -> Callable[[], Tensor]:

@@ -88,8 +88,8 @@ class MlaDecode(AttentionBase):
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterator[Block]:
         q, cache = inputs
-        blocks = self.score_blocks(q[:, None], cache, cache[..., : self.latent_dim])
-        return self.output_blocks(blocks, outputs[0][:, :, None])
+        values = cache[..., : self.latent_dim]
+        return self.output_blocks(q[:, None], cache, values, outputs[0][:, :, None])
 
     def torch_call(self, inputs: Sequence[Tensor], card: Card, sdpa: str | None = None) -> Launch:
         q, cache = (tensor[:, None] for tensor in inputs)

@@ -164,7 +164,7 @@ class Moe(Problem):
                 inner = inner * hidden[:, self.inter_dim :] if self.gated else inner
                 expected.index_add_(0, tokens, inner @ second.T * weight_of_row[own][part, None])
         # A short row may be small by chance, while the terms that it sums are not.
-        typical = expected.square().mean(dim=1, keepdim=True)
+        typical = (expected * expected).mean(dim=1, keepdim=True)
         slack = self.tolerance * typical.maximum(typical.mean()).sqrt() + 1e-7
         yield Block(outputs[0], expected, slack)
 

@@ -149,5 +149,4 @@ class PagedAttention(AttentionBase):
                 keys, values = (
                     pool[pages, heads].transpose(0, 1).flatten(1, 2)[:, :length] for pool in (k, v)
                 )
-                blocks = self.score_blocks(q[at, heads], keys, values)
-                yield from self.output_blocks(blocks, got[:, at, heads])
+                yield from self.output_blocks(q[at, heads], keys, values, got[:, at, heads])

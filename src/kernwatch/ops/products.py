@@ -18,6 +18,7 @@ from kernwatch.ops.base import Launch, Problem
 from kernwatch.ops.checking import Block, tiles, torch_dtype
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 # Split-K may add this many partial sums into a 16-bit output, each of at least so many terms.
@@ -31,6 +32,13 @@ def matrix_tiles(m: int, n: int, depth: int = 1) -> Iterator[tuple[slice, slice]
     """The rows and columns of blocks that fit a chunk, as their operands of that `depth` do."""
     side = max(1, min(math.isqrt(checking.CHUNK), checking.CHUNK // depth))
     return ((rows, columns) for (columns,) in tiles([n], side) for (rows,) in tiles([m], side))
+
+
+def widens_products(device: torch.device) -> bool:
+    """Whether `torch.bmm` takes an `out_dtype` there."""
+    import torch
+
+    return device.type == "cuda" and torch.__version__ >= ("2.10" if torch.version.hip else "2.8")
 
 
 def batched(batch: int, *shape: int) -> tuple[int, ...]:
