@@ -114,7 +114,9 @@ def _encoded(item: Item) -> bytes:
         return _line("run", {"format": FORMAT} | header) + b"".join(map(_encoded, item.metrics))
     if isinstance(item, ProblemRecord):
         return _problem_line(item)
-    return _line(_TYPES[type(item)], to_record(item))
+    # Not `to_record`, whose deep copy of the samples would keep the card waiting.
+    own = {key: value for key, value in vars(item).items() if value not in (None, [], {})}
+    return _line(_TYPES[type(item)], own)
 
 
 class RunWriter:

@@ -62,6 +62,7 @@ class Peak:
     achievable_tflops: float | None = None
 
 
+@cache
 def vendor_of(target: str) -> str:
     if target == "cpu":
         return "cpu"

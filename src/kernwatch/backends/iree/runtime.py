@@ -66,7 +66,7 @@ class _OutputCopy:
     def of(self, source: Any) -> Tensor:
         if self._card.vendor != "cpu":
             # torch's queued work may still use this memory, and IREE has its own stream.
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self._card.index)
         if (size := source.byte_length()) != self._size:
             self._allocate(size)
         if self._shared is None:

@@ -41,7 +41,7 @@ def open_card(card: Card) -> "Clocks":
 
 def synchronize(card: Card) -> None:
     if card.vendor != "cpu":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(card.index)
 
 
 def flush_bytes(card: Card) -> int:

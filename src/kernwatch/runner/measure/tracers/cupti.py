@@ -120,12 +120,14 @@ class CuptiTracer:
         buffer, record = self._buffers.by_address[address], c_void_p()
         arguments = c_void_p(address), c_size_t(used), byref(record)
         next_record = self._library.cuptiActivityGetNextRecord
+        names: dict[int, str] = {0: ""}  # By the symbol's address.
         while not (status := next_record(*arguments)):
             at = (record.value or 0) - address
             kind, start, end = _TIMES.unpack_from(buffer, at)
             if kind == _CONCURRENT_KERNEL:
                 (symbol,) = _KERNEL_NAME.unpack_from(buffer, at)
-                name = demangled(ctypes.string_at(symbol)) if symbol else ""
+                if (name := names.get(symbol)) is None:
+                    name = names[symbol] = demangled(ctypes.string_at(symbol))
             elif kind == _MEMCPY:
                 name = _copy_name(*_COPY_KINDS.unpack_from(buffer, at))
             elif kind == _MEMSET:
