@@ -2,9 +2,9 @@
 
     python benchmarks/gpu_cost.py BUILT_FOLDER [--modules 100] [--output RUN_FILE]
 
-kernwatch's time has its checks, canaries, changes of worker and failing kernels in it. The peers
-check nothing, and get only kernels that work. Neither kernwatch's clock nor `do_bench`'s counts the
-start, up to the first kernel's end.
+kernwatch's time has its checks, canaries and changes of worker in it. The peers check nothing, and
+get only kernels that work, so kernwatch's time is given for those, and with the failing ones too.
+Neither kernwatch's clock nor `do_bench`'s counts the start, up to the first kernel's end.
 """
 
 import argparse
@@ -73,6 +73,7 @@ def run_iree_benchmark_module(results: list[Measurement], root: Path, target: st
 
 
 def figures(ours: Seconds, theirs: Seconds) -> dict[str, float]:
+    ours = {key: ours[key] for key in theirs}
     return {
         "kernels": len(theirs),
         "kernwatch_s": round(sum(ours.values()), 1),
@@ -97,9 +98,11 @@ def main() -> None:
     by_module = run_iree_benchmark_module(drawn, root, str(data.run.target))
     by_loop = run_do_bench(working, root, data)
     del by_loop[working[0].key]
-    found = {"device": data.run.device, "do_bench": figures(ours, by_loop)}
+    with_failing = round(sum(by_loop.values()) / sum(ours.values()), 2)
+    against_loop = figures(ours, by_loop) | {"ratio_with_failing_kernels": with_failing}
+    found = {"device": data.run.device, "do_bench": against_loop}
     if by_module:
-        found["iree-benchmark-module"] = figures({key: ours[key] for key in by_module}, by_module)
+        found["iree-benchmark-module"] = figures(ours, by_module)
     print(json.dumps(found, indent=1))
 
 
