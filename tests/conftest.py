@@ -7,12 +7,15 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import typer.main
 from hypothesis import settings
+
+import forked_workers
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
@@ -56,17 +59,25 @@ def isolated_from_the_user(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def brief_measuring():
-    """Commands in this process take fewer samples, and measure the same peaks only once.
+@pytest.fixture(scope="session")
+def fork_servers():
+    # A socket's path must be short, which pytest's folders are not.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(forked_workers.FOLDER_VARIABLE, folder)
+        yield
 
-    Those in a fresh process, such as `cli_process` starts, measure in full.
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_measuring(fork_servers):
+    """Commands in this process fork workers, take fewer samples, and measure the same peaks once.
+
+    Those in a fresh process, such as `cli_process` starts, do everything in full.
     """
     from kernwatch.runner import worker
     from kernwatch.runner.measure import cards
 
     shorter = "\nfrom kernwatch.runner.measure import sampling; sampling.SAMPLING_SECONDS = 0.04"
-    start, _, serve = worker._BOOTSTRAP.rpartition("\nserve(")
+    start, _, serve = forked_workers.forking(worker._BOOTSTRAP).rpartition("\nserve(")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cards, "_peaks", functools.cache(cards._peaks))
         patch.setattr(worker, "_BOOTSTRAP", f"{start}{shorter}\nserve({serve}")

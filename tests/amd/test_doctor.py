@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+pytestmark = pytest.mark.usefixtures("forking")
+
 
 def doctor(machine, *arguments, **variables):
     options = "--measure", "--device", "gpu", "--gpus", "3", "--format", "json", *arguments

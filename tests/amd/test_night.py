@@ -8,6 +8,8 @@ from kernwatch.formats.runfile import read_run_file
 from kernwatch.model.device import Card
 from kernwatch.runner.measure.lane import card_for
 
+pytestmark = pytest.mark.usefixtures("forking")
+
 
 def spread(machine, cards, wanted=None):
     """A problem for each entry of `wanted`, which goes to that card when `cards` are used."""

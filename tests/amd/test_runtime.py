@@ -61,6 +61,7 @@ def test_which_runtimes_are_timed(version, target, timed):
     assert (why_not_timed(version, Card("any", target)) is None) == timed
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_leaking_runtime_launches_nothing(machine):
     chosen = f"iree={toolchain(LEAKING).name}"
     data, _ = machine.night([PROBLEM], "iree", "--toolchain", chosen, status=3)
@@ -70,6 +71,7 @@ def test_a_leaking_runtime_launches_nothing(machine):
     assert not [launch for launch in machine.logged("launch") if "dispatch" in launch.detail]
 
 
+@pytest.mark.usefixtures("forking")
 def test_backfill_refuses_a_leaking_release_before_it_builds(machine):
     arguments = "backfill", LEAKING, MENDED, "--device", "gpu", "--problem", PROBLEM
     refused, _, rest = machine.kernwatch(*arguments, status=3).stderr.partition(f"IREE {MENDED}:")
@@ -78,6 +80,7 @@ def test_backfill_refuses_a_leaking_release_before_it_builds(machine):
     assert "1 ok" in rest
 
 
+@pytest.mark.usefixtures("forking")
 def test_bisect_skips_a_leaking_release(machine):
     found = json.loads(bisect(machine, LEAKING, MENDED, NEW).stdout)
     assert (found["outcome"], found["suspects"]) == ("not_reproduced", [])
@@ -85,6 +88,7 @@ def test_bisect_skips_a_leaking_release(machine):
     assert [step["status"] for step in found["steps"]] == ["unsupported", "ok", "ok"]
 
 
+@pytest.mark.usefixtures("forking")
 def test_bisect_finds_a_change_after_a_leaking_release(machine):
     done = bisect(machine, LEAKING, MENDED, NEW, STAND_IN_IDLE=toolchain(MENDED).python)
     found = json.loads(done.stdout)
@@ -92,6 +96,7 @@ def test_bisect_finds_a_change_after_a_leaking_release(machine):
     assert "wrong → ok" in found["summary"]
 
 
+@pytest.mark.usefixtures("forking")
 def test_bisect_blames_nothing_if_only_its_newer_end_can_be_timed(machine):
     said = bisect(machine, LEAKING, MENDED, status=3).stderr
     assert f"No release before {MENDED} can be timed" in said
