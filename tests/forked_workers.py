@@ -30,7 +30,9 @@ _READ_LATER = (
     *("FAULTY_", "KERNWATCH_DB", "PYTEST_CURRENT_TEST", "_PASS_ENV_NAMES"),
     *("XDG_CACHE_HOME", "TRITON_CACHE_DIR"),
 )
-_IDLE_SECONDS = 120
+# A server holds hundreds of megabytes, and many are needed only once.
+_IDLE_SECONDS_PER_FORK = 20
+_MAX_IDLE_SECONDS = 600
 _MESSAGE_BYTES = 1 << 17
 _PR_SET_PDEATHSIG = 1
 
@@ -124,8 +126,8 @@ def _serve(listener, address, module):
     except BaseException:
         _stop_serving(address)
     gc.freeze()
-    proxies, used = {}, time.monotonic()
-    while os.path.exists(address) and time.monotonic() < used + _IDLE_SECONDS:  # noqa: PTH110
+    proxies, used, patience = {}, time.monotonic(), _IDLE_SECONDS_PER_FORK
+    while os.path.exists(address) and time.monotonic() < used + patience:  # noqa: PTH110
         ready, _, _ = select.select([listener, *proxies], [], [], 0.05 if proxies else 0.5)
         for proxy, worker in list(proxies.items()):
             used = time.monotonic()
@@ -147,10 +149,11 @@ def _serve(listener, address, module):
                     own.close()
                 return marshal.loads(request), files
             proxies[proxy] = worker
+            patience = min(patience + _IDLE_SECONDS_PER_FORK, _MAX_IDLE_SECONDS)
             for file in files:
                 os.close(file)
             _send(proxy, worker)
-    _stop_serving(address)
+    return _stop_serving(address)
 
 
 def _send(proxy, number):
