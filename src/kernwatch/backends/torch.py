@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from kernwatch.backends import Backend, Launch, Unsupported
-from kernwatch.model.device import Card, vendor_of
+from kernwatch.model.device import Card
 from kernwatch.model.dtypes import FP8
 from kernwatch.model.kernel import Kernel
 from kernwatch.ops import Gemm, Problem, built_in_ops, get_op
@@ -85,7 +85,7 @@ def torch_launch(
 
 
 class _Blas(ThroughTorch):
-    """A vendor's GEMM library as a series of its own."""
+    """A vendor's GEMM library as a series of its own, in its own process."""
 
     ops = ("gemm",)
     # torch's name for the library: on ROCm "cublas" is rocBLAS and "cublaslt" hipBLASLt.
@@ -93,7 +93,7 @@ class _Blas(ThroughTorch):
 
     def environment(self, target: str) -> dict[str, str]:
         variables = super().environment(target)
-        if self.library == "cublas" and vendor_of(target) == "amd":
+        if self.library == "cublas":
             # rocBLAS and torch's addmm would each forward to the Lt library. All are read once.
             variables |= {
                 "ROCBLAS_USE_HIPBLASLT": "0",

@@ -378,13 +378,11 @@ def _default_suite(target: str, tags: Sequence[str]) -> str:
 
 def default_backends(target: str, toolchains: Toolchains) -> tuple[str, ...]:
     """Every backend that is installed and runs on the target."""
-    names = [
+    return tuple(
         name
         for name in backend_classes()
         if vendor_of(target) in get_backend(name).vendors and toolchains.installed(name)
-    ]
-    # The libraries can share a worker if they follow each other. Only rocBLAS needs its own.
-    return tuple(sorted(names, key=lambda name: (get_backend(name).is_library, name == "rocblas")))
+    )
 
 
 def _listed_variants(

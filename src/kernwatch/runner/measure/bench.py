@@ -1,4 +1,4 @@
-"""The measuring worker: checks and times kernels on one card, one backend at a time."""
+"""The measuring worker: checks and times one backend's kernels on one card."""
 
 import gc
 import statistics
@@ -92,14 +92,6 @@ class Bench:
         self._uncheckable: str | None = None
         # Whether no call of it has been compared with the reference yet.
         self._quick = False
-
-    def switch(self, backend: str, clock: str | None) -> None:
-        """Goes on as the worker of another backend, which needs the profiler if this one did."""
-        self._release()
-        torch.backends.cuda.preferred_blas_library(self._default_blas)
-        self._backend = instantiate(backend)
-        self._versions = self._backend.runtime_versions()
-        self._clock = "host" if self._card.vendor == "cpu" else clock
 
     def check(self, planned: Measurement, folder: str | None, quick: bool = False) -> Measurement:
         self._release()

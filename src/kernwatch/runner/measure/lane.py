@@ -9,14 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from kernwatch.backends.registry import backend_classes
 from kernwatch.errors import JobError
 from kernwatch.model.device import Card
 from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.ops.files import saved_problem, with_place
 from kernwatch.runner import timings
-from kernwatch.runner.measure.spares import Spares, share_a_worker, start_bench
+from kernwatch.runner.measure.spares import Spares, start_bench
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.toolchains import OWN, Toolchains
@@ -168,8 +167,6 @@ class Lane:
         """None if this backend cannot start although the card works."""
         if backend in self._broken:
             return None
-        if self._backend != backend and not (self._isolation or isolation):
-            self._hand_over_to(backend)
         fits = self._backend == backend and self._isolation in ("", isolation)
         self._isolation = isolation
         if self._worker is None or not fits:
@@ -181,21 +178,6 @@ class Lane:
                 self._broken[backend] = error
             self._backend, self._fresh = backend, True
         return self._worker
-
-    @timed(Part.WORKERS)
-    def _hand_over_to(self, backend: str) -> None:
-        """Saves opening the card again, if the running worker is one that it could have started."""
-        last = self._backend
-        if (
-            self._worker
-            and share_a_worker(last, backend, self.card, self._shared.toolchains)
-            and self._profiles(last) == self._profiles(backend)
-            and not self._profiler_faults
-        ):
-            arguments = backend_classes()[backend], self._clock(backend)
-            with contextlib.suppress(WorkerError):
-                self._worker.call("switch", *arguments, timeout=_CHECKPOINT_SECONDS)
-                self._backend, self._fresh = backend, False
 
     def _start_with_fallback(self, backend: str) -> Worker:
         """A profiler that crashes or hangs twice at the start stays off for this run.
@@ -319,7 +301,7 @@ class Scheduler:
         self._seconds: list[dict[Part, float]] = []
 
     def run(self, entries: Sequence[Measurement]) -> None:
-        """Each card keeps the order of `entries`. A change of backend may need a new worker."""
+        """Each card keeps the order of `entries`. A change of backend means a new worker."""
         self._places = {entry.key: place for place, entry in enumerate(entries)}
         try:
             self._run(entries)

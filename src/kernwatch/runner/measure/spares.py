@@ -8,12 +8,10 @@ import os
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
-from kernwatch.backends.registry import BUILT_IN, backend_classes, get_backend
-from kernwatch.backends.torch import ThroughTorch
+from kernwatch.backends.registry import backend_classes, get_backend
 from kernwatch.model.device import Card
 from kernwatch.runner.measure import host
 from kernwatch.runner.toolchains import Toolchain, Toolchains
@@ -35,21 +33,6 @@ def card_environment(card: Card) -> dict[str, str]:
 def _kind(backend: str, card: Card, toolchain: Toolchain) -> _Kind:
     own = get_backend(backend).environment(card.target)
     return toolchain.python, card_environment(card) | own | dict(toolchain.variables)
-
-
-def share_a_worker(first: str, second: str, card: Card, toolchains: Toolchains) -> bool:
-    """Libraries that torch calls do, if their workers would be started alike.
-
-    Compilers never do. They are timed in the order in which their builds end, so a worker would
-    have another past each night, and with it other memory pages.
-    """
-    kinds = [
-        _kind(name, card, toolchain)
-        for name in (first, second)
-        if name in BUILT_IN and isinstance(get_backend(name), ThroughTorch)
-        if (toolchain := toolchains.installed(name))
-    ]
-    return len(kinds) == 2 and kinds[0] == kinds[1]
 
 
 def _idle_bench(kind: _Kind, pass_env: Collection[str], ahead: Sequence[str] = ()) -> Worker:
@@ -89,12 +72,7 @@ class Spares:
         others, self._waiting = self._waiting, []
         # On a CPU a second one's imports could disturb the first one's times.
         count = 1 if cards[0].vendor == "cpu" else host.affordable_jobs() // len(cards)
-        starters = [
-            name
-            for before, name in pairwise(["", *dict.fromkeys(backends)])
-            if not share_a_worker(before, name, cards[0], toolchains)
-        ]
-        for place, backend in enumerate(starters[:count]):
+        for place, backend in enumerate(list(dict.fromkeys(backends))[:count]):
             toolchain = toolchains.installed(backend)
             # The first is needed as soon as it can be had.
             ahead = get_backend(backend).slow_imports if place else ()
