@@ -8,7 +8,7 @@ from checks import iree_fault, torch_fault
 from kernwatch.errors import InputError
 from kernwatch.formats.suites import suite_problems
 from kernwatch.model.device import Card
-from kernwatch.ops import Unsupported, checking, make_problem, parse_problem
+from kernwatch.ops import Unsupported, attention_base, checking, make_problem, parse_problem
 
 WINDOW = "attention-b1-h4x2-s3x8-d8x16-causal-f16-window=2"
 BACKWARD = "attention_backward-b2-h4x2-s3x5-d8x16-causal-bf16"
@@ -132,6 +132,41 @@ def test_the_reference_is_right_in_blocks_of_any_size(problem_id, right, chunk, 
     for output in outputs:
         output[(-1,) * output.ndim] += 0.01
     assert check(problem, inputs, outputs).reason.startswith(f"{len(outputs)} of")
+
+
+@pytest.fixture
+def f16_products(monkeypatch):
+    """The reference as a GPU makes it. Gives the products that it has taken in f16."""
+    products = []
+
+    def bmm(left, right, out_dtype):
+        products.append((left.dtype, right.dtype))
+        return left.to(out_dtype) @ right.to(out_dtype)
+
+    monkeypatch.setattr(attention_base, "widens_products", lambda _: True)
+    monkeypatch.setattr(checking, "CHUNK", 1 << 15)
+    monkeypatch.setattr(torch, "bmm", bmm)
+    return products
+
+
+@pytest.mark.parametrize(
+    ("problem_id", "in_f16", "most"),
+    [
+        ("attention-b1-h4x2-s512x512-d64x64-causal-f16", True, 0.2),
+        ("attention-b1-h2x1-s8x131072-d16x16-f16", True, 0.2),
+        ("attention-b1-h2x2-s300x600-d128x32-causal-bf16-window=77", True, 0.2),
+        ("attention-b1-h4x2-s512x512-d64x64-causal-f32", False, 0.1),
+        ("attention-b1-h1x1-s256x256-d64x64-f16", False, 0.1),
+    ],
+)
+def test_a_long_reference_on_the_matrix_units_is_right(f16_products, problem_id, in_f16, most):
+    problem = parse_problem(problem_id)
+    inputs = problem.make_inputs("cpu", 1)
+    output = windowed(problem, *inputs)
+    assert check(problem, inputs, output).error < most
+    assert set(f16_products) == ({(torch.half, torch.half)} if in_f16 else set())
+    output[0, -1, -1, -1] += 4 * problem.tolerance * output[0, -1, -1].square().mean().sqrt()
+    assert check(problem, inputs, output).reason.startswith("1 of")
 
 
 @pytest.mark.parametrize("seed", range(3))

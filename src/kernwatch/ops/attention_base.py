@@ -99,7 +99,7 @@ class AttentionBase(Problem):
         """`got` stacks outputs that are laid out as `q`. The rest is as for `score_blocks`.
 
         In f32 a long reference would take far longer than timing its kernel. With f16 operands it
-        runs on the matrix units, and is off by about an eighth of the tolerance of an f16 problem.
+        runs on the matrix units, and is off by up to a fifth of the tolerance of an f16 problem.
         """
         import torch
 
