@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from importlib.machinery import ModuleSpec
@@ -143,6 +144,20 @@ def test_a_lane_takes_the_spare_and_does_without_one_that_has_died(tmp_path, kil
         (used,) = workers() - before
         assert (used == spare) != killed
     assert workers() == before
+
+
+def test_a_worker_imports_ahead_only_while_it_waits(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("open(__file__ + '.imported', 'x').close()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    imported, ahead = tmp_path / "slow.py.imported", ["no_such_module", "slow"]
+    with worker.Worker("builtins:list", ahead=ahead, pass_env=()) as busy:
+        assert (busy.call("copy", timeout=60), imported.exists()) == ([], False)
+    with worker.Worker("builtins:list", ahead=ahead, pass_env=(), idle=True) as waiting:
+        deadline = time.monotonic() + 60
+        while not imported.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        waiting.start()
+        assert (waiting.call("copy", timeout=60), imported.exists()) == ([], True)
 
 
 def test_spares_for_a_wrong_guess_are_ended(monkeypatch):
