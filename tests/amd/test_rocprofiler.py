@@ -124,14 +124,18 @@ def libraries(tmp_path_factory):
     return folder
 
 
+def rocm_wheel(folder, library, release="2.13.0"):
+    (folder / "lib").mkdir(parents=True)
+    (folder / "lib/libtorch_cpu.so").symlink_to(library)
+    version = metadata.distribution("torch").locate_file("torch/version.py").read_text()
+    (folder / "version.py").write_text(f"{version}\nhip, __version__ = '7.2', '{release}'")
+    return folder
+
+
 @pytest.fixture
 def run(machine, libraries, tmp_path):
     def run(program, *, first="", release="2.13.0", library="client.so", **variables):
-        folder = tmp_path / "torch"
-        (folder / "lib").mkdir(parents=True)
-        (folder / "lib/libtorch_cpu.so").symlink_to(libraries / library)
-        version = metadata.distribution("torch").locate_file("torch/version.py").read_text()
-        (folder / "version.py").write_text(f"{version}\nhip, __version__ = '7.2', '{release}'")
+        folder = rocm_wheel(tmp_path / "torch", libraries / library, release)
         done = machine.python("-c", first + START + program, STAND_IN_TORCH=folder, **variables)
         # ctypes only prints what a callback raises.
         assert "Exception ignored" not in done.stderr
@@ -199,3 +203,31 @@ def test_it_gives_way_to_a_tool_that_initialized_the_sdk(run):
 def test_it_does_not_lock_out_a_profiler_that_the_sdk_would_not_find(run):
     program = "print(json.dumps(fault(rocprofiler.RocprofilerTracer)))"
     assert "no client of rocprofiler-sdk" in run(program, library="no_client.so")
+
+
+@pytest.mark.parametrize(
+    ("fatal", "options", "clock", "tracer"),
+    [
+        ("", [], "profiler", "rocprofiler"),
+        ("crash", [], "profiler", "torch"),
+        ("hang", ["--timeout", 5], "profiler", "torch"),
+        ("hang untraced", ["--timeout", 5], None, "rocprofiler"),
+        ("crash", ["--clock", "host"], "host", None),
+    ],
+)
+def test_a_night_uses_it_unless_the_crash_or_hang_is_its_own(
+    machine, libraries, tmp_path, fatal, options, clock, tracer
+):
+    wheel = rocm_wheel(tmp_path / "torch", libraries / "client.so")
+    data, _ = machine.night(
+        ["gemm-16x32x48-nt-f32-f32-f32"],
+        "iree",
+        *("--gpus", "0", *options),
+        STAND_IN_TORCH=wheel,
+        STAND_IN_SDK_FATAL=fatal,
+        status=0 if clock else 3,
+    )
+    (result,), status = data.measurements, "ok" if clock else "timeout"
+    assert (result.status, result.clock, result.suspect) == (status, clock, None)
+    assert (result.time_us == 7) == (clock == "profiler")
+    assert data.checkpoints[-1].telemetry.get("tracer") == tracer

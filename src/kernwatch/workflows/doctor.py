@@ -22,8 +22,8 @@ from kernwatch.runner.build.cache import cache_root
 from kernwatch.runner.build.pool import build_kernels
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import choose_cards, lock_cards, visible_gpus
-from kernwatch.runner.measure.lane import CardLost, Lane, LaneContext, profiles
-from kernwatch.runner.measure.spares import card_environment
+from kernwatch.runner.measure.lane import CardLost, Lane, LaneContext
+from kernwatch.runner.measure.spares import TORCH_TRACER, card_environment, profiles
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.toolchains import Toolchains, list_toolchains
 from kernwatch.runner.worker import Worker, WorkerError
@@ -58,7 +58,8 @@ _MIN_FLUSHED_SHARE = 0.7
 _SECONDS = 120
 
 _PROFILER_FIX = (
-    "Runs fall back to another clock by themselves; --clock events skips the attempt. On ROCm, "
+    "Runs fall back by themselves, to torch's profiler and then to another clock. "
+    "KERNWATCH_TRACER=torch skips the first attempt, and --clock events both. On ROCm, "
     "try another torch: its wheel brings the profiler, which loses events before ROCm 7.2.2."
 )
 _REPORT = "report it with the output of `kernwatch doctor --measure --format json`"
@@ -322,13 +323,12 @@ def _check_timing(
     card: Card, clock: str | None, flush: bool, pass_env: Collection[str]
 ) -> Iterator[DoctorCheck]:
     """The profiler has a worker of its own, so that its crash costs no other check."""
-    service, variables = "kernwatch.runner.measure.clocks:Calibration", card_environment(card)
-    start = partial(
-        Worker, service, replace(card, index=0), pass_env=pass_env, environment=variables
-    )
+    service = "kernwatch.runner.measure.tracers.services:Calibration"
+    start = partial(Worker, service, replace(card, index=0), pass_env=pass_env)
+    variables = card_environment(card)
     if profiles(card, clock):
         try:
-            with start() as worker:
+            with start(environment=variables) as worker:
                 if fault := worker.call("start_profiler", timeout=_SECONDS):
                     raise WorkerError(fault)
                 yield _spin(worker, card, "profiler")
@@ -336,7 +336,7 @@ def _check_timing(
             subject = f"{card.label} profiler clock"
             yield DoctorCheck(subject, "failed", str(error), error.log or None, _PROFILER_FIX)
     try:
-        with start() as worker:
+        with start(environment=variables | TORCH_TRACER) as worker:
             for fallback in ("host",) if card.vendor == "cpu" else ("events", "host"):
                 yield _spin(worker, card, fallback)
             check = judge_flush(card, worker.call("read_us", flush, timeout=_SECONDS))

@@ -38,8 +38,7 @@ from kernwatch.runner.build.pool import (
 from kernwatch.runner.job import Job, Pause, repeat_of
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import choose_cards, idle_survey, likely_gpus, lock_cards
-from kernwatch.runner.measure.lane import profiles
-from kernwatch.runner.measure.spares import Spares
+from kernwatch.runner.measure.spares import Spares, profiles
 from kernwatch.runner.placing import Placer
 from kernwatch.runner.plan import (
     Additions,

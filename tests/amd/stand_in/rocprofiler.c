@@ -6,6 +6,8 @@
 //
 // STAND_IN_SDK_MAJOR     the release, if not 1
 // STAND_IN_SDK_REFUSES   the function that fails, without its prefix
+// STAND_IN_SDK_FATAL     `crash` when a client is forced on it, `hang` on tracing an IREE kernel,
+//                        or `hang untraced` too
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef struct { uint64_t handle; } Id;
 typedef struct { size_t size; int (*initialize)(void *, void *); void *finalize, *data; } Result;
@@ -92,6 +95,8 @@ static int spoils(const char *how) {
   return stand_in_spoil[0] = 0, 1;
 }
 
+static int is_fatal(const char *how) { return !strcmp(getenv("STAND_IN_SDK_FATAL") ?: "", how); }
+
 #define UNLESS_REFUSED                                                \
   const char *refused = getenv("STAND_IN_SDK_REFUSES");               \
   if (refused && !strcmp(refused, __func__ + strlen("rocprofiler_"))) \
@@ -163,6 +168,8 @@ static void record_launch(const char *name) {
   }
   int wanted = 0;
   for (int i = 0; i < 8; i++) wanted |= contexts[i].active && contexts[i].buffered[record.kind];
+  int hangs = is_fatal("hang untraced") || (wanted && is_fatal("hang"));
+  while (hangs && strstr(name, "main_dispatch")) pause();
   if (!wanted || spoils("lose")) return;
   rocprofiler_get_timestamp(&record.start);
   if (spoils("future")) record.start += 1000000000;
@@ -212,6 +219,7 @@ int stand_in_initialize(Configure *forced) {
 
 int rocprofiler_force_configure(Configure *configure) {
   UNLESS_REFUSED;
+  if (is_fatal("crash")) abort();
   return stand_in_initialize(configure);
 }
 

@@ -19,9 +19,9 @@ from kernwatch.model.device import Card
 from kernwatch.model.metric import IDLE_TIME
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure.cards import lock_cards
-from kernwatch.runner.measure.lane import failed, isolation_of, profiles
+from kernwatch.runner.measure.lane import failed, isolation_of
 from kernwatch.runner.measure.sampling import median_interval
-from kernwatch.runner.measure.spares import start_bench
+from kernwatch.runner.measure.spares import profiles, start_bench
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.runner.worker import Worker, WorkerCrash, WorkerError
 

@@ -15,7 +15,13 @@ from kernwatch.model.kernel import KernelKey, digest
 from kernwatch.model.run import Checkpoint, Measurement
 from kernwatch.ops.files import saved_problem, with_place
 from kernwatch.runner import timings
-from kernwatch.runner.measure.spares import Spares, start_bench
+from kernwatch.runner.measure.spares import (
+    Spares,
+    for_clock,
+    profiles,
+    start_bench,
+    with_torch_tracer,
+)
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.toolchains import OWN, Toolchains
@@ -32,7 +38,6 @@ _CHECKPOINT_SECONDS = 120
 _POLL_SECONDS = 0.2
 # Each costs three workers, so after this many kernels in a row the profiler stays off.
 _MAX_PROFILER_CRASHES = 3
-_TORCH_TRACER = "KERNWATCH_TRACER", "torch"
 
 
 class CardLost(WorkerError):
@@ -111,6 +116,8 @@ class Lane:
                             return retried
                         self._torch_tracer = True
                         continue
+                    if self._tracer_hung(entry, error):
+                        continue
                     # Starting the next worker now shows whether the kernel is bad or the card lost.
                     self._worker_for(backend)
                     return failed(entry, error, str(error))
@@ -157,6 +164,19 @@ class Lane:
         with contextlib.suppress(WorkerError), self._start(backend, _blamed(error)) as worker:
             return self._check_and_time(worker, entry, "profiler")
         return None
+
+    def _tracer_hung(self, entry: Measurement, error: WorkerError) -> bool:
+        """Whether the kernel hung only because rocprofiler-sdk's locks and the GIL had met."""
+        backend, is_direct = entry.backend, self.card.vendor == "amd" and not self._torch_tracer
+        if not (isinstance(error, WorkerTimeout) and is_direct and self._profiles(backend)):
+            return False
+        self._torch_tracer = True
+        try:
+            with self._start(backend) as worker:
+                self._check_and_time(worker, entry, self._shared.clocks.get(backend))
+        except WorkerError:
+            self._torch_tracer = False
+        return self._torch_tracer
 
     def _count_profiler_crash(self, backend: str, error: WorkerError) -> None:
         self._profiler_crashes[backend] += 1
@@ -214,8 +234,9 @@ class Lane:
     def _start(self, backend: str, profiler_fault: str | None = None) -> Worker:
         toolchains, stop = self._shared.toolchains, self._shared.stop
         toolchain, clock = toolchains.ensure(backend), self._clock(backend)
+        toolchain = for_clock(toolchain, self.card, clock, profiler_fault)
         if self._torch_tracer:
-            toolchain = replace(toolchain, variables=(*toolchain.variables, _TORCH_TRACER))
+            toolchain = with_torch_tracer(toolchain)
         arguments = backend, self.card, toolchain, toolchains.pass_env, clock, stop, profiler_fault
         if spare := self._shared.spares and self._shared.spares.take(backend, self.card, toolchain):
             with contextlib.suppress(WorkerCrash):  # It may have been killed while it waited.
@@ -242,11 +263,6 @@ def isolation_of(entry: Measurement, root: Path) -> str:
     """Empty unless running it runs a user's Python. `root` holds its build."""
     problem = saved_problem(root / entry.artifact if entry.artifact else None)
     return problem.file.isolation if problem else ""
-
-
-def profiles(card: Card, clock: str | None) -> bool:
-    """Whether a worker on `clock` opens the profiler."""
-    return card.vendor != "cpu" and clock in (None, "profiler")
 
 
 def failed(entry: Measurement, error: WorkerError, reason: str) -> Measurement:

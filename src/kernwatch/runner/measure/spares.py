@@ -17,9 +17,10 @@ from kernwatch.runner.measure import host
 from kernwatch.runner.toolchains import Toolchain, Toolchains
 from kernwatch.runner.worker import Worker
 
-_BENCH = "kernwatch.runner.measure.bench:Bench"
+_BENCH = "kernwatch.runner.measure.tracers.services:Bench"
 # After a cache flush, torch's idle threads would spin on the cores that the kernel needs.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
+TORCH_TRACER = {"KERNWATCH_TRACER": "torch"}
 
 # The Python and the variables that a process is started with.
 _Kind = tuple[Path, dict[str, str]]
@@ -28,6 +29,21 @@ _Kind = tuple[Path, dict[str, str]]
 def card_environment(card: Card) -> dict[str, str]:
     """For a worker that times. It sees `card` alone, with the index 0."""
     return _ENVIRONMENT | host.mask_for(card, os.environ)
+
+
+def profiles(card: Card, clock: str | None) -> bool:
+    """Whether a worker on `clock` opens the profiler."""
+    return card.vendor != "cpu" and clock in (None, "profiler")
+
+
+def with_torch_tracer(toolchain: Toolchain) -> Toolchain:
+    return replace(toolchain, variables=(*toolchain.variables, *TORCH_TRACER.items()))
+
+
+def for_clock(toolchain: Toolchain, card: Card, clock: str | None, fault: str | None) -> Toolchain:
+    """On ROCm the direct tracer is set up as torch is imported, unless the worker is told."""
+    unused = card.vendor == "amd" and (fault or not profiles(card, clock))
+    return with_torch_tracer(toolchain) if unused else toolchain
 
 
 def _kind(backend: str, card: Card, toolchain: Toolchain) -> _Kind:
@@ -52,6 +68,7 @@ def start_bench(
     profiler_fault: str | None = None,
     spare: Worker | None = None,
 ) -> Worker:
+    toolchain = for_clock(toolchain, card, clock, profiler_fault)
     worker = spare or _idle_bench(_kind(backend, card, toolchain), pass_env)
     arguments = backend_classes()[backend], replace(card, index=0), clock, profiler_fault
     worker.start(*arguments, stop=stop)

@@ -9,9 +9,6 @@ import torch
 from kernwatch.backends.hip_library import mapped_libraries
 from kernwatch.runner.measure.sampling import DeviceEvent
 
-# torch's profiler leaves longer symbols as they are.
-_LONGEST_DEMANGLED = 1024
-
 
 class Tracer(Protocol):
     """The device is idle at each `start` and `stop`. A process has one window open at a time."""
@@ -40,5 +37,4 @@ def loaded_library(name: str) -> ctypes.CDLL:
 
 @cache
 def demangled(symbol: bytes) -> str:
-    name = symbol.decode(errors="replace")
-    return name if len(symbol) > _LONGEST_DEMANGLED else str(torch._C._demangle(name))
+    return str(torch._C._demangle(symbol.decode(errors="replace")))
