@@ -14,15 +14,17 @@ from pathlib import Path
 
 from kernwatch.store.database import Store
 
+OPEN_JOURNALS = "*.open"
+
 
 def night(store: Store, *options: object) -> tuple[float, float]:
     """The seconds until the first time, and until the end."""
     command = [sys.executable, "-m", "kernwatch", "collect", "--db", store.path, *options]
-    earlier, first = set(store.journal_folder.glob("*")), float("nan")
+    earlier, first = set(store.journal_folder.glob(OPEN_JOURNALS)), float("nan")
     started = time.monotonic()
     with subprocess.Popen(list(map(str, command))) as process:
         while process.poll() is None:
-            journals = set(store.journal_folder.glob("*")) - earlier
+            journals = set(store.journal_folder.glob(OPEN_JOURNALS)) - earlier
             if any(b'"status":"ok"' in file.read_bytes() for file in journals):
                 first = time.monotonic() - started
                 break
