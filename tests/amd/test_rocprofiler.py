@@ -228,6 +228,26 @@ def test_a_night_uses_it_unless_the_crash_or_hang_is_its_own(
         status=0 if clock else 3,
     )
     (result,), status = data.measurements, "ok" if clock else "timeout"
-    assert (result.status, result.clock, result.suspect) == (status, clock, None)
+    assert (result.status, result.clock) == (status, clock)
+    assert ("with the direct tracer on, no answer" in str(result.suspect)) == (fatal == "hang")
     assert (result.time_us == 7) == (clock == "profiler")
     assert data.checkpoints[-1].telemetry.get("tracer") == tracer
+
+
+def test_a_cpu_and_interleaved_sides_never_set_it_up(machine, libraries, tmp_path):
+    wheel = rocm_wheel(tmp_path / "torch", libraries / "client.so")
+    fatal = {"STAND_IN_TORCH": wheel, "STAND_IN_SDK_FATAL": "crash"}
+    problem = "--problem", "gemm-16x32x48-nn-f32-f32-f32"
+    on_cpu = "--backend", "torch", "--device", "cpu", "--commit", "abcdef1"
+    assert "1 ok" in machine.kernwatch("collect", *problem, *on_cpu, **fatal).stderr
+    program = """
+from pathlib import Path
+from kernwatch.model.run import Measurement
+from kernwatch.runner.measure.cards import visible_gpus
+from kernwatch.runner.measure.interleave import Binary, Interleaver
+passed = ["STAND_IN_*", "KERNWATCH_DB", "PYTEST_CURRENT_TEST"]
+entry = Measurement(problem="gemm-16x32x48-nn-f32-f32-f32", backend="torch", status="built")
+with Interleaver(visible_gpus(passed)[0], timeout=120, pass_env=passed) as timer:
+    print(timer.compare(*[Binary(entry, Path())] * 2, 0.05)[0].result.clock)
+"""
+    assert machine.python("-c", program, **fatal).stdout == "profiler\n"

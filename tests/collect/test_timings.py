@@ -44,16 +44,17 @@ def parts_in(text):
     return {name: float(s) for name, s in re.findall(r"^(\S.*?) +([\d.]+) +\d+%", text, re.M)}
 
 
-def test_the_parts_add_up_to_the_command_and_a_slow_build_shows(cli, faulty):
+def test_the_parts_add_up_to_the_command_and_a_slow_build_and_a_hang_show(cli, faulty):
     kernels = "--backend", "faulty", "--problem", "gemm-8x8x8-nn-f32-f32-f32", "--device", "cpu"
-    collect = "collect", *kernels, "--commit", "abcdef1", "--variant", "default,fault=build_hang"
+    variants = "--variant", "default,fault=build_hang,fault=hang"
+    collect = "collect", *kernels, "--commit", "abcdef1", *variants
     started = time.monotonic()
     parts = parts_in(cli(*collect, "--timeout", 2, "--timings").err)
     elapsed = time.monotonic() - started
-    whole = parts.pop("All, for 1 kernel")
+    whole = parts.pop("All, for 1 timed kernel")
     assert whole == pytest.approx(sum(parts.values()), abs=0.15)
     assert 0.9 * elapsed < whole <= elapsed + 0.01
-    assert parts[Part.BUILD] >= 2
+    assert parts[Part.BUILD] >= 2 and parts[Part.LOST] >= 2
     # These come from the worker's process, by way of its lane's thread.
     assert parts[Part.CANARIES] > 0 and parts[Part.FLUSH] > 0
 

@@ -15,7 +15,7 @@ from enum import StrEnum
 class Part(StrEnum):
     """In the order in which they are printed."""
 
-    START = "Start Python and open the store"
+    START = "Start up"
     CARDS = "Find the cards"
     PLAN = "Plan"
     BUILD = "Build, or wait for builds"
@@ -34,6 +34,7 @@ class Part(StrEnum):
     PROFILER_START = "Start the profiler"
     PROFILER_STOP = "Stop the profiler"
     PROFILER_PARSE = "Read the profiler's events"
+    LOST = "Calls that crashed or hung"
     JOURNAL = "Write the journal"
     STORE = "Store the run"
     ALERTS = "Alerts, confirming and delivery"

@@ -270,7 +270,8 @@ class Worker:
         self.call("__init__", *arguments, timeout=_START_SECONDS)
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
-        deadline = time.monotonic() + timeout
+        started = time.monotonic()
+        deadline = started + timeout
         try:
             self._connection.send((method, arguments))
             while not self._connection.poll(0.2):
@@ -278,6 +279,7 @@ class Worker:
                     raise Stopped
                 if time.monotonic() > deadline:
                     self._log_stack()
+                    timings.add({timings.Part.LOST: time.monotonic() - started})
                     raise WorkerTimeout(f"no answer in {timeout:g} s", self._read_log())
             failure, answer, seconds = self._connection.recv()
             timings.add(seconds)
@@ -285,6 +287,7 @@ class Worker:
                 raise failure(self._redact(answer), self._read_log())
         except (EOFError, OSError):
             error = WorkerCrash(self._describe_exit(), self._read_log())
+            timings.add({timings.Part.LOST: time.monotonic() - started})
             self.close()
             raise error from None
         except BaseException:

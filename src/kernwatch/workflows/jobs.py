@@ -39,6 +39,7 @@ from kernwatch.runner.job import Job, Pause, repeat_of
 from kernwatch.runner.measure import host
 from kernwatch.runner.measure.cards import choose_cards, idle_survey, likely_gpus, lock_cards
 from kernwatch.runner.measure.spares import Spares, profiles
+from kernwatch.runner.measure.tracers import may_read_directly
 from kernwatch.runner.placing import Placer
 from kernwatch.runner.plan import (
     Additions,
@@ -123,6 +124,7 @@ def choose_clock(
     """
     if flag is not None and flag not in CLOCKS:
         raise unknown("clock", flag, CLOCKS)
+    may_read_directly()  # A bad value is refused here, and not by each worker.
     if card is None or card.vendor != "cpu":
         return flag or (series if series in CLOCKS else settings.clock) or None
     if flag not in (None, "host"):

@@ -101,7 +101,7 @@ class Clocks:
                 if self._find_names():
                     return None
                 fault = "the profiler records no device events"
-            except RuntimeError as error:
+            except (RuntimeError, OSError, AttributeError) as error:
                 fault = f"the profiler failed: {error}"
         self.tracer = None
         return fault

@@ -21,7 +21,7 @@ from kernwatch.model.run import Measurement
 from kernwatch.runner.measure.cards import lock_cards
 from kernwatch.runner.measure.lane import failed, isolation_of
 from kernwatch.runner.measure.sampling import median_interval
-from kernwatch.runner.measure.spares import profiles, start_bench
+from kernwatch.runner.measure.spares import profiles, start_bench, with_torch_tracer
 from kernwatch.runner.toolchains import OWN, Toolchain
 from kernwatch.runner.worker import Worker, WorkerCrash, WorkerError
 
@@ -223,7 +223,10 @@ class Interleaver:
         for key, binary in zip(keys, binaries, strict=True):
             if key not in self._workers and binary.entry.status in _RUNNABLE:
                 card = _with_threads(self.card, binary)
-                arguments = card, binary.toolchain, self._pass_env, self._clock, self._stop
+                toolchain = binary.toolchain
+                if card.vendor == "amd":  # A hang of the direct tracer would be blamed on a side.
+                    toolchain = with_torch_tracer(toolchain)
+                arguments = card, toolchain, self._pass_env, self._clock, self._stop
                 start = partial(start_bench, binary.entry.backend, *arguments)
                 self._workers[key] = self._threads.submit(copy_context().run, start)
         for worker in self._workers.values():

@@ -22,6 +22,7 @@ from kernwatch.runner.measure.spares import (
     start_bench,
     with_torch_tracer,
 )
+from kernwatch.runner.measure.tracers import may_read_directly
 from kernwatch.runner.progress import Progress
 from kernwatch.runner.timings import Part, timed
 from kernwatch.runner.toolchains import OWN, Toolchains
@@ -111,13 +112,10 @@ class Lane:
                 self.close()
                 if fresh or isinstance(error, WorkerTimeout):
                     if retried := self._without_profiler(entry, error):
-                        if self._torch_tracer:
-                            self._count_profiler_crash(backend, error)
-                            return retried
-                        self._torch_tracer = True
-                        continue
-                    if self._tracer_hung(entry, error):
-                        continue
+                        self._count_profiler_crash(backend, error)
+                        return retried
+                    if retried := self._with_torch_tracer(entry, error):
+                        return retried
                     # Starting the next worker now shows whether the kernel is bad or the card lost.
                     self._worker_for(backend)
                     return failed(entry, error, str(error))
@@ -165,20 +163,23 @@ class Lane:
             return self._check_and_time(worker, entry, "profiler")
         return None
 
-    def _tracer_hung(self, entry: Measurement, error: WorkerError) -> bool:
-        """Whether the kernel hung only because rocprofiler-sdk's locks and the GIL had met."""
-        backend, is_direct = entry.backend, self.card.vendor == "amd" and not self._torch_tracer
-        if not (isinstance(error, WorkerTimeout) and is_direct and self._profiles(backend)):
-            return False
+    def _with_torch_tracer(self, entry: Measurement, error: WorkerError) -> Measurement | None:
+        """Likewise, if it may have hung because rocprofiler-sdk's locks and the GIL had met."""
+        is_direct = self.card.vendor == "amd" and may_read_directly() and not self._torch_tracer
+        if not (isinstance(error, WorkerTimeout) and is_direct and self._profiles(entry.backend)):
+            return None
         self._torch_tracer = True
         try:
-            with self._start(backend) as worker:
-                self._check_and_time(worker, entry, self._shared.clocks.get(backend))
+            with self._start(entry.backend) as worker:
+                done = self._check_and_time(worker, entry, "profiler")
         except WorkerError:
             self._torch_tracer = False
-        return self._torch_tracer
+            return None
+        doubt = f"with the direct tracer on, {error}, so this time is from a second try"
+        return replace(done, suspect=doubt, log=error.log or None) if done.status == "ok" else done
 
     def _count_profiler_crash(self, backend: str, error: WorkerError) -> None:
+        self._torch_tracer = True
         self._profiler_crashes[backend] += 1
         if self._profiler_crashes[backend] >= _MAX_PROFILER_CRASHES:
             self._profiler_faults[backend] = _blamed(error)

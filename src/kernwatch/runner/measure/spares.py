@@ -28,7 +28,8 @@ _Kind = tuple[Path, dict[str, str]]
 
 def card_environment(card: Card) -> dict[str, str]:
     """For a worker that times. It sees `card` alone, with the index 0."""
-    return _ENVIRONMENT | host.mask_for(card, os.environ)
+    tracer = TORCH_TRACER if card.vendor == "cpu" else {}
+    return _ENVIRONMENT | tracer | host.mask_for(card, os.environ)
 
 
 def profiles(card: Card, clock: str | None) -> bool:
