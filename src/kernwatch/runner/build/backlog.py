@@ -14,6 +14,7 @@ from kernwatch.runner.progress import Budget
 
 # Builds that are cached end within this time, and are then timed in one batch with all others.
 LOOK_UP_SECONDS = 3.0
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -99,5 +100,6 @@ class Backlog:
     def _take(self) -> list[Build]:
         while not (ready := self._ready()):
             building = [build for build in self._started.values() if not build.done()]
-            wait(building, return_when=FIRST_COMPLETED)
+            # A signal that comes just as an endless wait begins is handled only after it.
+            wait(building, _POLL_SECONDS, FIRST_COMPLETED)
         return [self._started.pop(name).result() for name in ready]
