@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import json
 import os
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import typer.main
 from hypothesis import settings
 
+import brief_measuring
 import forked_workers
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -42,6 +44,7 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     places = {folder: place for place, folder in enumerate(SHORT_FILES)}
     items.sort(key=lambda item: places.get(item.path.parent.name, -1))
+    gc.freeze()  # Or each full collection would go through all that the tests have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,29 +62,24 @@ def isolated_from_the_user(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def fork_servers():
-    # A socket's path must be short, which pytest's folders are not.
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv(forked_workers.FOLDER_VARIABLE, folder)
-        yield
-
-
 @pytest.fixture(scope="session", autouse=True)
-def brief_measuring(fork_servers):
+def brief_commands():
     """Commands in this process fork workers, take fewer samples, and measure the same peaks once.
 
     Those in a fresh process, such as `cli_process` starts, do everything in full.
     """
-    from kernwatch.runner import worker
-    from kernwatch.runner.measure import cards
-
-    shorter = "\nfrom kernwatch.runner.measure import sampling; sampling.SAMPLING_SECONDS = 0.04"
-    start, _, serve = forked_workers.forking(worker._BOOTSTRAP).rpartition("\nserve(")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cards, "_peaks", functools.cache(cards._peaks))
-        patch.setattr(worker, "_BOOTSTRAP", f"{start}{shorter}\nserve({serve}")
+    # A socket's path must be short, which pytest's folders are not.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(forked_workers.FOLDER_VARIABLE, folder)
+        for name, shorten in brief_measuring.BY_MODULE.items():
+            shorten(importlib.import_module(name), patch.setattr)
         yield
+
+
+@pytest.fixture
+def brief_processes(monkeypatch):
+    """The same for commands in a fresh process."""
+    monkeypatch.setenv("PYTHONPATH", brief_measuring.FOLDER, prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_processes")
 def test_the_kernel_file_the_backend_the_op_and_the_metric(cli_process, tmp_path, monkeypatch):
     modules = ("scale", "einsum_backend", "softmax_op", "sized_backend")
     for module, code in zip(modules, blocks("extending.md", "python"), strict=True):

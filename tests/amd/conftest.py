@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import forked_workers
+import brief_measuring
 from kernwatch.formats.runfile import read_run_file
 
 STAND_IN = Path(__file__).with_name("stand_in")
@@ -47,7 +47,6 @@ class Machine:
 
     def __init__(self, folder, library):
         self._folder = folder
-        self.launcher = []
         self.environment = {
             **{name: value for name, value in os.environ.items() if "VISIBLE_DEV" not in name},
             "PYTHONPATH": os.pathsep.join(filter(None, [str(STAND_IN), os.getenv("PYTHONPATH")])),
@@ -58,7 +57,7 @@ class Machine:
 
     def python(self, *arguments, python=sys.executable, status=0, **variables):
         done = subprocess.run(
-            [python, *self.launcher, *map(str, arguments)],
+            [python, *map(str, arguments)],
             env=self.environment | {name: str(value) for name, value in variables.items()},
             capture_output=True,
             text=True,
@@ -92,5 +91,6 @@ def machine(db, hip_library):
 
 @pytest.fixture
 def forking(machine):
-    """The machine's commands fork their workers, most of which then need not import torch."""
-    machine.launcher = ["-P", forked_workers.__file__]
+    """As `brief_processes`. Most of the machine's workers then need not import torch."""
+    folders = brief_measuring.FOLDER, machine.environment["PYTHONPATH"]
+    machine.environment["PYTHONPATH"] = os.pathsep.join(folders)

@@ -118,7 +118,7 @@ def lets_in():
 
 
 @pytest.fixture
-def unstarted(tmp_path, monkeypatch):
+def unstarted(tmp_path, monkeypatch, brief_processes):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "collector"))
     with contextlib.closing(Cluster(tmp_path)) as cluster:
         yield cluster

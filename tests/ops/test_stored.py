@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import brief_measuring
+
 EXAMPLE = Path(__file__).parents[1] / "plugins/example"
 SMALL, WIDE = "softmax-rows=64-cols=256", "softmax-rows=4-cols=4096-dtype=f32"
 LOOKUP = "lookup-entries=50-width=2000-picks=20"
@@ -22,7 +24,8 @@ def collected(tmp_path_factory):
     """Two commits. The second breaks one kernel, and is measured from a built folder."""
     folder = tmp_path_factory.mktemp("collected")
     plugin = shutil.copytree(EXAMPLE, folder / "plugin")
-    paths = os.pathsep.join(filter(None, [str(plugin), os.environ.get("PYTHONPATH")]))
+    folders = brief_measuring.FOLDER, str(plugin), os.environ.get("PYTHONPATH")
+    paths = os.pathsep.join(filter(None, folders))
     environment = os.environ | {"PYTHONPATH": paths, "KERNWATCH_DB": str(folder / "store.duckdb")}
 
     def run(*arguments):

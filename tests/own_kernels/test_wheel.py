@@ -25,6 +25,7 @@ def run(x):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_processes")
 def test_a_slower_edit_is_blamed_on_the_code(tmp_path, cli_process, monkeypatch):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=EXAMPLES.parent, check=True, capture_output=True)

@@ -128,6 +128,7 @@ class Ahead(Backend):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_processes")
 def test_the_example_backend_and_the_whole_interface(cli, cli_process, tmp_path, monkeypatch):
     (code,), (project,) = (blocks("docs/extending.md", kind) for kind in ("python", "toml"))
     ((group, points),) = tomllib.loads(project)["project"]["entry-points"].items()

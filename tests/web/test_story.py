@@ -95,7 +95,7 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def runner(tmp_path, project, github):
+def runner(tmp_path, project, github, brief_processes):
     return {
         "GITHUB_API_URL": github.url,
         "GITHUB_TOKEN": TOKEN,

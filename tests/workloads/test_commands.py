@@ -147,6 +147,7 @@ def test_a_run_brings_its_workloads_but_undoes_no_removal(cli, db):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_processes")
 def test_from_a_file_to_a_cost_on_another_machine(cli, cli_process, db, counted, tmp_path):
     cli("workload", "add", "w", counted, "--per", "token")
     cli_process("build", "--workload", "w", "--target", "cpu", "--out", tmp_path / "built")

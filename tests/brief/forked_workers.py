@@ -3,15 +3,13 @@
 The process that `Worker` starts stays, as a proxy. The fork takes over its files and variables and
 joins its process group, and each ends when and how the other does. A server is itself a fork of the
 first proxy, and serves only workers that were started alike. If it fails, the proxy is the worker.
-
-`python -P forked_workers.py ARGUMENTS` is `python ARGUMENTS` with such workers.
 """
 
 import contextlib
 import ctypes
 import gc
 import hashlib
-import importlib
+import importlib.machinery
 import marshal
 import os
 import resource
@@ -28,8 +26,12 @@ _READ_LATER = (
     *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
     *("STAND_IN_FOLDER", "STAND_IN_CRASH", "STAND_IN_FATAL", "STAND_IN_IDLE", "STAND_IN_UNPLUG"),
     *("FAULTY_", "KERNWATCH_DB", "PYTEST_CURRENT_TEST", "_PASS_ENV_NAMES"),
-    *("XDG_CACHE_HOME", "TRITON_CACHE_DIR"),
+    *("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TRITON_DISABLE_LINE_INFO", "PYTHONPATH"),
 )
+# A folder on PYTHONPATH needs a server of its own only if it has one of these.
+_IMPORTED = ("sitecustomize", "kernwatch", "torch", "numpy", "iree", "triton")
+# What a service goes on to import for nearly every kernel.
+_NEEDED_NEXT = {"Bench": ["iree.runtime"], "ScriptReader": ["torch"]}
 # A server holds hundreds of megabytes, and many are needed only once.
 _IDLE_SECONDS_PER_FORK = 20
 _MAX_IDLE_SECONDS = 600
@@ -58,17 +60,17 @@ def hand_over(folder):
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(parent):
         return
-    module = service.partition(":")[0]
-    address = f"{folder}/{_key(module)}"
+    address = f"{folder}/{_key(service)}"
     if listener := _listen(address):
         if _fork_daemon():
-            _become_worker(*_serve(listener, address, module))
+            _become_worker(*_serve(listener, address, service))
             return
         listener.close()
     with _socket() as server:
         try:
             server.connect(address)
-            request = marshal.dumps((sys.argv, dict(os.environ), os.getcwd(), os.getpid()))  # noqa: PTH109
+            here = os.getcwd()  # noqa: PTH109
+            request = marshal.dumps((sys.argv, sys.path, dict(os.environ), here, os.getpid()))
             socket.send_fds(server, [request], [0, 1, 2, int(descriptor)])
             worker = int(server.recv(_MESSAGE_BYTES))
         except (OSError, ValueError):
@@ -78,12 +80,19 @@ def hand_over(folder):
         _end_with(int(server.recv(_MESSAGE_BYTES) or -signal.SIGKILL))
 
 
-def _key(module):
+def _key(service):
     variables = sorted(item for item in os.environ.items() if not item[0].startswith(_READ_LATER))
     # A process can join a group only in its own session.
     process = os.getsid(0), os.sched_getaffinity(0)
-    alike = module, sys.orig_argv[:5], sys.path, variables, process
+    folders = list(filter(_changes_imports, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    alike = service, sys.orig_argv[:5], folders, variables, process
     return hashlib.sha256(ascii(alike).encode()).hexdigest()[:16]
+
+
+def _changes_imports(folder):
+    is_ours = __file__.rpartition("/")[0] == folder
+    find = importlib.machinery.PathFinder.find_spec
+    return folder and not is_ours and any(find(name, [folder]) for name in _IMPORTED)
 
 
 def _socket():
@@ -117,14 +126,18 @@ def _fork_daemon():
     return True
 
 
-def _serve(listener, address, module):
+def _serve(listener, address, service):
     """Returns only in a fork, with its proxy's request and files."""
     gc.disable()
+    module, _, name = service.partition(":")
     try:
         importlib.import_module("kernwatch.runner.worker")
         importlib.import_module(module)
     except BaseException:
         _stop_serving(address)
+    for module in _NEEDED_NEXT.get(name, ()):
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
     gc.freeze()
     proxies, used, patience = {}, time.monotonic(), _IDLE_SECONDS_PER_FORK
     while os.path.exists(address) and time.monotonic() < used + patience:  # noqa: PTH110
@@ -168,7 +181,8 @@ def _stop_serving(address):
 
 
 def _become_worker(request, files):
-    arguments, variables, folder, proxy = request
+    arguments, sys.path[:], variables, folder, proxy = request
+    importlib.invalidate_caches()
     *standard, connection = files
     for number, file in enumerate(standard):
         os.dup2(file, number)
@@ -188,24 +202,3 @@ def _end_with(status):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     os._exit(status)
-
-
-def _run_as_python(first, *rest):
-    import runpy
-
-    from kernwatch.runner import worker
-
-    worker._BOOTSTRAP = forking(worker._BOOTSTRAP)
-    if first == "-m":
-        sys.argv[:] = rest
-        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-    elif first == "-c":
-        sys.argv[:] = [first, *rest[1:]]
-        exec(rest[0], {"__name__": "__main__"})
-    else:
-        sys.argv[:] = [first, *rest]
-        runpy.run_path(first, run_name="__main__")
-
-
-if __name__ == "__main__":
-    _run_as_python(*sys.argv[1:])
