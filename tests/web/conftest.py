@@ -1,5 +1,6 @@
 """One Chromium for all tests here, and real servers on loopback."""
 
+import functools
 import os
 import shutil
 import socket
@@ -10,12 +11,15 @@ from contextlib import contextmanager, suppress
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from streamlit.components.v2 import manifest_scanner
 
 from kernwatch.store.database import Store
 from kernwatch.store.ingest import ingest
 from web.story import history
 
 PATIENCE_SECONDS = 120
+PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
+ONE_RENDERER = "--renderer-process-limit=1"
 QUIET = [
     f"--disable-{name}"
     for name in ("gpu", "quic", "background-networking", "component-update", "sync")
@@ -27,6 +31,15 @@ def story_store(tmp_path_factory):
     store = Store(tmp_path_factory.mktemp("story") / "story.duckdb")
     ingest(store, history())
     return store
+
+
+@pytest.fixture(scope="session", autouse=True)
+def components_found_once():
+    """Each `AppTest` would read every installed package's metadata, to look for components."""
+    scan = functools.cache(manifest_scanner.scan_component_manifests)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(manifest_scanner, "scan_component_manifests", scan)
+        yield
 
 
 @contextmanager
@@ -70,19 +83,20 @@ def site(story_store):
 @pytest.fixture(scope="module")
 def browser():
     # With none on PATH, Playwright takes its own.
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    program = next(filter(None, map(shutil.which, PROGRAMS)), None)
     expect.set_options(timeout=PATIENCE_SECONDS * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, ONE_RENDERER])
 
 
 @pytest.fixture(scope="module")
 def context(browser):
-    """Shared, so that Streamlit's scripts are fetched once."""
+    """Shared, so that Streamlit's scripts are fetched and compiled once."""
     shared = browser.new_context(
         viewport={"width": 1360, "height": 1000}, permissions=["clipboard-read", "clipboard-write"]
     )
     shared.set_default_timeout(PATIENCE_SECONDS * 1000)
+    shared.new_page()  # It keeps the renderer alive between tests.
     return shared
 
 

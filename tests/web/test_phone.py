@@ -58,6 +58,7 @@ def site(serve, tmp_path_factory):
 def context(browser):
     phone = browser.new_context(viewport=SCREEN, has_touch=True, is_mobile=True)
     phone.set_default_timeout(120_000)
+    phone.new_page()  # It keeps the renderer alive between tests.
     return phone
 
 
