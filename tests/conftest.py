@@ -82,6 +82,28 @@ def brief_processes(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", brief_measuring.FOLDER, prepend=os.pathsep)
 
 
+_empty_store = []
+
+
+@pytest.fixture(autouse=True)
+def copied_empty_stores():
+    """A new store starts as a copy of the first that this process made."""
+    from kernwatch.store import database
+
+    write = database._write_empty_store
+
+    def copy(path):
+        if _empty_store:
+            path.write_bytes(*_empty_store)
+        else:
+            write(path)
+            _empty_store.append(path.read_bytes())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "_write_empty_store", copy)
+        yield
+
+
 @pytest.fixture
 def short_blocks(monkeypatch):
     """So that a few dozen nights have edges between the blocks in which changes are found."""

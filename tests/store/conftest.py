@@ -26,6 +26,11 @@ def arrive(store, runs):
     update_alerts(store, settings=load_settings())
 
 
+@pytest.fixture
+def copied_empty_stores():
+    """Not here, where making a store is under test."""
+
+
 @pytest.fixture(scope="session")
 def first_history(tmp_path_factory):
     """A slowdown from night 9, which was first seen on night 11: its id comes from that night."""

@@ -78,6 +78,27 @@ def connect(path: Path, *, read_only: bool) -> Connection:
 
 
 @contextmanager
+def attached_to_write(path: Path) -> Iterator[Connection]:
+    """As `connect`, for a file that exists, on an engine that is kept."""
+
+    def open_file() -> Connection:
+        with _opening:
+            return _attach(path, read_only=False)
+
+    attachment = _Attachment(_wait_for_file(path, open_file))
+    try:
+        with closing(attachment.engine.cursor()) as connection:
+            yield connection.execute(f"{_QUIET}; USE store")
+    except BaseException:
+        attachment.failed = True
+        raise
+    finally:
+        # Detaching makes a checkpoint. If that fails, what was committed is still in the log.
+        with suppress(duckdb.Error):
+            _detach(attachment)
+
+
+@contextmanager
 def attached(path: Path) -> Iterator[Connection]:
     """For reading, also beside other threads."""
     with ExitStack() as held:
@@ -89,7 +110,7 @@ def _reader(path: Path) -> Iterator[Connection]:
     """Starting DuckDB costs ten times what opening a file does, so engines are kept."""
     with _opening:
         if (key := _key(path)) not in _attachments:
-            _attachments[key] = _Attachment(_attach(path))
+            _attachments[key] = _Attachment(_attach(path, read_only=True))
         attachment = _attachments[key]
         attachment.readers += 1
     try:
@@ -115,9 +136,9 @@ def is_duckdb_file(path: Path) -> bool:
             return file.read(12)[8:] == b"DUCK"
 
 
-def attach(connection: Connection, path: Path, name: str) -> Connection:
-    quoted = str(path).replace("'", "''")
-    return connection.execute(f"ATTACH 'duckdb:{quoted}' AS {name} (READ_ONLY)")
+def attach(connection: Connection, path: Path, name: str, *, read_only: bool = True) -> Connection:
+    quoted, mode = str(path).replace("'", "''"), "READ_ONLY" if read_only else "READ_WRITE"
+    return connection.execute(f"ATTACH 'duckdb:{quoted}' AS {name} ({mode})")
 
 
 def insert(connection: Connection, table: str, rows: pa.Table) -> None:
@@ -132,12 +153,12 @@ def _key(path: Path) -> tuple[int, ...]:
     return os.getpid(), status.st_dev, status.st_ino
 
 
-def _attach(path: Path) -> Connection:
+def _attach(path: Path, *, read_only: bool) -> Connection:
     idle = _idle[os.getpid()]
     engine = idle.pop() if idle else duckdb.connect(config=_CONFIG)
     with ExitStack() as on_failure:
         on_failure.callback(engine.close)
-        attach(engine.execute(_QUIET), path, "store")
+        attach(engine.execute(_QUIET), path, "store", read_only=read_only)
         on_failure.pop_all()
     return engine
 

@@ -29,6 +29,7 @@ from kernwatch.store.connecting import (
     DamagedError,
     attach,
     attached,
+    attached_to_write,
     connect,
     copy_database,
     explaining_errors,
@@ -192,7 +193,8 @@ class Store:
                     with suppress(OSError):  # The folder may be read-only.
                         lock_file.touch()
             with self._lock(write=False), attached(self.path) as connection:
-                self._require_format(connection)
+                if self._found_current != self.revision:
+                    self._require_format(connection)
                 yield connection
 
     @contextmanager
@@ -204,13 +206,14 @@ class Store:
             with self._lock(write=True), _own_write(self.path):
                 if not self.exists:
                     self._create()
-                with closing(connect(self.path, read_only=False)) as connection:
+                with attached_to_write(self.path) as connection:
                     self._require_format(connection)
                     connection.begin()
                     with checksums.recording(connection):
                         yield connection
                     with logbook.mirroring(connection, self.logbook_folder):
                         connection.commit()
+                self._found_current = self.revision
 
     @contextmanager
     def exclusive(self) -> Iterator["Store"]:
@@ -268,8 +271,7 @@ class Store:
         if any(self.logbook_folder.glob("*.jsonl")):
             self.loss_mark.touch()
         with self._unfinished() as unfinished:
-            with closing(connect(unfinished, read_only=False)) as connection:
-                upgrade.initialise(connection).execute("CHECKPOINT")
+            _write_empty_store(unfinished)
             put_database(unfinished, self.path)
 
     @contextmanager
@@ -312,6 +314,11 @@ class UntouchedStore(_LockedStore):
     def _lock(self, *, write: bool) -> AbstractContextManager[None]:
         is_in_use = Path(f"{self.path}.lock").exists()
         return Store._lock(self, write=write) if is_in_use else nullcontext()
+
+
+def _write_empty_store(path: Path) -> None:
+    with closing(connect(path, read_only=False)) as connection:
+        upgrade.initialise(connection).execute("CHECKPOINT")
 
 
 def _count_unknown_files(connection: Connection, folder: Path) -> int:
