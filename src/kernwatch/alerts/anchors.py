@@ -45,7 +45,8 @@ class Facts:
         self.anchors = [a for a in anchors.read_anchors(connection) if a.shown.kind != "stale"]
         # The newest of each id.
         self.by_id = {anchor.alert: anchor for anchor in self.anchors}
-        self.hidden = events.read_hidden_runs(connection)
+        any_hidden = events.read_hidden_names(connection)  # A far cheaper query.
+        self.hidden = events.read_hidden_runs(connection) if any_hidden else runs.iloc[:0]
         self.runs = pd.concat([runs, self.hidden[runs.columns]] if len(self.hidden) else [runs])
         self.runs = self.runs.set_index("run")
         self._said = defaultdict[tuple[str, str], list[tuple[int, OfAlert]]](list)

@@ -107,8 +107,12 @@ class Grid:
 
     def rows_of(self, kernels: pd.DataFrame) -> Array:
         """For each of another table's series, its row here, or -1."""
-        known = pd.MultiIndex.from_frame(self.kernels[SERIES])
-        return np.asarray(known.get_indexer(pd.MultiIndex.from_frame(kernels[SERIES])))
+        known, wanted = (
+            zip(*(table[name].tolist() for name in SERIES), strict=True)
+            for table in (self.kernels, kernels)
+        )
+        rows = {series: row for row, series in enumerate(known)}
+        return np.array([rows.get(series, -1) for series in wanted], np.intp)
 
     def values_of(self, metric: Metric) -> Array:
         return self.values[:, :, self.metrics.index(metric)]

@@ -5,7 +5,6 @@ are looked at. A family is the series of one `Timings.group`.
 """
 
 import numpy as np
-import pandas as pd
 
 from kernwatch.analysis.arrays import Array, Packing
 from kernwatch.analysis.detect.types import Inputs
@@ -47,22 +46,25 @@ class Priors:
         """`steps` has the size of each fitted step, and 0 in the other cells."""
         self._alone, inputs = self._settled, self._inputs
         row, night = np.nonzero(steps)
-        sizes = pd.Series(steps[row, night])
+        sizes, family = steps[row, night], np.unique(inputs.group, return_inverse=True)[1]
         # What new code did says nothing about code that is not new.
-        kind = [inputs.group[row], night, inputs.new_code[row, night]]
-        events = pd.DataFrame({"up": sizes > 0, "down": sizes < 0}).groupby(kind).sum()
-        events["typical"] = sizes.abs().groupby(kind).median()
-        events = events.rename_axis(["group", "night", "new"]).reset_index()
-        series = pd.DataFrame({"group": inputs.group, "row": np.arange(len(steps))})
-        cells = events[events["up"] + events["down"] > CHANCE].reset_index().merge(series)
-        cells = cells[cells["new"] == inputs.new_code[cells["row"], cells["night"]]]
-        row, night, event = (cells[name].to_numpy() for name in ("row", "night", "index"))
+        shape = len(steps) + 1, steps.shape[1] + 1, 2
+        kinds = np.ravel_multi_index((family[row], night, inputs.new_code[row, night]), shape)
+        kinds, of_step, counts = np.unique(kinds, return_inverse=True, return_counts=True)
+        families, nights, new = np.unravel_index(kinds, shape)
+        ups = np.bincount(of_step[sizes > 0], minlength=len(kinds))
+        typical = _medians(np.abs(sizes), of_step, counts)
+        # One cell for each series of each family that stepped together.
+        event, row = _members(family, families, np.flatnonzero(counts > CHANCE))
+        alike = new[event] == inputs.new_code[row, nights[event]]
+        event, row = event[alike], row[alike]
+        night = nights[event]
         measured = np.bincount(event, np.isfinite(inputs.logs[row, night]))[event]
         # Where the family moved far, a move that the noise could hide is not likely.
-        odds = np.maximum(cells["typical"].to_numpy() / noise[row], 1) * measured
+        odds = np.maximum(typical[event] / noise[row], 1) * measured
         # A series is not its own sibling, and one other step on a night is chance.
-        up = cells["up"].to_numpy() - (steps[row, night] > 0)
-        down = cells["down"].to_numpy() - (steps[row, night] < 0)
+        up = ups[event] - (steps[row, night] > 0)
+        down = (counts - ups)[event] - (steps[row, night] < 0)
         self._families = []
         for others in (up + OPPOSITE * down - CHANCE, down + OPPOSITE * up - CHANCE):
             own = others > 1e-3
@@ -81,3 +83,17 @@ class Priors:
             np.minimum.at(required, (row, cell), needed.astype(np.float32))
             result.append(required)
         return result
+
+
+def _medians(values: Array, label: Array, counts: Array) -> Array:
+    """For each label from 0 on, which has `counts` of the values."""
+    ordered, starts = values[np.lexsort((values, label))], counts.cumsum() - counts
+    return np.asarray((ordered[starts + (counts - 1) // 2] + ordered[starts + counts // 2]) / 2)
+
+
+def _members(of_row: Array, of_event: Array, events: Array) -> tuple[Array, Array]:
+    """Each pair of one of `events` and a row that has the same family."""
+    sizes, families = np.bincount(of_row), of_event[events]
+    counts, starts = sizes[families], (sizes.cumsum() - sizes)[families]
+    places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    return np.repeat(events, counts), np.argsort(of_row, kind="stable")[places]
