@@ -18,6 +18,7 @@ from hypothesis import settings
 
 import brief_measuring
 import forked_workers
+from kernwatch.runner.worker import _BOOTSTRAP as USUAL_BOOTSTRAP
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(items):
     places = {folder: place for place, folder in enumerate(SHORT_FILES)}
     items.sort(key=lambda item: places.get(item.path.parent.name, -1))
     gc.freeze()  # Or each full collection would go through all that the tests have imported.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or IREE's bindings would report leaks.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,6 +85,13 @@ def brief_commands():
 def brief_processes(monkeypatch):
     """The same for commands in a fresh process."""
     monkeypatch.setenv("PYTHONPATH", brief_measuring.FOLDER, prepend=os.pathsep)
+
+
+@pytest.fixture
+def usual_workers(monkeypatch):
+    """For a test that needs workers to be their collector's children, or to measure in full."""
+    monkeypatch.setattr("kernwatch.runner.worker._BOOTSTRAP", USUAL_BOOTSTRAP)
+    monkeypatch.delenv(forked_workers.FOLDER_VARIABLE)
 
 
 _empty_store = []

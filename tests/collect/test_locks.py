@@ -251,7 +251,6 @@ class Logging(Backend):
 """
 
 
-@pytest.mark.usefixtures("brief_processes")
 def test_the_calls_of_two_stores_and_of_measure_never_overlap(cli_process, tmp_path, monkeypatch):
     (tmp_path / "logging_backend.py").write_text(LOGGING_BACKEND)
     (info := tmp_path / "logging_backend-1.dist-info").mkdir()

@@ -30,7 +30,6 @@ class Hook(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.usefixtures("brief_processes")
 def test_a_second_start_exits_and_the_budget_ends_the_first(cli, faulty, tmp_path, monkeypatch):
     gate = tmp_path / "gate"
     gate.touch()

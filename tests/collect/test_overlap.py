@@ -131,6 +131,7 @@ def workers():
     return {child.pid for child in psutil.Process().children() if child.status() != "zombie"}
 
 
+@pytest.mark.usefixtures("usual_workers")
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_lane_takes_the_spare_and_does_without_one_that_has_died(tmp_path, killed):
     before = workers()

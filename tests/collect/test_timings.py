@@ -44,6 +44,7 @@ def parts_in(text):
     return {name: float(s) for name, s in re.findall(r"^(\S.*?) +([\d.]+) +\d+%", text, re.M)}
 
 
+@pytest.mark.usefixtures("usual_workers")
 def test_the_parts_add_up_to_the_command_and_a_slow_build_and_a_hang_show(cli, faulty):
     kernels = "--backend", "faulty", "--problem", "gemm-8x8x8-nn-f32-f32-f32", "--device", "cpu"
     variants = "--variant", "default,fault=build_hang,fault=hang"

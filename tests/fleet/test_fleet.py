@@ -57,7 +57,7 @@ def test_a_night_with_no_shared_files_and_unlike_devices(cli, cluster, tmp_path)
 
 
 @pytest.fixture
-def stalling(faulty, cluster, tmp_path, monkeypatch):
+def stalling(faulty, usual_workers, cluster, tmp_path, monkeypatch):
     """A collection whose second kernel waits for as long as the gate is there."""
     gate = tmp_path / "gate"
     gate.touch()
