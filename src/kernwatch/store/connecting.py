@@ -88,6 +88,9 @@ def attached_to_write(path: Path) -> Iterator[Connection]:
     attachment = _Attachment(_wait_for_file(path, open_file))
     try:
         with closing(attachment.engine.cursor()) as connection:
+            # The working directory may have no room. An engine that has spilled keeps its folder.
+            with suppress(duckdb.NotImplementedException):
+                connection.execute("SET temp_directory = ?", [f"{path}.tmp"])
             yield connection.execute(f"{_QUIET}; USE store")
     except BaseException:
         attachment.failed = True
