@@ -122,6 +122,7 @@ class AttentionBase(Problem):
         """
         wide = query.float()
         score = math.log(2 * math.sqrt(among))
+        # Not `square`, whose kernels take a GPU some 50 ms to load.
         norms = (wide * wide).sum(-1, keepdim=True).clamp_(min=1)
         return (wide * (score / self.scale) / norms).to(query.dtype)
 

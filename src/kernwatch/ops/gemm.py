@@ -15,7 +15,7 @@ from kernwatch.model.problem import Param, TensorSpec
 from kernwatch.ops import checking
 from kernwatch.ops.base import Launch, Unsupported, match_stem, param, require_input_type
 from kernwatch.ops.checking import Block, tiles, torch_dtype
-from kernwatch.ops.products import SumOfProducts
+from kernwatch.ops.products import SumOfProducts, widens_products
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -116,8 +116,7 @@ class Gemm(SumOfProducts):
             return self._fp8_call(a, b, card)
         multiply = torch.mm if self.batch == 1 else torch.bmm
         widens = self.dtype != "f32" and self.out_dtype == "f32"
-        can_widen = torch.__version__ >= "2.10" if card.vendor == "amd" else card.vendor == "nvidia"
-        if widens and can_widen:
+        if widens and widens_products(a.device):
             return Launch(lambda: multiply(a, b, out_dtype=torch.float32))
         notes = ["torch sums in f32"] if self.acc_dtype == "f16" else []
         return self._converted(partial(multiply, a, b), self.dtype, notes)

@@ -35,10 +35,10 @@ def matrix_tiles(m: int, n: int, depth: int = 1) -> Iterator[tuple[slice, slice]
 
 
 def widens_products(device: torch.device) -> bool:
-    """Whether `torch.bmm` takes an `out_dtype` there."""
+    """Whether `torch.mm` and `torch.bmm` take an `out_dtype` there."""
     import torch
 
-    return device.type == "cuda" and torch.__version__ >= ("2.10" if torch.version.hip else "2.8")
+    return device.type == "cuda" and (not torch.version.hip or torch.__version__ >= "2.10")
 
 
 def batched(batch: int, *shape: int) -> tuple[int, ...]:
