@@ -18,8 +18,12 @@ T = TypeVar("T")
 
 
 def to_record(value: Any) -> dict[str, Any]:
-    """Empty values are left out: they are the defaults."""
-    return {key: item for key, item in asdict(value).items() if item not in (None, [], {})}
+    return without_empty(asdict(value))
+
+
+def without_empty(fields: dict[str, Any]) -> dict[str, Any]:
+    """Empty values are the defaults."""
+    return {key: item for key, item in fields.items() if item not in (None, [], {})}
 
 
 def from_record(cls: type[T], record: Any) -> T:

@@ -33,6 +33,7 @@ from kernwatch.formats.records import (
     read_problem,
     to_json,
     to_record,
+    without_empty,
 )
 from kernwatch.model.kernel import digest
 from kernwatch.model.metric import Metric
@@ -115,8 +116,7 @@ def _encoded(item: Item) -> bytes:
     if isinstance(item, ProblemRecord):
         return _problem_line(item)
     # Not `to_record`, whose deep copy of the samples would keep the card waiting.
-    own = {key: value for key, value in vars(item).items() if value not in (None, [], {})}
-    return _line(_TYPES[type(item)], own)
+    return _line(_TYPES[type(item)], without_empty(vars(item)))
 
 
 class RunWriter:
