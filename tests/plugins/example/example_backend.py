@@ -16,7 +16,9 @@ class Stepwise(Backend):
 
     def compile(self, kernel, source, target, folder):
         (folder / "expression").write_text(source.text)
-        return Code(source.text.encode().hex(), metrics={"source_bytes": len(source.text)})
+        # Nothing is compiled. Left to be measured, the time would round to 0 or 1 ms by chance.
+        metrics = {"source_bytes": len(source.text)}
+        return Code(source.text.encode().hex(), compile_s=0, metrics=metrics)
 
     def load(self, kernel, inputs, card, folder):
         (x,), code = inputs, compile((folder / "expression").read_text(), "softmax", "eval")
