@@ -1,5 +1,6 @@
 """Builds that go on while kernels are timed, and workers that are started ahead of need."""
 
+import importlib.util
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ from kernwatch.runner.measure.spares import Spares
 from kernwatch.runner.progress import NO_LIMIT, Budget, Progress
 from kernwatch.runner.site import Machine
 from kernwatch.runner.toolchains import Toolchains
+from kernwatch.runner.variables import bytecode_variables
 from kernwatch.workflows.jobs import spare_cores
 from made_up import gemm
 
@@ -181,9 +183,9 @@ def test_bytecode_goes_to_the_cache_only_where_torch_would_never_get_any(
     spec = ModuleSpec("torch", None, origin=str(tmp_path / "__init__.py"))
     spec.cached = str(tmp_path / "__init__.pyc")
     (tmp_path / ("__init__.pyc" if has_bytecode else "__init__.py")).touch()
-    monkeypatch.setattr(worker.importlib.util, "find_spec", lambda _: spec)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: spec)
     monkeypatch.setattr(sys, "dont_write_bytecode", not may_write)
-    variables = worker._bytecode_variables.__wrapped__()
+    variables = bytecode_variables.__wrapped__()
     assert ("PYTHONPYCACHEPREFIX" in variables) == (not has_bytecode and not may_write)
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from kernwatch import paths, secrecy
 from kernwatch.cli.options import make_context
-from kernwatch.runner import worker
 from kernwatch.runner.measure.host import MASKS
+from kernwatch.runner.variables import _PREFIXES, added_variables, redact_output, worker_variables
 from kernwatch.runner.worker import Worker
 from kernwatch.workflows.jobs import open_toolchains
 from kernwatch.workflows.options import WorkerOptions
@@ -68,7 +68,7 @@ def inherited(variables, pass_env=()):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        passed = worker.worker_variables(worker.added_variables(pass_env))
+        passed = worker_variables(added_variables(pass_env))
     return {name: passed[name] for name in variables if name in passed}
 
 
@@ -84,7 +84,7 @@ def test_every_variable_that_a_backend_names_can_be_passed():
 
 
 @given(
-    st.sampled_from(["", "PYTHON", "LC_", *worker._PREFIXES]),
+    st.sampled_from(["", "PYTHON", "LC_", *_PREFIXES]),
     st.text(string.ascii_uppercase, min_size=9, max_size=9),
     st.sampled_from(["", "_PATH", "_DIR"]),
     st.binary(min_size=12, max_size=30).map(lambda key: base64.b64encode(b"%b." % key).decode()),
@@ -136,7 +136,7 @@ def test_a_build_commands_output_keeps_its_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKSPACE", str(tmp_path))
     monkeypatch.setenv("ANY_NAME", "f00dfacef00d")
     said = f"{tmp_path}/a.cc: f00dfacef00d is not in {os.environ['PATH']}"
-    assert worker.redact_output(said) == said.replace("f00dfacef00d", "***")
+    assert redact_output(said) == said.replace("f00dfacef00d", "***")
 
 
 def test_a_withheld_variable_that_looks_meant_for_a_tool_is_named(monkeypatch, capsys):

@@ -32,7 +32,7 @@ from kernwatch.backends.iree import local
 from kernwatch.backends.registry import get_backend
 from kernwatch.errors import InputError, JobError
 from kernwatch.model.kernel import digest
-from kernwatch.runner.worker import redact_output
+from kernwatch.runner.variables import redact_output
 from kernwatch.secrecy import redact
 
 # Written last, so that an interrupted installation is not taken for a toolchain.

@@ -53,7 +53,7 @@ from kernwatch.runner.progress import NO_LIMIT, Budget
 from kernwatch.runner.revision import RevisionFlags, resolve_revision
 from kernwatch.runner.site import HERE, Machine
 from kernwatch.runner.toolchains import Toolchains
-from kernwatch.runner.worker import withheld_tool_names
+from kernwatch.runner.variables import withheld_tool_names
 from kernwatch.settings import CLOCKS, Settings
 from kernwatch.workflows.context import Context
 from kernwatch.workflows.options import BuildOptions, WorkerOptions

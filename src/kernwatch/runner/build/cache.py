@@ -26,7 +26,8 @@ from kernwatch.model.kernel import Kernel, digest, flags_of, mlir_file_of
 from kernwatch.model.metric import BINARY_SIZE, BUILT_IN_METRICS, COMPILE_TIME
 from kernwatch.model.run import Measurement
 from kernwatch.runner.measure import host
-from kernwatch.runner.worker import added_to_this_worker, describe, shorten, shorten_reason
+from kernwatch.runner.variables import added_to_this_worker
+from kernwatch.runner.worker import describe, shorten, shorten_reason
 from kernwatch.secrecy import redact
 
 MAX_BYTES = 10 << 30

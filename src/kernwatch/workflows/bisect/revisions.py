@@ -26,7 +26,7 @@ from kernwatch.runner.release_revision import release_key
 from kernwatch.runner.releases import Release, Releases, parse_release, require_supported
 from kernwatch.runner.revision import IREE
 from kernwatch.runner.toolchains import Toolchain
-from kernwatch.runner.worker import redact_output
+from kernwatch.runner.variables import redact_output
 from kernwatch.workflows.bisect.own_files import OwnFiles
 
 _LOG_LINES = 12
